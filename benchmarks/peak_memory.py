@@ -1,0 +1,92 @@
+"""Peak memory beside a hand-written loop: python -m benchmarks.peak_memory
+
+Each figure comes from a process of its own. The device "card" is the simulated one.
+"""
+
+import argparse
+import gc
+import itertools
+import multiprocessing
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import torch
+
+import layerwise
+from tests import simulated_card
+
+from .contenders import LEARNING_RATE, MOMENTUM, REFERENCE, hardware, made_up_data, plain_loop
+
+UPDATES = 2
+
+
+def plain(data, batch_size, device, compiled=False):
+    list(itertools.islice(plain_loop(REFERENCE, data, batch_size, device, compiled), UPDATES))
+
+
+def ours(data, batch_size, device, pretrain=False, accum_steps=1):
+    net = layerwise.Regressor(REFERENCE, device=device)
+    options = {
+        "batch_size": batch_size // accum_steps,
+        "accum_steps": accum_steps,
+        "train_batches": UPDATES * accum_steps,
+        "valid_batches": 1,
+        "epochs": 1,
+        "learning_rate": LEARNING_RATE,
+        "momentum": MOMENTUM,
+        "progress": False,
+    }
+    if pretrain:
+        net.pretrain(data, **options)
+    net.finetune(data, **options)
+
+
+def resident_bytes(field):
+    status = Path("/proc/self/status").read_text()
+    return 1024 * int(status.partition(f"{field}:")[2].split()[0])
+
+
+def peak_bytes(job, batch_size, device):
+    """On the CPU, the growth of the process's resident memory, which only Linux reports."""
+    warnings.simplefilter("ignore", layerwise.TrainingWarning)  # The data is noise.
+    if device == "card":
+        simulated_card.install(capacity=8 * 2**30)
+    data = made_up_data(REFERENCE, max(256, batch_size))
+    before = resident_bytes("VmRSS") if device == "cpu" else 0
+    gc.disable()
+    job(data, batch_size, device)
+    if device == "cpu":
+        return resident_bytes("VmHWM") - before
+    return torch.get_device_module(device).max_memory_allocated()
+
+
+def in_new_process(function, *args):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="card")
+    device = parser.parse_args().device
+    cases = [
+        ("plain loop", 32, plain),
+        ("plain loop, compiled optimizer", 32, partial(plain, compiled=True)),
+        ("layerwise, pretrain and finetune", 32, partial(ours, pretrain=True)),
+        ("plain loop", 4096, plain),
+        ("layerwise, 16 x 256 rows", 4096, partial(ours, pretrain=True, accum_steps=16)),
+    ]
+    print(f"{hardware(device)}; the reference net on {device}")
+    baselines = {}
+    for name, batch_size, job in cases:
+        if device == "card" and "compiled" in name:
+            continue  # The simulated card has no compiler.
+        peak = in_new_process(peak_bytes, job, batch_size, device)
+        share = peak / baselines.setdefault(batch_size, peak)
+        print(f"{name:36} batch {batch_size:<6}{peak / 2**20:8,.0f} MiB{share:7.2f} x", flush=True)
+
+
+if __name__ == "__main__":
+    main()

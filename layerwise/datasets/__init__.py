@@ -1,0 +1,1 @@
+"""Sources of rows, their checks and their order."""

@@ -1,0 +1,58 @@
+"""Exceptions and warnings. Each says what was given, why it cannot work and what to do."""
+
+import difflib
+import inspect
+import warnings
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """The base of every error that layerwise raises."""
+
+
+class ConfigurationError(Error, ValueError):
+    """A layer, an option or a combination of them cannot work."""
+
+
+class DataError(Error, ValueError):
+    """The data does not fit the model, or holds a value that cannot be used."""
+
+
+class MemoryBudgetError(Error):
+    """The job does not fit. ``needed_bytes`` is the smallest budget that would do."""
+
+    def __init__(self, message: str, needed_bytes: int = 0) -> None:
+        super().__init__(message)
+        self.needed_bytes = needed_bytes
+
+
+class CheckpointError(Error):
+    """A model or progress file cannot be written or read."""
+
+
+class MismatchError(CheckpointError, ConfigurationError):
+    """A sound file belongs to another model or run: either the file or the call is wrong."""
+
+
+class DivergenceError(Error):
+    """The loss or a gradient left the range of floating-point numbers."""
+
+
+class TrainingWarning(UserWarning):
+    """Advice about a run that goes on."""
+
+
+def warn(message: str) -> None:
+    """Issue a ``TrainingWarning`` that points at the caller's line, not at one of ours."""
+    level, frame = 1, inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").startswith(("layerwise.", "contextlib")):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, TrainingWarning, stacklevel=level)
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> str:
+    """Say that ``name`` is no known ``kind``, and offer the nearest one, or else the choices."""
+    choices = sorted(known)
+    nearest = difflib.get_close_matches(str(name)[:100].lower(), choices, n=1)
+    advice = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(choices)}."
+    return f"unknown {kind} {name!r}; {advice}"

@@ -1,0 +1,88 @@
+"""Writes a file so that its path always holds either the old one or the new one, whole."""
+
+import contextlib
+import errno
+import gzip
+import hashlib
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, cast
+
+from ..errors import CheckpointError
+
+
+class Destination:
+    """A path to write to. Paths of one ``family`` clear up each other's unfinished files."""
+
+    def __init__(self, path: str | os.PathLike[str], family: str | None = None) -> None:
+        given = Path(path).expanduser()
+        self._is_compressed = given.suffix.lower() == ".gz"
+        self.path = given.resolve()  # A link stays a link, and a later chdir changes nothing.
+        tag = hashlib.sha256(os.fsencode(family or self.path.name)).hexdigest()[:12]
+        self._partial_prefix = f".layerwise-{tag}-"
+
+    def check(self) -> None:
+        """Raise now what a save would raise an hour into the run."""
+        with self._partial():
+            pass
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[IO[bytes]]:
+        with self._partial() as partial:
+            with partial.open("wb") as file:
+                if self._is_compressed:
+                    # Weights hardly compress, so a higher level only costs time.
+                    with gzip.GzipFile("", "wb", 1, file, mtime=0) as compressed:
+                        yield cast(IO[bytes], compressed)
+                else:
+                    yield file
+                file.flush()
+                os.fsync(file.fileno())
+            if self.path.exists():
+                shutil.copymode(self.path, partial)
+            partial.replace(self.path)
+            self._sync_folder()
+
+    @contextlib.contextmanager
+    def _partial(self) -> Iterator[Path]:
+        """A new, empty file beside the target, which is gone afterwards."""
+        partial = self.path.parent / f"{self._partial_prefix}{secrets.token_hex(4)}.partial"
+        try:
+            self._require_replaceable()
+            for litter in self.path.parent.glob(f"{self._partial_prefix}*.partial"):
+                litter.unlink(missing_ok=True)
+            partial.touch(exist_ok=False)
+            try:
+                yield partial
+            finally:
+                partial.unlink(missing_ok=True)
+        except OSError as error:
+            raise CheckpointError(f"cannot write {self.path}: {_explain(error)}") from error
+
+    def _require_replaceable(self) -> None:
+        if not self.path.exists():
+            return
+        if not self.path.is_file():
+            raise OSError("it is a folder or a device, not a file")
+        if not os.access(self.path, os.W_OK):
+            raise OSError("it is read-only")
+
+    def _sync_folder(self) -> None:
+        """Makes the rename survive a power cut, on systems that can open a folder."""
+        with contextlib.suppress(OSError):
+            folder = os.open(self.path.parent, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
+
+
+def _explain(error: OSError) -> str:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return "the disk is full. Any earlier file there is whole. Free space, or use another disk."
+    if error.errno == errno.ENOENT:
+        return "its folder does not exist. Create it, or choose another path."
+    return f"{error.strerror or error}. Any earlier file there is whole. Choose another path."

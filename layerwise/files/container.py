@@ -1,0 +1,185 @@
+"""The bytes of a file: a JSON header and raw tensors, in a pickle of one fixed shape.
+
+To ``pickle.load`` the file says ``finish(begin(version, length, header) + chunks, digest)``.
+Because the shape is fixed, our own reader needs no unpickler, and so can run nothing.
+``docs/files.rst`` has the layout.
+"""
+
+import hashlib
+import json
+import math
+import pickle
+import struct
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import IO, Any
+
+import torch
+from torch import Tensor
+
+from ..errors import CheckpointError
+from ..network.state import DTYPES, dtype_name
+from ..storage.store import Readable, host_bytes, nbytes
+from ..storage.tiles import COPY_ELEMENTS, from_blocks, rows_per_tile, tiles
+
+VERSION = 1
+MAX_HEADER_BYTES = 2**30
+
+_MAGIC = b"\x80\x05clayerwise.unpickling\nfinish\nclayerwise.unpickling\nbegin\n"
+_FIELDS = struct.Struct("<ci2sqcQ")  # The version, the file's length and the header's.
+_CHUNK_FIELDS = struct.Struct("<cQ")
+_AFTER_HEADER = pickle.TUPLE3 + pickle.REDUCE
+_BEFORE_DIGEST = pickle.SHORT_BINBYTES + b"\x20"
+_AFTER_DIGEST = pickle.TUPLE2 + pickle.REDUCE + pickle.STOP
+
+_HEADER_START = len(_MAGIC) + _FIELDS.size
+_CHUNK_OVERHEAD = _CHUNK_FIELDS.size + len(pickle.APPEND)
+_CLOSING_BYTES = len(_BEFORE_DIGEST) + 32 + len(_AFTER_DIGEST)
+
+ReadChunk = Callable[[int, int], bytearray]
+"""From a chunk's offset in the file and its size, to its bytes."""
+
+
+def opening(version: int, length: int, header: bytes) -> bytes:
+    opcodes = pickle.BININT, version, pickle.LONG1 + b"\x08", length, pickle.BINBYTES8, len(header)
+    return _MAGIC + _FIELDS.pack(*opcodes) + header + _AFTER_HEADER
+
+
+def framed(chunk: bytes | memoryview) -> tuple[bytes, bytes | memoryview, bytes]:
+    return _CHUNK_FIELDS.pack(pickle.BINBYTES8, len(chunk)), chunk, pickle.APPEND
+
+
+def _closing(digest: bytes) -> bytes:
+    return _BEFORE_DIGEST + digest + _AFTER_DIGEST
+
+
+def write(stream: IO[bytes], header: Mapping[str, Any], tensors: Mapping[str, Readable]) -> None:
+    checksum = hashlib.sha256()
+    for part in _parts(header, tensors):
+        checksum.update(part)
+        stream.write(part)
+    stream.write(_closing(checksum.digest()))
+
+
+def _parts(
+    header: Mapping[str, Any], tensors: Mapping[str, Readable]
+) -> Iterator[bytes | memoryview]:
+    table = [
+        {
+            "name": name,
+            "shape": values.shape,
+            "dtype": dtype_name(values.dtype),
+            "chunk_rows": rows_per_tile(values.shape, COPY_ELEMENTS),
+        }
+        for name, values in tensors.items()
+    ]
+    text = json.dumps({**header, "tensors": table}).encode()
+    if len(text) > MAX_HEADER_BYTES:
+        raise CheckpointError("the history takes more than 1 GiB. Delete some of its rows.")
+    payload = sum(nbytes(v) + len(tiles(v.shape)) * _CHUNK_OVERHEAD for v in tensors.values())
+    length = _HEADER_START + len(text) + len(_AFTER_HEADER) + payload + _CLOSING_BYTES
+    yield opening(VERSION, length, text)
+    for values in tensors.values():
+        for chunk in host_bytes(values):
+            yield from framed(chunk)
+
+
+@dataclass(frozen=True)
+class SavedTensor:
+    """A tensor in a file, read a chunk at a time."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    chunk_rows: int
+    start: int
+    read_chunk: ReadChunk
+
+    @property
+    def end(self) -> int:
+        return self.start + nbytes(self) + -(-self.shape[0] // self.chunk_rows) * _CHUNK_OVERHEAD
+
+    def read(self, rows: slice, device: torch.device) -> Tensor:
+        return from_blocks(rows, self.shape[0], self.chunk_rows, self._chunk).to(device)
+
+    def _chunk(self, index: int) -> Tensor:
+        row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        rows = min(self.chunk_rows, self.shape[0] - index * self.chunk_rows)
+        offset = self.start + index * (self.chunk_rows * row_bytes + _CHUNK_OVERHEAD)
+        chunk = self.read_chunk(offset, rows * row_bytes)
+        return torch.frombuffer(chunk, dtype=self.dtype).view(rows, *self.shape[1:])
+
+
+def parse_header(
+    version: int, length: int, text: bytes, read_chunk: ReadChunk
+) -> tuple[dict[str, Any], dict[str, SavedTensor]]:
+    """Raises ``ValueError`` and its kin if the header is not what a writer would produce."""
+    if version > VERSION:
+        raise CheckpointError(
+            f"it was written by a newer version of layerwise (file format {version}; this one "
+            f"reads up to {VERSION}). Upgrade layerwise."
+        )
+    header = json.loads(text)
+    tensors, offset = {}, _HEADER_START + len(text) + len(_AFTER_HEADER)
+    for entry in header.pop("tensors"):
+        shape, chunk_rows = tuple(entry["shape"]), entry["chunk_rows"]
+        if not all(isinstance(size, int) and size > 0 for size in (*shape, chunk_rows)):
+            raise ValueError(f"{entry['name']} has an impossible shape")
+        tensor = SavedTensor(shape, DTYPES[entry["dtype"]], chunk_rows, offset, read_chunk)
+        tensors[entry["name"]], offset = tensor, tensor.end
+    if offset + _CLOSING_BYTES != length:
+        raise ValueError("its tensors do not add up to its length")
+    return header, tensors
+
+
+class Reader:
+    """Reads the file that starts at the position of a seekable ``stream``."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream, self._start = stream, stream.tell()
+        prefix = stream.read(_HEADER_START)
+        if not _MAGIC.startswith(prefix[: len(_MAGIC)]):
+            raise CheckpointError(_why_foreign(prefix))
+        if len(prefix) < _HEADER_START:
+            raise CheckpointError(f"it is cut off after {len(prefix)} bytes.")
+        fields = _FIELDS.unpack_from(prefix, len(_MAGIC))
+        self._version, self._length, self._header_bytes = fields[1::2]
+
+    def verify(self) -> None:
+        self._stream.seek(self._start)
+        checksum, seen, tail = hashlib.sha256(), 0, b""
+        hashed = self._length - _CLOSING_BYTES
+        while seen < hashed and (block := self._stream.read(min(2**20, hashed - seen))):
+            checksum.update(block)
+            seen, tail = seen + len(block), block
+        closing = self._stream.read(_CLOSING_BYTES)
+        if closing == _closing(checksum.digest()):
+            return
+        seen += len(closing)
+        if seen < self._length and not (tail + closing).endswith(_AFTER_DIGEST):
+            raise CheckpointError(f"it is cut off: it has {seen:,} of its {self._length:,} bytes.")
+        raise CheckpointError("it is damaged: its checksum does not match. Use another copy.")
+
+    def contents(self) -> tuple[dict[str, Any], dict[str, SavedTensor]]:
+        if self._header_bytes > min(self._length, MAX_HEADER_BYTES):
+            raise ValueError("its header is too long")
+        self._stream.seek(self._start + _HEADER_START)
+        text = self._stream.read(self._header_bytes)
+        return parse_header(self._version, self._length, text, self._read_chunk)
+
+    def skip_to_end(self) -> None:
+        self._stream.seek(self._start + self._length)
+
+    def _read_chunk(self, offset: int, size: int) -> bytearray:
+        self._stream.seek(self._start + offset + _CHUNK_FIELDS.size)
+        return bytearray(self._stream.read(size))
+
+
+def _why_foreign(prefix: bytes) -> str:
+    if b"layerwise.models" in prefix:
+        return "it was written by pickle.dump. Open it with pickle.load, or write it with save()."
+    if prefix.startswith((b"\x80", b"c", b"(")):
+        return (
+            "it is not a layerwise file but some other pickle, or its first bytes are damaged. "
+            "It was refused, and nothing in it was run."
+        )
+    return "it is not a layerwise file, or its first bytes are damaged."

@@ -1,0 +1,199 @@
+"""What a file says: a model, and in a progress file also the run that is training it."""
+
+import contextlib
+import gzip
+import io
+import os
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import IO, Any, cast
+
+import torch
+
+from .. import devices
+from ..errors import CheckpointError, ConfigurationError, MismatchError
+from ..network.graph import Network
+from ..network.losses import Loss
+from ..network.scaling import Scale, Scaling
+from ..network.specs import parse_layers
+from ..network.state import DTYPES, ModelState, dtype_name
+from ..storage.store import ALL_ROWS, Readable, Store
+from ..training.progress import Progress
+from . import container
+from .atomic import Destination
+
+PathOrFile = str | os.PathLike[str] | IO[bytes]
+
+KINDS = "Regressor", "Classifier"
+_MALFORMED = AttributeError, LookupError, RecursionError, TypeError, ValueError
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    """``settings`` is what a resumed call must repeat; ``start`` identifies the first weights."""
+
+    progress: Progress
+    settings: dict[str, Any]
+    start: str | None
+
+
+def save(
+    target: Destination | IO[bytes],
+    model: ModelState,
+    run: SavedRun | None = None,
+    stage_stores: Mapping[str, Store] | None = None,
+) -> None:
+    header = {"model": _describe(model), "run": run and asdict(run)}
+    tensors = {f"model/{name}": values for name, values in model.weights.items()}
+    for side, scale in vars(model.scaling).items():
+        for name, values in vars(scale).items() if scale else ():
+            tensors[f"scaling/{side}.{name}"] = Store(torch.from_numpy(values))
+    tensors |= {f"run/{name}": store for name, store in (stage_stores or {}).items()}
+    is_path = isinstance(target, Destination)
+    with target.writing() if is_path else contextlib.nullcontext(target) as stream:  # type: ignore[union-attr]
+        container.write(cast(IO[bytes], stream), header, tensors)
+
+
+def _describe(model: ModelState) -> dict[str, Any]:
+    return {
+        "kind": model.kind,
+        "layers": [asdict(spec) for spec in model.network.specs],
+        "loss": {"name": model.loss.name, "is_custom": model.loss.is_custom},
+        "weighted": model.weighted,
+        "seed": model.seed,
+        "dtype": dtype_name(model.dtype),
+        "standardize": model.standardize,
+        "history": model.history,
+    }
+
+
+class Saved:
+    """An open file. The weights of ``model`` are still in it, and are read when asked for."""
+
+    def __init__(self, header: dict[str, Any], tensors: Mapping[str, Readable]) -> None:
+        self._tensors = tensors
+        self.model = self._read_model(header["model"])
+        run = header["run"]
+        self.run = run and SavedRun(
+            Progress.from_dict(run["progress"]), dict(run["settings"]), run["start"]
+        )
+
+    def _read_model(self, described: dict[str, Any]) -> ModelState:
+        if described["kind"] not in KINDS:
+            raise ValueError(f"it holds an unknown kind of model, {described['kind']!r}")
+        dtype, seed, loss = DTYPES[described["dtype"]], int(described["seed"]), described["loss"]
+        network = Network.build(parse_layers(described["layers"], "linear"), dtype, seed)
+        for param in network.params:
+            param.values = self._tensor(f"model/{param.name}", param.values.shape)
+        return ModelState(
+            kind=described["kind"],
+            network=network,
+            loss=Loss(str(loss["name"]), True) if loss["is_custom"] else Loss.parse(loss["name"]),
+            weighted=bool(described["weighted"]),
+            seed=seed,
+            dtype=dtype,
+            standardize=bool(described["standardize"]),
+            device=devices.HOST,
+            scaling=Scaling(
+                self._scale("inputs", network.layers[0].size),
+                self._scale("targets", network.layers[-1].size),
+            ),
+            history=[dict(row) for row in described["history"]],
+        )
+
+    def _scale(self, side: str, size: int) -> Scale | None:
+        if f"scaling/{side}.mean" not in self._tensors:
+            return None
+        parts = (self._tensor(f"scaling/{side}.{name}", (size,)) for name in ("mean", "spread"))
+        return Scale(*(part.read(ALL_ROWS, devices.HOST).numpy() for part in parts))
+
+    def _tensor(self, name: str, shape: tuple[int, ...]) -> Readable:
+        tensor = self._tensors.get(name)
+        if tensor is None or tensor.shape != shape:
+            raise CheckpointError(f"the file is damaged: it has no {name} of shape {shape}.")
+        return tensor
+
+    def new_model(self, device: str | torch.device) -> ModelState:
+        """A model of its own, which outlives the file."""
+        resolved = devices.resolve(device, self.model.dtype)
+        for param in self.model.network.params:
+            param.move(resolved)
+        return replace(self.model, device=resolved)
+
+    def require_same_layers(self, model: ModelState) -> None:
+        theirs, ours = _outline(self.model), _outline(model)
+        if theirs != ours:
+            raise MismatchError(
+                f"the file holds other layers: {theirs}, but this model is {ours}. Build the model "
+                "with the file's layers, or use another file."
+            )
+
+    def load_into(self, model: ModelState) -> None:
+        """Give ``model`` all that the saved one has learned."""
+        self.require_same_layers(model)
+        for param, saved in zip(model.network.params, self.model.network.params, strict=True):
+            if not isinstance(param.values, Store):
+                param.values = Store.zeros(param.values.shape, model.dtype, devices.HOST)
+            param.store.fill(saved.values)
+        model.standardize, model.scaling = self.model.standardize, self.model.scaling
+        model.history[:] = self.model.history
+
+    def restore(self, stage_stores: Mapping[str, Store]) -> None:
+        for name, store in stage_stores.items():
+            store.fill(self._tensor(f"run/{name}", store.shape))
+
+
+def _outline(model: ModelState) -> str:
+    layers = ", ".join(f"{spec.name} {spec.size} {spec.activation}" for spec in model.network.specs)
+    return f"{model.kind}({layers})"
+
+
+@contextlib.contextmanager
+def reading(name: object) -> Iterator[None]:
+    """Turns all that can go wrong in reading a file into a ``CheckpointError`` that names it."""
+    try:
+        yield
+    except CheckpointError as error:
+        raise CheckpointError(f"cannot load {name}: {error}") from None
+    except EOFError as error:
+        raise CheckpointError(f"cannot load {name}: it is cut off.") from error
+    except (gzip.BadGzipFile, zlib.error, *_MALFORMED) as error:
+        raise CheckpointError(f"cannot load {name}: it is damaged ({error}).") from error
+    except OSError as error:
+        raise CheckpointError(f"cannot load {name}: {error.strerror or error}.") from error
+
+
+@contextlib.contextmanager
+def open_saved(source: PathOrFile, verify: bool = True) -> Iterator[Saved]:
+    """Open a file, having checked all of it unless told not to."""
+    is_path = isinstance(source, str | os.PathLike)
+    if not is_path:
+        require_binary(source, "read")
+    with contextlib.ExitStack() as stack:
+        with reading(source if is_path else getattr(source, "name", "the file")):
+            stream = _byte_stream(source, stack)
+            reader = container.Reader(stream)
+            if verify:
+                reader.verify()
+            saved = Saved(*reader.contents())
+        yield saved
+        if stream is source:
+            reader.skip_to_end()
+
+
+def _byte_stream(source: PathOrFile, stack: contextlib.ExitStack) -> IO[bytes]:
+    if isinstance(source, str | os.PathLike):
+        source = stack.enter_context(Path(source).expanduser().open("rb"))
+    if not source.seekable():  # The checksum needs a pass of its own.
+        source = io.BytesIO(source.read())
+    start = source.tell()
+    is_compressed = source.read(2) == b"\x1f\x8b"
+    source.seek(start)
+    return cast(IO[bytes], stack.enter_context(gzip.open(source))) if is_compressed else source
+
+
+def require_binary(file: object, method: str) -> None:
+    if isinstance(file, io.TextIOBase) or not hasattr(file, method):
+        raise ConfigurationError(f"expected a path or a file opened in binary mode, not {file!r}.")

@@ -1,0 +1,324 @@
+"""The public classes. Keywords end here: below this file there are only checked options."""
+
+import contextlib
+import copy
+import io
+import os
+import types
+import weakref
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from . import devices
+from .datasets.examples import Examples, Inputs
+from .errors import ConfigurationError, DataError, MismatchError
+from .files import contents
+from .files.atomic import Destination
+from .files.contents import PathOrFile
+from .network.graph import Network
+from .network.layers import Layer
+from .network.losses import Loss, LossFunction
+from .network.parameters import Parameter
+from .network.specs import parse_layers
+from .network.state import ModelState, parse_dtype
+from .optim.rules import RULES
+from .options import checks, parsing
+from .options.groups import RunOptions
+from .running.inference import Inference
+from .running.run import Losses, Run
+from .training.stages import make_stages
+
+Self = TypeVar("Self", bound="Model")
+Epochs = Generator[Losses, None, None]
+
+_THEANETS_STOPPING = {"validate_every": 10, "patience": 5, "min_improvement": 0}
+
+
+@dataclass
+class _Request:
+    """Pretraining that was asked for without data. It stands until it has run to its end."""
+
+    options: RunOptions
+    has_begun: bool = False
+
+
+class _OnClassOrInstance:
+    """A method whose first argument is the instance if called on one, else the class."""
+
+    def __init__(self, function: Callable[..., "Model"]) -> None:
+        self._function = function
+
+    def __get__(self, instance: object, owner: type) -> Callable[..., "Model"]:
+        return types.MethodType(self._function, owner if instance is None else instance)
+
+
+class Model:
+    """What regressors and classifiers share. ``docs/models.rst`` describes the arguments."""
+
+    _kind: ClassVar[str]
+    _default_loss: ClassVar[str]
+    _output_activation: ClassVar[str]
+
+    _request: _Request | None = None
+    _open_run: "weakref.ref[Epochs] | None" = None
+
+    def __init__(
+        self,
+        layers: Any,
+        loss: str | LossFunction | None = None,
+        weighted: bool = False,
+        rng: Any = 13,
+        *,
+        device: str | torch.device = "auto",
+        dtype: Any = "float32",
+        standardize: bool = False,
+    ) -> None:
+        seed, precision = checks.checked("rng", rng, checks.seed), parse_dtype(dtype)
+        self._state = ModelState(
+            kind=self._kind,
+            network=Network.build(parse_layers(layers, self._output_activation), precision, seed),
+            loss=Loss.parse(self._default_loss if loss is None else loss),
+            weighted=checks.checked("weighted", weighted, checks.flag),
+            seed=seed,
+            dtype=precision,
+            standardize=checks.checked("standardize", standardize, checks.flag),
+            device=devices.resolve(device, precision),
+        )
+
+    @property
+    def layers(self) -> list[Layer]:
+        return list(self._state.network.layers)
+
+    @property
+    def params(self) -> list[Parameter]:
+        return self._state.network.params
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """One plain dict for each epoch that the model has been trained."""
+        return self._state.history
+
+    @property
+    def device(self) -> torch.device:
+        return self._state.device
+
+    def find(self, layer: str | int, param: str | int) -> Parameter:
+        """A parameter, by names or indices: ``find("hid1", "w")`` is ``find(1, 0)``."""
+        return self._state.network.find(layer, param)
+
+    def set_loss(self, loss: str | LossFunction) -> None:
+        self._state.loss = Loss.parse(loss)
+
+    def pretrain(
+        self: Self, train: Any = None, valid: Any = None, algo: str = "layerwise", **options: Any
+    ) -> Self:
+        """Train stage by stage. Without data, do so first in the next training call."""
+        parsed = parsing.parse(algo, options, RULES)
+        if train is not None:
+            self._train(parsed, train, valid)
+        elif valid is not None:
+            raise DataError("pretrain was given validation data but no training data.")
+        else:
+            make_stages(self._state.network, parsed)  # So that mistakes show at this call.
+            self._request = _Request(parsed)
+        return self
+
+    def finetune(
+        self: Self, train: Any, valid: Any = None, algo: str = "rmsprop", **options: Any
+    ) -> Self:
+        """Train the whole net."""
+        self._train(parsing.parse(algo, options, RULES), train, valid)
+        return self
+
+    def train(self, train: Any, valid: Any = None, algo: str = "rmsprop", **options: Any) -> Losses:
+        """Train with any ``algo``, and return the last training and validation losses."""
+        return self._train(parsing.parse(algo, _THEANETS_STOPPING | options, RULES), train, valid)
+
+    def itertrain(
+        self, train: Any, valid: Any = None, algo: str = "rmsprop", **options: Any
+    ) -> Epochs:
+        """Yield the training losses and the latest validation losses after each epoch.
+
+        Closing the generator saves progress, frees the stage and leaves the current weights.
+        """
+        parsed = parsing.parse(algo, _THEANETS_STOPPING | options, RULES)
+        return self._start(Run(self._state, parsed, train, valid), train, valid)
+
+    def _train(self, options: RunOptions, train: Any, valid: Any) -> Losses:
+        run = Run(self._state, options, train, valid)
+        _exhaust(self._start(run, train, valid))
+        return run.latest
+
+    def _start(self, run: Run, train: Any, valid: Any) -> Epochs:
+        first = Run(self._state, self._request.options, train, valid) if self._request else None
+        self._close_open_run()
+        epochs = self._epochs(first, run)
+        self._open_run = weakref.ref(epochs)
+        return epochs
+
+    def _epochs(self, requested: Run | None, run: Run) -> Epochs:
+        if requested and self._request:
+            self._request.has_begun = True
+            _exhaust(requested.epochs())
+            self._request = None
+        yield from run.epochs()
+
+    def _unfinished_run(self) -> Any:
+        epochs: Any = self._open_run and self._open_run()
+        return epochs if epochs and epochs.gi_frame else None
+
+    def _close_open_run(self) -> None:
+        """Two runs cannot share the weights, so an abandoned ``itertrain`` is closed first."""
+        if epochs := self._unfinished_run():
+            if epochs.gi_running:
+                raise ConfigurationError(
+                    "this model is being trained, so a callback or another thread cannot train, "
+                    "move or load it. Wait until the call returns, or work on a copy."
+                )
+            epochs.close()
+
+    def evaluate(self, data: Any) -> dict[str, float]:
+        """The validation losses of the current weights."""
+        examples = Examples(self._state, data, "", self._state.weighted)
+        return self._inference().evaluate(examples)
+
+    def _inference(self) -> Inference:
+        self._require_no_request()
+        return Inference(self._state, may_move=not self._unfinished_run())
+
+    def _scored(self, x: Any, y: Any, w: Any) -> Examples:
+        return Examples(self._state, (x, y) if w is None else (x, y, w), "", w is not None)
+
+    def _require_no_request(self) -> None:
+        if self._request and not self._request.has_begun:
+            raise DataError(
+                "pretrain() was called without data and has not run yet. Call finetune or train "
+                "with data first."
+            )
+
+    def to(self: Self, device: str | torch.device) -> Self:
+        """Move the model, and return it."""
+        target, previous = devices.resolve(device, self._state.dtype), self._state.device
+        self._close_open_run()
+        if target != previous:
+            self._state.network.evict(previous)
+            self._state.device = target
+            devices.empty_cache(previous)
+        return self
+
+    def save(self, path_or_file: PathOrFile) -> None:
+        """Write a model file. A name that ends in ``.gz`` is compressed."""
+        self._require_no_request()
+        if isinstance(path_or_file, str | os.PathLike):
+            contents.save(Destination(path_or_file), self._state)
+        else:
+            contents.require_binary(path_or_file, "write")
+            contents.save(path_or_file, self._state)
+
+    @_OnClassOrInstance
+    def load(self: Any, path_or_file: PathOrFile, device: Any = None) -> "Model":
+        """On the class, read a new model. On a model, read the file into it and return it."""
+        if isinstance(self, type):
+            model = load(path_or_file, device or "auto")
+            if getattr(self, "_kind", model._kind) != model._kind:
+                raise MismatchError(f"the file holds a {model._kind}; use layerwise.load.")
+            return model_from_state(model._state, self) if self is not Model else model
+        self._close_open_run()
+        with contents.open_saved(path_or_file) as saved:
+            saved.load_into(self._state)
+        self._request = None
+        loaded: Model = self.to(device) if device else self
+        return loaded
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        file = io.BytesIO()
+        self.save(file)
+        file.seek(0)
+        return load, (file,)
+
+    def __deepcopy__(self: Self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = object.__new__(type(self))
+        for name, value in vars(self).items():
+            if name not in ("_state", "_request", "_open_run"):
+                setattr(twin, name, copy.deepcopy(value, memo))
+        twin._state, twin._request = self._state.copy(), copy.copy(self._request)
+        return twin
+
+
+class Regressor(Model):
+    """Maps rows of inputs to rows of real values."""
+
+    _kind = "Regressor"
+    _default_loss = "mse"
+    _output_activation = "linear"
+
+    def predict(self, x: Any, out: Any = None) -> Any:
+        """A (rows, outputs) array: a new one, or ``out``, which may be an HDF5 dataset."""
+        inputs = Inputs(self._state, x)
+        return self._inference().outputs(inputs, lambda output: output.value, out)
+
+    def score(self, x: Any, y: Any, w: Any = None) -> float:
+        """R² about the mean of all the targets."""
+        examples = self._scored(x, y, w)
+        return self._inference().r_squared(examples)
+
+
+class Classifier(Model):
+    """Maps rows of inputs to labels, from 0 to one less than the size of the output layer."""
+
+    _kind = "Classifier"
+    _default_loss = "xe"
+    _output_activation = "softmax"
+
+    @property
+    def classes(self) -> NDArray[np.int64]:
+        return np.arange(self.layers[-1].size, dtype=np.int64)
+
+    def predict(self, x: Any, out: Any = None) -> Any:
+        """The most likely label of each row."""
+        inputs = Inputs(self._state, x)
+        return self._inference().labels(inputs, out)
+
+    classify = predict
+
+    def predict_proba(self, x: Any, out: Any = None) -> Any:
+        inputs = Inputs(self._state, x)
+        return self._inference().outputs(inputs, lambda output: output.value, out)
+
+    def predict_logit(self, x: Any, out: Any = None) -> Any:
+        """The output layer's values before its activation."""
+        inputs = Inputs(self._state, x)
+        return self._inference().outputs(inputs, lambda output: output.pre, out)
+
+    def score(self, x: Any, y: Any, w: Any = None) -> float:
+        """The share of rows, or of their weight, that get the right label."""
+        examples = self._scored(x, y, w)
+        return self._inference().accuracy(examples)
+
+
+def _exhaust(epochs: Epochs) -> None:
+    with contextlib.closing(epochs):
+        for _ in epochs:
+            pass
+
+
+def model_from_state(state: ModelState, cls: type[Model] | None = None) -> Model:
+    model = object.__new__(
+        cls or {kind._kind: kind for kind in (Regressor, Classifier)}[state.kind]
+    )
+    model._state = state
+    return model
+
+
+def load(path_or_file: PathOrFile, device: str | torch.device = "auto") -> Model:
+    """Read a model or progress file, after checking its checksum. Runs no code from it.
+
+    ``pickle.dump`` names this function in its output, so it must stay importable from here.
+    """
+    with contents.open_saved(path_or_file) as saved:
+        return model_from_state(saved.new_model(device))

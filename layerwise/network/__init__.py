@@ -1,0 +1,1 @@
+"""Layers, losses and noise. Nothing here knows of training."""

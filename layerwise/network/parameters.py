@@ -1,0 +1,96 @@
+"""Parameters, and the recipe that stands in for their values until those are needed."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from .. import devices, seeds
+from ..errors import ConfigurationError
+from ..storage.store import ALL_ROWS, Readable, Store
+from ..storage.tiles import from_blocks, rows_per_tile
+
+# Part of what a seed means: another block size would give other starting weights.
+_BLOCK_ELEMENTS = 2**18
+
+
+@dataclass(frozen=True, kw_only=True)
+class Draw:
+    """Normal values, seeded per block of rows, so that any rows can be made on their own."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    key: seeds.Key = ()
+    mean: float = 0.0
+    std: float = 0.0
+    sparsity: float = 0.0
+
+    def read(self, rows: slice, device: torch.device) -> Tensor:
+        size = rows_per_tile(self.shape, _BLOCK_ELEMENTS)
+        values = from_blocks(rows, self.shape[0], size, lambda index: self._block(index, size))
+        return values.to(device, self.dtype)
+
+    def _block(self, index: int, rows: int) -> Tensor:
+        shape = rows, *self.shape[1:]
+        random = seeds.generator(*self.key, index)
+        values = np.full(shape, self.mean, np.float32)
+        if self.std:  # Drawn in float32 for every dtype, so that all start from the same weights.
+            values += random.standard_normal(shape, np.float32) * np.float32(self.std)
+        if self.sparsity:
+            values[random.random(shape, np.float32) < self.sparsity] = 0
+        return torch.from_numpy(values)
+
+
+class Parameter:
+    """A handle on one matrix or vector of a model.
+
+    Matrices are held as (outputs, inputs), so that a tile of rows yields whole output units.
+    ``shape``, ``get_value`` and ``set_value`` speak of (inputs, outputs).
+    """
+
+    def __init__(self, name: str, values: Readable) -> None:
+        self.name = name
+        self.values = values
+
+    def __repr__(self) -> str:
+        return f"<Parameter {self.name} {self.shape}>"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape[::-1]
+
+    @property
+    def is_matrix(self) -> bool:
+        return len(self.values.shape) == 2
+
+    @property
+    def store(self) -> Store:
+        """The values, made on the host if they did not exist yet."""
+        return self.values if isinstance(self.values, Store) else self.move(devices.HOST)
+
+    def move(self, device: torch.device) -> Store:
+        if not (isinstance(self.values, Store) and self.values.device == device):
+            self.values = Store.copy_of(self.values, device)
+        return self.values
+
+    def get_value(self) -> NDArray[Any]:
+        """A copy of the values."""
+        return self.values.read(ALL_ROWS, devices.HOST).numpy().T.copy()
+
+    def set_value(self, value: ArrayLike) -> None:
+        array = np.asarray(value.detach().cpu() if isinstance(value, Tensor) else value)
+        if array.shape != self.shape:
+            raise ConfigurationError(
+                f"{self.name} has shape {self.shape}, but the value has shape {array.shape}."
+            )
+        limit = torch.finfo(self.values.dtype).max
+        if (
+            array.dtype.kind not in "biuf"
+            or not max(float(array.max()), -float(array.min())) <= limit
+        ):
+            raise ConfigurationError(f"the value for {self.name} must hold only finite numbers.")
+        dtype = str(self.values.dtype).removeprefix("torch.")
+        self.store.write(ALL_ROWS, torch.from_numpy(np.array(array.T, dtype, order="C")))

@@ -1,0 +1,29 @@
+"""The shift and scale between the caller's units and the network's."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True, eq=False)
+class Scale:
+    """Per column, in float64, so that a large offset does not swallow a small spread."""
+
+    mean: NDArray[np.float64]
+    spread: NDArray[np.float64]
+
+    def apply(self, values: NDArray[Any]) -> NDArray[np.float64]:
+        result: NDArray[np.float64] = values - self.mean
+        result /= self.spread
+        return result
+
+    def invert(self, values: NDArray[Any]) -> NDArray[np.float64]:
+        return np.asarray(values * self.spread + self.mean)
+
+
+@dataclass(frozen=True)
+class Scaling:
+    inputs: Scale | None = None
+    targets: Scale | None = None

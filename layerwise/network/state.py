@@ -1,0 +1,67 @@
+"""Everything that makes up a model, behind its public class."""
+
+import hashlib
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from ..errors import ConfigurationError, unknown
+from ..storage.store import Readable, Store, host_bytes
+from .graph import Network
+from .losses import Loss
+from .scaling import Scaling
+
+DTYPES = {"float32": torch.float32, "float64": torch.float64}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@dataclass(kw_only=True)
+class ModelState:
+    kind: str
+    network: Network
+    loss: Loss
+    weighted: bool
+    seed: int
+    dtype: torch.dtype
+    standardize: bool
+    device: torch.device
+    scaling: Scaling = field(default_factory=Scaling)
+    history: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def is_classifier(self) -> bool:
+        return self.kind == "Classifier"
+
+    @property
+    def weights(self) -> dict[str, Readable]:
+        return {param.name: param.values for param in self.network.params}
+
+    def copy(self) -> "ModelState":
+        """Shares nothing that can change. Weights that are not made yet stay unmade."""
+        network = Network.build(self.network.specs, self.dtype, self.seed)
+        for twin, values in zip(network.params, self.weights.values(), strict=True):
+            if isinstance(values, Store):
+                twin.values = Store.copy_of(values, values.device)
+        return replace(self, network=network, history=deepcopy(self.history))
+
+
+def parse_dtype(dtype: Any) -> torch.dtype:
+    """From a name, or from NumPy's or torch's own type."""
+    name = getattr(dtype, "__name__", None) or dtype_name(dtype)
+    if name not in DTYPES:
+        raise ConfigurationError(unknown("dtype", dtype, DTYPES))
+    return DTYPES[name]
+
+
+def digest(weights: dict[str, Readable]) -> str:
+    """Tells one set of weights from another."""
+    checksum = hashlib.sha256()
+    for values in weights.values():
+        for tile in host_bytes(values):
+            checksum.update(tile)
+    return checksum.hexdigest()

@@ -1,0 +1,1 @@
+"""Update rules, and the tiled pass that applies them."""

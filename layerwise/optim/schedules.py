@@ -1,0 +1,26 @@
+"""The learning rate of each update."""
+
+import math
+
+from ..errors import ConfigurationError
+from ..options.groups import Stepping
+
+
+def learning_rate(options: Stepping, updates_done: int, total_updates: int | None) -> float:
+    warmup = min(1.0, (updates_done + 1) / options.warmup_steps) if options.warmup_steps else 1.0
+    return options.learning_rate * warmup * _factor(options, updates_done, total_updates)
+
+
+def _factor(options: Stepping, updates_done: int, total_updates: int | None) -> float:
+    if options.schedule is None:
+        return 1.0
+    if isinstance(options.schedule, str):
+        assert total_updates is not None
+        return 0.5 * (1 + math.cos(math.pi * min(1.0, updates_done / total_updates)))
+    given = options.schedule(updates_done)
+    factor = float(given) if hasattr(given, "__float__") else math.nan
+    if not 0 <= factor < math.inf:
+        raise ConfigurationError(
+            f"schedule gave {given!r} after {updates_done} updates; it must give 0 or more."
+        )
+    return factor

@@ -1,0 +1,1 @@
+"""Typed, frozen options, and the one place where keywords are checked."""

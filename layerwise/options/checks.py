@@ -1,0 +1,126 @@
+"""Checks of single values. Each returns the plain value, or raises ``Expected``."""
+
+import copy
+import math
+import numbers
+import os
+import secrets
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..errors import ConfigurationError
+
+Check = Callable[[Any], Any]
+
+
+class Expected(Exception):
+    """Carries the words that complete "must be ..."."""
+
+
+def checked(name: str, value: Any, check: Check) -> Any:
+    try:
+        return check(value)
+    except Expected as wanted:
+        raise ConfigurationError(f"{name} must be {wanted}, not {value!r}.") from None
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def real(wanted: str, accepts: Callable[[float], bool]) -> Check:
+    def check(value: Any) -> float:
+        if not (_is_number(value) and math.isfinite(value) and accepts(value)):
+            raise Expected(wanted)
+        return float(value)
+
+    return check
+
+
+def whole(least: int) -> Check:
+    as_real = real(f"a whole number, {least} or more", lambda v: v >= least and v == int(v))
+    return lambda value: int(as_real(value))
+
+
+finite = real("a finite number", lambda value: True)
+positive = real("a number above 0", lambda value: value > 0)
+non_negative = real("a number, 0 or more", lambda value: value >= 0)
+fraction = real("at least 0 and below 1", lambda value: 0 <= value < 1)
+
+
+def optional(check: Check) -> Check:
+    return lambda value: None if value is None else check(value)
+
+
+def zero_when_off(check: Check) -> Check:
+    return lambda value: 0.0 if value is None else check(value)
+
+
+def flag(value: Any) -> bool:
+    if not isinstance(value, int | np.bool_) or value not in (0, 1):
+        raise Expected("True or False")
+    return bool(value)
+
+
+def auto_or_flag(value: Any) -> bool | None:
+    return None if value is None or (isinstance(value, str) and value == "auto") else flag(value)
+
+
+def function(value: Any) -> Any:
+    if not callable(value):
+        raise Expected("a callable")
+    return value
+
+
+def path(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise Expected("a path")
+    return os.fsdecode(value)
+
+
+def betas(value: Any) -> tuple[float, float]:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise Expected("a pair of numbers")
+    return fraction(value[0]), fraction(value[1])
+
+
+def schedule(value: Any) -> Any:
+    if isinstance(value, str) and value.lower() == "cosine":
+        return "cosine"
+    if not callable(value):
+        raise Expected("'cosine' or a callable from the update count to a factor")
+    return value
+
+
+def interval(value: Any) -> int | float:
+    """Keeps the type, which says whether epochs or minutes are meant."""
+    amount = non_negative(value)
+    return int(amount) if isinstance(value, numbers.Integral) else float(amount)
+
+
+def by_pattern(check: Check) -> Check:
+    def check_all(value: Any) -> dict[str, float]:
+        if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+            raise Expected("a dict such as {'hid*:out': 0.1}")
+        return {pattern: check(level) for pattern, level in value.items()}
+
+    return lambda value: {} if value is None else check_all(value)
+
+
+def keyword_dicts(value: Any) -> tuple[dict[str, Any], ...]:
+    if not isinstance(value, tuple | list) or not all(isinstance(v, Mapping | None) for v in value):
+        raise Expected("a list with one dict of options per stage")
+    return tuple(dict(item or {}) for item in value)
+
+
+def seed(value: Any) -> int:
+    """``None`` asks for a new seed. A NumPy generator gives one, and is left as it was."""
+    if value is None:
+        return secrets.randbits(63)
+    if isinstance(value, np.random.RandomState | np.random.Generator):
+        return int.from_bytes(copy.deepcopy(value).bytes(8), "big")
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
+        raise Expected("a whole number, a NumPy generator or None")
+    return int(value)

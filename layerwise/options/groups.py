@@ -1,0 +1,120 @@
+"""Every option with its default and its check, grouped by concern."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from . import checks
+from .checks import Check, optional, whole, zero_when_off
+
+
+def option(default: Any, check: Check) -> Any:
+    return field(default_factory=lambda: default, metadata={"check": check})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batching:
+    batch_size: int = option(32, whole(0))
+    accum_steps: int = option(1, whole(1))
+    train_batches: int | None = option(None, optional(whole(1)))
+    valid_batches: int | None = option(None, optional(whole(1)))
+    shuffle: bool = option(True, checks.flag)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stopping:
+    epochs: int | None = option(None, optional(whole(1)))
+    validate_every: int = option(1, whole(1))
+    patience: int | None = option(10, optional(whole(0)))
+    min_improvement: float = option(1e-3, checks.non_negative)
+    keep_best: bool = option(True, checks.flag)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stepping:
+    learning_rate: float = option(1e-4, checks.non_negative)
+    momentum: float = option(0.0, checks.fraction)
+    nesterov: bool = option(False, checks.flag)
+    rms_halflife: float = option(14.0, checks.positive)
+    # Any smaller, and a step could overflow although its gradient passed the check.
+    rms_regularizer: float = option(1e-8, checks.real("at least 1e-30", lambda v: v >= 1e-30))
+    beta1_halflife: float = option(7.0, checks.positive)
+    beta2_halflife: float = option(69.0, checks.positive)
+    betas: tuple[float, float] | None = option(None, optional(checks.betas))
+    schedule: str | Callable[[int], float] | None = option(None, optional(checks.schedule))
+    warmup_steps: int = option(0, whole(0))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Clipping:
+    max_gradient_elem: float = option(0.0, zero_when_off(checks.non_negative))
+    max_gradient_norm: float = option(0.0, zero_when_off(checks.non_negative))
+    max_global_norm: float = option(0.0, zero_when_off(checks.non_negative))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Penalties:
+    weight_l1: float = option(0.0, zero_when_off(checks.non_negative))
+    weight_l2: float = option(0.0, zero_when_off(checks.non_negative))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Perturbations:
+    input_dropout: float = option(0.0, zero_when_off(checks.fraction))
+    hidden_dropout: float = option(0.0, zero_when_off(checks.fraction))
+    output_dropout: float = option(0.0, zero_when_off(checks.fraction))
+    dropout: Mapping[str, float] = option({}, checks.by_pattern(checks.fraction))
+    input_noise: float = option(0.0, zero_when_off(checks.non_negative))
+    hidden_noise: float = option(0.0, zero_when_off(checks.non_negative))
+    output_noise: float = option(0.0, zero_when_off(checks.non_negative))
+    noise: Mapping[str, float] = option({}, checks.by_pattern(checks.non_negative))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Memory:
+    """These change memory and speed, never the result. ``None`` leaves the choice to the plan."""
+
+    micro_batch: int | None = option(None, optional(whole(1)))
+    compile: bool | None = option(None, checks.auto_or_flag)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Saving:
+    save_progress: str | None = option(None, optional(checks.path))
+    save_every: int | float | None = option(None, optional(checks.interval))
+    resume: bool = option(False, lambda value: value is not None and checks.flag(value))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reporting:
+    callback: Callable[[dict[str, Any]], object] | None = option(None, optional(checks.function))
+    progress: bool | None = option(None, checks.auto_or_flag)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageOptions:
+    rule: str
+    batching: Batching
+    stopping: Stopping
+    stepping: Stepping
+    clipping: Clipping
+    penalties: Penalties
+    perturbations: Perturbations
+    memory: Memory
+
+    @property
+    def learning_groups(self) -> tuple[Any, ...]:
+        """The groups that decide what is learned from a given sequence of batches."""
+        return self.stopping, self.stepping, self.clipping, self.penalties, self.perturbations
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    algo: str
+    saving: Saving
+    reporting: Reporting
+    default_stage: StageOptions
+    first_stages: tuple[StageOptions, ...]
+
+    def for_stage(self, index: int) -> StageOptions:
+        return self.first_stages[index] if index < len(self.first_stages) else self.default_stage

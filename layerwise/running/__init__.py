@@ -1,0 +1,1 @@
+"""Drives the loop: writes files, draws bars and owns signals."""

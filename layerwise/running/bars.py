@@ -1,0 +1,57 @@
+"""One progress bar per stage, showing the epoch, the losses and the memory in use."""
+
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from ..training.loop import Event, Loop
+from ..units import format_bytes
+
+
+class _Bar(tqdm):  # type: ignore[type-arg]
+    monitor_interval = 0  # tqdm's monitor thread would outlive the run.
+
+
+class Bars:
+    def __init__(self, loop: Loop, wanted: bool | None) -> None:
+        self._loop = loop
+        self._disable = None if wanted is None else not wanted  # None: tqdm looks for a terminal.
+        self._bar: Any = None
+        self._epoch = 0
+
+    def show(self, event: Event) -> None:
+        job, progress = self._loop.job, self._loop.progress
+        current = progress.current
+        if event is Event.STAGE_DONE or current is None:
+            self.close()
+            return
+        stage = job.stages[progress.stage]
+        if self._bar is None:
+            total = job.batches(stage).per_epoch
+            self._bar = _Bar(total=total, unit="batch", disable=self._disable, dynamic_ncols=True)
+        if self._bar.disable:
+            return
+        epoch = max(1, -(-current.batches // self._bar.total))
+        if epoch != self._epoch:
+            limit = stage.options.stopping.epochs
+            title = f"{stage} {stage.layer}, epoch {epoch}" + (f"/{limit}" if limit else "")
+            self._bar.set_description(title, refresh=False)
+            self._bar.reset()
+            self._epoch = epoch
+        self._bar.set_postfix_str(self._figures(), refresh=False)
+        self._bar.update(current.batches - (epoch - 1) * self._bar.total - self._bar.n)
+
+    def _figures(self) -> str:
+        model, current = self._loop.job.model, self._loop.progress.current
+        assert current is not None
+        train = current.totals.means(with_accuracy=False) if current.totals.weight else {}
+        if not train and current.epochs and model.history:
+            train = model.history[-1]["train"]
+        losses = {"loss": train, "valid": current.validations.latest}
+        shown = [f"{label} {means['loss']:.4g}" for label, means in losses.items() if means]
+        return ", ".join([*shown, format_bytes(self._loop.peak_bytes())])
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        self._bar, self._epoch = None, 0

@@ -1,0 +1,124 @@
+"""A run's progress file: whether to go on from it, when to write it, and what to put in."""
+
+import contextlib
+import itertools
+import logging
+import time
+from datetime import datetime
+from pathlib import Path
+
+from ..errors import CheckpointError, MismatchError, warn
+from ..files.atomic import Destination
+from ..files.contents import Saved, SavedRun, open_saved, save
+from ..network.graph import Network
+from ..network.parameters import Draw
+from ..network.state import ModelState, digest
+from ..options.groups import Saving
+from ..training.loop import Event, Job, Loop
+from . import settings
+
+logger = logging.getLogger("layerwise")
+
+_DEFAULT_MINUTES = 10.0
+
+
+class ProgressFile:
+    """Made before anything is trained, so that a path that cannot be written fails first."""
+
+    def __init__(self, path: str, options: Saving, job: Job) -> None:
+        template = Path(path).expanduser()
+        if "{}" in str(template.parent):
+            raise CheckpointError(f"cannot write {path}: {{}} may stand only in the file's name.")
+        self._template = template.absolute()
+        self._resume = options.resume
+        self._every = _DEFAULT_MINUTES if options.save_every is None else options.save_every
+        self._model = job.model
+        self._destination().check()
+        self._settings = settings.describe(job)
+        self._start: str | None = None
+        self._saved_at = time.monotonic()
+
+    def _destination(self) -> Destination:
+        now = datetime.now().strftime("%Y%m%d-%H%M%S-%f")
+        name = self._template.name
+        return Destination(self._template.parent / name.replace("{}", now), family=name)
+
+    def open(self, stack: contextlib.ExitStack) -> Saved | None:
+        """The file to go on from, checked to fit this call; ``None`` for a fresh run."""
+        path = self._destination().path
+        saved = None
+        if path.exists() and self._resume:
+            saved = stack.enter_context(open_saved(path))
+            self._start = self._require_same_run(saved, path).start
+        else:
+            _move_aside_if_unfinished(path)
+            self._start = None if _is_unmade(self._model) else digest(self._model.weights)
+        self._saved_at = time.monotonic()
+        return saved
+
+    def _require_same_run(self, saved: Saved, path: Path) -> SavedRun:
+        if saved.run is None:
+            raise MismatchError(
+                f"cannot resume from {path}: it holds a model, but no progress. Load it and train, "
+                "with another path for save_progress."
+            )
+        saved.require_same_layers(self._model)
+        settings.require_same(saved.run.settings, self._settings, path)
+        if not self._has_weights_of(saved, saved.run.start):
+            raise MismatchError(
+                f"cannot resume from {path}: this model's weights are neither those that the run "
+                "started from nor the file's own, and resuming would overwrite them. Repeat the "
+                "calls that led to this run on a new model, or load the file first."
+            )
+        return saved.run
+
+    def _has_weights_of(self, saved: Saved, start: str | None) -> bool:
+        """A ``start`` of ``None`` stands for the weights that the layers and the seed give."""
+        model, specs = self._model, saved.model.network.specs
+        if start is None and _is_unmade(model) and model.network.specs == specs:
+            return True
+        ours = digest(model.weights)
+        if ours == start or ours == digest(saved.model.weights):
+            return True
+        fresh = Network.build(specs, model.dtype, model.seed).params
+        return start is None and ours == digest({param.name: param.values for param in fresh})
+
+    def is_due(self, event: Event, loop: Loop) -> bool:
+        if event is Event.STAGE_DONE:
+            return True
+        if isinstance(self._every, float):
+            return 0 < 60 * self._every <= time.monotonic() - self._saved_at
+        current = loop.progress.current
+        is_counted = event is Event.EPOCH_DONE and current and self._every
+        return bool(is_counted and current and current.epochs % self._every == 0)
+
+    def save(self, loop: Loop) -> None:
+        destination = self._destination()
+        run = SavedRun(loop.progress, self._settings, self._start)
+        save(destination, self._model, run, loop.stores())
+        self._saved_at = time.monotonic()
+        logger.info("saved progress to %s", destination.path)
+
+
+def _is_unmade(model: ModelState) -> bool:
+    return all(isinstance(values, Draw) for values in model.weights.values())
+
+
+def _move_aside_if_unfinished(path: Path) -> None:
+    if not path.exists() or not path.stat().st_size:
+        return
+    try:
+        with open_saved(path, verify=False) as saved:
+            if saved.run is None or saved.run.progress.finished:
+                return
+        reason = "holds an unfinished run, which resume=True would continue"
+    except CheckpointError:
+        reason = "is not a file that this version can read"
+    stem, dot, suffixes = path.name.partition(".")
+    names = (path.with_name(f"{stem}-unfinished-{n}{dot}{suffixes}") for n in itertools.count(1))
+    aside = next(name for name in names if not name.exists())
+    try:
+        path.rename(aside)
+    except OSError as error:
+        raise CheckpointError(f"cannot move {path} aside: {error.strerror}.") from error
+    warn(f"{path} {reason}. It was moved to {aside.name}.")

@@ -1,0 +1,82 @@
+"""The settings that make a run this run, and which a resumed call must therefore repeat."""
+
+import json
+from dataclasses import fields
+from typing import Any
+
+from ..datasets.statistics import fingerprint
+from ..errors import MismatchError
+from ..network.state import dtype_name
+from ..training.loop import Job
+from ..training.stages import Stage
+
+_MAY_DIFFER = "epochs", "patience"
+_CALLABLE = "a callable"
+
+
+def describe(job: Job) -> dict[str, Any]:
+    """Plain values, under the names by which errors speak of them."""
+    model = job.model
+    settings = {
+        "algo": job.algo,
+        "loss": _CALLABLE if model.loss.is_custom else model.loss.name,
+        "weighted": model.weighted,
+        "rng": model.seed,
+        "dtype": dtype_name(model.dtype),
+        "standardize": model.standardize,
+        "training data": fingerprint(job.train),
+        "validation data": fingerprint(job.valid),
+        "stages": [_stage_settings(job, stage) for stage in job.stages],
+    }
+    return dict(json.loads(json.dumps(settings)))
+
+
+def _stage_settings(job: Job, stage: Stage) -> dict[str, Any]:
+    """Defaults are left out, so that files stay valid when a release adds an option."""
+    options, batches = stage.options, job.batches(stage)
+    settings: dict[str, Any] = {
+        "subalgo": options.rule,
+        "batch_size * accum_steps": batches.rows,
+        "shuffle": batches.shuffle,
+    }
+    if options.batching.train_batches:
+        settings["train_batches / accum_steps"] = batches.per_epoch
+    if batches.valid_rows != job.valid.rows:
+        settings["valid_batches * batch_size"] = batches.valid_rows
+    for group in options.learning_groups:
+        defaults = type(group)()
+        for name in (field.name for field in fields(group) if field.name not in _MAY_DIFFER):
+            value = getattr(group, name)
+            if value != getattr(defaults, name):
+                settings[name] = _CALLABLE if callable(value) else value
+    return settings
+
+
+def require_same(saved: dict[str, Any], current: dict[str, Any], path: object) -> None:
+    differences = _differences(saved | {"stages": None}, current | {"stages": None})
+    if not differences:
+        for theirs, ours in zip(saved["stages"], current["stages"], strict=True):
+            differences += _differences(theirs, ours)
+    if differences:
+        raise MismatchError(
+            f"cannot resume from {path}: {'; '.join(dict.fromkeys(differences))}. Repeat the "
+            "earlier call, or start a new run with another save_progress. To change course from "
+            "the saved weights, load the file and train without resume."
+        )
+
+
+def _differences(saved: dict[str, Any], current: dict[str, Any]) -> list[str]:
+    return [
+        _difference(name, saved.get(name), current.get(name))
+        for name in saved | current
+        if saved.get(name) != current.get(name)
+    ]
+
+
+def _difference(name: str, saved: Any, current: Any) -> str:
+    if not name.endswith(" data"):
+        was, now = ("the default" if value is None else repr(value) for value in (saved, current))
+        return f"{name} was {was} and is now {now}"
+    if saved["rows"] != current["rows"]:
+        return f"the {name} had {saved['rows']} rows and now has {current['rows']}"
+    return f"the {name} holds other values"

@@ -1,0 +1,1 @@
+"""Stores, tiles, gradients and the product that ties them together."""

@@ -1,0 +1,116 @@
+"""A parameter's gradient over one batch: gathered in one of several forms, read by tiles."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from .. import devices
+from .store import ALL_ROWS, Store
+from .tiles import tiles
+
+
+def _largest_magnitude(tensor: Tensor) -> Tensor:
+    """NaN if any element is. Unlike ``abs().max()``, it makes no copy."""
+    least, most = torch.aminmax(tensor)
+    return torch.maximum(most, least.neg())
+
+
+class Gradient(ABC):
+    @abstractmethod
+    def tile(self, rows: slice) -> Tensor:
+        """These rows of the gradient. The caller must not change them."""
+
+    @abstractmethod
+    def bound(self) -> Tensor:
+        """A cheap upper bound on the magnitude of the elements."""
+
+    @abstractmethod
+    def clear(self) -> None:
+        """Forget the batch."""
+
+    def largest(self, shape: tuple[int, ...], tile_elements: int) -> Tensor:
+        """The largest magnitude itself, at the price of a pass over the tiles."""
+        by_tile = [_largest_magnitude(self.tile(rows)) for rows in tiles(shape, tile_elements)]
+        return torch.stack(by_tile).max()
+
+
+class MatrixGradient(Gradient):
+    """The gradient of an (outputs, inputs) matrix: the sum of ``deltas.T @ inputs``."""
+
+    @abstractmethod
+    def add(self, deltas: Tensor, inputs: Tensor) -> None: ...
+
+
+class FactoredGradient(MatrixGradient):
+    """Keeps the two factors, which for a small batch weigh far less than their product."""
+
+    def __init__(self) -> None:
+        self._deltas: list[Tensor] = []
+        self._inputs: list[Tensor] = []
+
+    def add(self, deltas: Tensor, inputs: Tensor) -> None:
+        self._deltas.append(deltas)
+        self._inputs.append(inputs)
+
+    def tile(self, rows: slice) -> Tensor:
+        deltas, inputs = self._factors()
+        return devices.matmul(deltas[:, rows].T, inputs)
+
+    def bound(self) -> Tensor:
+        deltas, inputs = self._factors()
+        return _largest_magnitude(deltas) * _largest_magnitude(inputs) * len(inputs)
+
+    def clear(self) -> None:
+        self._deltas, self._inputs = [], []
+
+    def _factors(self) -> tuple[Tensor, Tensor]:
+        if len(self._inputs) > 1:  # One long product is much faster than many short ones.
+            self._deltas = [torch.cat(self._deltas)]
+            self._inputs = [torch.cat(self._inputs)]
+        return self._deltas[0], self._inputs[0]
+
+
+class DenseGradient(MatrixGradient):
+    """Adds each product into a store, for batches whose factors would outweigh the matrix."""
+
+    def __init__(self, store: Store, device: torch.device, tile_elements: int) -> None:
+        self._store = store
+        self._device = device
+        self._tile_elements = tile_elements
+        self._is_empty = True
+
+    def add(self, deltas: Tensor, inputs: Tensor) -> None:
+        for rows in tiles(self._store.shape, self._tile_elements):
+            total = self.tile(rows)
+            devices.add_matmul(
+                total.zero_() if self._is_empty else total, deltas[:, rows].T, inputs
+            )
+            self._store.write_back(rows, total)
+        self._is_empty = False
+
+    def tile(self, rows: slice) -> Tensor:
+        return self._store.read(rows, self._device)
+
+    def bound(self) -> Tensor:
+        return self.largest(self._store.shape, self._tile_elements)
+
+    def clear(self) -> None:
+        self._is_empty = True
+
+
+class AutogradGradient(Gradient):
+    """The dense form for parameters that take part in ordinary autograd, as ``leaf``."""
+
+    def __init__(self, store: Store) -> None:
+        self.leaf = store.read(ALL_ROWS, store.device).detach().requires_grad_()
+
+    def tile(self, rows: slice) -> Tensor:
+        assert self.leaf.grad is not None
+        return self.leaf.grad[rows]
+
+    def bound(self) -> Tensor:
+        return _largest_magnitude(self.tile(ALL_ROWS))
+
+    def clear(self) -> None:
+        self.leaf.grad = None

@@ -1,0 +1,73 @@
+"""The only way from a dense layer to its matrix."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import devices
+from .gradient import MatrixGradient
+from .store import Readable
+from .tiles import tiles
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """An (outputs, inputs) matrix, with the place where backward passes record its gradient."""
+
+    values: Readable
+    tile_elements: int
+    gradient: MatrixGradient | None = None
+
+
+def product(x: Tensor, matrix: Matrix, transposed: bool = False) -> Tensor:
+    """Map rows of inputs to rows of outputs, or back if ``transposed``.
+
+    The backward pass gives the gradient of ``x`` and hands the matrix's two factors to
+    ``matrix.gradient``, so that no tensor of the matrix's size is ever made.
+    """
+    if not torch.is_grad_enabled():
+        return _multiply(x, matrix, transposed)
+    # Autograd skips a node none of whose inputs needs a gradient, as the first layer's would be.
+    anchor = None if x.requires_grad else x.new_empty(0).requires_grad_()
+    result: Tensor = _Product.apply(x, anchor, matrix, transposed)  # type: ignore[no-untyped-call]
+    return result
+
+
+def _multiply(x: Tensor, matrix: Matrix, transposed: bool) -> Tensor:
+    """Goes by tiles wherever the matrix lives, so that its place never changes a bit."""
+    values = matrix.values
+    first, *others = tiles(values.shape, matrix.tile_elements)
+    if transposed:
+        total = devices.matmul(x[:, first] if others else x, values.read(first, x.device))
+        for rows in others:
+            devices.add_matmul(total, x[:, rows], values.read(rows, x.device))
+        return total
+    if not others:
+        return devices.matmul(x, values.read(first, x.device).T)
+    result = x.new_empty(len(x), values.shape[0])
+    for rows in first, *others:
+        result[:, rows] = devices.matmul(x, values.read(rows, x.device).T)
+    return result
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, anchor: Tensor | None, matrix: Matrix, transposed: bool
+    ) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.matrix, ctx.transposed = matrix, transposed
+        return _multiply(x, matrix, transposed)
+
+    @staticmethod
+    def backward(ctx: Any, deltas: Tensor) -> tuple[Tensor | None, None, None, None]:
+        gradient = ctx.matrix.gradient
+        # With grad mode on, this pass is part of a loss (a derivative of the net), not its end.
+        if gradient is not None and not torch.is_grad_enabled():
+            x = ctx.saved_tensors[0].detach()
+            gradient.add(*((x, deltas) if ctx.transposed else (deltas, x)))
+        if not ctx.needs_input_grad[0]:
+            return None, None, None, None
+        return product(deltas, ctx.matrix, not ctx.transposed), None, None, None

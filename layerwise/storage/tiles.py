@@ -1,0 +1,39 @@
+"""Cuts a tensor into tiles: runs of whole rows."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+# For passes whose result does not depend on the tile size, such as copies.
+COPY_ELEMENTS = 2**18
+
+
+def spans(rows: int, most: int) -> list[slice]:
+    return [slice(start, min(start + most, rows)) for start in range(0, rows, most)]
+
+
+def rows_per_tile(shape: tuple[int, ...], elements: int) -> int:
+    """Rows that hold about ``elements``, and at least one.
+
+    A multiple of 16 starts every tile on a 64-byte boundary, as a copy of it would start. BLAS
+    kernels round by alignment, so this keeps results independent of where a store lives.
+    """
+    rows = max(1, elements // math.prod(shape[1:]))
+    return min(shape[0], rows if rows < 16 else rows - rows % 16)
+
+
+@functools.lru_cache(maxsize=256)
+def tiles(shape: tuple[int, ...], elements: int = COPY_ELEMENTS) -> tuple[slice, ...]:
+    return tuple(spans(shape[0], rows_per_tile(shape, elements)))
+
+
+def from_blocks(rows: slice, total: int, size: int, block: Callable[[int], Tensor]) -> Tensor:
+    """``rows`` of a tensor of ``total`` rows that can only be had in blocks of ``size`` rows."""
+    start, stop, _ = rows.indices(total)
+    first = start // size
+    blocks = [block(index) for index in range(first, -(-stop // size))]
+    joined = torch.cat(blocks) if len(blocks) > 1 else blocks[0]
+    return joined[start - first * size : stop - first * size]

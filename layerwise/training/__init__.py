@@ -1,0 +1,1 @@
+"""Stages, the plan and the loop. Nothing here knows of files, bars or signals."""

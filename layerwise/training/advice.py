@@ -1,0 +1,80 @@
+"""Warnings about a run that goes on, but not as its owner would wish."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from .. import seeds
+from ..errors import warn
+from ..network.graph import Network
+from ..network.state import ModelState
+from .progress import StageProgress
+from .stages import Stage
+
+# A healthy unit is silent on half of the rows, so a few rows prove nothing.
+_ROWS_TO_JUDGE = 16
+
+
+class DeadUnits:
+    """A tap that notes which relu units ever fire during one validation."""
+
+    def __init__(self, network: Network) -> None:
+        self._fired: dict[str, NDArray[np.bool_]] = {
+            f"{layer.name}:out": np.zeros(layer.size, bool)
+            for layer in network.layers[1:-1]
+            if layer.spec.activation == "relu"
+        }
+
+    def __call__(self, name: str, value: Tensor) -> Tensor:
+        if name in self._fired:
+            self._fired[name] |= value.amax(dim=0).cpu().numpy() > 0
+        return value
+
+    def warn(self, stage: Stage, rows: int) -> bool:
+        """Warn of layers in which most units are dead, and say whether there were any."""
+        shares = {name: 1 - float(fired.mean()) for name, fired in self._fired.items()}
+        dead = [
+            f"{share:.0%} of {name.removesuffix(':out')}"
+            for name, share in shares.items()
+            if share > 0.5 and rows >= _ROWS_TO_JUDGE
+        ]
+        if dead:
+            warn(
+                f"{stage}: most units are dead ({', '.join(dead)}): they give 0 for every "
+                f"validation row. {_likely_cause(stage)}"
+            )
+        return bool(dead)
+
+
+def warn_if_no_better(stage: Stage, progress: StageProgress) -> None:
+    seen = progress.validations
+    keeps_best = stage.options.stopping.keep_best
+    if (seen.best_loss if keeps_best else seen.latest["loss"]) >= seen.first_loss:
+        outcome = ", so it keeps its starting weights" if keeps_best else ""
+        warn(
+            f"{stage} ended no better than its start (validation loss {seen.first_loss:.4g}, "
+            f"then {seen.latest['loss']:.4g}){outcome}. {_likely_cause(stage)}"
+        )
+
+
+def _likely_cause(stage: Stage) -> str:
+    stepping = stage.options.stepping
+    momentum = f" with momentum={stepping.momentum:g}" if stepping.momentum else ""
+    return (
+        f"The likely cause is learning_rate={stepping.learning_rate:g}{momentum}, or unscaled "
+        "data: try a tenth of that rate, or standardize=True."
+    )
+
+
+def loss_couples_rows(model: ModelState) -> bool:
+    """Tries the caller's loss on made-up rows, whole and in halves."""
+    if not model.loss.is_custom:
+        return False
+    outputs = model.network.layers[-1].size
+    values = seeds.generator("probe").uniform(0.1, 0.9, (2, 8, outputs))
+    output, targets = torch.from_numpy(values).to(model.dtype).to(model.device)
+    if model.is_classifier:
+        output, targets = output.softmax(dim=1), targets.argmax(dim=1)
+    with torch.no_grad():
+        return model.loss.couples_rows(output, targets)

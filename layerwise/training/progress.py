@@ -1,0 +1,106 @@
+"""``Progress``: with the stage's tensors, all that resuming needs. Its fields are file format."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..options.groups import Stopping
+from .plan import Choices
+
+
+@dataclass
+class Totals:
+    """Sums over rows, each counted by its weight."""
+
+    weight: float = 0.0
+    err: float = 0.0
+    penalty: float = 0.0
+    correct: float = 0.0
+
+    def add(self, other: "Totals") -> None:
+        self.weight += other.weight
+        self.err += other.err
+        self.penalty += other.penalty
+        self.correct += other.correct
+
+    def means(self, with_accuracy: bool) -> dict[str, float]:
+        weight = self.weight or math.nan
+        means = {"loss": (self.err + self.penalty) / weight, "err": self.err / weight}
+        return means | {"acc": self.correct / weight} if with_accuracy else means
+
+
+@dataclass
+class Validations:
+    """What a stage's validations have shown. Times are counted in batches."""
+
+    latest: dict[str, float] = field(default_factory=dict)
+    latest_at: int | None = None
+    first_loss: float = math.inf
+    best_loss: float = math.inf
+    best_at: int | None = None
+    loss_to_beat: float = math.inf
+    misses: int = 0
+
+    def record(self, result: dict[str, float], batches: int, min_improvement: float) -> None:
+        loss = result["loss"]
+        if self.latest_at is None:
+            self.first_loss = self.loss_to_beat = loss
+        elif self.loss_to_beat - loss > min_improvement * abs(self.loss_to_beat):
+            self.loss_to_beat, self.misses = loss, 0
+        else:
+            self.misses += 1
+        if loss < self.best_loss:
+            self.best_loss, self.best_at = loss, batches
+        self.latest, self.latest_at = result, batches
+
+
+@dataclass
+class StageProgress:
+    """``totals`` and ``seconds`` belong to the epoch under way. ``updates`` falls behind
+    ``batches`` where a batch has no weight."""
+
+    epochs: int = 0
+    batches: int = 0
+    updates: int = 0
+    totals: Totals = field(default_factory=Totals)
+    seconds: float = 0.0
+    validations: Validations = field(default_factory=Validations)
+    stop_requested: bool = False
+
+    def has_ended(self, options: Stopping) -> bool:
+        return (
+            self.stop_requested
+            or (options.epochs is not None and self.epochs >= options.epochs)
+            or (options.patience is not None and self.validations.misses > options.patience)
+        )
+
+    @property
+    def is_at_best(self) -> bool:
+        return self.validations.best_at == self.batches
+
+
+@dataclass
+class Progress:
+    """``stage`` counts from 0, and ``current`` is ``None`` until that stage begins.
+
+    A finished run keeps its last stage's progress, so that raised limits can extend it.
+    """
+
+    call: int
+    choices: list[Choices]
+    stage: int = 0
+    current: StageProgress | None = None
+    finished: bool = False
+
+    @classmethod
+    def from_dict(cls, plain: dict[str, Any]) -> "Progress":
+        """The reverse of ``dataclasses.asdict``."""
+        current = plain["current"]
+        if current is not None:
+            nested = {
+                "totals": Totals(**current["totals"]),
+                "validations": Validations(**current["validations"]),
+            }
+            current = StageProgress(**current | nested)
+        choices = [Choices(**chosen) for chosen in plain["choices"]]
+        return cls(plain["call"], choices, plain["stage"], current, plain["finished"])

@@ -1,0 +1,50 @@
+"""The two functions that ``pickle.load`` calls for a model or progress file.
+
+Files name this module and these functions, so none of the three may ever be renamed.
+"""
+
+import hashlib
+
+from .errors import CheckpointError
+from .files import container
+from .files.contents import Saved, reading
+from .models import Model, model_from_state
+
+_NAME = "the pickled model"
+
+
+class _Collector:
+    """Keeps the chunks of the model, and lets those of the optimizer's state pass by."""
+
+    def __init__(self, version: int, length: int, header: bytes) -> None:
+        opening = container.opening(version, length, header)
+        self.checksum = hashlib.sha256(opening)
+        self._offset = len(opening)
+        chunks: dict[int, bytes] = {}
+        self._chunks = chunks
+        with reading(_NAME):
+            self.header, self.tensors = container.parse_header(
+                version, length, header, lambda offset, size: bytearray(chunks[offset])
+            )
+        self._model_end = max(
+            tensor.end for name, tensor in self.tensors.items() if not name.startswith("run/")
+        )
+
+    def append(self, chunk: bytes) -> None:
+        if self._offset < self._model_end:
+            self._chunks[self._offset] = chunk
+        for part in container.framed(chunk):
+            self.checksum.update(part)
+            self._offset += len(part)
+
+
+def begin(version: int, length: int, header: bytes) -> _Collector:
+    return _Collector(version, length, header)
+
+
+def finish(collector: _Collector, digest: bytes) -> Model:
+    with reading(_NAME):
+        if collector.checksum.digest() != digest:
+            raise CheckpointError("it is damaged: its checksum does not match. Use another copy.")
+        saved = Saved(collector.header, collector.tensors)
+    return model_from_state(saved.new_model("auto"))
