@@ -17,7 +17,8 @@ HOST = torch.device("cpu")
 _MAPPED_FROM_BYTES = 2**21
 _mappings_made = itertools.count()
 
-_ONEDNN_FROM_ELEMENTS = 2**20
+_ONEDNN_FROM_MULTIPLICATIONS = 2**25
+_THIN = 64
 _CPU_CAPABILITY = torch.backends.cpu.get_cpu_capability()
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(
     torch.ops.mkldnn, "_linear_pointwise"
@@ -62,11 +63,28 @@ def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> T
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
     """``left @ right``, by the fastest route that the hardware has for these shapes."""
-    if _prefers_onednn(left, right):
-        # A private operator, but the public route, to_mkldnn(), copies both operands.
-        result: Tensor = torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
-        return result
-    return torch.mm(left, right)
+    if not _prefers_onednn(left, right):
+        return torch.mm(left, right)
+    if _prefers_flipped(left, right):
+        flipped = _onednn_matmul(right.T, left.T.contiguous())
+        return flipped.T.clone(memory_format=torch.contiguous_format)
+    return _onednn_matmul(left, right)
+
+
+def laid_out_for(left: Tensor, right: Tensor) -> Tensor:
+    """``left`` in the layout that ``matmul`` wants, for use with many matrices like ``right``."""
+    return left.T.contiguous().T if _prefers_flipped(left, right) else left
+
+
+def _prefers_flipped(left: Tensor, right: Tensor) -> bool:
+    """oneDNN repacks its second operand, so a few rows are better off there than a matrix is."""
+    return len(left) <= _THIN and _prefers_onednn(left, right) and right.T.is_contiguous()
+
+
+def _onednn_matmul(left: Tensor, right: Tensor) -> Tensor:
+    """A private operator, but the public route, ``to_mkldnn()``, copies both operands."""
+    result: Tensor = torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
+    return result
 
 
 def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
@@ -80,14 +98,14 @@ def _prefers_onednn(left: Tensor, right: Tensor) -> bool:
     """Decided by shape and hardware, never by timing, so that runs repeat.
 
     MKL does not use AVX-512 on AMD processors, and oneDNN does. With AVX2, oneDNN wins only
-    where a few rows meet a matrix that is contiguous along the summed axis.
+    the thin products of a small batch.
     """
-    if left.shape[0] * right.numel() < 32 * _ONEDNN_FROM_ELEMENTS:
+    if left.shape[0] * right.numel() < _ONEDNN_FROM_MULTIPLICATIONS:
         return False
     if not (_HAS_ONEDNN and left.is_cpu and left.dtype == torch.float32):
         return False
     if _CPU_CAPABILITY == "AVX2":
-        return left.shape[0] <= 64 and right.stride(0) == 1
+        return min(left.shape) <= _THIN
     return _CPU_CAPABILITY == "AVX512"
 
 

@@ -44,7 +44,7 @@ class Moments:
         return Scale(self.mean, np.where(self.is_constant(), 1.0, self._spread()))
 
     def _spread(self) -> NDArray[np.float64]:
-        return _ratio(self.squares, self.weight) ** 0.5
+        return np.asarray(np.sqrt(_ratio(self.squares, self.weight)))
 
 
 def _ratio(top: NDArray[Any], bottom: NDArray[Any]) -> NDArray[Any]:

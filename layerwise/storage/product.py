@@ -48,7 +48,10 @@ def _multiply(x: Tensor, matrix: Matrix, transposed: bool) -> Tensor:
         return devices.matmul(x, values.read(first, x.device).T)
     result = x.new_empty(len(x), values.shape[0])
     for rows in first, *others:
-        result[:, rows] = devices.matmul(x, values.read(rows, x.device).T)
+        tile = values.read(rows, x.device).T
+        x = devices.laid_out_for(x, tile)
+        result[:, rows] = devices.matmul(x, tile)
+        del tile
     return result
 
 

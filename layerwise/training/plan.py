@@ -12,8 +12,11 @@ from ..options.groups import Memory
 
 # Below this many parameters, compiling takes longer than it saves in a typical run.
 _COMPILE_FROM_PARAMETERS = 2**24
-_EAGER_TILE_ELEMENTS = 2**21
-_COMPILED_TILE_ELEMENTS = 2**22
+# A small batch is bound by memory, and wants tiles that stay in cache; a large one is bound by
+# its products, and wants them few and large.
+_SMALL_BATCH_TILE_ELEMENTS = 2**21
+_LARGE_BATCH_TILE_ELEMENTS = 2**22
+_LARGE_BATCH_ROWS = 256
 
 PREDICT_ROWS = 256
 PREDICT_TILE_ELEMENTS = 2**21
@@ -48,6 +51,6 @@ def choose(network: Network, options: Memory, batches: Batches, device: torch.de
             for param in network.params
             if param.is_matrix and batches.rows * sum(param.shape) >= math.prod(param.shape)
         ],
-        tile_elements=_COMPILED_TILE_ELEMENTS if compiled else _EAGER_TILE_ELEMENTS,
+        tile_elements=_LARGE_BATCH_TILE_ELEMENTS if batches.rows >= _LARGE_BATCH_ROWS else _SMALL_BATCH_TILE_ELEMENTS,
         compiled=compiled,
     )
