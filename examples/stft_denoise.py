@@ -84,21 +84,26 @@ def main():
     russian, english = (
         sorted((ROOT / "data" / "speech" / name).glob("*.wav")) for name in ("russian", "english")
     )
-    tests = {"same voice": russian[10:], "other voices": english}
+    tests = {"same voice": russian[10:], "other voice": english}
     if not (folder / "stft.h5").exists():
         write_dataset(folder / "stft.h5", {"train": russian[:9], "valid": russian[9:10], **tests})
 
     with h5py.File(folder / "stft.h5") as data:
         train, valid = ((data[f"{split}/x"], data[f"{split}/y"]) for split in ("train", "valid"))
-        net = layerwise.Regressor([8192, *hidden, 1025], standardize=False)
-        shared = {"momentum": 0.9, "valid_batches": 8, "save_every": 2.0, "resume": True}
+        net = layerwise.Regressor([8192, *hidden, 1025])
+        shared = {
+            "learning_rate": 1e-4 if args.small else 1e-5,  # Wider layers need smaller steps.
+            "momentum": 0.9,
+            "valid_batches": 8,
+            "save_every": 2.0,
+            "resume": True,
+        }
         net.pretrain(
             train,
             valid,
             algo="layerwise",
             epochs=1,
             train_batches=64,
-            learning_rate=1e-5,
             save_progress=folder / "pretrain.pkl",
             **shared,
         )
@@ -107,7 +112,6 @@ def main():
             valid,
             algo="rmsprop",
             epochs=2,
-            learning_rate=1e-5,
             schedule="cosine",
             save_progress=folder / "finetune.pkl",
             **shared,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import devices, seeds
-from ..storage.store import Store
+from ..storage.store import nbytes
 from .layers import Context, Dense, Layer, Output
 from .parameters import Parameter
 from .specs import LayerSpec
@@ -56,14 +56,13 @@ class Network:
         key = param.removeprefix(f"{found.name}.") if isinstance(param, str) else param
         return _by_name_or_index(f"parameter of {found.name}", params, key)
 
+    def bytes_on(self, device: torch.device) -> int:
+        return sum(nbytes(param.values) for param in self.params if param.is_on(device))
+
     def evict(self, device: torch.device, keep: Collection[Parameter] = ()) -> None:
         """Move the weights that are on ``device`` to the host. They return when next needed."""
         for param in self.params:
-            if (
-                isinstance(param.values, Store)
-                and param.values.device == device
-                and param not in keep
-            ):
+            if param.is_on(device) and param not in keep:
                 param.move(devices.HOST)
 
 

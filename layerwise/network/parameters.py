@@ -71,10 +71,13 @@ class Parameter:
         """The values, made on the host if they did not exist yet."""
         return self.values if isinstance(self.values, Store) else self.move(devices.HOST)
 
+    def is_on(self, device: torch.device) -> bool:
+        return isinstance(self.values, Store) and self.values.device == device
+
     def move(self, device: torch.device) -> Store:
-        if not (isinstance(self.values, Store) and self.values.device == device):
+        if not self.is_on(device):
             self.values = Store.copy_of(self.values, device)
-        return self.values
+        return self.store
 
     def get_value(self) -> NDArray[Any]:
         """A copy of the values."""

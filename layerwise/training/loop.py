@@ -53,7 +53,9 @@ class Loop:
     def __init__(self, job: Job, progress: Progress) -> None:
         self.job = job
         self.progress = progress
-        self._baseline_bytes = devices.bytes_in_use(job.model.device)
+        # On the CPU, a run is charged with the process's growth and with the weights it found.
+        found = job.model.network.bytes_on(job.model.device)
+        self._baseline_bytes = devices.bytes_in_use(job.model.device) - found
         self._meter = devices.PeakMeter(job.model.device, self._baseline_bytes)
         self._work: Workspace | None = None
 

@@ -51,6 +51,8 @@ def choose(network: Network, options: Memory, batches: Batches, device: torch.de
             for param in network.params
             if param.is_matrix and batches.rows * sum(param.shape) >= math.prod(param.shape)
         ],
-        tile_elements=_LARGE_BATCH_TILE_ELEMENTS if batches.rows >= _LARGE_BATCH_ROWS else _SMALL_BATCH_TILE_ELEMENTS,
+        tile_elements=_LARGE_BATCH_TILE_ELEMENTS
+        if batches.rows >= _LARGE_BATCH_ROWS
+        else _SMALL_BATCH_TILE_ELEMENTS,
         compiled=compiled,
     )

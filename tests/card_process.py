@@ -1,0 +1,28 @@
+"""Runs in the process that owns the simulated card, whose installation cannot be undone."""
+
+import gc
+import warnings
+
+import torch
+
+import layerwise
+
+from . import simulated_card
+
+CAPACITY = 4 * 10**9
+
+
+def start():
+    torch.set_num_threads(1)
+    simulated_card.install(CAPACITY)
+    gc.disable()
+
+
+def call(function, *args):
+    gc.collect()
+    torch.card.capacity = CAPACITY
+    torch.card.reset_peak_memory_stats()
+    assert torch.card.memory_allocated() == 0
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", layerwise.TrainingWarning)
+        return function(torch.card, *args)

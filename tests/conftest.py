@@ -1,0 +1,31 @@
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+import torch
+
+from . import card_process
+
+torch.set_num_threads(1)  # Tiny tensors, and the same count as in the child processes.
+
+
+@pytest.fixture(scope="session")
+def on_card():
+    """Calls a function in a process of its own that has the simulated card and no collector."""
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context, initializer=card_process.start) as pool:
+        yield lambda function, *args: pool.submit(card_process.call, function, *args).result()
+
+
+@pytest.fixture(scope="session")
+def processes():
+    """Starts new processes quickly, from a server that has imported the package."""
+    has_server = "forkserver" in multiprocessing.get_all_start_methods()
+    context = multiprocessing.get_context("forkserver" if has_server else "spawn")
+    context.set_forkserver_preload(["layerwise", "tests.conftest", "tests.helpers"])
+    return context
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "progress.pkl"

@@ -1,0 +1,82 @@
+"""Files that releases wrote must open, whole, for ever."""
+
+import contextlib
+import json
+import pickle
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import layerwise
+from layerwise.files import container
+
+FORMATS = Path(__file__).parents[1] / "data/formats"
+VERSIONS = range(1, container.VERSION + 1)
+
+# Arithmetic, not a generator, whose stream may change between NumPy's versions.
+X = (np.arange(40 * 4).reshape(40, 4) * 37 % 23 - 11) / 8
+Y = X[:, :2] * X[:, 2:]
+
+
+def new_regressor():
+    return layerwise.Regressor(
+        [4, 6, (5, "tanh"), 2], dtype="float64", standardize=True, device="cpu"
+    )
+
+
+def pretraining(net, path):
+    """Its first stage gets worse in epoch 3, so the file also holds best weights."""
+    options = {"epochs": 4, "validate_every": 1, "learning_rate": 0.3, "momentum": 0.5}
+    options |= {"batch_size": 16, "shuffle": False, "stage_options": [{}, {"learning_rate": 0.01}]}
+    return net.itertrain((X, Y), algo="layerwise", save_progress=path, resume=True, **options)
+
+
+def write_files(folder):
+    """Run once for each new format version."""
+    folder.mkdir()
+    stopped, finished = new_regressor(), new_regressor()
+    with contextlib.closing(pretraining(stopped, folder / "progress.pkl")) as epochs:
+        for _ in range(3):
+            next(epochs)
+    assert not stopped.history[-1]["best"]
+    list(pretraining(finished, folder / "finished.pkl"))
+    classifier = layerwise.Classifier([4, 6, 3], device="cpu")
+    classifier.finetune((X, X[:, :3].argmax(axis=1)), epochs=3, learning_rate=0.05)
+    classifier.save(folder / "classifier.pkl.gz")
+    (folder / "dumped.pkl").write_bytes(pickle.dumps(finished))
+    expected = {
+        "hid1.w": stopped.find("hid1", "w").get_value().tolist(),
+        "finished": finished.predict(X[:5]).tolist(),
+        "classifier": classifier.predict_proba(X[:5]).tolist(),
+    }
+    (folder / "expected.json").write_text(json.dumps(expected))
+
+
+@pytest.fixture(params=VERSIONS)
+def folder(request):
+    return FORMATS / str(request.param)
+
+
+@pytest.fixture
+def expected(folder):
+    return json.loads((folder / "expected.json").read_text())
+
+
+def test_old_files_give_their_models(folder, expected):
+    finished = folder / "finished.pkl"
+    pickled = [pickle.loads(file.read_bytes()) for file in (finished, folder / "dumped.pkl")]
+    for net in layerwise.load(finished), *pickled:
+        np.testing.assert_allclose(net.predict(X[:5]), expected["finished"], atol=1e-12)
+        assert len(net.history) == 8
+    classifier = layerwise.load(folder / "classifier.pkl.gz")
+    np.testing.assert_allclose(classifier.predict_proba(X[:5]), expected["classifier"], atol=1e-5)
+    stopped = layerwise.load(folder / "progress.pkl")
+    assert stopped.find("hid1", "w").get_value().tolist() == expected["hid1.w"]
+
+
+def test_an_old_run_resumes_to_its_recorded_end(folder, expected, path):
+    net = new_regressor()
+    assert len(list(pretraining(net, shutil.copy(folder / "progress.pkl", path)))) == 5
+    np.testing.assert_allclose(net.predict(X[:5]), expected["finished"], atol=1e-8)

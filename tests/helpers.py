@@ -1,0 +1,82 @@
+import itertools
+import math
+
+import numpy as np
+import pytest
+
+import layerwise
+
+LAYERS = [6, 9, (8, "tanh"), 7, 3]
+
+# For tests whose few updates on made-up data need not learn anything.
+ignore_advice = pytest.mark.filterwarnings(
+    "ignore:.*(no better than its start|most units are dead):layerwise.TrainingWarning"
+)
+
+
+def regression(rows=103, inputs=6, outputs=3, seed=0):
+    """Values that float16 holds exactly, so that every dtype can keep the same data."""
+    x = np.random.default_rng(seed).normal(size=(rows, inputs))
+    y = np.tanh(x @ np.random.default_rng(1).normal(size=(inputs, outputs)))
+    return x.astype(np.float16).astype(np.float32), y.astype(np.float16).astype(np.float32)
+
+
+def classification(rows=103, inputs=6, classes=3, seed=0):
+    x, scores = regression(rows, inputs, classes, seed)
+    return x, scores.argmax(axis=1)
+
+
+def regressor(layers=LAYERS, **arguments):
+    return layerwise.Regressor(layers, **{"device": "cpu", "dtype": "float64"} | arguments)
+
+
+def classifier(layers=LAYERS, **arguments):
+    return layerwise.Classifier(layers, **{"device": "cpu", "dtype": "float64"} | arguments)
+
+
+def randomized(net):
+    """With no zero layer, so that the first gradient reaches every parameter."""
+    random = np.random.default_rng(5)
+    for param in net.params:
+        param.set_value(random.normal(size=param.shape) / math.sqrt(param.shape[0]))
+    return net
+
+
+def weights(net):
+    return {param.name: param.get_value() for param in net.params}
+
+
+def weight_bytes(layers, itemsize=4):
+    return itemsize * sum((a + 1) * b for a, b in itertools.pairwise(layers))
+
+
+def assert_same_weights(first, second, tolerance=0.0):
+    first, second = (net if isinstance(net, dict) else weights(net) for net in (first, second))
+    assert list(first) == list(second)
+    for name in first:
+        np.testing.assert_allclose(
+            first[name], second[name], rtol=0, atol=tolerance, equal_nan=False, err_msg=name
+        )
+
+
+def learned(net):
+    """The history, less what depends on the machine's load."""
+    return [
+        {k: v for k, v in row.items() if k not in ("seconds", "peak_bytes")} for row in net.history
+    ]
+
+
+def train_losses(net):
+    return [row["train"]["loss"] for row in net.history]
+
+
+class Watched:
+    """An array that calls ``on_read`` with the rows of each read."""
+
+    def __init__(self, array, on_read):
+        self.array, self.on_read = array, on_read
+        self.shape, self.dtype = array.shape, array.dtype
+
+    def __getitem__(self, rows):
+        self.on_read(np.arange(len(self.array))[rows])
+        return self.array[rows]

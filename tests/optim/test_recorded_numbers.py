@@ -1,0 +1,43 @@
+import itertools
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import layerwise
+
+from ..helpers import assert_same_weights
+
+NUMBERS = json.loads((Path(__file__).parents[1] / "data/theanets/numbers.json").read_text())
+FORWARD = "linear relu tanh logistic sigmoid softmax"
+TRAINING = """sgd sgd-momentum nag rmsprop rmsprop-momentum rmsprop-nesterov rmsprop-tuned clip-norm
+    clip-elem weight-l2 weight-l1 weight-l2-clip-norm mae weighted-mse xe weighted-xe"""
+
+
+def build(section, name):
+    (case,) = [case for case in NUMBERS[section] if case["name"] == name]
+    model = getattr(layerwise, case["model"])
+    net = model(case["layers"], **case.get("model_options", {}), dtype="float64", device="cpu")
+    for param in net.params:
+        param.set_value(case["before"][param.name])
+    return case, net
+
+
+@pytest.mark.parametrize("name", FORWARD.split())
+def test_predictions_agree_with_theanets(name):
+    case, net = build("forward", name)
+    np.testing.assert_allclose(
+        net.predict(NUMBERS["data"]["x"]), case["predict"], atol=2e-6, rtol=0
+    )
+
+
+@pytest.mark.parametrize("name", TRAINING.split())
+def test_training_agrees_with_theanets(name):
+    case, net = build("training", name)
+    epochs = net.itertrain(
+        [np.array(NUMBERS["data"][key]) for key in case["data"]], **case["options"]
+    )
+    losses = [train["loss"] for train, _ in itertools.islice(epochs, 6)]
+    np.testing.assert_allclose(losses, case["train_loss"], atol=2e-6, rtol=0)
+    assert_same_weights(net, {p.name: case["after"][p.name] for p in net.params}, 2e-6)

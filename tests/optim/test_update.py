@@ -1,0 +1,135 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from layerwise import ConfigurationError, TrainingWarning, devices
+from layerwise.optim import kernels
+from layerwise.optim.rules import RULES, Formula
+from layerwise.options.groups import Stepping
+from layerwise.training import plan
+
+from ..helpers import assert_same_weights, ignore_advice, randomized, regression, regressor
+from ..oracle import PlainNet
+
+pytestmark = ignore_advice
+
+DATA = regression()
+UPDATES = 6
+
+
+def ours(layers=(6, 9, (8, "tanh"), 3), **options):
+    net = randomized(regressor(layers))
+    plain = PlainNet(net)
+    net.finetune(DATA, **{"batch_size": 0, "epochs": UPDATES, "keep_best": False} | options)
+    return net, plain
+
+
+@pytest.mark.parametrize(
+    ("options", "betas"),
+    [({}, (2 ** (-1 / 7), 2 ** (-1 / 69))), ({"betas": (0.8, 0.9)}, (0.8, 0.9))],
+)
+def test_adam_agrees_with_torch(options, betas):
+    net, plain = ours(algo="adam", learning_rate=0.01, rms_regularizer=1e-4, **options)
+    optimizer = torch.optim.Adam(plain.params, lr=0.01, betas=betas, eps=1e-4)
+    for _ in range(UPDATES):
+        plain.descend(optimizer, plain.mse(*DATA))
+    assert_same_weights(net, plain.weights(), 1e-12)
+
+
+def test_clipping_goes_by_element_then_parameter_then_all_and_follows_the_penalty():
+    limits = {"max_gradient_elem": 0.05, "max_gradient_norm": 0.12, "max_global_norm": 0.1}
+    net, plain = ours(algo="sgd", learning_rate=0.5, weight_l1=0.3, weight_l2=0.7, **limits)
+
+    def clip():
+        for param in plain.params:
+            param.grad.clamp_(-0.05, 0.05)
+            param.grad *= min(1, 0.12 / param.grad.norm())
+        total = torch.cat([param.grad.flatten() for param in plain.params]).norm()
+        assert total > 0.1
+        for param in plain.params:
+            param.grad *= 0.1 / total
+
+    for row in net.history:
+        error = plain.mse(*DATA)
+        penalty = sum(0.3 * w.abs().mean() + 0.7 * w.square().mean() for w in plain.params[::2]) / 3
+        assert row["train"] == pytest.approx(
+            {"err": error.item(), "loss": (error + penalty).item()}
+        )
+        plain.descend(torch.optim.SGD(plain.params, lr=0.5), error + penalty, clip)
+    assert_same_weights(net, plain.weights(), 1e-12)
+
+
+@pytest.mark.parametrize(
+    ("options", "factor"),
+    [
+        ({"schedule": "cosine"}, lambda n: (1 + math.cos(math.pi * n / UPDATES)) / 2),
+        ({"schedule": lambda n: 0.5**n}, lambda n: 0.5**n),
+        ({"warmup_steps": 4}, lambda n: min(1, (n + 1) / 4)),
+    ],
+)
+def test_schedules_scale_each_update(options, factor):
+    net, plain = ours(algo="sgd", learning_rate=0.1, **options)
+    for update in range(UPDATES):
+        plain.descend(torch.optim.SGD(plain.params, lr=0.1 * factor(update)), plain.mse(*DATA))
+    assert_same_weights(net, plain.weights(), 1e-12)
+
+
+def test_a_schedule_that_gives_no_number_is_refused():
+    with pytest.raises(ConfigurationError, match="schedule gave None"):
+        ours(schedule=lambda n: None)
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_the_tile_size_changes_nothing(rule, monkeypatch):
+    options = {"algo": rule, "momentum": 0.5, "batch_size": 4, "epochs": 1, "learning_rate": 0.01}
+    options |= {"weight_l2": 0.1, "max_global_norm": 0.5}
+    whole, _ = ours(**options)
+    monkeypatch.setattr(plan, "_SMALL_BATCH_TILE_ELEMENTS", 20)
+    assert_same_weights(ours(**options)[0], whole, 1e-12)
+
+
+def test_the_compiled_rule_agrees_with_the_eager_one_and_compiles_once():
+    formula = Formula.of("rmsprop", Stepping(momentum=0.9))
+    if not kernels.compiled(formula, torch.float64, devices.HOST):
+        pytest.skip("needs a C++ compiler")
+    options = {"layers": [6, 300, 301, 3], "momentum": 0.9, "schedule": "cosine"}
+    with torch.compiler.set_stance("fail_on_recompile"):
+        compiled, _ = ours(compile=True, **options)
+    assert_same_weights(compiled, ours(compile=False, **options)[0], 1e-9)
+
+
+def test_without_a_compiler_the_eager_rule_takes_over(monkeypatch):
+    def fail(*args, **kwargs):
+        raise RuntimeError("no compiler")
+
+    monkeypatch.setattr(torch, "compile", lambda *args, **kwargs: fail)
+    monkeypatch.setattr(kernels, "compiled", kernels.compiled.__wrapped__)
+    with pytest.warns(TrainingWarning, match="cannot be compiled"):
+        net, _ = ours(compile=True)
+    assert_same_weights(net, ours(compile=False)[0])
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_the_state_of_a_dead_unit_never_turns_denormal(rule):
+    options = Stepping(momentum=0.6, rms_halflife=1.0, betas=(0.6, 0.6))
+    formula, w = Formula.of(rule, options), torch.zeros(4)
+    state = [torch.zeros(4) for _ in formula.state]
+    for update in range(1, 300):
+        formula.apply(
+            w, torch.full((4,), float(update == 1)), state, formula.scalars(options, 0.1, update)
+        )
+        sizes = torch.cat(state).abs()
+        assert ((sizes == 0) | (sizes >= torch.finfo(torch.float32).tiny)).all()
+    assert not torch.cat(state).any()
+
+
+def test_rmsprop_survives_a_variance_that_rounds_below_zero():
+    options = Stepping(rms_halflife=2.0)
+    formula, gradient = Formula.of("rmsprop", options), torch.linspace(1, 100, 1000)
+    w, mean, square = torch.zeros(3, 1000)
+    for update in range(1, 100):
+        formula.apply(w, gradient, [mean, square], formula.scalars(options, 1e-4, update))
+    assert (square.double() - mean.double() ** 2).min() < -1e-8
+    assert np.isfinite(w.numpy()).all()

@@ -1,0 +1,158 @@
+import itertools
+import os
+import pickle
+import random
+import signal
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import layerwise
+
+from ..helpers import Watched, assert_same_weights, ignore_advice, learned, regression, regressor
+
+pytestmark = ignore_advice
+
+X, Y = regression()
+VALID = regression(37, seed=3)
+OPTIONS = {
+    "epochs": 2,
+    "learning_rate": 0.01,
+    "momentum": 0.9,
+    "hidden_dropout": 0.2,
+    "micro_batch": 16,
+}
+
+
+def handlers():
+    return signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
+
+
+def pretrain(net, path=None, x=X, valid=VALID, **options):
+    return net.pretrain((x, Y), valid, save_progress=path, resume=bool(path), **OPTIONS | options)
+
+
+def signalling(array, net, number):
+    """Sends the signal once, on the first read after the third epoch: inside stage 2."""
+    unsent = [number]
+    return Watched(
+        array, lambda rows: len(net.history) == 3 and unsent and signal.raise_signal(unsent.pop())
+    )
+
+
+@pytest.mark.parametrize("moment", ["update", "validation", "callback"])
+def test_ctrl_c_in_stage_two_saves_and_raises(moment, path):
+    net, before = regressor(), handlers()
+    how = {
+        "update": {"x": signalling(X, net, signal.SIGINT)},
+        "validation": {"valid": (signalling(VALID[0], net, signal.SIGINT), VALID[1])},
+        "callback": {
+            "callback": lambda row: row["stage"] == 2 and signal.raise_signal(signal.SIGINT)
+        },
+    }
+    with pytest.raises(KeyboardInterrupt):
+        pretrain(net, path, **how[moment])
+    assert handlers() == before
+    assert [row["stage"] for row in net.history] == [1, 1, 2]
+    assert_same_weights(layerwise.load(path), net)
+    assert_same_weights(pretrain(regressor(), path), pretrain(regressor()))
+
+
+def test_the_callers_code_runs_under_the_callers_handlers():
+    before, seen = handlers(), []
+    for _ in regressor().itertrain((X, Y), epochs=2, callback=lambda row: seen.append(handlers())):
+        seen.append(handlers())
+    assert seen == [before] * 4
+
+
+def test_the_previous_handler_runs_after_the_save_and_may_let_the_run_go_on(path):
+    net, epochs_saved = regressor(), []
+    previous = signal.signal(
+        signal.SIGTERM, lambda *_: epochs_saved.append(len(layerwise.load(path).history))
+    )
+    try:
+        pretrain(net, path, x=signalling(X, net, signal.SIGTERM))
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    assert epochs_saved == [3]
+    assert_same_weights(net, pretrain(regressor()))
+
+
+def test_training_works_in_a_thread(path):
+    with ThreadPoolExecutor(1) as pool:
+        net = pool.submit(pretrain, regressor(), path).result()
+    assert_same_weights(net, pretrain(regressor()))
+
+
+def exit_code(process):
+    process.join(60)
+    process.kill()
+    return process.exitcode
+
+
+def terminated(path):
+    net = regressor()
+    pretrain(net, path, x=signalling(X, net, signal.SIGTERM))
+
+
+def test_sigterm_saves_and_then_ends_the_process(processes, path):
+    process = processes.Process(target=terminated, args=(path,))
+    process.start()
+    assert exit_code(process) == -signal.SIGTERM
+    assert len(layerwise.load(path).history) == 3
+    assert_same_weights(pretrain(regressor(), path), pretrain(regressor()))
+
+
+def killed_while_saving(path):
+    calls, sync = itertools.count(), os.fsync
+    os.fsync = lambda file: os.kill(os.getpid(), signal.SIGKILL) if next(calls) == 2 else sync(file)
+    pretrain(regressor(), path)
+
+
+def test_a_kill_during_a_save_leaves_the_previous_file_and_the_next_run_clears_up(processes, path):
+    process = processes.Process(target=killed_while_saving, args=(path,))
+    process.start()
+    assert exit_code(process) == -signal.SIGKILL
+    assert len(os.listdir(path.parent)) == 2
+    assert len(layerwise.load(path).history) == 2
+    pretrain(regressor(), path)
+    assert os.listdir(path.parent) == [path.name]
+
+
+def script(folder, has_read=None):
+    """Saves after every batch, so that most kills land in a save."""
+    reads = itertools.count()
+    x = Watched(X, lambda rows: has_read and next(reads) == 8 and has_read.send(True))
+    net = regressor([6, 80, 80, 80, 3], dtype="float32")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", layerwise.TrainingWarning)
+        for name, algo in ("pretrain.pkl", "layerwise"), ("finetune.pkl", "rmsprop"):
+            pretrain(
+                net, folder and folder / name, x, algo=algo, epochs=4, save_every=folder and 1e-9
+            )
+    return net
+
+
+def test_a_run_killed_at_random_moments_ends_bit_identical(processes, tmp_path):
+    moments, kills = random.Random(0), 0
+    for _ in range(200):
+        receiver, sender = processes.Pipe(duplex=False)
+        process = processes.Process(target=script, args=(tmp_path, sender))
+        process.start()
+        sender.close()
+        receiver.poll(60)
+        time.sleep(moments.uniform(0, 0.02))
+        process.kill()
+        if exit_code(process) != -signal.SIGKILL:
+            break
+        kills += 1
+        epochs_saved = [len(pickle.loads(f.read_bytes()).history) for f in tmp_path.glob("*.pkl")]
+        if 16 in epochs_saved:
+            break
+    net, unbroken = script(tmp_path), script(None)
+    assert kills > 0
+    assert_same_weights(net, unbroken)
+    assert learned(net) == learned(unbroken)
+    assert sorted(os.listdir(tmp_path)) == ["finetune.pkl", "pretrain.pkl"]

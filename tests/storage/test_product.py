@@ -1,0 +1,61 @@
+import pytest
+import torch
+
+from layerwise import devices
+from layerwise.storage.gradient import DenseGradient, FactoredGradient
+from layerwise.storage.product import Matrix, product
+from layerwise.storage.store import Store
+from layerwise.storage.tiles import tiles
+
+SHAPE = 37, 11
+
+
+def randn(*shape, dtype=torch.float64):
+    return torch.randn(shape, dtype=dtype, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+def new_gradient(form, tile_elements):
+    if form == "factored":
+        return FactoredGradient()
+    return DenseGradient(Store(randn(*SHAPE)), devices.HOST, tile_elements)
+
+
+@pytest.mark.parametrize("form", ["factored", "dense"])
+@pytest.mark.parametrize("tile_elements", [1, 60, 200, 10**6])
+def test_a_matrix_used_both_ways_gets_autograds_gradient(form, tile_elements):
+    w, x = randn(*SHAPE).requires_grad_(), randn(5, SHAPE[1])
+    ((x @ w.T).tanh() @ w).square().sum().backward()
+    gradient = new_gradient(form, tile_elements)
+    matrix = Matrix(Store(w.detach()), tile_elements, gradient)
+    for part in x.split(2):
+        product(product(part, matrix).tanh(), matrix, transposed=True).square().sum().backward()
+    found = torch.cat([gradient.tile(rows) for rows in tiles(SHAPE, tile_elements)])
+    torch.testing.assert_close(found, w.grad, rtol=0, atol=1e-10)
+    assert gradient.bound() >= found.abs().max() == gradient.largest(SHAPE, tile_elements)
+
+
+def test_a_loss_on_the_nets_own_derivative_gets_autograds_gradient():
+    def penalize(apply):
+        x = randn(5, SHAPE[1]).requires_grad_()
+        (slope,) = torch.autograd.grad(apply(x).tanh().sum(), x, create_graph=True)
+        slope.square().sum().backward()
+
+    w, gradient = randn(*SHAPE).requires_grad_(), FactoredGradient()
+    penalize(lambda x: x @ w.T)
+    penalize(lambda x: product(x, Matrix(Store(w.detach()), 200, gradient)))
+    torch.testing.assert_close(gradient.tile(slice(None)), w.grad, rtol=0, atol=1e-10)
+
+
+@pytest.mark.parametrize("capability", ["AVX2", "AVX512", "DEFAULT"])
+@pytest.mark.parametrize("rows", [1, 32, 80])
+def test_every_route_of_a_large_product_agrees_with_float64(monkeypatch, capability, rows):
+    monkeypatch.setattr(devices, "_CPU_CAPABILITY", capability)
+    monkeypatch.setattr(devices, "_ONEDNN_FROM_MULTIPLICATIONS", 1)
+    w, x = randn(300, 211).requires_grad_(), randn(rows, 211).requires_grad_()
+    (x @ w.T).square().sum().backward()
+    gradient, ours = FactoredGradient(), x.detach().float().requires_grad_()
+    product(ours, Matrix(Store(w.detach().float()), 2**14, gradient)).square().sum().backward()
+    torch.testing.assert_close(ours.grad.double(), x.grad, rtol=1e-4, atol=1e-2)
+    torch.testing.assert_close(
+        gradient.tile(slice(0, 64)).double(), w.grad[:64], rtol=1e-4, atol=1e-2
+    )
