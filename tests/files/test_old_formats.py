@@ -12,6 +12,8 @@ import pytest
 import layerwise
 from layerwise.files import container
 
+from ..helpers import ignore_advice
+
 FORMATS = Path(__file__).parents[1] / "data/formats"
 VERSIONS = range(1, container.VERSION + 1)
 
@@ -76,6 +78,7 @@ def test_old_files_give_their_models(folder, expected):
     assert stopped.find("hid1", "w").get_value().tolist() == expected["hid1.w"]
 
 
+@ignore_advice
 def test_an_old_run_resumes_to_its_recorded_end(folder, expected, path):
     net = new_regressor()
     assert len(list(pretraining(net, shutil.copy(folder / "progress.pkl", path)))) == 5
