@@ -5,6 +5,7 @@ import importlib.util
 import itertools
 import math
 import mmap
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -107,6 +108,15 @@ def _prefers_onednn(left: Tensor, right: Tensor) -> bool:
     if _CPU_CAPABILITY == "AVX2":
         return min(left.shape) <= _THIN
     return _CPU_CAPABILITY == "AVX512"
+
+
+@contextlib.contextmanager
+def computing(device: torch.device, with_gradients: bool) -> Iterator[None]:
+    """Sets aside the caller's grad mode, inference mode and autocast."""
+    is_cast = device.type in ("cpu", "cuda", "mps") and torch.is_autocast_enabled(device.type)
+    uncast = torch.autocast(device.type, enabled=False) if is_cast else contextlib.nullcontext()
+    with uncast, torch.inference_mode(False), torch.set_grad_enabled(with_gradients):
+        yield
 
 
 def may_compile(device: torch.device) -> bool:

@@ -120,6 +120,8 @@ class Model:
         """Train stage by stage. Without data, do so first in the next training call."""
         parsed = parsing.parse(algo, options, RULES)
         if train is not None:
+            if self._request and self._request.has_begun:  # It failed, and this takes its place.
+                self._request = None
             self._train(parsed, train, valid)
         elif valid is not None:
             raise DataError("pretrain was given validation data but no training data.")
@@ -159,6 +161,8 @@ class Model:
         self._close_open_run()
         epochs = self._epochs(first, run)
         self._open_run = weakref.ref(epochs)
+        # Runs at exit too. Left to the interpreter's shutdown, closing could no longer save.
+        weakref.finalize(epochs, _close_if_idle, self._open_run)
         return epochs
 
     def _epochs(self, requested: Run | None, run: Run) -> Epochs:
@@ -221,15 +225,19 @@ class Model:
             contents.save(path_or_file, self._state)
 
     @_OnClassOrInstance
-    def load(self: Any, path_or_file: PathOrFile, device: Any = None) -> "Model":
+    def load(
+        self: Any, path_or_file: PathOrFile, device: Any = None, *, best: bool = False
+    ) -> "Model":
         """On the class, read a new model. On a model, read the file into it and return it."""
         if isinstance(self, type):
-            model = load(path_or_file, device or "auto")
+            model = load(path_or_file, device or "auto", best=best)
             if getattr(self, "_kind", model._kind) != model._kind:
                 raise MismatchError(f"the file holds a {model._kind}; use layerwise.load.")
             return model_from_state(model._state, self) if self is not Model else model
-        self._close_open_run()
         with contents.open_saved(path_or_file) as saved:
+            self._close_open_run()  # After opening, as it may save over the same path.
+            if best:
+                saved.prefer_best_weights()
             saved.load_into(self._state)
         self._request = None
         loaded: Model = self.to(device) if device else self
@@ -301,6 +309,12 @@ class Classifier(Model):
         return self._inference().accuracy(examples)
 
 
+def _close_if_idle(reference: "weakref.ref[Any]") -> None:
+    epochs = reference()
+    if epochs and not epochs.gi_running:
+        epochs.close()
+
+
 def _exhaust(epochs: Epochs) -> None:
     with contextlib.closing(epochs):
         for _ in epochs:
@@ -315,10 +329,15 @@ def model_from_state(state: ModelState, cls: type[Model] | None = None) -> Model
     return model
 
 
-def load(path_or_file: PathOrFile, device: str | torch.device = "auto") -> Model:
+def load(
+    path_or_file: PathOrFile, device: str | torch.device = "auto", *, best: bool = False
+) -> Model:
     """Read a model or progress file, after checking its checksum. Runs no code from it.
 
+    With ``best``, a file saved during a stage gives that stage's best weights, not its latest.
     ``pickle.dump`` names this function in its output, so it must stay importable from here.
     """
     with contents.open_saved(path_or_file) as saved:
+        if best:
+            saved.prefer_best_weights()
         return model_from_state(saved.new_model(device))

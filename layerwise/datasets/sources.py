@@ -8,10 +8,12 @@ import torch
 from numpy.typing import NDArray
 
 from ..errors import DataError
+from ..storage.tiles import spans
 
 Rows = slice | NDArray[np.int64]
 
-_ACCEPTED = "a NumPy array or memmap, a tensor or an h5py dataset"
+_INDICES_PER_READ = 256  # h5py slows down more than in proportion on long lists.
+_ACCEPTED = "a NumPy array or memmap, a dense tensor or an h5py dataset"
 
 
 class Source:
@@ -45,7 +47,8 @@ class Source:
             if isinstance(rows, slice):
                 return np.asarray(self._part[rows])
             order = np.argsort(rows)  # h5py takes only increasing indices.
-            return np.asarray(self._part[rows[order]])[np.argsort(order)]
+            groups = [self._part[rows[order[span]]] for span in spans(len(rows), _INDICES_PER_READ)]
+            return np.asarray(np.concatenate(groups)[np.argsort(order)])
         except (OSError, RuntimeError) as error:
             raise DataError(f"the {self.name} cannot be read: {error}") from error
 
@@ -66,7 +69,8 @@ def _as_array_like(name: str, part: Any) -> Any:
             raise DataError(f"the {name} have rows of unequal lengths: {error}") from error
     # Tables and sparse matrices have these attributes too, but index by other rules.
     is_array_like = all(hasattr(part, attribute) for attribute in ("shape", "dtype", "__getitem__"))
-    if not is_array_like or hasattr(part, "iloc") or hasattr(part, "toarray"):
+    is_sparse = hasattr(part, "toarray") or getattr(part, "layout", torch.strided) != torch.strided
+    if not is_array_like or hasattr(part, "iloc") or is_sparse:
         raise DataError(f"the {name} are a {type(part).__name__}; give {_ACCEPTED}.")
     return part
 

@@ -18,7 +18,7 @@ class Destination:
     """A path to write to. Paths of one ``family`` clear up each other's unfinished files."""
 
     def __init__(self, path: str | os.PathLike[str], family: str | None = None) -> None:
-        given = Path(path).expanduser()
+        given = Path(os.path.expanduser(path))
         self._is_compressed = given.suffix.lower() == ".gz"
         self.path = given.resolve()  # A link stays a link, and a later chdir changes nothing.
         tag = hashlib.sha256(os.fsencode(family or self.path.name)).hexdigest()[:12]

@@ -73,7 +73,7 @@ def _parts(
         }
         for name, values in tensors.items()
     ]
-    text = json.dumps({**header, "tensors": table}).encode()
+    text = json.dumps({**header, "tensors": table}, default=_plain).encode()
     if len(text) > MAX_HEADER_BYTES:
         raise CheckpointError("the history takes more than 1 GiB. Delete some of its rows.")
     payload = sum(nbytes(v) + len(tiles(v.shape)) * _CHUNK_OVERHEAD for v in tensors.values())
@@ -82,6 +82,11 @@ def _parts(
     for values in tensors.values():
         for chunk in host_bytes(values):
             yield from framed(chunk)
+
+
+def _plain(value: Any) -> Any:
+    """For what callers add to the history, which must not cost them a save."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 @dataclass(frozen=True)

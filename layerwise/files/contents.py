@@ -51,9 +51,14 @@ def save(
         for name, values in vars(scale).items() if scale else ():
             tensors[f"scaling/{side}.{name}"] = Store(torch.from_numpy(values))
     tensors |= {f"run/{name}": store for name, store in (stage_stores or {}).items()}
-    is_path = isinstance(target, Destination)
-    with target.writing() if is_path else contextlib.nullcontext(target) as stream:  # type: ignore[union-attr]
-        container.write(cast(IO[bytes], stream), header, tensors)
+    if isinstance(target, Destination):
+        with target.writing() as stream:
+            container.write(stream, header, tensors)
+        return
+    try:
+        container.write(target, header, tensors)
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"cannot write to {target!r}: {error}") from error
 
 
 def _describe(model: ModelState) -> dict[str, Any]:
@@ -114,6 +119,14 @@ class Saved:
         if tensor is None or tensor.shape != shape:
             raise CheckpointError(f"the file is damaged: it has no {name} of shape {shape}.")
         return tensor
+
+    def prefer_best_weights(self) -> None:
+        """During a stage, the model has its latest weights and the best ones are put aside."""
+        for param in (
+            self.model.network.params if self.run and not self.run.progress.finished else ()
+        ):
+            if f"run/spare/{param.name}" in self._tensors:
+                param.values = self._tensor(f"run/spare/{param.name}", param.values.shape)
 
     def new_model(self, device: str | torch.device) -> ModelState:
         """A model of its own, which outlives the file."""
@@ -185,7 +198,8 @@ def open_saved(source: PathOrFile, verify: bool = True) -> Iterator[Saved]:
 
 def _byte_stream(source: PathOrFile, stack: contextlib.ExitStack) -> IO[bytes]:
     if isinstance(source, str | os.PathLike):
-        source = stack.enter_context(Path(source).expanduser().open("rb"))
+        path = Path(os.path.expanduser(source))
+        source = stack.enter_context(path.open("rb"))
     if not source.seekable():  # The checksum needs a pass of its own.
         source = io.BytesIO(source.read())
     start = source.tell()

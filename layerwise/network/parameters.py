@@ -84,7 +84,7 @@ class Parameter:
         return self.values.read(ALL_ROWS, devices.HOST).numpy().T.copy()
 
     def set_value(self, value: ArrayLike) -> None:
-        array = np.asarray(value.detach().cpu() if isinstance(value, Tensor) else value)
+        array = np.asarray(value.detach().cpu().double() if isinstance(value, Tensor) else value)
         if array.shape != self.shape:
             raise ConfigurationError(
                 f"{self.name} has shape {self.shape}, but the value has shape {array.shape}."

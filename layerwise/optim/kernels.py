@@ -58,14 +58,12 @@ def compiled(formula: Formula, dtype: torch.dtype, device: torch.device) -> Kern
     """The fused kernel, already tried on a tile; ``None`` where it cannot be built."""
     if not devices.may_compile(device):
         return None
-    w, g, *state = (
-        torch.zeros(_TRIAL_ELEMENTS, dtype=dtype, device=device)
-        for _ in range(2 + len(formula.state))
-    )
     logger.info("compiling the update rule; the first time, this can take half a minute")
     try:
         kernel = _CompiledKernel(formula, dtype, device)
-        with torch.no_grad():
+        with devices.computing(device, with_gradients=False):
+            tile = torch.zeros(_TRIAL_ELEMENTS, dtype=dtype, device=device)
+            w, g, *state = (tile.clone() for _ in range(2 + len(formula.state)))
             kernel.run(w, g, state, kernel.prepare(formula.scalars(Stepping(), 1.0, 1)))
     except Exception as error:  # Each missing tool fails in its own way.
         logger.info("the update rule did not compile: %s", str(error).partition("\n")[0])

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from .. import devices
 from ..datasets.examples import Examples, Inputs
 from ..datasets.statistics import Moments
 from ..errors import DataError
@@ -71,7 +71,7 @@ class Inference:
     def _values(self, data: Inputs, select: Select) -> Iterator[tuple[slice, NDArray[Any]]]:
         scale = self._model.scaling.targets
         for rows in spans(data.rows, self._rows):
-            with torch.no_grad():
+            with devices.computing(self._model.device, with_gradients=False):
                 output = self._model.network.forward(data.input_tensor(rows), self._context)
                 values = select(output).cpu().numpy()
                 del output

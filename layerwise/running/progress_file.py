@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+import os
 import time
 from datetime import datetime
 from pathlib import Path
@@ -26,7 +27,7 @@ class ProgressFile:
     """Made before anything is trained, so that a path that cannot be written fails first."""
 
     def __init__(self, path: str, options: Saving, job: Job) -> None:
-        template = Path(path).expanduser()
+        template = Path(os.path.expanduser(path))
         if "{}" in str(template.parent):
             raise CheckpointError(f"cannot write {path}: {{}} may stand only in the file's name.")
         self._template = template.absolute()
@@ -36,7 +37,18 @@ class ProgressFile:
         self._destination().check()
         self._settings = settings.describe(job)
         self._start: str | None = None
-        self._saved_at = time.monotonic()
+        self._note_file()
+
+    def _note_file(self) -> None:
+        self._saved_at, self._stamp = time.monotonic(), self._current_stamp()
+
+    def _current_stamp(self) -> tuple[int, int] | None:
+        path = self._destination().path
+        return (path.stat().st_ino, path.stat().st_mtime_ns) if path.exists() else None
+
+    def was_replaced(self) -> bool:
+        """Whether someone else has written the file since this run last did."""
+        return self._current_stamp() not in (None, self._stamp)
 
     def _destination(self) -> Destination:
         now = datetime.now().strftime("%Y%m%d-%H%M%S-%f")
@@ -53,7 +65,7 @@ class ProgressFile:
         else:
             _move_aside_if_unfinished(path)
             self._start = None if _is_unmade(self._model) else digest(self._model.weights)
-        self._saved_at = time.monotonic()
+        self._note_file()
         return saved
 
     def _require_same_run(self, saved: Saved, path: Path) -> SavedRun:
@@ -84,19 +96,20 @@ class ProgressFile:
         return start is None and ours == digest({param.name: param.values for param in fresh})
 
     def is_due(self, event: Event, loop: Loop) -> bool:
-        if event is Event.STAGE_DONE:
+        if event in (Event.STAGE_DONE, Event.FAILING):
             return True
-        if isinstance(self._every, float):
+        if isinstance(self._every, float) and event is not Event.PAUSE:
             return 0 < 60 * self._every <= time.monotonic() - self._saved_at
         current = loop.progress.current
-        is_counted = event is Event.EPOCH_DONE and current and self._every
-        return bool(is_counted and current and current.epochs % self._every == 0)
+        if event is not Event.EPOCH_DONE or current is None or not self._every:
+            return False
+        return current.epochs % self._every == 0
 
     def save(self, loop: Loop) -> None:
         destination = self._destination()
         run = SavedRun(loop.progress, self._settings, self._start)
         save(destination, self._model, run, loop.stores())
-        self._saved_at = time.monotonic()
+        self._note_file()
         logger.info("saved progress to %s", destination.path)
 
 

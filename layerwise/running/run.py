@@ -8,13 +8,13 @@ from typing import Any
 
 from ..datasets import statistics
 from ..datasets.examples import Examples
-from ..errors import warn
+from ..errors import DataError, warn
 from ..files.contents import Saved
 from ..network.state import ModelState
 from ..options.groups import RunOptions
 from ..training import advice, plan
 from ..training.loop import Event, Job, Loop
-from ..training.progress import Progress
+from ..training.progress import Progress, StageProgress
 from ..training.stages import Stage, make_stages
 from .bars import Bars
 from .progress_file import ProgressFile
@@ -40,7 +40,8 @@ class Run:
         path = options.saving.save_progress
         self._file = ProgressFile(path, options.saving, self._job) if path else None
         self._interrupts = Interrupts()
-        self._is_saved = True
+        self._is_saved = False
+        self._has_updated = False
         self.latest: Losses = {}, {}
 
     def epochs(self) -> Generator[Losses, None, None]:
@@ -49,6 +50,8 @@ class Run:
             reading = stack.enter_context(contextlib.ExitStack())
             saved = self._file.open(reading) if self._file else None
             stack.callback(self._interrupts.deliver)
+            if not saved:
+                stack.enter_context(self._learned_scaling())
             loop = Loop(self._job, self._resumed(saved) if saved else self._fresh())
             self._warn_of_coupled_rows(loop.progress)
             events = loop.events(saved.restore if saved else lambda stores: None)
@@ -60,12 +63,24 @@ class Run:
                 bars.show(event)
                 yield from self._handle(event, loop)
 
-    def _fresh(self) -> Progress:
-        model, train = self._job.model, self._job.train
+    @contextlib.contextmanager
+    def _learned_scaling(self) -> Iterator[None]:
+        """Learned at the first call, and forgotten again if that call fails on its data."""
+        model, before = self._job.model, self._job.model.scaling
         if not model.standardize:
-            statistics.warn_if_badly_scaled(train)
-        elif model.scaling.inputs is None:
-            model.scaling = statistics.learn_scaling(model, train)
+            statistics.warn_if_badly_scaled(self._job.train)
+        elif before.inputs is None:
+            model.scaling = statistics.learn_scaling(model, self._job.train)
+        try:
+            yield
+        except DataError:
+            if not self._has_updated:
+                model.scaling = before
+            raise
+
+    def _fresh(self) -> Progress:
+        model = self._job.model
+        advice.warn_if_loss_does_not_fit(model)
         call = 1 + max((row["call"] for row in model.history), default=0)
         return Progress(call, [self._choose(stage) for stage in self._job.stages])
 
@@ -74,11 +89,11 @@ class Run:
         job, progress = self._job, saved.run.progress
         self._interrupts.hold()  # Or Ctrl-C would leave a mixture of old and new weights.
         saved.load_into(job.model)
-        if progress.finished and progress.current:
-            self.latest = dict(job.model.history[-1]["train"]), progress.current.validations.latest
-            if progress.current.has_ended(job.stages[-1].options.stopping):
-                logger.info("the saved run had finished; its result is loaded")
-                return progress
+        if progress.current and progress.current.epochs:
+            self._note_latest(progress.current)
+        if progress.leaves_nothing_to_do(job.stages[-1].options.stopping):
+            logger.info("the saved run had finished; its result is loaded")
+            return progress
         logger.info("resuming in %s", job.stages[progress.stage])
         changed = [
             stage
@@ -112,26 +127,25 @@ class Run:
             )
 
     def _handle(self, event: Event, loop: Loop) -> Iterator[Losses]:
-        self._is_saved = False
-        if event is Event.EPOCH_DONE:
-            self._report_epoch(loop)
+        current, callback = loop.progress.current, self._reporting.callback
+        self._is_saved &= event is Event.PAUSE
+        self._has_updated |= current is None or current.updates > 0
+        # The callback comes before any save, so that a file holds its verdict.
+        if event is Event.ROW_ADDED and callback and current:
+            with self._callers_turn(loop, deliver=False):
+                current.stop_requested = bool(callback(copy.deepcopy(self._job.model.history[-1])))
         if self._file and self._file.is_due(event, loop):
             self._save(loop)
-        if event is Event.EPOCH_DONE:
+        if event is Event.EPOCH_DONE and current:
+            self._note_latest(current)
             with self._callers_turn(loop):
                 yield self.latest
         elif self._interrupts.pending:
             self._deliver_signals(loop)
             self._interrupts.hold()
 
-    def _report_epoch(self, loop: Loop) -> None:
-        """Comes before the epoch's save, so that a file never misses the callback's verdict."""
-        row, current = self._job.model.history[-1], loop.progress.current
-        assert current is not None
-        self.latest = dict(row["train"]), dict(current.validations.latest)
-        if self._reporting.callback:
-            with self._callers_turn(loop, deliver=False):
-                current.stop_requested = bool(self._reporting.callback(copy.deepcopy(row)))
+    def _note_latest(self, current: StageProgress) -> None:
+        self.latest = dict(self._job.model.history[-1]["train"]), dict(current.validations.latest)
 
     @contextlib.contextmanager
     def _callers_turn(self, loop: Loop, deliver: bool = True) -> Iterator[None]:
@@ -144,7 +158,10 @@ class Run:
             self._interrupts.hold()
         except BaseException as error:
             self._interrupts.hold()
-            self._save(loop)
+            if self._file and not self._is_saved and self._file.was_replaced():
+                warn("an older run was closed without saving: another has since written its file.")
+            else:
+                self._save(loop)
             if isinstance(error, GeneratorExit):
                 self._warn_of_untrained_layers(loop.progress)
             raise

@@ -5,9 +5,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .. import seeds
+from .. import devices, seeds
 from ..errors import warn
 from ..network.graph import Network
+from ..network.losses import Loss
 from ..network.state import ModelState
 from .progress import StageProgress
 from .stages import Stage
@@ -73,8 +74,21 @@ def loss_couples_rows(model: ModelState) -> bool:
         return False
     outputs = model.network.layers[-1].size
     values = seeds.generator("probe").uniform(0.1, 0.9, (2, 8, outputs))
+    values[1] = values[1].round()  # 0 and 1 are targets that most losses accept.
     output, targets = torch.from_numpy(values).to(model.dtype).to(model.device)
     if model.is_classifier:
         output, targets = output.softmax(dim=1), targets.argmax(dim=1)
-    with torch.no_grad():
-        return model.loss.couples_rows(output, targets)
+    try:
+        with devices.computing(model.device, with_gradients=False):
+            return model.loss.couples_rows(output, targets)
+    except Exception:  # It may reject made-up values and still be right for the real ones.
+        return False
+
+
+def warn_if_loss_does_not_fit(model: ModelState) -> None:
+    activation = model.network.layers[-1].spec.activation
+    if model.loss == Loss("xe") and activation != "softmax":
+        warn(
+            f"the loss 'xe' needs outputs that sum to 1, but the output layer is {activation}, "
+            "which can lower it by raising them all. Use softmax, or another loss."
+        )

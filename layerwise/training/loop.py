@@ -28,9 +28,12 @@ Restore = Callable[[Mapping[str, Store]], None]
 
 
 class Event(Enum):
-    PAUSE = auto()  # Between two batches, of training or validation.
-    EPOCH_DONE = auto()  # The history has a new row.
+    BATCH_DONE = auto()
+    PAUSE = auto()  # In work that changes nothing until it is complete, such as validation.
+    ROW_ADDED = auto()  # To the history. The stage ends if ``stop_requested`` is now set.
+    EPOCH_DONE = auto()
     STAGE_DONE = auto()
+    FAILING = auto()  # An error is about to end the run, which is still whole.
 
 
 @dataclass(frozen=True)
@@ -61,8 +64,7 @@ class Loop:
 
     def events(self, restore: Restore) -> Generator[Event, None, None]:
         progress = self.progress
-        last_limits = self.job.stages[-1].options.stopping
-        if progress.finished and progress.current and progress.current.has_ended(last_limits):
+        if progress.leaves_nothing_to_do(self.job.stages[-1].options.stopping):
             return
         for stage in self.job.stages[progress.stage :]:
             kernel = self._kernel(stage)
@@ -138,15 +140,23 @@ class _StageLoop:
 
     def run(self) -> Iterator[Event]:
         progress = self.progress
-        if progress.validations.latest_at is None:
-            yield from self.validate()
-        while self.is_inside_epoch() or not progress.has_ended(self.stopping):
-            yield from self.epoch()
-        if progress.validations.latest_at != progress.batches:
-            yield from self.validate()
-            self.job.model.history[-1].update(self.validation_columns())
+        try:
+            if progress.validations.latest_at is None:
+                yield from self.validate()
+            while self.is_inside_epoch() or not progress.has_ended(self.stopping):
+                yield from self.epoch()
+            yield from self.validate_last_epoch()
+        except DataError:
+            if progress.updates:
+                yield Event.FAILING
+            raise
         if not progress.is_at_best:
             self.work.exchange_with_best()
+
+    def validate_last_epoch(self) -> Iterator[Event]:
+        if self.progress.validations.latest_at != self.progress.batches:
+            yield from self.validate()
+            self.job.model.history[-1].update(self.validation_columns())
 
     def is_inside_epoch(self) -> bool:
         return self.progress.batches > self.progress.epochs * self.batches.per_epoch
@@ -155,12 +165,18 @@ class _StageLoop:
         progress, number = self.progress, self.progress.epochs + 1
         while progress.batches < number * self.batches.per_epoch:
             self.train_batch()
-            yield Event.PAUSE
+            yield Event.BATCH_DONE
         if not progress.totals.weight and not self.stage.options.batching.train_batches:
             raise DataError("every weight in the training data is 0, so there is nothing to learn.")
-        if number % self.stopping.validate_every == 0 or number == self.stopping.epochs:
+        is_scheduled = number % self.stopping.validate_every == 0
+        if is_scheduled or number == self.stopping.epochs:
             yield from self.validate()
+        if is_scheduled:  # Or extending a run an epoch at a time would use up its patience.
+            progress.validations.count_against_patience(self.stopping.min_improvement)
         self.record_epoch()
+        yield Event.ROW_ADDED
+        if progress.stop_requested:
+            yield from self.validate_last_epoch()
         yield Event.EPOCH_DONE
 
     def train_batch(self) -> None:
@@ -207,7 +223,7 @@ class _StageLoop:
         result = totals.means(work.model.is_classifier)
         if not math.isfinite(result["loss"]):
             raise self.diverged(f"after update {progress.updates}: the validation loss")
-        progress.validations.record(result, progress.batches, self.stopping.min_improvement)
+        progress.validations.record(result, progress.batches)
         if progress.is_at_best:
             work.keep_as_best()
         progress.seconds += time.perf_counter() - started
@@ -246,7 +262,7 @@ class _StageLoop:
     def diverged(self, where: str) -> DivergenceError:
         kept = "its last finite weights"
         if self.stopping.keep_best and self.progress.validations.best_at is not None:
-            kept = "the stage's best weights"
+            kept = "the stage's best weights, as load(path, best=True) has from a progress file"
             self.work.exchange_with_best()
         return DivergenceError(
             f"{self.stage} diverged {where} overflowed or is NaN. The model has {kept}. "

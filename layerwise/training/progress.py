@@ -41,17 +41,20 @@ class Validations:
     loss_to_beat: float = math.inf
     misses: int = 0
 
-    def record(self, result: dict[str, float], batches: int, min_improvement: float) -> None:
+    def record(self, result: dict[str, float], batches: int) -> None:
         loss = result["loss"]
         if self.latest_at is None:
             self.first_loss = self.loss_to_beat = loss
-        elif self.loss_to_beat - loss > min_improvement * abs(self.loss_to_beat):
-            self.loss_to_beat, self.misses = loss, 0
-        else:
-            self.misses += 1
         if loss < self.best_loss:
             self.best_loss, self.best_at = loss, batches
         self.latest, self.latest_at = result, batches
+
+    def count_against_patience(self, min_improvement: float) -> None:
+        loss = self.latest["loss"]
+        if self.loss_to_beat - loss > min_improvement * abs(self.loss_to_beat):
+            self.loss_to_beat, self.misses = loss, 0
+        else:
+            self.misses += 1
 
 
 @dataclass
@@ -91,6 +94,9 @@ class Progress:
     stage: int = 0
     current: StageProgress | None = None
     finished: bool = False
+
+    def leaves_nothing_to_do(self, last_stage: Stopping) -> bool:
+        return self.finished and self.current is not None and self.current.has_ended(last_stage)
 
     @classmethod
     def from_dict(cls, plain: dict[str, Any]) -> "Progress":

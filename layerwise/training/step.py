@@ -4,10 +4,9 @@ import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
-import torch
 from torch import Tensor
 
-from .. import seeds
+from .. import devices, seeds
 from ..datasets.examples import Examples, Piece, row_count, subset
 from ..datasets.sources import Rows
 from ..errors import DataError
@@ -33,12 +32,12 @@ def train_batch(
     if not totals.weight:
         return totals
     try:
-        with torch.inference_mode(False), torch.enable_grad():
+        with devices.computing(work.model.device, with_gradients=True):
             for span in spans(row_count(rows), work.choices.micro_batch):
                 noise = partial(work.stage.noise.apply, key, span.start)
                 context = Context(work.choices.tile_elements, noise, work.gradients)
                 _accumulate(work, data.piece(subset(rows, span)), context, totals, at_high_water)
-        with torch.inference_mode(False), torch.no_grad():
+        with devices.computing(work.model.device, with_gradients=False):
             penalty = work.updater.penalty()
             totals.penalty = penalty * totals.weight
             is_finite = math.isfinite(totals.err + penalty)
@@ -88,6 +87,6 @@ def evaluate(
     if not totals.weight:
         raise DataError("every weight in the data to evaluate is 0, so it has no mean loss.")
     for span in spans(row_count(rows), micro_batch):
-        with torch.no_grad():
+        with devices.computing(model.device, with_gradients=False):
             _summed_loss(model, network, data.piece(subset(rows, span)), context, totals)
         yield

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import sys
 import traceback
 from collections import Counter
 from functools import partial
@@ -44,6 +45,7 @@ class Workspace:
         self._owned: list[tuple[str, Store]] = []
 
     def __enter__(self) -> "Workspace":
+        self._callers_error = sys.exc_info()[1]
         self._log_start()
         try:
             self._allocate_all()
@@ -56,7 +58,7 @@ class Workspace:
         self, kind: object, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         # While the caller holds an exception, its frames would hold tiles and activations.
-        traceback.clear_frames(trace)
+        _clear_frames(error, self._callers_error)
         self.clear_gradients()
         self.gradients.clear()
         freed: Counter[str] = Counter()
@@ -134,3 +136,10 @@ class Workspace:
         if with_spare:
             stores |= {f"spare/{param.name}": store for param, store in self._best.items()}
         return stores
+
+
+def _clear_frames(error: BaseException | None, callers_error: BaseException | None) -> None:
+    """Of ``error`` and of those that led to it, short of one that the caller was handling."""
+    while error is not None and error is not callers_error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__

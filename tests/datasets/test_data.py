@@ -216,3 +216,11 @@ def test_predict_writes_into_an_hdf5_dataset(h5):
     for wrong, message in (np.empty((3, 3)), "shape"), (np.empty((700, 3), int), "dtype"):
         with pytest.raises(DataError, match=message):
             net.predict(x, out=wrong)
+
+
+def test_a_first_call_that_fails_on_its_data_leaves_no_scaling_behind():
+    net = regressor(standardize=True)
+    with pytest.raises(DataError):
+        net.finetune((X * 1000, Y), (X * np.nan, Y))
+    expected = regressor(standardize=True).finetune((X, Y), **QUICK)
+    assert_same_weights(net.finetune((X, Y), **QUICK), expected)

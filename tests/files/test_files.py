@@ -186,3 +186,9 @@ def test_saving_through_a_link_keeps_the_link_and_the_mode(net, path):
     assert link.is_symlink()
     assert path.stat().st_mode & 0o777 == 0o600
     assert_same_model(layerwise.load(path), net)
+
+
+def test_what_callers_add_to_the_history_is_saved_too():
+    net = regressor()
+    net.history.append({"call": 1, "mine": np.float32(0.5)})
+    assert layerwise.load(io.BytesIO(as_bytes(net))).history == net.history

@@ -92,3 +92,19 @@ def test_a_loss_that_couples_rows_is_named_when_batches_are_split():
     for split in {"micro_batch": 8}, {"accum_steps": 2}:
         with pytest.warns(TrainingWarning, match="'centred' couples rows"):
             regressor(loss=centred).finetune(data, epochs=1, **split)
+
+
+def test_a_loss_that_rejects_made_up_targets_still_trains_in_pieces():
+    def gamma(output, target):
+        return -torch.distributions.Gamma(output.exp(), 1.0).log_prob(target - 2)
+
+    x, y = regression()
+    whole, split = (
+        regressor(loss=gamma).finetune((x, y + 4), epochs=1, micro_batch=n) for n in (32, 8)
+    )
+    assert_same_weights(split, whole, 1e-9)
+
+
+def test_cross_entropy_without_softmax_draws_a_warning():
+    with pytest.warns(TrainingWarning, match="Use softmax"):
+        classifier([6, (3, "logistic")]).finetune(classification(), epochs=1)

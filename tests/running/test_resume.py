@@ -2,6 +2,8 @@ import errno
 import os
 import pickle
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -262,3 +264,64 @@ def test_a_full_disk_says_so_and_the_run_resumes_from_the_previous_file(path, mo
     assert os.listdir(path.parent) == [path.name]
     assert len(layerwise.load(path).history) == 1
     assert_same_weights(resumed(path), regressor().finetune(DATA, VALID, **OPTIONS))
+
+
+def test_extending_an_epoch_at_a_time_does_not_use_up_patience(path):
+    options = {"learning_rate": 0, "patience": 1, "validate_every": 4}
+    for epochs in range(1, 12):
+        net = resumed(path, epochs=epochs, **options)
+    assert len(net.history) == 8
+
+
+def test_a_run_that_a_callback_ended_returns_its_final_validation_each_time(path):
+    options = {"callback": lambda row: row["epoch"] == 3, "save_progress": path, "resume": True}
+    net = regressor()
+    assert net.train(DATA, **options) == regressor().train(DATA, **options)
+    assert regressor().train(DATA, **options)[1] == pytest.approx(net.evaluate(DATA))
+
+
+def test_data_that_cannot_be_read_saves_the_run(path):
+    def fail(rows):
+        if net.history:
+            raise OSError("the share is gone")
+
+    net = regressor()
+    with pytest.raises(layerwise.DataError, match="share is gone"):
+        resumed(path, net, data=(Watched(DATA[0], fail), DATA[1]))
+    assert_same_weights(resumed(path, net), regressor().finetune(DATA, VALID, **OPTIONS))
+
+
+def test_an_abandoned_run_does_not_save_over_a_newer_one(path):
+    abandoned = regressor().itertrain(DATA, save_progress=path, **OPTIONS)
+    next(abandoned)
+    newer = regressor().finetune(DATA, save_progress=path, **OPTIONS)
+    with pytest.warns(TrainingWarning, match="without saving"):
+        abandoned.close()
+    assert_same_weights(layerwise.load(path), newer)
+
+
+def test_a_run_left_open_at_exit_is_saved(path):
+    script = (
+        "import sys, layerwise; net = layerwise.Regressor([1, 1]);"
+        "epochs = net.itertrain(([1], [1]), save_progress=sys.argv[1]); next(epochs)"
+    )
+    subprocess.run([sys.executable, "-c", script, path], check=True)
+    assert len(layerwise.load(path).history) == 1
+
+
+def test_after_a_divergence_the_file_gives_the_best_weights_on_request(path):
+    net = regressor()
+    with pytest.raises(layerwise.DivergenceError):
+        resumed(
+            path,
+            net,
+            algo="sgd",
+            epochs=99,
+            patience=None,
+            batch_size=0,
+            save_every=1,
+            schedule=lambda n: 1 if n < 2 else 1e6,
+        )
+    assert layerwise.load(path).score(*DATA) < -1
+    assert_same_weights(layerwise.load(path, best=True), net)
+    assert_same_weights(regressor().load(path, best=True), net)

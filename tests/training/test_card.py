@@ -48,7 +48,16 @@ def raise_in_callback(card, net):
 
 
 def raise_in_loss(card, net):
-    net.set_loss(lambda output, target: 1 / 0 if output.requires_grad else output - target)
+    def divide(output, target):
+        return 1 / 0 if output.requires_grad else output - target
+
+    def loss(output, target):
+        try:
+            return divide(output, target)
+        except ZeroDivisionError as error:
+            raise KeyError from error
+
+    net.set_loss(loss)
     net.pretrain(DATA, **OPTIONS)
 
 
@@ -71,7 +80,7 @@ def diverge(card, net):
         (finish, [1, 2, 4, 4], "NoneType"),
         (close_early, [1], "NoneType"),
         (raise_in_callback, [1, 2], "ZeroDivisionError"),
-        (raise_in_loss, [1], "ZeroDivisionError"),
+        (raise_in_loss, [1], "KeyError"),
         (raise_in_second_piece, [1], "ZeroDivisionError"),
         (diverge, [1], "DivergenceError"),
     ],

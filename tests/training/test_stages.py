@@ -124,11 +124,13 @@ def test_a_new_call_closes_an_abandoned_run_but_a_callback_cannot_start_one():
         net.finetune(DATA, callback=lambda row: net.finetune(DATA))
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_the_callers_grad_mode_does_not_matter(mode):
+@pytest.mark.parametrize(
+    "mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")]
+)
+def test_the_callers_mode_does_not_matter(mode):
     with mode():
-        net = regressor().pretrain(DATA, **QUICK)
-    assert_same_weights(net, regressor().pretrain(DATA, **QUICK))
+        net = regressor(dtype="float32").pretrain(DATA, **QUICK)
+    assert_same_weights(net, regressor(dtype="float32").pretrain(DATA, **QUICK))
 
 
 @ignore_advice
@@ -173,3 +175,11 @@ def test_a_stage_no_better_than_its_start_draws_a_warning():
     with pytest.warns(TrainingWarning, match="no better than its start"):
         net = regressor().finetune((x, y), (x, -y), **QUICK)
     assert_same_weights(net, regressor())
+
+
+@ignore_advice
+def test_pretraining_with_data_replaces_a_request_that_failed():
+    net = regressor().pretrain(subalgo="sgd", learning_rate=1e30)
+    with pytest.raises(DivergenceError):
+        net.finetune(DATA)
+    assert net.pretrain(DATA, **QUICK).score(*DATA) > 0
