@@ -1,25 +1,24 @@
 """All that differs between the CPU, CUDA, MPS and other devices."""
 
 import contextlib
+import functools
 import importlib.util
-import itertools
-import math
-import mmap
+import threading
+from collections import deque
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from . import host
 from .errors import ConfigurationError
 
 HOST = torch.device("cpu")
 
-_MAPPED_FROM_BYTES = 2**21
-_mappings_made = itertools.count()
-
 _ONEDNN_FROM_MULTIPLICATIONS = 2**25
 _THIN = 64
+_COPIES_IN_FLIGHT = 4
+HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _CPU_CAPABILITY = torch.backends.cpu.get_cpu_capability()
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(
     torch.ops.mkldnn, "_linear_pointwise"
@@ -31,8 +30,9 @@ def resolve(device: str | torch.device, dtype: torch.dtype) -> torch.device:
     if isinstance(device, str) and device == "auto":
         device = _best_device(dtype)
     try:
-        probe = torch.zeros(1, dtype=dtype, device=device)
-        probe.item()
+        probe = torch.empty(0, dtype=dtype, device=device)
+        if probe.is_meta:
+            raise TypeError("it keeps no values")
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         reason = str(error).partition("\n")[0]
         raise ConfigurationError(
@@ -48,28 +48,23 @@ def _best_device(dtype: torch.dtype) -> str:
     return "mps" if torch.backends.mps.is_available() and dtype != torch.float64 else "cpu"
 
 
-def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A long-lived tensor. On the host, a large one is its own mapping, so freeing returns it."""
-    count = math.prod(shape)
-    if device != HOST or count * dtype.itemsize < _MAPPED_FROM_BYTES:
-        return torch.zeros(shape, dtype=dtype, device=device)
-    # On huge pages, tensors that start alike share cache sets, which made the update three times
-    # slower. Multiples of 64 bytes keep the alignment, and with it every bit of a product.
-    offset = next(_mappings_made) % 61 * 73 * 64
-    memory = mmap.mmap(-1, offset + count * dtype.itemsize, access=mmap.ACCESS_COPY)
-    with contextlib.suppress(AttributeError, OSError):  # Only Linux has huge pages on request.
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=dtype, offset=offset, count=count).view(shape)
-
-
 def matmul(left: Tensor, right: Tensor) -> Tensor:
     """``left @ right``, by the fastest route that the hardware has for these shapes."""
+    if left.is_cpu and left.itemsize == 2 and not _cpu_multiplies(left.dtype):
+        return matmul(left.float(), right.float()).to(left.dtype)
     if not _prefers_onednn(left, right):
         return torch.mm(left, right)
     if _prefers_flipped(left, right):
         flipped = _onednn_matmul(right.T, left.T.contiguous())
         return flipped.T.clone(memory_format=torch.contiguous_format)
     return _onednn_matmul(left, right)
+
+
+@functools.cache
+def _cpu_multiplies(half: torch.dtype) -> bool:
+    """Without instructions for it, torch's half-precision product is tens of times slower."""
+    name = "_is_mkldnn_bf16_supported" if half == torch.bfloat16 else "_is_mkldnn_fp16_supported"
+    return _HAS_ONEDNN and bool(getattr(torch.ops.mkldnn, name)())
 
 
 def laid_out_for(left: Tensor, right: Tensor) -> Tensor:
@@ -90,7 +85,7 @@ def _onednn_matmul(left: Tensor, right: Tensor) -> Tensor:
 
 def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """``total += left @ right``."""
-    if _prefers_onednn(left, right):
+    if total.dtype != left.dtype or _prefers_onednn(left, right):
         return total.add_(matmul(left, right))
     return total.addmm_(left, right)
 
@@ -136,19 +131,129 @@ def empty_cache(device: torch.device) -> None:
 def bytes_in_use(device: torch.device) -> int:
     """Bytes of live tensors on an accelerator; on the CPU, the process's anonymous memory."""
     if device == HOST:
-        return _anonymous_bytes()
+        return host.anonymous_bytes()
     module = torch.get_device_module(device)
     if device.type == "mps":
         return int(module.current_allocated_memory())
     return int(module.memory_allocated(device)) if hasattr(module, "memory_allocated") else 0
 
 
-def _anonymous_bytes() -> int:
-    try:
-        _, resident, file_backed, *_ = Path("/proc/self/statm").read_bytes().split()
-    except OSError:  # Only Linux tells.
+def free_bytes(device: torch.device) -> int:
+    """What can still be allocated, the allocator's own cache included."""
+    if device == HOST:
+        return host.free_bytes()
+    module = torch.get_device_module(device)
+    if device.type == "mps":
+        return int(module.recommended_max_memory()) - bytes_in_use(device)
+    if not hasattr(module, "mem_get_info"):
+        return host.UNLIMITED
+    cached = module.memory_reserved(device) - module.memory_allocated(device)
+    return int(module.mem_get_info(device)[0] + cached)
+
+
+@functools.cache
+def context_bytes(device: torch.device) -> int:
+    """What a CUDA process holds besides tensors: its context, and cuBLAS's workspaces."""
+    if device.type != "cuda":
         return 0
-    return (int(resident) - int(file_backed)) * mmap.PAGESIZE
+    before = torch.cuda.memory_allocated(device)
+    torch.mm(*torch.ones(2, 8, 8, device=device))  # The libraries load at their first use.
+    workspace = torch.cuda.memory_allocated(device) - before
+    free, total = torch.cuda.mem_get_info(device)
+    # Other processes' memory shows here too, and a context takes 300 to 700 MB.
+    context = min(total - free - torch.cuda.memory_reserved(device), 700 * 10**6)
+    return context + 2 * workspace  # Autograd's thread gets a workspace of its own.
+
+
+def allocator_slack(device: torch.device, working_bytes: int, tile_bytes: int) -> int:
+    """Memory that live tensors do not account for, around ``working_bytes`` of short-lived ones."""
+    if device == HOST:  # malloc keeps what was freed, and BLAS packs its operands.
+        return 32 * 2**20 + working_bytes + 4 * tile_bytes
+    if device.type == "cuda":  # Segments of 2 and 20 MiB, and tiles whose copies are under way.
+        return 64 * 2**20 + working_bytes // 4 + 2 * _COPIES_IN_FLIGHT * tile_bytes
+    return 0
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """The CPU and MPS raise a plain ``RuntimeError``."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    phrases = "out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED"
+    return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
+
+
+def require_room(device: torch.device, size: int) -> None:
+    """Run out of memory now if ``size`` more bytes cannot be had. The CPU would not tell."""
+    if device != HOST:
+        torch.empty(size, dtype=torch.uint8, device=device)
+
+
+class Copier:
+    """Moves tiles between the host and a device."""
+
+    def fetch(self, tile: Tensor, device: torch.device) -> Tensor:
+        return tile.to(device)
+
+    def send(self, tile: Tensor, destination: Tensor) -> None:
+        """``destination``, on the host, may be used only after ``finish``."""
+        destination.copy_(tile)
+
+    def finish(self) -> None:
+        pass
+
+
+class _CudaCopier(Copier):
+    """Copies through pinned buffers on streams of their own.
+
+    Python runs ahead of the GPU, so the next tile arrives and the last one leaves while this one
+    is worked on. Torch reuses a pinned buffer only once its copy has ended.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._inward, self._outward = torch.cuda.Stream(device), torch.cuda.Stream(device)
+        self._fetched: deque[torch.cuda.Event] = deque()
+        self._sent: deque[tuple[torch.cuda.Event, Tensor, Tensor]] = deque()
+
+    def fetch(self, tile: Tensor, device: torch.device) -> Tensor:
+        work = torch.cuda.current_stream(device)
+        self._fetched.append(work.record_event())
+        if len(self._fetched) > _COPIES_IN_FLIGHT:  # Or tiles would pile up on the device.
+            self._fetched.popleft().synchronize()
+        with torch.cuda.stream(self._inward):
+            copy = tile.pin_memory().to(device, non_blocking=True)
+        work.wait_stream(self._inward)
+        copy.record_stream(work)
+        return copy
+
+    def send(self, tile: Tensor, destination: Tensor) -> None:
+        pinned = torch.empty_like(destination, pin_memory=True)
+        self._outward.wait_stream(torch.cuda.current_stream(self._device))
+        with torch.cuda.stream(self._outward):
+            pinned.copy_(tile, non_blocking=True)
+        tile.record_stream(self._outward)
+        self._sent.append((self._outward.record_event(), pinned, destination))
+        self._land(keep=_COPIES_IN_FLIGHT)
+
+    def finish(self) -> None:
+        self._land(keep=0)
+
+    def _land(self, keep: int) -> None:
+        while len(self._sent) > keep:
+            copied, pinned, destination = self._sent.popleft()
+            copied.synchronize()
+            destination.copy_(pinned)
+
+
+_copiers = threading.local()
+
+
+def copier(device: torch.device) -> Copier:
+    """This thread's copier. A pass over tiles calls its ``finish`` before it returns."""
+    known: dict[str, Copier] = vars(_copiers)
+    if str(device) not in known:
+        known[str(device)] = _CudaCopier(device) if device.type == "cuda" else Copier()
+    return known[str(device)]
 
 
 class PeakMeter:

@@ -7,7 +7,7 @@ import os
 import types
 import weakref
 from collections.abc import Callable, Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -29,9 +29,12 @@ from .network.state import ModelState, parse_dtype
 from .optim.rules import RULES
 from .options import checks, parsing
 from .options.groups import RunOptions
+from .planning.inference import plan_inference
+from .planning.plan import Plan
+from .planning.stages import make_stages
 from .running.inference import Inference
 from .running.run import Losses, Run
-from .training.stages import make_stages
+from .training.job import plan_without_data
 
 Self = TypeVar("Self", bound="Model")
 Epochs = Generator[Losses, None, None]
@@ -77,6 +80,8 @@ class Model:
         device: str | torch.device = "auto",
         dtype: Any = "float32",
         standardize: bool = False,
+        memory_budget: int | str | None = None,
+        scratch_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         seed, precision = checks.checked("rng", rng, checks.seed), parse_dtype(dtype)
         self._state = ModelState(
@@ -88,6 +93,7 @@ class Model:
             dtype=precision,
             standardize=checks.checked("standardize", standardize, checks.flag),
             device=devices.resolve(device, precision),
+            **_memory_defaults(memory_budget, scratch_dir),
         )
 
     @property
@@ -151,6 +157,11 @@ class Model:
         parsed = parsing.parse(algo, _THEANETS_STOPPING | options, RULES)
         return self._start(Run(self._state, parsed, train, valid), train, valid)
 
+    def plan(self, algo: str = "rmsprop", rows: int | None = None, **options: Any) -> Plan:
+        """What a run on ``rows`` rows would hold, without data and without allocating."""
+        rows = checks.checked("rows", rows, checks.optional(checks.whole(1)))
+        return plan_without_data(self._state, parsing.parse(algo, options, RULES), rows)
+
     def _train(self, options: RunOptions, train: Any, valid: Any) -> Losses:
         run = Run(self._state, options, train, valid)
         _exhaust(self._start(run, train, valid))
@@ -159,6 +170,8 @@ class Model:
     def _start(self, run: Run, train: Any, valid: Any) -> Epochs:
         first = Run(self._state, self._request.options, train, valid) if self._request else None
         self._close_open_run()
+        if first:
+            run.check_memory()  # Not after hours of pretraining.
         epochs = self._epochs(first, run)
         self._open_run = weakref.ref(epochs)
         # Runs at exit too. Left to the interpreter's shutdown, closing could no longer save.
@@ -172,13 +185,10 @@ class Model:
             self._request = None
         yield from run.epochs()
 
-    def _unfinished_run(self) -> Any:
-        epochs: Any = self._open_run and self._open_run()
-        return epochs if epochs and epochs.gi_frame else None
-
     def _close_open_run(self) -> None:
         """Two runs cannot share the weights, so an abandoned ``itertrain`` is closed first."""
-        if epochs := self._unfinished_run():
+        epochs: Any = self._open_run and self._open_run()
+        if epochs:
             if epochs.gi_running:
                 raise ConfigurationError(
                     "this model is being trained, so a callback or another thread cannot train, "
@@ -193,7 +203,7 @@ class Model:
 
     def _inference(self) -> Inference:
         self._require_no_request()
-        return Inference(self._state, may_move=not self._unfinished_run())
+        return Inference(self._state)
 
     def _scored(self, x: Any, y: Any, w: Any) -> Examples:
         return Examples(self._state, (x, y) if w is None else (x, y, w), "", w is not None)
@@ -209,10 +219,11 @@ class Model:
         """Move the model, and return it."""
         target, previous = devices.resolve(device, self._state.dtype), self._state.device
         self._close_open_run()
-        if target != previous:
-            self._state.network.evict(previous)
-            self._state.device = target
-            devices.empty_cache(previous)
+        plan = plan_inference(replace(self._state, device=target))
+        self._state.device = target
+        if any(param.place for param in self.params):
+            plan.settle(self._state)
+        devices.empty_cache(previous)
         return self
 
     def save(self, path_or_file: PathOrFile) -> None:
@@ -226,19 +237,30 @@ class Model:
 
     @_OnClassOrInstance
     def load(
-        self: Any, path_or_file: PathOrFile, device: Any = None, *, best: bool = False
+        self: Any,
+        path_or_file: PathOrFile,
+        device: str | torch.device | None = None,
+        memory_budget: int | str | None = None,
+        *,
+        scratch_dir: str | os.PathLike[str] | None = None,
+        best: bool = False,
     ) -> "Model":
         """On the class, read a new model. On a model, read the file into it and return it."""
         if isinstance(self, type):
-            model = load(path_or_file, device or "auto", best=best)
+            model = load(
+                path_or_file, device or "auto", memory_budget, scratch_dir=scratch_dir, best=best
+            )
             if getattr(self, "_kind", model._kind) != model._kind:
                 raise MismatchError(f"the file holds a {model._kind}; use layerwise.load.")
             return model_from_state(model._state, self) if self is not Model else model
+        for name, value in _memory_defaults(memory_budget, scratch_dir).items():
+            setattr(self._state, name, value or getattr(self._state, name))
         with contents.open_saved(path_or_file) as saved:
             self._close_open_run()  # After opening, as it may save over the same path.
             if best:
                 saved.prefer_best_weights()
-            saved.load_into(self._state)
+            plan = plan_inference(self._state)
+            saved.load_into(self._state, lambda param: plan.place_of(param, self._state))
         self._request = None
         loaded: Model = self.to(device) if device else self
         return loaded
@@ -309,6 +331,14 @@ class Classifier(Model):
         return self._inference().accuracy(examples)
 
 
+def _memory_defaults(memory_budget: object, scratch_dir: object) -> dict[str, Any]:
+    size, folder = checks.optional(checks.size_in_bytes), checks.optional(checks.folder)
+    return {
+        "memory_budget": checks.checked("memory_budget", memory_budget, size),
+        "scratch_dir": checks.checked("scratch_dir", scratch_dir, folder),
+    }
+
+
 def _close_if_idle(reference: "weakref.ref[Any]") -> None:
     epochs = reference()
     if epochs and not epochs.gi_running:
@@ -330,14 +360,20 @@ def model_from_state(state: ModelState, cls: type[Model] | None = None) -> Model
 
 
 def load(
-    path_or_file: PathOrFile, device: str | torch.device = "auto", *, best: bool = False
+    path_or_file: PathOrFile,
+    device: str | torch.device = "auto",
+    memory_budget: int | str | None = None,
+    *,
+    scratch_dir: str | os.PathLike[str] | None = None,
+    best: bool = False,
 ) -> Model:
     """Read a model or progress file, after checking its checksum. Runs no code from it.
 
     With ``best``, a file saved during a stage gives that stage's best weights, not its latest.
     ``pickle.dump`` names this function in its output, so it must stay importable from here.
     """
+    defaults = _memory_defaults(memory_budget, scratch_dir)
     with contents.open_saved(path_or_file) as saved:
         if best:
             saved.prefer_best_weights()
-        return model_from_state(saved.new_model(device))
+        return model_from_state(saved.new_model(device, **defaults))

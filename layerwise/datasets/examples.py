@@ -1,5 +1,6 @@
 """Checks data against a model, and reads it a piece at a time."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,6 +69,7 @@ class Examples(Inputs):
         )
         self._w = Source(f"{role} weights".strip(), data[2]) if weighted else None
         self._check_shapes()
+        self.weight_columns = math.prod(self._w.shape[1:]) if self._w else 0
 
     def _check_shapes(self) -> None:
         for source in filter(None, [self._y, self._w]):
@@ -97,7 +99,7 @@ class Examples(Inputs):
         count = row_count(rows)
         if self._w is None:
             return float(count)
-        parts = (self.weights(subset(rows, span)) for span in tiles((count, *self._w.shape[1:])))
+        parts = (self.weights(subset(rows, span)) for span in tiles((count, self.weight_columns)))
         return sum(float(part.sum()) for part in parts if part is not None)
 
     def targets(self, rows: Rows, weights: NDArray[np.float64] | None) -> NDArray[Any]:
@@ -112,11 +114,12 @@ class Examples(Inputs):
             self._labels(values, rows) if values.shape[1] == 1 else self._hot(values, rows, weights)
         )
 
-    def piece(self, rows: Rows) -> Piece:
+    def piece(self, rows: Rows, inputs: Tensor | None = None) -> Piece:
+        """``inputs`` stands in for the rows' own, which are then not read."""
         weights = self.weights(rows)
         targets = self.targets(rows, weights)
         return Piece(
-            self.input_tensor(rows),
+            self.input_tensor(rows) if inputs is None else inputs,
             torch.from_numpy(targets).to(self._model.device)
             if self._model.is_classifier
             else self._tensor(targets, self._model.scaling.targets),

@@ -17,6 +17,7 @@ class Batches:
     rows: int
     rows_at_a_time: int
     per_epoch: int
+    train_rows: int
     valid_rows: int
     shuffle: bool
 
@@ -29,14 +30,14 @@ class Batches:
             per_epoch = -(-options.train_batches // options.accum_steps)
         if options.valid_batches and options.batch_size:
             valid_rows = min(valid_rows, options.valid_batches * options.batch_size)
-        return cls(rows, size, per_epoch, valid_rows, options.shuffle)
+        return cls(rows, size, per_epoch, train_rows, valid_rows, options.shuffle)
 
 
 class RowOrder:
     """Endless passes over the data, each in its own order. A pass may end in a short batch."""
 
-    def __init__(self, rows: int, batches: Batches, key: seeds.Key) -> None:
-        self._rows = rows
+    def __init__(self, batches: Batches, key: seeds.Key) -> None:
+        self._rows = batches.train_rows
         self._batches = batches
         self._key = key
         self._shuffled: tuple[int, NDArray[np.int64]] | None = None

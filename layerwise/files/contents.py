@@ -5,7 +5,7 @@ import gzip
 import io
 import os
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import IO, Any, cast
@@ -16,10 +16,12 @@ from .. import devices
 from ..errors import CheckpointError, ConfigurationError, MismatchError
 from ..network.graph import Network
 from ..network.losses import Loss
+from ..network.parameters import Parameter
 from ..network.scaling import Scale, Scaling
 from ..network.specs import parse_layers
 from ..network.state import DTYPES, ModelState, dtype_name
-from ..storage.store import ALL_ROWS, Readable, Store
+from ..planning.inference import plan_inference
+from ..storage.store import ALL_ROWS, Place, Readable, Store
 from ..training.progress import Progress
 from . import container
 from .atomic import Destination
@@ -128,12 +130,19 @@ class Saved:
             if f"run/spare/{param.name}" in self._tensors:
                 param.values = self._tensor(f"run/spare/{param.name}", param.values.shape)
 
-    def new_model(self, device: str | torch.device) -> ModelState:
+    def new_model(
+        self,
+        device: str | torch.device,
+        memory_budget: int | None = None,
+        scratch_dir: Path | None = None,
+    ) -> ModelState:
         """A model of its own, which outlives the file."""
         resolved = devices.resolve(device, self.model.dtype)
-        for param in self.model.network.params:
-            param.move(resolved)
-        return replace(self.model, device=resolved)
+        model = replace(
+            self.model, device=resolved, memory_budget=memory_budget, scratch_dir=scratch_dir
+        )
+        plan_inference(model).settle(model)
+        return model
 
     def require_same_layers(self, model: ModelState) -> None:
         theirs, ours = _outline(self.model), _outline(model)
@@ -143,12 +152,12 @@ class Saved:
                 "with the file's layers, or use another file."
             )
 
-    def load_into(self, model: ModelState) -> None:
-        """Give ``model`` all that the saved one has learned."""
+    def load_into(self, model: ModelState, place: Callable[[Parameter], Place]) -> None:
+        """Give ``model`` all that the saved one has learned. Unmade weights are made in ``place``."""
         self.require_same_layers(model)
         for param, saved in zip(model.network.params, self.model.network.params, strict=True):
-            if not isinstance(param.values, Store):
-                param.values = Store.zeros(param.values.shape, model.dtype, devices.HOST)
+            if param.place is None:
+                param.values = Store.zeros(param.values.shape, model.dtype, place(param))
             param.store.fill(saved.values)
         model.standardize, model.scaling = self.model.standardize, self.model.scaling
         model.history[:] = self.model.history

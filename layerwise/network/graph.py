@@ -1,14 +1,16 @@
 """Connects layers into a network."""
 
-from collections.abc import Collection, Sequence
+import itertools
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from .. import devices, seeds
-from ..storage.store import nbytes
+from .. import seeds
+from ..storage.store import Place, nbytes
 from .layers import Context, Dense, Layer, Output
 from .parameters import Parameter
 from .specs import LayerSpec
@@ -56,14 +58,21 @@ class Network:
         key = param.removeprefix(f"{found.name}.") if isinstance(param, str) else param
         return _by_name_or_index(f"parameter of {found.name}", params, key)
 
-    def bytes_on(self, device: torch.device) -> int:
-        return sum(nbytes(param.values) for param in self.params if param.is_on(device))
+    def bytes_in(self, place: Place) -> int:
+        return sum(nbytes(param.values) for param in self.params if param.place == place)
 
-    def evict(self, device: torch.device, keep: Collection[Parameter] = ()) -> None:
-        """Move the weights that are on ``device`` to the host. They return when next needed."""
-        for param in self.params:
-            if param.is_on(device) and param not in keep:
-                param.move(devices.HOST)
+    def split(self, depth: int) -> tuple["Network", "Network"]:
+        """The layers up to ``depth``, and those above with that layer's output as their input."""
+        joint = self.layers[depth]
+        entry = Layer(LayerSpec(name=joint.name, form="input", size=joint.size))
+        return Network(self.layers[: depth + 1]), Network((entry, *self.layers[depth + 1 :]))
+
+    def segments(self, recompute: bool) -> list["Network"]:
+        """The runs of layers whose activations are held together: all, or about √n at a time."""
+        count = len(self.layers) - 1
+        size = max(1, math.isqrt(count)) if recompute else count
+        starts = [0, *range(1 + size, 1 + count, size), 1 + count]
+        return [Network(self.layers[start:stop]) for start, stop in itertools.pairwise(starts)]
 
 
 def _by_name_or_index(kind: str, items: dict[str, Item], key: str | int) -> Item:

@@ -30,6 +30,7 @@ class Context:
     tile_elements: int
     tap: Tap = untapped
     gradients: Mapping[Parameter, Gradient] = field(default_factory=dict)
+    half: torch.dtype | None = None
 
     def matrix(self, param: Parameter) -> Matrix:
         gradient = self.gradients.get(param)
@@ -96,14 +97,17 @@ class Dense(Layer):
         self.w = Parameter(f"{spec.name}.w", matrix)
         self.b = Parameter(f"{spec.name}.b", Draw(shape=(spec.size,), dtype=dtype))
         self.params = [self.w, self.b]
+        self.is_output = is_output
 
     @property
     def output_names(self) -> tuple[str, ...]:
         return f"{self.name}:pre", f"{self.name}:out"
 
     def forward(self, x: Tensor, context: Context) -> Output:
-        pre = product(x, context.matrix(self.w)).add_(context.tensor(self.b, x.device))
-        pre = context.tap(f"{self.name}:pre", pre)
+        pre = product(x.to(context.half) if context.half else x, context.matrix(self.w))
+        if context.half and self.is_output:  # The loss is always taken in full precision.
+            pre = pre.to(self.b.values.dtype)
+        pre = context.tap(f"{self.name}:pre", pre.add_(context.tensor(self.b, x.device)))
         activated = ACTIVATIONS[self.spec.activation].apply(pre)
         out = context.tap(f"{self.name}:out", activated)
         return Output(out, pre, self.spec.activation == "softmax" and out is activated)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import mse_loss
 
 from ..errors import ConfigurationError, unknown
 from .layers import Output
@@ -13,10 +14,11 @@ from .layers import Output
 LossFunction = Callable[[Tensor, Tensor], Tensor]
 
 
-def _errors(output: Output, targets: Tensor) -> Tensor:
-    if not targets.is_floating_point():
-        targets = torch.zeros_like(output.value).scatter_(1, targets[:, None], 1.0)
-    return output.value - targets
+def _like(output: Output, targets: Tensor) -> Tensor:
+    """Labels become one-hot rows."""
+    if targets.is_floating_point():
+        return targets
+    return torch.zeros_like(output.value).scatter_(1, targets[:, None], 1.0)
 
 
 def _cross_entropy(output: Output, targets: Tensor) -> Tensor:
@@ -27,8 +29,8 @@ def _cross_entropy(output: Output, targets: Tensor) -> Tensor:
 
 
 _BUILT_IN: dict[str, Callable[[Output, Tensor], Tensor]] = {
-    "mse": lambda output, targets: _errors(output, targets).square(),
-    "mae": lambda output, targets: _errors(output, targets).abs(),
+    "mse": lambda output, targets: mse_loss(output.value, _like(output, targets), reduction="none"),
+    "mae": lambda output, targets: (output.value - _like(output, targets)).abs(),
     "xe": _cross_entropy,
 }
 

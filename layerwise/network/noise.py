@@ -24,30 +24,36 @@ class Noise:
     dropouts: Mapping[str, float]
 
     @classmethod
-    def resolve(cls, options: Perturbations, network: Network) -> "Noise":
+    def resolve(cls, options: Perturbations, network: Network, frozen: int = 0) -> "Noise":
+        """The output of ``frozen`` hidden layers counts as the input."""
         noise_by_role = options.input_noise, options.hidden_noise, options.output_noise
         dropout_by_role = options.input_dropout, options.hidden_dropout, options.output_dropout
         return cls(
-            _levels(network, noise_by_role, options.noise),
-            _levels(network, dropout_by_role, options.dropout),
+            _levels(network, frozen, noise_by_role, options.noise),
+            _levels(network, frozen, dropout_by_role, options.dropout),
         )
 
     def apply(self, key: seeds.Key, first_row: int, name: str, value: Tensor) -> Tensor:
-        """Perturb rows of the batch that ``key`` names, from ``first_row`` on."""
+        """Perturb rows of the batch that ``key`` names, from ``first_row`` on, into one copy."""
         if std := self.stds.get(name):
             normal = _normal(_bits((*key, "noise", name), first_row, value), value)
-            value = value + normal.mul_(std)
+            value = normal.mul_(std).add_(value)
         if rate := self.dropouts.get(name):
             dropped = _bits((*key, "dropout", name), first_row, value) < int(rate * 2**32)
-            value = value.masked_fill(torch.from_numpy(dropped).to(value.device), 0).div_(1 - rate)
+            mask = torch.from_numpy(dropped).to(value.device)
+            value = value.masked_fill_(mask, 0) if std else value.masked_fill(mask, 0)
+            value.div_(1 - rate)
         return value
 
 
 def _levels(
-    network: Network, by_role: tuple[float, float, float], by_pattern: Mapping[str, float]
+    network: Network,
+    frozen: int,
+    by_role: tuple[float, float, float],
+    by_pattern: Mapping[str, float],
 ) -> dict[str, float]:
     first, hidden, last = by_role
-    roles = [first, *[hidden] * (len(network.layers) - 2), last]
+    roles = [*[0.0] * frozen, first, *[hidden] * (len(network.layers) - 2 - frozen), last]
     levels = {
         f"{layer.name}:out": level for layer, level in zip(network.layers, roles, strict=True)
     }
@@ -77,4 +83,5 @@ def _bits(key: seeds.Key, first_row: int, like: Tensor) -> NDArray[np.uint32]:
 def _normal(bits: NDArray[np.uint32], like: Tensor) -> Tensor:
     # Odd multiples of 2^-24 are exact in float32, and lie strictly between -1 and 1.
     odd = torch.from_numpy((bits.view(np.int32) >> 7) | 1)
-    return odd.to(like.dtype).to(like.device).mul_(2.0**-24).erfinv_().mul_(math.sqrt(2))
+    uniform = odd.to(torch.promote_types(like.dtype, torch.float32)).to(like.device).mul_(2.0**-24)
+    return uniform.erfinv_().mul_(math.sqrt(2)).to(like.dtype)

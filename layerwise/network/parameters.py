@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import devices, seeds
 from ..errors import ConfigurationError
-from ..storage.store import ALL_ROWS, Readable, Store
+from ..storage.store import ALL_ROWS, IN_MEMORY, Place, Readable, Store
 from ..storage.tiles import from_blocks, rows_per_tile
 
 # Part of what a seed means: another block size would give other starting weights.
@@ -69,15 +69,18 @@ class Parameter:
     @property
     def store(self) -> Store:
         """The values, made on the host if they did not exist yet."""
-        return self.values if isinstance(self.values, Store) else self.move(devices.HOST)
+        return self.values if isinstance(self.values, Store) else self.move(IN_MEMORY)
 
-    def is_on(self, device: torch.device) -> bool:
-        return isinstance(self.values, Store) and self.values.device == device
+    @property
+    def place(self) -> Place | None:
+        return self.values.place if isinstance(self.values, Store) else None
 
-    def move(self, device: torch.device) -> Store:
-        if not self.is_on(device):
-            self.values = Store.copy_of(self.values, device)
-        return self.store
+    def move(self, place: Place) -> Store:
+        """Put the values in ``place``, making them if they did not exist yet."""
+        if not isinstance(self.values, Store):
+            self.values = Store.copy_of(self.values, place)
+        self.values.move(place)
+        return self.values
 
     def get_value(self) -> NDArray[Any]:
         """A copy of the values."""

@@ -3,6 +3,7 @@
 import hashlib
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -30,6 +31,10 @@ class ModelState:
     dtype: torch.dtype
     standardize: bool
     device: torch.device
+    memory_budget: int | None = None
+    scratch_dir: Path | None = None
+    # While a stage holds the weights where it needs them: the bytes that its plan leaves free.
+    room_beside_stage: int | None = None
     scaling: Scaling = field(default_factory=Scaling)
     history: list[dict[str, Any]] = field(default_factory=list)
 
@@ -46,8 +51,10 @@ class ModelState:
         network = Network.build(self.network.specs, self.dtype, self.seed)
         for twin, values in zip(network.params, self.weights.values(), strict=True):
             if isinstance(values, Store):
-                twin.values = Store.copy_of(values, values.device)
-        return replace(self, network=network, history=deepcopy(self.history))
+                twin.values = Store.copy_of(values, values.place)
+        return replace(
+            self, network=network, history=deepcopy(self.history), room_beside_stage=None
+        )
 
 
 def parse_dtype(dtype: Any) -> torch.dtype:

@@ -28,9 +28,11 @@ class ClippedGradients:
         self._options = options
         self._tile_elements = tile_elements
         self._scales: dict[Parameter, float] = {}
+        self._loss_scale = 1.0
 
-    def measure(self) -> bool:
+    def measure(self, loss_scale: float) -> bool:
         """Take the norms for this batch, if any is limited. False if one of them overflows."""
+        self._loss_scale = loss_scale
         each, overall = self._options.max_gradient_norm, self._options.max_global_norm
         if not (each or overall):
             return True
@@ -46,6 +48,8 @@ class ClippedGradients:
     def tile(self, param: Parameter, rows: slice, weights: Tensor | None = None) -> Tensor:
         """``weights`` saves reading those rows again, if the caller has them."""
         tile = self._gradients[param].tile(rows)
+        if self._loss_scale != 1:
+            tile = tile / self._loss_scale
         if self._penalty.applies_to(param):
             weights = param.values.read(rows, tile.device) if weights is None else weights
             tile = self._penalty.added_to(tile, param, weights)

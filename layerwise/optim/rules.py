@@ -102,6 +102,11 @@ class Formula:
     def state(self) -> tuple[str, ...]:
         return (*self.rule.state, "velocity") if self.has_momentum else self.rule.state
 
+    @property
+    def temporaries(self) -> int:
+        """The tiles that ``apply`` allocates at once when it is not fused."""
+        return 2 if self.nesterov else 1
+
     def scalars(self, options: Stepping, learning_rate: float, update: int) -> tuple[float, ...]:
         return options.momentum, *self.rule.scalars(options, learning_rate, update)
 

@@ -6,11 +6,13 @@ import numbers
 import os
 import secrets
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..errors import ConfigurationError
+from ..units import parse_bytes
 
 Check = Callable[[Any], Any]
 
@@ -124,3 +126,30 @@ def seed(value: Any) -> int:
     if not isinstance(value, numbers.Integral) or isinstance(value, bool):
         raise Expected("a whole number, a NumPy generator or None")
     return int(value)
+
+
+def size_in_bytes(value: Any) -> int:
+    size = parse_bytes(value) if isinstance(value, str) else value
+    return int(real("a number of bytes, or text such as '4GB' or '1.5GiB'", lambda v: v >= 1)(size))
+
+
+def offload(value: Any) -> str:
+    if isinstance(value, str) and value.lower() in ("cpu", "disk"):
+        return value.lower()
+    if value is not False:
+        raise Expected("False, 'cpu' or 'disk'")
+    return "device"
+
+
+def folder(value: Any) -> Path:
+    found = Path(os.path.expanduser(path(value))).absolute()
+    if not (os.path.isdir(found) and os.access(found, os.W_OK)):
+        raise Expected("a folder that exists and can be written to")
+    return found
+
+
+def precision(value: Any) -> str:
+    name = "full" if value is None else str(value).lower()
+    if name not in ("full", "bf16", "fp16"):
+        raise Expected("'full', 'bf16' or 'fp16'")
+    return name

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from . import checks
@@ -71,10 +72,23 @@ class Perturbations:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Shortcuts:
+    """These save memory or time too, but they do change the result."""
+
+    freeze: bool = option(False, checks.flag)
+    precision: str = option("full", checks.precision)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Memory:
     """These change memory and speed, never the result. ``None`` leaves the choice to the plan."""
 
+    memory_budget: int | None = option(None, optional(checks.size_in_bytes))
     micro_batch: int | None = option(None, optional(whole(1)))
+    offload: str | None = option(None, optional(checks.offload))
+    offload_weights: str | None = option(None, optional(checks.offload))
+    scratch_dir: Path | None = option(None, optional(checks.folder))
+    recompute: bool | None = option(None, checks.auto_or_flag)
     compile: bool | None = option(None, checks.auto_or_flag)
 
 
@@ -100,12 +114,20 @@ class StageOptions:
     clipping: Clipping
     penalties: Penalties
     perturbations: Perturbations
+    shortcuts: Shortcuts
     memory: Memory
 
     @property
     def learning_groups(self) -> tuple[Any, ...]:
         """The groups that decide what is learned from a given sequence of batches."""
-        return self.stopping, self.stepping, self.clipping, self.penalties, self.perturbations
+        return (
+            self.stopping,
+            self.stepping,
+            self.clipping,
+            self.penalties,
+            self.perturbations,
+            self.shortcuts,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -84,6 +84,8 @@ class _Parser:
         if algo in self.rules:
             if "subalgo" in given and rule != algo:
                 warn(f"subalgo={rule!r} has no effect: algo={algo!r} has no stages.")
+            if given.get("freeze") is True:
+                warn(f"freeze=True has no effect: algo={algo!r} has no stages.")
             rule = algo
         if rule == "nag":
             given = {**given, "nesterov": True}

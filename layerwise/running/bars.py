@@ -4,7 +4,8 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from ..training.loop import Event, Loop
+from ..training.job import Event
+from ..training.loop import Loop
 from ..units import format_bytes
 
 

@@ -13,22 +13,19 @@ from ..datasets.statistics import Moments
 from ..errors import DataError
 from ..network.layers import Context, Output
 from ..network.state import ModelState, dtype_name
+from ..planning.inference import plan_inference
 from ..storage.tiles import spans
-from ..training import plan, step
+from ..training import step
 from ..training.progress import Totals
 
 Select = Callable[[Output], Tensor]
 
 
 class Inference:
-    """``may_move`` is false during a run, whose stage has put the weights where it needs them."""
-
-    def __init__(self, model: ModelState, may_move: bool) -> None:
-        self._model = model
-        self._rows = plan.PREDICT_ROWS
-        self._context = Context(plan.PREDICT_TILE_ELEMENTS)
-        for param in model.network.params:
-            param.move(model.device if may_move else param.store.device)
+    def __init__(self, model: ModelState) -> None:
+        plan = plan_inference(model)
+        plan.settle(model)
+        self._model, self._rows, self._context = model, plan.rows, Context(plan.tile_elements)
 
     def outputs(self, data: Inputs, select: Select, out: Any = None) -> Any:
         """One row of real values for each row of ``data``, in the caller's units."""

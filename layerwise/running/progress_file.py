@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import logging
 import os
+import shutil
 import time
 from datetime import datetime
 from pathlib import Path
@@ -15,7 +16,10 @@ from ..network.graph import Network
 from ..network.parameters import Draw
 from ..network.state import ModelState, digest
 from ..options.groups import Saving
-from ..training.loop import Event, Job, Loop
+from ..planning.plan import Plan
+from ..training.job import Event, Job
+from ..training.loop import Loop
+from ..units import format_bytes
 from . import settings
 
 logger = logging.getLogger("layerwise")
@@ -94,6 +98,22 @@ class ProgressFile:
             return True
         fresh = Network.build(specs, model.dtype, model.seed).params
         return start is None and ours == digest({param.name: param.values for param in fresh})
+
+    def require_room(self, plan: Plan) -> None:
+        """Raise now if the files will not fit: each is written beside the one before."""
+        path, size = self._destination().path, plan.progress_file_bytes
+        earlier = path.stat().st_size if path.exists() else 0
+        needed = max(size, 2 * size - earlier) if self._every else size
+        needed += max(
+            stage.scratch_bytes
+            * (stage.resources.scratch_dir.stat().st_dev == path.parent.stat().st_dev)
+            for stage in plan.stages
+        )
+        if needed > (free := shutil.disk_usage(path.parent).free):
+            raise CheckpointError(
+                f"cannot write {path}: saving progress needs {format_bytes(needed)} of disk, but "
+                f"{format_bytes(free)} is free. Free space, or use another disk."
+            )
 
     def is_due(self, event: Event, loop: Loop) -> bool:
         if event in (Event.STAGE_DONE, Event.FAILING):

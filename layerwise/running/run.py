@@ -3,19 +3,26 @@
 import contextlib
 import copy
 import logging
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from ..datasets import statistics
 from ..datasets.examples import Examples
 from ..errors import DataError, warn
 from ..files.contents import Saved
+from ..network.parameters import Parameter
 from ..network.state import ModelState
 from ..options.groups import RunOptions
-from ..training import advice, plan
-from ..training.loop import Event, Job, Loop
+from ..planning.inference import plan_inference
+from ..planning.layout import Choices
+from ..planning.plan import Plan, make_plan, make_searches
+from ..planning.stages import make_stages
+from ..storage.store import Place
+from ..training import advice
+from ..training.job import Event, Job
+from ..training.loop import Loop
 from ..training.progress import Progress, StageProgress
-from ..training.stages import Stage, make_stages
+from ..training.workspace import place_of
 from .bars import Bars
 from .progress_file import ProgressFile
 from .signals import Interrupts
@@ -44,16 +51,21 @@ class Run:
         self._has_updated = False
         self.latest: Losses = {}, {}
 
+    def check_memory(self) -> None:
+        """Raise now if the run could not be planned."""
+        self._plan(0, kept=[])
+
     def epochs(self) -> Generator[Losses, None, None]:
         with contextlib.ExitStack() as stack:
             # Its own stack, because Windows cannot replace a file that is still open.
             reading = stack.enter_context(contextlib.ExitStack())
             saved = self._file.open(reading) if self._file else None
             stack.callback(self._interrupts.deliver)
+            loop = self._resumed(saved) if saved else self._fresh()
+            if loop is None:
+                return
             if not saved:
                 stack.enter_context(self._learned_scaling())
-            loop = Loop(self._job, self._resumed(saved) if saved else self._fresh())
-            self._warn_of_coupled_rows(loop.progress)
             events = loop.events(saved.restore if saved else lambda stores: None)
             stack.enter_context(contextlib.closing(events))
             bars = stack.enter_context(contextlib.closing(Bars(loop, self._reporting.progress)))
@@ -78,53 +90,60 @@ class Run:
                 model.scaling = before
             raise
 
-    def _fresh(self) -> Progress:
-        model = self._job.model
+    def _fresh(self) -> Loop:
+        model, plan = self._job.model, self._plan(0, kept=[])
         advice.warn_if_loss_does_not_fit(model)
         call = 1 + max((row["call"] for row in model.history), default=0)
-        return Progress(call, [self._choose(stage) for stage in self._job.stages])
+        return self._loop(Progress(call, []), plan)
 
-    def _resumed(self, saved: Saved) -> Progress:
+    def _resumed(self, saved: Saved) -> Loop | None:
+        """``None`` if the run had finished, and its result is all that was wanted."""
         assert saved.run is not None
         job, progress = self._job, saved.run.progress
+        stage = job.stages[progress.stage]
+        if progress.leaves_nothing_to_do(stage.options.stopping):
+            resting = plan_inference(job.model, stage.options.memory)
+            self._load(saved, progress, lambda param: resting.place_of(param, job.model))
+            logger.info("the saved run had finished; its result is loaded")
+            return None
+        kept = progress.choices[progress.stage :]
+        plan, trained = self._plan(progress.stage, kept), set(stage.network(job.model).params)
+        self._load(saved, progress, lambda param: place_of(param, plan.stages[0], param in trained))
+        logger.info("resuming in %s", stage)
+        if kept != [planned.layout.choices for planned in plan.stages]:
+            warn(
+                "the saved run's plan does not fit this call's memory or options, so it was "
+                "planned again. The result will agree with an unbroken run's to rounding."
+            )
+        return self._loop(progress, plan)
+
+    def _load(self, saved: Saved, progress: Progress, place: Callable[[Parameter], Place]) -> None:
         self._interrupts.hold()  # Or Ctrl-C would leave a mixture of old and new weights.
-        saved.load_into(job.model)
+        saved.load_into(self._job.model, place)
         if progress.current and progress.current.epochs:
             self._note_latest(progress.current)
-        if progress.leaves_nothing_to_do(job.stages[-1].options.stopping):
-            logger.info("the saved run had finished; its result is loaded")
-            return progress
-        logger.info("resuming in %s", job.stages[progress.stage])
-        changed = [
-            stage
-            for stage in job.stages[progress.stage :]
-            if not progress.choices[stage.number - 1].obey(stage.options.memory, job.batches(stage))
-        ]
-        for stage in changed:
-            progress.choices[stage.number - 1] = self._choose(stage)
-        if changed:
-            warn(
-                "the memory options differ from the saved run's, so it was planned again. The "
-                "result will agree with an unbroken run's to rounding, not bit for bit."
-            )
-        return progress
 
-    def _choose(self, stage: Stage) -> plan.Choices:
-        model = self._job.model
-        batches = self._job.batches(stage)
-        return plan.choose(stage.network(model), stage.options.memory, batches, model.device)
-
-    def _warn_of_coupled_rows(self, progress: Progress) -> None:
+    def _plan(self, first_stage: int, kept: list[Choices]) -> Plan:
         job = self._job
-        is_split = any(
-            choices.micro_batch < job.batches(stage).rows
-            for stage, choices in zip(job.stages, progress.choices, strict=True)
-        )
-        if is_split and advice.loss_couples_rows(job.model):
+        searches = make_searches([job.workload(s) for s in job.stages[first_stage:]], job.may_split)
+        plans = [search.keeping(choices) for search, choices in zip(searches, kept, strict=False)]
+        plan = make_plan(searches, plans)
+        if self._file:
+            self._file.require_room(plan)
+        return plan
+
+    def _loop(self, progress: Progress, plan: Plan) -> Loop:
+        job = self._job
+        progress.choices[progress.stage :] = [planned.layout.choices for planned in plan.stages]
+        logger.debug("%s", plan)
+        splits = zip(job.stages, progress.choices, strict=True)
+        is_split = any(choices.micro_batch < job.batches(stage).rows for stage, choices in splits)
+        if is_split and not job.may_split():
             warn(
                 f"the loss {job.model.loss.name!r} couples rows, so splitting a batch changes the "
                 "result. Remove accum_steps and micro_batch for the loss of the whole batch."
             )
+        return Loop(job, progress, plan)
 
     def _handle(self, event: Event, loop: Loop) -> Iterator[Losses]:
         current, callback = loop.progress.current, self._reporting.callback

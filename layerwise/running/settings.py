@@ -7,8 +7,8 @@ from typing import Any
 from ..datasets.statistics import fingerprint
 from ..errors import MismatchError
 from ..network.state import dtype_name
-from ..training.loop import Job
-from ..training.stages import Stage
+from ..planning.stages import Stage
+from ..training.job import Job
 
 _MAY_DIFFER = "epochs", "patience"
 _CALLABLE = "a callable"

@@ -19,7 +19,7 @@ def _largest_magnitude(tensor: Tensor) -> Tensor:
 class Gradient(ABC):
     @abstractmethod
     def tile(self, rows: slice) -> Tensor:
-        """These rows of the gradient. The caller must not change them."""
+        """These rows of the gradient, in full precision. The caller must not change them."""
 
     @abstractmethod
     def bound(self) -> Tensor:
@@ -45,7 +45,8 @@ class MatrixGradient(Gradient):
 class FactoredGradient(MatrixGradient):
     """Keeps the two factors, which for a small batch weigh far less than their product."""
 
-    def __init__(self) -> None:
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
         self._deltas: list[Tensor] = []
         self._inputs: list[Tensor] = []
 
@@ -55,11 +56,12 @@ class FactoredGradient(MatrixGradient):
 
     def tile(self, rows: slice) -> Tensor:
         deltas, inputs = self._factors()
-        return devices.matmul(deltas[:, rows].T, inputs)
+        return devices.matmul(deltas[:, rows].T.to(self._dtype), inputs.to(self._dtype))
 
     def bound(self) -> Tensor:
         deltas, inputs = self._factors()
-        return _largest_magnitude(deltas) * _largest_magnitude(inputs) * len(inputs)
+        largest = [_largest_magnitude(factor).to(self._dtype) for factor in (deltas, inputs)]
+        return largest[0] * largest[1] * len(inputs)
 
     def clear(self) -> None:
         self._deltas, self._inputs = [], []
@@ -81,13 +83,18 @@ class DenseGradient(MatrixGradient):
         self._is_empty = True
 
     def add(self, deltas: Tensor, inputs: Tensor) -> None:
-        for rows in tiles(self._store.shape, self._tile_elements):
-            total = self.tile(rows)
-            devices.add_matmul(
-                total.zero_() if self._is_empty else total, deltas[:, rows].T, inputs
-            )
-            self._store.write_back(rows, total)
+        inputs = inputs.to(self._store.dtype)
+        try:
+            for rows in tiles(self._store.shape, self._tile_elements):
+                self._add_to_tile(rows, deltas[:, rows].T.to(inputs.dtype), inputs)
+        finally:
+            devices.copier(self._device).finish()
         self._is_empty = False
+
+    def _add_to_tile(self, rows: slice, left: Tensor, right: Tensor) -> None:
+        total = self.tile(rows)
+        devices.add_matmul(total.zero_() if self._is_empty else total, left, right)
+        self._store.write_back(rows, total)
 
     def tile(self, rows: slice) -> Tensor:
         return self._store.read(rows, self._device)

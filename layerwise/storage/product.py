@@ -22,7 +22,7 @@ class Matrix:
 
 
 def product(x: Tensor, matrix: Matrix, transposed: bool = False) -> Tensor:
-    """Map rows of inputs to rows of outputs, or back if ``transposed``.
+    """Map rows of inputs to rows of outputs, or back if ``transposed``, in the dtype of ``x``.
 
     The backward pass gives the gradient of ``x`` and hands the matrix's two factors to
     ``matrix.gradient``, so that no tensor of the matrix's size is ever made.
@@ -38,20 +38,24 @@ def product(x: Tensor, matrix: Matrix, transposed: bool = False) -> Tensor:
 def _multiply(x: Tensor, matrix: Matrix, transposed: bool) -> Tensor:
     """Goes by tiles wherever the matrix lives, so that its place never changes a bit."""
     values = matrix.values
-    first, *others = tiles(values.shape, matrix.tile_elements)
-    if transposed:
-        total = devices.matmul(x[:, first] if others else x, values.read(first, x.device))
-        for rows in others:
-            devices.add_matmul(total, x[:, rows], values.read(rows, x.device))
-        return total
-    if not others:
-        return devices.matmul(x, values.read(first, x.device).T)
+    spans = tiles(values.shape, matrix.tile_elements)
+
+    def tile(rows: slice) -> Tensor:
+        return values.read(rows, x.device).to(x.dtype)
+
+    if len(spans) == 1:
+        return devices.matmul(x, tile(spans[0]) if transposed else tile(spans[0]).T)
+    if transposed:  # The sum over tiles is taken in full precision.
+        total = x.new_zeros((len(x), values.shape[1]), dtype=values.dtype)
+        for rows in spans:
+            devices.add_matmul(total, x[:, rows], tile(rows))
+        return total.to(x.dtype)
     result = x.new_empty(len(x), values.shape[0])
-    for rows in first, *others:
-        tile = values.read(rows, x.device).T
-        x = devices.laid_out_for(x, tile)
-        result[:, rows] = devices.matmul(x, tile)
-        del tile
+    for rows in spans:
+        weights = tile(rows).T
+        x = devices.laid_out_for(x, weights)
+        result[:, rows] = devices.matmul(x, weights)
+        del weights  # Before the next tile is fetched.
     return result
 
 

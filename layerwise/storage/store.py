@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from .. import devices
+from .. import devices, host
 from .tiles import tiles
 
 
@@ -23,38 +25,64 @@ class Readable(Protocol):
     def read(self, rows: slice, device: torch.device) -> Tensor: ...
 
 
-class Store:
-    """Owns one tensor. Others hold the store, never the tensor, so ``free`` really frees."""
+@dataclass(frozen=True)
+class Place:
+    """A device's memory; or, given a folder, a mapped file in it."""
 
-    def __init__(self, tensor: Tensor) -> None:
+    device: torch.device = devices.HOST
+    folder: Path | None = None
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        with torch.inference_mode(False):
+            if self.device == devices.HOST:
+                return host.zeros(shape, dtype, self.folder)
+            return torch.zeros(shape, dtype=dtype, device=self.device)
+
+
+IN_MEMORY = Place()
+
+
+class Store:
+    """Owns one tensor. Others hold the store, never the tensor, so it can be moved or freed."""
+
+    def __init__(self, tensor: Tensor, place: Place = IN_MEMORY) -> None:
         self.shape = tuple(tensor.shape)
         self.dtype = tensor.dtype
-        self.device = tensor.device
+        self.place = place
         self._tensor = tensor
 
     @classmethod
-    def zeros(cls, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> "Store":
-        with torch.inference_mode(False):
-            return cls(devices.zeros(shape, dtype, device))
+    def zeros(cls, shape: tuple[int, ...], dtype: torch.dtype, place: Place) -> "Store":
+        return cls(place.zeros(shape, dtype), place)
 
     @classmethod
-    def copy_of(cls, source: Readable, device: torch.device) -> "Store":
-        store = cls.zeros(source.shape, source.dtype, device)
+    def copy_of(cls, source: Readable, place: Place) -> "Store":
+        store = cls.zeros(source.shape, source.dtype, place)
         store.fill(source)
         return store
 
-    def read(self, rows: slice, device: torch.device) -> Tensor:
-        """The rows on ``device``: a view if the store lives there, else a copy."""
+    @property
+    def device(self) -> torch.device:
+        return self.place.device
+
+    def move(self, place: Place) -> None:
+        if place != self.place:
+            self._tensor, self.place = Store.copy_of(self, place)._tensor, place
+
+    def read(self, rows: slice | Tensor, device: torch.device) -> Tensor:
+        """The rows on ``device``: for a slice, a view if the store lives there. Else a copy."""
         tile = self._tensor[rows]
-        return tile if device == self.device else tile.to(device)
+        if device == self.device:
+            return tile
+        return devices.copier(device).fetch(tile, device) if tile.is_cpu else tile.to(device)
 
     def write(self, rows: slice, tile: Tensor) -> None:
         self._tensor[rows].copy_(tile)
 
     def write_back(self, rows: slice, tile: Tensor) -> None:
-        """Keep the changes made to a tile that ``read`` gave."""
+        """Keep the changes to a tile that ``read`` gave, once the device's copier has finished."""
         if tile.device != self.device:
-            self.write(rows, tile)
+            devices.copier(tile.device).send(tile, self._tensor[rows])
 
     def fill(self, source: Readable) -> None:
         direct = source.device if isinstance(source, Store) else devices.HOST
@@ -70,7 +98,7 @@ class Store:
 
     def part(self, start: int, shape: tuple[int, ...]) -> "Store":
         """A store over some elements of this flat one. It must not outlive it."""
-        return Store(self._tensor[start : start + math.prod(shape)].view(shape))
+        return Store(self._tensor[start : start + math.prod(shape)].view(shape), self.place)
 
     def free(self) -> None:
         del self._tensor

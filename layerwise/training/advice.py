@@ -10,8 +10,8 @@ from ..errors import warn
 from ..network.graph import Network
 from ..network.losses import Loss
 from ..network.state import ModelState
+from ..planning.stages import Stage
 from .progress import StageProgress
-from .stages import Stage
 
 # A healthy unit is silent on half of the rows, so a few rows prove nothing.
 _ROWS_TO_JUDGE = 16

@@ -4,8 +4,9 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..optim.loss_scale import LossScale
 from ..options.groups import Stopping
-from .plan import Choices
+from ..planning.layout import Choices
 
 
 @dataclass
@@ -60,7 +61,7 @@ class Validations:
 @dataclass
 class StageProgress:
     """``totals`` and ``seconds`` belong to the epoch under way. ``updates`` falls behind
-    ``batches`` where a batch has no weight."""
+    ``batches`` where a batch has no weight, or overflows in fp16."""
 
     epochs: int = 0
     batches: int = 0
@@ -69,6 +70,7 @@ class StageProgress:
     seconds: float = 0.0
     validations: Validations = field(default_factory=Validations)
     stop_requested: bool = False
+    loss_scale: LossScale | None = None
 
     def has_ended(self, options: Stopping) -> bool:
         return (
@@ -106,6 +108,7 @@ class Progress:
             nested = {
                 "totals": Totals(**current["totals"]),
                 "validations": Validations(**current["validations"]),
+                "loss_scale": current["loss_scale"] and LossScale(**current["loss_scale"]),
             }
             current = StageProgress(**current | nested)
         choices = [Choices(**chosen) for chosen in plain["choices"]]

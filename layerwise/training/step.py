@@ -2,8 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from .. import devices, seeds
@@ -11,39 +14,48 @@ from ..datasets.examples import Examples, Piece, row_count, subset
 from ..datasets.sources import Rows
 from ..errors import DataError
 from ..network.graph import Network
-from ..network.layers import Context
+from ..network.layers import Context, Output
 from ..network.state import ModelState
 from ..storage.tiles import spans
+from .feed import Feed
 from .progress import Totals
 from .workspace import Workspace
 
 
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    """``key`` seeds its noise, and ``update`` is the number, from 1, of the update that it makes."""
+
+    rows: Rows
+    key: seeds.Key
+    update: int
+    learning_rate: float
+    loss_scale: float
+
+
 def train_batch(
-    work: Workspace,
-    data: Examples,
-    rows: Rows,
-    key: seeds.Key,
-    learning_rate: float,
-    update: int,
-    at_high_water: Callable[[], None],
+    work: Workspace, feed: Feed, batch: Batch, at_high_water: Callable[[], None]
 ) -> Totals | None:
     """Make one update. If its loss or gradient overflows, change nothing and return ``None``."""
-    totals = Totals(weight=data.total_weight(rows))
+    totals = Totals(weight=feed.total_weight(batch.rows))
     if not totals.weight:
         return totals
+    half = devices.HALF_DTYPES.get(work.stage.options.shortcuts.precision)
     try:
         with devices.computing(work.model.device, with_gradients=True):
-            for span in spans(row_count(rows), work.choices.micro_batch):
-                noise = partial(work.stage.noise.apply, key, span.start)
-                context = Context(work.choices.tile_elements, noise, work.gradients)
-                _accumulate(work, data.piece(subset(rows, span)), context, totals, at_high_water)
+            for span in spans(row_count(batch.rows), work.choices.micro_batch):
+                noise = partial(work.stage.noise.apply, batch.key, span.start)
+                context = Context(work.choices.tile_elements, noise, work.gradients, half)
+                piece = feed.piece(subset(batch.rows, span))
+                _accumulate(work, piece, context, totals, batch.loss_scale, at_high_water)
+                del piece  # Before the next one is read.
         with devices.computing(work.model.device, with_gradients=False):
             penalty = work.updater.penalty()
             totals.penalty = penalty * totals.weight
-            is_finite = math.isfinite(totals.err + penalty)
-            return (
-                totals if is_finite and work.updater.step(learning_rate, update, penalty) else None
+            is_updated = math.isfinite(totals.err + penalty) and work.updater.step(
+                batch.learning_rate, batch.update, penalty, batch.loss_scale
             )
+            return totals if is_updated else None
     finally:
         work.clear_gradients()
 
@@ -53,18 +65,40 @@ def _accumulate(
     piece: Piece,
     context: Context,
     totals: Totals,
+    loss_scale: float,
     at_high_water: Callable[[], None],
 ) -> None:
-    loss = _summed_loss(work.model, work.network, piece, context, totals)
+    """Only the top segment keeps its activations; those below are computed again in turn."""
+    *lower, top = work.network.segments(work.plan.layout.recompute)
+    inputs = [piece.inputs]
+    with torch.no_grad():
+        for segment in lower:
+            inputs.append(segment.forward(inputs[-1], context).value.requires_grad_())
+    loss = _summed_loss(work.model, top.forward(inputs[-1], context), piece, totals)
     at_high_water()
     # Divided by the weight of the whole batch, the pieces' gradients simply add up.
-    (loss / totals.weight).backward()
+    (loss * (loss_scale / totals.weight)).backward()
+    del loss  # Its graph holds the segment's input, and that input's gradient.
+    for segment in reversed(lower):
+        gradient = [inputs.pop().grad]
+        _Handover.apply(segment.forward(inputs[-1], context).value, gradient).backward()  # type: ignore[no-untyped-call]
 
 
-def _summed_loss(
-    model: ModelState, network: Network, piece: Piece, context: Context, totals: Totals
-) -> Tensor:
-    output = network.forward(piece.inputs, context)
+class _Handover(torch.autograd.Function):
+    """Starts a backward pass from a gradient, which it takes out of a list so that autograd can
+    free it. ``backward(gradient)`` would hold it to the end, and import SymPy."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, gradient: list[Tensor]) -> Tensor:
+        ctx.gradient = gradient
+        return output.new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, ignored: Tensor) -> tuple[Tensor, None]:
+        return ctx.gradient.pop(), None
+
+
+def _summed_loss(model: ModelState, output: Output, piece: Piece, totals: Totals) -> Tensor:
     loss = model.loss.total(output, piece.targets, piece.weights)
     totals.err += loss.item()
     if model.is_classifier:
@@ -76,7 +110,7 @@ def _summed_loss(
 def evaluate(
     model: ModelState,
     network: Network,
-    data: Examples,
+    data: Examples | Feed,
     rows: Rows,
     micro_batch: int,
     context: Context,
@@ -88,5 +122,7 @@ def evaluate(
         raise DataError("every weight in the data to evaluate is 0, so it has no mean loss.")
     for span in spans(row_count(rows), micro_batch):
         with devices.computing(model.device, with_gradients=False):
-            _summed_loss(model, network, data.piece(subset(rows, span)), context, totals)
+            piece = data.piece(subset(rows, span))
+            _summed_loss(model, network.forward(piece.inputs, context), piece, totals)
+            del piece
         yield

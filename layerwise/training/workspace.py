@@ -4,102 +4,149 @@ import logging
 import math
 import sys
 import traceback
-from collections import Counter
+from collections import defaultdict
 from functools import partial
-from types import TracebackType
-
-import torch
 
 from .. import devices
 from ..network.parameters import Parameter
 from ..network.state import ModelState
 from ..optim.kernels import Kernel
+from ..optim.state import RuleState
 from ..optim.updater import Updater
+from ..planning.layout import Choices
+from ..planning.search import StagePlan
+from ..planning.stages import Stage
 from ..storage.gradient import AutogradGradient, DenseGradient, FactoredGradient, Gradient
-from ..storage.store import Store, nbytes
+from ..storage.store import Place, Store, nbytes
 from ..units import format_bytes
-from .plan import Choices
-from .stages import Stage
 
 logger = logging.getLogger("layerwise")
 
+# By the names of their homes in the plan.
+_PURPOSES = {
+    "head": "head",
+    "state": "optimizer state",
+    "gradients": "gradient buffers",
+    "aside": "best weights",
+    "features": "cached features",
+}
+
 
 class Workspace:
-    """A stage's scope: its head, gradients, optimizer state and best weights.
+    """A stage's scope: its head, gradients, optimizer state, best weights and cached features.
 
     Leaving it frees each store by name, so it depends neither on the garbage collector nor on
     who else still refers to the workspace.
     """
 
     def __init__(
-        self, model: ModelState, stage: Stage, call: int, choices: Choices, kernel: Kernel
+        self, model: ModelState, stage: Stage, call: int, plan: StagePlan, kernel: Kernel
     ) -> None:
         self.model = model
         self.stage = stage
-        self.choices = choices
+        self.plan = plan
         self.network = stage.network(model, call)
         self.gradients: dict[Parameter, Gradient] = {}
         self._kernel = kernel
         self._head = [] if stage.is_last else self.network.layers[-1].params
+        self._state: RuleState | None = None
         self._best: dict[Parameter, Store] = {}
-        self._owned: list[tuple[str, Store]] = []
+        self._owned: defaultdict[str, list[Store]] = defaultdict(list)
+        self._arranged_for: StagePlan | None = None
+
+    @property
+    def choices(self) -> Choices:
+        return self.plan.layout.choices
 
     def __enter__(self) -> "Workspace":
         self._callers_error = sys.exc_info()[1]
         self._log_start()
-        try:
-            self._allocate_all()
-        except BaseException as error:
-            self.__exit__(type(error), error, error.__traceback__)
-            raise
         return self
 
-    def __exit__(
-        self, kind: object, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        # While the caller holds an exception, its frames would hold tiles and activations.
-        _clear_frames(error, self._callers_error)
-        self.clear_gradients()
-        self.gradients.clear()
-        freed: Counter[str] = Counter()
-        while self._owned:
-            purpose, store = self._owned.pop(0)
-            freed[purpose] += nbytes(store)
-            store.free()
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self.drop_frames(error)
+        self._drop_gradients()
+        self._owned["head"] = [param.store for param in self._head if param.place]
+        freed = {purpose: self._free(kind) for kind, purpose in _PURPOSES.items()}
+        self.model.room_beside_stage = None
         devices.empty_cache(self.model.device)
-        parts = ", ".join(f"{purpose} {format_bytes(size)}" for purpose, size in freed.items())
+        parts = ", ".join(f"{name} {format_bytes(size)}" for name, size in freed.items() if size)
         logger.info("%s: freed %s", self.stage, parts or "its buffers")
 
-    def _allocate_all(self) -> None:
-        device, params = self.model.device, self.network.params
-        self.model.network.evict(device, keep=set(params))
+    def drop_frames(self, error: BaseException | None) -> None:
+        """The frames of an exception, and of those that led to it, hold tiles and activations."""
+        while error is not None and error is not self._callers_error:
+            traceback.clear_frames(error.__traceback__)
+            error = error.__context__
+
+    def arrange(self) -> None:
+        """Put everything where ``plan`` wants it, making what is missing.
+
+        What leaves the device goes first. If memory runs out, nothing is lost, and it can be
+        called again with a smaller plan.
+        """
+        if self._arranged_for is self.plan:
+            return
+        self._drop_gradients()
+        self._free("gradients")
+        device, trained = Place(self.model.device), set(self.network.params)
+        moves: list[tuple[Parameter | Store, Place]] = [
+            (store, self._place(kind)) for kind, stores in self._owned.items() for store in stores
+        ]
+        needed = trained | set(self.stage.frozen_network(self.model).params)
+        moves += [
+            (param, place_of(param, self.plan, param in trained))
+            for param in [*self.model.network.params, *self._head]
+            if param.place or param in needed
+        ]
+        for movable, place in sorted(moves, key=lambda move: move[1] == device):
+            movable.move(place)
+        self._make_missing()
+        self._arranged_for = self.plan
+        self.model.room_beside_stage = (
+            self.plan.resources.budget_bytes - self.plan.footprint.resident
+        )
+
+    def _make_missing(self) -> None:
+        params, options = self.network.params, self.stage.options
+        if self._state is None:
+            self._free("state")
+            self._state = RuleState(
+                params, self._kernel.formula.state, partial(self.allocate, "state")
+            )
         for param in params:
-            store = param.move(device)
-            if param in self._head:
-                self._owned.append(("head", store))
-            elif self.stage.options.stopping.keep_best:
-                self._best[param] = self._allocate("best weights", devices.HOST, store.shape)
+            if options.stopping.keep_best and param not in self._head and param not in self._best:
+                self._best[param] = self.allocate("aside", param.values.shape)
             self.gradients[param] = self._gradient(param)
         self.updater = Updater(
             self.gradients,
-            self.stage.options,
+            self._state,
+            options,
             self._kernel,
+            self.model.device,
             self.choices.tile_elements,
-            device,
-            allocate=partial(self._allocate, "optimizer state", device),
+            self.plan.footprint.tiles,
         )
 
-    def _allocate(self, purpose: str, device: torch.device, shape: tuple[int, ...]) -> Store:
-        store = Store.zeros(shape, self.model.dtype, device)
-        self._owned.append((purpose, store))
-        return store
+    def allocate(self, kind: str, shape: tuple[int, ...]) -> Store:
+        self._owned[kind].append(Store.zeros(shape, self.model.dtype, self._place(kind)))
+        return self._owned[kind][-1]
+
+    def _place(self, kind: str) -> Place:
+        return self.plan.resources.place(getattr(self.plan.layout.homes, kind))
+
+    def _free(self, kind: str) -> int:
+        stores = self._owned.pop(kind, [])
+        for store in stores:
+            store.free()
+        return sum(map(nbytes, stores))
 
     def _gradient(self, param: Parameter) -> Gradient:
         if not param.is_matrix:
             return AutogradGradient(param.store)
         if param.name not in self.choices.dense_gradients:
-            return FactoredGradient()
-        store = self._allocate("gradient buffers", self.model.device, param.values.shape)
+            return FactoredGradient(self.model.dtype)
+        store = self.allocate("gradients", param.values.shape)
         return DenseGradient(store, self.model.device, self.choices.tile_elements)
 
     def _log_start(self) -> None:
@@ -107,18 +154,23 @@ class Workspace:
         if self._head:
             names[-1] = "a temporary head"
         size = sum(math.prod(param.shape) for param in self.network.params)
-        rule = self.stage.options.rule
-        logger.info(
-            "%s: training %s (%s parameters) with %s",
-            self.stage,
-            ", ".join(names),
-            f"{size:,}",
-            rule,
-        )
+        what = f"{', '.join(names)} ({size:,} parameters)"
+        logger.info("%s: training %s with %s", self.stage, what, self.stage.options.rule)
 
     def clear_gradients(self) -> None:
         for gradient in self.gradients.values():
             gradient.clear()
+
+    def _drop_gradients(self) -> None:
+        self.clear_gradients()
+        self.gradients.clear()
+
+    def held_bytes(self) -> int:
+        """What the model and the stage have on the device between two batches."""
+        device = Place(self.model.device)
+        stores = [store for stores in self._owned.values() for store in stores]
+        stores += [p.store for p in (*self.model.network.params, *self._head) if p.place]
+        return sum(nbytes(store) for store in stores if store.place == device)
 
     def keep_as_best(self) -> None:
         for param, best in self._best.items():
@@ -131,15 +183,16 @@ class Workspace:
 
     def stores(self, with_spare: bool) -> dict[str, Store]:
         """What a progress file holds beside the model. The spare weights are those put aside."""
+        assert self._state is not None
         stores = {f"head/{param.name}": param.store for param in self._head}
-        stores |= {f"state/{name}": store for name, store in self.updater.state().items()}
+        stores |= {f"state/{name}": store for name, store in self._state.named().items()}
         if with_spare:
             stores |= {f"spare/{param.name}": store for param, store in self._best.items()}
         return stores
 
 
-def _clear_frames(error: BaseException | None, callers_error: BaseException | None) -> None:
-    """Of ``error`` and of those that led to it, short of one that the caller was handling."""
-    while error is not None and error is not callers_error:
-        traceback.clear_frames(error.__traceback__)
-        error = error.__context__
+def place_of(param: Parameter, plan: StagePlan, is_trained: bool) -> Place:
+    homes = plan.layout.homes
+    if is_trained and not param.is_matrix:
+        return Place(plan.resources.device)
+    return plan.resources.place(homes.weights if is_trained else homes.aside)

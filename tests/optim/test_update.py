@@ -8,7 +8,7 @@ from layerwise import ConfigurationError, TrainingWarning, devices
 from layerwise.optim import kernels
 from layerwise.optim.rules import RULES, Formula
 from layerwise.options.groups import Stepping
-from layerwise.training import plan
+from layerwise.planning import search
 
 from ..helpers import assert_same_weights, ignore_advice, randomized, regression, regressor
 from ..oracle import PlainNet
@@ -86,7 +86,7 @@ def test_the_tile_size_changes_nothing(rule, monkeypatch):
     options = {"algo": rule, "momentum": 0.5, "batch_size": 4, "epochs": 1, "learning_rate": 0.01}
     options |= {"weight_l2": 0.1, "max_global_norm": 0.5}
     whole, _ = ours(**options)
-    monkeypatch.setattr(plan, "_SMALL_BATCH_TILE_ELEMENTS", 20)
+    monkeypatch.setattr(search, "SMALL_BATCH_TILE_ELEMENTS", 20)
     assert_same_weights(ours(**options)[0], whole, 1e-12)
 
 

@@ -12,11 +12,13 @@ from ..options.groups import RunOptions, StageOptions
 
 @dataclass(frozen=True, kw_only=True)
 class Stage:
-    """``layer`` is the one that the stage adds, or the output layer if it trains the whole net."""
+    """``layer`` is the one that the stage adds, or the output layer if it trains the whole net.
+    The first ``frozen`` hidden layers only supply its input."""
 
     number: int
     count: int
     layer: str
+    frozen: int
     options: StageOptions
     noise: Noise
 
@@ -32,9 +34,13 @@ class Stage:
 
     def network(self, model: ModelState, call: int = 0) -> Network:
         """The layers that the stage trains. A head is new each time, and not yet allocated."""
-        if self.is_last:
-            return model.network
-        return model.network.with_head(self.number, model.dtype, (*self.key(model, call), "head"))
+        whole = model.network
+        if not self.is_last:
+            whole = whole.with_head(self.number, model.dtype, (*self.key(model, call), "head"))
+        return whole.split(self.frozen)[1]
+
+    def frozen_network(self, model: ModelState) -> Network:
+        return model.network.split(self.frozen)[0]
 
 
 def make_stages(network: Network, options: RunOptions) -> list[Stage]:
@@ -50,8 +56,16 @@ def make_stages(network: Network, options: RunOptions) -> list[Stage]:
         chosen = options.for_stage(index)
         if chosen.stepping.schedule == "cosine" and chosen.stopping.epochs is None:
             raise ConfigurationError("schedule='cosine' needs epochs, to know where it ends.")
-        noise = Noise.resolve(chosen.perturbations, network)
+        frozen = index if chosen.shortcuts.freeze else 0
+        noise = Noise.resolve(chosen.perturbations, network, frozen)
         stages.append(
-            Stage(number=index + 1, count=len(added), layer=layer.name, options=chosen, noise=noise)
+            Stage(
+                number=index + 1,
+                count=len(added),
+                layer=layer.name,
+                frozen=frozen,
+                options=chosen,
+                noise=noise,
+            )
         )
     return stages

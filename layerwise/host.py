@@ -1,0 +1,92 @@
+"""The host's memory and disk: large allocations, scratch files, and how much room there is."""
+
+import contextlib
+import errno
+import itertools
+import math
+import mmap
+import os
+import tempfile
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from .errors import ConfigurationError
+from .units import format_bytes
+
+UNLIMITED = 2**62
+
+_MAPPED_FROM_BYTES = 2**21
+_mappings_made = itertools.count()
+
+
+def zeros(shape: tuple[int, ...], dtype: torch.dtype, folder: Path | None = None) -> Tensor:
+    """A long-lived tensor, in a scratch file if given a folder.
+
+    A large one is a mapping of its own, so that freeing it returns the memory to the system.
+    """
+    count = math.prod(shape)
+    if folder is None and count * dtype.itemsize < _MAPPED_FROM_BYTES:
+        return torch.zeros(shape, dtype=dtype, device="cpu")
+    # On huge pages, tensors that start alike share cache sets, which made the update three times
+    # slower. Multiples of 64 bytes keep the alignment, and with it every bit of a product.
+    offset = (
+        next(_mappings_made) % 61 * 73 * 64 if count * dtype.itemsize >= _MAPPED_FROM_BYTES else 0
+    )
+    size = offset + count * dtype.itemsize
+    memory = _map_scratch_file(size, folder) if folder else _map_memory(size)
+    with contextlib.suppress(AttributeError, OSError):  # Only Linux has huge pages on request.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=dtype, offset=offset, count=count).view(shape)
+
+
+def _map_memory(size: int) -> mmap.mmap:
+    try:
+        return mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    except OSError as error:
+        raise MemoryError(f"the host cannot give {format_bytes(size)}") from error
+
+
+def _map_scratch_file(size: int, folder: Path) -> mmap.mmap:
+    """The file has no name, so the system removes it however the process ends."""
+    try:
+        with tempfile.TemporaryFile(dir=folder, prefix="layerwise-", buffering=0) as file:
+            # Writing to a hole in a mapped file would kill the process on a full disk.
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(file.fileno(), 0, size)
+            else:
+                file.writelines(bytes(min(2**20, size - done)) for done in range(0, size, 2**20))
+            return mmap.mmap(file.fileno(), size)
+    except OSError as error:
+        advice = (
+            "Raise ulimit -n." if error.errno == errno.EMFILE else "Choose another scratch_dir."
+        )
+        raise ConfigurationError(
+            f"cannot keep {format_bytes(size)} in {folder}: {error.strerror}. {advice}"
+        ) from error
+
+
+def anonymous_bytes() -> int:
+    """The process's resident memory that no file backs. Only Linux tells; elsewhere it is 0."""
+    pages = _words("/proc/self/statm")
+    return (int(pages[1]) - int(pages[2])) * mmap.PAGESIZE if pages else 0
+
+
+def free_bytes() -> int:
+    """What the process can still take without swapping, or passing its container's limit."""
+    info, limit = _words("/proc/meminfo"), _words("/sys/fs/cgroup/memory.max")
+    if b"MemAvailable:" not in info:
+        has_total = "SC_PHYS_PAGES" in getattr(os, "sysconf_names", ())
+        return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE * 2 // 3 if has_total else UNLIMITED
+    available = 1024 * int(info[info.index(b"MemAvailable:") + 1])
+    if limit and limit[0].isdigit():
+        return min(available, int(limit[0]) - anonymous_bytes())
+    return available
+
+
+def _words(path: str) -> list[bytes]:
+    try:
+        return Path(path).read_bytes().split()
+    except OSError:
+        return []

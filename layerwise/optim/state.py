@@ -1,0 +1,58 @@
+"""A rule's state: one store per slot for each large parameter, and for each bundle of small ones."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from ..network.parameters import Parameter
+from ..storage.store import Store
+
+# No plan's tiles are smaller, so a bundle is always one tile.
+BUNDLE_ELEMENTS = 2**14
+
+
+def bundle(params: Sequence[Parameter]) -> list[list[Parameter]]:
+    """Groups that are updated together: one large parameter, or several small ones."""
+    large = [[param] for param in params if math.prod(param.shape) > BUNDLE_ELEMENTS]
+    small: list[list[Parameter]] = []
+    room = 0
+    for param in params:
+        size = math.prod(param.shape)
+        if size > BUNDLE_ELEMENTS:
+            continue
+        if size > room:
+            small.append([])
+            room = BUNDLE_ELEMENTS
+        small[-1].append(param)
+        room -= size
+    return large + small
+
+
+def group_shape(params: Sequence[Parameter]) -> tuple[int, ...]:
+    if len(params) == 1:
+        return params[0].values.shape
+    return (sum(math.prod(param.shape) for param in params),)
+
+
+class RuleState:
+    def __init__(
+        self,
+        params: Sequence[Parameter],
+        slots: Sequence[str],
+        allocate: Callable[[tuple[int, ...]], Store],
+    ) -> None:
+        self._slots = slots
+        self.groups = [
+            (group, [allocate(group_shape(group)) for _ in slots]) for group in bundle(params)
+        ]
+
+    def named(self) -> dict[str, Store]:
+        """By slot and parameter, as in ``velocity/hid1.w``, however parameters are bundled."""
+        named = {}
+        for params, stores in self.groups:
+            for slot, store in zip(self._slots, stores, strict=True):
+                start = 0
+                for param in params:
+                    part = store.part(start, param.values.shape) if len(params) > 1 else store
+                    named[f"{slot}/{param.name}"] = part
+                    start += math.prod(param.shape)
+        return named

@@ -1,0 +1,83 @@
+"""The plan for applying a model: where its matrices rest, and how many rows go at a time."""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+from .. import devices
+from ..network.parameters import Parameter
+from ..network.state import ModelState
+from ..options.groups import Memory
+from ..storage.store import Place, nbytes
+from ..storage.tiles import rows_per_tile
+from ..units import format_bytes
+from .activations import Rehearsal
+from .footprint import size_of
+from .layout import DEVICE, DISK, HOST
+from .resources import Resources
+from .search import SMALL_BATCH_TILE_ELEMENTS, halvings, smallest_tile
+
+_MOST_ROWS = 256
+_LEAST_ROWS_BEFORE_OFFLOAD = 16
+
+
+@dataclass(frozen=True)
+class InferencePlan:
+    """``matrices`` is ``None`` during a run, whose stage has put them where it needs them."""
+
+    rows: int
+    tile_elements: int
+    matrices: Place | None
+
+    def place_of(self, param: Parameter, model: ModelState) -> Place:
+        if self.matrices is None:
+            return param.place or Place()
+        return self.matrices if param.is_matrix else Place(model.device)
+
+    def settle(self, model: ModelState) -> None:
+        """Put the weights in place; first those that leave the device, to make room."""
+        moves = [(param, self.place_of(param, model)) for param in model.network.params]
+        for param, place in sorted(moves, key=lambda move: move[1] == Place(model.device)):
+            param.move(place)
+
+
+def plan_inference(model: ModelState, options: Memory | None = None) -> InferencePlan:
+    matrices = [param for param in model.network.params if param.is_matrix]
+    largest = max(math.prod(param.shape) for param in matrices)
+    tile_sizes = halvings(SMALL_BATCH_TILE_ELEMENTS, smallest_tile(largest))
+    sizes = list(itertools.product(halvings(_MOST_ROWS, 1), tile_sizes))
+    if (room := model.room_beside_stage) is not None:
+        fitting = (size for size in sizes if _working_bytes(model, *size, HOST) <= room)
+        return InferencePlan(*next(fitting, sizes[-1]), matrices=None)
+    resources, weights = Resources.survey(model, options or Memory()), size_of(matrices)
+    away = DISK if resources.is_cpu or weights > resources.host_bytes else HOST
+    vectors = size_of(model.network.params) - weights
+    fixed = vectors + devices.context_bytes(model.device)
+    needs = []
+    for home, least_rows in (DEVICE, _LEAST_ROWS_BEFORE_OFFLOAD), (away, 1), (DEVICE, 1):
+        for rows, tile in (size for size in sizes if size[0] >= least_rows):
+            needs.append(
+                fixed + weights * (home == DEVICE) + _working_bytes(model, rows, tile, home)
+            )
+            if needs[-1] <= resources.budget_bytes:
+                resources.require_disk(model, "the model", weights * (home == DISK))
+                return InferencePlan(rows, tile, resources.place(home))
+    parts = f"{format_bytes(fixed)} of it fixed"
+    raise resources.refusal("applying the model", min(needs), parts, "narrow the widest layer")
+
+
+def _working_bytes(model: ModelState, rows: int, tile_elements: int, home: str) -> int:
+    network, itemsize = model.network, model.dtype.itemsize
+    working = Rehearsal(
+        model=model,
+        rows=rows,
+        tile_elements=tile_elements,
+        half=itemsize,
+        fetches_weights=home != DEVICE and model.device != devices.HOST,
+        weight_columns=network.layers[-1].size * model.weighted,
+    ).evaluate(network)
+    tile = max(
+        nbytes(values) // values.shape[0] * rows_per_tile(values.shape, tile_elements)
+        for values in model.weights.values()
+    )
+    return working + 8 * itemsize + devices.allocator_slack(model.device, working, tile)

@@ -1,0 +1,38 @@
+"""The decisions that a plan makes for one stage."""
+
+from dataclasses import dataclass
+
+DEVICE, HOST, DISK = "device", "cpu", "disk"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choices:
+    """The decisions that affect rounding. A resumed run keeps them, so they are file format."""
+
+    micro_batch: int
+    dense_gradients: list[str]
+    tile_elements: int
+    compiled: bool
+    cached_features: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Homes:
+    """Where each kind of store lives: on the device, in host memory or on disk.
+
+    ``weights`` are the matrices that the stage trains, and ``gradients`` the dense ones. ``aside``
+    are the best weights and the layers that it does not train. On the CPU, the host is the device.
+    """
+
+    weights: str = DEVICE
+    state: str = DEVICE
+    gradients: str = DEVICE
+    aside: str = DEVICE
+    features: str = DEVICE
+
+
+@dataclass(frozen=True)
+class Layout:
+    choices: Choices
+    homes: Homes
+    recompute: bool

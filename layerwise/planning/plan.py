@@ -1,0 +1,91 @@
+"""The plan of a whole call, and its table."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ..units import format_bytes
+from .footprint import KINDS, Workload
+from .layout import DEVICE, DISK, HOST
+from .resources import Resources
+from .search import Search, StagePlan
+
+_HOME_NAMES = {DEVICE: "device", HOST: "host", DISK: "disk"}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a run would hold. Each figure is the largest of any stage."""
+
+    stages: tuple[StagePlan, ...]
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(stage.peak_bytes for stage in self.stages)
+
+    @property
+    def host_bytes(self) -> int:
+        return max(stage.host_bytes for stage in self.stages)
+
+    @property
+    def scratch_bytes(self) -> int:
+        return max(stage.scratch_bytes for stage in self.stages)
+
+    @property
+    def progress_file_bytes(self) -> int:
+        return max(stage.progress_file_bytes for stage in self.stages)
+
+    def __repr__(self) -> str:
+        resources = max(self.stages, key=lambda stage: stage.peak_bytes).resources
+        limit = "budgeted" if resources.is_budget_given else "free"
+        title = (
+            f"Peak {format_bytes(self.peak_bytes)} on {resources.device}, of "
+            f"{format_bytes(resources.budget_bytes)} {limit}. Sizes are in MiB."
+        )
+        columns = [_column(stage) for stage in self.stages]
+        labels = [label for label in columns[0] if any(column[label] != "-" for column in columns)]
+        widths = [2 + max(len(column[label]) for label in labels) for column in columns]
+        rows = [
+            f"{label:16}" + "".join(c[label].rjust(w) for c, w in zip(columns, widths, strict=True))
+            for label in labels
+        ]
+        return "\n".join([title, *rows])
+
+
+def _column(stage: StagePlan) -> dict[str, str]:
+    choices, homes = stage.layout.choices, stage.layout.homes
+    sizes = {kind: getattr(stage.footprint, kind) for kind in KINDS} | {
+        "peak": stage.peak_bytes,
+        "host": stage.host_bytes,
+        "scratch": stage.scratch_bytes,
+        "progress file": stage.progress_file_bytes,
+    }
+    dense = len(choices.dense_gradients)
+    return {
+        "stage": f"{stage.number} {stage.layer}",
+        **{name: f"{max(size / 2**20, 0.1):,.1f}" if size else "-" for name, size in sizes.items()},
+        "micro-batch": str(choices.micro_batch),
+        "recompute": "yes" if stage.layout.recompute else "no",
+        "weights on": _HOME_NAMES[homes.weights],
+        "state on": _HOME_NAMES[homes.state],
+        "dense gradients": f"{dense} on {_HOME_NAMES[homes.gradients]}" if dense else "none",
+        "features on": _HOME_NAMES[homes.features] if choices.cached_features else "-",
+        "tile elements": f"2^{choices.tile_elements.bit_length() - 1}",
+        "update": "compiled" if choices.compiled else "eager",
+    }
+
+
+def make_searches(workloads: Sequence[Workload], may_split: Callable[[], bool]) -> list[Search]:
+    options = dict.fromkeys(work.stage.options.memory for work in workloads)
+    surveys = {memory: Resources.survey(workloads[0].model, memory) for memory in options}
+    return [Search(work, surveys[work.stage.options.memory], may_split) for work in workloads]
+
+
+def make_plan(searches: Sequence[Search], kept: Sequence[StagePlan | None] = ()) -> Plan:
+    """Plan each stage that has no plan in ``kept``, or raise for the one that needs the most."""
+    kept = kept or [None] * len(searches)
+    stages = [plan or search.best() for plan, search in zip(kept, searches, strict=True)]
+    unmet = [(s, s.least()) for s, plan in zip(searches, stages, strict=True) if plan is None]
+    if unmet:
+        search, least = max(unmet, key=lambda pair: pair[1].peak)
+        raise search.refusal(least)
+    return Plan(tuple(plan for plan in stages if plan))

@@ -1,0 +1,260 @@
+"""Finds a layout that fits, trying the cheapest remedies first. It never changes the batch."""
+
+import bisect
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from .. import devices
+from ..errors import ConfigurationError
+from ..optim.state import BUNDLE_ELEMENTS
+from ..units import format_bytes
+from .footprint import KINDS, Footprint, Workload, footprint
+from .layout import DEVICE, DISK, HOST, Choices, Homes, Layout
+from .resources import Resources
+
+# Below this many parameters, compiling takes longer than it saves in a typical run.
+_COMPILE_FROM_PARAMETERS = 2**24
+# A small batch is bound by memory, and wants tiles that stay in cache; a large one is bound by
+# its products, and wants them few and large.
+SMALL_BATCH_TILE_ELEMENTS = 2**21
+_LARGE_BATCH_TILE_ELEMENTS = 2**22
+_LARGE_BATCH_ROWS = 256
+_MOST_TILES_PER_MATRIX = 256
+
+# Each round tries every home, with at least these rows in a piece and elements in a tile. Pieces
+# or tiles below the first round's cost more time than offloading does.
+_ROUNDS = (128, 2**19), (16, 2**16), (1, 1)
+_AWAY = "away"  # Off the device: in host memory if there is room, else on disk.
+
+
+@dataclass(frozen=True, kw_only=True)
+class StagePlan:
+    """``host_bytes`` and ``scratch_bytes`` are what the stage keeps off the device."""
+
+    number: int
+    layer: str
+    layout: Layout
+    footprint: Footprint
+    resources: Resources
+    host_bytes: int
+    scratch_bytes: int
+    progress_file_bytes: int
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.footprint.peak
+
+
+def smallest_tile(largest_matrix: int) -> int:
+    """Any smaller, and a pass would spend its time in Python."""
+    return max(BUNDLE_ELEMENTS, 2 ** (largest_matrix // _MOST_TILES_PER_MATRIX).bit_length() // 2)
+
+
+def halvings(start: int, least: int) -> list[int]:
+    return [
+        start >> shift
+        for shift in range(start.bit_length())
+        if not shift or start >> shift >= least
+    ]
+
+
+class Search:
+    """``may_split`` is asked only when a batch would be split without the caller's request."""
+
+    def __init__(self, work: Workload, resources: Resources, may_split: Callable[[], bool]) -> None:
+        self.work, self.resources = work, resources
+        self._may_split = may_split
+        self._options = work.stage.options.memory
+        self._most_rows = min(
+            self._options.micro_batch or work.batches.rows, work.batches.rows_at_a_time
+        )
+
+    def best(self) -> StagePlan | None:
+        return self._first(self._most_rows, is_fixed=bool(self._options.micro_batch))
+
+    def keeping(self, choices: Choices) -> StagePlan | None:
+        """A plan with the choices of an earlier run, if they still fit and obey the options."""
+        options = self._options
+        is_split_as_asked = choices.micro_batch == self._most_rows or (
+            choices.micro_batch < self._most_rows and not options.micro_batch
+        )
+        if not is_split_as_asked or options.compile not in (None, choices.compiled):
+            return None
+        bare = replace(choices, cached_features=False)
+        for homes, recompute in itertools.product(self._homes(), self._recomputes()):
+            layout = Layout(bare, homes, recompute)
+            if self._fits(layout) and (plan := self._finish(layout, choices.cached_features)):
+                return plan
+        return None
+
+    def smaller(self, failed: StagePlan) -> StagePlan | None:
+        """After running out of memory: pieces of half the size, or else a tenth less memory."""
+        choices, budget = failed.layout.choices, self.resources.budget_bytes
+        can_halve = choices.micro_batch > 1 and (
+            choices.micro_batch < self.work.batches.rows or self._may_split()
+        )
+        limit = failed.peak_bytes if can_halve else failed.peak_bytes * 9 // 10
+        self.resources = replace(self.resources, budget_bytes=min(budget, limit))
+        rows = -(-choices.micro_batch // 2) if can_halve else choices.micro_batch
+        return self._first(rows, is_fixed=not can_halve, like=choices)
+
+    def least(self) -> Footprint:
+        """What the most frugal layout that the options allow would hold."""
+        is_fixed = bool(self._options.micro_batch) or not self._may_split()
+        sizes = {self._most_rows} if is_fixed else {self._most_rows, 1}
+        layouts = itertools.product(self._layouts(least_tile=1, like=None), sizes)
+        found = (footprint(self.work, _with_rows(layout, rows)) for layout, rows in layouts)
+        return min(found, key=lambda candidate: candidate.peak)
+
+    def refusal(self, least: Footprint) -> Exception:
+        sizes = {kind: getattr(least, kind) for kind in KINDS}
+        parts = ", ".join(f"{kind} {format_bytes(size)}" for kind, size in sizes.items() if size)
+        names = "micro_batch", "offload", "offload_weights", "recompute", "compile"
+        given = [name for name in names if getattr(self._options, name) is not None]
+        widest = max(self.work.network.layers, key=lambda layer: layer.size).name
+        remedy = f"leave {' and '.join(given)} to the plan" if given else f"narrow {widest}"
+        return self.resources.refusal(self.work.stage, least.peak, parts, remedy)
+
+    def _first(self, rows: int, is_fixed: bool, like: Choices | None = None) -> StagePlan | None:
+        for least_rows, least_tile in _ROUNDS:
+            for layout in self._layouts(least_tile, like):
+                fitted = self._with_most_rows(layout, rows, rows if is_fixed else least_rows)
+                if fitted and (
+                    plan := self._finish(fitted, like.cached_features if like else None)
+                ):
+                    return plan
+        return None
+
+    def _layouts(self, least_tile: int, like: Choices | None) -> Iterator[Layout]:
+        """From the cheapest in time to the dearest."""
+        work = self.work
+        is_large = work.batches.rows >= _LARGE_BATCH_ROWS
+        largest = max(math.prod(param.shape) for param in work.matrices)
+        tile_sizes = halvings(
+            _LARGE_BATCH_TILE_ELEMENTS if is_large else SMALL_BATCH_TILE_ELEMENTS,
+            max(least_tile, smallest_tile(largest)),
+        )
+        kernels = [like.compiled] if like else self._kernels()
+        for compiled, homes in itertools.product(kernels, self._homes()):
+            for dense, recompute, tile in itertools.product(
+                self._forms(homes), self._recomputes(), tile_sizes
+            ):
+                choices = Choices(
+                    micro_batch=1, dense_gradients=dense, tile_elements=tile, compiled=compiled
+                )
+                yield Layout(choices, homes, recompute)
+
+    def _kernels(self) -> list[bool]:
+        if self._options.compile is not None:
+            return [self._options.compile]
+        size = sum(math.prod(param.shape) for param in self.work.network.params)
+        pays = size >= _COMPILE_FROM_PARAMETERS and devices.may_compile(self.resources.device)
+        return [True, False] if pays else [False]
+
+    def _recomputes(self) -> list[bool]:
+        return [False, True] if self._options.recompute is None else [self._options.recompute]
+
+    def _forms(self, homes: Homes) -> list[list[str]]:
+        """The matrices with dense gradients: where those are smaller, or, off the device, all."""
+        matrices, rows = self.work.matrices, self.work.batches.rows
+        smaller = [
+            param.name
+            for param in matrices
+            if rows * sum(param.shape) * self.work.half
+            >= math.prod(param.shape) * self.work.model.dtype.itemsize
+        ]
+        is_all_worth_trying = homes.gradients != DEVICE and homes.weights != DEVICE
+        return [smaller, [param.name for param in matrices]] if is_all_worth_trying else [smaller]
+
+    def _homes(self) -> list[Homes]:
+        """Each moves one more kind off the device, unless the options say where that lives."""
+        given = {"state": self._options.offload, "weights": self._options.offload_weights}
+        if self.resources.is_cpu:
+            given = {kind: DEVICE if home == HOST else home for kind, home in given.items()}
+        ladder = []
+        kinds = "aside", "state", "gradients", "weights"
+        for count in range(0 if self.resources.is_cpu else 1, len(kinds) + 1):
+            homes = {kind: given.get(kind) or _AWAY for kind in kinds[:count]}
+            homes |= {kind: home for kind, home in given.items() if home}
+            if "gradients" in homes:
+                homes["gradients"] = homes["state"]
+            ladder.append(Homes(**homes))
+        return list(dict.fromkeys(ladder))
+
+    def _with_most_rows(self, layout: Layout, most: int, least: int) -> Layout | None:
+        if self._fits(_with_rows(layout, most)):
+            return _with_rows(layout, most)
+        if least >= most or not self._fits(_with_rows(layout, least)) or not self._may_split():
+            return None
+        sizes = range(least + 1, most)
+        rows = least + bisect.bisect(
+            sizes, False, key=lambda n: not self._fits(_with_rows(layout, n))
+        )
+        batch = self.work.batches.rows
+        even = -(-batch // -(-batch // rows))  # As many pieces, of nearly one size.
+        candidates = (_with_rows(layout, size) for size in (even, rows, least))
+        return next(filter(self._fits, candidates))
+
+    def _fits(self, layout: Layout) -> bool:
+        return footprint(self.work, layout).peak <= self.resources.budget_bytes
+
+    def _finish(self, layout: Layout, cached: bool | None) -> StagePlan | None:
+        """Gives what is off the device its home, and the features what room is left."""
+        work, resources = self.work, self.resources
+        sizes = work.bytes_by_kind(layout.choices.dense_gradients)
+        homes, used = {}, dict.fromkeys([DEVICE, HOST, DISK], 0)
+        features = sizes.pop("features")
+        for kind, size in sorted(sizes.items(), key=lambda i: getattr(layout.homes, i[0]) == _AWAY):
+            home = getattr(layout.homes, kind)
+            homes[kind] = self._away(used[HOST] + size) if home == _AWAY else home
+            used[homes[kind]] += size
+        self._require_room(used)
+        layout = replace(layout, homes=Homes(**homes))
+        if features and (self._is_worth_caching() if cached is None else cached):
+            layout = self._with_cache(layout, features, used)
+        if cached and not layout.choices.cached_features:
+            return None
+        used[layout.homes.features] += features * layout.choices.cached_features
+        return StagePlan(
+            number=work.stage.number,
+            layer=work.stage.layer,
+            layout=layout,
+            footprint=footprint(work, layout),
+            resources=resources,
+            host_bytes=used[HOST],
+            scratch_bytes=used[DISK],
+            progress_file_bytes=work.progress_file_bytes,
+        )
+
+    def _away(self, host_bytes: int) -> str:
+        return DISK if self.resources.is_cpu or host_bytes > self.resources.host_bytes else HOST
+
+    def _require_room(self, used: dict[str, int]) -> None:
+        stage, free = self.work.stage, self.resources.host_bytes
+        if used[HOST] > free:
+            raise ConfigurationError(
+                f"{stage} would offload {format_bytes(used[HOST])} to 'cpu', but the host has "
+                f"{format_bytes(free)} to spare. Offload to 'disk', or leave it to the plan."
+            )
+        self.resources.require_disk(self.work.model, stage, used[DISK])
+
+    def _is_worth_caching(self) -> bool:
+        """Not if the stage will see only some of the rows, once."""
+        epochs, batches = self.work.stage.options.stopping.epochs, self.work.batches
+        return epochs is None or epochs * batches.per_epoch * batches.rows >= batches.train_rows
+
+    def _with_cache(self, layout: Layout, size: int, used: dict[str, int]) -> Layout:
+        choices = replace(layout.choices, cached_features=True)
+        home = DEVICE if self.resources.is_cpu else self._away(used[HOST] + size)
+        cached = replace(layout, choices=choices, homes=replace(layout.homes, features=home))
+        if home != DISK and self._fits(cached):
+            return cached
+        if used[DISK] + size <= self.resources.disk_bytes(self.work.model):
+            return replace(cached, homes=replace(layout.homes, features=DISK))
+        return layout
+
+
+def _with_rows(layout: Layout, rows: int) -> Layout:
+    return replace(layout, choices=replace(layout.choices, micro_batch=rows))

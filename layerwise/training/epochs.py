@@ -1,0 +1,185 @@
+"""The epochs of one stage: batches, validations and rows of history."""
+
+import logging
+import math
+import time
+from collections.abc import Iterator
+
+from .. import devices
+from ..datasets.order import RowOrder, spread_evenly
+from ..errors import DataError, DivergenceError
+from ..network.layers import Context
+from ..optim import schedules
+from ..optim.loss_scale import LossScale
+from . import advice, step
+from .feed import Feed
+from .job import Event, Job
+from .progress import StageProgress, Totals
+from .recovery import Recovery
+from .workspace import Workspace
+
+logger = logging.getLogger("layerwise")
+
+
+class StageLoop:
+    def __init__(
+        self,
+        job: Job,
+        work: Workspace,
+        recovery: Recovery,
+        progress: StageProgress,
+        call: int,
+        meter: devices.PeakMeter,
+    ) -> None:
+        self.job, self.work, self.progress, self.call, self.meter = job, work, progress, call, meter
+        self.attempt = recovery.attempt
+        self.stage = work.stage
+        self.stopping = work.stage.options.stopping
+        self.batches = job.batches(work.stage)
+        self.key = work.stage.key(job.model, call)
+        self.order = RowOrder(self.batches, (*self.key, "order"))
+        self.valid_rows = spread_evenly(self.batches.valid_rows, job.valid.rows)
+        self.train = self.valid = Feed(work, job.train, slice(0, job.train.rows))
+        if job.valid is not job.train:
+            self.valid = Feed(work, job.valid, self.valid_rows)
+        if self.stage.options.shortcuts.precision == "fp16" and progress.loss_scale is None:
+            progress.loss_scale = LossScale.for_batch(
+                self.batches.rows * work.network.layers[-1].size
+            )
+        self.warned_of_dead_units = False
+
+    def run(self) -> Iterator[Event]:
+        progress = self.progress
+        try:
+            yield from self.attempt(self.train.fill_cache)
+            yield from self.attempt(self.valid.fill_cache)
+            if progress.validations.latest_at is None:
+                yield from self.attempt(self.validate)
+            while self.is_inside_epoch() or not progress.has_ended(self.stopping):
+                yield from self.epoch()
+            yield from self.validate_last_epoch()
+        except DataError:
+            if progress.updates:
+                yield Event.FAILING
+            raise
+        if not progress.is_at_best:
+            self.work.exchange_with_best()
+
+    def validate_last_epoch(self) -> Iterator[Event]:
+        if self.progress.validations.latest_at != self.progress.batches:
+            yield from self.attempt(self.validate)
+            self.job.model.history[-1].update(self.validation_columns())
+
+    def is_inside_epoch(self) -> bool:
+        return self.progress.batches > self.progress.epochs * self.batches.per_epoch
+
+    def epoch(self) -> Iterator[Event]:
+        progress, number = self.progress, self.progress.epochs + 1
+        while progress.batches < number * self.batches.per_epoch:
+            yield from self.attempt(self.train_batch)
+            yield Event.BATCH_DONE
+        was_skipping = progress.loss_scale and progress.loss_scale.skips_in_a_row
+        if not (
+            progress.totals.weight or was_skipping or self.stage.options.batching.train_batches
+        ):
+            raise DataError("every weight in the training data is 0, so there is nothing to learn.")
+        is_scheduled = number % self.stopping.validate_every == 0
+        if is_scheduled or number == self.stopping.epochs:
+            yield from self.attempt(self.validate)
+        if is_scheduled:  # Or extending a run an epoch at a time would use up its patience.
+            progress.validations.count_against_patience(self.stopping.min_improvement)
+        self.record_epoch()
+        yield Event.ROW_ADDED
+        if progress.stop_requested:
+            yield from self.validate_last_epoch()
+        yield Event.EPOCH_DONE
+
+    def train_batch(self) -> None:
+        progress, scale, started = self.progress, self.progress.loss_scale, time.perf_counter()
+        total_updates = self.stopping.epochs and self.stopping.epochs * self.batches.per_epoch
+        stepping = self.stage.options.stepping
+        batch = step.Batch(
+            rows=self.order.batch(progress.batches),
+            key=(*self.key, progress.batches),
+            update=progress.updates + 1,
+            learning_rate=schedules.learning_rate(stepping, progress.updates, total_updates),
+            loss_scale=scale.factor if scale else 1.0,
+        )
+        at_high_water = (lambda: None) if self.is_inside_epoch() else self.meter.sample
+        totals = step.train_batch(self.work, self.train, batch, at_high_water)
+        if totals is None:
+            self.skip_update()
+        elif totals.weight:
+            progress.totals.add(totals)
+            progress.updates += 1
+            if scale:
+                scale.note_update()
+        progress.batches += 1
+        progress.seconds += time.perf_counter() - started
+
+    def skip_update(self) -> None:
+        """An overflow is routine in fp16, and otherwise the end."""
+        scale, update = self.progress.loss_scale, self.progress.updates + 1
+        if scale is None or not scale.note_overflow():
+            raise self.diverged(f"at update {update}: its loss or gradient")
+        logger.info("%s: fp16 overflowed; skipped a batch, loss scale %g", self.stage, scale.factor)
+
+    def validate(self) -> Iterator[None]:
+        """Changes ``progress`` only at its end, so a run that stops midway just repeats it."""
+        work, progress, started = self.work, self.progress, time.perf_counter()
+        totals, dead_units = Totals(), advice.DeadUnits(work.network)
+        context = Context(work.choices.tile_elements, dead_units)
+        micro_batch = work.choices.micro_batch
+        yield from step.evaluate(
+            work.model, work.network, self.valid, self.valid_rows, micro_batch, context, totals
+        )
+        totals.penalty = work.updater.penalty() * totals.weight
+        result = totals.means(work.model.is_classifier)
+        if not math.isfinite(result["loss"]):
+            raise self.diverged(f"after update {progress.updates}: the validation loss")
+        progress.validations.record(result, progress.batches)
+        if progress.is_at_best:
+            work.keep_as_best()
+        progress.seconds += time.perf_counter() - started
+        if progress.updates and not self.warned_of_dead_units:
+            self.warned_of_dead_units = dead_units.warn(self.stage, self.batches.valid_rows)
+
+    def record_epoch(self) -> None:
+        progress = self.progress
+        row = {
+            "call": self.call,
+            "algo": self.job.algo,
+            "stage": self.stage.number,
+            "epoch": progress.epochs + 1,
+            "layer": self.stage.layer,
+            "updates": progress.updates,
+            "train": progress.totals.means(self.job.model.is_classifier),
+            **self.validation_columns(),
+            "seconds": progress.seconds,
+            "peak_bytes": self.meter.peak_bytes(),
+        }
+        self.job.model.history.append(row)
+        progress.epochs, progress.totals, progress.seconds = progress.epochs + 1, Totals(), 0.0
+        logger.debug(
+            "%s, epoch %d: train %s, valid %s",
+            self.stage,
+            progress.epochs,
+            row["train"],
+            row["valid"],
+        )
+
+    def validation_columns(self) -> dict[str, object]:
+        seen = self.progress.validations
+        is_fresh = seen.latest_at == self.progress.batches
+        return {"valid": dict(seen.latest) if is_fresh else None, "best": self.progress.is_at_best}
+
+    def diverged(self, where: str) -> DivergenceError:
+        kept = "its last finite weights"
+        if self.stopping.keep_best and self.progress.validations.best_at is not None:
+            kept = "the stage's best weights, as load(path, best=True) has from a progress file"
+            self.work.exchange_with_best()
+        return DivergenceError(
+            f"{self.stage} diverged {where} overflowed or is NaN. The model has {kept}. "
+            f"Lower learning_rate (now {self.stage.options.stepping.learning_rate:g}), set "
+            "max_global_norm, or build the model with standardize=True."
+        )

@@ -1,0 +1,63 @@
+"""Goes on with a smaller plan when the device runs out of memory after all."""
+
+from collections.abc import Callable, Iterator
+
+from .. import devices
+from ..errors import MemoryBudgetError, warn
+from ..planning.resources import Resources
+from ..planning.search import Search, StagePlan
+from ..units import format_bytes
+from .job import Event, Job
+from .progress import Progress
+from .workspace import Workspace
+
+
+class Recovery:
+    def __init__(self, job: Job, work: Workspace, progress: Progress) -> None:
+        self._job, self._work, self._progress = job, work, progress
+        self._was_arranged = False
+
+    def attempt(self, task: Callable[[], Iterator[None] | None] = lambda: None) -> Iterator[Event]:
+        """Run ``task`` in an arranged workspace, pausing where it yields, and from its start again
+        whenever memory runs out. It must change nothing before its last allocation."""
+        while True:
+            try:
+                self._work.arrange()
+                self._was_arranged = True
+                for _ in task() or ():
+                    yield Event.PAUSE
+                return
+            except (RuntimeError, MemoryError) as error:
+                if not devices.is_out_of_memory(error):
+                    raise
+                self._work.drop_frames(error)
+            yield from self._shrink()  # Out here, the exception no longer holds any tensor.
+
+    def _shrink(self) -> Iterator[Event]:
+        work, model = self._work, self._job.model
+        work.clear_gradients()
+        devices.empty_cache(model.device)
+        resources = Resources.survey(model, work.stage.options.memory, work.held_bytes())
+        search = Search(self._job.workload(work.stage), resources, self._job.may_split)
+        smaller = search.smaller(work.plan)
+        if smaller is None:
+            if self._was_arranged:
+                yield Event.FAILING
+            needed = search.least().peak
+            raise MemoryBudgetError(
+                f"{work.stage} ran out of memory on {model.device}, and no smaller plan is left. "
+                f"It needs at least {format_bytes(needed)}. Free some memory, and resume.",
+                needed,
+            )
+        work.plan = smaller
+        self._progress.choices[work.stage.number - 1] = smaller.layout.choices
+        warn(f"{work.stage} ran out of memory on {model.device}. {_describe(smaller)}")
+
+
+def _describe(plan: StagePlan) -> str:
+    homes = plan.layout.homes
+    return (
+        f"No update is lost: it goes on in {format_bytes(plan.peak_bytes)}, with "
+        f"{plan.layout.choices.micro_batch} rows at a time, state on {homes.state} and weights on "
+        f"{homes.weights}."
+    )

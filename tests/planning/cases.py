@@ -1,0 +1,64 @@
+"""Random nets and options, and their planned and measured peaks on the simulated card."""
+
+import random
+from unittest import mock
+
+import numpy as np
+
+import layerwise
+from layerwise import devices
+from layerwise.optim.rules import RULES
+
+WIDTHS = 3, 10, 33, 64, 200, 500, 900, 1700
+ACTIVATIONS = "relu", "relu", "tanh", "logistic", "linear"
+
+
+def random_case(seed):
+    draw = random.Random(seed)
+
+    def sometimes(chance, **options):
+        return {
+            name: draw.choice(values) for name, values in options.items() if draw.random() < chance
+        }
+
+    hidden = [(draw.choice(WIDTHS), draw.choice(ACTIVATIONS)) for _ in range(draw.randrange(6))]
+    model = {"layers": [draw.choice(WIDTHS), *hidden, draw.choice(WIDTHS[:-1])]}
+    if draw.random() < 0.15:
+        model["layers"][-1] = {"size": model["layers"][-1], "activation": "softmax"}
+        model["loss"] = "xe"
+    model |= sometimes(0.3, loss=["mse", "mae"], weighted=[True], dtype=["float64"])
+    options = {"batch_size": draw.choice([1, 8, 32, 100, 512]), "algo": draw.choice(list(RULES))}
+    if draw.random() < 0.4:
+        options |= {"algo": "layerwise", "subalgo": options["algo"]} | sometimes(0.5, freeze=[True])
+    options |= sometimes(0.6, momentum=[0.9])
+    options |= sometimes(
+        0.3, offload=["cpu", "disk"], offload_weights=["cpu", "disk"], recompute=[True]
+    )
+    options |= sometimes(0.3, accum_steps=[2, 3], micro_batch=[max(1, options["batch_size"] // 3)])
+    options |= sometimes(0.2, precision=["bf16", "fp16"], hidden_dropout=[0.2], hidden_noise=[0.1])
+    options |= sometimes(0.1, input_noise=[0.1], input_dropout=[0.1], output_dropout=[0.1])
+    options |= sometimes(0.1, weight_l1=[0.1], weight_l2=[0.1], max_global_norm=[1e-3])
+    options |= sometimes(0.1, max_gradient_elem=[1e-3], keep_best=[False])
+    kind = draw.choice([layerwise.Regressor, layerwise.Classifier])
+    return kind, model, options, draw.choice([1, 1, 0.8, 0.5, 0.2])
+
+
+def planned_and_measured(card, seed):
+    """The budget is a share of what the job would take without one."""
+    kind, model, options, share = random_case(seed)
+    net, rows = kind(**model, device="card"), options["batch_size"] * options.get("accum_steps", 1)
+    budget = int(share * net.plan(rows=rows, **options).peak_bytes)
+    try:
+        plan = net.plan(rows=rows, memory_budget=budget, **options)
+    except layerwise.MemoryBudgetError as error:
+        budget = error.needed_bytes
+        plan = net.plan(rows=rows, memory_budget=budget, **options)
+    values = np.random.default_rng(seed)
+    x, y = (values.normal(size=(rows, net.layers[end].size)) for end in (0, -1))
+    data = x, y if kind is layerwise.Regressor else y.argmax(axis=1), np.ones(rows)
+    # Or the update's own test of its room would make the plan come true.
+    with mock.patch.object(devices, "require_room"):
+        net.finetune(
+            data[: 2 + model.get("weighted", 0)], epochs=2, memory_budget=budget, **options
+        )
+    return plan.peak_bytes, card.max_memory_allocated(), budget
