@@ -168,7 +168,7 @@ def context_bytes(device: torch.device) -> int:
 def allocator_slack(device: torch.device, working_bytes: int, tile_bytes: int) -> int:
     """Memory that live tensors do not account for, around ``working_bytes`` of short-lived ones."""
     if device == HOST:  # malloc keeps what was freed, and BLAS packs its operands.
-        return 32 * 2**20 + working_bytes + 4 * tile_bytes
+        return (14 + torch.get_num_threads()) * 2**20 + working_bytes + 4 * tile_bytes
     if device.type == "cuda":  # Segments of 2 and 20 MiB, and tiles whose copies are under way.
         return 64 * 2**20 + working_bytes // 4 + 2 * _COPIES_IN_FLIGHT * tile_bytes
     return 0

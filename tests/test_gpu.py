@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import layerwise
+from layerwise import devices
 
 from .helpers import assert_same_weights, ignore_advice, regression, weight_bytes
 
@@ -19,6 +20,29 @@ def test_cuda_agrees_with_the_cpu(compile):
     on_cpu = layerwise.Regressor(LAYERS, device="cpu", dtype="float64").pretrain(DATA, **OPTIONS)
     on_gpu = layerwise.Regressor(LAYERS, device="cuda", dtype="float64")
     assert_same_weights(on_gpu.pretrain(DATA, compile=compile, **OPTIONS), on_cpu, 1e-9)
+
+
+@pytest.mark.parametrize("home", ["cpu", "disk"])
+def test_overlapped_copies_change_no_bit(home):
+    layers, data = [4096, 4096, 2048, 16], regression(128, 4096, 16)
+    resident, offloaded = (
+        layerwise.Regressor(layers, device="cuda").finetune(data, compile=False, **OPTIONS | where)
+        for where in [{}, {"offload": home, "offload_weights": home}]
+    )
+    assert_same_weights(offloaded, resident)
+
+
+def test_a_budget_covers_the_context_and_the_allocators_reserve():
+    net, data = (
+        layerwise.Regressor([4096, 8192, 4096, 16], device="cuda"),
+        regression(128, 4096, 16),
+    )
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    context = devices.context_bytes(net.device)
+    net.finetune(data, memory_budget=context + 400 * 2**20, **OPTIONS)
+    assert context > 0
+    assert torch.cuda.max_memory_reserved() <= 400 * 2**20
 
 
 def test_only_weights_remain_on_cuda():

@@ -1,6 +1,5 @@
 """Checks data against a model, and reads it a piece at a time."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,7 +68,6 @@ class Examples(Inputs):
         )
         self._w = Source(f"{role} weights".strip(), data[2]) if weighted else None
         self._check_shapes()
-        self.weight_columns = math.prod(self._w.shape[1:]) if self._w else 0
 
     def _check_shapes(self) -> None:
         for source in filter(None, [self._y, self._w]):
@@ -99,7 +97,7 @@ class Examples(Inputs):
         count = row_count(rows)
         if self._w is None:
             return float(count)
-        parts = (self.weights(subset(rows, span)) for span in tiles((count, self.weight_columns)))
+        parts = (self.weights(subset(rows, span)) for span in tiles((count, *self._w.shape[1:])))
         return sum(float(part.sum()) for part in parts if part is not None)
 
     def targets(self, rows: Rows, weights: NDArray[np.float64] | None) -> NDArray[Any]:

@@ -1,4 +1,4 @@
-"""A rule's state: one store per slot for each large parameter, and for each bundle of small ones."""
+"""A rule's state: one store per slot for each large parameter, and each bundle of small ones."""
 
 import math
 from collections.abc import Callable, Sequence

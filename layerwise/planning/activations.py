@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from ..network.graph import Network
 from ..network.layers import Dense, Layer
+from ..network.losses import Loss
 from ..network.noise import Noise
 from ..network.state import ModelState
 from ..storage.tiles import rows_per_tile
@@ -17,7 +18,7 @@ _LABEL_BYTES = 8
 
 # In tensors of the output's size: the most that a loss adds in the forward pass, what it keeps of
 # that, and the most that it adds in the backward pass; for real targets, and then for labels.
-_LOSS_TENSORS: dict[str, tuple[tuple[int, int, float], ...]] = {
+_LOSS_TENSORS: dict[str, tuple[tuple[int, int, int], ...]] = {
     "mse": ((1, 0, 1), (2, 1, 1)),
     "mae": ((2, 1, 2), (2, 1, 2)),
     "xe": ((2, 1, 2), (1, 1, 2)),
@@ -71,10 +72,13 @@ class Rehearsal:
     fetches_gradients: bool = False
     noise: Noise = field(default_factory=lambda: Noise({}, {}))
     dense_gradients: Collection[str] = ()
-    weight_columns: int = 0
 
     def __post_init__(self) -> None:
         self.full = self.model.dtype.itemsize
+        # The most that the data can have, so that a plan made without data is the run's own.
+        has_one = self.model.is_classifier or self.model.loss == Loss("xe")
+        outputs = self.model.network.layers[-1].size
+        self.weight_columns = self.model.weighted * (1 if has_one else outputs)
         self._tally = _Tally()
         self._tape: list[_Node] | None = None
         self._factors: list[_Block] = []
@@ -190,14 +194,15 @@ class Rehearsal:
         forward, kept, backward = _LOSS_TENSORS[name][model.is_classifier]
         if model.weighted and not name.startswith("xe"):
             forward, backward = forward + (self.weight_columns > 1), backward + 1
-        per_row = 2 * self.rows * self.full * (model.weighted or name.startswith("xe"))
-        hits = self.rows * (_LABEL_BYTES + 1) * model.is_classifier
-        self._tally.touch(max(forward * output.size + per_row, kept * output.size + hits))
+        row_steps = (self.weight_columns == 1) + name.startswith("xe")
+        per_row = self.rows * self.full * (row_steps + bool(row_steps))
+        hits = self.rows * (2 * _LABEL_BYTES + 1) * model.is_classifier
+        self._tally.touch(per_row + max(forward * output.size, kept * output.size + hits))
         if uses_logits and self._tape:
             self._tape.pop()
         saved = [_Block(self._tally, kept * output.size)]
         saved += [] if uses_logits or name == "mae" else [output]
-        self._record(_Node(output.size, saved, int(backward * output.size) + per_row // 2))
+        self._record(_Node(output.size, saved, backward * output.size + per_row))
 
     def _targets(self) -> _Block:
         outputs = self.model.network.layers[-1].size

@@ -14,7 +14,7 @@ from ..network.state import ModelState
 from ..optim.rules import Formula
 from ..optim.state import bundle, group_shape
 from ..storage.store import nbytes
-from ..storage.tiles import rows_per_tile, tiles
+from ..storage.tiles import rows_per_tile
 from .activations import Rehearsal
 from .layout import DEVICE, Layout
 from .stages import Stage
@@ -27,13 +27,12 @@ _STAGING_BYTES_PER_ELEMENT = 16
 
 @dataclass(frozen=True)
 class Workload:
-    """A stage and the size of its data. ``shares_data`` says that it validates on what it trains."""
+    """A stage and the size of its data. ``shares_data`` if it validates on what it trains."""
 
     model: ModelState
     stage: Stage
     batches: Batches
     shares_data: bool
-    weight_columns: int
 
     @cached_property
     def network(self) -> Network:
@@ -124,7 +123,6 @@ class _Reckoning:
             tile_elements=layout.choices.tile_elements,
             half=self.full,
             fetches_weights=self.is_fetched(layout.homes.weights),
-            weight_columns=work.weight_columns,
         )
 
     def is_fetched(self, home: str) -> bool:
@@ -162,8 +160,7 @@ class _Reckoning:
         whole, rest = divmod(batches.rows, micro)
         pieces = [((whole - 1) * micro, micro)] + [(whole * micro, rest)] * bool(rest)
         training = max(done * self.factor_row_bytes + self.piece(rows) for done, rows in pieces)
-        rows = min(micro, batches.valid_rows)
-        validation = self.rehearsal(rows=rows).evaluate(self.work.network)
+        validation = self.rehearsal(rows=micro).evaluate(self.work.network)
         return max(vector_gradients + training, validation, self.frozen_pass(micro))
 
     def piece(self, rows: int) -> int:
@@ -232,8 +229,8 @@ class _Reckoning:
 
     def scalars(self) -> int:
         """Norms and bounds: a few for each parameter, and for each tile of a matrix."""
-        size = self.choices.tile_elements
-        count = sum(len(tiles(param.values.shape, size)) for param in self.work.matrices)
+        shapes = [param.values.shape for param in self.work.matrices]
+        count = sum(-(-s[0] // rows_per_tile(s, self.choices.tile_elements)) for s in shapes)
         return (4 + 2 * len(self.work.network.params) + 2 * count) * self.full
 
     def overhead(self, working: int) -> int:
@@ -244,6 +241,7 @@ class _Reckoning:
             noisy = self.work.stage.noise.stds or self.work.stage.noise.dropouts
             widths = layers[0].size + layers[-1].size + bool(noisy) * max(x.size for x in layers)
             overhead += self.choices.micro_batch * widths * _STAGING_BYTES_PER_ELEMENT
-            overhead += 16 * self.work.batches.train_rows  # The order of this pass and the last.
+            # The order of this pass and the last. The slack covers that of smaller data.
+            overhead += 16 * max(0, self.work.batches.train_rows - 2**17)
             overhead += _COMPILER_BYTES * self.choices.compiled
         return overhead

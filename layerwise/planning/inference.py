@@ -74,7 +74,6 @@ def _working_bytes(model: ModelState, rows: int, tile_elements: int, home: str) 
         tile_elements=tile_elements,
         half=itemsize,
         fetches_weights=home != DEVICE and model.device != devices.HOST,
-        weight_columns=network.layers[-1].size * model.weighted,
     ).evaluate(network)
     tile = max(
         nbytes(values) // values.shape[0] * rows_per_tile(values.shape, tile_elements)

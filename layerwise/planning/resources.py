@@ -31,7 +31,7 @@ class Resources:
     def survey(
         cls, model: ModelState, options: Memory, held_bytes: int | None = None
     ) -> "Resources":
-        """``held_bytes`` of the device are in use, but ours to rearrange: by default, the weights."""
+        """``held_bytes`` of the device are ours to rearrange: by default, the weights."""
         device = model.device
         if held_bytes is None:
             held_bytes = model.network.bytes_in(Place(device))

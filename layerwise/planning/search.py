@@ -113,7 +113,7 @@ class Search:
         parts = ", ".join(f"{kind} {format_bytes(size)}" for kind, size in sizes.items() if size)
         names = "micro_batch", "offload", "offload_weights", "recompute", "compile"
         given = [name for name in names if getattr(self._options, name) is not None]
-        widest = max(self.work.network.layers, key=lambda layer: layer.size).name
+        widest = max(self.work.network.layers[1:], key=lambda layer: layer.size).name
         remedy = f"leave {' and '.join(given)} to the plan" if given else f"narrow {widest}"
         return self.resources.refusal(self.work.stage, least.peak, parts, remedy)
 

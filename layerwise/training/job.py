@@ -37,8 +37,7 @@ class Job:
         return Batches.of(stage.options.batching, self.train.rows, self.valid.rows)
 
     def workload(self, stage: Stage) -> Workload:
-        columns = max(self.train.weight_columns, self.valid.weight_columns)
-        return Workload(self.model, stage, self.batches(stage), self.valid is self.train, columns)
+        return Workload(self.model, stage, self.batches(stage), self.valid is self.train)
 
     def may_split(self) -> bool:
         return not self._couples_rows
@@ -57,5 +56,5 @@ def plan_without_data(model: ModelState, options: RunOptions, rows: int | None) 
             raise ConfigurationError("batch_size=0 means all rows; tell plan how many with rows=.")
         count = rows or batching.batch_size * batching.accum_steps
         batches = Batches.of(batching, count, count)
-        workloads.append(Workload(model, stage, batches, True, int(model.weighted)))
+        workloads.append(Workload(model, stage, batches, shares_data=True))
     return make_plan(make_searches(workloads, cache(lambda: not loss_couples_rows(model))))

@@ -24,7 +24,7 @@ from .workspace import Workspace
 
 @dataclass(frozen=True, kw_only=True)
 class Batch:
-    """``key`` seeds its noise, and ``update`` is the number, from 1, of the update that it makes."""
+    """``key`` seeds its noise, and ``update`` is the number, from 1, of the update it makes."""
 
     rows: Rows
     key: seeds.Key

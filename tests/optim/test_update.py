@@ -83,10 +83,17 @@ def test_a_schedule_that_gives_no_number_is_refused():
 
 @pytest.mark.parametrize("rule", RULES)
 def test_the_tile_size_changes_nothing(rule, monkeypatch):
-    options = {"algo": rule, "momentum": 0.5, "batch_size": 4, "epochs": 1, "learning_rate": 0.01}
-    options |= {"weight_l2": 0.1, "max_global_norm": 0.5}
+    options = {
+        "algo": rule,
+        "momentum": 0.5,
+        "batch_size": 4,
+        "train_batches": 6,
+        "epochs": 1,
+        "learning_rate": 0.01,
+    }
+    options |= {"weight_l2": 0.1, "max_global_norm": 0.5, "layers": [6, 3000, 7, 3]}
     whole, _ = ours(**options)
-    monkeypatch.setattr(search, "SMALL_BATCH_TILE_ELEMENTS", 20)
+    monkeypatch.setattr(search, "SMALL_BATCH_TILE_ELEMENTS", 5000)
     assert_same_weights(ours(**options)[0], whole, 1e-12)
 
 

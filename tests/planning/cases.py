@@ -55,7 +55,9 @@ def planned_and_measured(card, seed):
         plan = net.plan(rows=rows, memory_budget=budget, **options)
     values = np.random.default_rng(seed)
     x, y = (values.normal(size=(rows, net.layers[end].size)) for end in (0, -1))
-    data = x, y if kind is layerwise.Regressor else y.argmax(axis=1), np.ones(rows)
+    data = x, y, np.ones(rows if model.get("loss") == "xe" else y.shape)
+    if kind is layerwise.Classifier:
+        data = x, y.argmax(axis=1), np.ones(rows)
     # Or the update's own test of its room would make the plan come true.
     with mock.patch.object(devices, "require_room"):
         net.finetune(

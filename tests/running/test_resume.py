@@ -29,6 +29,7 @@ pytestmark = ignore_advice
 DATA, VALID = regression(), regression(37, seed=3)
 OPTIONS = {"epochs": 2, "learning_rate": 0.01, "momentum": 0.5, "hidden_dropout": 0.2}
 EVERY_BATCH = 1e-9
+SPIKED = np.where(np.arange(103)[:, None] == 50, 30_000, DATA[1])
 
 
 @pytest.fixture
@@ -79,17 +80,23 @@ def resumed(path, net=None, data=DATA, valid=VALID, **options):
             "epochs": 9,
             "callback": lambda row: row["epoch"] == 1,
         },
+        {"algo": "layerwise", "freeze": True, "offload": "disk", "offload_weights": "disk"},
+        {"algo": "sgd", "precision": "fp16", "data": (DATA[0], SPIKED)},
         {"algo": "adam", "keep_best": False, "train_batches": 3, "warmup_steps": 5},
     ],
     ids=lambda options: "-".join([options["algo"], *list(options)[1:]]),
 )
 def test_resuming_from_any_save_is_bit_identical(options, path, snapshots, monkeypatch):
     def run(file, **saving):
-        return resumed(file, regressor(dtype="float32", standardize=True), **options, **saving)
+        return resumed(
+            file, regressor(dtype="float32", standardize="data" not in options), **options, **saving
+        )
 
     unbroken = run(path, save_every=EVERY_BATCH)
     monkeypatch.undo()
     assert len(snapshots) > 10
+    if "precision" in options:
+        assert unbroken.history[-1]["updates"] < 8
     if "patience" in options:
         assert [row["best"] for row in unbroken.history[-3:]] == [False] * 3
     for snapshot in snapshots:

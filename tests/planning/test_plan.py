@@ -1,0 +1,236 @@
+import shutil
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+import layerwise
+from layerwise import CheckpointError, ConfigurationError, MemoryBudgetError, host
+
+from ..helpers import assert_same_weights, ignore_advice, regression, regressor, weight_bytes
+from . import cases
+
+pytestmark = ignore_advice
+
+MIB = 2**20
+REFERENCE = [8192, 8192, 4096, 2730, 2048, 1025, 1025]
+LAYERS = [300, 500, 400, 200, 10]
+DATA = regression(70, 300, 10)
+OPTIONS = {"epochs": 1, "momentum": 0.9}
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_the_planned_peak_is_just_above_the_measured_one(on_card, seed):
+    planned, measured, budget = on_card(cases.planned_and_measured, seed)
+    assert measured <= planned <= min(budget, 1.05 * measured)
+
+
+def reference_plan(card, capacity, options):
+    card.capacity = capacity
+    plan = layerwise.Regressor(REFERENCE, device="card").plan(momentum=0.9, **options)
+    assert card.max_memory_allocated() == 0
+    # The tests' own process does not know the card by name.
+    stages = [replace(s, resources=replace(s.resources, device="card")) for s in plan.stages]
+    return replace(plan, stages=stages)
+
+
+@pytest.mark.parametrize(
+    ("mib", "options", "state", "gradients", "weights"),
+    [
+        (3800, {}, "device", "device", "device"),
+        (1024, {}, "cpu", "device", "device"),
+        (1024, {"batch_size": 4096}, "cpu", "device", "device"),
+        (600, {"batch_size": 4096}, "cpu", "cpu", "device"),
+        (384, {"algo": "layerwise", "freeze": True}, "cpu", "device", "device"),
+        (128, {}, "cpu", "cpu", "cpu"),
+        (1500, {"offload": False}, "device", "device", "cpu"),
+        (3800, {"offload": "disk", "offload_weights": "cpu"}, "disk", "device", "cpu"),
+    ],
+)
+def test_the_plan_takes_the_cheapest_remedies_that_fit(
+    on_card, mib, options, state, gradients, weights
+):
+    plan = on_card(reference_plan, mib * MIB, options)
+    homes = plan.stages[0].layout.homes
+    assert (homes.state, homes.gradients, homes.weights) == (state, gradients, weights)
+    assert plan.peak_bytes <= mib * MIB
+
+
+def test_the_batch_is_cut_up_before_anything_is_offloaded(on_card):
+    whole, cut = (on_card(reference_plan, mib * MIB, {"batch_size": 4096}) for mib in (3800, 2500))
+    assert (
+        whole.stages[0].layout.choices.micro_batch
+        == 4096
+        > cut.stages[0].layout.choices.micro_batch
+    )
+    assert cut.stages[0].layout.homes == whole.stages[0].layout.homes
+
+
+def test_the_table_gives_bytes_by_kind_and_the_choices(on_card):
+    plan = on_card(reference_plan, 1024 * MIB, {"algo": "layerwise"})
+    rows = {line[:16].strip(): line[16:].split() for line in str(plan).splitlines()[1:]}
+    assert rows["weights"] == ["256.0", "384.0", "426.7", "448.0", "460.1"]
+    assert rows["head"] == ["32.0", "16.0", "10.7", "8.0", "-"]
+    assert rows["state on"] == ["host"] * 5
+    assert plan.host_bytes == 4 * weight_bytes(REFERENCE)
+    assert (plan.scratch_bytes, plan.progress_file_bytes) == (0, 5 * weight_bytes(REFERENCE))
+
+
+def planned_with_host(card, free_bytes, options):
+    original, host.free_bytes = host.free_bytes, lambda: free_bytes
+    try:
+        return reference_plan(card, 1024 * MIB, options)
+    finally:
+        host.free_bytes = original
+
+
+def test_what_the_host_cannot_hold_goes_to_disk_unless_told_otherwise(on_card):
+    plan = on_card(planned_with_host, 1000 * MIB, {})
+    assert (plan.host_bytes, plan.scratch_bytes) == (
+        weight_bytes(REFERENCE),
+        3 * weight_bytes(REFERENCE),
+    )
+    with pytest.raises(ConfigurationError, match="Offload to 'disk'"):
+        on_card(planned_with_host, 1000 * MIB, {"offload": "cpu"})
+
+
+def peak_with_context(card, context_bytes):
+    original, layerwise.devices.context_bytes = (
+        layerwise.devices.context_bytes,
+        lambda _: context_bytes,
+    )
+    try:
+        return reference_plan(card, 4000 * MIB, {}).peak_bytes
+    finally:
+        layerwise.devices.context_bytes = original
+
+
+def test_a_gpus_context_counts(on_card):
+    assert on_card(peak_with_context, 500) == on_card(peak_with_context, 0) + 500
+
+
+def refused_then_met(card, device, options):
+    net = layerwise.Regressor(LAYERS, device=device)
+    with pytest.raises(
+        MemoryBudgetError, match=r"stage \d/\d needs at least.*memory_budget is 1 B"
+    ) as caught:
+        net.finetune(DATA, memory_budget=1, **options)
+    needed = caught.value.needed_bytes
+    with pytest.raises(MemoryBudgetError):
+        net.finetune(DATA, memory_budget=needed - 1, **options)
+    assert (net.history, card.max_memory_allocated()) == ([], 0)
+    assert len(net.finetune(DATA, memory_budget=needed, **options).history) >= 1
+    return card.max_memory_allocated(), needed
+
+
+@pytest.mark.parametrize("device", ["card", "cpu"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"algo": "layerwise"},
+        {"algo": "layerwise", "freeze": True},
+        {"offload": False, "micro_batch": 32},
+    ],
+    ids=str,
+)
+def test_needed_bytes_is_the_smallest_budget_that_works(on_card, device, options):
+    peak, needed = on_card(
+        refused_then_met, device, OPTIONS | options | {"train_batches": 1, "valid_batches": 1}
+    )
+    assert peak <= needed
+
+
+def test_a_later_call_that_cannot_fit_fails_before_the_requested_pretraining():
+    net = regressor().pretrain(epochs=1)
+    with pytest.raises(MemoryBudgetError):
+        net.finetune(regression(), memory_budget="1KB")
+    assert net.history == []
+
+
+def test_a_net_beyond_any_machine_is_refused_at_once():
+    with pytest.raises(layerwise.Error, match="needs"):
+        regressor([6, 2**26, 2**26, 3]).finetune(regression())
+
+
+def rows_at_a_time(card, loss):
+    net = layerwise.Regressor([10, 2000, 10], loss=loss, device="card")
+    try:
+        return net.plan(batch_size=1000, memory_budget="5MB").stages[0].layout.choices.micro_batch
+    except MemoryBudgetError:
+        return None
+
+
+def plain(output, target):
+    return (output - target).square()
+
+
+def centred(output, target):
+    return plain(output - output.mean(dim=0), target)
+
+
+def test_a_batch_whose_loss_couples_rows_is_never_split_unasked(on_card):
+    assert on_card(rows_at_a_time, plain) < 1000
+    assert on_card(rows_at_a_time, centred) is None
+
+
+@pytest.mark.parametrize(
+    ("budget", "size"),
+    [("4GB", 4 * 10**9), (" 1.5 gib", 3 * 2**29), ("300MiB", 300 * MIB), (2e8, 2 * 10**8)],
+)
+def test_budgets_are_read_as_people_write_them(budget, size, monkeypatch):
+    monkeypatch.setattr(host, "free_bytes", lambda: 2**40)
+    assert regressor(memory_budget=budget).plan().stages[0].resources.budget_bytes == size
+    assert (
+        regressor(memory_budget=1).plan(memory_budget=budget).stages[0].resources.budget_bytes
+        == size
+    )
+
+
+def test_free_memory_is_the_ceiling(monkeypatch):
+    monkeypatch.setattr(host, "free_bytes", lambda: 1000)
+    with pytest.raises(MemoryBudgetError, match="only 1000 B is free on cpu"):
+        regressor(memory_budget="1GB").plan()
+
+
+@pytest.mark.parametrize("budget", ["lots", "4G", "1,5GB", "-1GB", "", 0, 0.5, True, float("inf")])
+def test_an_unreadable_budget_is_refused(budget):
+    for call in (
+        lambda: regressor(memory_budget=budget),
+        lambda: regressor().plan(memory_budget=budget),
+    ):
+        with pytest.raises(ConfigurationError, match="memory_budget must be"):
+            call()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"scratch_dir": "no/such/folder"},
+        {"offload": True},
+        {"offload_weights": "gpu"},
+        {"precision": "fp8"},
+        {"batch_size": 0},
+        {"rows": 0},
+    ],
+)
+def test_a_plan_refuses_bad_options_by_name(options):
+    with pytest.raises(ConfigurationError, match=next(iter(options))):
+        regressor().plan(**options)
+
+
+def test_too_little_disk_is_an_error_up_front(monkeypatch, path):
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=MIB))
+    net = regressor(LAYERS)
+    with pytest.raises(ConfigurationError, match=r"of disk.*1,024 KiB free"):
+        net.finetune(DATA, offload="disk")
+    with pytest.raises(CheckpointError, match=r"of disk.*1,024 KiB is free"):
+        net.finetune(DATA, save_progress=path)
+    assert net.history == []
+    assert_same_weights(net, regressor(LAYERS))
+
+
+def test_the_progress_file_is_as_large_as_planned(path):
+    x, y = DATA
+    net = regressor(LAYERS).finetune(DATA, (x, -y), save_progress=path, **OPTIONS)
+    assert 0 < path.stat().st_size - net.plan(**OPTIONS).progress_file_bytes < 10_000
