@@ -19,7 +19,7 @@ from tests import simulated_card
 
 from .contenders import LEARNING_RATE, MOMENTUM, REFERENCE, hardware, made_up_data, plain_loop
 
-UPDATES = 2
+UPDATES = 2  # The plain loop makes its state in the first.
 
 
 def plain(data, batch_size, device, compiled=False):
@@ -31,7 +31,7 @@ def ours(data, batch_size, device, pretrain=False, accum_steps=1):
     options = {
         "batch_size": batch_size // accum_steps,
         "accum_steps": accum_steps,
-        "train_batches": UPDATES * accum_steps,
+        "train_batches": accum_steps,
         "valid_batches": 1,
         "epochs": 1,
         "learning_rate": LEARNING_RATE,

@@ -6,14 +6,12 @@ import time
 
 from .contenders import REFERENCE, hardware, layerwise_loop, made_up_data, plain_loop
 
-WARM_UP_STEPS = 3
-
 
 def median_seconds(contenders, rounds, steps):
     """The contenders take turns, so that a noisy machine slows them all alike."""
     times = {name: [] for name in contenders}
     for updates in contenders.values():
-        for _ in range(WARM_UP_STEPS):
+        for _ in range(steps):  # To warm up.
             next(updates)
     for _ in range(rounds):
         for name, updates in contenders.items():
