@@ -21,10 +21,9 @@ REMEDIES = {
         "offload and offload_weights": {"offload": "disk", "offload_weights": "disk"},
         "bf16": {"precision": "bf16"},
     },
-    1024: {
+    4096: {
         "none": {},
-        "offload": {"offload": "disk"},
-        "micro_batch=128": {"micro_batch": 128},
+        "micro_batch=256": {"micro_batch": 256},
         "recompute": {"recompute": True},
         "bf16": {"precision": "bf16"},
     },
@@ -55,11 +54,11 @@ def main():
             }
             show(batch_size, {name: peak / 2**20 for name, peak in peaks.items()}, "MiB")
         if only != "memory":
-            job = REFERENCE, made_up_data(REFERENCE, 2048), batch_size
+            job = REFERENCE, made_up_data(REFERENCE, 4096), batch_size
             loops = {
                 name: layerwise_loop(*job, keep_best=False, **o) for name, o in remedies.items()
             }
-            rounds, steps = (12, 5) if batch_size == 32 else (3, 1)
+            rounds, steps = (12, 5) if batch_size == 32 else (2, 1)
             show(batch_size, median_seconds(loops, rounds, steps), "s")
 
 

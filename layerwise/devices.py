@@ -157,8 +157,9 @@ def context_bytes(device: torch.device) -> int:
     if device.type != "cuda":
         return 0
     before = torch.cuda.memory_allocated(device)
-    torch.mm(*torch.ones(2, 8, 8, device=device))  # The libraries load at their first use.
-    workspace = torch.cuda.memory_allocated(device) - before
+    with contextlib.suppress(RuntimeError):  # On a full card, the plan gives the clearer error.
+        torch.mm(*torch.ones(2, 8, 8, device=device))  # The libraries load at their first use.
+    workspace = max(torch.cuda.memory_allocated(device) - before, 9 * 2**20)  # 0 if made earlier.
     free, total = torch.cuda.mem_get_info(device)
     # Other processes' memory shows here too, and a context takes 300 to 700 MB.
     context = min(total - free - torch.cuda.memory_reserved(device), 700 * 10**6)
@@ -185,7 +186,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 def require_room(device: torch.device, size: int) -> None:
     """Run out of memory now if ``size`` more bytes cannot be had. The CPU would not tell."""
     if device != HOST:
-        torch.empty(size, dtype=torch.uint8, device=device)
+        # On CUDA, tiles whose copies are under way stay too. The plan's slack has room for this.
+        torch.empty(size * (2 if device.type == "cuda" else 1), dtype=torch.uint8, device=device)
 
 
 class Copier:

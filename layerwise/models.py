@@ -1,14 +1,12 @@
 """The public classes. Keywords end here: below this file there are only checked options."""
 
-import contextlib
 import copy
 import io
 import os
 import types
-import weakref
-from collections.abc import Callable, Generator
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, ClassVar, TypeVar, cast
 
 import numpy as np
 import torch
@@ -16,7 +14,7 @@ from numpy.typing import NDArray
 
 from . import devices
 from .datasets.examples import Examples, Inputs
-from .errors import ConfigurationError, DataError, MismatchError
+from .errors import DataError, MismatchError
 from .files import contents
 from .files.atomic import Destination
 from .files.contents import PathOrFile
@@ -28,26 +26,18 @@ from .network.specs import parse_layers
 from .network.state import ModelState, parse_dtype
 from .optim.rules import RULES
 from .options import checks, parsing
-from .options.groups import RunOptions
-from .planning.inference import plan_inference
+from .planning.inference import InferencePlan, plan_inference
 from .planning.plan import Plan
 from .planning.stages import make_stages
+from .running.calls import Calls, Epochs
 from .running.inference import Inference
 from .running.run import Losses, Run
+from .storage.store import Store
 from .training.job import plan_without_data
 
 Self = TypeVar("Self", bound="Model")
-Epochs = Generator[Losses, None, None]
 
 _THEANETS_STOPPING = {"validate_every": 10, "patience": 5, "min_improvement": 0}
-
-
-@dataclass
-class _Request:
-    """Pretraining that was asked for without data. It stands until it has run to its end."""
-
-    options: RunOptions
-    has_begun: bool = False
 
 
 class _OnClassOrInstance:
@@ -67,9 +57,6 @@ class Model:
     _default_loss: ClassVar[str]
     _output_activation: ClassVar[str]
 
-    _request: _Request | None = None
-    _open_run: "weakref.ref[Epochs] | None" = None
-
     def __init__(
         self,
         layers: Any,
@@ -84,6 +71,7 @@ class Model:
         scratch_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         seed, precision = checks.checked("rng", rng, checks.seed), parse_dtype(dtype)
+        self._calls = Calls()
         self._state = ModelState(
             kind=self._kind,
             network=Network.build(parse_layers(layers, self._output_activation), precision, seed),
@@ -126,26 +114,28 @@ class Model:
         """Train stage by stage. Without data, do so first in the next training call."""
         parsed = parsing.parse(algo, options, RULES)
         if train is not None:
-            if self._request and self._request.has_begun:  # It failed, and this takes its place.
-                self._request = None
-            self._train(parsed, train, valid)
+            if self._calls.has_request_begun:  # It failed, and this call takes its place.
+                self._calls.set_request(None)
+            self._calls.train(self._state, parsed, train, valid)
         elif valid is not None:
             raise DataError("pretrain was given validation data but no training data.")
         else:
             make_stages(self._state.network, parsed)  # So that mistakes show at this call.
-            self._request = _Request(parsed)
+            self._calls.set_request(parsed)
         return self
 
     def finetune(
         self: Self, train: Any, valid: Any = None, algo: str = "rmsprop", **options: Any
     ) -> Self:
         """Train the whole net."""
-        self._train(parsing.parse(algo, options, RULES), train, valid)
+        self._calls.train(self._state, parsing.parse(algo, options, RULES), train, valid)
         return self
 
     def train(self, train: Any, valid: Any = None, algo: str = "rmsprop", **options: Any) -> Losses:
         """Train with any ``algo``, and return the last training and validation losses."""
-        return self._train(parsing.parse(algo, _THEANETS_STOPPING | options, RULES), train, valid)
+        return self._calls.train(
+            self._state, parsing.parse(algo, _THEANETS_STOPPING | options, RULES), train, valid
+        )
 
     def itertrain(
         self, train: Any, valid: Any = None, algo: str = "rmsprop", **options: Any
@@ -155,46 +145,12 @@ class Model:
         Closing the generator saves progress, frees the stage and leaves the current weights.
         """
         parsed = parsing.parse(algo, _THEANETS_STOPPING | options, RULES)
-        return self._start(Run(self._state, parsed, train, valid), train, valid)
+        return self._calls.start(self._state, Run(self._state, parsed, train, valid), train, valid)
 
     def plan(self, algo: str = "rmsprop", rows: int | None = None, **options: Any) -> Plan:
         """What a run on ``rows`` rows would hold, without data and without allocating."""
         rows = checks.checked("rows", rows, checks.optional(checks.whole(1)))
         return plan_without_data(self._state, parsing.parse(algo, options, RULES), rows)
-
-    def _train(self, options: RunOptions, train: Any, valid: Any) -> Losses:
-        run = Run(self._state, options, train, valid)
-        _exhaust(self._start(run, train, valid))
-        return run.latest
-
-    def _start(self, run: Run, train: Any, valid: Any) -> Epochs:
-        first = Run(self._state, self._request.options, train, valid) if self._request else None
-        self._close_open_run()
-        if first:
-            run.check_memory()  # Not after hours of pretraining.
-        epochs = self._epochs(first, run)
-        self._open_run = weakref.ref(epochs)
-        # Runs at exit too. Left to the interpreter's shutdown, closing could no longer save.
-        weakref.finalize(epochs, _close_if_idle, self._open_run)
-        return epochs
-
-    def _epochs(self, requested: Run | None, run: Run) -> Epochs:
-        if requested and self._request:
-            self._request.has_begun = True
-            _exhaust(requested.epochs())
-            self._request = None
-        yield from run.epochs()
-
-    def _close_open_run(self) -> None:
-        """Two runs cannot share the weights, so an abandoned ``itertrain`` is closed first."""
-        epochs: Any = self._open_run and self._open_run()
-        if epochs:
-            if epochs.gi_running:
-                raise ConfigurationError(
-                    "this model is being trained, so a callback or another thread cannot train, "
-                    "move or load it. Wait until the call returns, or work on a copy."
-                )
-            epochs.close()
 
     def evaluate(self, data: Any) -> dict[str, float]:
         """The validation losses of the current weights."""
@@ -202,33 +158,33 @@ class Model:
         return self._inference().evaluate(examples)
 
     def _inference(self) -> Inference:
-        self._require_no_request()
+        self._calls.require_no_waiting_request()
         return Inference(self._state)
 
     def _scored(self, x: Any, y: Any, w: Any) -> Examples:
         return Examples(self._state, (x, y) if w is None else (x, y, w), "", w is not None)
 
-    def _require_no_request(self) -> None:
-        if self._request and not self._request.has_begun:
-            raise DataError(
-                "pretrain() was called without data and has not run yet. Call finetune or train "
-                "with data first."
-            )
-
-    def to(self: Self, device: str | torch.device) -> Self:
-        """Move the model, and return it."""
-        target, previous = devices.resolve(device, self._state.dtype), self._state.device
-        self._close_open_run()
-        plan = plan_inference(replace(self._state, device=target))
-        self._state.device = target
-        if any(param.place for param in self.params):
-            plan.settle(self._state)
-        devices.empty_cache(previous)
+    def to(self: Self, device: str | torch.device, memory_budget: int | str | None = None) -> Self:
+        """Move the model, and return it. A budget, if given, replaces the model's."""
+        self._relocate(device, memory_budget, None)
         return self
+
+    def _relocate(self, device: Any, memory_budget: object, scratch_dir: object) -> InferencePlan:
+        """Changes nothing unless the model will fit."""
+        state, previous = self._state, self._state.device
+        changes = {k: v for k, v in _memory_defaults(memory_budget, scratch_dir).items() if v}
+        changes["device"] = devices.resolve(device or previous, state.dtype)
+        self._calls.close_open_run()
+        plan = plan_inference(replace(state, **changes))
+        vars(state).update(changes)
+        if any(param.place for param in self.params):
+            plan.settle(state)
+        devices.empty_cache(previous)
+        return plan
 
     def save(self, path_or_file: PathOrFile) -> None:
         """Write a model file. A name that ends in ``.gz`` is compressed."""
-        self._require_no_request()
+        self._calls.require_no_waiting_request()
         if isinstance(path_or_file, str | os.PathLike):
             contents.save(Destination(path_or_file), self._state)
         else:
@@ -253,17 +209,15 @@ class Model:
             if getattr(self, "_kind", model._kind) != model._kind:
                 raise MismatchError(f"the file holds a {model._kind}; use layerwise.load.")
             return model_from_state(model._state, self) if self is not Model else model
-        for name, value in _memory_defaults(memory_budget, scratch_dir).items():
-            setattr(self._state, name, value or getattr(self._state, name))
+        # Opened first, because closing an open run may save over the same path.
         with contents.open_saved(path_or_file) as saved:
-            self._close_open_run()  # After opening, as it may save over the same path.
+            saved.require_same_layers(self._state)
             if best:
                 saved.prefer_best_weights()
-            plan = plan_inference(self._state)
+            plan = self._relocate(device, memory_budget, scratch_dir)
             saved.load_into(self._state, lambda param: plan.place_of(param, self._state))
-        self._request = None
-        loaded: Model = self.to(device) if device else self
-        return loaded
+        self._calls.set_request(None)
+        return cast(Model, self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         file = io.BytesIO()
@@ -274,9 +228,13 @@ class Model:
     def __deepcopy__(self: Self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = object.__new__(type(self))
         for name, value in vars(self).items():
-            if name not in ("_state", "_request", "_open_run"):
+            if name not in ("_state", "_calls"):
                 setattr(twin, name, copy.deepcopy(value, memo))
-        twin._state, twin._request = self._state.copy(), copy.copy(self._request)
+        twin._state, twin._calls = self._state.unmade_copy(), self._calls.copy()
+        plan = plan_inference(twin._state)
+        for theirs, ours in zip(twin.params, self.params, strict=True):
+            if ours.place:
+                theirs.values = Store.copy_of(ours.values, plan.place_of(theirs, twin._state))
         return twin
 
 
@@ -339,23 +297,11 @@ def _memory_defaults(memory_budget: object, scratch_dir: object) -> dict[str, An
     }
 
 
-def _close_if_idle(reference: "weakref.ref[Any]") -> None:
-    epochs = reference()
-    if epochs and not epochs.gi_running:
-        epochs.close()
-
-
-def _exhaust(epochs: Epochs) -> None:
-    with contextlib.closing(epochs):
-        for _ in epochs:
-            pass
-
-
 def model_from_state(state: ModelState, cls: type[Model] | None = None) -> Model:
     model = object.__new__(
         cls or {kind._kind: kind for kind in (Regressor, Classifier)}[state.kind]
     )
-    model._state = state
+    model._state, model._calls = state, Calls()
     return model
 
 

@@ -154,7 +154,6 @@ class Saved:
 
     def load_into(self, model: ModelState, place: Callable[[Parameter], Place]) -> None:
         """Give ``model`` what the saved one has learned. Unmade weights are made in ``place``."""
-        self.require_same_layers(model)
         for param, saved in zip(model.network.params, self.model.network.params, strict=True):
             if param.place is None:
                 param.values = Store.zeros(param.values.shape, model.dtype, place(param))

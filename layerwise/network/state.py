@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..errors import ConfigurationError, unknown
-from ..storage.store import Readable, Store, host_bytes
+from ..storage.store import Place, Readable, host_bytes
 from .graph import Network
 from .losses import Loss
 from .scaling import Scaling
@@ -19,6 +19,16 @@ DTYPES = {"float32": torch.float32, "float64": torch.float64}
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+@dataclass(frozen=True)
+class BesideStage:
+    """While a stage holds the weights where it needs them: its budget, what it holds between
+    batches, and its place for the layers that it does not train."""
+
+    budget_bytes: int
+    held_bytes: int
+    idle_place: Place
 
 
 @dataclass(kw_only=True)
@@ -33,8 +43,7 @@ class ModelState:
     device: torch.device
     memory_budget: int | None = None
     scratch_dir: Path | None = None
-    # While a stage holds the weights where it needs them: the bytes that its plan leaves free.
-    room_beside_stage: int | None = None
+    beside_stage: BesideStage | None = None
     scaling: Scaling = field(default_factory=Scaling)
     history: list[dict[str, Any]] = field(default_factory=list)
 
@@ -46,15 +55,10 @@ class ModelState:
     def weights(self) -> dict[str, Readable]:
         return {param.name: param.values for param in self.network.params}
 
-    def copy(self) -> "ModelState":
-        """Shares nothing that can change. Weights that are not made yet stay unmade."""
+    def unmade_copy(self) -> "ModelState":
+        """Shares nothing that can change. Its weights are those that the seed gives."""
         network = Network.build(self.network.specs, self.dtype, self.seed)
-        for twin, values in zip(network.params, self.weights.values(), strict=True):
-            if isinstance(values, Store):
-                twin.values = Store.copy_of(values, values.place)
-        return replace(
-            self, network=network, history=deepcopy(self.history), room_beside_stage=None
-        )
+        return replace(self, network=network, history=deepcopy(self.history), beside_stage=None)
 
 
 def parse_dtype(dtype: Any) -> torch.dtype:

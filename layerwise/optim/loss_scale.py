@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 _GROWTH_INTERVAL = 2000
 _LARGEST = 2.0**24
-# By then the factor has shrunk a millionfold, so it is not the cause.
-_MOST_SKIPS_IN_A_ROW = 20
+_MOST_SKIPS_IN_A_ROW = 25  # Enough for the factor to fall from the largest to 1.
 
 
 @dataclass
@@ -24,8 +23,10 @@ class LossScale:
         if self.updates_in_a_row % _GROWTH_INTERVAL == 0:
             self.factor = min(2 * self.factor, _LARGEST)
 
-    def note_overflow(self) -> bool:
-        """Halve the factor, and say whether another try is worthwhile."""
-        self.updates_in_a_row, self.skips_in_a_row = 0, self.skips_in_a_row + 1
-        self.factor /= 2
-        return self.skips_in_a_row <= _MOST_SKIPS_IN_A_ROW and self.factor >= 1 / _LARGEST
+    def note_overflow(self, in_gradient: bool) -> bool:
+        """Say whether another batch is worth trying. The factor cannot mend a forward pass, and
+        below 1 it would only flush the other batches' gradients to zero."""
+        self.skips_in_a_row += 1
+        if in_gradient:
+            self.factor, self.updates_in_a_row = max(1.0, self.factor / 2), 0
+        return self.skips_in_a_row <= _MOST_SKIPS_IN_A_ROW

@@ -5,8 +5,9 @@ import math
 from dataclasses import dataclass
 
 from .. import devices
+from ..errors import MemoryBudgetError
 from ..network.parameters import Parameter
-from ..network.state import ModelState
+from ..network.state import BesideStage, ModelState
 from ..options.groups import Memory
 from ..storage.store import Place, nbytes
 from ..storage.tiles import rows_per_tile
@@ -23,15 +24,13 @@ _LEAST_ROWS_BEFORE_OFFLOAD = 16
 
 @dataclass(frozen=True)
 class InferencePlan:
-    """``matrices`` is ``None`` during a run, whose stage has put them where it needs them."""
-
     rows: int
     tile_elements: int
-    matrices: Place | None
+    matrices: Place
 
     def place_of(self, param: Parameter, model: ModelState) -> Place:
-        if self.matrices is None:
-            return param.place or Place()
+        if model.beside_stage:
+            return param.place or self.matrices
         return self.matrices if param.is_matrix else Place(model.device)
 
     def settle(self, model: ModelState) -> None:
@@ -46,11 +45,10 @@ def plan_inference(model: ModelState, options: Memory | None = None) -> Inferenc
     largest = max(math.prod(param.shape) for param in matrices)
     tile_sizes = halvings(SMALL_BATCH_TILE_ELEMENTS, smallest_tile(largest))
     sizes = list(itertools.product(halvings(_MOST_ROWS, 1), tile_sizes))
-    if (room := model.room_beside_stage) is not None:
-        fitting = (size for size in sizes if _working_bytes(model, *size, HOST) <= room)
-        return InferencePlan(*next(fitting, sizes[-1]), matrices=None)
+    if model.beside_stage:
+        return _beside_stage(model, model.beside_stage, sizes)
     resources, weights = Resources.survey(model, options or Memory()), size_of(matrices)
-    away = DISK if resources.is_cpu or weights > resources.host_bytes else HOST
+    away = resources.away(weights)
     vectors = size_of(model.network.params) - weights
     fixed = vectors + devices.context_bytes(model.device)
     needs = []
@@ -60,10 +58,24 @@ def plan_inference(model: ModelState, options: Memory | None = None) -> Inferenc
                 fixed + weights * (home == DEVICE) + _working_bytes(model, rows, tile, home)
             )
             if needs[-1] <= resources.budget_bytes:
-                resources.require_disk(model, "the model", weights * (home == DISK))
+                resources.require_disk("the model", weights * (home == DISK))
                 return InferencePlan(rows, tile, resources.place(home))
     parts = f"{format_bytes(fixed)} of it fixed"
     raise resources.refusal("applying the model", min(needs), parts, "narrow the widest layer")
+
+
+def _beside_stage(
+    model: ModelState, stage: BesideStage, sizes: list[tuple[int, int]]
+) -> InferencePlan:
+    room = min(stage.budget_bytes - stage.held_bytes, devices.free_bytes(model.device))
+    for rows, tile in sizes:
+        if (needed := _working_bytes(model, rows, tile, HOST)) <= room:
+            return InferencePlan(rows, tile, stage.idle_place)
+    raise MemoryBudgetError(
+        f"applying the whole model needs {format_bytes(needed)}, but the running stage leaves only "
+        f"{format_bytes(room)}. Raise memory_budget, or wait until training has ended.",
+        stage.held_bytes + needed,
+    )
 
 
 def _working_bytes(model: ModelState, rows: int, tile_elements: int, home: str) -> int:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 DEVICE, HOST, DISK = "device", "cpu", "disk"
+AWAY = "away"  # During the search only: in host memory if there is room, else on disk.
 
 
 @dataclass(frozen=True, kw_only=True)

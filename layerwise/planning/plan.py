@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from ..units import format_bytes
 from .footprint import KINDS, Workload
+from .housing import StagePlan
 from .layout import DEVICE, DISK, HOST
 from .resources import Resources
-from .search import Search, StagePlan
+from .search import Search
 
 _HOME_NAMES = {DEVICE: "device", HOST: "host", DISK: "disk"}
 

@@ -2,6 +2,8 @@
 
 import shutil
 import tempfile
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,9 +13,9 @@ from .. import devices, host
 from ..errors import ConfigurationError, MemoryBudgetError
 from ..network.state import ModelState
 from ..options.groups import Memory
-from ..storage.store import IN_MEMORY, Place, nbytes
+from ..storage.store import IN_MEMORY, Place, Store, nbytes
 from ..units import format_bytes
-from .layout import DEVICE, DISK
+from .layout import DEVICE, DISK, HOST
 
 # The rest is for the caller's data, and for the page cache that keeps scratch files fast.
 _SHARE_OF_HOST = 0.8
@@ -26,42 +28,51 @@ class Resources:
     is_budget_given: bool
     host_bytes: int
     scratch_dir: Path
+    held_on_disk: int
 
     @classmethod
     def survey(
-        cls, model: ModelState, options: Memory, held_bytes: int | None = None
+        cls, model: ModelState, options: Memory, stage_stores: Iterable[Store] = ()
     ) -> "Resources":
-        """``held_bytes`` of the device are ours to rearrange: by default, the weights."""
-        device = model.device
-        if held_bytes is None:
-            held_bytes = model.network.bytes_in(Place(device))
-        ceiling = devices.context_bytes(device) + devices.free_bytes(device) + held_bytes
+        """What the weights and ``stage_stores`` take counts as free: a plan may rearrange them."""
+        device, held = model.device, Counter[Place]()
+        for store in (*stage_stores, *(p.store for p in model.network.params if p.place)):
+            held[store.place] += nbytes(store)
+        ceiling = devices.context_bytes(device) + devices.free_bytes(device) + held[Place(device)]
         given = options.memory_budget or model.memory_budget or host.UNLIMITED
+        folder = options.scratch_dir or model.scratch_dir or Path(tempfile.gettempdir())
         return cls(
             device=device,
             budget_bytes=min(given, ceiling),
             is_budget_given=given < ceiling,
-            host_bytes=int(_SHARE_OF_HOST * host.free_bytes()) + model.network.bytes_in(IN_MEMORY),
-            scratch_dir=options.scratch_dir or model.scratch_dir or Path(tempfile.gettempdir()),
+            host_bytes=int(_SHARE_OF_HOST * host.free_bytes()) + held[IN_MEMORY],
+            scratch_dir=folder,
+            held_on_disk=held[Place(folder=folder)],
         )
 
     @property
     def is_cpu(self) -> bool:
         return self.device == devices.HOST
 
+    def away(self, host_bytes: int) -> str:
+        """The home off the device for something that would bring the host's load to this."""
+        return DISK if self.is_cpu or host_bytes > self.host_bytes else HOST
+
     def place(self, home: str) -> Place:
         if home == DISK:
             return Place(folder=self.scratch_dir)
         return Place(self.device) if home == DEVICE else IN_MEMORY
 
-    def disk_bytes(self, model: ModelState) -> int:
-        """Free on the scratch disk, counting what the model's weights take there already."""
-        params = model.network.params
-        ours = sum(nbytes(param.values) for param in params if param.place == self.place(DISK))
-        return shutil.disk_usage(self.scratch_dir).free + ours
+    def disk_bytes(self) -> int:
+        try:
+            return shutil.disk_usage(self.scratch_dir).free + self.held_on_disk
+        except OSError as error:
+            raise ConfigurationError(
+                f"scratch_dir {self.scratch_dir} cannot be used: {error.strerror}. Choose another."
+            ) from error
 
-    def require_disk(self, model: ModelState, what: object, size: int) -> None:
-        if size and size > (free := self.disk_bytes(model)):
+    def require_disk(self, what: object, size: int) -> None:
+        if size and size > (free := self.disk_bytes()):
             raise ConfigurationError(
                 f"{what} needs {format_bytes(size)} of disk in {self.scratch_dir}, which has "
                 f"{format_bytes(free)} free. Free some, choose another scratch_dir, or raise "

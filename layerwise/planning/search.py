@@ -4,14 +4,14 @@ import bisect
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from .. import devices
-from ..errors import ConfigurationError
 from ..optim.state import BUNDLE_ELEMENTS
 from ..units import format_bytes
 from .footprint import KINDS, Footprint, Workload, footprint
-from .layout import DEVICE, DISK, HOST, Choices, Homes, Layout
+from .housing import StagePlan, house
+from .layout import AWAY, DEVICE, HOST, Choices, Homes, Layout
 from .resources import Resources
 
 # Below this many parameters, compiling takes longer than it saves in a typical run.
@@ -26,25 +26,6 @@ _MOST_TILES_PER_MATRIX = 256
 # Each round tries every home, with at least these rows in a piece and elements in a tile. Pieces
 # or tiles below the first round's cost more time than offloading does.
 _ROUNDS = (128, 2**19), (16, 2**16), (1, 1)
-_AWAY = "away"  # Off the device: in host memory if there is room, else on disk.
-
-
-@dataclass(frozen=True, kw_only=True)
-class StagePlan:
-    """``host_bytes`` and ``scratch_bytes`` are what the stage keeps off the device."""
-
-    number: int
-    layer: str
-    layout: Layout
-    footprint: Footprint
-    resources: Resources
-    host_bytes: int
-    scratch_bytes: int
-    progress_file_bytes: int
-
-    @property
-    def peak_bytes(self) -> int:
-        return self.footprint.peak
 
 
 def smallest_tile(largest_matrix: int) -> int:
@@ -85,7 +66,9 @@ class Search:
         bare = replace(choices, cached_features=False)
         for homes, recompute in itertools.product(self._homes(), self._recomputes()):
             layout = Layout(bare, homes, recompute)
-            if self._fits(layout) and (plan := self._finish(layout, choices.cached_features)):
+            if self._fits(layout) and (
+                plan := house(self.work, self.resources, layout, choices.cached_features)
+            ):
                 return plan
         return None
 
@@ -118,12 +101,11 @@ class Search:
         return self.resources.refusal(self.work.stage, least.peak, parts, remedy)
 
     def _first(self, rows: int, is_fixed: bool, like: Choices | None = None) -> StagePlan | None:
+        cached = like.cached_features if like else None
         for least_rows, least_tile in _ROUNDS:
             for layout in self._layouts(least_tile, like):
                 fitted = self._with_most_rows(layout, rows, rows if is_fixed else least_rows)
-                if fitted and (
-                    plan := self._finish(fitted, like.cached_features if like else None)
-                ):
+                if fitted and (plan := house(self.work, self.resources, fitted, cached)):
                     return plan
         return None
 
@@ -176,7 +158,7 @@ class Search:
         ladder = []
         kinds = "aside", "state", "gradients", "weights"
         for count in range(0 if self.resources.is_cpu else 1, len(kinds) + 1):
-            homes = {kind: given.get(kind) or _AWAY for kind in kinds[:count]}
+            homes = {kind: given.get(kind) or AWAY for kind in kinds[:count]}
             homes |= {kind: home for kind, home in given.items() if home}
             if "gradients" in homes:
                 homes["gradients"] = homes["state"]
@@ -199,61 +181,6 @@ class Search:
 
     def _fits(self, layout: Layout) -> bool:
         return footprint(self.work, layout).peak <= self.resources.budget_bytes
-
-    def _finish(self, layout: Layout, cached: bool | None) -> StagePlan | None:
-        """Gives what is off the device its home, and the features what room is left."""
-        work, resources = self.work, self.resources
-        sizes = work.bytes_by_kind(layout.choices.dense_gradients)
-        homes, used = {}, dict.fromkeys([DEVICE, HOST, DISK], 0)
-        features = sizes.pop("features")
-        for kind, size in sorted(sizes.items(), key=lambda i: getattr(layout.homes, i[0]) == _AWAY):
-            home = getattr(layout.homes, kind)
-            homes[kind] = self._away(used[HOST] + size) if home == _AWAY else home
-            used[homes[kind]] += size
-        self._require_room(used)
-        layout = replace(layout, homes=Homes(**homes))
-        if features and (self._is_worth_caching() if cached is None else cached):
-            layout = self._with_cache(layout, features, used)
-        if cached and not layout.choices.cached_features:
-            return None
-        used[layout.homes.features] += features * layout.choices.cached_features
-        return StagePlan(
-            number=work.stage.number,
-            layer=work.stage.layer,
-            layout=layout,
-            footprint=footprint(work, layout),
-            resources=resources,
-            host_bytes=used[HOST],
-            scratch_bytes=used[DISK],
-            progress_file_bytes=work.progress_file_bytes,
-        )
-
-    def _away(self, host_bytes: int) -> str:
-        return DISK if self.resources.is_cpu or host_bytes > self.resources.host_bytes else HOST
-
-    def _require_room(self, used: dict[str, int]) -> None:
-        stage, free = self.work.stage, self.resources.host_bytes
-        if used[HOST] > free:
-            raise ConfigurationError(
-                f"{stage} would offload {format_bytes(used[HOST])} to 'cpu', but the host has "
-                f"{format_bytes(free)} to spare. Offload to 'disk', or leave it to the plan."
-            )
-        self.resources.require_disk(self.work.model, stage, used[DISK])
-
-    def _is_worth_caching(self) -> bool:
-        """Not if the stage will see only some of the rows, once."""
-        epochs, batches = self.work.stage.options.stopping.epochs, self.work.batches
-        return epochs is None or epochs * batches.per_epoch * batches.rows >= batches.train_rows
-
-    def _with_cache(self, layout: Layout, size: int, used: dict[str, int]) -> Layout:
-        choices = replace(layout.choices, cached_features=True)
-        home = DEVICE if self.resources.is_cpu else self._away(used[HOST] + size)
-        cached = replace(layout, choices=choices, homes=replace(layout.homes, features=home))
-        if home != DISK and self._fits(cached):
-            return cached
-        if used[DISK] + size <= self.resources.disk_bytes(self.work.model):
-            return replace(cached, homes=replace(layout.homes, features=DISK))
-        return layout
 
 
 def _with_rows(layout: Layout, rows: int) -> Layout:

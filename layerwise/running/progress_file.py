@@ -16,6 +16,7 @@ from ..network.graph import Network
 from ..network.parameters import Draw
 from ..network.state import ModelState, digest
 from ..options.groups import Saving
+from ..planning.housing import StagePlan
 from ..planning.plan import Plan
 from ..training.job import Event, Job
 from ..training.loop import Loop
@@ -104,11 +105,7 @@ class ProgressFile:
         path, size = self._destination().path, plan.progress_file_bytes
         earlier = path.stat().st_size if path.exists() else 0
         needed = max(size, 2 * size - earlier) if self._every else size
-        needed += max(
-            stage.scratch_bytes
-            * (stage.resources.scratch_dir.stat().st_dev == path.parent.stat().st_dev)
-            for stage in plan.stages
-        )
+        needed += max(_new_scratch_bytes(stage, path.parent) for stage in plan.stages)
         if needed > (free := shutil.disk_usage(path.parent).free):
             raise CheckpointError(
                 f"cannot write {path}: saving progress needs {format_bytes(needed)} of disk, but "
@@ -131,6 +128,14 @@ class ProgressFile:
         save(destination, self._model, run, loop.stores())
         self._note_file()
         logger.info("saved progress to %s", destination.path)
+
+
+def _new_scratch_bytes(stage: StagePlan, folder: Path) -> int:
+    """What the stage will take from the disk that holds ``folder``."""
+    resources = stage.resources
+    if not stage.scratch_bytes or resources.scratch_dir.stat().st_dev != folder.stat().st_dev:
+        return 0
+    return max(0, stage.scratch_bytes - resources.held_on_disk)
 
 
 def _is_unmade(model: ModelState) -> bool:

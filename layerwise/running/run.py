@@ -22,7 +22,6 @@ from ..training import advice
 from ..training.job import Event, Job
 from ..training.loop import Loop
 from ..training.progress import Progress, StageProgress
-from ..training.workspace import place_of
 from .bars import Bars
 from .progress_file import ProgressFile
 from .signals import Interrupts
@@ -108,7 +107,7 @@ class Run:
             return None
         kept = progress.choices[progress.stage :]
         plan, trained = self._plan(progress.stage, kept), set(stage.network(job.model).params)
-        self._load(saved, progress, lambda param: place_of(param, plan.stages[0], param in trained))
+        self._load(saved, progress, lambda param: plan.stages[0].place_of(param, param in trained))
         logger.info("resuming in %s", stage)
         if kept != [planned.layout.choices for planned in plan.stages]:
             warn(

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from .. import devices
 from ..datasets.order import RowOrder, spread_evenly
-from ..errors import DataError, DivergenceError
+from ..errors import DataError, DivergenceError, warn
 from ..network.layers import Context
 from ..optim import schedules
 from ..optim.loss_scale import LossScale
@@ -19,6 +19,8 @@ from .recovery import Recovery
 from .workspace import Workspace
 
 logger = logging.getLogger("layerwise")
+
+_FP16_ADVICE = "fp16 holds no value above 65,504: try standardize=True or precision='bf16'."
 
 
 class StageLoop:
@@ -78,11 +80,8 @@ class StageLoop:
         while progress.batches < number * self.batches.per_epoch:
             yield from self.attempt(self.train_batch)
             yield Event.BATCH_DONE
-        was_skipping = progress.loss_scale and progress.loss_scale.skips_in_a_row
-        if not (
-            progress.totals.weight or was_skipping or self.stage.options.batching.train_batches
-        ):
-            raise DataError("every weight in the training data is 0, so there is nothing to learn.")
+        if not progress.totals.weight:
+            self.explain_empty_epoch()
         is_scheduled = number % self.stopping.validate_every == 0
         if is_scheduled or number == self.stopping.epochs:
             yield from self.attempt(self.validate)
@@ -93,6 +92,15 @@ class StageLoop:
         if progress.stop_requested:
             yield from self.validate_last_epoch()
         yield Event.EPOCH_DONE
+
+    def explain_empty_epoch(self) -> None:
+        scale = self.progress.loss_scale
+        if scale and scale.skips_in_a_row:
+            warn(
+                f"{self.stage}: every batch of an epoch overflowed and was skipped. {_FP16_ADVICE}"
+            )
+        elif not self.stage.options.batching.train_batches:
+            raise DataError("every weight in the training data is 0, so there is nothing to learn.")
 
     def train_batch(self) -> None:
         progress, scale, started = self.progress, self.progress.loss_scale, time.perf_counter()
@@ -106,9 +114,9 @@ class StageLoop:
             loss_scale=scale.factor if scale else 1.0,
         )
         at_high_water = (lambda: None) if self.is_inside_epoch() else self.meter.sample
-        totals = step.train_batch(self.work, self.train, batch, at_high_water)
-        if totals is None:
-            self.skip_update()
+        totals, is_sound = step.train_batch(self.work, self.train, batch, at_high_water)
+        if not is_sound:
+            self.skip_update(in_gradient=math.isfinite(totals.err))
         elif totals.weight:
             progress.totals.add(totals)
             progress.updates += 1
@@ -117,10 +125,10 @@ class StageLoop:
         progress.batches += 1
         progress.seconds += time.perf_counter() - started
 
-    def skip_update(self) -> None:
+    def skip_update(self, in_gradient: bool) -> None:
         """An overflow is routine in fp16, and otherwise the end."""
         scale, update = self.progress.loss_scale, self.progress.updates + 1
-        if scale is None or not scale.note_overflow():
+        if scale is None or not scale.note_overflow(in_gradient):
             raise self.diverged(f"at update {update}: its loss or gradient")
         logger.info("%s: fp16 overflowed; skipped a batch, loss scale %g", self.stage, scale.factor)
 
@@ -182,4 +190,5 @@ class StageLoop:
             f"{self.stage} diverged {where} overflowed or is NaN. The model has {kept}. "
             f"Lower learning_rate (now {self.stage.options.stepping.learning_rate:g}), set "
             "max_global_norm, or build the model with standardize=True."
+            + (f" {_FP16_ADVICE}" if self.progress.loss_scale else "")
         )

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterator
 
 from .. import devices
-from ..errors import MemoryBudgetError, warn
+from ..errors import Error, MemoryBudgetError, warn
+from ..planning.housing import StagePlan
 from ..planning.resources import Resources
-from ..planning.search import Search, StagePlan
+from ..planning.search import Search
 from ..units import format_bytes
 from .job import Event, Job
 from .progress import Progress
@@ -37,21 +38,28 @@ class Recovery:
         work, model = self._work, self._job.model
         work.clear_gradients()
         devices.empty_cache(model.device)
-        resources = Resources.survey(model, work.stage.options.memory, work.held_bytes())
-        search = Search(self._job.workload(work.stage), resources, self._job.may_split)
-        smaller = search.smaller(work.plan)
-        if smaller is None:
+        try:
+            smaller = self._smaller_plan()
+        except Error:
             if self._was_arranged:
                 yield Event.FAILING
-            needed = search.least().peak
-            raise MemoryBudgetError(
-                f"{work.stage} ran out of memory on {model.device}, and no smaller plan is left. "
-                f"It needs at least {format_bytes(needed)}. Free some memory, and resume.",
-                needed,
-            )
+            raise
         work.plan = smaller
         self._progress.choices[work.stage.number - 1] = smaller.layout.choices
         warn(f"{work.stage} ran out of memory on {model.device}. {_describe(smaller)}")
+
+    def _smaller_plan(self) -> StagePlan:
+        work, model = self._work, self._job.model
+        resources = Resources.survey(model, work.stage.options.memory, work.own_stores())
+        search = Search(self._job.workload(work.stage), resources, self._job.may_split)
+        if smaller := search.smaller(work.plan):
+            return smaller
+        needed = search.least().peak
+        raise MemoryBudgetError(
+            f"{work.stage} ran out of memory on {model.device}, and no smaller plan is left. It "
+            f"needs at least {format_bytes(needed)}. Free some memory, and resume.",
+            needed,
+        )
 
 
 def _describe(plan: StagePlan) -> str:

@@ -35,11 +35,11 @@ class Batch:
 
 def train_batch(
     work: Workspace, feed: Feed, batch: Batch, at_high_water: Callable[[], None]
-) -> Totals | None:
-    """Make one update. If its loss or gradient overflows, change nothing and return ``None``."""
+) -> tuple[Totals, bool]:
+    """Make one update. If its loss or gradient overflows, change nothing and say False."""
     totals = Totals(weight=feed.total_weight(batch.rows))
     if not totals.weight:
-        return totals
+        return totals, True
     half = devices.HALF_DTYPES.get(work.stage.options.shortcuts.precision)
     try:
         with devices.computing(work.model.device, with_gradients=True):
@@ -55,7 +55,7 @@ def train_batch(
             is_updated = math.isfinite(totals.err + penalty) and work.updater.step(
                 batch.learning_rate, batch.update, penalty, batch.loss_scale
             )
-            return totals if is_updated else None
+            return totals, is_updated
     finally:
         work.clear_gradients()
 

@@ -9,12 +9,12 @@ from functools import partial
 
 from .. import devices
 from ..network.parameters import Parameter
-from ..network.state import ModelState
+from ..network.state import BesideStage, ModelState
 from ..optim.kernels import Kernel
 from ..optim.state import RuleState
 from ..optim.updater import Updater
+from ..planning.housing import StagePlan
 from ..planning.layout import Choices
-from ..planning.search import StagePlan
 from ..planning.stages import Stage
 from ..storage.gradient import AutogradGradient, DenseGradient, FactoredGradient, Gradient
 from ..storage.store import Place, Store, nbytes
@@ -68,7 +68,7 @@ class Workspace:
         self._drop_gradients()
         self._owned["head"] = [param.store for param in self._head if param.place]
         freed = {purpose: self._free(kind) for kind, purpose in _PURPOSES.items()}
-        self.model.room_beside_stage = None
+        self.model.beside_stage = None
         devices.empty_cache(self.model.device)
         parts = ", ".join(f"{name} {format_bytes(size)}" for name, size in freed.items() if size)
         logger.info("%s: freed %s", self.stage, parts or "its buffers")
@@ -91,11 +91,13 @@ class Workspace:
         self._free("gradients")
         device, trained = Place(self.model.device), set(self.network.params)
         moves: list[tuple[Parameter | Store, Place]] = [
-            (store, self._place(kind)) for kind, stores in self._owned.items() for store in stores
+            (store, self.plan.place(kind))
+            for kind, stores in self._owned.items()
+            for store in stores
         ]
         needed = trained | set(self.stage.frozen_network(self.model).params)
         moves += [
-            (param, place_of(param, self.plan, param in trained))
+            (param, self.plan.place_of(param, param in trained))
             for param in [*self.model.network.params, *self._head]
             if param.place or param in needed
         ]
@@ -103,9 +105,9 @@ class Workspace:
             movable.move(place)
         self._make_missing()
         self._arranged_for = self.plan
-        self.model.room_beside_stage = (
-            self.plan.resources.budget_bytes - self.plan.footprint.resident
-        )
+        held = self.plan.footprint.resident + devices.context_bytes(self.model.device)
+        budget = self.plan.resources.budget_bytes
+        self.model.beside_stage = BesideStage(budget, held, self.plan.place("aside"))
 
     def _make_missing(self) -> None:
         params, options = self.network.params, self.stage.options
@@ -129,11 +131,8 @@ class Workspace:
         )
 
     def allocate(self, kind: str, shape: tuple[int, ...]) -> Store:
-        self._owned[kind].append(Store.zeros(shape, self.model.dtype, self._place(kind)))
+        self._owned[kind].append(Store.zeros(shape, self.model.dtype, self.plan.place(kind)))
         return self._owned[kind][-1]
-
-    def _place(self, kind: str) -> Place:
-        return self.plan.resources.place(getattr(self.plan.layout.homes, kind))
 
     def _free(self, kind: str) -> int:
         stores = self._owned.pop(kind, [])
@@ -165,12 +164,9 @@ class Workspace:
         self.clear_gradients()
         self.gradients.clear()
 
-    def held_bytes(self) -> int:
-        """What the model and the stage have on the device between two batches."""
-        device = Place(self.model.device)
-        stores = [store for stores in self._owned.values() for store in stores]
-        stores += [p.store for p in (*self.model.network.params, *self._head) if p.place]
-        return sum(nbytes(store) for store in stores if store.place == device)
+    def own_stores(self) -> list[Store]:
+        head = [param.store for param in self._head if param.place]
+        return head + [store for stores in self._owned.values() for store in stores]
 
     def keep_as_best(self) -> None:
         for param, best in self._best.items():
@@ -189,10 +185,3 @@ class Workspace:
         if with_spare:
             stores |= {f"spare/{param.name}": store for param, store in self._best.items()}
         return stores
-
-
-def place_of(param: Parameter, plan: StagePlan, is_trained: bool) -> Place:
-    homes = plan.layout.homes
-    if is_trained and not param.is_matrix:
-        return Place(plan.resources.device)
-    return plan.resources.place(homes.weights if is_trained else homes.aside)

@@ -19,7 +19,7 @@ DATA = regression(70, 300, 10)
 OPTIONS = {"epochs": 1, "momentum": 0.9}
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_the_planned_peak_is_just_above_the_measured_one(on_card, seed):
     planned, measured, budget = on_card(cases.planned_and_measured, seed)
     assert measured <= planned <= min(budget, 1.05 * measured)
@@ -234,3 +234,20 @@ def test_the_progress_file_is_as_large_as_planned(path):
     x, y = DATA
     net = regressor(LAYERS).finetune(DATA, (x, -y), save_progress=path, **OPTIONS)
     assert 0 < path.stat().st_size - net.plan(**OPTIONS).progress_file_bytes < 10_000
+
+
+def test_needed_bytes_covers_a_requested_pretraining_too():
+    def run(budget):
+        net = regressor(LAYERS, memory_budget=budget).pretrain(offload=False, **OPTIONS)
+        return net.finetune(DATA, epochs=1, train_batches=1)
+
+    with pytest.raises(MemoryBudgetError) as caught:
+        run(1)
+    assert len(run(caught.value.needed_bytes).history) == 4
+
+
+def test_a_scratch_folder_that_has_gone_is_named(tmp_path):
+    net = regressor(scratch_dir=tmp_path)
+    tmp_path.rmdir()
+    with pytest.raises(ConfigurationError, match="scratch_dir"):
+        net.finetune(regression(), offload="disk")

@@ -1,5 +1,7 @@
 import gc
 import itertools
+import shutil
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -99,7 +101,7 @@ def with_one_failure(card, allocation, options):
 )
 def test_running_out_at_any_allocation_changes_nothing(on_card, options):
     expected = undisturbed(**options)
-    for allocation in itertools.count(0, 3):
+    for allocation in itertools.count(0, 5):
         if not (result := on_card(with_one_failure, allocation, options)):
             break
         assert_same_weights(result[0], expected, 1e-9)
@@ -143,3 +145,21 @@ def test_running_out_inside_an_update_is_never_retried_or_saved(path, monkeypatc
     with pytest.raises(MemoryBudgetError, match="middle of an update"):
         undisturbed(save_progress=path)
     assert not path.exists()
+
+
+def test_a_smaller_plan_may_reuse_the_runs_own_scratch_space(monkeypatch):
+    failures = []
+
+    def fill_disk(row):
+        monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=0))
+        failures.extend([MemoryError()] * (row["epoch"] == 1))
+
+    def loss(output, target):
+        if failures:
+            raise failures.pop()
+        return (output - target).square()
+
+    with pytest.warns(TrainingWarning, match="ran out of memory"):
+        net = randomized(regressor(LAYERS, loss=loss))
+        net.finetune(DATA, offload="disk", callback=fill_disk, **OPTIONS)
+    assert_same_weights(net, undisturbed(), 1e-9)

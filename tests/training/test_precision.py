@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from layerwise import DivergenceError
+from layerwise import DivergenceError, TrainingWarning
 from layerwise.optim.loss_scale import LossScale
 
 from ..helpers import assert_same_weights, ignore_advice, randomized, regression, regressor, weights
@@ -81,21 +81,34 @@ def test_one_overflow_skips_the_whole_update_and_leaves_the_state(where):
     )
     assert skipped.history[0]["updates"] == 2
     assert skipped.history[0]["train"] == without.history[0]["train"]
-    assert_same_weights(skipped, without, 2e-5)  # The scale has halved, which rounds differently.
+    assert_same_weights(skipped, without, 0 if where == "forward" else 2e-5)  # At half the scale.
 
 
 def test_overflowing_for_good_is_a_divergence():
     net = start()
-    with pytest.raises(DivergenceError, match="update 1"):
+    with (
+        pytest.warns(TrainingWarning, match="every batch"),
+        pytest.raises(DivergenceError, match=r"update 1.*bf16"),
+    ):
         net.finetune((X, Y * 1e15), precision="fp16", patience=None)
     assert_same_weights(net, start())
 
 
 def test_the_scale_grows_again_after_a_calm_stretch():
     scale = LossScale(8.0)
-    assert scale.note_overflow()
+    assert scale.note_overflow(in_gradient=True)
     for _ in range(1999):
         scale.note_update()
     assert scale.factor == 4
     scale.note_update()
     assert scale.factor == 8
+
+
+def test_a_batch_that_overflows_in_every_epoch_does_not_stall_the_others():
+    x, y = X.copy(), Y.copy()
+    x[5], y[40] = 1e6, 1e9
+    net = start().finetune(
+        (x, y), (X, Y), algo="sgd", learning_rate=0.01, precision="fp16", shuffle=False, epochs=40
+    )
+    losses = [row["train"]["loss"] for row in net.history]
+    assert losses[-1] < 0.99 * losses[-2]

@@ -1,0 +1,99 @@
+"""Completes a layout that fits the device, by finding room for all that it keeps elsewhere."""
+
+from dataclasses import dataclass, replace
+
+from ..errors import ConfigurationError
+from ..network.parameters import Parameter
+from ..storage.store import Place
+from ..units import format_bytes
+from .footprint import Footprint, Workload, footprint
+from .layout import AWAY, DEVICE, DISK, HOST, Homes, Layout
+from .resources import Resources
+
+
+@dataclass(frozen=True, kw_only=True)
+class StagePlan:
+    """``host_bytes`` and ``scratch_bytes`` are what the stage keeps off the device."""
+
+    number: int
+    layer: str
+    layout: Layout
+    footprint: Footprint
+    resources: Resources
+    host_bytes: int
+    scratch_bytes: int
+    progress_file_bytes: int
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.footprint.peak
+
+    def place(self, kind: str) -> Place:
+        return self.resources.place(getattr(self.layout.homes, kind))
+
+    def place_of(self, param: Parameter, is_trained: bool) -> Place:
+        if is_trained and not param.is_matrix:
+            return Place(self.resources.device)
+        return self.place("weights" if is_trained else "aside")
+
+
+def house(
+    work: Workload, resources: Resources, layout: Layout, cached: bool | None
+) -> StagePlan | None:
+    """``cached`` pins whether features are cached. If there is then no room, there is no plan."""
+    sizes = work.bytes_by_kind(layout.choices.dense_gradients)
+    features = sizes.pop("features")
+    homes, used = vars(layout.homes).copy(), dict.fromkeys([DEVICE, HOST, DISK], 0)
+    for kind in sorted(sizes, key=lambda kind: homes[kind] == AWAY):  # Given homes fill up first.
+        if homes[kind] == AWAY:
+            homes[kind] = resources.away(used[HOST] + sizes[kind])
+        used[homes[kind]] += sizes[kind]
+    _require_room(work, resources, used)
+    layout = replace(layout, homes=Homes(**homes))
+    if features and (_is_worth_caching(work) if cached is None else cached):
+        layout = _with_cache(
+            work, resources, layout, {home: size + features for home, size in used.items()}
+        )
+    if cached and not layout.choices.cached_features:
+        return None
+    used[layout.homes.features] += features * layout.choices.cached_features
+    return StagePlan(
+        number=work.stage.number,
+        layer=work.stage.layer,
+        layout=layout,
+        footprint=footprint(work, layout),
+        resources=resources,
+        host_bytes=used[HOST],
+        scratch_bytes=used[DISK],
+        progress_file_bytes=work.progress_file_bytes,
+    )
+
+
+def _require_room(work: Workload, resources: Resources, used: dict[str, int]) -> None:
+    if used[HOST] > resources.host_bytes:
+        raise ConfigurationError(
+            f"{work.stage} would offload {format_bytes(used[HOST])} to 'cpu', but the host has "
+            f"{format_bytes(resources.host_bytes)} to spare. Offload to 'disk', or leave it to "
+            "the plan."
+        )
+    resources.require_disk(work.stage, used[DISK])
+
+
+def _is_worth_caching(work: Workload) -> bool:
+    """Not if the stage will see only some of the rows, once."""
+    epochs, batches = work.stage.options.stopping.epochs, work.batches
+    return epochs is None or epochs * batches.per_epoch * batches.rows >= batches.train_rows
+
+
+def _with_cache(
+    work: Workload, resources: Resources, layout: Layout, needed: dict[str, int]
+) -> Layout:
+    """In memory, else on disk, else not at all. ``needed`` is each home's load with the cache."""
+    choices = replace(layout.choices, cached_features=True)
+    home = DEVICE if resources.is_cpu else resources.away(needed[HOST])
+    cached = replace(layout, choices=choices, homes=replace(layout.homes, features=home))
+    if home != DISK and footprint(work, cached).peak <= resources.budget_bytes:
+        return cached
+    if needed[DISK] <= resources.disk_bytes():
+        return replace(cached, homes=replace(layout.homes, features=DISK))
+    return layout
