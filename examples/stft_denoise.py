@@ -92,7 +92,7 @@ def main():
         train, valid = ((data[f"{split}/x"], data[f"{split}/y"]) for split in ("train", "valid"))
         net = layerwise.Regressor([8192, *hidden, 1025])
         shared = {
-            "learning_rate": 1e-4 if args.small else 1e-5,  # Wider layers need smaller steps.
+            "learning_rate": 1e-5,  # With 8192 inputs and momentum, more kills the units.
             "momentum": 0.9,
             "valid_batches": 8,
             "save_every": 2.0,
@@ -111,7 +111,7 @@ def main():
             train,
             valid,
             algo="rmsprop",
-            epochs=2,
+            epochs=3 if args.small else 2,
             schedule="cosine",
             save_progress=folder / "finetune.pkl",
             **shared,
