@@ -12,7 +12,7 @@ from ..network.layers import Dense, Layer
 from ..network.losses import Loss
 from ..network.noise import Noise
 from ..network.state import ModelState
-from ..storage.tiles import rows_per_tile
+from ..storage.tiles import elements_per_tile
 
 _LABEL_BYTES = 8
 
@@ -217,5 +217,4 @@ class Rehearsal:
         return _Block(self._tally, self.rows * layer.size * itemsize)
 
     def _tile(self, layer: Dense) -> int:
-        shape = layer.w.values.shape
-        return rows_per_tile(shape, self.tile_elements) * shape[1]
+        return elements_per_tile(layer.w.values.shape, self.tile_elements)

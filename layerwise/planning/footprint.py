@@ -1,6 +1,5 @@
 """The bytes that a stage holds under a given layout."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -14,7 +13,7 @@ from ..network.state import ModelState
 from ..optim.rules import Formula
 from ..optim.state import bundle, group_shape
 from ..storage.store import nbytes
-from ..storage.tiles import rows_per_tile
+from ..storage.tiles import elements_per_tile, rows_per_tile
 from .activations import Rehearsal
 from .layout import DEVICE, Layout
 from .stages import Stage
@@ -225,7 +224,7 @@ class _Reckoning:
         return self.rehearsal(rows=self.work.batches.rows, half=self.work.half).widened(layer)
 
     def tile_bytes(self, shape: tuple[int, ...]) -> int:
-        return rows_per_tile(shape, self.choices.tile_elements) * math.prod(shape[1:]) * self.full
+        return elements_per_tile(shape, self.choices.tile_elements) * self.full
 
     def scalars(self) -> int:
         """Norms and bounds: a few for each parameter, and for each tile of a matrix."""

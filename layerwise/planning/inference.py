@@ -9,8 +9,8 @@ from ..errors import MemoryBudgetError
 from ..network.parameters import Parameter
 from ..network.state import BesideStage, ModelState
 from ..options.groups import Memory
-from ..storage.store import Place, nbytes
-from ..storage.tiles import rows_per_tile
+from ..storage.store import Place
+from ..storage.tiles import elements_per_tile
 from ..units import format_bytes
 from .activations import Rehearsal
 from .footprint import size_of
@@ -88,7 +88,7 @@ def _working_bytes(model: ModelState, rows: int, tile_elements: int, home: str) 
         fetches_weights=home != DEVICE and model.device != devices.HOST,
     ).evaluate(network)
     tile = max(
-        nbytes(values) // values.shape[0] * rows_per_tile(values.shape, tile_elements)
+        elements_per_tile(values.shape, tile_elements) * values.dtype.itemsize
         for values in model.weights.values()
     )
     return working + 8 * itemsize + devices.allocator_slack(model.device, working, tile)

@@ -25,6 +25,11 @@ def rows_per_tile(shape: tuple[int, ...], elements: int) -> int:
     return min(shape[0], rows if rows < 16 else rows - rows % 16)
 
 
+def elements_per_tile(shape: tuple[int, ...], elements: int) -> int:
+    """The size of the largest of ``tiles(shape, elements)``."""
+    return rows_per_tile(shape, elements) * math.prod(shape[1:])
+
+
 @functools.lru_cache(maxsize=256)
 def tiles(shape: tuple[int, ...], elements: int = COPY_ELEMENTS) -> tuple[slice, ...]:
     return tuple(spans(shape[0], rows_per_tile(shape, elements)))

@@ -69,7 +69,7 @@ def _accumulate(
     at_high_water: Callable[[], None],
 ) -> None:
     """Only the top segment keeps its activations; those below are computed again in turn."""
-    *lower, top = work.network.segments(work.plan.layout.recompute)
+    *lower, top = work.segments
     inputs = [piece.inputs]
     with torch.no_grad():
         for segment in lower:

@@ -104,6 +104,7 @@ class Workspace:
         for movable, place in sorted(moves, key=lambda move: move[1] == device):
             movable.move(place)
         self._make_missing()
+        self.segments = self.network.segments(self.plan.layout.recompute)
         self._arranged_for = self.plan
         held = self.plan.footprint.resident + devices.context_bytes(self.model.device)
         budget = self.plan.resources.budget_bytes
