@@ -1,5 +1,6 @@
 """Layerwise pretraining of wide networks on small cards and laptops."""
 
+from .compat import Experiment, Network, convolution, feedforward, graph, main, recurrent
 from .errors import (
     CheckpointError,
     ConfigurationError,
@@ -9,19 +10,27 @@ from .errors import (
     MemoryBudgetError,
     TrainingWarning,
 )
-from .models import Classifier, Regressor, load
+from .models import Autoencoder, Classifier, Regressor, load
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Autoencoder",
     "CheckpointError",
     "Classifier",
     "ConfigurationError",
     "DataError",
     "DivergenceError",
     "Error",
+    "Experiment",
     "MemoryBudgetError",
+    "Network",
     "Regressor",
     "TrainingWarning",
+    "convolution",
+    "feedforward",
+    "graph",
     "load",
+    "main",
+    "recurrent",
 ]

@@ -110,8 +110,26 @@ def computing(device: torch.device, with_gradients: bool) -> Iterator[None]:
     """Sets aside the caller's grad mode, inference mode and autocast."""
     is_cast = device.type in ("cpu", "cuda", "mps") and torch.is_autocast_enabled(device.type)
     uncast = torch.autocast(device.type, enabled=False) if is_cast else contextlib.nullcontext()
-    with uncast, torch.inference_mode(False), torch.set_grad_enabled(with_gradients):
+    repeatable = _repeatable_cudnn() if device.type == "cuda" else contextlib.nullcontext()
+    with uncast, repeatable, torch.inference_mode(False), torch.set_grad_enabled(with_gradients):
         yield
+
+
+@contextlib.contextmanager
+def _repeatable_cudnn() -> Iterator[None]:
+    """Left to itself, cuDNN may pick convolutions whose sums differ from run to run."""
+    cudnn = torch.backends.cudnn
+    before = cudnn.deterministic, cudnn.benchmark
+    cudnn.deterministic, cudnn.benchmark = True, False
+    try:
+        yield
+    finally:
+        cudnn.deterministic, cudnn.benchmark = before
+
+
+def unfolds_convolutions(device: torch.device, itemsize: int) -> bool:
+    """Whether a convolution copies out every window of its input, as the CPU's plain one does."""
+    return device == HOST and (itemsize != 4 or not _HAS_ONEDNN)
 
 
 def may_compile(device: torch.device) -> bool:

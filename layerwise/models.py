@@ -1,43 +1,34 @@
-"""The public classes. Keywords end here: below this file there are only checked options."""
+"""The public classes, and the way between them and files."""
 
 import copy
 import io
 import os
 import types
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, ClassVar, TypeVar, cast
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from . import devices
-from .datasets.examples import Examples, Inputs
-from .errors import DataError, MismatchError
+from . import seeds
+from .datasets.checked import Inputs
+from .errors import ConfigurationError, MismatchError
 from .files import contents
 from .files.atomic import Destination
 from .files.contents import PathOrFile
 from .network.graph import Network
-from .network.layers import Layer
-from .network.losses import Loss, LossFunction
-from .network.parameters import Parameter
-from .network.specs import parse_layers
-from .network.state import ModelState, parse_dtype
-from .optim.rules import RULES
-from .options import checks, parsing
-from .planning.inference import InferencePlan, plan_inference
-from .planning.plan import Plan
-from .planning.stages import make_stages
-from .running.calls import Calls, Epochs
-from .running.inference import Inference
-from .running.run import Losses, Run
+from .network.layers.base import Layer
+from .network.shapes import describe
+from .network.state import ModelState
+from .options import checks
+from .planning.inference import plan_inference
+from .running import generation
+from .running.calls import Calls
 from .storage.store import Store
-from .training.job import plan_without_data
+from .trainable import Trainable, memory_defaults
 
 Self = TypeVar("Self", bound="Model")
-
-_THEANETS_STOPPING = {"validate_every": 10, "patience": 5, "min_improvement": 0}
 
 
 class _OnClassOrInstance:
@@ -50,137 +41,8 @@ class _OnClassOrInstance:
         return types.MethodType(self._function, owner if instance is None else instance)
 
 
-class Model:
-    """What regressors and classifiers share. ``docs/models.rst`` describes the arguments."""
-
-    _kind: ClassVar[str]
-    _default_loss: ClassVar[str]
-    _output_activation: ClassVar[str]
-
-    def __init__(
-        self,
-        layers: Any,
-        loss: str | LossFunction | None = None,
-        weighted: bool = False,
-        rng: Any = 13,
-        *,
-        device: str | torch.device = "auto",
-        dtype: Any = "float32",
-        standardize: bool = False,
-        memory_budget: int | str | None = None,
-        scratch_dir: str | os.PathLike[str] | None = None,
-    ) -> None:
-        seed, precision = checks.checked("rng", rng, checks.seed), parse_dtype(dtype)
-        self._calls = Calls()
-        self._state = ModelState(
-            kind=self._kind,
-            network=Network.build(parse_layers(layers, self._output_activation), precision, seed),
-            loss=Loss.parse(self._default_loss if loss is None else loss),
-            weighted=checks.checked("weighted", weighted, checks.flag),
-            seed=seed,
-            dtype=precision,
-            standardize=checks.checked("standardize", standardize, checks.flag),
-            device=devices.resolve(device, precision),
-            **_memory_defaults(memory_budget, scratch_dir),
-        )
-
-    @property
-    def layers(self) -> list[Layer]:
-        return list(self._state.network.layers)
-
-    @property
-    def params(self) -> list[Parameter]:
-        return self._state.network.params
-
-    @property
-    def history(self) -> list[dict[str, Any]]:
-        """One plain dict for each epoch that the model has been trained."""
-        return self._state.history
-
-    @property
-    def device(self) -> torch.device:
-        return self._state.device
-
-    def find(self, layer: str | int, param: str | int) -> Parameter:
-        """A parameter, by names or indices: ``find("hid1", "w")`` is ``find(1, 0)``."""
-        return self._state.network.find(layer, param)
-
-    def set_loss(self, loss: str | LossFunction) -> None:
-        self._state.loss = Loss.parse(loss)
-
-    def pretrain(
-        self: Self, train: Any = None, valid: Any = None, algo: str = "layerwise", **options: Any
-    ) -> Self:
-        """Train stage by stage. Without data, do so first in the next training call."""
-        parsed = parsing.parse(algo, options, RULES)
-        if train is not None:
-            if self._calls.has_request_begun:  # It failed, and this call takes its place.
-                self._calls.set_request(None)
-            self._calls.train(self._state, parsed, train, valid)
-        elif valid is not None:
-            raise DataError("pretrain was given validation data but no training data.")
-        else:
-            make_stages(self._state.network, parsed)  # So that mistakes show at this call.
-            self._calls.set_request(parsed)
-        return self
-
-    def finetune(
-        self: Self, train: Any, valid: Any = None, algo: str = "rmsprop", **options: Any
-    ) -> Self:
-        """Train the whole net."""
-        self._calls.train(self._state, parsing.parse(algo, options, RULES), train, valid)
-        return self
-
-    def train(self, train: Any, valid: Any = None, algo: str = "rmsprop", **options: Any) -> Losses:
-        """Train with any ``algo``, and return the last training and validation losses."""
-        return self._calls.train(
-            self._state, parsing.parse(algo, _THEANETS_STOPPING | options, RULES), train, valid
-        )
-
-    def itertrain(
-        self, train: Any, valid: Any = None, algo: str = "rmsprop", **options: Any
-    ) -> Epochs:
-        """Yield the training losses and the latest validation losses after each epoch.
-
-        Closing the generator saves progress, frees the stage and leaves the current weights.
-        """
-        parsed = parsing.parse(algo, _THEANETS_STOPPING | options, RULES)
-        return self._calls.start(self._state, Run(self._state, parsed, train, valid), train, valid)
-
-    def plan(self, algo: str = "rmsprop", rows: int | None = None, **options: Any) -> Plan:
-        """What a run on ``rows`` rows would hold, without data and without allocating."""
-        rows = checks.checked("rows", rows, checks.optional(checks.whole(1)))
-        return plan_without_data(self._state, parsing.parse(algo, options, RULES), rows)
-
-    def evaluate(self, data: Any) -> dict[str, float]:
-        """The validation losses of the current weights."""
-        examples = Examples(self._state, data, "", self._state.weighted)
-        return self._inference().evaluate(examples)
-
-    def _inference(self) -> Inference:
-        self._calls.require_no_waiting_request()
-        return Inference(self._state)
-
-    def _scored(self, x: Any, y: Any, w: Any) -> Examples:
-        return Examples(self._state, (x, y) if w is None else (x, y, w), "", w is not None)
-
-    def to(self: Self, device: str | torch.device, memory_budget: int | str | None = None) -> Self:
-        """Move the model, and return it. A budget, if given, replaces the model's."""
-        self._relocate(device, memory_budget, None)
-        return self
-
-    def _relocate(self, device: Any, memory_budget: object, scratch_dir: object) -> InferencePlan:
-        """Changes nothing unless the model will fit."""
-        state, previous = self._state, self._state.device
-        changes = {k: v for k, v in _memory_defaults(memory_budget, scratch_dir).items() if v}
-        changes["device"] = devices.resolve(device or previous, state.dtype)
-        self._calls.close_open_run()
-        plan = plan_inference(replace(state, **changes))
-        vars(state).update(changes)
-        if any(param.place for param in self.params):
-            plan.settle(state)
-        devices.empty_cache(previous)
-        return plan
+class Model(Trainable):
+    """What all models share."""
 
     def save(self, path_or_file: PathOrFile) -> None:
         """Write a model file. A name that ends in ``.gz`` is compressed."""
@@ -247,13 +109,55 @@ class Regressor(Model):
 
     def predict(self, x: Any, out: Any = None) -> Any:
         """A (rows, outputs) array: a new one, or ``out``, which may be an HDF5 dataset."""
-        inputs = Inputs(self._state, x)
-        return self._inference().outputs(inputs, lambda output: output.value, out)
+        return self._output(x, out=out)
 
     def score(self, x: Any, y: Any, w: Any = None) -> float:
         """R² about the mean of all the targets."""
-        examples = self._scored(x, y, w)
-        return self._inference().r_squared(examples)
+        inference, data = self._scored([x, y], w)
+        return inference.r_squared(data)
+
+
+class Autoencoder(Model):
+    """Maps rows to themselves, through a code."""
+
+    _kind = "Autoencoder"
+    _default_loss = "mse"
+    _output_activation = "linear"
+
+    def _check_network(self, network: Network) -> None:
+        first, last = network.layers[0], network.layers[-1]
+        if first.output_shape != last.output_shape:
+            raise ConfigurationError(
+                f"layer {len(network.layers) - 1} ({last.name}): it gives "
+                f"{describe(last.output_shape)}, but an autoencoder must give back the shape of "
+                f"its input, {describe(first.output_shape)}."
+            )
+        if network.vocabulary:
+            raise ConfigurationError("an autoencoder cannot give back ids. Use a Classifier.")
+
+    def predict(self, x: Any, out: Any = None) -> Any:
+        """The reconstruction of each row: a new array, or ``out``."""
+        return self._output(x, out=out)
+
+    def encode(self, x: Any, layer: str | int | Layer | None = None, out: Any = None) -> Any:
+        """The output of ``layer``, by default the middle one."""
+        return self._output(x, self._code(layer).out, out)
+
+    def decode(self, z: Any, layer: str | int | Layer | None = None, out: Any = None) -> Any:
+        """The reconstruction, if ``z`` were the output of ``layer``."""
+        index = self.layers.index(self._code(layer))
+        codes = Inputs(self._state, z, "code", self._state.network.above(index))
+        return self._inference(codes, index).output(self.layers[-1].out, out)
+
+    def score(self, x: Any, w: Any = None) -> float:
+        """R² of the reconstruction, about the mean of all the inputs."""
+        inference, data = self._scored([x], w)
+        return inference.r_squared(data)
+
+    def _code(self, layer: str | int | Layer | None) -> Layer:
+        key = layer.name if isinstance(layer, Layer) else layer
+        key = key.removesuffix(":out") if isinstance(key, str) else key
+        return self._state.network.layer(len(self.layers) // 2 if key is None else key)
 
 
 class Classifier(Model):
@@ -268,38 +172,43 @@ class Classifier(Model):
         return np.arange(self.layers[-1].size, dtype=np.int64)
 
     def predict(self, x: Any, out: Any = None) -> Any:
-        """The most likely label of each row."""
-        inputs = Inputs(self._state, x)
-        return self._inference().labels(inputs, out)
+        """The most likely label of each row, or of each of its time steps."""
+        return self._inference(Inputs(self._state, x)).labels(out)
 
     classify = predict
 
     def predict_proba(self, x: Any, out: Any = None) -> Any:
-        inputs = Inputs(self._state, x)
-        return self._inference().outputs(inputs, lambda output: output.value, out)
+        return self._output(x, out=out)
 
     def predict_logit(self, x: Any, out: Any = None) -> Any:
         """The output layer's values before its activation."""
-        inputs = Inputs(self._state, x)
-        return self._inference().outputs(inputs, lambda output: output.pre, out)
+        return self._output(x, self.layers[-1].pre, out)
+
+    def predict_sequence(
+        self, labels: Any, steps: int, streams: int = 1, rng: Any = None
+    ) -> Iterator[Any]:
+        """Yield ``steps`` labels, each drawn at random given ``labels`` and those drawn since.
+
+        With several ``streams``, each goes its own way, and a step is a list with a label for each.
+        """
+        self._calls.require_no_waiting_request()
+        start = generation.checked_labels(self._state, labels)
+        steps = checks.checked("steps", steps, checks.whole(0))
+        streams = checks.checked("streams", streams, checks.whole(1))
+        if not isinstance(rng, np.random.RandomState | np.random.Generator):
+            rng = seeds.generator(checks.checked("rng", rng, checks.seed))
+        drawn = generation.continuations(self._state, start, steps, streams, rng)
+        return (each.tolist() if streams > 1 else each.item() for each in drawn)
 
     def score(self, x: Any, y: Any, w: Any = None) -> float:
         """The share of rows, or of their weight, that get the right label."""
-        examples = self._scored(x, y, w)
-        return self._inference().accuracy(examples)
-
-
-def _memory_defaults(memory_budget: object, scratch_dir: object) -> dict[str, Any]:
-    size, folder = checks.optional(checks.size_in_bytes), checks.optional(checks.folder)
-    return {
-        "memory_budget": checks.checked("memory_budget", memory_budget, size),
-        "scratch_dir": checks.checked("scratch_dir", scratch_dir, folder),
-    }
+        inference, data = self._scored([x, y], w)
+        return inference.accuracy(data)
 
 
 def model_from_state(state: ModelState, cls: type[Model] | None = None) -> Model:
     model = object.__new__(
-        cls or {kind._kind: kind for kind in (Regressor, Classifier)}[state.kind]
+        cls or {kind._kind: kind for kind in (Regressor, Classifier, Autoencoder)}[state.kind]
     )
     model._state, model._calls = state, Calls()
     return model
@@ -318,7 +227,7 @@ def load(
     With ``best``, a file saved during a stage gives that stage's best weights, not its latest.
     ``pickle.dump`` names this function in its output, so it must stay importable from here.
     """
-    defaults = _memory_defaults(memory_budget, scratch_dir)
+    defaults = memory_defaults(memory_budget, scratch_dir)
     with contents.open_saved(path_or_file) as saved:
         if best:
             saved.prefer_best_weights()

@@ -31,7 +31,7 @@ class Source:
             raise DataError(f"the {name} have dtype {self._part.dtype}; they must be real numbers.")
 
     def read(self, rows: Rows) -> NDArray[Any]:
-        """The rows, as a matrix of the source's own dtype. It may share the caller's memory."""
+        """The rows, in the source's own dtype. It may share the caller's memory."""
         if isinstance(self._part, torch.Tensor):
             values = _read_tensor(self._part, rows)
         elif isinstance(self._part, np.ndarray):
@@ -40,7 +40,7 @@ class Source:
             values = self._read_file(rows)
         if np.ma.is_masked(values):
             values = np.ma.filled(values.astype(np.float64), np.nan)
-        return np.asarray(values).reshape(len(values), -1)
+        return np.asarray(values)
 
     def _read_file(self, rows: Rows) -> NDArray[Any]:
         try:

@@ -1,6 +1,7 @@
 """What is learned by looking at the data itself: its scale, and its fingerprint."""
 
 import hashlib
+import math
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,10 @@ from ..errors import warn
 from ..network.scaling import Scale, Scaling
 from ..network.state import ModelState
 from ..storage.tiles import tiles
-from .examples import Examples
-from .order import spread_evenly
+from .checked import RowWeights, spread_over
+from .examples import Examples, row_count, subset
+from .order import overview, spread_evenly
+from .streams import Data
 
 _SAMPLED_ROWS = 16
 
@@ -24,9 +27,9 @@ class Moments:
         self.mean = np.zeros(columns)
         self.squares = np.zeros(columns)
 
-    def add(self, values: NDArray[Any], weights: NDArray[np.float64] | None) -> None:
-        weights = np.broadcast_to(1.0 if weights is None else weights, values.shape)
-        values = np.ascontiguousarray(values, np.float64)
+    def add(self, values: NDArray[Any], given: RowWeights) -> None:
+        weights = spread_over(given, values).reshape(-1, len(self.mean))
+        values = np.ascontiguousarray(values, np.float64).reshape(weights.shape)
         added = weights.sum(axis=0)
         mean = _ratio((weights * values).sum(axis=0), added)
         share, shift = _ratio(added, self.weight + added), mean - self.mean
@@ -51,24 +54,49 @@ def _ratio(top: NDArray[Any], bottom: NDArray[Any]) -> NDArray[Any]:
     return np.asarray(top / np.where(bottom > 0, bottom, 1))
 
 
-def learn_scaling(model: ModelState, data: Examples) -> Scaling:
-    first, last = model.network.layers[0], model.network.layers[-1]
-    # A bounded output could not reach standardized targets, and distributions must stay such.
-    scales_targets = (
-        not model.is_classifier and last.spec.activation == "linear" and model.loss.name != "xe"
+def learn_scaling(model: ModelState, data: Data) -> Scaling:
+    """Of each feature or channel, over all rows, steps and positions. What is known is kept."""
+    first, last, known = model.network.layers[0], model.network.layers[-1], model.scaling
+    inputs = None if known.inputs or model.network.vocabulary else Moments(first.size)
+    targets = Moments(last.size) if _has_targets_to_scale(model, data.first) else None
+    for part, rows in overview(data, key=("scaling",)) if inputs or targets else ():
+        widest = max(math.prod(each.shape) for each in (part.x, *part.targets))
+        for span in tiles((row_count(rows), widest)):
+            weights = part.weights(subset(rows, span))
+            if inputs:
+                values = part.x.values(subset(rows, span))
+                inputs.add(values, _without_outputs(weights, values.ndim))
+            if targets:
+                targets.add(part.targets[0].values(subset(rows, span), weights), weights)
+    return Scaling(
+        inputs.scale() if inputs else known.inputs, targets.scale() if targets else known.targets
     )
-    inputs, targets = Moments(first.size), Moments(last.size)
-    for rows in tiles((data.rows, max(first.size, last.size))):
-        weights = data.weights(rows)
-        inputs.add(data.inputs(rows), None if weights is None else weights.mean(1, keepdims=True))
-        if scales_targets:
-            targets.add(data.targets(rows, weights), weights)
-    return Scaling(inputs.scale(), targets.scale() if scales_targets else None)
+
+
+def _without_outputs(weights: RowWeights, axes: int) -> RowWeights:
+    """A weight for each output says nothing of the input in the same column."""
+    return weights.mean(axis=-1) if weights is not None and weights.ndim == axes else weights
+
+
+def _has_targets_to_scale(model: ModelState, data: Examples) -> bool:
+    """A bounded output could not reach standardized targets, and distributions and signs must
+    stay such. Once the output layer has been trained, its units are settled."""
+    last = model.network.layers[-1]
+    return (
+        bool(data.targets)
+        and not (model.scaling.targets or model.is_classifier)
+        and all(row["algo"] == "pretrain" for row in model.history)
+        and model.losses[0].output == last.out
+        and last.spec.activation == "linear"
+        and not any(loss.is_one_of("xe", "kl", "hinge") for loss in model.losses)
+    )
 
 
 def warn_if_badly_scaled(data: Examples) -> None:
-    sample = data.inputs(spread_evenly(_SAMPLED_ROWS, data.rows))
-    typical = float(np.abs(sample.astype(np.float64)).mean(axis=0).max())
+    if data.x.network.vocabulary:
+        return
+    sample = data.x.values(spread_evenly(_SAMPLED_ROWS, data.rows)).astype(np.float64)
+    typical = float(np.abs(sample).reshape(-1, sample.shape[-1]).mean(axis=0).max())
     if typical > 20 or 0 < typical < 1e-3:
         warn(
             f"the inputs are badly scaled: their largest column is around {typical:.3g}, and "
@@ -76,12 +104,14 @@ def warn_if_badly_scaled(data: Examples) -> None:
         )
 
 
-def fingerprint(data: Examples) -> dict[str, Any]:
+def fingerprint(data: Data) -> dict[str, Any]:
     """The number of rows and a hash of some, the same in whatever form they are kept."""
+    if not isinstance(data, Examples):
+        return {"rows": None}
     rows = spread_evenly(_SAMPLED_ROWS, data.rows)
     weights = data.weights(rows)
     checksum = hashlib.sha256()
-    for part in data.inputs(rows), data.targets(rows, weights), weights:
+    for part in data.x.values(rows), *(y.values(rows, weights) for y in data.targets), weights:
         if part is not None:
             with np.errstate(over="ignore"):
                 checksum.update(part.astype("<f4").tobytes())

@@ -22,7 +22,7 @@ from ..network.state import DTYPES, dtype_name
 from ..storage.store import Readable, host_bytes, nbytes
 from ..storage.tiles import COPY_ELEMENTS, from_blocks, rows_per_tile, tiles
 
-VERSION = 1
+VERSION = 2
 MAX_HEADER_BYTES = 2**30
 
 _MAGIC = b"\x80\x05clayerwise.unpickling\nfinish\nclayerwise.unpickling\nbegin\n"

@@ -28,7 +28,7 @@ from .atomic import Destination
 
 PathOrFile = str | os.PathLike[str] | IO[bytes]
 
-KINDS = "Regressor", "Classifier"
+KINDS = "Regressor", "Classifier", "Autoencoder"
 _MALFORMED = AttributeError, LookupError, RecursionError, TypeError, ValueError
 
 
@@ -66,8 +66,11 @@ def save(
 def _describe(model: ModelState) -> dict[str, Any]:
     return {
         "kind": model.kind,
-        "layers": [asdict(spec) for spec in model.network.specs],
-        "loss": {"name": model.loss.name, "is_custom": model.loss.is_custom},
+        "layers": [spec.as_dict() for spec in model.network.specs],
+        "losses": [
+            {"name": loss.name, "is_custom": loss.is_custom, "options": loss.options}
+            for loss in model.losses
+        ],
         "weighted": model.weighted,
         "seed": model.seed,
         "dtype": dtype_name(model.dtype),
@@ -90,14 +93,15 @@ class Saved:
     def _read_model(self, described: dict[str, Any]) -> ModelState:
         if described["kind"] not in KINDS:
             raise ValueError(f"it holds an unknown kind of model, {described['kind']!r}")
-        dtype, seed, loss = DTYPES[described["dtype"]], int(described["seed"]), described["loss"]
+        dtype, seed = DTYPES[described["dtype"]], int(described["seed"])
+        losses = described.get("losses") or [described["loss"]]  # Format 1 has one.
         network = Network.build(parse_layers(described["layers"], "linear"), dtype, seed)
         for param in network.params:
             param.values = self._tensor(f"model/{param.name}", param.values.shape)
         return ModelState(
             kind=described["kind"],
             network=network,
-            loss=Loss(str(loss["name"]), True) if loss["is_custom"] else Loss.parse(loss["name"]),
+            losses=tuple(_read_loss(loss, network) for loss in losses),
             weighted=bool(described["weighted"]),
             seed=seed,
             dtype=dtype,
@@ -166,9 +170,19 @@ class Saved:
             store.fill(self._tensor(f"run/{name}", store.shape))
 
 
+def _read_loss(described: dict[str, Any], network: Network) -> Loss:
+    options = described.get("options", {})
+    if not described["is_custom"]:
+        return Loss.parse(described["name"], options, network)
+    return replace(Loss.parse("mse", options, network), name=str(described["name"]), is_custom=True)
+
+
 def _outline(model: ModelState) -> str:
-    layers = ", ".join(f"{spec.name} {spec.size} {spec.activation}" for spec in model.network.specs)
-    return f"{model.kind}({layers})"
+    layers = model.network.layers
+    parts = (
+        layer.outline(below.out) for below, layer in zip(layers[:1] + layers, layers, strict=False)
+    )
+    return f"{model.kind}({', '.join(parts)})"
 
 
 @contextlib.contextmanager

@@ -1,24 +1,134 @@
-"""Activation functions, each with the gain that keeps the variance of a signal through it."""
+"""Activation functions. ``a+b`` applies ``a``, then ``b``."""
 
-from collections.abc import Callable
+import functools
+import math
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+
+from ..errors import ConfigurationError, unknown
+
+MOST_LINES = 1024
+MOST_CHAINED = 16
+
+_EPSILON = 1e-8
+_MAXOUT = re.compile(r"maxout:([1-9][0-9]{0,8})")
+
+
+@dataclass(frozen=True)
+class Learned:
+    """A parameter that an activation has for each unit, and the draw that it starts from."""
+
+    name: str
+    mean: float = 0.0
+    std: float = 0.0
+    per_unit: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Function:
+    """``variance_gain`` keeps the variance of a signal through it."""
+
+    apply: Callable[..., Tensor]
+    variance_gain: float = 1.0
+    learned: tuple[Learned, ...] = ()
+
+
+def _centred(x: Tensor) -> Tensor:
+    return x - x.mean(dim=-1, keepdim=True)
+
+
+def _divided(x: Tensor, by: Tensor) -> Tensor:
+    return x / (by + _EPSILON)
+
+
+def _by_deviation(x: Tensor) -> Tensor:
+    # The norm's gradient at 0 is 0, where a square root's would be NaN.
+    norm = torch.linalg.vector_norm(_centred(x), dim=-1, keepdim=True)
+    return _divided(x, norm / math.sqrt(x.shape[-1]))
+
+
+def _over_rows(function: Callable[[Tensor], Tensor]) -> Function:
+    """In at least float32, as fp16 would round the epsilon to 0."""
+    return Function(lambda x: function(x.float() if x.itemsize < 4 else x).to(x.dtype))
+
+
+def _maxout(x: Tensor, slope: Tensor, intercept: Tensor) -> Tensor:
+    return torch.addcmul(intercept, x[..., None], slope).amax(dim=-1)
+
+
+_LEAK = Learned("leak", mean=0.25)
+
+FUNCTIONS = {
+    "linear": Function(lambda x: x),
+    "relu": Function(torch.relu, variance_gain=2.0),
+    "rect:min": Function(lambda x: x.clamp(max=1)),
+    "rect:minmax": Function(lambda x: x.clamp(0, 1), variance_gain=2.0),
+    "tanh": Function(torch.tanh),
+    "logistic": Function(torch.sigmoid),
+    "softplus": Function(lambda x: functional.softplus(x, threshold=40), variance_gain=2.0),
+    "softmax": Function(lambda x: torch.softmax(x, dim=-1)),
+    "norm:mean": _over_rows(_centred),
+    "norm:max": _over_rows(lambda x: _divided(x, x.abs().amax(dim=-1, keepdim=True))),
+    "norm:std": _over_rows(_by_deviation),
+    "norm:z": _over_rows(lambda x: _by_deviation(_centred(x))),
+    "prelu": Function(lambda x, leak: x * torch.where(x > 0, 1, leak), 2 / (1 + 0.25**2), (_LEAK,)),
+    "lgrelu": Function(
+        lambda x, gain, leak: x * torch.where(x > 0, gain, leak),
+        2 / (1 + 0.25**2),
+        (Learned("gain", mean=1.0), _LEAK),
+    ),
+}
+
+ALIASES = {"sigmoid": "logistic", "rect:max": "relu"}
+NAMES = *FUNCTIONS, *ALIASES, "maxout:2"
 
 
 @dataclass(frozen=True)
 class Activation:
-    apply: Callable[[Tensor], Tensor]
-    variance_gain: float = 1.0
+    name: str
+    functions: tuple[Function, ...]
+
+    @property
+    def learned(self) -> list[Learned]:
+        return [learned for function in self.functions for learned in function.learned]
+
+    @property
+    def variance_gain(self) -> float:
+        return self.functions[0].variance_gain
+
+    def apply(self, x: Tensor, learned: Mapping[str, Tensor]) -> Tensor:
+        for function in self.functions:
+            x = function.apply(x, *(learned[each.name].to(x.dtype) for each in function.learned))
+        return x
 
 
-ACTIVATIONS = {
-    "linear": Activation(lambda x: x),
-    "relu": Activation(torch.relu, variance_gain=2.0),
-    "tanh": Activation(torch.tanh),
-    "logistic": Activation(torch.sigmoid),
-    "softmax": Activation(lambda x: torch.softmax(x, dim=-1)),
-}
+@functools.lru_cache(maxsize=256)
+def parse_activation(text: str) -> Activation:
+    given = text.split("+", MOST_CHAINED - 1)
+    names = [ALIASES.get(name := part.strip().lower(), name) for part in given]
+    activation = Activation("+".join(names), tuple(map(_function, names)))
+    if len({learned.name for learned in activation.learned}) < len(activation.learned):
+        raise ConfigurationError(f"{text!r} would learn two parameters of one name; drop a part.")
+    return activation
 
-ALIASES = {"sigmoid": "logistic"}
+
+def _function(name: str) -> Function:
+    if name in FUNCTIONS:
+        return FUNCTIONS[name]
+    if not name.startswith("maxout"):
+        raise ConfigurationError(unknown("activation", name, NAMES))
+    match = _MAXOUT.fullmatch(name)
+    if not match or int(match[1]) > MOST_LINES:
+        raise ConfigurationError(
+            f"maxout needs its number of lines, from 1 to {MOST_LINES}, as in 'maxout:3', not "
+            f"{name!r}."
+        )
+    lines = (int(match[1]),)
+    return Function(
+        _maxout, learned=(Learned("slope", 0.0, 1.0, lines), Learned("intercept", per_unit=lines))
+    )

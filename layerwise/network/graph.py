@@ -2,35 +2,46 @@
 
 import itertools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from .. import seeds
+from ..errors import ConfigurationError
 from ..storage.store import Place, nbytes
-from .layers import Context, Dense, Layer, Output
+from .building import build_layers, entry
+from .context import Context, Values
+from .layers.base import Input, Layer
+from .layers.embedding import Embedding
 from .parameters import Parameter
-from .specs import LayerSpec
+from .shapes import Fixed, Shape, fixed
+from .specs import LayerSpec, blaming
 
 Item = TypeVar("Item")
+
+_LONGEST_TRIAL = 2**16
 
 
 @dataclass(frozen=True)
 class Network:
-    """A stack of layers. Stages make their own from the same layers, and never edit this one."""
+    """Layers in the order in which they run, and the outputs that are wanted of them.
+
+    Stages make their own from the same layers, and never edit the model's. ``held`` are
+    parameters that it uses but does not train.
+    """
 
     layers: tuple[Layer, ...]
+    outputs: tuple[str, ...]
+    dtype: torch.dtype
+    held: frozenset[Parameter] = frozenset()
 
     @classmethod
     def build(cls, specs: Sequence[LayerSpec], dtype: torch.dtype, seed: int) -> "Network":
-        layers = [Layer(specs[0])]
-        for index, spec in enumerate(specs[1:], start=1):
-            is_output = index == len(specs) - 1
-            layers.append(Dense(spec, layers[-1].size, dtype, (seed, "weights", index), is_output))
-        return cls(tuple(layers))
+        layers = build_layers(specs, dtype, seed)
+        return cls(layers, (layers[-1].out,), dtype)
 
     @property
     def specs(self) -> tuple[LayerSpec, ...]:
@@ -38,41 +49,147 @@ class Network:
 
     @property
     def params(self) -> list[Parameter]:
-        return [param for layer in self.layers for param in layer.params]
+        return [param for param in self.used_params if param not in self.held]
 
-    def with_head(self, depth: int, dtype: torch.dtype, key: seeds.Key) -> "Network":
-        """The first ``depth`` hidden layers under a new head, which stands in for the output."""
-        below = self.layers[: depth + 1]
-        head = Dense(self.layers[-1].spec, below[-1].size, dtype, key, is_output=True)
-        return Network((*below, head))
+    def params_outside(self, other: "Network") -> list[Parameter]:
+        theirs = set(other.used_params)
+        return [param for param in self.used_params if param not in theirs]
 
-    def forward(self, x: Tensor, context: Context) -> Output:
-        for layer in self.layers[:-1]:
-            x = layer.forward(x, context).value
-        return self.layers[-1].forward(x, context)
+    @cached_property
+    def used_params(self) -> tuple[Parameter, ...]:
+        return tuple(dict.fromkeys(param for layer in self.layers for param in layer.used_params))
+
+    @cached_property
+    def entries(self) -> tuple[Layer, ...]:
+        return tuple(layer for layer in self.layers if isinstance(layer, Input))
+
+    @cached_property
+    def hidden(self) -> tuple[Layer, ...]:
+        """The layers that have parameters, and that another layer reads."""
+        read = {name for layer in self.layers for name in layer.inputs}
+        return tuple(x for x in self.layers if x.params and not read.isdisjoint(x.output_names))
+
+    @cached_property
+    def by_output(self) -> dict[str, Layer]:
+        return {name: layer for layer in self.layers for name in layer.output_names}
+
+    @cached_property
+    def vocabulary(self) -> int | None:
+        """How many ids the input may hold, if it holds ids."""
+        return min((x.vocabulary for x in self.layers if isinstance(x, Embedding)), default=None)
+
+    def dtype_of(self, entering: Layer) -> torch.dtype:
+        is_ids = any(isinstance(x, Embedding) and entering.out in x.inputs for x in self.layers)
+        return torch.int64 if is_ids else self.dtype
+
+    def forward(self, values: Values, context: Context) -> Values:
+        """Turn ``values`` into the wanted outputs, letting each go after its last use."""
+        for layer, spent in zip(self.layers, self._spent, strict=True):
+            layer.forward(values, context)
+            for name in spent:
+                del values[name]
+        return values
+
+    def entering(self, inputs: Sequence[Tensor]) -> Values:
+        return {layer.out: value for layer, value in zip(self.entries, inputs, strict=True)}
+
+    @cached_property
+    def _spent(self) -> list[list[str]]:
+        last_use = {
+            name: index
+            for index, layer in enumerate(self.layers)
+            for name in (*layer.inputs, *layer.output_names)
+        }
+        spent: list[list[str]] = [[] for _ in self.layers]
+        for name in last_use.keys() - set(self.outputs):
+            spent[last_use[name]].append(name)
+        return spent
+
+    def giving(self, outputs: Collection[str]) -> "Network":
+        """Only the layers that these outputs depend on."""
+        needed, layers = set(outputs), []
+        for layer in reversed(self.layers):
+            if not needed.isdisjoint(layer.output_names):
+                needed.update(layer.inputs)
+                layers.append(layer)
+        return replace(self, layers=tuple(layers[::-1]), outputs=tuple(dict.fromkeys(outputs)))
+
+    def split(self, count: int) -> tuple["Network", "Network"]:
+        """The first ``count`` layers; and the rest, into which the outputs of those enter."""
+        lower = replace(self, layers=self.layers[:count], outputs=self._crossing(count))
+        entries = [entry(x, self.by_output[x].output_shape, self.dtype) for x in lower.outputs]
+        return lower, replace(self, layers=(*entries, *self.layers[count:]))
+
+    def above(self, index: int) -> "Network":
+        """The layers that lead from that layer's output, and nothing else, to the outputs."""
+        upper, name = self.split(index + 1)[1].giving(self.outputs), self.layers[index].out
+        if [layer.out for layer in upper.entries] != [name]:
+            others = " and ".join(layer.out for layer in upper.entries if layer.out != name)
+            raise ConfigurationError(
+                f"the layers above {name} also read {others}, so they cannot start from it alone."
+            )
+        return upper
+
+    def segments(self, recompute: bool) -> list["Network"]:
+        """The runs of layers whose activations are held together: all, or about √n at a time."""
+        if not recompute:
+            return [self]
+        first, end = len(self.entries), len(self.layers)
+        size = max(1, math.isqrt(end - first))
+        starts = [0, *range(first + size, end, size), end]
+        return [
+            replace(self, layers=self.layers[start:stop], outputs=self._crossing(stop))
+            for start, stop in itertools.pairwise(starts)
+        ]
+
+    def _crossing(self, count: int) -> tuple[str, ...]:
+        """The outputs of the first ``count`` layers that are still wanted after them."""
+        wanted = {*self.outputs, *(name for layer in self.layers[count:] for name in layer.inputs)}
+        return tuple(
+            name for layer in self.layers[:count] for name in layer.output_names if name in wanted
+        )
+
+    @property
+    def input_patterns(self) -> list[Shape]:
+        """What a row may look like. Layers that treat each step alone take sequences too."""
+        shape = self.layers[0].output_shape
+        is_local = all(layer.is_local and len(layer.output_shape) == 1 for layer in self.layers)
+        return [shape, (None, *shape)] if is_local else [shape]
+
+    def shapes(self, input_shape: Fixed) -> dict[str, Fixed]:
+        """Each output's shape for such an input. Raises if a layer cannot take what it gets."""
+        shapes = {self.layers[0].out: input_shape}
+        for index, layer in enumerate(self.layers[1:], start=1):
+            with blaming(index, layer.name):
+                shape = fixed(layer.shape_for([shapes[name] for name in layer.inputs]))
+            shapes.update(dict.fromkeys(layer.output_names, shape))
+        return shapes
+
+    def some_input_shape(self, length: int, pattern: Shape = ()) -> Fixed:
+        """With open axes of ``length``, doubled until every layer can take them."""
+        pattern = pattern or self.layers[0].output_shape
+        while True:
+            shape = tuple(size or length for size in pattern)
+            try:
+                self.shapes(shape)
+            except ConfigurationError:
+                if length > _LONGEST_TRIAL:
+                    raise
+                length *= 2
+            else:
+                return shape
+
+    def layer(self, key: str | int) -> Layer:
+        return _by_name_or_index("layer", {layer.name: layer for layer in self.layers}, key)
 
     def find(self, layer: str | int, param: str | int) -> Parameter:
-        layers = {candidate.name: candidate for candidate in self.layers}
-        found = _by_name_or_index("layer", layers, layer)
+        found = self.layer(layer)
         params = {p.name.removeprefix(f"{found.name}."): p for p in found.params}
         key = param.removeprefix(f"{found.name}.") if isinstance(param, str) else param
         return _by_name_or_index(f"parameter of {found.name}", params, key)
 
     def bytes_in(self, place: Place) -> int:
         return sum(nbytes(param.values) for param in self.params if param.place == place)
-
-    def split(self, depth: int) -> tuple["Network", "Network"]:
-        """The layers up to ``depth``, and those above with that layer's output as their input."""
-        joint = self.layers[depth]
-        entry = Layer(LayerSpec(name=joint.name, form="input", size=joint.size))
-        return Network(self.layers[: depth + 1]), Network((entry, *self.layers[depth + 1 :]))
-
-    def segments(self, recompute: bool) -> list["Network"]:
-        """The runs of layers whose activations are held together: all, or about √n at a time."""
-        count = len(self.layers) - 1
-        size = max(1, math.isqrt(count)) if recompute else count
-        starts = [0, *range(1 + size, 1 + count, size), 1 + count]
-        return [Network(self.layers[start:stop]) for start, stop in itertools.pairwise(starts)]
 
 
 def _by_name_or_index(kind: str, items: dict[str, Item], key: str | int) -> Item:

@@ -1,7 +1,8 @@
 """Losses. Each gives unreduced values; the sum over a piece of a batch is taken in one place."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,82 +10,166 @@ from torch import Tensor
 from torch.nn.functional import mse_loss
 
 from ..errors import ConfigurationError, unknown
-from .layers import Output
+from ..options import checks
+from .context import Values
+from .graph import Network
+from .shapes import describe
+from .specs import output_name
 
 LossFunction = Callable[[Tensor, Tensor], Tensor]
 
-
-def _like(output: Output, targets: Tensor) -> Tensor:
-    """Labels become one-hot rows."""
-    if targets.is_floating_point():
-        return targets
-    return torch.zeros_like(output.value).scatter_(1, targets[:, None], 1.0)
-
-
-def _cross_entropy(output: Output, targets: Tensor) -> Tensor:
-    """``-log p[label]``, or ``-Σ t·log p`` where the targets are distributions."""
-    if targets.is_floating_point():
-        return -(targets * output.log()).sum(dim=1)
-    return -output.log().gather(1, targets[:, None])[:, 0]
-
-
-_BUILT_IN: dict[str, Callable[[Output, Tensor], Tensor]] = {
-    "mse": lambda output, targets: mse_loss(output.value, _like(output, targets), reduction="none"),
-    "mae": lambda output, targets: (output.value - _like(output, targets)).abs(),
-    "xe": _cross_entropy,
-}
+_LEAST_OUTPUT = 1e-8
+_ON_LOGITS = "xe", "kl", "hinge"
 
 
 @dataclass(frozen=True)
+class _Output:
+    """What a loss reads. ``logits`` are there if ``value`` is their softmax."""
+
+    value: Tensor
+    logits: Tensor | None = None
+    variance: Tensor | None = None
+
+    def log(self) -> Tensor:
+        if self.logits is not None:
+            return torch.log_softmax(self.logits, dim=-1)
+        return self.value.clamp(min=_LEAST_OUTPUT).log()
+
+    def like(self, targets: Tensor) -> Tensor:
+        """Labels become one-hot rows."""
+        if targets.is_floating_point():
+            return targets
+        return torch.zeros_like(self.value).scatter_(-1, targets[..., None], 1.0)
+
+
+def _cross_entropy(output: _Output, targets: Tensor) -> Tensor:
+    """``-log p[label]``, or ``-Σ t·log p`` where the targets are distributions."""
+    if targets.is_floating_point():
+        return -(targets * output.log()).sum(dim=-1)
+    return -output.log().gather(-1, targets[..., None]).squeeze(-1)
+
+
+def _divergence(output: _Output, targets: Tensor) -> Tensor:
+    """``t·log(t/y) - t + y``, which is least at ``y = t`` whatever the two sum to."""
+    targets, value = output.like(targets), output.value
+    if output.logits is None:  # Mirrored at the floor, so that an output below it is pulled up.
+        value = (value - _LEAST_OUTPUT).abs() + _LEAST_OUTPUT
+    return torch.xlogy(targets, targets) - targets * (output.log() + 1) + value
+
+
+def _hinge(output: _Output, targets: Tensor) -> Tensor:
+    """``max(0, 1 + best other score - score[label])``, or ``max(0, 1 - t·y)`` for t of ±1."""
+    if targets.is_floating_point():
+        return (1 - targets * output.value).relu()
+    scores, labels = output.value if output.logits is None else output.logits, targets[..., None]
+    best_other = scores.scatter(-1, labels, -math.inf).amax(dim=-1)
+    return (1 + best_other - scores.gather(-1, labels).squeeze(-1)).relu()
+
+
+def _gaussian(output: _Output, targets: Tensor) -> Tensor:
+    """``(log 2πv + (t - y)² / v) / 2``"""
+    assert output.variance is not None
+    squares = mse_loss(output.value, output.like(targets), reduction="none")
+    return (output.variance.log() + squares / output.variance + math.log(2 * math.pi)) / 2
+
+
+_BUILT_IN: dict[str, Callable[[_Output, Tensor], Tensor]] = {
+    "mse": lambda output, targets: mse_loss(output.value, output.like(targets), reduction="none"),
+    "mae": lambda output, targets: (output.value - output.like(targets)).abs(),
+    "xe": _cross_entropy,
+    "kl": _divergence,
+    "hinge": _hinge,
+    "gll": _gaussian,
+}
+_OPTIONS = {"weight": checks.non_negative, "output_name": output_name}
+_GAUSSIAN_OPTIONS = {
+    "mean_name": output_name,
+    "covar_name": output_name,
+    "covar_eps": checks.positive,
+}
+OPTION_NAMES = *_OPTIONS, *_GAUSSIAN_OPTIONS
+
+
+@dataclass(frozen=True, kw_only=True)
 class Loss:
-    """A built-in loss, or the caller's ``function``, of which files keep only the name."""
+    """A built-in loss, or the caller's ``function``, of which files keep only the name.
+
+    ``output``, ``logits`` and ``variance`` name the outputs that it reads.
+    """
 
     name: str
+    output: str
+    weight: float = 1.0
+    logits: str | None = None
+    variance: str | None = None
+    least_variance: float = 0.0
     is_custom: bool = False
     function: LossFunction | None = None
 
     @classmethod
-    def parse(cls, loss: Any) -> "Loss":
-        if callable(loss):
-            return cls(str(getattr(loss, "__name__", type(loss).__name__)), True, loss)
-        if str(loss).lower() not in _BUILT_IN:
-            raise ConfigurationError(unknown("loss", loss, _BUILT_IN))
-        return cls(str(loss).lower())
+    def parse(cls, form: Any, options: Mapping[str, Any], network: Network) -> "Loss":
+        name = str(form).lower()
+        if callable(form):
+            name = str(getattr(form, "__name__", type(form).__name__))
+        elif name not in _BUILT_IN:
+            raise ConfigurationError(unknown("loss", form, _BUILT_IN))
+        is_gaussian = name == "gll" and not callable(form)
+        given = _checked(options, _OPTIONS | _GAUSSIAN_OPTIONS if is_gaussian else _OPTIONS)
+        usual = "mean:out" if is_gaussian and "mean:out" in network.by_output else None
+        output = given.get("mean_name") or given.get("output_name") or usual or network.outputs[0]
+        _require_output(network, output)
+        loss = cls(name=name, output=output, weight=given.get("weight", 1.0))
+        if callable(form):
+            return replace(loss, is_custom=True, function=form)
+        if is_gaussian:
+            variance = _variance(network, output, given.get("covar_name"))
+            return replace(loss, variance=variance, least_variance=given.get("covar_eps", 1e-3))
+        layer = network.by_output[output]
+        is_softmax = output == layer.out and layer.spec.activation == "softmax"
+        return (
+            replace(loss, logits=layer.pre) if is_softmax and loss.is_one_of(*_ON_LOGITS) else loss
+        )
 
-    def require_function(self) -> None:
-        if self.is_custom and self.function is None:
-            raise ConfigurationError(
-                f"this model was trained with the callable loss {self.name!r}, and files hold no "
-                "code. Give it again with set_loss(...)."
-            )
+    @property
+    def options(self) -> dict[str, Any]:
+        """What ``parse`` needs besides the form."""
+        options = {"weight": self.weight, "output_name": self.output}
+        gaussian = {"covar_name": self.variance, "covar_eps": self.least_variance}
+        return options | gaussian if self.variance else options
 
-    def total(self, output: Output, targets: Tensor, weights: Tensor | None) -> Tensor:
-        """The weighted sum of the losses. Divided by the rows or their weight, it is the mean."""
-        losses = self._unreduced(output, targets)
-        if weights is None:
-            return losses.sum() / (losses.numel() // len(losses))
-        if weights.ndim == 1:
-            return (losses.reshape(len(losses), -1).mean(dim=1) * weights).sum()
-        if weights.shape != losses.shape:
-            raise ConfigurationError(
-                f"the loss {self.name!r} gives shape {tuple(losses.shape)}, which weights of shape "
-                f"{tuple(weights.shape)} do not fit. Give one weight per row."
-            )
-        return (losses * weights).sum()
+    @property
+    def reads(self) -> list[str]:
+        return [name for name in (self.output, self.logits, self.variance) if name]
+
+    def is_one_of(self, *names: str) -> bool:
+        return not self.is_custom and self.name in names
+
+    def unreduced(self, values: Values, targets: Tensor, dtype: torch.dtype) -> Tensor:
+        """One or more losses for each row, in ``dtype``."""
+        value = values[self.output].to(dtype)
+        if self.function is not None:
+            return self._checked_call(self.function, value, targets)
+        logits = values[self.logits].to(dtype) if self.logits else None
+        variance = None
+        if self.variance:  # Below the floor it keeps its gradient, and so can rise again.
+            raw = values[self.variance].to(dtype)
+            variance = raw.detach().clamp(min=self.least_variance) + (raw - raw.detach())
+        return _BUILT_IN[self.name](_Output(value, logits, variance), targets)
 
     def couples_rows(self, outputs: Tensor, targets: Tensor) -> bool:
         """Whether the losses of these rows change when the rows are taken in two halves."""
-        whole = self._unreduced(Output(outputs, outputs), targets)
-        halves = zip(outputs.chunk(2), targets.chunk(2), strict=True)
-        parts = [self._unreduced(Output(half, half), its_targets) for half, its_targets in halves]
+        whole, *parts = (
+            self.unreduced({self.output: rows}, its_targets, outputs.dtype)
+            for rows, its_targets in zip(
+                (outputs, *outputs.chunk(2)), (targets, *targets.chunk(2)), strict=True
+            )
+        )
         if parts[0].shape[1:] != whole.shape[1:]:
             return True
         return not torch.allclose(whole, torch.cat(parts), rtol=1e-4, atol=1e-6, equal_nan=True)
 
-    def _unreduced(self, output: Output, targets: Tensor) -> Tensor:
-        if self.function is None:
-            return _BUILT_IN[self.name](output, targets)
-        losses = self.function(output.value, targets)
+    def _checked_call(self, function: LossFunction, value: Tensor, targets: Tensor) -> Tensor:
+        losses = function(value, targets)
         if not isinstance(losses, Tensor) or losses.shape[:1] != targets.shape[:1]:
             got = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else type(losses)
             raise ConfigurationError(
@@ -92,9 +177,44 @@ class Loss:
                 f"each of the {len(targets)} rows, but gave {got}. Leave out the mean or sum, or "
                 "pass reduction='none'."
             )
-        if output.value.requires_grad and not losses.requires_grad:
+        if value.requires_grad and not losses.requires_grad:
             raise ConfigurationError(
                 f"the loss {self.name!r} has no gradient. Compute it from the output with "
                 "differentiable torch operations."
             )
         return losses
+
+
+def _checked(options: Mapping[str, Any], known: Mapping[str, checks.Check]) -> dict[str, Any]:
+    for key in options:
+        if key not in known:
+            raise ConfigurationError(unknown("option", key, known))
+    return {
+        key: checks.checked(key, value, known[key])
+        for key, value in options.items()
+        if value is not None
+    }
+
+
+def _require_output(network: Network, name: str) -> None:
+    names = [each for each in network.by_output if each != network.layers[0].out]
+    if name not in names:
+        raise ConfigurationError(f"the loss reads an {unknown('output', name, names)}")
+
+
+def _variance(network: Network, mean: str, given: str | None) -> str:
+    name = given or "covar:out"
+    if not given and name not in network.by_output:
+        raise ConfigurationError(
+            "the loss 'gll' needs a layer that gives the variance. Name one 'covar', or say which "
+            "with covar_name=."
+        )
+    _require_output(network, name)
+    shapes = [network.by_output[each].output_shape for each in (mean, name)]
+    if name == mean or shapes[0] != shapes[1]:
+        raise ConfigurationError(
+            f"the loss 'gll' needs two outputs of one shape, but the mean is {mean} "
+            f"{describe(shapes[0])} and the variance is {name} {describe(shapes[1])}. Choose them "
+            "with mean_name= and covar_name=."
+        )
+    return name

@@ -14,6 +14,7 @@ from .. import seeds
 from ..errors import ConfigurationError, unknown
 from ..options.groups import Perturbations
 from .graph import Network
+from .specs import output_name
 
 
 @dataclass(frozen=True)
@@ -25,13 +26,22 @@ class Noise:
 
     @classmethod
     def resolve(cls, options: Perturbations, network: Network, frozen: int = 0) -> "Noise":
-        """The output of ``frozen`` hidden layers counts as the input."""
+        """Above ``frozen`` hidden layers, what the next layer reads counts as the input."""
         noise_by_role = options.input_noise, options.hidden_noise, options.output_noise
         dropout_by_role = options.input_dropout, options.hidden_dropout, options.output_dropout
-        return cls(
+        noise = cls(
             _levels(network, frozen, noise_by_role, options.noise),
             _levels(network, frozen, dropout_by_role, options.dropout),
         )
+        if network.vocabulary and noise.touches(network.layers[0].out):
+            raise ConfigurationError(
+                "the input holds ids, which noise and dropout would turn into other ids. Apply "
+                "them to the embedding's output, as in dropout={'hid1': 0.1}."
+            )
+        return noise
+
+    def touches(self, name: str) -> bool:
+        return name in self.stds or name in self.dropouts
 
     def apply(self, key: seeds.Key, first_row: int, name: str, value: Tensor) -> Tensor:
         """Perturb rows of the batch that ``key`` names, from ``first_row`` on, into one copy."""
@@ -53,23 +63,28 @@ def _levels(
     by_pattern: Mapping[str, float],
 ) -> dict[str, float]:
     first, hidden, last = by_role
-    roles = [*[0.0] * frozen, first, *[hidden] * (len(network.layers) - 2 - frozen), last]
-    levels = {
-        f"{layer.name}:out": level for layer, level in zip(network.layers, roles, strict=True)
-    }
-    names = [name for layer in network.layers for name in layer.output_names]
+    trained = set(network.layers[frozen + 1 :])
+    levels = {layer.out: hidden for layer in network.hidden if layer in trained}
+    levels |= dict.fromkeys(network.layers[frozen + 1].inputs, first)
+    levels[network.layers[-1].out] = last
     for pattern, level in by_pattern.items():
-        matches = [name for name in names if _matches(name, pattern)]
-        if not matches:
-            raise ConfigurationError(f"dropout and noise: {unknown('output', pattern, names)}")
-        levels.update(dict.fromkeys(matches, level))
+        levels |= dict.fromkeys(matching(network, pattern, "dropout and noise"), level)
     return {name: level for name, level in levels.items() if level}
 
 
-def _matches(name: str, pattern: str) -> bool:
-    """A pattern without a colon names layers, and stands for their ``:out``."""
-    pattern = pattern if ":" in pattern else f"{pattern}:out"
-    return name == pattern or fnmatchcase(name, pattern)
+def matching(network: Network, pattern: str, option: str) -> list[str]:
+    """The outputs that a glob names. Without a colon it names layers, and means their ``:out``."""
+    full = output_name(pattern)
+    names = [name for name in network.by_output if name == full or fnmatchcase(name, full)]
+    if not names:
+        raise ConfigurationError(f"{option}: {unknown('output', pattern, network.by_output)}")
+    return names
+
+
+def signs(key: seeds.Key, first_row: int, like: Tensor) -> Tensor:
+    """1 or -1 for each element, with equal odds."""
+    drawn = torch.from_numpy((_bits(key, first_row, like) >> 31).astype(np.int8) * 2 - 1)
+    return drawn.to(like.device).to(like.dtype)
 
 
 def _bits(key: seeds.Key, first_row: int, like: Tensor) -> NDArray[np.uint32]:
@@ -82,6 +97,6 @@ def _bits(key: seeds.Key, first_row: int, like: Tensor) -> NDArray[np.uint32]:
 
 def _normal(bits: NDArray[np.uint32], like: Tensor) -> Tensor:
     # Odd multiples of 2^-24 are exact in float32, and lie strictly between -1 and 1.
-    odd = torch.from_numpy((bits.view(np.int32) >> 7) | 1)
-    uniform = odd.to(torch.promote_types(like.dtype, torch.float32)).to(like.device).mul_(2.0**-24)
+    odd = ((bits.view(np.int32) >> 7) | 1).astype(f"f{max(4, like.itemsize)}")
+    uniform = torch.from_numpy(odd).to(like.device).mul_(2.0**-24)
     return uniform.erfinv_().mul_(math.sqrt(2)).to(like.dtype)

@@ -1,6 +1,7 @@
 """Parameters, and the recipe that stands in for their values until those are needed."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
 import numpy as np
@@ -44,27 +45,34 @@ class Draw:
         return torch.from_numpy(values)
 
 
+class Role(Enum):
+    MATRIX = auto()  # Reached only through ``product``, so it may live off the device.
+    WEIGHTS = auto()  # Filters and tables: penalized as matrices are, but under autograd.
+    OTHER = auto()
+
+
 class Parameter:
-    """A handle on one matrix or vector of a model.
+    """A handle on one parameter of a model.
 
     Matrices are held as (outputs, inputs), so that a tile of rows yields whole output units.
     ``shape``, ``get_value`` and ``set_value`` speak of (inputs, outputs).
     """
 
-    def __init__(self, name: str, values: Readable) -> None:
+    def __init__(self, name: str, values: Readable, role: Role = Role.OTHER) -> None:
         self.name = name
         self.values = values
+        self.role = role
 
     def __repr__(self) -> str:
         return f"<Parameter {self.name} {self.shape}>"
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.values.shape[::-1]
+        return self.values.shape[::-1] if self.is_matrix else self.values.shape
 
     @property
     def is_matrix(self) -> bool:
-        return len(self.values.shape) == 2
+        return self.role is Role.MATRIX
 
     @property
     def store(self) -> Store:
@@ -84,7 +92,7 @@ class Parameter:
 
     def get_value(self) -> NDArray[Any]:
         """A copy of the values."""
-        return self.values.read(ALL_ROWS, devices.HOST).numpy().T.copy()
+        return self._turned(self.values.read(ALL_ROWS, devices.HOST).numpy()).copy()
 
     def set_value(self, value: ArrayLike) -> None:
         array = np.asarray(value.detach().cpu().double() if isinstance(value, Tensor) else value)
@@ -99,4 +107,9 @@ class Parameter:
         ):
             raise ConfigurationError(f"the value for {self.name} must hold only finite numbers.")
         dtype = str(self.values.dtype).removeprefix("torch.")
-        self.store.write(ALL_ROWS, torch.from_numpy(np.array(array.T, dtype, order="C")))
+        self.store.write(
+            ALL_ROWS, torch.from_numpy(np.array(self._turned(array), dtype, order="C"))
+        )
+
+    def _turned(self, array: NDArray[Any]) -> NDArray[Any]:
+        return array.T if self.is_matrix else array

@@ -1,42 +1,85 @@
 """Reads the ``layers`` argument into frozen descriptions, before anything is allocated."""
 
+import contextlib
 import math
 import numbers
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 import numpy as np
 
 from ..errors import ConfigurationError, unknown, warn
 from ..options import checks
-from .activations import ACTIVATIONS, ALIASES
+from . import activations
+from .shapes import Shape
 
 MAX_LAYERS = 10_000
 MAX_WIDTH = 2**26
+MAX_AXES = 8
 
-_FORMS = {"ff": "ff", "feedforward": "ff", "input": "input"}
-_DRAW_CHECKS = {
-    "mean": checks.finite,
-    "std": checks.optional(checks.non_negative),
-    "sparsity": checks.fraction,
+_ANY = "inputs", "size", "activation"
+_WEIGHTED = *_ANY, "mean", "std", "sparsity"
+_CONVOLUTION = *_WEIGHTED, "filter_size", "stride", "border_mode"
+_RECURRENT = *_WEIGHTED, "direction"
+
+# The keys that each form takes, besides its name.
+FORMS = {
+    "input": ("size", "shape"),
+    "ff": _WEIGHTED,
+    "tied": (*_ANY, "partner"),
+    "flat": _ANY,
+    "reshape": (*_ANY, "shape"),
+    "pool": _ANY,
+    "concat": _ANY,
+    "product": _ANY,
+    "conv1": _CONVOLUTION,
+    "conv2": _CONVOLUTION,
+    "rnn": _RECURRENT,
+    "gru": _RECURRENT,
+    "lstm": _RECURRENT,
+    "bidirectional": (*_WEIGHTED, "worker"),
+    "embedding": (*_WEIGHTED, "vocabulary"),
 }
+_ALIASES = {"feedforward": "ff", "flatten": "flat", "concatenate": "concat"}
+_OWN_ACTIVATIONS = dict.fromkeys(["gru", "lstm"], "tanh") | dict.fromkeys(
+    ["input", "flat", "reshape", "pool", "concat", "product", "embedding"], "linear"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class LayerSpec:
-    """One layer. ``mean``, ``std`` and ``sparsity`` describe the draw of its starting matrix."""
+    """One layer, as it was asked for. Its fields are file format.
+
+    ``mean``, ``std`` and ``sparsity`` describe the draw of its starting weights.
+    """
 
     name: str
     form: str
-    size: int
+    size: int | None = None
     activation: str = "linear"
     mean: float = 0.0
     std: float | None = None
     sparsity: float = 0.0
+    inputs: tuple[str, ...] = ()
+    partner: str | None = None
+    shape: Shape = ()
+    filter_size: tuple[int, ...] = ()
+    stride: tuple[int, ...] = (1,)
+    border_mode: str | tuple[int, ...] = "valid"
+    direction: str = "forward"
+    worker: str = "rnn"
+    vocabulary: int | None = None
+
+    def as_dict(self) -> dict[str, Any]:
+        """What ``parse_layers`` needs to give this spec again."""
+        defaults = {field.name: field.default for field in fields(self)} | {"activation": None}
+        return {key: value for key, value in asdict(self).items() if value != defaults[key]}
 
 
-def parse_layers(layers: Any, output_activation: str) -> tuple[LayerSpec, ...]:
+def parse_layers(
+    layers: Any, output_activation: str, hidden_activation: str = "relu"
+) -> tuple[LayerSpec, ...]:
     if isinstance(layers, np.ndarray):
         layers = layers.tolist()
     if not isinstance(layers, Sequence) or isinstance(layers, str) or len(layers) < 2:
@@ -45,85 +88,145 @@ def parse_layers(layers: Any, output_activation: str) -> tuple[LayerSpec, ...]:
         )
     if len(layers) > MAX_LAYERS:
         raise ConfigurationError(f"{len(layers):,} layers were given; the limit is {MAX_LAYERS:,}.")
-    defaults = [
-        {"name": "in", "form": "input"},
-        *(
-            {"name": f"hid{i}", "form": "ff", "activation": "relu"}
-            for i in range(1, len(layers) - 1)
-        ),
-        {"name": "out", "form": "ff", "activation": output_activation},
-    ]
     specs: dict[str, LayerSpec] = {}
-    for index, (layer, default) in enumerate(zip(layers, defaults, strict=True)):
-        try:
-            spec = _check(default | _as_dict(layer), is_input=index == 0)
+    for index, layer in enumerate(layers):
+        is_output = index == len(layers) - 1
+        name = "in" if not index else "out" if is_output else f"hid{index}"
+        with blaming(index, name):
+            given = {"name": name, "form": "ff" if index else "input"} | _as_dict(layer, index)
+            usual = output_activation if is_output else hidden_activation
+            spec = _check(given, _CHECKS["activation"](usual), is_input=not index)
             if specs.setdefault(spec.name, spec) is not spec:
                 raise ConfigurationError(
                     f"the name {spec.name!r} is taken; give each layer its own."
                 )
-        except ConfigurationError as error:
-            raise ConfigurationError(f"layer {index} ({default['name']}): {error}") from None
     return tuple(specs.values())
 
 
-def _as_dict(layer: object) -> dict[str, Any]:
+@contextlib.contextmanager
+def blaming(index: int, name: str) -> Iterator[None]:
+    try:
+        yield
+    except ConfigurationError as error:
+        raise ConfigurationError(f"layer {index} ({name}): {error}") from None
+
+
+def _as_dict(layer: object, index: int) -> dict[str, Any]:
     if isinstance(layer, Mapping):
         return dict(layer)
+    items = layer if isinstance(layer, tuple | list) else [layer]
+    if not index and len(items) > 1 and not any(isinstance(item, str) for item in items):
+        return {"shape": layer}
     given: dict[str, Any] = {}
-    for item in layer if isinstance(layer, tuple | list) else [layer]:
-        key = "size"
+    for item in items:
+        key = "shape" if isinstance(item, tuple | list) else "size"
         if isinstance(item, str):
-            key = "form" if item.lower() in _FORMS else "activation"
+            key = _meaning(item)
         if key in given:
             raise ConfigurationError(f"{layer!r} gives more than one {key}; keep one.")
         given[key] = item
     return given
 
 
-def _check(given: dict[str, Any], is_input: bool) -> LayerSpec:
-    keys = [field.name for field in fields(LayerSpec)]
+def _meaning(word: str) -> str:
+    name = word.lower()
+    if name in FORMS or name in _ALIASES:
+        return "form"
+    if name in activations.NAMES or "+" in name or name.startswith("maxout"):
+        return "activation"
+    raise ConfigurationError(unknown("form or activation", word, [*FORMS, *activations.NAMES]))
+
+
+def _check(given: dict[str, Any], usual_activation: str, is_input: bool) -> LayerSpec:
     for key in given:
-        if key not in keys:
-            raise ConfigurationError(unknown("key", key, keys))
-    form = _FORMS.get(str(given["form"]).lower())
-    if form is None:
-        raise ConfigurationError(unknown("form", given["form"], _FORMS))
-    spec = LayerSpec(
-        name=_name(given["name"]),
-        form=form,
-        activation=_activation(given.get("activation", "linear")),
-        size=_width(given.get("size")),
-        **{
-            k: checks.checked(k, given[k], check) for k, check in _DRAW_CHECKS.items() if k in given
-        },
-    )
-    if is_input and spec != LayerSpec(name=spec.name, form="input", size=spec.size):
-        raise ConfigurationError("the first layer is the input, and takes only a size and a name.")
-    if not is_input and form == "input":
-        raise ConfigurationError("only the first layer can be the input.")
+        if key not in _CHECKS:
+            raise ConfigurationError(unknown("key", key, _CHECKS))
+    values = {key: checks.checked(key, value, _CHECKS[key]) for key, value in given.items()}
+    form = values["form"]
+    cell = values.get("worker") if form == "bidirectional" else form
+    values.setdefault("activation", _OWN_ACTIVATIONS.get(cell or "", usual_activation))
+    spec = LayerSpec(**values)
+    if is_input != (form == "input"):
+        raise ConfigurationError("the first layer is the input, and no other layer is.")
+    plain = LayerSpec(name=spec.name, form=form)
+    for key in values:
+        if key not in FORMS[form] and getattr(spec, key) != getattr(plain, key):
+            what = "the first layer is the input, and" if is_input else f"the form {form!r}"
+            raise ConfigurationError(f"{what} takes no {key}, only {', '.join(FORMS[form])}.")
     return spec
 
 
 def _name(name: object) -> str:
     if not isinstance(name, str) or not name or ":" in name:
-        raise ConfigurationError(f"a name must be text without a colon, not {name!r}.")
+        raise checks.Expected("text without a colon")
     return name
 
 
-def _activation(given: object) -> str:
+def _form(given: object) -> str:
     name = str(given).lower()
-    if name not in ACTIVATIONS and name not in ALIASES:
-        raise ConfigurationError(unknown("activation", given, [*ACTIVATIONS, *ALIASES]))
-    return ALIASES.get(name, name)
+    if name not in FORMS and name not in _ALIASES:
+        raise ConfigurationError(unknown("form", given, FORMS))
+    return _ALIASES.get(name, name)
 
 
 def _width(size: Any) -> int:
     is_number = isinstance(size, numbers.Real) and not isinstance(size, bool)
     if not is_number or not 1 <= size <= MAX_WIDTH:
-        raise ConfigurationError(
-            f"the size must be a number from 1 to {MAX_WIDTH:,}, not {size!r}."
-        )
+        raise checks.Expected(f"a number from 1 to {MAX_WIDTH:,}")
     width = math.floor(size)
     if width != size:
         warn(f"the layer size {size} is not a whole number; using {width}.")
     return int(width)
+
+
+def checked_shape(given: Any) -> Shape:
+    if not isinstance(given, tuple | list) or not 1 <= len(given) <= MAX_AXES:
+        raise checks.Expected(f"a tuple of 1 to {MAX_AXES} sizes, such as (28, 28, 1)")
+    return *map(checks.optional(_width), given[:-1]), _width(given[-1])
+
+
+def _per_axis(least: int) -> checks.Check:
+    within = checks.real(
+        f"whole numbers from {least} to {MAX_WIDTH:,}, one for all axes or one for each",
+        lambda size: least <= size <= MAX_WIDTH and size == int(size),
+    )
+    return lambda given: tuple(
+        int(within(size)) for size in (given if isinstance(given, tuple | list) else [given])
+    )
+
+
+def _border_mode(given: Any) -> Any:
+    if isinstance(given, str):
+        return checks.one_of("valid", "same", "half", "full")(given)
+    return _per_axis(0)(given)
+
+
+def output_name(given: object) -> str:
+    """A layer's name stands for its ``:out``."""
+    if not isinstance(given, str):
+        raise checks.Expected("the name of a layer or an output, such as 'hid1' or 'hid1:pre'")
+    return given if ":" in given else f"{given}:out"
+
+
+def _inputs(given: Any) -> tuple[str, ...]:
+    return tuple(map(output_name, given if isinstance(given, tuple | list | Mapping) else [given]))
+
+
+_CHECKS: dict[str, checks.Check] = {
+    "name": _name,
+    "form": _form,
+    "size": _width,
+    "activation": lambda given: activations.parse_activation(str(given)).name,
+    "mean": checks.finite,
+    "std": checks.optional(checks.non_negative),
+    "sparsity": checks.fraction,
+    "inputs": _inputs,
+    "partner": _name,
+    "shape": checked_shape,
+    "filter_size": _per_axis(1),
+    "stride": _per_axis(1),
+    "border_mode": _border_mode,
+    "direction": checks.one_of("forward", "backward"),
+    "worker": checks.one_of("rnn", "gru", "lstm"),
+    "vocabulary": _width,
+}

@@ -12,7 +12,7 @@ from ..errors import ConfigurationError, unknown
 from ..storage.store import Place, Readable, host_bytes
 from .graph import Network
 from .losses import Loss
-from .scaling import Scaling
+from .scaling import Scale, Scaling
 
 DTYPES = {"float32": torch.float32, "float64": torch.float64}
 
@@ -35,7 +35,7 @@ class BesideStage:
 class ModelState:
     kind: str
     network: Network
-    loss: Loss
+    losses: tuple[Loss, ...]
     weighted: bool
     seed: int
     dtype: torch.dtype
@@ -50,6 +50,25 @@ class ModelState:
     @property
     def is_classifier(self) -> bool:
         return self.kind == "Classifier"
+
+    @property
+    def is_autoencoder(self) -> bool:
+        return self.kind == "Autoencoder"
+
+    def require_loss_functions(self) -> None:
+        for loss in self.losses:
+            if loss.is_custom and loss.function is None:
+                raise ConfigurationError(
+                    f"this model was trained with the callable loss {loss.name!r}, and files hold "
+                    "no code. Give it again with set_loss(...), and any others with add_loss(...)."
+                )
+
+    def scale_of(self, output: str) -> Scale | None:
+        """Between the caller's units and the network's, if they differ for this output."""
+        first, last = self.network.layers[0], self.network.layers[-1]
+        if output == first.out:
+            return self.scaling.inputs
+        return self.scaling.targets if output in last.output_names else None
 
     @property
     def weights(self) -> dict[str, Readable]:

@@ -1,4 +1,4 @@
-"""Weight penalties, computed tile by tile: the mean over matrices of each one's mean."""
+"""Weight penalties, computed tile by tile: the mean of each matrix's, filter's or table's mean."""
 
 import math
 from collections.abc import Sequence
@@ -6,20 +6,22 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..network.parameters import Parameter
+from ..network.parameters import Parameter, Role
 from ..options.groups import Penalties
 from ..storage.tiles import tiles
 
 
 def sum_of_powers(tile: Tensor, power: int) -> Tensor:
     """``Σ|tile|^power``. Row by row, as one long float32 norm loses digits and ``abs`` copies."""
-    return torch.sum(torch.linalg.vector_norm(tile, ord=power, dim=-1) ** power)
+    return torch.sum(
+        torch.linalg.vector_norm(tile, power, tuple(range(tile.ndim > 1, tile.ndim))) ** power
+    )
 
 
 class WeightPenalty:
     def __init__(self, options: Penalties, params: Sequence[Parameter]) -> None:
         self._l1, self._l2 = options.weight_l1, options.weight_l2
-        matrices = [param for param in params if param.is_matrix] if self._l1 or self._l2 else []
+        matrices = [p for p in params if p.role is not Role.OTHER and (self._l1 or self._l2)]
         self._shares = {param: 1 / (len(matrices) * math.prod(param.shape)) for param in matrices}
 
     def applies_to(self, param: Parameter) -> bool:

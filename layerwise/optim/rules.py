@@ -18,11 +18,13 @@ from ..options.groups import Stepping
 @dataclass(frozen=True)
 class Rule:
     """``scalars`` maps the options, the learning rate and the update's number, from 1, to the
-    last arguments of ``step``."""
+    last arguments of ``step``. ``temporaries`` are the tiles that it allocates at once."""
 
     step: Callable[..., Tensor]
     state: tuple[str, ...]
     scalars: Callable[[Stepping, float, int], tuple[float, ...]]
+    temporaries: int = 1
+    decays_weights: bool = False
 
 
 def _zero_below(state: Tensor, limit: float) -> None:
@@ -34,9 +36,16 @@ def _zero_below(state: Tensor, limit: float) -> None:
 
 
 def _update_moments(g: Tensor, mean: Tensor, square: Tensor, rate1: Any, rate2: Any) -> None:
-    smallest = 1e4 * torch.finfo(g.dtype).tiny
-    _zero_below(mean.lerp_(g, rate1), smallest**0.5)  # Its square must be normal too.
-    _zero_below(square.lerp_(g * g, rate2), smallest)
+    _zero_below(mean.lerp_(g, rate1), _smallest(g) ** 0.5)  # Its square must be normal too.
+    _average_square(square, g, rate2)
+
+
+def _average_square(average: Tensor, x: Tensor, rate: Any) -> None:
+    _zero_below(average.lerp_(x * x, rate), _smallest(x))
+
+
+def _smallest(like: Tensor) -> float:
+    return 1e4 * torch.finfo(like.dtype).tiny
 
 
 def _sgd(g: Tensor, learning_rate: Any) -> Tensor:
@@ -66,10 +75,84 @@ def _adam(
 
 
 def _adam_scalars(options: Stepping, learning_rate: float, update: int) -> tuple[float, ...]:
-    beta1, beta2 = options.betas or (_decay(options.beta1_halflife), _decay(options.beta2_halflife))
+    beta1, beta2 = _betas(options)
     root = (1 - beta2**update) ** 0.5
     size = learning_rate * root / (1 - beta1**update)
     return size, 1 - beta1, 1 - beta2, options.rms_regularizer * root
+
+
+def _adabound(g: Tensor, mean: Tensor, square: Tensor, *scalars: Any) -> Tensor:
+    """Adam, with each weight's step size held between bounds that close in on ``final_lr``."""
+    _update_moments(g, mean, square, *scalars[:2])
+    return _bounded(mean, square, *scalars[2:])
+
+
+def _amsbound(g: Tensor, mean: Tensor, square: Tensor, largest: Tensor, *scalars: Any) -> Tensor:
+    _update_moments(g, mean, square, *scalars[:2])
+    return _bounded(mean, largest.clamp_(min=square), *scalars[2:])
+
+
+def _bounded(
+    mean: Tensor, square: Tensor, size: Any, epsilon: Any, least: Any, most: Any
+) -> Tensor:
+    return square.sqrt().add_(epsilon).reciprocal_().mul_(size).clamp_(least, most).mul_(mean)
+
+
+def _adabound_scalars(options: Stepping, learning_rate: float, update: int) -> tuple[float, ...]:
+    size, rate1, rate2, _ = _adam_scalars(options, learning_rate, update)
+    final, closing = options.final_lr * _scheduled(options, learning_rate), options.gamma * update
+    bounds = final * (1 - 1 / (closing + 1)), min(final * (1 + 1 / closing), 1e30)
+    return rate1, rate2, size, options.rms_regularizer, *bounds
+
+
+def _adagrad(g: Tensor, squares: Tensor, learning_rate: Any, epsilon: Any) -> Tensor:
+    """``d = ηg / √(s + ε)``, where ``s`` is the sum of all squares so far."""
+    return squares.addcmul_(g, g).add(epsilon).rsqrt_().mul_(g).mul_(learning_rate)
+
+
+def _adadelta(
+    g: Tensor, square: Tensor, step_square: Tensor, factor: Any, rate: Any, epsilon: Any
+) -> Tensor:
+    """``d = g·√(x + ε) / √(s + ε)``, where ``x`` averages the squares of the steps."""
+    _average_square(square, g, rate)
+    step = square.add(epsilon).rsqrt_().mul_(g).mul_(step_square.add(epsilon).sqrt_())
+    _average_square(step_square, step, rate)
+    return step.mul_(factor)
+
+
+def _adadelta_scalars(options: Stepping, learning_rate: float, update: int) -> tuple[float, ...]:
+    return _scheduled(options, learning_rate), *_rmsprop_scalars(options, 0, update)[1:]
+
+
+def _rprop(g: Tensor, size: Tensor, last_sign: Tensor, *scalars: Any) -> Tensor:
+    """``d = sign(g)·size``. A size grows while its sign holds; a flip shrinks it, and waits."""
+    factor, start, growth, shrinkage, least, most = scalars
+    agreement = last_sign.mul_(g.sign())  # Of signs, as the gradients' product could underflow.
+    size.add_(start).mul_(agreement.clamp(min=0).mul_(growth).add_(1))
+    size.mul_(agreement.clamp(max=0).mul_(shrinkage).add_(1)).clamp_(least, most)
+    return agreement.clamp_(max=0).add_(1).mul_(g.sign()).mul(size).mul_(factor)
+
+
+def _rprop_scalars(options: Stepping, learning_rate: float, update: int) -> tuple[float, ...]:
+    start = options.learning_rate * (update == 1)  # State begins at zero.
+    changes = options.rprop_increase - 1, 1 - options.rprop_decrease
+    least = max(options.rprop_min_step, min(options.learning_rate, 1e-30))  # Never denormal.
+    return (
+        _scheduled(options, learning_rate),
+        start,
+        *changes,
+        least,
+        min(options.rprop_max_step, 1e30),
+    )
+
+
+def _scheduled(options: Stepping, learning_rate: float) -> float:
+    """The factor of the schedule and the warm-up."""
+    return learning_rate / options.learning_rate if options.learning_rate else 0.0
+
+
+def _betas(options: Stepping) -> tuple[float, float]:
+    return options.betas or (_decay(options.beta1_halflife), _decay(options.beta2_halflife))
 
 
 def _decay(halflife: float) -> float:
@@ -83,6 +166,12 @@ RULES = {
     "nag": _SGD,  # The options turn nesterov on.
     "rmsprop": Rule(_rmsprop, ("mean", "square"), _rmsprop_scalars),
     "adam": Rule(_adam, ("mean", "square"), _adam_scalars),
+    "adamw": Rule(_adam, ("mean", "square"), _adam_scalars, decays_weights=True),
+    "adagrad": Rule(_adagrad, ("squares",), lambda o, rate, update: (rate, o.rms_regularizer)),
+    "adadelta": Rule(_adadelta, ("square", "step_square"), _adadelta_scalars, temporaries=2),
+    "rprop": Rule(_rprop, ("size", "last_sign"), _rprop_scalars),
+    "adabound": Rule(_adabound, ("mean", "square"), _adabound_scalars),
+    "amsbound": Rule(_amsbound, ("mean", "square", "largest"), _adabound_scalars),
 }
 
 
@@ -105,20 +194,23 @@ class Formula:
     @property
     def temporaries(self) -> int:
         """The tiles that ``apply`` allocates at once when it is not fused."""
-        return 2 if self.nesterov else 1
+        return max(self.rule.temporaries, 2 if self.nesterov else 1)
 
     def scalars(self, options: Stepping, learning_rate: float, update: int) -> tuple[float, ...]:
-        return options.momentum, *self.rule.scalars(options, learning_rate, update)
+        kept = 1 - learning_rate * options.weight_decay
+        return options.momentum, kept, *self.rule.scalars(options, learning_rate, update)
 
     def apply(self, w: Tensor, g: Tensor, state: Sequence[Tensor], scalars: Sequence[Any]) -> None:
         """``v ← μv - d``, then ``w ← w + v``; with Nesterov's momentum, ``w ← w + μv - d``."""
-        momentum, *rule_scalars = scalars
+        momentum, kept, *rule_scalars = scalars
+        if self.rule.decays_weights:
+            w.mul_(kept)
         step = self.rule.step(g, *state[: len(self.rule.state)], *rule_scalars)
         if not self.has_momentum:
             w.sub_(step)
             return
         velocity = state[-1].mul_(momentum).sub_(step)
-        _zero_below(velocity, 1e4 * torch.finfo(w.dtype).tiny)
+        _zero_below(velocity, _smallest(w))
         if self.nesterov:
             w.sub_(step.sub_(velocity * momentum))
         else:

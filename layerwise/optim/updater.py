@@ -20,7 +20,10 @@ from .state import RuleState
 
 
 class Updater:
-    """``working_bytes`` is the most that the pass allocates on ``device`` at once."""
+    """``working_bytes`` is the most that the pass allocates on ``device`` at once.
+
+    If gradients are monitored, ``monitored`` has the latest update's squared norms.
+    """
 
     def __init__(
         self,
@@ -39,6 +42,8 @@ class Updater:
         self._device = device
         self._tile_elements = tile_elements
         self._working_bytes = working_bytes
+        self._monitors = options.monitoring.monitor_gradients
+        self.monitored: dict[str, float] = {}
         self._penalty = WeightPenalty(options.penalties, list(gradients))
         self._clipped = ClippedGradients(gradients, self._penalty, options.clipping, tile_elements)
 
@@ -54,6 +59,9 @@ class Updater:
             return False
         if not self._clipped.measure(loss_scale):
             return False
+        if self._monitors:
+            squares = self._clipped.unclipped_squares()
+            self.monitored = {f"grad({param.name})": square for param, square in squares.items()}
         formula = self._kernel.formula
         scalars = self._kernel.prepare(formula.scalars(self._stepping, learning_rate, update))
         devices.require_room(self._device, self._working_bytes)

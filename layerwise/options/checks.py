@@ -70,6 +70,15 @@ def auto_or_flag(value: Any) -> bool | None:
     return None if value is None or (isinstance(value, str) and value == "auto") else flag(value)
 
 
+def one_of(*names: str) -> Check:
+    def check(value: Any) -> str:
+        if not isinstance(value, str) or value.lower() not in names:
+            raise Expected(f"{', '.join(map(repr, names[:-1]))} or {names[-1]!r}")
+        return value.lower()
+
+    return check
+
+
 def function(value: Any) -> Any:
     if not callable(value):
         raise Expected("a callable")
@@ -111,6 +120,19 @@ def by_pattern(check: Check) -> Check:
     return lambda value: {} if value is None else check_all(value)
 
 
+def monitors(value: Any) -> tuple[tuple[str, float], ...]:
+    """Pairs of a pattern and a level, from a dict or pairs that may hold several levels each."""
+    try:
+        pairs = list(value.items() if isinstance(value, Mapping) else value or ())
+        return tuple(
+            (pattern + "", finite(level))
+            for pattern, levels in pairs
+            for level in (levels if isinstance(levels, tuple | list) else [levels])
+        )
+    except (TypeError, ValueError, Expected):
+        raise Expected("a dict such as {'hid*:out': 0.1} or {'hid1:out': (-0.9, 0.9)}") from None
+
+
 def keyword_dicts(value: Any) -> tuple[dict[str, Any], ...]:
     if not isinstance(value, tuple | list) or not all(isinstance(v, Mapping | None) for v in value):
         raise Expected("a list with one dict of options per stage")
@@ -149,7 +171,4 @@ def folder(value: Any) -> Path:
 
 
 def precision(value: Any) -> str:
-    name = "full" if value is None else str(value).lower()
-    if name not in ("full", "bf16", "fp16"):
-        raise Expected("'full', 'bf16' or 'fp16'")
-    return name
+    return "full" if value is None else str(one_of("full", "bf16", "fp16")(value))

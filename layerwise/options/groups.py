@@ -42,6 +42,13 @@ class Stepping:
     beta1_halflife: float = option(7.0, checks.positive)
     beta2_halflife: float = option(69.0, checks.positive)
     betas: tuple[float, float] | None = option(None, optional(checks.betas))
+    weight_decay: float = option(0.0, zero_when_off(checks.non_negative))
+    rprop_increase: float = option(1.01, checks.real("1 or more", lambda v: v >= 1))
+    rprop_decrease: float = option(0.99, checks.real("above 0, up to 1", lambda v: 0 < v <= 1))
+    rprop_min_step: float = option(0.0, checks.non_negative)
+    rprop_max_step: float = option(100.0, checks.positive)
+    final_lr: float = option(0.1, checks.non_negative)
+    gamma: float = option(1e-3, checks.positive)
     schedule: str | Callable[[int], float] | None = option(None, optional(checks.schedule))
     warmup_steps: int = option(0, whole(0))
 
@@ -49,6 +56,7 @@ class Stepping:
 @dataclass(frozen=True, kw_only=True)
 class Clipping:
     max_gradient_elem: float = option(0.0, zero_when_off(checks.non_negative))
+    adaptive_clipping: float = option(0.0, zero_when_off(checks.non_negative))
     max_gradient_norm: float = option(0.0, zero_when_off(checks.non_negative))
     max_global_norm: float = option(0.0, zero_when_off(checks.non_negative))
 
@@ -57,6 +65,14 @@ class Clipping:
 class Penalties:
     weight_l1: float = option(0.0, zero_when_off(checks.non_negative))
     weight_l2: float = option(0.0, zero_when_off(checks.non_negative))
+    hidden_l1: float = option(0.0, zero_when_off(checks.non_negative))
+    contractive: float = option(0.0, zero_when_off(checks.non_negative))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Monitoring:
+    monitors: tuple[tuple[str, float], ...] = option((), checks.monitors)
+    monitor_gradients: bool = option(False, lambda value: value is not None and checks.flag(value))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,6 +131,7 @@ class StageOptions:
     penalties: Penalties
     perturbations: Perturbations
     shortcuts: Shortcuts
+    monitoring: Monitoring
     memory: Memory
 
     @property

@@ -1,5 +1,6 @@
 """Turns a call's keywords into options, and reports all that is wrong with them at once."""
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import fields
 from typing import Any, TypeVar, get_type_hints
@@ -10,12 +11,18 @@ from .groups import Reporting, RunOptions, Saving, StageOptions
 
 Group = TypeVar("Group")
 
-_STAGED_ALGOS = {"layerwise": "layerwise", "supervised": "layerwise"}
+_OTHER_ALGOS = {
+    "layerwise": "layerwise",
+    "supervised": "layerwise",
+    "pretrain": "pretrain",
+    "unsupervised": "pretrain",
+    "sample": "sample",
+}
 _ALIASES = {
     "max_updates": ("epochs",),
     "iteration_size": ("train_batches", "valid_batches"),
-    "weight_decay": ("weight_l2",),
 }
+_RULES_WITH_TORCHS_BETAS = "adamw", "adabound", "amsbound"
 _STAGE_GROUPS = {
     name: kind for name, kind in get_type_hints(StageOptions).items() if kind is not str
 }
@@ -38,8 +45,8 @@ class _Parser:
         self.problems: list[str] = []
 
     def run(self, given_algo: object, keywords: Mapping[str, Any]) -> RunOptions:
-        algo = self.choice("algo", given_algo, [*_STAGED_ALGOS, *self.rules])
-        algo = _STAGED_ALGOS.get(algo, algo)
+        algo = self.choice("algo", given_algo, [*_OTHER_ALGOS, *self.rules])
+        algo = _OTHER_ALGOS.get(algo, algo)
         given = self.canonical(keywords, _STAGE_NAMES | _RUN_NAMES)
         stage_options = given.get("stage_options")
         overrides = self.value(
@@ -71,8 +78,6 @@ class _Parser:
         return given
 
     def add_alias(self, given: dict[str, Any], alias: str, value: Any) -> None:
-        if alias == "weight_decay":
-            warn("weight_decay means weight_l2 here: a penalty on the mean square of the weights.")
         names = _ALIASES[alias]
         if len(names) == 1 and names[0] in given:
             self.problems.append(f"{alias} is another name for {names[0]}; give only one of them.")
@@ -87,10 +92,40 @@ class _Parser:
             if given.get("freeze") is True:
                 warn(f"freeze=True has no effect: algo={algo!r} has no stages.")
             rule = algo
-        if rule == "nag":
-            given = {**given, "nesterov": True}
+        if algo == "sample":  # It takes no steps, so it needs no state.
+            rule, given = "sgd", {**given, "momentum": 0, "keep_best": False, "epochs": 1}
+        given = self.for_rule(rule, dict(given))
         groups = {name: self.group(group, given) for name, group in _STAGE_GROUPS.items()}
-        return StageOptions(rule=rule, **groups)
+        options = StageOptions(rule=rule, **groups)
+        if not self.problems:
+            self.check_combinations(options)
+        return options
+
+    def for_rule(self, rule: str, given: dict[str, Any]) -> dict[str, Any]:
+        if rule == "nag":
+            given["nesterov"] = True
+        if rule in _RULES_WITH_TORCHS_BETAS and given.get("betas") is None:
+            halflives = "beta1_halflife", "beta2_halflife"
+            given |= {
+                name: given.get(name, -1 / math.log2(beta))
+                for name, beta in zip(halflives, (0.9, 0.999), strict=True)
+            }
+        if rule == "adamw":
+            given.setdefault("weight_decay", 0.01)
+        elif "weight_decay" in given:
+            warn("weight_decay means weight_l2 here: a penalty on the mean square of the weights.")
+            if "weight_l2" in given:
+                self.problems.append(
+                    "weight_decay is another name for weight_l2 here; give only one of them."
+                )
+            given["weight_l2"] = given.pop("weight_decay")
+        return given
+
+    def check_combinations(self, options: StageOptions) -> None:
+        if options.stepping.rprop_min_step > options.stepping.rprop_max_step:
+            self.problems.append("rprop_min_step cannot be above rprop_max_step.")
+        if options.penalties.contractive and options.memory.recompute:
+            warn("recompute=True has no effect: contractive needs every layer's activations.")
 
     def saving(self, given: Mapping[str, Any]) -> Saving:
         saving = self.group(Saving, given)

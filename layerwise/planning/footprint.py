@@ -2,86 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
 
 from .. import devices
-from ..datasets.order import Batches
-from ..network.graph import Network
-from ..network.layers import Dense
-from ..network.parameters import Parameter
-from ..network.state import ModelState
-from ..optim.rules import Formula
+from ..network.parameters import Parameter, Role
 from ..optim.state import bundle, group_shape
-from ..storage.store import nbytes
 from ..storage.tiles import elements_per_tile, rows_per_tile
-from .activations import Rehearsal
 from .layout import DEVICE, Layout
-from .stages import Stage
+from .rehearsal import Products
+from .workload import Workload, size_of
 
 # What importing and running torch.compile adds to the process.
 _COMPILER_BYTES = 256 * 2**20
 # Reading a row can take two float64 copies of it.
 _STAGING_BYTES_PER_ELEMENT = 16
-
-
-@dataclass(frozen=True)
-class Workload:
-    """A stage and the size of its data. ``shares_data`` if it validates on what it trains."""
-
-    model: ModelState
-    stage: Stage
-    batches: Batches
-    shares_data: bool
-
-    @cached_property
-    def network(self) -> Network:
-        return self.stage.network(self.model)
-
-    @cached_property
-    def matrices(self) -> list[Parameter]:
-        return [param for param in self.network.params if param.is_matrix]
-
-    @cached_property
-    def formula(self) -> Formula:
-        return Formula.of(self.stage.options.rule, self.stage.options.stepping)
-
-    @property
-    def half(self) -> int:
-        return self.model.dtype.itemsize if self.stage.options.shortcuts.precision == "full" else 2
-
-    @cached_property
-    def head(self) -> list[Parameter]:
-        return [] if self.stage.is_last else self.network.layers[-1].params
-
-    @cached_property
-    def best_bytes(self) -> int:
-        kept = size_of(self.network.params) - size_of(self.head)
-        return kept * self.stage.options.stopping.keep_best
-
-    def bytes_by_kind(self, dense_gradients: Sequence[str]) -> dict[str, int]:
-        """The size of each kind of store that has a home, wherever that is."""
-        trained, batches = size_of(self.network.params), self.batches
-        idle = size_of(self.model.network.params) - trained + size_of(self.head)
-        rows = batches.train_rows + (0 if self.shares_data else batches.valid_rows)
-        width = self.network.layers[0].size if self.stage.frozen else 0
-        dense = set(dense_gradients)
-        return {
-            "weights": size_of(self.matrices),
-            "state": trained * len(self.formula.state),
-            "gradients": size_of([param for param in self.matrices if param.name in dense]),
-            "aside": idle + self.best_bytes,
-            "features": rows * width * self.model.dtype.itemsize,
-        }
-
-    @property
-    def progress_file_bytes(self) -> int:
-        """The largest file that the stage writes, but for its header."""
-        state = size_of(self.network.params) * len(self.formula.state)
-        return size_of(self.model.network.params) + size_of(self.head) + state + self.best_bytes
-
-
-def size_of(params: Sequence[Parameter]) -> int:
-    return sum(nbytes(param.values) for param in params)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,16 +45,25 @@ class _Reckoning:
     def __init__(self, work: Workload, layout: Layout) -> None:
         self.work, self.layout, self.choices = work, layout, layout.choices
         self.model, self.full = work.model, work.model.dtype.itemsize
+        self.options = work.stage.options
         self.is_cpu = work.model.device == devices.HOST
-        self.dense = set(layout.choices.dense_gradients)
-        self.factored = [param for param in work.matrices if param.name not in self.dense]
-        self.factor_row_bytes = sum(sum(param.shape) for param in self.factored) * work.half
-        self.rehearsal = partial(
-            Rehearsal,
-            model=work.model,
+        self.training = work.training(layout.recompute)
+        self.dense = frozenset(layout.choices.dense_gradients)
+        self.factored = {
+            name: factors
+            for name, factors in self.training.factors.items()
+            if name not in self.dense
+        }
+        self.factor_row_bytes = sum(factors.held_bytes for factors in self.factored.values())
+        fetched = [*work.matrices] * self.is_fetched(layout.homes.weights)
+        fetched += [*work.untrained] * self.is_fetched(layout.homes.aside)
+        self.products = Products(
             tile_elements=layout.choices.tile_elements,
-            half=self.full,
-            fetches_weights=self.is_fetched(layout.homes.weights),
+            device=work.model.device,
+            dtype=work.model.dtype,
+            fetched={param.name for param in fetched},
+            dense_gradients=self.dense,
+            fetches_gradients=self.is_fetched(layout.homes.gradients),
         )
 
     def is_fetched(self, home: str) -> bool:
@@ -154,36 +96,30 @@ class _Reckoning:
         )
 
     def passes(self, vector_gradients: int) -> int:
-        """The peak of the forward and backward passes, with the factors of earlier pieces."""
+        """The peak of the forward and backward passes, with what earlier pieces have left."""
         batches, micro = self.work.batches, self.choices.micro_batch
         whole, rest = divmod(batches.rows, micro)
         pieces = [((whole - 1) * micro, micro)] + [(whole * micro, rest)] * bool(rest)
-        training = max(done * self.factor_row_bytes + self.piece(rows) for done, rows in pieces)
-        validation = self.rehearsal(rows=micro).evaluate(self.work.network)
-        return max(vector_gradients + training, validation, self.frozen_pass(micro))
+        training = max(
+            done * self.factor_row_bytes + bool(done) * vector_gradients + self.piece(rows)
+            for done, rows in pieces
+        )
+        validation = self.work.validation.peak(micro, self.products)
+        return max(training, validation, self.frozen_pass(micro))
 
     def piece(self, rows: int) -> int:
-        rehearsal = self.rehearsal(
-            rows=rows,
-            half=self.work.half,
-            noise=self.work.stage.noise,
-            dense_gradients=self.dense,
-            fetches_gradients=self.is_fetched(self.layout.homes.gradients),
-        )
-        trained = rehearsal.train(self.work.network.segments(self.layout.recompute))
+        trained = self.training.peak(rows, self.products)
         return trained if self.choices.cached_features else max(trained, self.frozen_pass(rows))
 
     def frozen_pass(self, rows: int) -> int:
-        if not self.work.stage.frozen:
-            return 0
-        rehearsal = self.rehearsal(rows=rows, fetches_weights=not self.is_cpu)
-        return rehearsal.infer(self.work.stage.frozen_network(self.model))
+        return max((each.peak(rows, self.products) for each in self.work.frozen_passes), default=0)
 
     def joining(self) -> int:
         """The pieces of each factor are joined into one tensor, a factor at a time."""
         rows = self.work.batches.rows
-        widest = max((max(param.shape) for param in self.factored), default=0)
-        return rows * widest * self.work.half * (self.choices.micro_batch < rows)
+        is_split = self.choices.micro_batch < rows
+        joined = [x.larger_bytes for x in self.factored.values() if is_split or x.records > 1]
+        return rows * max(joined, default=0)
 
     def update(self) -> int:
         return max(self.update_of(group) for group in bundle(self.work.network.params))
@@ -197,50 +133,60 @@ class _Reckoning:
             fetching = tile * self.is_fetched(homes.weights)
             return tile + max(tile + max(rule, fetching), making)
         weights = tile * (first.is_matrix and self.is_fetched(homes.weights))
-        return weights + tile * self.is_copied(first) + max(rule, making)
+        copy = tile * self.is_copied(first)
+        return weights + copy + max(rule, making + copy * self.is_clipped)
+
+    @property
+    def is_clipped(self) -> bool:
+        return any(vars(self.options.clipping).values())
+
+    def is_penalized(self, param: Parameter) -> bool:
+        penalties = self.options.penalties
+        return param.role is not Role.OTHER and bool(penalties.weight_l1 or penalties.weight_l2)
 
     def is_copied(self, param: Parameter) -> bool:
         """Whether a tile of the gradient is a new tensor, and not a view."""
-        options = self.work.stage.options
-        if any(vars(options.clipping).values()) or options.shortcuts.precision == "fp16":
+        if (
+            self.is_clipped
+            or self.is_penalized(param)
+            or self.options.shortcuts.precision == "fp16"
+        ):
             return True
-        return param.is_matrix and (
-            param.name not in self.dense
-            or self.is_fetched(self.layout.homes.gradients)
-            or any(vars(options.penalties).values())
-        )
+        is_fetched = self.is_fetched(self.layout.homes.gradients)
+        return param.is_matrix and (param.name not in self.dense or is_fetched)
 
     def row_norms(self, param: Parameter) -> int:
-        options = self.work.stage.options
-        takes_norms = any(vars(options.clipping).values()) or any(vars(options.penalties).values())
+        is_monitored = self.options.monitoring.monitor_gradients
         rows = rows_per_tile(param.values.shape, self.choices.tile_elements)
-        return 2 * rows * self.full * (takes_norms and param.is_matrix)
+        takes_norms = self.is_clipped or is_monitored or self.is_penalized(param)
+        return 2 * rows * self.full * (takes_norms and len(param.shape) > 1)
 
     def widened(self, param: Parameter) -> int:
-        if self.work.half == self.full or param not in self.factored:
+        factors = self.factored.get(param.name)
+        if factors is None:
             return 0
-        layers = self.work.network.layers
-        (layer,) = [layer for layer in layers if isinstance(layer, Dense) and layer.w is param]
-        return self.rehearsal(rows=self.work.batches.rows, half=self.work.half).widened(layer)
+        return self.products.widened(factors.use, self.work.batches.rows * factors.rows)
 
     def tile_bytes(self, shape: tuple[int, ...]) -> int:
         return elements_per_tile(shape, self.choices.tile_elements) * self.full
 
     def scalars(self) -> int:
-        """Norms and bounds: a few for each parameter, and for each tile of a matrix."""
-        shapes = [param.values.shape for param in self.work.matrices]
+        """Norms and bounds: a few for each parameter, and for each of its tiles."""
+        shapes = [param.values.shape for param in self.work.network.params]
         count = sum(-(-s[0] // rows_per_tile(s, self.choices.tile_elements)) for s in shapes)
-        return (4 + 2 * len(self.work.network.params) + 2 * count) * self.full
+        return (4 + len(shapes) + 2 * count) * self.full
 
     def overhead(self, working: int) -> int:
-        device, layers = self.model.device, self.model.network.layers
-        tile = max(self.tile_bytes(param.values.shape) for param in self.work.matrices)
+        work, device = self.work, self.model.device
+        tile = max(self.tile_bytes(param.values.shape) for param in work.network.used_params)
         overhead = devices.context_bytes(device) + devices.allocator_slack(device, working, tile)
         if self.is_cpu:
-            noisy = self.work.stage.noise.stds or self.work.stage.noise.dropouts
-            widths = layers[0].size + layers[-1].size + bool(noisy) * max(x.size for x in layers)
-            overhead += self.choices.micro_batch * widths * _STAGING_BYTES_PER_ELEMENT
+            noise, sizes = work.stage.noise, work.row_elements
+            read = [self.model.network.layers[0].out, *(x.output for x in self.model.losses)]
+            is_random = noise.stds or noise.dropouts or work.stage.objective.contractive
+            elements = sum(sizes[name] for name in read) + bool(is_random) * max(sizes.values())
+            overhead += self.choices.micro_batch * elements * _STAGING_BYTES_PER_ELEMENT
             # The order of this pass and the last. The slack covers that of smaller data.
-            overhead += 16 * max(0, self.work.batches.train_rows - 2**17)
+            overhead += 16 * max(0, work.batches.train.rows - 2**17)
             overhead += _COMPILER_BYTES * self.choices.compiled
         return overhead

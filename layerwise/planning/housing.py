@@ -6,9 +6,10 @@ from ..errors import ConfigurationError
 from ..network.parameters import Parameter
 from ..storage.store import Place
 from ..units import format_bytes
-from .footprint import Footprint, Workload, footprint
+from .footprint import Footprint, footprint
 from .layout import AWAY, DEVICE, DISK, HOST, Homes, Layout
 from .resources import Resources
+from .workload import Workload
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,7 +83,7 @@ def _require_room(work: Workload, resources: Resources, used: dict[str, int]) ->
 def _is_worth_caching(work: Workload) -> bool:
     """Not if the stage will see only some of the rows, once."""
     epochs, batches = work.stage.options.stopping.epochs, work.batches
-    return epochs is None or epochs * batches.per_epoch * batches.rows >= batches.train_rows
+    return epochs is None or epochs * batches.per_epoch * batches.rows >= batches.train.rows
 
 
 def _with_cache(

@@ -2,21 +2,29 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+
+import torch
 
 from .. import devices
 from ..errors import MemoryBudgetError
+from ..network.graph import Network
+from ..network.objective import Objective
 from ..network.parameters import Parameter
+from ..network.shapes import Fixed
+from ..network.specs import LayerSpec
 from ..network.state import BesideStage, ModelState
 from ..options.groups import Memory
 from ..storage.store import Place
 from ..storage.tiles import elements_per_tile
 from ..units import format_bytes
-from .activations import Rehearsal
-from .footprint import size_of
 from .layout import DEVICE, DISK, HOST
+from .rehearsal import Products, Rehearsal, Scene, without_callers_code
 from .resources import Resources
 from .search import SMALL_BATCH_TILE_ELEMENTS, halvings, smallest_tile
+from .workload import size_of
 
 _MOST_ROWS = 256
 _LEAST_ROWS_BEFORE_OFFLOAD = 16
@@ -40,23 +48,34 @@ class InferencePlan:
             param.move(place)
 
 
-def plan_inference(model: ModelState, options: Memory | None = None) -> InferencePlan:
-    matrices = [param for param in model.network.params if param.is_matrix]
-    largest = max(math.prod(param.shape) for param in matrices)
+def plan_inference(
+    model: ModelState, options: Memory | None = None, shape: Fixed | None = None, start: int = 0
+) -> InferencePlan:
+    """For rows of ``shape``, or else the shortest ones, that enter above layer ``start``."""
+    params = model.network.params
+    largest = max((math.prod(param.shape) for param in params), default=1)
     tile_sizes = halvings(SMALL_BATCH_TILE_ELEMENTS, smallest_tile(largest))
     sizes = list(itertools.product(halvings(_MOST_ROWS, 1), tile_sizes))
+    rehearsal = _rehearsal(
+        model.network.specs,
+        model.dtype,
+        shape or model.network.some_input_shape(1),
+        start,
+        without_callers_code(Objective(losses=model.losses, has_accuracy=model.is_classifier)),
+        model.weighted,
+        fetches_all=bool(model.beside_stage) and model.device != devices.HOST,
+    )
+    working = partial(_working_bytes, model, rehearsal)
     if model.beside_stage:
-        return _beside_stage(model, model.beside_stage, sizes)
-    resources, weights = Resources.survey(model, options or Memory()), size_of(matrices)
+        return _beside_stage(model, model.beside_stage, sizes, working)
+    resources = Resources.survey(model, options or Memory())
+    weights = size_of(param for param in params if param.is_matrix)
     away = resources.away(weights)
-    vectors = size_of(model.network.params) - weights
-    fixed = vectors + devices.context_bytes(model.device)
+    fixed = size_of(params) - weights + devices.context_bytes(model.device)
     needs = []
     for home, least_rows in (DEVICE, _LEAST_ROWS_BEFORE_OFFLOAD), (away, 1), (DEVICE, 1):
         for rows, tile in (size for size in sizes if size[0] >= least_rows):
-            needs.append(
-                fixed + weights * (home == DEVICE) + _working_bytes(model, rows, tile, home)
-            )
+            needs.append(fixed + weights * (home == DEVICE) + working(rows, tile, home))
             if needs[-1] <= resources.budget_bytes:
                 resources.require_disk("the model", weights * (home == DISK))
                 return InferencePlan(rows, tile, resources.place(home))
@@ -64,12 +83,40 @@ def plan_inference(model: ModelState, options: Memory | None = None) -> Inferenc
     raise resources.refusal("applying the model", min(needs), parts, "narrow the widest layer")
 
 
+@lru_cache(maxsize=32)
+def _rehearsal(
+    specs: tuple[LayerSpec, ...],
+    dtype: torch.dtype,
+    shape: Fixed,
+    start: int,
+    objective: Objective,
+    weighted: bool,
+    fetches_all: bool,
+) -> Rehearsal:
+    """Of unmade layers, so that the cache keeps no model alive."""
+    network = Network.build(specs, dtype, seed=0)
+    if start:
+        network = network.above(start)
+        return Scene(whole=network, network=network, shape=shape).inference()
+    return Scene(
+        whole=network,
+        network=replace(network, outputs=(*network.outputs, *objective.reads)),
+        shape=shape,
+        objective=objective,
+        weighted=weighted,
+        fetched=set(network.params) if fetches_all else (),
+    ).evaluation()
+
+
 def _beside_stage(
-    model: ModelState, stage: BesideStage, sizes: list[tuple[int, int]]
+    model: ModelState,
+    stage: BesideStage,
+    sizes: list[tuple[int, int]],
+    working: Callable[[int, int, str], int],
 ) -> InferencePlan:
     room = min(stage.budget_bytes - stage.held_bytes, devices.free_bytes(model.device))
     for rows, tile in sizes:
-        if (needed := _working_bytes(model, rows, tile, HOST)) <= room:
+        if (needed := working(rows, tile, HOST)) <= room:
             return InferencePlan(rows, tile, stage.idle_place)
     raise MemoryBudgetError(
         f"applying the whole model needs {format_bytes(needed)}, but the running stage leaves only "
@@ -78,17 +125,18 @@ def _beside_stage(
     )
 
 
-def _working_bytes(model: ModelState, rows: int, tile_elements: int, home: str) -> int:
-    network, itemsize = model.network, model.dtype.itemsize
-    working = Rehearsal(
-        model=model,
-        rows=rows,
+def _working_bytes(
+    model: ModelState, rehearsal: Rehearsal, rows: int, tile_elements: int, home: str
+) -> int:
+    is_fetched, itemsize = home != DEVICE and model.device != devices.HOST, model.dtype.itemsize
+    products = Products(
         tile_elements=tile_elements,
-        half=itemsize,
-        fetches_weights=home != DEVICE and model.device != devices.HOST,
-    ).evaluate(network)
-    tile = max(
-        elements_per_tile(values.shape, tile_elements) * values.dtype.itemsize
-        for values in model.weights.values()
+        device=model.device,
+        dtype=model.dtype,
+        fetched=model.weights if is_fetched else (),
+    )
+    working = rehearsal.peak(rows, products)
+    tile = itemsize * max(
+        (elements_per_tile(x.shape, tile_elements) for x in model.weights.values()), default=0
     )
     return working + 8 * itemsize + devices.allocator_slack(model.device, working, tile)

@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ..units import format_bytes
-from .footprint import KINDS, Workload
+from .footprint import KINDS
 from .housing import StagePlan
 from .layout import DEVICE, DISK, HOST
 from .resources import Resources
 from .search import Search
+from .workload import Workload
 
 _HOME_NAMES = {DEVICE: "device", HOST: "host", DISK: "disk"}
 
@@ -18,6 +19,7 @@ class Plan:
     """What a run would hold. Each figure is the largest of any stage."""
 
     stages: tuple[StagePlan, ...]
+    assumption: str = ""
 
     @property
     def peak_bytes(self) -> int:
@@ -40,7 +42,7 @@ class Plan:
         limit = "budgeted" if resources.is_budget_given else "free"
         title = (
             f"Peak {format_bytes(self.peak_bytes)} on {resources.device}, of "
-            f"{format_bytes(resources.budget_bytes)} {limit}. Sizes are in MiB."
+            f"{format_bytes(resources.budget_bytes)} {limit}. Sizes are in MiB." + self.assumption
         )
         columns = [_column(stage) for stage in self.stages]
         labels = [label for label in columns[0] if any(column[label] != "-" for column in columns)]

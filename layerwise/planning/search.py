@@ -8,11 +8,13 @@ from dataclasses import replace
 
 from .. import devices
 from ..optim.state import BUNDLE_ELEMENTS
+from ..storage.store import nbytes
 from ..units import format_bytes
-from .footprint import KINDS, Footprint, Workload, footprint
+from .footprint import KINDS, Footprint, footprint
 from .housing import StagePlan, house
 from .layout import AWAY, DEVICE, HOST, Choices, Homes, Layout
 from .resources import Resources
+from .workload import Workload
 
 # Below this many parameters, compiling takes longer than it saves in a typical run.
 _COMPILE_FROM_PARAMETERS = 2**24
@@ -113,7 +115,7 @@ class Search:
         """From the cheapest in time to the dearest."""
         work = self.work
         is_large = work.batches.rows >= _LARGE_BATCH_ROWS
-        largest = max(math.prod(param.shape) for param in work.matrices)
+        largest = max(math.prod(param.shape) for param in work.network.used_params)
         tile_sizes = halvings(
             _LARGE_BATCH_TILE_ELEMENTS if is_large else SMALL_BATCH_TILE_ELEMENTS,
             max(least_tile, smallest_tile(largest)),
@@ -136,16 +138,17 @@ class Search:
         return [True, False] if pays else [False]
 
     def _recomputes(self) -> list[bool]:
-        return [False, True] if self._options.recompute is None else [self._options.recompute]
+        given = self._options.recompute if self.work.stage.may_recompute else False
+        return [False, True] if given is None else [given]
 
     def _forms(self, homes: Homes) -> list[list[str]]:
         """The matrices with dense gradients: where those are smaller, or, off the device, all."""
         matrices, rows = self.work.matrices, self.work.batches.rows
+        factors = self.work.training(recompute=False).factors
         smaller = [
             param.name
             for param in matrices
-            if rows * sum(param.shape) * self.work.half
-            >= math.prod(param.shape) * self.work.model.dtype.itemsize
+            if rows * factors[param.name].held_bytes >= nbytes(param.values)
         ]
         is_all_worth_trying = homes.gradients != DEVICE and homes.weights != DEVICE
         return [smaller, [param.name for param in matrices]] if is_all_worth_trying else [smaller]

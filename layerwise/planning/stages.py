@@ -1,11 +1,16 @@
 """Splits a training call into stages. Training the whole net is a list of one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .. import seeds
 from ..errors import ConfigurationError
+from ..network import heads
 from ..network.graph import Network
-from ..network.noise import Noise
+from ..network.layers.base import Layer
+from ..network.layers.dense import Tied
+from ..network.losses import Loss
+from ..network.noise import Noise, matching
+from ..network.objective import Objective
 from ..network.state import ModelState
 from ..options.groups import RunOptions, StageOptions
 
@@ -13,14 +18,17 @@ from ..options.groups import RunOptions, StageOptions
 @dataclass(frozen=True, kw_only=True)
 class Stage:
     """``layer`` is the one that the stage adds, or the output layer if it trains the whole net.
-    The first ``frozen`` hidden layers only supply its input."""
+    The first ``frozen`` hidden layers only supply its input. An unsupervised stage has as its
+    targets the output that it ``reconstructs``."""
 
     number: int
     count: int
     layer: str
     frozen: int
+    reconstructs: str | None
     options: StageOptions
     noise: Noise
+    objective: Objective
 
     def __str__(self) -> str:
         return f"stage {self.number}/{self.count}"
@@ -29,43 +37,106 @@ class Stage:
     def is_last(self) -> bool:
         return self.number == self.count
 
+    @property
+    def may_recompute(self) -> bool:
+        """A derivative by the input needs the activations of all layers at once."""
+        return not self.objective.contractive
+
     def key(self, model: ModelState, call: int) -> seeds.Key:
         return model.seed, call, self.number
 
-    def network(self, model: ModelState, call: int = 0) -> Network:
-        """The layers that the stage trains. A head is new each time, and not yet allocated."""
-        whole = model.network
-        if not self.is_last:
-            whole = whole.with_head(self.number, model.dtype, (*self.key(model, call), "head"))
-        return whole.split(self.frozen)[1]
+    def networks(self, model: ModelState, call: int = 0) -> tuple[Network, Network]:
+        """The frozen layers, and those that it trains. A head is new each time, and unmade."""
+        whole, key = model.network, (*self.key(model, call), "head")
+        top = whole.layer(self.layer)
+        if self.reconstructs:
+            network = heads.with_decoders(whole, top, self.reconstructs, key)
+        elif self.is_last:
+            network = whole.giving(self.objective.reads)
+        else:
+            network = heads.with_heads(whole, top, self.objective.reads, key)
+        frozen = set(whole.layers[: self.frozen + 1])
+        lower, upper = network.split(sum(layer in frozen for layer in network.layers))
+        outer = [x for x in upper.layers if isinstance(x, Tied) and x.partner in frozen]
+        held = frozenset(param for layer in outer for param in layer.used_params)
+        return lower, replace(upper, held=held)
 
-    def frozen_network(self, model: ModelState) -> Network:
-        return model.network.split(self.frozen)[0]
 
-
-def make_stages(network: Network, options: RunOptions) -> list[Stage]:
-    hidden = network.layers[1:-1] if options.algo == "layerwise" else ()
-    added = hidden or network.layers[-1:]
+def make_stages(model: ModelState, options: RunOptions) -> list[Stage]:
+    added = _added_layers(model, options.algo)
     if len(options.first_stages) > len(added):
         raise ConfigurationError(
             f"stage_options has {len(options.first_stages)} entries, but algo={options.algo!r} "
             f"trains this net in {len(added)} stage(s). Remove the extra ones."
         )
-    stages = []
-    for index, layer in enumerate(added):
-        chosen = options.for_stage(index)
-        if chosen.stepping.schedule == "cosine" and chosen.stopping.epochs is None:
-            raise ConfigurationError("schedule='cosine' needs epochs, to know where it ends.")
-        frozen = index if chosen.shortcuts.freeze else 0
-        noise = Noise.resolve(chosen.perturbations, network, frozen)
-        stages.append(
-            Stage(
-                number=index + 1,
-                count=len(added),
-                layer=layer.name,
-                frozen=frozen,
-                options=chosen,
-                noise=noise,
-            )
+    return [_stage(model, options, added, index) for index in range(len(added))]
+
+
+def _added_layers(model: ModelState, algo: str) -> list[Layer]:
+    whole = model.network
+    trained = whole.giving([name for loss in model.losses for name in loss.reads])
+    if not trained.params:
+        raise ConfigurationError("no layer that the loss depends on has anything to learn.")
+    hidden = [layer for layer in trained.hidden if not isinstance(layer, Tied)]
+    if algo != "pretrain":
+        return hidden if algo == "layerwise" and hidden else [whole.layers[-1]]
+    if not hidden:
+        raise ConfigurationError("algo='pretrain' trains hidden layers, and this net has none.")
+    if whole.vocabulary:
+        raise ConfigurationError(
+            "algo='pretrain' reconstructs the input, which here holds ids. Use algo='layerwise'."
         )
-    return stages
+    return hidden
+
+
+def _stage(model: ModelState, run: RunOptions, added: list[Layer], index: int) -> Stage:
+    whole, layer, options = model.network, added[index], run.for_stage(index)
+    if options.stepping.schedule == "cosine" and options.stopping.epochs is None:
+        raise ConfigurationError("schedule='cosine' needs epochs, to know where it ends.")
+    frozen = whole.layers.index(layer) - 1 if options.shortcuts.freeze and index else 0
+    reconstructs = None
+    if run.algo == "pretrain":
+        reconstructs = layer.inputs[0] if frozen else whole.layers[0].out
+    stage = Stage(
+        number=index + 1,
+        count=len(added),
+        layer=layer.name,
+        frozen=frozen,
+        reconstructs=reconstructs,
+        options=options,
+        noise=Noise.resolve(options.perturbations, whole, frozen),
+        objective=_objective(model, options, is_unsupervised=bool(reconstructs)),
+    )
+    has_penalty = options.penalties.hidden_l1 or options.penalties.contractive
+    return _with_penalties(stage, model) if has_penalty else stage
+
+
+def _objective(model: ModelState, options: StageOptions, is_unsupervised: bool) -> Objective:
+    monitors = dict.fromkeys(
+        (name, level)
+        for pattern, level in options.monitoring.monitors
+        for name in matching(model.network, pattern, "monitors")
+    )
+    reconstruction = (Loss(name="mse", output=f"{heads.DECODED}:out"),)
+    return Objective(
+        losses=reconstruction if is_unsupervised else model.losses,
+        has_accuracy=model.is_classifier and not is_unsupervised,
+        monitors=tuple(monitors),
+    )
+
+
+def _with_penalties(stage: Stage, model: ModelState) -> Stage:
+    """They apply to the model's own hidden layers, of those that the stage runs."""
+    network, penalties = stage.networks(model)[1], stage.options.penalties
+    if penalties.contractive and network.vocabulary:
+        raise ConfigurationError(
+            "contractive penalizes derivatives by the input, which here holds ids. Leave it out."
+        )
+    own = {layer.out for layer in model.network.hidden}
+    objective = replace(
+        stage.objective,
+        hidden=tuple(layer.out for layer in network.hidden if layer.out in own),
+        hidden_l1=penalties.hidden_l1,
+        contractive=penalties.contractive,
+    )
+    return replace(stage, objective=objective)

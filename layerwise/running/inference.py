@@ -1,6 +1,7 @@
 """Applies a model to any number of rows, a bounded number at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,86 +9,117 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .. import devices
-from ..datasets.examples import Examples, Inputs
+from ..datasets.checked import Inputs, spread_over
+from ..datasets.examples import Examples
+from ..datasets.order import overview
 from ..datasets.statistics import Moments
+from ..datasets.streams import Data
 from ..errors import DataError
-from ..network.layers import Context, Output
+from ..network.context import Context
+from ..network.objective import Objective, Totals
 from ..network.state import ModelState, dtype_name
 from ..planning.inference import plan_inference
 from ..storage.tiles import spans
-from ..training import step
-from ..training.progress import Totals
+from ..training.step import Evaluation
 
-Select = Callable[[Output], Tensor]
+Pieces = Iterator[tuple[slice, NDArray[Any]]]
 
 
 class Inference:
-    def __init__(self, model: ModelState) -> None:
-        plan = plan_inference(model)
+    """``inputs`` enter above layer ``start``. What it gives is in the caller's units."""
+
+    def __init__(self, model: ModelState, inputs: Inputs, start: int = 0) -> None:
+        plan = plan_inference(model, shape=inputs.shape, start=start)
         plan.settle(model)
-        self._model, self._rows, self._context = model, plan.rows, Context(plan.tile_elements)
+        self._model, self._inputs = model, inputs
+        self._rows, self.context = plan.rows, Context(plan.tile_elements)
 
-    def outputs(self, data: Inputs, select: Select, out: Any = None) -> Any:
-        """One row of real values for each row of ``data``, in the caller's units."""
-        shape = data.rows, self._model.network.layers[-1].size
-        return _collect(self._values(data, select), shape, dtype_name(self._model.dtype), out)
+    def output(self, name: str, out: Any = None) -> Any:
+        return _collect(self._values(name), self._shape(name), dtype_name(self._model.dtype), out)
 
-    def labels(self, data: Inputs, out: Any = None) -> Any:
-        return _collect(self._labels(data), (data.rows,), "int64", out)
+    def all_outputs(self) -> dict[str, NDArray[Any]]:
+        names, dtype = list(self._model.network.by_output), dtype_name(self._model.dtype)
+        results = {name: np.empty(self._shape(name), dtype) for name in names}
+        for rows, found in self._passes(names):
+            for name, values in found.items():
+                results[name][rows] = values
+        return results
+
+    def labels(self, out: Any = None) -> Any:
+        shape = self._shape(self._model.network.outputs[0])[:-1]
+        return _collect(self._labels(), shape, "int64", out)
 
     def accuracy(self, data: Examples) -> float:
-        correct, total = 0.0, _positive_weight(data)
-        for rows, labels in self._labels(data):
-            weights = data.weights(rows)
-            hits = labels == data.targets(rows, weights)
-            correct += float(hits.sum() if weights is None else hits @ weights[:, 0])
-        return correct / total
+        correct, total = 0.0, 0.0
+        for rows, labels in self._labels():
+            given = data.weights(rows)
+            weights = spread_over(given, labels)
+            correct += float(weights[labels == data.targets[0].values(rows, given)].sum())
+            total += float(weights.sum())
+        return correct / _positive(total)
 
     def r_squared(self, data: Examples) -> float:
         """About the mean of all the targets, not of each column."""
-        _positive_weight(data)
         residual, moments = 0.0, Moments(1)
-        for rows, predicted in self._values(data, lambda output: output.value):
+        for rows, predicted in self._values(self._model.network.outputs[0]):
             given = data.weights(rows)
-            targets = data.targets(rows, given).astype(np.float64)
-            weights = np.broadcast_to(1.0 if given is None else given, targets.shape)
-            residual += float((weights * (targets - predicted) ** 2).sum())
-            moments.add(targets.reshape(-1, 1), weights.reshape(-1, 1))
+            targets = data.targets[0].values(rows, given).astype(np.float64)
+            residual += float((spread_over(given, targets) * (targets - predicted) ** 2).sum())
+            moments.add(targets, given)
+        _positive(float(moments.weight[0]))
         if moments.is_constant()[0]:
             return float(residual == 0)
         return 1 - residual / float(moments.squares[0])
 
-    def evaluate(self, data: Examples) -> dict[str, float]:
+    def evaluate(self, data: Data) -> dict[str, float]:
         model, totals = self._model, Totals()
-        model.loss.require_function()
-        rows = slice(0, data.rows)
-        for _ in step.evaluate(model, model.network, data, rows, self._rows, self._context, totals):
+        model.require_loss_functions()
+        objective = Objective(losses=model.losses, has_accuracy=model.is_classifier)
+        evaluation = Evaluation(
+            network=model.network.giving(objective.reads),
+            objective=objective,
+            context=self.context,
+            device=model.device,
+            micro_batch=self._rows,
+        )
+        for _ in evaluation.add_to(totals, overview(data, key=("validation",))):
             pass
         return totals.means(model.is_classifier)
 
-    def _values(self, data: Inputs, select: Select) -> Iterator[tuple[slice, NDArray[Any]]]:
-        scale = self._model.scaling.targets
-        for rows in spans(data.rows, self._rows):
+    def _shape(self, name: str) -> tuple[int, ...]:
+        return self._inputs.rows, *self._inputs.output_shapes[name]
+
+    def _labels(self) -> Pieces:
+        values = self._values(self._model.network.outputs[0])
+        return ((rows, scores.argmax(axis=-1)) for rows, scores in values)
+
+    def _values(self, name: str) -> Pieces:
+        return ((rows, found[name]) for rows, found in self._passes([name]))
+
+    def _passes(self, names: Sequence[str]) -> Iterator[tuple[slice, dict[str, NDArray[Any]]]]:
+        """Each output leaves the device as soon as it is made."""
+        network, found = replace(self._inputs.network.giving(names), outputs=()), {}
+
+        def take(name: str, value: Tensor) -> Tensor:
+            if name in names:
+                values, scale = value.cpu().numpy(), self._model.scale_of(name)
+                found[name] = scale.invert(values) if scale else values
+            return value
+
+        for rows in spans(self._inputs.rows, self._rows):
             with devices.computing(self._model.device, with_gradients=False):
-                output = self._model.network.forward(data.input_tensor(rows), self._context)
-                values = select(output).cpu().numpy()
-                del output
-            yield rows, scale.invert(values) if scale else values
-
-    def _labels(self, data: Inputs) -> Iterator[tuple[slice, NDArray[Any]]]:
-        return self._values(data, lambda output: output.value.argmax(dim=1))
+                entering = network.entering([self._inputs.read(rows)])
+                network.forward(entering, replace(self.context, tap=take))
+            yield rows, found
 
 
-def _positive_weight(data: Examples) -> float:
-    total = data.total_weight(slice(0, data.rows))
-    if not total:
+def _positive(total_weight: float) -> float:
+    if not total_weight:
         raise DataError("every weight is 0, so there is nothing to score.")
-    return total
+    return total_weight
 
 
-def _collect(
-    pieces: Iterator[tuple[slice, NDArray[Any]]], shape: tuple[int, ...], dtype: str, out: Any
-) -> Any:
+def _collect(pieces: Pieces, shape: tuple[int, ...], dtype: str, out: Any) -> Any:
     if out is None:
         out = np.empty(shape, dtype)
     else:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from ..datasets import statistics
-from ..datasets.examples import Examples
+from ..datasets.streams import open_data
 from ..errors import DataError, warn
 from ..files.contents import Saved
 from ..network.parameters import Parameter
@@ -35,12 +35,12 @@ class Run:
     """Making a run checks all that can be checked beforehand; ``epochs`` then carries it out."""
 
     def __init__(self, model: ModelState, options: RunOptions, train: Any, valid: Any) -> None:
-        model.loss.require_function()
-        training = Examples(model, train, "training", model.weighted)
-        validation = training
-        if valid is not None:
-            validation = Examples(model, valid, "validation", model.weighted)
-        stages = make_stages(model.network, options)
+        stages = make_stages(model, options)
+        losses = () if stages[0].reconstructs else model.losses
+        if losses:
+            model.require_loss_functions()
+        training = open_data(model, train, "training", losses)
+        validation = training if valid is None else open_data(model, valid, "validation", losses)
         self._job = Job(model, options.algo, stages, training, validation)
         self._reporting = options.reporting
         path = options.saving.save_progress
@@ -79,8 +79,8 @@ class Run:
         """Learned at the first call, and forgotten again if that call fails on its data."""
         model, before = self._job.model, self._job.model.scaling
         if not model.standardize:
-            statistics.warn_if_badly_scaled(self._job.train)
-        elif before.inputs is None:
+            statistics.warn_if_badly_scaled(self._job.train.first)
+        else:
             model.scaling = statistics.learn_scaling(model, self._job.train)
         try:
             yield
@@ -91,7 +91,8 @@ class Run:
 
     def _fresh(self) -> Loop:
         model, plan = self._job.model, self._plan(0, kept=[])
-        advice.warn_if_loss_does_not_fit(model)
+        if self._job.algo != "pretrain":
+            advice.warn_if_losses_do_not_fit(model)
         call = 1 + max((row["call"] for row in model.history), default=0)
         return self._loop(Progress(call, []), plan)
 
@@ -106,7 +107,7 @@ class Run:
             logger.info("the saved run had finished; its result is loaded")
             return None
         kept = progress.choices[progress.stage :]
-        plan, trained = self._plan(progress.stage, kept), set(stage.network(job.model).params)
+        plan, trained = self._plan(progress.stage, kept), set(stage.networks(job.model)[1].params)
         self._load(saved, progress, lambda param: plan.stages[0].place_of(param, param in trained))
         logger.info("resuming in %s", stage)
         if kept != [planned.layout.choices for planned in plan.stages]:
@@ -139,7 +140,7 @@ class Run:
         is_split = any(choices.micro_batch < job.batches(stage).rows for stage, choices in splits)
         if is_split and not job.may_split():
             warn(
-                f"the loss {job.model.loss.name!r} couples rows, so splitting a batch changes the "
+                f"the loss {job.coupling_loss!r} couples rows, so splitting a batch changes the "
                 "result. Remove accum_steps and micro_batch for the loss of the whole batch."
             )
         return Loop(job, progress, plan)
@@ -195,9 +196,13 @@ class Run:
             self._file.save(loop)
 
     def _warn_of_untrained_layers(self, progress: Progress) -> None:
-        stage = self._job.stages[progress.stage]
+        model, stages = self._job.model, self._job.stages
+        stage = stages[progress.stage]
         if not stage.is_last:
-            names = ", ".join(
-                layer.name for layer in self._job.model.network.layers[stage.number + 1 :]
+            done, planned = (
+                {param for each in some for param in each.networks(model)[1].params}
+                for some in (stages[: stage.number], stages)
             )
+            left = planned - done
+            names = ", ".join(x.name for x in model.network.layers if left.intersection(x.params))
             warn(f"training was closed in {stage}, so this run never trained {names}.")

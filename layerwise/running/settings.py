@@ -6,7 +6,7 @@ from typing import Any
 
 from ..datasets.statistics import fingerprint
 from ..errors import MismatchError
-from ..network.state import dtype_name
+from ..network.state import ModelState, dtype_name
 from ..planning.stages import Stage
 from ..training.job import Job
 
@@ -19,7 +19,7 @@ def describe(job: Job) -> dict[str, Any]:
     model = job.model
     settings = {
         "algo": job.algo,
-        "loss": _CALLABLE if model.loss.is_custom else model.loss.name,
+        "loss": _losses(model),
         "weighted": model.weighted,
         "rng": model.seed,
         "dtype": dtype_name(model.dtype),
@@ -31,6 +31,17 @@ def describe(job: Job) -> dict[str, Any]:
     return dict(json.loads(json.dumps(settings)))
 
 
+def _losses(model: ModelState) -> str:
+    """Only the options that are not the default."""
+    plain, described = {"weight": 1.0, "output_name": model.network.outputs[0]}, []
+    for loss in model.losses:
+        options = [
+            f"{key}={value}" for key, value in loss.options.items() if value != plain.get(key)
+        ]
+        described.append(" ".join([_CALLABLE if loss.is_custom else loss.name, *options]))
+    return " + ".join(described)
+
+
 def _stage_settings(job: Job, stage: Stage) -> dict[str, Any]:
     """Defaults are left out, so that files stay valid when a release adds an option."""
     options, batches = stage.options, job.batches(stage)
@@ -39,9 +50,13 @@ def _stage_settings(job: Job, stage: Stage) -> dict[str, Any]:
         "batch_size * accum_steps": batches.rows,
         "shuffle": batches.shuffle,
     }
+    if batches.train.is_streamed:  # Its batches have their own sizes and order.
+        settings = {"subalgo": options.rule, "accum_steps": options.batching.accum_steps}
     if options.batching.train_batches:
         settings["train_batches / accum_steps"] = batches.per_epoch
-    if batches.valid_rows != job.valid.rows:
+    if batches.valid.is_streamed:
+        settings["valid_batches"] = batches.valid_rows // batches.valid.rows
+    elif batches.valid_rows != job.valid.rows:
         settings["valid_batches * batch_size"] = batches.valid_rows
     for group in options.learning_groups:
         defaults = type(group)()
@@ -78,5 +93,7 @@ def _difference(name: str, saved: Any, current: Any) -> str:
         was, now = ("the default" if value is None else repr(value) for value in (saved, current))
         return f"{name} was {was} and is now {now}"
     if saved["rows"] != current["rows"]:
+        if None in (saved["rows"], current["rows"]):
+            return f"the {name} {'is now' if saved['rows'] else 'was'} a callable"
         return f"the {name} had {saved['rows']} rows and now has {current['rows']}"
     return f"the {name} holds other values"

@@ -113,7 +113,8 @@ class AutogradGradient(Gradient):
         self.leaf = store.read(ALL_ROWS, store.device).detach().requires_grad_()
 
     def tile(self, rows: slice) -> Tensor:
-        assert self.leaf.grad is not None
+        if self.leaf.grad is None:  # The loss does not depend on it.
+            return torch.zeros_like(self.leaf[rows])
         return self.leaf.grad[rows]
 
     def bound(self) -> Tensor:

@@ -20,6 +20,9 @@ class Matrix:
     tile_elements: int
     gradient: MatrixGradient | None = None
 
+    def multiply(self, x: Tensor, transposed: bool) -> Tensor:
+        return _multiply(x, self, transposed)
+
 
 def product(x: Tensor, matrix: Matrix, transposed: bool = False) -> Tensor:
     """Map rows of inputs to rows of outputs, or back if ``transposed``, in the dtype of ``x``.
@@ -28,7 +31,7 @@ def product(x: Tensor, matrix: Matrix, transposed: bool = False) -> Tensor:
     ``matrix.gradient``, so that no tensor of the matrix's size is ever made.
     """
     if not torch.is_grad_enabled():
-        return _multiply(x, matrix, transposed)
+        return matrix.multiply(x, transposed)
     # Autograd skips a node none of whose inputs needs a gradient, as the first layer's would be.
     anchor = None if x.requires_grad else x.new_empty(0).requires_grad_()
     result: Tensor = _Product.apply(x, anchor, matrix, transposed)  # type: ignore[no-untyped-call]
@@ -66,7 +69,7 @@ class _Product(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(x)
         ctx.matrix, ctx.transposed = matrix, transposed
-        return _multiply(x, matrix, transposed)
+        return matrix.multiply(x, transposed)
 
     @staticmethod
     def backward(ctx: Any, deltas: Tensor) -> tuple[Tensor | None, None, None, None]:

@@ -76,7 +76,7 @@ class Store:
             return tile
         return devices.copier(device).fetch(tile, device) if tile.is_cpu else tile.to(device)
 
-    def write(self, rows: slice, tile: Tensor) -> None:
+    def write(self, rows: slice | tuple[slice, slice], tile: Tensor) -> None:
         self._tensor[rows].copy_(tile)
 
     def write_back(self, rows: slice, tile: Tensor) -> None:

@@ -9,6 +9,7 @@ from .. import devices, seeds
 from ..errors import warn
 from ..network.graph import Network
 from ..network.losses import Loss
+from ..network.shapes import Fixed
 from ..network.state import ModelState
 from ..planning.stages import Stage
 from .progress import StageProgress
@@ -22,14 +23,14 @@ class DeadUnits:
 
     def __init__(self, network: Network) -> None:
         self._fired: dict[str, NDArray[np.bool_]] = {
-            f"{layer.name}:out": np.zeros(layer.size, bool)
-            for layer in network.layers[1:-1]
-            if layer.spec.activation == "relu"
+            layer.out: np.zeros(layer.size, bool)
+            for layer in network.hidden
+            if layer.spec.activation == "relu" and ":" not in layer.name
         }
 
     def __call__(self, name: str, value: Tensor) -> Tensor:
         if name in self._fired:
-            self._fired[name] |= value.amax(dim=0).cpu().numpy() > 0
+            self._fired[name] |= value.detach().flatten(end_dim=-2).amax(dim=0).cpu().numpy() > 0
         return value
 
     def warn(self, stage: Stage, rows: int) -> bool:
@@ -68,27 +69,41 @@ def _likely_cause(stage: Stage) -> str:
     )
 
 
-def loss_couples_rows(model: ModelState) -> bool:
-    """Tries the caller's loss on made-up rows, whole and in halves."""
-    if not model.loss.is_custom:
-        return False
-    outputs = model.network.layers[-1].size
-    values = seeds.generator("probe").uniform(0.1, 0.9, (2, 8, outputs))
+def coupling_loss(model: ModelState, stage: Stage, input_shape: Fixed) -> str | None:
+    """The name of a callable loss that couples rows, found by trying it on made-up ones."""
+    for loss in (loss for loss in stage.objective.losses if loss.is_custom):
+        if _couples_rows(model, loss, model.network.shapes(input_shape)[loss.output]):
+            return loss.name
+    return None
+
+
+def _couples_rows(model: ModelState, loss: Loss, shape: Fixed) -> bool:
+    values = seeds.generator("probe").uniform(0.1, 0.9, (2, 8, *shape))
     values[1] = values[1].round()  # 0 and 1 are targets that most losses accept.
     output, targets = torch.from_numpy(values).to(model.dtype).to(model.device)
     if model.is_classifier:
-        output, targets = output.softmax(dim=1), targets.argmax(dim=1)
+        output, targets = output.softmax(dim=-1), targets.argmax(dim=-1)
     try:
         with devices.computing(model.device, with_gradients=False):
-            return model.loss.couples_rows(output, targets)
+            return loss.couples_rows(output, targets)
     except Exception:  # It may reject made-up values and still be right for the real ones.
         return False
 
 
-def warn_if_loss_does_not_fit(model: ModelState) -> None:
-    activation = model.network.layers[-1].spec.activation
-    if model.loss == Loss("xe") and activation != "softmax":
-        warn(
-            f"the loss 'xe' needs outputs that sum to 1, but the output layer is {activation}, "
-            "which can lower it by raising them all. Use softmax, or another loss."
-        )
+def warn_if_losses_do_not_fit(model: ModelState) -> None:
+    network = model.network
+    for loss in model.losses:
+        activation = network.by_output[loss.output].spec.activation
+        if loss.is_one_of("xe") and not activation.endswith("softmax"):
+            warn(
+                f"the loss 'xe' needs outputs that sum to 1, but {loss.output} is {activation}, "
+                "which can lower it by raising them all. Use softmax, or another loss."
+            )
+        if loss.is_one_of("kl") and activation in ("linear", "tanh"):
+            warn(
+                f"the loss 'kl' needs outputs above 0, but {loss.output} is {activation}. Use "
+                "softmax, softplus or logistic."
+            )
+    used = set(network.giving([name for loss in model.losses for name in loss.reads]).layers)
+    if idle := [layer.name for layer in network.layers if layer.params and layer not in used]:
+        warn(f"no loss depends on {', '.join(idle)}, which will not be trained. Check the inputs.")

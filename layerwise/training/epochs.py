@@ -6,15 +6,17 @@ import time
 from collections.abc import Iterator
 
 from .. import devices
-from ..datasets.order import RowOrder, spread_evenly
+from ..datasets.order import RowOrder, overview
+from ..datasets.streams import Data
 from ..errors import DataError, DivergenceError, warn
-from ..network.layers import Context
+from ..network.context import Context, Tap, untapped
+from ..network.objective import Totals
 from ..optim import schedules
 from ..optim.loss_scale import LossScale
-from . import advice, step
+from . import advice, sampling, step
 from .feed import Feed
 from .job import Event, Job
-from .progress import StageProgress, Totals
+from .progress import StageProgress
 from .recovery import Recovery
 from .workspace import Workspace
 
@@ -39,15 +41,15 @@ class StageLoop:
         self.stopping = work.stage.options.stopping
         self.batches = job.batches(work.stage)
         self.key = work.stage.key(job.model, call)
-        self.order = RowOrder(self.batches, (*self.key, "order"))
-        self.valid_rows = spread_evenly(self.batches.valid_rows, job.valid.rows)
-        self.train = self.valid = Feed(work, job.train, slice(0, job.train.rows))
+        self.order = RowOrder(job.train, self.batches, (*self.key, "order"))
+        self.has_accuracy = self.stage.objective.has_accuracy
+        self.train = self.valid = Feed(work, job.train)
         if job.valid is not job.train:
-            self.valid = Feed(work, job.valid, self.valid_rows)
+            self.valid = Feed(work, job.valid, self.batches.valid_rows)
         if self.stage.options.shortcuts.precision == "fp16" and progress.loss_scale is None:
-            progress.loss_scale = LossScale.for_batch(
-                self.batches.rows * work.network.layers[-1].size
-            )
+            output = self.stage.reconstructs or self.stage.objective.losses[0].output
+            elements = math.prod(job.train.first.x.output_shapes[output])
+            progress.loss_scale = LossScale.for_batch(self.batches.rows * elements)
         self.warned_of_dead_units = False
 
     def run(self) -> Iterator[Event]:
@@ -78,7 +80,7 @@ class StageLoop:
     def epoch(self) -> Iterator[Event]:
         progress, number = self.progress, self.progress.epochs + 1
         while progress.batches < number * self.batches.per_epoch:
-            yield from self.attempt(self.train_batch)
+            yield from self.advance()
             yield Event.BATCH_DONE
         if not progress.totals.weight:
             self.explain_empty_epoch()
@@ -93,13 +95,16 @@ class StageLoop:
             yield from self.validate_last_epoch()
         yield Event.EPOCH_DONE
 
+    def advance(self) -> Iterator[Event]:
+        return self.attempt(self.train_batch)
+
     def explain_empty_epoch(self) -> None:
         scale = self.progress.loss_scale
         if scale and scale.skips_in_a_row:
             warn(
                 f"{self.stage}: every batch of an epoch overflowed and was skipped. {_FP16_ADVICE}"
             )
-        elif not self.stage.options.batching.train_batches:
+        elif not (self.stage.options.batching.train_batches or self.batches.train.is_streamed):
             raise DataError("every weight in the training data is 0, so there is nothing to learn.")
 
     def train_batch(self) -> None:
@@ -107,7 +112,7 @@ class StageLoop:
         total_updates = self.stopping.epochs and self.stopping.epochs * self.batches.per_epoch
         stepping = self.stage.options.stepping
         batch = step.Batch(
-            rows=self.order.batch(progress.batches),
+            portions=self.order.batch(progress.batches),
             key=(*self.key, progress.batches),
             update=progress.updates + 1,
             learning_rate=schedules.learning_rate(stepping, progress.updates, total_updates),
@@ -116,7 +121,7 @@ class StageLoop:
         at_high_water = (lambda: None) if self.is_inside_epoch() else self.meter.sample
         totals, is_sound = step.train_batch(self.work, self.train, batch, at_high_water)
         if not is_sound:
-            self.skip_update(in_gradient=math.isfinite(totals.err))
+            self.skip_update(in_gradient=math.isfinite(totals.err + totals.penalty))
         elif totals.weight:
             progress.totals.add(totals)
             progress.updates += 1
@@ -136,13 +141,9 @@ class StageLoop:
         """Changes ``progress`` only at its end, so a run that stops midway just repeats it."""
         work, progress, started = self.work, self.progress, time.perf_counter()
         totals, dead_units = Totals(), advice.DeadUnits(work.network)
-        context = Context(work.choices.tile_elements, dead_units)
-        micro_batch = work.choices.micro_batch
-        yield from step.evaluate(
-            work.model, work.network, self.valid, self.valid_rows, micro_batch, context, totals
-        )
-        totals.penalty = work.updater.penalty() * totals.weight
-        result = totals.means(work.model.is_classifier)
+        count = self.batches.valid_rows
+        yield from self.evaluate(totals, self.job.valid, self.valid, count, dead_units)
+        result = totals.means(self.has_accuracy)
         if not math.isfinite(result["loss"]):
             raise self.diverged(f"after update {progress.updates}: the validation loss")
         progress.validations.record(result, progress.batches)
@@ -151,6 +152,21 @@ class StageLoop:
         progress.seconds += time.perf_counter() - started
         if progress.updates and not self.warned_of_dead_units:
             self.warned_of_dead_units = dead_units.warn(self.stage, self.batches.valid_rows)
+
+    def evaluate(
+        self, totals: Totals, data: Data, feed: Feed, count: int | None, tap: Tap = untapped
+    ) -> Iterator[None]:
+        work = self.work
+        evaluation = step.Evaluation(
+            network=work.network,
+            objective=self.stage.objective,
+            context=Context(work.choices.tile_elements, tap),
+            device=work.model.device,
+            micro_batch=work.choices.micro_batch,
+            read=feed.piece,
+        )
+        yield from evaluation.add_to(totals, overview(data, count, ("validation",)))
+        totals.penalty += work.updater.penalty() * totals.weight
 
     def record_epoch(self) -> None:
         progress = self.progress
@@ -161,7 +177,7 @@ class StageLoop:
             "epoch": progress.epochs + 1,
             "layer": self.stage.layer,
             "updates": progress.updates,
-            "train": progress.totals.means(self.job.model.is_classifier),
+            "train": progress.totals.means(self.has_accuracy),
             **self.validation_columns(),
             "seconds": progress.seconds,
             "peak_bytes": self.meter.peak_bytes(),
@@ -192,3 +208,16 @@ class StageLoop:
             "max_global_norm, or build the model with standardize=True."
             + (f" {_FP16_ADVICE}" if self.progress.loss_scale else "")
         )
+
+
+class SamplingLoop(StageLoop):
+    """One epoch, which sets weights from the data in place of making updates."""
+
+    def advance(self) -> Iterator[Event]:
+        return self.attempt(self.sample)
+
+    def sample(self) -> Iterator[None]:
+        totals = Totals()
+        yield from sampling.sample_weights(self.work, self.job.train, self.key)
+        yield from self.evaluate(totals, self.job.train, self.train, None)
+        self.progress.totals, self.progress.batches = totals, self.batches.per_epoch

@@ -7,52 +7,69 @@ import torch
 from torch import Tensor
 
 from .. import devices
-from ..datasets.examples import Examples, Piece, row_count, subset
+from ..datasets.examples import Examples, row_count, subset
+from ..datasets.order import Portion, overview
 from ..datasets.sources import Rows
-from ..network.layers import Context
+from ..datasets.streams import Data
+from ..network.context import Context
+from ..network.objective import Piece
 from ..storage.store import Store
 from ..storage.tiles import spans
 from .workspace import Workspace
 
 
 class Feed:
-    """``rows`` are those of ``data`` that the stage may ask for, in increasing order."""
+    """The stage asks only for the ``count`` rows of the data's overview; by default, for any."""
 
-    def __init__(self, work: Workspace, data: Examples, rows: Rows) -> None:
-        self._work, self._data, self._rows = work, data, rows
-        self._frozen = work.stage.frozen_network(work.model)
-        self._cache: Store | None = None
+    def __init__(self, work: Workspace, data: Data, count: int | None = None) -> None:
+        self._work = work
+        self._cacheable = next(overview(data, count)) if isinstance(data, Examples) else None
+        self._caches: list[Store] = []
         self._cached_rows = 0
 
-    def total_weight(self, rows: Rows) -> float:
-        return self._data.total_weight(rows)
-
-    def piece(self, rows: Rows) -> Piece:
-        if not self._work.stage.frozen:
-            return self._data.piece(rows)
-        features = self._compute(rows) if self._cache is None else self._look_up(self._cache, rows)
-        return self._data.piece(rows, features)
+    def piece(self, data: Examples, rows: Rows) -> Piece:
+        work, inputs = self._work, None
+        if work.stage.frozen:
+            inputs = self._look_up(rows) if self._caches else self._compute(data, rows)
+        piece = data.piece(rows, inputs)
+        if not work.stage.reconstructs:
+            return piece
+        targets = [work.network.entering(piece.inputs)[work.stage.reconstructs]]
+        weighs_inputs = work.model.is_autoencoder and not work.stage.frozen
+        return Piece(piece.inputs, targets, piece.weights if weighs_inputs else piece.row_weights())
 
     def fill_cache(self) -> Iterator[None]:
         """If the plan wants one. It pauses after each piece, and can go on after a failure."""
-        count = row_count(self._rows)
-        if not self._work.choices.cached_features:
+        if not (self._work.choices.cached_features and self._cacheable):
             return
-        if self._cache is None:
-            self._cache = self._work.allocate("features", (count, self._frozen.layers[-1].size))
-        for span in spans(count, self._work.choices.micro_batch):
+        data, rows = self._cacheable
+        self._allocate_caches(self._cacheable)
+        for span in spans(row_count(rows), self._work.choices.micro_batch):
             if span.stop > self._cached_rows:
-                self._cache.write(span, self._compute(subset(self._rows, span)))
+                self._store(span, self._compute(data, subset(rows, span)))
                 self._cached_rows = span.stop
                 yield
 
-    def _compute(self, rows: Rows) -> Tensor:
-        context = Context(self._work.choices.tile_elements)
-        with devices.computing(self._work.model.device, with_gradients=False):
-            return self._frozen.forward(self._data.input_tensor(rows), context).value
+    def _allocate_caches(self, portion: Portion) -> None:
+        network = self._work.network
+        for entry in network.entries[len(self._caches) :]:
+            shape = row_count(portion.rows), *portion.data.x.output_shapes[entry.out]
+            self._caches.append(self._work.allocate("features", shape, network.dtype_of(entry)))
 
-    def _look_up(self, cache: Store, rows: Rows) -> Tensor:
+    def _store(self, span: slice, features: list[Tensor]) -> None:
+        for cache, values in zip(self._caches, features, strict=True):
+            cache.write(span, values)
+
+    def _compute(self, data: Examples, rows: Rows) -> list[Tensor]:
+        frozen, context = self._work.frozen, Context(self._work.choices.tile_elements)
+        with devices.computing(self._work.model.device, with_gradients=False):
+            values = frozen.forward(frozen.entering([data.x.read(rows)]), context)
+        return [values[name] for name in frozen.outputs]
+
+    def _look_up(self, rows: Rows) -> list[Tensor]:
+        assert self._cacheable is not None
         positions = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
-        if not isinstance(self._rows, slice):
-            positions = np.searchsorted(self._rows, positions)
-        return cache.read(torch.from_numpy(positions), self._work.model.device)
+        if not isinstance(self._cacheable.rows, slice):
+            positions = np.searchsorted(self._cacheable.rows, positions)
+        index, device = torch.from_numpy(positions), self._work.model.device
+        return [cache.read(index, device) for cache in self._caches]

@@ -1,19 +1,22 @@
 """What a training call works on, and the events by which its loop reports."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cache, cached_property
 
-from ..datasets.examples import Examples
-from ..datasets.order import Batches
+from ..datasets.order import Batches, Extent
+from ..datasets.streams import Data
 from ..errors import ConfigurationError
+from ..network.shapes import Fixed, describe, fits
 from ..network.state import ModelState
 from ..options.groups import RunOptions
-from ..planning.footprint import Workload
 from ..planning.plan import Plan, make_plan, make_searches
 from ..planning.stages import Stage, make_stages
-from .advice import loss_couples_rows
+from ..planning.workload import Workload
+from .advice import coupling_loss
+
+_ASSUMED_LENGTH = 100
 
 
 class Event(Enum):
@@ -30,31 +33,41 @@ class Job:
     model: ModelState
     algo: str
     stages: Sequence[Stage]
-    train: Examples
-    valid: Examples
+    train: Data
+    valid: Data
 
     def batches(self, stage: Stage) -> Batches:
-        return Batches.of(stage.options.batching, self.train.rows, self.valid.rows)
+        return Batches.of(stage.options.batching, Extent.of(self.train), Extent.of(self.valid))
 
     def workload(self, stage: Stage) -> Workload:
         return Workload(self.model, stage, self.batches(stage), self.valid is self.train)
 
     def may_split(self) -> bool:
-        return not self._couples_rows
+        return not self.coupling_loss
 
     @cached_property
-    def _couples_rows(self) -> bool:
-        return loss_couples_rows(self.model)
+    def coupling_loss(self) -> str | None:
+        return coupling_loss(self.model, self.stages[0], self.train.first.x.shape)
 
 
-def plan_without_data(model: ModelState, options: RunOptions, rows: int | None) -> Plan:
+def plan_without_data(
+    model: ModelState, options: RunOptions, rows: int | None, input_shape: Fixed | None
+) -> Plan:
     """Without ``rows``, the data is taken to be one batch long."""
-    workloads = []
-    for stage in make_stages(model.network, options):
+    network, stages, workloads = model.network, make_stages(model, options), []
+    shape = input_shape or network.some_input_shape(_ASSUMED_LENGTH)
+    if not any(fits(shape, pattern) for pattern in network.input_patterns):
+        wanted = describe(network.input_patterns[0])
+        raise ConfigurationError(f"input_shape is {shape}, but the model reads {wanted}.")
+    for stage in stages:
         batching = stage.options.batching
         if not (rows or batching.batch_size):
             raise ConfigurationError("batch_size=0 means all rows; tell plan how many with rows=.")
-        count = rows or batching.batch_size * batching.accum_steps
-        batches = Batches.of(batching, count, count)
+        extent = Extent(rows or batching.batch_size * batching.accum_steps, shape)
+        batches = Batches.of(batching, extent, extent)
         workloads.append(Workload(model, stage, batches, shares_data=True))
-    return make_plan(make_searches(workloads, cache(lambda: not loss_couples_rows(model))))
+    may_split = cache(lambda: not coupling_loss(model, stages[0], shape))
+    plan = make_plan(make_searches(workloads, may_split))
+    if input_shape or None not in network.layers[0].output_shape:
+        return plan
+    return replace(plan, assumption=f"\nIt assumes input_shape={shape}; give the data's own.")

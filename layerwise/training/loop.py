@@ -11,7 +11,7 @@ from ..planning.plan import Plan
 from ..planning.stages import Stage
 from ..storage.store import Place, Store
 from . import advice
-from .epochs import StageLoop
+from .epochs import SamplingLoop, StageLoop
 from .job import Event, Job
 from .progress import Progress, StageProgress
 from .recovery import Recovery
@@ -49,13 +49,15 @@ class Loop:
                 self._work, recovery = work, Recovery(job, work, progress)
                 yield from recovery.attempt()
                 current = self._enter_stage(work, restore)
-                yield from StageLoop(job, work, recovery, current, progress.call, meter).run()
+                stage_loop = SamplingLoop if job.algo == "sample" else StageLoop
+                yield from stage_loop(job, work, recovery, current, progress.call, meter).run()
                 if stage.is_last:
                     progress.finished = True
                 else:
                     progress.stage, progress.current = progress.stage + 1, None
                 yield Event.STAGE_DONE
-                advice.warn_if_no_better(stage, current)
+                if job.algo != "sample":
+                    advice.warn_if_no_better(stage, current)
 
     def peak_bytes(self) -> int:
         """The most memory that the current stage has used on its device."""

@@ -4,30 +4,10 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..network.objective import Totals
 from ..optim.loss_scale import LossScale
 from ..options.groups import Stopping
 from ..planning.layout import Choices
-
-
-@dataclass
-class Totals:
-    """Sums over rows, each counted by its weight."""
-
-    weight: float = 0.0
-    err: float = 0.0
-    penalty: float = 0.0
-    correct: float = 0.0
-
-    def add(self, other: "Totals") -> None:
-        self.weight += other.weight
-        self.err += other.err
-        self.penalty += other.penalty
-        self.correct += other.correct
-
-    def means(self, with_accuracy: bool) -> dict[str, float]:
-        weight = self.weight or math.nan
-        means = {"loss": (self.err + self.penalty) / weight, "err": self.err / weight}
-        return means | {"acc": self.correct / weight} if with_accuracy else means
 
 
 @dataclass

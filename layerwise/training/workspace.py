@@ -7,6 +7,8 @@ import traceback
 from collections import defaultdict
 from functools import partial
 
+import torch
+
 from .. import devices
 from ..network.parameters import Parameter
 from ..network.state import BesideStage, ModelState
@@ -45,10 +47,11 @@ class Workspace:
         self.model = model
         self.stage = stage
         self.plan = plan
-        self.network = stage.network(model, call)
+        self.frozen, self.network = stage.networks(model, call)
+        self.noisy_objective = stage.objective.under(stage.noise)
         self.gradients: dict[Parameter, Gradient] = {}
         self._kernel = kernel
-        self._head = [] if stage.is_last else self.network.layers[-1].params
+        self._head = self.network.params_outside(model.network)
         self._state: RuleState | None = None
         self._best: dict[Parameter, Store] = {}
         self._owned: defaultdict[str, list[Store]] = defaultdict(list)
@@ -95,7 +98,7 @@ class Workspace:
             for kind, stores in self._owned.items()
             for store in stores
         ]
-        needed = trained | set(self.stage.frozen_network(self.model).params)
+        needed = {*self.network.used_params, *self.frozen.used_params}
         moves += [
             (param, self.plan.place_of(param, param in trained))
             for param in [*self.model.network.params, *self._head]
@@ -131,9 +134,12 @@ class Workspace:
             self.plan.footprint.tiles,
         )
 
-    def allocate(self, kind: str, shape: tuple[int, ...]) -> Store:
-        self._owned[kind].append(Store.zeros(shape, self.model.dtype, self.plan.place(kind)))
-        return self._owned[kind][-1]
+    def allocate(
+        self, kind: str, shape: tuple[int, ...], dtype: torch.dtype | None = None
+    ) -> Store:
+        store = Store.zeros(shape, dtype or self.model.dtype, self.plan.place(kind))
+        self._owned[kind].append(store)
+        return store
 
     def _free(self, kind: str) -> int:
         stores = self._owned.pop(kind, [])
@@ -150,9 +156,10 @@ class Workspace:
         return DenseGradient(store, self.model.device, self.choices.tile_elements)
 
     def _log_start(self) -> None:
-        names = [layer.name for layer in self.network.layers[1:]]
+        own = set(self.network.params) - set(self._head)
+        names = [layer.name for layer in self.network.layers if own.intersection(layer.params)]
         if self._head:
-            names[-1] = "a temporary head"
+            names.append("temporary decoders" if self.stage.reconstructs else "a temporary head")
         size = sum(math.prod(param.shape) for param in self.network.params)
         what = f"{', '.join(names)} ({size:,} parameters)"
         logger.info("%s: training %s with %s", self.stage, what, self.stage.options.rule)

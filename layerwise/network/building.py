@@ -1,0 +1,94 @@
+"""Makes layers from specs, working out each one's shape so that a bad stack fails at once."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from .. import seeds
+from ..errors import ConfigurationError, unknown
+from .layers import CLASSES
+from .layers.base import Input, Layer, Site, owner
+from .layers.embedding import Embedding
+from .shapes import Shape, describe
+from .specs import MAX_WIDTH, LayerSpec, blaming
+
+MAX_ROW_ELEMENTS = 4 * MAX_WIDTH
+
+
+class Stack:
+    """Layers so far, and the means to add one."""
+
+    def __init__(self, layers: Iterable[Layer], dtype: torch.dtype) -> None:
+        self.by_name = {layer.name: layer for layer in layers}
+        self._dtype = dtype
+
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        return tuple(self.by_name.values())
+
+    def add(self, spec: LayerSpec, key: seeds.Key, is_output: bool = False) -> Layer:
+        """It reads the last layer, unless its spec names inputs."""
+        inputs = spec.inputs or (next(reversed(self.by_name.values())).out,)
+        site = Site(
+            inputs=inputs,
+            shapes=tuple(map(self._shape, inputs)),
+            dtype=self._dtype,
+            key=key,
+            is_output=is_output,
+            below=self.by_name,
+        )
+        layer = self.by_name[spec.name] = CLASSES[spec.form](spec, site)
+        return layer
+
+    def _shape(self, name: str) -> Shape:
+        layer = self.by_name.get(owner(name))
+        if layer is None or name not in layer.output_names:
+            names = [name for below in self.layers for name in below.output_names]
+            raise ConfigurationError(f"it reads an {unknown('output', name, names)}")
+        return layer.output_shape
+
+
+def entry(name: str, shape: Shape, dtype: torch.dtype, spec: LayerSpec | None = None) -> Input:
+    """The layer through which the output ``name`` enters a network."""
+    spec = spec or LayerSpec(name=owner(name), form="input")
+    return Input(spec, Site(inputs=(name,), shapes=(shape,), dtype=dtype))
+
+
+def build_layers(specs: Sequence[LayerSpec], dtype: torch.dtype, seed: int) -> tuple[Layer, ...]:
+    with blaming(0, specs[0].name):
+        first = entry(f"{specs[0].name}:out", _input_shape(specs), dtype, specs[0])
+        _require_bounded(first)
+    stack, readers = Stack([first], dtype), set()
+    for index, spec in enumerate(specs[1:], start=1):
+        with blaming(index, spec.name):
+            layer = stack.add(spec, (seed, "weights", index), is_output=index == len(specs) - 1)
+            _require_bounded(layer)
+            if first.out in layer.inputs:
+                readers.add(isinstance(layer, Embedding))
+            if len(readers) > 1:
+                raise ConfigurationError("the input holds ids, which only embeddings can read.")
+    return stack.layers
+
+
+def _input_shape(specs: Sequence[LayerSpec]) -> Shape:
+    """An input given by its width alone gets the axes that the layers above it need."""
+    size, axes = specs[0].size, 0
+    if specs[0].shape:
+        return specs[0].shape
+    if size is None:
+        raise ConfigurationError("the input needs a size or a shape.")
+    for spec in specs[1:]:
+        if spec.form == "reshape" or (spec.form == "embedding" and size > 1):
+            break
+        if axes := CLASSES[spec.form].needed_axes:
+            break
+    return *[None] * axes, size
+
+
+def _require_bounded(layer: Layer) -> None:
+    if math.prod(size or 1 for size in layer.output_shape) > MAX_ROW_ELEMENTS:
+        raise ConfigurationError(
+            f"it gives {describe(layer.output_shape)}, but a row may hold at most "
+            f"{MAX_ROW_ELEMENTS:,} values."
+        )

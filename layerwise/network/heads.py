@@ -1,0 +1,107 @@
+"""The networks of stages: the layers so far, under temporary heads or decoders."""
+
+import copy
+import math
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+from .. import seeds
+from .building import Stack
+from .graph import Network
+from .layers.arranging import Flat
+from .layers.base import Layer, owner
+from .layers.dense import Dense, Tied
+from .shapes import Shape, elements, width
+from .specs import LayerSpec
+
+DECODED = "input:decoded"  # No name of the caller's has a colon.
+
+# Flattening keeps where things are, which pooling loses; but its head grows with the image.
+_MOST_FLATTENED_WEIGHTS = 2**24
+
+
+def with_heads(whole: Network, top: Layer, outputs: Collection[str], key: seeds.Key) -> Network:
+    """The layers up to ``top``, with a head on it for each of ``outputs`` that they lack."""
+    below = whole.layers[: whole.layers.index(top) + 1]
+    if grown := _with_own_decoders(whole, below, outputs):
+        return grown
+    stack = Stack(below, whole.dtype)
+    missing = dict.fromkeys(whole.by_output[x] for x in outputs if owner(x) not in stack.by_name)
+    for number, like in enumerate(missing):
+        draw = {name: getattr(like.spec, name) for name in ("mean", "std", "sparsity")}
+        spec = LayerSpec(name=like.name, form="ff", activation=like.spec.activation, **draw)
+        _add_head(stack, top, spec, like.output_shape, (*key, number) if number else key)
+    return replace(whole, layers=stack.layers).giving(outputs)
+
+
+def _with_own_decoders(
+    whole: Network, below: tuple[Layer, ...], outputs: Collection[str]
+) -> Network | None:
+    """If a later layer is tied to the top one, the net without the layers between the two."""
+    for index, layer in enumerate(whole.layers):
+        if isinstance(layer, Tied) and layer.partner is below[-1]:
+            moved = copy.copy(layer)
+            moved.inputs = (below[-1].out,)
+            grown = replace(whole, layers=(*below, moved, *whole.layers[index + 1 :]))
+            grown = grown.giving(outputs)
+            read = {*outputs, *(name for each in grown.layers for name in each.inputs)}
+            has_same_axes = layer.output_shape[:-1] == below[-1].output_shape[:-1]
+            owned = {param for each in grown.layers for param in each.params}
+            is_whole = read <= grown.by_output.keys() and owned.issuperset(grown.used_params)
+            return grown if has_same_axes and is_whole else None
+    return None
+
+
+def with_decoders(whole: Network, top: Layer, source: str, key: seeds.Key) -> Network:
+    """The layers up to ``top``, and decoders from it back to the output ``source``.
+
+    Decoders are tied where every layer on the way is dense; otherwise one head does the job.
+    """
+    stack = Stack(whole.layers[: whole.layers.index(top) + 1], whole.dtype)
+    way_back = _dense_way_back(whole, top, source)
+    for number, layer in enumerate(way_back):
+        below = whole.by_output[layer.inputs[0]]
+        is_last = layer is way_back[-1]
+        spec = LayerSpec(
+            name=DECODED if is_last else f"{layer.name}:decoder",
+            form="reshape" if isinstance(layer, Flat) else "tied",
+            activation="linear" if is_last else below.spec.activation,
+            partner=layer.name,
+            shape=below.output_shape,
+        )
+        stack.add(spec, (*key, number), is_output=is_last)
+    if not way_back:
+        spec = LayerSpec(name=DECODED, form="ff")
+        _add_head(stack, top, spec, whole.by_output[source].output_shape, key)
+    return replace(whole, layers=stack.layers).giving([f"{DECODED}:out"])
+
+
+def _dense_way_back(whole: Network, layer: Layer, source: str) -> list[Layer]:
+    way: list[Layer] = []
+    while isinstance(layer, Dense | Flat) and len(layer.inputs) == 1:
+        way.append(layer)
+        if layer.inputs[0] == source:
+            return way
+        layer = whole.by_output[layer.inputs[0]]
+    return []
+
+
+def _add_head(stack: Stack, top: Layer, spec: LayerSpec, shape: Shape, key: seeds.Key) -> None:
+    """Add layers from ``top`` to ``shape``. The last has the name and activation of ``spec``."""
+    given, below = top.output_shape, top
+
+    def add(form: str, is_output: bool = False, **more: Any) -> Layer:
+        helper = LayerSpec(name=f"{spec.name}:{form}", form=form, inputs=(below.out,), **more)
+        return stack.add(helper, key, is_output)
+
+    if len(given) > 1 and len(given) != len(shape):
+        weights = math.prod(size or math.inf for size in (*given, *shape))
+        below = add("flat" if weights <= _MOST_FLATTENED_WEIGHTS else "pool")
+    if len(below.output_shape) < len(shape) and None not in shape:
+        below = add("ff", is_output=True, size=elements(shape))
+        stack.add(replace(spec, form="reshape", shape=shape), (*key, "reshape"), is_output=True)
+        return
+    if None in shape or below.output_shape[:-1] != shape[:-1]:
+        below = add("stretch", shape=shape, partner=spec.name)
+    stack.add(replace(spec, size=width(shape), inputs=(below.out,)), key, is_output=True)

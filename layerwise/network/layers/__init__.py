@@ -1,0 +1,26 @@
+"""The layers of each form."""
+
+from .arranging import Concat, Flat, Pool, Product, Reshape, Stretch
+from .base import Layer
+from .convolution import Convolution1, Convolution2
+from .dense import Dense, Tied
+from .embedding import Embedding
+from .recurrent import Recurrent
+
+CLASSES: dict[str, type[Layer]] = {
+    "ff": Dense,
+    "tied": Tied,
+    "flat": Flat,
+    "reshape": Reshape,
+    "pool": Pool,
+    "stretch": Stretch,
+    "concat": Concat,
+    "product": Product,
+    "conv1": Convolution1,
+    "conv2": Convolution2,
+    "rnn": Recurrent,
+    "gru": Recurrent,
+    "lstm": Recurrent,
+    "bidirectional": Recurrent,
+    "embedding": Embedding,
+}

@@ -1,0 +1,99 @@
+"""Layers without weights, which rearrange or combine their inputs."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ...errors import ConfigurationError
+from ..context import Context
+from ..shapes import Shape, describe, elements, fixed, shared_axes, width
+from .base import Layer, joined, only
+
+
+class Flat(Layer):
+    is_local = False
+
+    def shape_for(self, shapes: Sequence[Shape]) -> Shape:
+        return (elements(only(shapes)),)
+
+    def _transform(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
+        return inputs[0].flatten(start_dim=1)
+
+
+class Reshape(Layer):
+    is_local = False
+
+    def shape_for(self, shapes: Sequence[Shape]) -> Shape:
+        given, wanted = only(shapes), self.spec.shape
+        if not wanted or None in wanted:
+            raise ConfigurationError("it needs a shape of whole numbers, as in shape=(28, 28, 1).")
+        if elements(given) != elements(wanted):
+            raise ConfigurationError(
+                f"its input, {describe(given)}, has {elements(given)} values in a row, but the "
+                f"shape {wanted} holds {elements(wanted)}."
+            )
+        return wanted
+
+    def _transform(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
+        return inputs[0].reshape(-1, *fixed(self.spec.shape))
+
+
+class Pool(Layer):
+    """The mean over time or space."""
+
+    needed_axes = 1
+    is_local = False
+
+    def shape_for(self, shapes: Sequence[Shape]) -> Shape:
+        if len(only(shapes)) < 2:
+            raise ConfigurationError(f"its input, {describe(shapes[0])}, has no axis to average.")
+        return shapes[0][-1:]
+
+    def _transform(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
+        return inputs[0].mean(dim=tuple(range(1, inputs[0].ndim - 1)))
+
+
+class Stretch(Layer):
+    """In temporary heads: picks evenly spaced steps or positions, as many as the targets have.
+
+    Its spec's ``shape`` is the one to reach, and its ``partner`` names the targets.
+    """
+
+    def shape_for(self, shapes: Sequence[Shape]) -> Shape:
+        return *self.spec.shape[:-1], width(only(shapes))
+
+    def _transform(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
+        x, axes = inputs[0], len(self.output_shape) - 1
+        if x.ndim == 2:
+            x = x.view(len(x), *[1] * axes, -1)
+        for axis, length in enumerate(context.target_shapes[self.spec.partner or ""][:axes], 1):
+            if length != x.shape[axis]:
+                odd = torch.arange(1, 2 * length, 2, device=x.device)
+                x = x.index_select(axis, odd * x.shape[axis] // (2 * length))
+        return x
+
+
+class Concat(Layer):
+    """Joins its inputs along their last axis."""
+
+    def shape_for(self, shapes: Sequence[Shape]) -> Shape:
+        return *shared_axes(shapes), sum(map(width, shapes))
+
+    def _transform(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
+        return joined(inputs)
+
+
+class Product(Layer):
+    """Multiplies its inputs, element by element."""
+
+    def shape_for(self, shapes: Sequence[Shape]) -> Shape:
+        if len(set(shapes)) > 1:
+            raise ConfigurationError(
+                f"its inputs, {' and '.join(map(describe, shapes))}, must have one shape."
+            )
+        return shapes[0]
+
+    def _transform(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
+        return functools.reduce(torch.mul, inputs)

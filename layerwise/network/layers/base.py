@@ -1,0 +1,179 @@
+"""What all layers share, and the layer through which values enter a network."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from ... import seeds
+from ...errors import ConfigurationError
+from ..activations import parse_activation
+from ..context import Context, Values
+from ..parameters import Draw, Parameter, Role
+from ..shapes import Fixed, Shape, describe, width
+from ..specs import LayerSpec
+
+_STRUCTURE = "filter_size", "stride", "border_mode", "direction", "worker", "vocabulary"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Site:
+    """Where a layer stands: the outputs that it reads, their shapes, and the layers below it."""
+
+    inputs: tuple[str, ...]
+    shapes: tuple[Shape, ...]
+    dtype: torch.dtype
+    key: seeds.Key = ()
+    is_output: bool = False
+    below: Mapping[str, "Layer"] = field(default_factory=dict)
+
+
+def owner(output_name: str) -> str:
+    """The name of the layer that gives this output."""
+    return output_name.rpartition(":")[0]
+
+
+class Layer:
+    """A subclass works out its shape, makes its parameters, and transforms its inputs."""
+
+    needed_axes: ClassVar[int] = 0
+    """The axes, of time or space, that it needs before the last."""
+
+    is_local: ClassVar[bool] = True
+    """Whether it treats each time step on its own, and so takes any number of them."""
+
+    def __init__(self, spec: LayerSpec, site: Site) -> None:
+        self.spec, self.name, self.inputs = spec, spec.name, site.inputs
+        self._dtype, self._key, self._is_output = site.dtype, site.key, site.is_output
+        self._activation = parse_activation(spec.activation)
+        self.params: list[Parameter] = []
+        self._set_up(site)
+        self.output_shape = self.shape_for(site.shapes)
+        self.size = width(self.output_shape)
+        if spec.size not in (None, self.size):
+            raise ConfigurationError(
+                f"its size is {spec.size}, but from {', '.join(map(describe, site.shapes))} it "
+                f"gives {describe(self.output_shape)}. Correct the size, or leave it out."
+            )
+        self._learned = {
+            each.name: self._add(
+                each.name, (self._activated_units(), *each.per_unit), each.mean, each.std
+            )
+            for each in self._activation.learned
+        }
+        self.out = f"{self.name}:out"
+        self.pre = f"{self.name}:pre" if self.params or spec.activation != "linear" else None
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name} {self.size} {self.spec.activation}>"
+
+    def outline(self, usual_input: str) -> str:
+        """All that decides what it computes from its parameters."""
+        size = "x".join(str(length or "any") for length in self.output_shape)
+        details = {k: v for k, v in self.spec.as_dict().items() if k in _STRUCTURE} | self._links()
+        if self.inputs != (usual_input,):
+            details["inputs"] = self.inputs
+        form = [] if self.spec.form in ("input", "ff") else [self.spec.form]
+        words = [self.name, size, self.spec.activation, *form]
+        return " ".join(words + [f"{key}={value}" for key, value in details.items()])
+
+    def _links(self) -> dict[str, object]:
+        return {}
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return (self.pre, self.out) if self.pre else (self.out,)
+
+    @property
+    def used_params(self) -> list[Parameter]:
+        """Its own, and any that it shares."""
+        return self.params
+
+    def shape_for(self, shapes: Sequence[Shape]) -> Shape:
+        """The shape of its outputs. Raises ``ConfigurationError`` if it cannot take these."""
+        raise NotImplementedError
+
+    def forward(self, values: Values, context: Context) -> None:
+        """Add its outputs to ``values``."""
+        x = self._widened(self._transform([values[name] for name in self.inputs], context))
+        if self.pre:
+            x = values[self.pre] = context.tap(self.pre, x)
+            x = self._finish(x, context)
+        values[self.out] = context.tap(self.out, x)
+
+    def _set_up(self, site: Site) -> None:
+        pass
+
+    def _transform(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
+        raise NotImplementedError
+
+    def _finish(self, pre: Tensor, context: Context) -> Tensor:
+        return self._activate(pre, context)
+
+    def _activate(self, x: Tensor, context: Context) -> Tensor:
+        learned = {name: context.tensor(param, x.device) for name, param in self._learned.items()}
+        return self._activation.apply(x, learned)
+
+    def _activated_units(self) -> int:
+        return self.size
+
+    def _widened(self, x: Tensor) -> Tensor:
+        """The output layer leaves half precision, because the loss is taken in full."""
+        return x.to(self._dtype) if self._is_output else x
+
+    def _given_size(self) -> int:
+        if self.spec.size is None:
+            raise ConfigurationError(f"the form {self.spec.form!r} needs a size, its width.")
+        return self.spec.size
+
+    def _add(self, name: str, shape: Fixed, mean: float = 0.0, std: float = 0.0) -> Parameter:
+        draw = Draw(shape=shape, dtype=self._dtype, key=(*self._key, name), mean=mean, std=std)
+        self.params.append(Parameter(f"{self.name}.{name}", draw))
+        return self.params[-1]
+
+    def _add_weights(self, name: str, shape: Fixed, std: float, role: Role) -> Parameter:
+        """``std`` serves unless the spec has its own."""
+        spec = self.spec
+        draw = Draw(
+            shape=shape,
+            dtype=self._dtype,
+            key=(*self._key, name) if self.params else self._key,
+            mean=spec.mean,
+            std=std if spec.std is None else spec.std,
+            sparsity=spec.sparsity,
+        )
+        self.params.append(Parameter(f"{self.name}.{name}", draw, role))
+        return self.params[-1]
+
+    def _starting_std(self, fan_in: int) -> float:
+        # A random head on a wide layer starts far from the targets; unlearning it harms the rest.
+        if self._is_output and self.spec.activation in ("linear", "softmax"):
+            return 0.0
+        return math.sqrt(self._activation.variance_gain / fan_in / (1 - self.spec.sparsity))
+
+
+class Input(Layer):
+    """Takes the value that ``site`` names from outside the network, and gives it that name."""
+
+    def __init__(self, spec: LayerSpec, site: Site) -> None:
+        super().__init__(spec, site)
+        (self.out,) = site.inputs
+
+    def shape_for(self, shapes: Sequence[Shape]) -> Shape:
+        return shapes[0]
+
+    def _transform(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
+        return inputs[0]
+
+
+def joined(inputs: Sequence[Tensor]) -> Tensor:
+    return inputs[0] if len(inputs) == 1 else torch.cat(list(inputs), dim=-1)
+
+
+def only(shapes: Sequence[Shape]) -> Shape:
+    if len(shapes) > 1:
+        raise ConfigurationError("it takes one input. Join these with a 'concat' layer first.")
+    return shapes[0]

@@ -1,0 +1,93 @@
+"""Convolutions over time or over images, with channels last. Filters are not flipped."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ...errors import ConfigurationError
+from ..context import Context
+from ..parameters import Role
+from ..shapes import Shape, describe, shared_axes, width
+from .base import Layer, Site, joined
+
+
+class _Convolution(Layer):
+    """``w`` is (outputs, inputs, *filter_size), as in ``torch.nn``."""
+
+    is_local = False
+
+    def _set_up(self, site: Site) -> None:
+        self._filter = self._per_axis("filter_size", self.spec.filter_size)
+        self._stride = self._per_axis("stride", self.spec.stride)
+        self._borders = self._padding()
+        shape = self._given_size(), sum(map(width, site.shapes)), *self._filter
+        std = self._starting_std(math.prod(shape[1:]))
+        self.w = self._add_weights("w", shape, std, Role.WEIGHTS)
+        self.b = self._add("b", shape[:1])
+
+    def _per_axis(self, key: str, sizes: tuple[int, ...]) -> tuple[int, ...]:
+        if len(sizes) not in (1, self.needed_axes):
+            raise ConfigurationError(
+                f"{self.spec.form} needs a {key}: one number, or one for each of its "
+                f"{self.needed_axes} axes."
+            )
+        return sizes * (self.needed_axes // len(sizes))
+
+    def _padding(self) -> list[tuple[int, int]]:
+        """The zeros before and after each axis."""
+        mode = self.spec.border_mode
+        if not isinstance(mode, str):
+            return [(zeros, zeros) for zeros in self._per_axis("border_mode", mode)]
+        return [
+            {
+                "valid": (0, 0),
+                "same": ((size - 1) // 2, size // 2),
+                "half": (size // 2, size // 2),
+                "full": (size - 1, size - 1),
+            }[mode]
+            for size in self._filter
+        ]
+
+    def shape_for(self, shapes: Sequence[Shape]) -> Shape:
+        axes = shared_axes(shapes)
+        if len(axes) != self.needed_axes:
+            wanted = "time" if self.needed_axes == 1 else "height, width"
+            raise ConfigurationError(
+                f"{self.spec.form} reads (rows, {wanted}, channels), but its input is "
+                f"{describe(shapes[0])}. Give the first layer that shape, or reshape."
+            )
+        lengths = [
+            length and max(0, (length + sum(border) - size) // stride + 1)
+            for length, size, stride, border in zip(
+                axes, self._filter, self._stride, self._borders, strict=True
+            )
+        ]
+        if 0 in lengths:
+            raise ConfigurationError(
+                f"its filter, {self._filter}, is larger than its input, {describe(shapes[0])}. "
+                "Use a smaller filter_size, or border_mode='same'."
+            )
+        return *lengths, self._given_size()
+
+    def _transform(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
+        x = context.narrowed(joined(inputs))
+        w, b = (context.narrowed(context.tensor(param, x.device)) for param in (self.w, self.b))
+        stride, padding = self._stride, [before for before, _ in self._borders]
+        uneven = [zeros for before, after in self._borders[::-1] for zeros in (0, after - before)]
+        if any(uneven):
+            x = functional.pad(x, [0, 0, *uneven])
+        if self.needed_axes == 1:  # Only images have a channels-last kernel, which needs no copy.
+            x, w, stride, padding = x[:, None], w[:, :, None], (1, *stride), [0, *padding]
+        y = torch.conv2d(x.movedim(-1, 1), w, b, stride, padding).movedim(1, -1).contiguous()
+        return y.squeeze(1) if self.needed_axes == 1 else y
+
+
+class Convolution1(_Convolution):
+    needed_axes = 1
+
+
+class Convolution2(_Convolution):
+    needed_axes = 2

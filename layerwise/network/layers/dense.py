@@ -1,0 +1,96 @@
+"""Dense layers: ``activation(x @ w + b)``, at each time step or position of the input."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from ...errors import ConfigurationError, unknown
+from ..context import Context
+from ..parameters import Parameter, Role
+from ..shapes import Shape, shared_axes, width
+from .base import Layer, Site, only
+
+
+class _Affine(Layer):
+    b: Parameter
+
+    def _with_bias(self, total: Tensor, like: Tensor, context: Context) -> Tensor:
+        total = self._widened(total).add_(context.tensor(self.b, like.device))
+        return total if like.ndim == 2 else total.view(*like.shape[:-1], -1)
+
+
+class Dense(_Affine):
+    """With several inputs it has a matrix for each, named after it, and adds up the products."""
+
+    def _set_up(self, site: Site) -> None:
+        size, widths = self._given_size(), [width(shape) for shape in site.shapes]
+        names = [f"w_{name}" for name in site.inputs] if len(widths) > 1 else ["w"]
+        if len(set(names)) < len(names):
+            raise ConfigurationError("it lists an input twice; list each once.")
+        std = self._starting_std(sum(widths))
+        self.matrices = [
+            self._add_weights(name, (size, inputs), std, Role.MATRIX)
+            for name, inputs in zip(names, widths, strict=True)
+        ]
+        self.w, self.b = self.matrices[0], self._add("b", (size,))
+
+    def shape_for(self, shapes: Sequence[Shape]) -> Shape:
+        return *shared_axes(shapes), self._given_size()
+
+    def _transform(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
+        total = context.multiply(inputs[0], self.w)
+        for x, matrix in zip(inputs[1:], self.matrices[1:], strict=True):
+            total.add_(context.multiply(x, matrix))
+        return self._with_bias(total, inputs[0], context)
+
+
+class Tied(_Affine):
+    """Maps back through its partner's matrix, transposed. Only its bias is its own."""
+
+    def _set_up(self, site: Site) -> None:
+        inputs = width(only(site.shapes))
+        self.partner = self._named_partner(site) or self._nearest_partner(site, inputs)
+        if self.partner.size != inputs:
+            raise ConfigurationError(
+                f"it reads {inputs} values, but its partner {self.partner.name} gives "
+                f"{self.partner.size}. Choose another partner, or match the sizes."
+            )
+        self.b = self._add("b", self.partner.w.shape[:1])
+
+    def _named_partner(self, site: Site) -> Dense | None:
+        name = self.spec.partner
+        if name is None:
+            return None
+        if name not in site.below:
+            raise ConfigurationError(unknown("partner", name, site.below))
+        partner = site.below[name]
+        if not isinstance(partner, Dense) or len(partner.inputs) > 1:
+            raise ConfigurationError(f"its partner {name} must be an 'ff' layer with one input.")
+        return partner
+
+    def _nearest_partner(self, site: Site, inputs: int) -> Dense:
+        """The last one that fits and is still free, so that pairs nest like brackets."""
+        taken = {layer.partner for layer in site.below.values() if isinstance(layer, Tied)}
+        dense = [layer for layer in site.below.values() if isinstance(layer, Dense)]
+        for layer in reversed(dense):
+            is_free = len(layer.inputs) == 1 and layer not in taken
+            if is_free and layer.w.shape == (self.spec.size or layer.w.shape[0], inputs):
+                return layer
+        raise ConfigurationError(
+            f"it has no partner: no free 'ff' layer below it maps {self.spec.size or 'its'} inputs "
+            f"to {inputs} outputs. Mirror the layers below, or name one with partner=."
+        )
+
+    def _links(self) -> dict[str, object]:
+        return {"partner": self.partner.name}
+
+    @property
+    def used_params(self) -> list[Parameter]:
+        return [self.partner.w, *self.params]
+
+    def shape_for(self, shapes: Sequence[Shape]) -> Shape:
+        return *only(shapes)[:-1], self.b.shape[0]
+
+    def _transform(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
+        total = context.multiply(inputs[0], self.partner.w, transposed=True)
+        return self._with_bias(total, inputs[0], context)

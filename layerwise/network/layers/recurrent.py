@@ -1,0 +1,126 @@
+"""Recurrent layers, with the cells of ``torch.nn.RNN``, ``GRU`` and ``LSTM`` and one bias.
+
+Both matrices go through ``product``, so they have the savings of dense layers.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ...errors import ConfigurationError
+from ..context import Context
+from ..parameters import Parameter, Role
+from ..shapes import Shape, describe, shared_axes, width
+from .base import Layer, Site, joined
+
+State = tuple[Tensor, ...]
+"""What a step hands on. The first is what it records, and the last is fed back."""
+
+Activate = Callable[[Tensor], Tensor]
+
+
+def _rnn(given: Tensor, fed_back: Tensor, state: State, activate: Activate) -> State:
+    pre = given + fed_back
+    return pre, activate(pre)
+
+
+def _gru(given: Tensor, fed_back: Tensor, state: State, activate: Activate) -> State:
+    size = state[0].shape[1]
+    (gates, new), (fed_gates, fed_new) = given.split(2 * size, 1), fed_back.split(2 * size, 1)
+    reset, keep = (gates + fed_gates).sigmoid().chunk(2, 1)
+    return (torch.lerp(activate(torch.addcmul(new, reset, fed_new)), state[0], keep),)
+
+
+def _lstm(given: Tensor, fed_back: Tensor, state: State, activate: Activate) -> State:
+    admit, keep, new, emit = (given + fed_back).chunk(4, 1)
+    cell = torch.addcmul(keep.sigmoid() * state[1], admit.sigmoid(), activate(new))
+    output = emit.sigmoid() * activate(cell)
+    return output, cell, output
+
+
+_CELLS = {"rnn": (_rnn, 1), "gru": (_gru, 3), "lstm": (_lstm, 4)}
+
+
+@dataclass(frozen=True)
+class _Sweep:
+    """The parameters of one direction."""
+
+    xh: Parameter
+    hh: Parameter
+    b: Parameter
+    is_backward: bool
+
+
+class Recurrent(Layer):
+    """A bidirectional layer gives half its units to each direction, the forward ones first."""
+
+    needed_axes = 1
+    is_local = False
+
+    def _set_up(self, site: Site) -> None:
+        spec, inputs = self.spec, sum(map(width, site.shapes))
+        directions = {"": spec.direction == "backward"}
+        if spec.form == "bidirectional":
+            directions = {"fw_": False, "bw_": True}
+        self._step, gates = _CELLS[spec.worker if spec.form == "bidirectional" else spec.form]
+        self._units, odd = divmod(self._given_size(), len(directions))
+        if odd:
+            raise ConfigurationError("its size must be even, as each direction gets half.")
+        rows = gates * self._units
+        # At half the variance-preserving scale, the state fades and cannot explode.
+        fed_back_std = 0.5 / math.sqrt(self._units * (1 - spec.sparsity))
+        self._sweeps = [
+            _Sweep(
+                self._add_weights(
+                    f"{way}xh", (rows, inputs), self._starting_std(inputs), Role.MATRIX
+                ),
+                self._add_weights(f"{way}hh", (rows, self._units), fed_back_std, Role.MATRIX),
+                self._add(f"{way}b", (rows,)),
+                is_backward,
+            )
+            for way, is_backward in directions.items()
+        ]
+
+    @property
+    def looks_ahead(self) -> bool:
+        return self._sweeps[-1].is_backward
+
+    def shape_for(self, shapes: Sequence[Shape]) -> Shape:
+        if len(shared_axes(shapes)) != 1:
+            raise ConfigurationError(
+                f"{self.spec.form} reads (rows, time, features), but its input is "
+                f"{describe(shapes[0])}. Put it below the layer that drops time, or reshape."
+            )
+        return shapes[0][0], self._given_size()
+
+    def _activated_units(self) -> int:
+        return self._units
+
+    def _transform(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
+        x = joined(inputs)
+        return joined([self._scan(x, sweep, context) for sweep in self._sweeps])
+
+    def _scan(self, x: Tensor, sweep: _Sweep, context: Context) -> Tensor:
+        """The state is kept in full precision, as its errors would add up over time."""
+        given = context.multiply(x, sweep.xh).to(self._dtype)
+        steps = given.add_(context.tensor(sweep.b, x.device)).view(*x.shape[:2], -1).unbind(1)
+        start = (given.new_zeros(len(x), self._units),) * 2
+        state: State = (context.carried or {}).get(self.name, start)
+        activate, recorded = partial(self._activate, context=context), []
+        for step in reversed(steps) if sweep.is_backward else steps:
+            fed_back = context.multiply(state[-1], sweep.hh).to(self._dtype)
+            state = self._step(step, fed_back, state, activate)
+            recorded.append(state[0])
+        if context.carried is not None:
+            context.carried[self.name] = state
+        return torch.stack(recorded[::-1] if sweep.is_backward else recorded, dim=1)
+
+    def _finish(self, pre: Tensor, context: Context) -> Tensor:
+        """A gated cell has applied its activation inside."""
+        if self._step is not _rnn:
+            return pre
+        return self._activate(pre.unflatten(-1, (-1, self._units)), context).flatten(-2)

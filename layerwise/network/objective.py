@@ -1,0 +1,95 @@
+"""What a pass through a network lowers and reports, and the sums in which it does so."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from torch import Tensor
+
+from .losses import Loss
+from .noise import Noise
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Rows on the device, in the network's units.
+
+    It has an input for each entry of the network, and either one set of targets for all the
+    losses or one for each. Targets are real values, or int64 labels.
+    """
+
+    inputs: Sequence[Tensor]
+    targets: Sequence[Tensor]
+    weights: Tensor | None
+
+    def row_weights(self) -> Tensor | None:
+        if self.weights is None or self.weights.ndim == 1:
+            return self.weights
+        return self.weights.flatten(start_dim=1).sum(dim=1)
+
+
+def weighted_sum(values: Tensor, weights: Tensor | None) -> Tensor:
+    """Over the axes that the weights have, or the rows, of the mean over the other axes."""
+    axes = values.shape[:1] if weights is None else weights.shape
+    per_weight = math.prod(values.shape[len(axes) :])
+    if weights is None:
+        return values.sum() / per_weight
+    if values.ndim > weights.ndim:
+        return (values.reshape(*axes, -1).sum(dim=-1) * weights).sum() / per_weight
+    return (values * weights).sum()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Objective:
+    """The penalties apply to the ``hidden`` outputs. ``monitors`` pairs outputs with levels."""
+
+    losses: tuple[Loss, ...]
+    has_accuracy: bool = False
+    hidden: tuple[str, ...] = ()
+    hidden_l1: float = 0.0
+    contractive: float = 0.0
+    monitors: tuple[tuple[str, float], ...] = ()
+
+    @property
+    def reads(self) -> list[str]:
+        return [name for loss in self.losses for name in loss.reads]
+
+    def under(self, noise: Noise) -> "Objective":
+        """A perturbed output is no longer the softmax of its logits."""
+        losses = (replace(x, logits=None) if noise.touches(x.output) else x for x in self.losses)
+        return replace(self, losses=tuple(losses))
+
+
+@dataclass
+class Totals:
+    """Sums over rows, each counted by its weight. Its fields are file format.
+
+    A resumed call may add a monitor in the middle of an epoch, so each has a weight of its own.
+    """
+
+    weight: float = 0.0
+    err: float = 0.0
+    penalty: float = 0.0
+    correct: float = 0.0
+    monitors: dict[str, float] = field(default_factory=dict)
+    monitored_weights: dict[str, float] = field(default_factory=dict)
+
+    def add(self, other: "Totals") -> None:
+        self.weight += other.weight
+        self.err += other.err
+        self.penalty += other.penalty
+        self.correct += other.correct
+        for name, total in other.monitors.items():
+            self.monitor(name, total)
+            self.monitored_weights[name] = self.monitored_weights.get(name, 0.0) + other.weight
+
+    def monitor(self, name: str, total: float) -> None:
+        self.monitors[name] = self.monitors.get(name, 0.0) + total
+
+    def means(self, with_accuracy: bool) -> dict[str, float]:
+        weight = self.weight or math.nan
+        means = {"loss": (self.err + self.penalty) / weight, "err": self.err / weight}
+        if with_accuracy:
+            means["acc"] = self.correct / weight
+        weights = self.monitored_weights
+        return means | {x: total / weights.get(x, weight) for x, total in self.monitors.items()}

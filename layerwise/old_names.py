@@ -1,0 +1,102 @@
+"""Turns theanets' older spellings into today's, and names what is not supported.
+
+Only the public classes call this, on the way in, so nothing below them sees an old name.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .errors import ConfigurationError
+from .network.specs import blaming
+
+_OPTIONS = {
+    "optimize": "algo",
+    "algorithm": "algo",
+    "hidden_dropouts": "hidden_dropout",
+    "input_dropouts": "input_dropout",
+    "num_updates": "max_updates",
+    "gradient_clip": "max_gradient_elem",
+    "max_gradient_clip": "max_gradient_elem",
+    "contractive_l2": "contractive",
+}
+_LOSSES = {
+    "meansquarederror": "mse",
+    "meanabsoluteerror": "mae",
+    "crossentropy": "xe",
+    "kullbackleiblerdivergence": "kl",
+    "kld": "kl",
+    "gaussianloglikelihood": "gll",
+    "maximummeandiscrepancy": "mmd",
+}
+_ACTIVATIONS = {"leaky-relu": "prelu", "leaky-gain-relu": "lgrelu"}
+
+_OTHER_RULE = "'rmsprop' or 'adam'"
+_OTHER_CELL = "'gru' or 'lstm'"
+_UNSUPPORTED = {
+    "algo": dict.fromkeys(["hf", "esgd", "cg", "bfgs", "lm"], _OTHER_RULE),
+    "loss": {"mmd": "a callable loss"},
+    "layer": dict.fromkeys(
+        ["rrnn", "mrnn", "mut1", "scrn", "clockwork", "arrnn", "lrrnn"], _OTHER_CELL
+    ),
+}
+
+
+def _require_supported(kind: str, name: object) -> None:
+    if isinstance(name, str) and (instead := _UNSUPPORTED[kind].get(name.lower())):
+        raise ConfigurationError(f"theanets' {kind} {name!r} is not supported. Use {instead}.")
+
+
+def renamed(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    given = {name: value for name, value in keywords.items() if name not in _OPTIONS}
+    for old in (name for name in keywords if name in _OPTIONS):
+        if (new := _OPTIONS[old]) in given:
+            raise ConfigurationError(f"{old} is an older name for {new}; give only one of them.")
+        given[new] = keywords[old]
+    return given
+
+
+def options(algo: object, keywords: Mapping[str, Any]) -> tuple[object, dict[str, Any]]:
+    """An ``algo`` under an older name takes the place of the default."""
+    given = renamed(keywords)
+    algo = given.pop("algo", algo)
+    for name in algo, given.get("subalgo"):
+        _require_supported("algo", name)
+    return algo, given
+
+
+def loss(form: Any, keywords: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A loss may also come as a dict, with its name under ``form``."""
+    given = {**keywords, **form} if isinstance(form, Mapping) else {"form": form, **keywords}
+    form = given.pop("form", None)
+    if isinstance(form, str):
+        form = _LOSSES.get(form.lower(), form)
+        _require_supported("loss", form)
+    return form, given
+
+
+def layers(given: Any) -> Any:
+    """Anything that is not a list of layers is left for the parser to refuse."""
+    if not isinstance(given, Sequence) or isinstance(given, str):
+        return given
+    result = []
+    for index, layer in enumerate(given):
+        with blaming(index, "out" if index == len(given) - 1 else f"hid{index}"):
+            result.append(_layer(layer))
+    return result
+
+
+def _layer(layer: Any) -> Any:
+    if isinstance(layer, Mapping):
+        words = {key: word(layer[key]) for key in ("form", "activation", "worker") if key in layer}
+        if words.get("form") == "softmax":
+            words |= {"form": "ff", "activation": "softmax"}
+        return {**layer, **words}
+    return type(layer)(map(word, layer)) if type(layer) in (tuple, list) else word(layer)
+
+
+def word(given: Any) -> Any:
+    """A form or an activation. theanets' ``classifier`` layer is a dense one with a softmax."""
+    _require_supported("layer", given)
+    if not isinstance(given, str):
+        return given
+    return "softmax" if given.lower() == "classifier" else _ACTIVATIONS.get(given.lower(), given)

@@ -1,0 +1,138 @@
+"""What a stage has to do, whatever its layout: its layers, its data and its rehearsals."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from .. import devices
+from ..datasets.order import Batches
+from ..network.graph import Network
+from ..network.parameters import Parameter
+from ..network.shapes import Fixed
+from ..network.state import ModelState
+from ..optim.rules import Formula
+from ..storage.store import nbytes
+from .rehearsal import Rehearsal, Scene
+from .stages import Stage
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A stage and the size of its data. ``shares_data`` if it validates on what it trains."""
+
+    model: ModelState
+    stage: Stage
+    batches: Batches
+    shares_data: bool
+
+    @cached_property
+    def _networks(self) -> tuple[Network, Network]:
+        return self.stage.networks(self.model)
+
+    @property
+    def network(self) -> Network:
+        return self._networks[1]
+
+    @cached_property
+    def matrices(self) -> list[Parameter]:
+        return [param for param in self.network.params if param.is_matrix]
+
+    @cached_property
+    def untrained(self) -> set[Parameter]:
+        """What the stage uses but does not train, and so keeps aside."""
+        return {*self._networks[0].used_params, *self.network.held}
+
+    @cached_property
+    def formula(self) -> Formula:
+        return Formula.of(self.stage.options.rule, self.stage.options.stepping)
+
+    @cached_property
+    def head(self) -> list[Parameter]:
+        return self.network.params_outside(self.model.network)
+
+    @cached_property
+    def best_bytes(self) -> int:
+        kept = size_of(self.network.params) - size_of(self.head)
+        return kept * self.stage.options.stopping.keep_best
+
+    def bytes_by_kind(self, dense_gradients: Sequence[str]) -> dict[str, int]:
+        """The size of each kind of store that has a home, wherever that is."""
+        trained, dense = size_of(self.network.params), set(dense_gradients)
+        idle = size_of(self.model.network.params) - trained + size_of(self.head)
+        return {
+            "weights": size_of(self.matrices),
+            "state": trained * len(self.formula.state),
+            "gradients": size_of([param for param in self.matrices if param.name in dense]),
+            "aside": idle + self.best_bytes,
+            "features": self._feature_bytes,
+        }
+
+    @cached_property
+    def _feature_bytes(self) -> int:
+        """A stream never gives the same rows again, so it has no cache."""
+        batches, network = self.batches, self.network
+        extents = [(batches.train, batches.train.rows), (batches.valid, batches.valid_rows)]
+        return sum(
+            rows
+            * math.prod(self.model.network.shapes(extent.shape)[entry.out])
+            * network.dtype_of(entry).itemsize
+            for extent, rows in extents[: 1 if self.shares_data else 2]
+            for entry in network.entries
+            if self.stage.frozen and not extent.is_streamed
+        )
+
+    @cached_property
+    def row_elements(self) -> dict[str, int]:
+        """The size of a row of each of the model's outputs, in the larger of the two datasets."""
+        shapes = [
+            self.model.network.shapes(x.shape) for x in (self.batches.train, self.batches.valid)
+        ]
+        return {name: max(math.prod(each[name]) for each in shapes) for name in shapes[0]}
+
+    @property
+    def progress_file_bytes(self) -> int:
+        """The largest file that the stage writes, but for its header."""
+        state = size_of(self.network.params) * len(self.formula.state)
+        return size_of(self.model.network.params) + size_of(self.head) + state + self.best_bytes
+
+    def training(self, recompute: bool) -> Rehearsal:
+        return self._recomputing if recompute and self.stage.may_recompute else self._keeping
+
+    @cached_property
+    def _keeping(self) -> Rehearsal:
+        return self._training_scene().training(recompute=False)
+
+    @cached_property
+    def _recomputing(self) -> Rehearsal:
+        return self._training_scene().training(recompute=True)
+
+    @cached_property
+    def validation(self) -> Rehearsal:
+        return self._scene(self.network, self.batches.valid.shape).evaluation()
+
+    @cached_property
+    def frozen_passes(self) -> list[Rehearsal]:
+        shapes = {self.batches.train.shape, self.batches.valid.shape} if self.stage.frozen else ()
+        scenes = (self._scene(self._networks[0], shape) for shape in shapes)
+        return [replace(scene, objective=None).inference() for scene in scenes]
+
+    def _training_scene(self) -> Scene:
+        half = devices.HALF_DTYPES.get(self.stage.options.shortcuts.precision)
+        scene = self._scene(self.network, self.batches.train.shape)
+        return replace(scene, noise=self.stage.noise, half=half)
+
+    def _scene(self, network: Network, shape: Fixed) -> Scene:
+        return Scene(
+            whole=self.model.network,
+            network=network,
+            shape=shape,
+            objective=self.stage.objective,
+            weighted=self.model.weighted,
+            reconstructs=self.stage.reconstructs,
+            fetched=() if self.model.device == devices.HOST else self.untrained,
+        )
+
+
+def size_of(params: Iterable[Parameter]) -> int:
+    return sum(nbytes(param.values) for param in params)

@@ -1,0 +1,222 @@
+"""What all models do, short of files. Keywords end here: below there are only checked options."""
+
+import inspect
+import os
+from dataclasses import replace
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from numpy.typing import NDArray
+
+from . import devices, old_names
+from .datasets.checked import Inputs
+from .datasets.examples import Examples
+from .datasets.streams import open_data
+from .errors import ConfigurationError, DataError, unknown
+from .network.graph import Network
+from .network.layers.base import Layer
+from .network.losses import OPTION_NAMES, Loss, LossFunction
+from .network.parameters import Parameter
+from .network.shapes import fixed
+from .network.specs import checked_shape, parse_layers
+from .network.state import ModelState, parse_dtype
+from .optim.rules import RULES
+from .options import checks, parsing
+from .options.groups import RunOptions
+from .planning.inference import InferencePlan, plan_inference
+from .planning.plan import Plan
+from .planning.stages import make_stages
+from .running.calls import Calls, Epochs
+from .running.inference import Inference
+from .running.run import Losses, Run
+from .training.job import plan_without_data
+
+Self = TypeVar("Self", bound="Trainable")
+
+_THEANETS_STOPPING = {"validate_every": 10, "patience": 5, "min_improvement": 0}
+
+
+class Trainable:
+    """``docs/models.rst`` describes the arguments."""
+
+    _kind: ClassVar[str]
+    _default_loss: ClassVar[str]
+    _output_activation: ClassVar[str]
+
+    def __init__(
+        self,
+        layers: Any,
+        loss: str | LossFunction | None = None,
+        weighted: bool = False,
+        rng: Any = 13,
+        *,
+        device: str | torch.device = "auto",
+        dtype: Any = "float32",
+        standardize: bool = False,
+        memory_budget: int | str | None = None,
+        scratch_dir: str | os.PathLike[str] | None = None,
+        **loss_options: Any,
+    ) -> None:
+        if not hasattr(self, "_kind"):
+            raise ConfigurationError("build a Regressor, a Classifier or an Autoencoder.")
+        seed, precision = checks.checked("rng", rng, checks.seed), parse_dtype(dtype)
+        specs = parse_layers(old_names.layers(layers), self._output_activation)
+        self._check_network(network := Network.build(specs, precision, seed))
+        for name in set(loss_options) - set(OPTION_NAMES):
+            known = [*inspect.signature(Trainable).parameters, *OPTION_NAMES]
+            raise ConfigurationError(unknown("argument", name, set(known) - {"loss_options"}))
+        self._calls = Calls()
+        self._state = ModelState(
+            kind=self._kind,
+            network=network,
+            losses=(self._loss(loss, loss_options, network),),
+            weighted=checks.checked("weighted", weighted, checks.flag),
+            seed=seed,
+            dtype=precision,
+            standardize=checks.checked("standardize", standardize, checks.flag),
+            device=devices.resolve(device, precision),
+            **memory_defaults(memory_budget, scratch_dir),
+        )
+
+    def _check_network(self, network: Network) -> None:
+        pass
+
+    def _loss(self, given: Any, options: dict[str, Any], network: Network) -> Loss:
+        form, options = old_names.loss(given, options)
+        return Loss.parse(self._default_loss if form is None else form, options, network)
+
+    @property
+    def layers(self) -> list[Layer]:
+        return list(self._state.network.layers)
+
+    @property
+    def params(self) -> list[Parameter]:
+        return self._state.network.params
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """One plain dict for each epoch that the model has been trained."""
+        return self._state.history
+
+    @property
+    def device(self) -> torch.device:
+        return self._state.device
+
+    def find(self, layer: str | int, param: str | int) -> Parameter:
+        """A parameter, by names or indices: ``find("hid1", "w")`` is ``find(1, 0)``."""
+        return self._state.network.find(layer, param)
+
+    def set_loss(self, loss: Any = None, **options: Any) -> None:
+        """Make this the only loss. It takes ``weight`` and ``output_name``."""
+        self._state.losses = (self._loss(loss, options, self._state.network),)
+
+    def add_loss(self, loss: Any = None, **options: Any) -> None:
+        """Add ``weight`` times a loss on the output ``output_name``, by default the last."""
+        self._state.losses += (self._loss(loss, options, self._state.network),)
+
+    def pretrain(
+        self: Self, train: Any = None, valid: Any = None, algo: str = "layerwise", **options: Any
+    ) -> Self:
+        """Train stage by stage. Without data, do so first in the next training call."""
+        parsed = _parsed(algo, options)
+        if train is not None:
+            if self._calls.has_request_begun:  # It failed, and this call takes its place.
+                self._calls.set_request(None)
+            self._calls.train(self._state, parsed, train, valid)
+        elif valid is not None:
+            raise DataError("pretrain was given validation data but no training data.")
+        else:
+            make_stages(self._state, parsed)  # So that mistakes show at this call.
+            self._calls.set_request(parsed)
+        return self
+
+    def finetune(
+        self: Self, train: Any, valid: Any = None, algo: str = "rmsprop", **options: Any
+    ) -> Self:
+        """Train the whole net."""
+        self._calls.train(self._state, _parsed(algo, options), train, valid)
+        return self
+
+    def train(self, train: Any, valid: Any = None, algo: str = "rmsprop", **options: Any) -> Losses:
+        """Train with any ``algo``, and return the last training and validation losses."""
+        return self._calls.train(
+            self._state, _parsed(algo, _THEANETS_STOPPING | options), train, valid
+        )
+
+    def itertrain(
+        self, train: Any, valid: Any = None, algo: str = "rmsprop", **options: Any
+    ) -> Epochs:
+        """Yield the training losses and the latest validation losses after each epoch.
+
+        Closing the generator saves progress, frees the stage and leaves the current weights.
+        """
+        parsed = _parsed(algo, _THEANETS_STOPPING | options)
+        return self._calls.start(self._state, Run(self._state, parsed, train, valid), train, valid)
+
+    def plan(
+        self,
+        algo: str = "rmsprop",
+        rows: int | None = None,
+        *,
+        input_shape: tuple[int, ...] | None = None,
+        **options: Any,
+    ) -> Plan:
+        """What a run on ``rows`` rows would hold, without data and without allocating.
+
+        ``input_shape`` is that of one row, where the layers leave its length or size open.
+        """
+        shape = checks.checked("input_shape", input_shape, checks.optional(checked_shape))
+        rows = checks.checked("rows", rows, checks.optional(checks.whole(1)))
+        return plan_without_data(self._state, _parsed(algo, options), rows, shape and fixed(shape))
+
+    def evaluate(self, data: Any) -> dict[str, float]:
+        """The validation losses of the current weights."""
+        checked = open_data(self._state, data, "", self._state.losses)
+        return self._inference(checked.first.x).evaluate(checked)
+
+    def feed_forward(self, x: Any) -> dict[str, NDArray[Any]]:
+        """Every output by name: ``in:out``, ``hid1:pre``, ``hid1:out``, ..., ``out:out``."""
+        return self._inference(Inputs(self._state, x)).all_outputs()
+
+    def _output(self, x: Any, name: str | None = None, out: Any = None) -> Any:
+        return self._inference(Inputs(self._state, x)).output(name or self.layers[-1].out, out)
+
+    def _inference(self, inputs: Inputs, start: int = 0) -> Inference:
+        self._calls.require_no_waiting_request()
+        return Inference(self._state, inputs, start)
+
+    def _scored(self, parts: list[Any], w: Any) -> tuple[Inference, Examples]:
+        """Whatever its losses, a model is scored on its last output."""
+        plain = [Loss(name="mse", output=self.layers[-1].out)]
+        data = Examples(self._state, parts if w is None else [*parts, w], "", plain, w is not None)
+        return self._inference(data.x), data
+
+    def to(self: Self, device: str | torch.device, memory_budget: int | str | None = None) -> Self:
+        """Move the model, and return it. A budget, if given, replaces the model's."""
+        self._relocate(device, memory_budget, None)
+        return self
+
+    def _relocate(self, device: Any, memory_budget: object, scratch_dir: object) -> InferencePlan:
+        """Changes nothing unless the model will fit."""
+        state, previous = self._state, self._state.device
+        changes = {k: v for k, v in memory_defaults(memory_budget, scratch_dir).items() if v}
+        changes["device"] = devices.resolve(device or previous, state.dtype)
+        self._calls.close_open_run()
+        plan = plan_inference(replace(state, **changes))
+        vars(state).update(changes)
+        if any(param.place for param in self.params):
+            plan.settle(state)
+        devices.empty_cache(previous)
+        return plan
+
+
+def memory_defaults(memory_budget: object, scratch_dir: object) -> dict[str, Any]:
+    size, folder = checks.optional(checks.size_in_bytes), checks.optional(checks.folder)
+    return {
+        "memory_budget": checks.checked("memory_budget", memory_budget, size),
+        "scratch_dir": checks.checked("scratch_dir", scratch_dir, folder),
+    }
+
+
+def _parsed(algo: object, keywords: dict[str, Any]) -> RunOptions:
+    return parsing.parse(*old_names.options(algo, keywords), RULES)

@@ -1,0 +1,105 @@
+"""``algo="sample"``: gives each unit of the dense layers a row of the data as its weights."""
+
+import itertools
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import devices, seeds
+from ..datasets.examples import Examples
+from ..datasets.order import overview
+from ..datasets.sources import Rows
+from ..datasets.streams import Data
+from ..errors import DataError
+from ..network.context import Context
+from ..network.layers.dense import Dense
+from ..network.parameters import Parameter
+from ..storage.store import ALL_ROWS
+from ..storage.tiles import tiles
+from .workspace import Workspace
+
+Read = Callable[[Examples, Rows], Tensor]
+
+# Units with the same weights would get the same gradients for ever.
+_JITTER_OF_REPEATS = 0.05
+
+
+def sample_weights(work: Workspace, data: Data, key: seeds.Key) -> Iterator[None]:
+    """From the bottom up, so that a layer samples what those below it now give. A hidden unit
+    points at one of its inputs; each input of the output layer stands for one row of targets."""
+    model = work.model
+    for layer in (layer for layer in work.network.layers if isinstance(layer, Dense)):
+        for name, matrix in zip(layer.inputs, layer.matrices, strict=True):
+            if layer is not model.network.layers[-1]:
+                yield from _fill(work, matrix, data, _output_reader(work, name), key, axis=0)
+            elif model.losses[0].output == layer.out and not model.is_classifier:
+                yield from _fill(work, matrix, data, _read_targets, key, axis=1)
+
+
+def _output_reader(work: Workspace, name: str) -> Read:
+    below, context = work.network.giving([name]), Context(work.choices.tile_elements)
+    return lambda data, rows: below.forward(below.entering([data.x.read(rows)]), context)[name]
+
+
+def _read_targets(data: Examples, rows: Rows) -> Tensor:
+    return data.piece(rows).targets[0]
+
+
+def _fill(
+    work: Workspace, matrix: Parameter, data: Data, read: Read, key: seeds.Key, axis: int
+) -> Iterator[None]:
+    """Set each row (``axis`` 0) or column of the store to a sample of length 1."""
+    store, key, done = matrix.store, (*key, matrix.name), 0
+    wanted, width = store.shape[axis], store.shape[1 - axis]
+    for part, rows, is_repeat in _draws(data, wanted, work.choices.micro_batch, key):
+        with devices.computing(work.model.device, with_gradients=False):
+            values = read(part, rows).cpu().view(len(rows), -1, width)
+        samples = torch.stack(
+            [_unit_vector(row, is_repeat, (*key, done + n)) for n, row in enumerate(values)]
+        )
+        span, done = slice(done, done + len(rows)), done + len(rows)
+        store.write((ALL_ROWS, span) if axis else span, samples.T if axis else samples)
+        yield
+
+
+def _unit_vector(steps: Tensor, is_repeat: bool, key: seeds.Key) -> Tensor:
+    """One of a row's time steps or positions. If that is all zeros, a random direction."""
+    random = seeds.generator(*key)
+    vector = _normalized(steps[int(random.integers(len(steps)))].double())
+    if is_repeat or not vector.any():
+        noise = _normalized(torch.from_numpy(random.standard_normal(len(vector))))
+        vector = _normalized(vector + _JITTER_OF_REPEATS * noise)
+    return vector
+
+
+def _normalized(vector: Tensor) -> Tensor:
+    return torch.nn.functional.normalize(vector, dim=0, eps=1e-300)
+
+
+def _draws(
+    data: Data, count: int, most_rows: int, key: seeds.Key
+) -> Iterator[tuple[Examples, np.ndarray, bool]]:
+    """``count`` random rows whose weight is not 0, none twice until all have been used."""
+    for turn in itertools.count():
+        before = count
+        for part, _ in overview(data, key=key, turn=turn):
+            usable = seeds.generator(*key, turn, count).permutation(_weighted_rows(part))[:count]
+            for start in range(0, len(usable), most_rows):
+                yield part, usable[start : start + most_rows], turn > 0
+            if not (count := count - len(usable)):
+                return
+        if count == before:
+            raise DataError(
+                "every weight in the training data is 0, so there is nothing to sample."
+            )
+
+
+def _weighted_rows(data: Examples) -> np.ndarray:
+    if data.w is None:
+        return np.arange(data.rows)
+    parts = (data.w.values(span) for span in tiles((data.rows, *data.w.shape)))
+    return np.flatnonzero(
+        np.concatenate([part.reshape(len(part), -1).any(axis=1) for part in parts])
+    )
