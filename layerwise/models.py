@@ -72,7 +72,7 @@ class Model(Trainable):
                 raise MismatchError(f"the file holds a {model._kind}; use layerwise.load.")
             return model_from_state(model._state, self) if self is not Model else model
         # Opened first, because closing an open run may save over the same path.
-        with contents.open_saved(path_or_file) as saved:
+        with contents.open_saved(path_or_file, or_theanets=True) as saved:
             saved.require_same_layers(self._state)
             if best:
                 saved.prefer_best_weights()
@@ -222,13 +222,14 @@ def load(
     scratch_dir: str | os.PathLike[str] | None = None,
     best: bool = False,
 ) -> Model:
-    """Read a model or progress file, after checking its checksum. Runs no code from it.
+    """Read a model or progress file after checking its checksum, or a pickle of theanets'.
 
+    Runs no code from it.
     With ``best``, a file saved during a stage gives that stage's best weights, not its latest.
     ``pickle.dump`` names this function in its output, so it must stay importable from here.
     """
     defaults = memory_defaults(memory_budget, scratch_dir)
-    with contents.open_saved(path_or_file) as saved:
+    with contents.open_saved(path_or_file, or_theanets=True) as saved:
         if best:
             saved.prefer_best_weights()
         return model_from_state(saved.new_model(device, **defaults))

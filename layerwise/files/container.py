@@ -179,12 +179,15 @@ class Reader:
         return bytearray(self._stream.read(size))
 
 
+def is_other_pickle(prefix: bytes) -> bool:
+    """Whether a file that starts so may be a pickle, but is none that this package wrote."""
+    is_ours = _MAGIC.startswith(prefix) or b"layerwise." in prefix[:_HEADER_START]
+    return prefix.startswith((b"\x80", b"c", b"(")) and not is_ours
+
+
 def _why_foreign(prefix: bytes) -> str:
     if b"layerwise.models" in prefix:
         return "it was written by pickle.dump. Open it with pickle.load, or write it with save()."
-    if prefix.startswith((b"\x80", b"c", b"(")):
-        return (
-            "it is not a layerwise file but some other pickle, or its first bytes are damaged. "
-            "It was refused, and nothing in it was run."
-        )
+    if is_other_pickle(prefix):
+        return "it is not a layerwise file but some other pickle, or its first bytes are damaged."
     return "it is not a layerwise file, or its first bytes are damaged."

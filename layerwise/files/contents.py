@@ -25,6 +25,7 @@ from ..storage.store import ALL_ROWS, Place, Readable, Store
 from ..training.progress import Progress
 from . import container
 from .atomic import Destination
+from .theanets import conversion
 
 PathOrFile = str | os.PathLike[str] | IO[bytes]
 
@@ -201,7 +202,9 @@ def reading(name: object) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def open_saved(source: PathOrFile, verify: bool = True) -> Iterator[Saved]:
+def open_saved(
+    source: PathOrFile, verify: bool = True, or_theanets: bool = False
+) -> Iterator[Saved]:
     """Open a file, having checked all of it unless told not to."""
     is_path = isinstance(source, str | os.PathLike)
     if not is_path:
@@ -209,13 +212,21 @@ def open_saved(source: PathOrFile, verify: bool = True) -> Iterator[Saved]:
     with contextlib.ExitStack() as stack:
         with reading(source if is_path else getattr(source, "name", "the file")):
             stream = _byte_stream(source, stack)
-            reader = container.Reader(stream)
-            if verify:
+            is_old = or_theanets and container.is_other_pickle(_peek(stream, 128))
+            reader = None if is_old else container.Reader(stream)
+            if reader and verify:
                 reader.verify()
-            saved = Saved(*reader.contents())
+            saved = Saved(*(reader.contents() if reader else conversion.contents(stream)))
         yield saved
-        if stream is source:
+        if reader and stream is source:
             reader.skip_to_end()
+
+
+def _peek(stream: IO[bytes], size: int) -> bytes:
+    start = stream.tell()
+    prefix = stream.read(size)
+    stream.seek(start)
+    return prefix
 
 
 def _byte_stream(source: PathOrFile, stack: contextlib.ExitStack) -> IO[bytes]:
@@ -224,9 +235,7 @@ def _byte_stream(source: PathOrFile, stack: contextlib.ExitStack) -> IO[bytes]:
         source = stack.enter_context(path.open("rb"))
     if not source.seekable():  # The checksum needs a pass of its own.
         source = io.BytesIO(source.read())
-    start = source.tell()
-    is_compressed = source.read(2) == b"\x1f\x8b"
-    source.seek(start)
+    is_compressed = _peek(source, 2) == b"\x1f\x8b"
     return cast(IO[bytes], stack.enter_context(gzip.open(source))) if is_compressed else source
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 from layerwise.errors import CheckpointError
-from layerwise.files import pickle_opcodes, theanets
+from layerwise.files.theanets import opcodes, reader
 
 from . import old_pickles as old
 from .old_pickles import Call, Instance, Name, Raw, dense, dumps, input_layer, layer, net
@@ -31,7 +31,7 @@ def sample(name):
 
 
 def read(value, **options):
-    return theanets.read(io.BytesIO(value if isinstance(value, bytes) else dumps(value, **options)))
+    return reader.read(io.BytesIO(value if isinstance(value, bytes) else dumps(value, **options)))
 
 
 def refusal(value):
@@ -87,10 +87,10 @@ def assert_same_weights(model, source):
 @pytest.mark.parametrize("name", EXPECTED)
 def test_a_recorded_file_gives_the_recorded_output(name):
     with (gzip.open if name.endswith(".gz") else open)(SAMPLES / name, "rb") as stream:
-        model = theanets.read(stream)
+        model = reader.read(stream)
     case = EXPECTED[name]
-    assert (model.kind, model.weighted, model.subclass) == (case["model"], False, None)
-    assert model.loss == ("xe" if model.kind == "Classifier" else "mse")
+    assert (model.kind, model.losses[0].weighted, model.subclass) == (case["model"], False, None)
+    assert model.losses[0].name == ("xe" if model.kind == "Classifier" else "mse")
     assert model.losses[0].output_name == model.layers[-1]["name"] + ":out"
     np.testing.assert_allclose(forward(model, case["x"]), case["output"], atol=2e-6)
     assert not {"theano", "theanets"} & set(sys.modules)
@@ -156,7 +156,7 @@ def test_the_kind_of_a_subclass_is_inferred(name):
 
 def test_a_weighted_net_from_before_losses_were_objects_stays_weighted():
     model = read(Instance("theanets.feedforward.Classifier", layers=net().state[0], weighted=True))
-    assert (model.loss, model.weighted) == ("xe", True)
+    assert (model.losses[0].name, model.losses[0].weighted) == ("xe", True)
 
 
 def test_every_loss_is_described():
@@ -167,10 +167,10 @@ def test_every_loss_is_described():
         old.loss("mine.Hinge", output_name="hid1:out"),
     ]
     model = read(net(losses=losses))
-    assert (model.loss, model.weighted) == ("mae", True)
+    assert (model.losses[0].name, model.losses[0].weighted) == ("mae", True)
     assert model.losses[1:] == (
-        theanets.OldLoss("gll", "out:out", weight=0.25, **names),
-        theanets.OldLoss("Hinge", "hid1:out", is_custom=True),
+        reader.OldLoss("gll", "out:out", weight=0.25, **names),
+        reader.OldLoss("Hinge", "hid1:out", is_custom=True),
     )
 
 
@@ -237,8 +237,8 @@ def test_layers_that_share_an_array_get_a_copy_each():
 
 def test_pickles_in_one_stream_are_read_in_turn():
     stream = io.BytesIO(sample("0.7.3-py3-tied.pkl") + dumps(net()))
-    assert theanets.read(stream).kind == "Autoencoder"
-    assert_same_weights(theanets.read(stream), net())
+    assert reader.read(stream).kind == "Autoencoder"
+    assert_same_weights(reader.read(stream), net())
 
 
 @pytest.mark.parametrize("kind", ["RNN", "LSTM", "RRNN", "MRNN", "MUT1", "SCRN", "Clockwork"])
@@ -343,24 +343,24 @@ def test_a_small_file_cannot_stand_for_a_huge_model():
 
 @pytest.mark.parametrize("opcode", [pickle.EMPTY_LIST, b"C\xff" + bytes(255)], ids=len)
 def test_gzipped_opcodes_are_limited_by_the_size_of_the_file(opcode, monkeypatch):
-    monkeypatch.setattr(pickle_opcodes, "FREE_OPCODES", 10)
-    assert theanets.read(gzipped(sample("0.6.2-py2-regressor.pkl"))).kind == "Regressor"
+    monkeypatch.setattr(opcodes, "FREE_OPCODES", 10)
+    assert reader.read(gzipped(sample("0.6.2-py2-regressor.pkl"))).kind == "Regressor"
     with pytest.raises(CheckpointError, match="gunzip it"):
-        theanets.read(gzipped(opcode * 10**4))
+        reader.read(gzipped(opcode * 10**4))
 
 
 def test_memory_goes_to_the_weights_alone():
     source = net([input_layer(1024), dense("out", 1024, {"out": 1024})])
     source.state[1][0].state["training_data"] = np.zeros(2**22)
     stream = io.BytesIO(dumps(source, protocol=4))
-    assert 8 * 2**20 < peak_bytes(lambda: theanets.read(stream)) < 11 * 2**20
+    assert 8 * 2**20 < peak_bytes(lambda: reader.read(stream)) < 11 * 2**20
 
 
 def test_the_checksum_of_a_gzipped_file_is_compared():
     data = bytearray(gzip.compress(dumps(net())))
     data[-8] ^= 1
     with gzip.open(io.BytesIO(data)) as stream, pytest.raises(gzip.BadGzipFile):
-        theanets.read(stream)
+        reader.read(stream)
 
 
 @pytest.mark.parametrize("python, protocol", [(2, 0), (2, 2), (3, 5)])

@@ -10,21 +10,20 @@ import layerwise
 from ..helpers import assert_same_weights
 
 NUMBERS = json.loads((Path(__file__).parents[1] / "data/theanets/numbers.json").read_text())
-FORWARD = "linear relu tanh logistic sigmoid softmax"
-TRAINING = """sgd sgd-momentum nag rmsprop rmsprop-momentum rmsprop-nesterov rmsprop-tuned clip-norm
-    clip-elem weight-l2 weight-l1 weight-l2-clip-norm mae weighted-mse xe weighted-xe"""
+FORWARD, TRAINING = ([case["name"] for case in NUMBERS[part]] for part in ("forward", "training"))
 
 
 def build(section, name):
     (case,) = [case for case in NUMBERS[section] if case["name"] == name]
     model = getattr(layerwise, case["model"])
     net = model(case["layers"], **case.get("model_options", {}), dtype="float64", device="cpu")
+    assert {param.name for param in net.params} == set(case["before"])
     for param in net.params:
         param.set_value(case["before"][param.name])
     return case, net
 
 
-@pytest.mark.parametrize("name", FORWARD.split())
+@pytest.mark.parametrize("name", FORWARD)
 def test_predictions_agree_with_theanets(name):
     case, net = build("forward", name)
     np.testing.assert_allclose(
@@ -32,7 +31,7 @@ def test_predictions_agree_with_theanets(name):
     )
 
 
-@pytest.mark.parametrize("name", TRAINING.split())
+@pytest.mark.parametrize("name", TRAINING)
 def test_training_agrees_with_theanets(name):
     case, net = build("training", name)
     epochs = net.itertrain(

@@ -129,8 +129,7 @@ def test_the_state_of_a_dead_unit_never_turns_denormal(rule):
         )
         sizes = torch.cat(state).abs()
         assert ((sizes == 0) | (sizes >= torch.finfo(torch.float32).tiny)).all()
-    values = torch.cat(state)
-    assert ((values == 0) | (values.abs() > 1e-20)).all()
+    assert ((sizes == 0) | (sizes > 1e-20)).all()  # What decays has reached 0.
 
 
 def test_rmsprop_survives_a_variance_that_rounds_below_zero():

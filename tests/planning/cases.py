@@ -64,3 +64,73 @@ def planned_and_measured(card, seed):
             data[: 2 + model.get("weighted", 0)], epochs=2, memory_budget=budget, **options
         )
     return plan.peak_bytes, card.max_memory_allocated(), budget
+
+
+def random_graph(seed):
+    """A net of the other forms, and the shape of a row of its input."""
+    draw = random.Random(seed)
+
+    def size():
+        return draw.choice([8, 20, 64, 150])
+
+    def activation():
+        return draw.choice([*ACTIVATIONS, "prelu", "maxout:3", "softplus", "relu+norm:z"])
+
+    def dense(**more):
+        return {"size": size(), "activation": activation(), **more}
+
+    def convolution(form):
+        mode = draw.choice(["valid", "same"])
+        return dense(form=form, filter_size=draw.choice([2, 3]), border_mode=mode)
+
+    def recurrent():
+        form = draw.choice(["rnn", "gru", "lstm", "bidirectional"])
+        return {"form": form, "size": size(), "activation": "tanh"}
+
+    width, steps = draw.choice([5, 40, 300]), draw.choice([7, 20, 70])
+    embedding = {"form": "embedding", "size": size(), "vocabulary": draw.choice([50, 5000])}
+    joining = {"form": "concat", "inputs": ["in", "hid2"]}, dense(inputs=["hid1:pre", "hid3"])
+    return draw.choice(
+        [
+            ([width, dense(), dense(), "tied", "tied"], (width,)),
+            ([width, dense(), dense(), *joining, 9], (width,)),
+            ([width, dense(), dense(), 9], (steps, width)),
+            ([width, recurrent(), dense(), 9], (steps, width)),
+            ([width, convolution("conv1"), recurrent(), "pool", 9], (steps, width)),
+            ([1, embedding, recurrent(), 9], (steps, 1)),
+            ([(9, 8, 3), convolution("conv2"), convolution("conv2"), "flat", 9], (9, 8, 3)),
+        ]
+    )
+
+
+def graph_planned_and_measured(card, seed):
+    draw, (layers, row) = random.Random(-seed), random_graph(seed)
+    _, _, options, share = random_case(seed)
+    options["batch_size"] = min(options["batch_size"], 32)
+    has_ids = layers[0] == 1
+    extras = {"hidden_l1": 0.1, "adaptive_clipping": 0.1, "monitor_gradients": True}
+    extras |= {"monitors": {"hid*": 0}, "contractive": 0.1 * (not has_ids)}
+    options |= {name: value for name, value in extras.items() if draw.random() < 0.15}
+    if has_ids:
+        options |= {"input_noise": 0, "input_dropout": 0}
+    elif options["algo"] == "layerwise" and draw.random() < 0.4:
+        options["algo"] = "pretrain"
+    kind = layerwise.Autoencoder if layers[-1] == "tied" else layerwise.Classifier
+    loss = None if layers[-1] == "tied" else draw.choice(["xe", "mse", "kl", "hinge"])
+    net, rows = (
+        kind(layers, loss, device="card"),
+        options["batch_size"] * options.get("accum_steps", 1),
+    )
+    sizes = {"rows": rows, "input_shape": row}
+    budget = int(share * net.plan(**sizes, **options).peak_bytes)
+    try:
+        plan = net.plan(**sizes, memory_budget=budget, **options)
+    except layerwise.MemoryBudgetError as error:
+        budget = error.needed_bytes
+        plan = net.plan(**sizes, memory_budget=budget, **options)
+    x = np.random.default_rng(seed).normal(size=(rows, *row))
+    x = np.abs(x).astype(int) if has_ids else x
+    labels = np.ones((rows, *kind(layers, device="cpu").predict(x[:1]).shape[1:]), int)
+    with mock.patch.object(devices, "require_room"):
+        net.finetune([x, labels][: 2 if loss else 1], epochs=1, memory_budget=budget, **options)
+    return plan.peak_bytes, card.max_memory_allocated(), budget

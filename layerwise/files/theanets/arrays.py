@@ -12,9 +12,9 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import CheckpointError
+from ...errors import CheckpointError
 from .inert_pickle import Record, damaged, text
-from .pickle_opcodes import BLOCK_BYTES, Span, take
+from .opcodes import BLOCK_BYTES, Span, take
 
 _FLOATS = "f2", "f4", "f8"
 _INTEGERS = "b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"

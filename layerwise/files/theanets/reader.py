@@ -10,11 +10,11 @@ from typing import IO, Any
 
 from numpy.typing import NDArray
 
-from ..errors import CheckpointError
+from ...errors import CheckpointError
 from . import inert_pickle
+from .arrays import number, read_arrays
 from .inert_pickle import Global, Record, attribute, damaged, text
-from .pickled_arrays import number, read_arrays
-from .theanets_layers import MAX_PARTS, ONLY_DENSE, Stack, form_of, is_theanets_layer
+from .layers import MAX_PARTS, ONLY_DENSE, Stack, form_of, is_theanets_layer
 
 _KINDS = "Regressor", "Classifier", "Autoencoder"
 _UNREADABLE_MODELS = {"theanets.recurrent": "recurrent", "theanets.convolution": "convolutional"}
@@ -47,15 +47,13 @@ class OldLoss:
 class OldModel:
     """``weights`` are by ``layer.param``, and matrices are (inputs, outputs).
 
-    ``loss`` and ``weighted`` repeat the first of ``losses``. ``subclass`` names the user's class,
-    if the net was of one: its methods are not in the file, and ``kind`` is then inferred.
+    ``subclass`` names the user's class, if the net was of one: its methods are not in the file,
+    and ``kind`` is then inferred.
     """
 
     kind: str
     layers: list[dict[str, Any]]
     weights: dict[str, NDArray[Any]]
-    loss: str
-    weighted: bool
     losses: tuple[OldLoss, ...]
     subclass: str | None
 
@@ -79,8 +77,6 @@ def read(stream: IO[bytes]) -> OldModel:
         kind=kind,
         layers=list(stack.layers.values()),
         weights=weights,
-        loss=losses[0].name,
-        weighted=losses[0].weighted,
         losses=losses,
         subclass=None if net.package == "theanets" else net.name,
     )

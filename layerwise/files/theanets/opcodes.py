@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO, Any
 
-from ..errors import CheckpointError
+from ...errors import CheckpointError
 
 SHORT_BYTES = 256
 BLOCK_BYTES = 2**20

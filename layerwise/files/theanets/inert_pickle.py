@@ -9,8 +9,8 @@ import pickle
 from dataclasses import dataclass
 from typing import IO, Any
 
-from ..errors import CheckpointError
-from .pickle_opcodes import Opcodes
+from ...errors import CheckpointError
+from .opcodes import Opcodes
 
 
 @dataclass(eq=False, repr=False, slots=True)

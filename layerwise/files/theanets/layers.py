@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ..errors import CheckpointError
+from ...errors import CheckpointError
+from .arrays import StoredArray, find_array, number
 from .inert_pickle import Global, Record, attribute, damaged, text
-from .pickled_arrays import StoredArray, find_array, number
 
 # Layers can share one long list, so the file's length alone does not bound the work.
 MAX_PARTS = 100_000

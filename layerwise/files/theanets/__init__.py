@@ -1,0 +1,1 @@
+"""Reads the pickles that theanets wrote, without theanets and without running anything."""

@@ -1,0 +1,71 @@
+"""Gives a theanets model the header and tensors that one of our own files would have."""
+
+from dataclasses import dataclass
+from typing import IO, Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ...errors import warn
+from ...storage.store import Readable
+from .reader import OldLoss, read
+
+_DEFAULT_SEED = 13
+_NOT_MATRICES = ".slope", ".intercept"
+
+
+@dataclass(frozen=True)
+class _Array:
+    array: NDArray[Any]
+    dtype: torch.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
+
+    def read(self, rows: slice, device: torch.device) -> Tensor:
+        return torch.from_numpy(np.ascontiguousarray(self.array[rows])).to(device, self.dtype)
+
+
+def contents(stream: IO[bytes]) -> tuple[dict[str, Any], dict[str, Readable]]:
+    old = read(stream)
+    if old.subclass:
+        warn(
+            f"the file holds a {old.subclass!r}, whose methods are not in it. It is loaded as a "
+            f"plain {old.kind}."
+        )
+    is_double = any(array.itemsize == 8 for array in old.weights.values())
+    model = {
+        "kind": old.kind,
+        "layers": old.layers,
+        "losses": [_loss(loss, {layer["name"] for layer in old.layers[1:]}) for loss in old.losses],
+        "weighted": old.losses[0].weighted,
+        "seed": _DEFAULT_SEED,
+        "dtype": "float64" if is_double else "float32",
+        "standardize": False,
+        "history": [],
+    }
+    dtype = torch.float64 if is_double else torch.float32
+    tensors: dict[str, Readable] = {
+        f"model/{name}": _Array(array if name.endswith(_NOT_MATRICES) else array.T, dtype)
+        for name, array in old.weights.items()
+    }
+    return {"model": model, "run": None}, tensors
+
+
+def _loss(loss: OldLoss, layers: set[str]) -> dict[str, Any]:
+    """One that cannot be rebuilt counts as a callable: the model predicts, and asks for a loss."""
+    names = {"output_name": loss.output_name}
+    if loss.mean_name and loss.covar_name:
+        names = {"mean_name": loss.mean_name, "covar_name": loss.covar_name}
+    is_known = all(name.partition(":")[0] in layers for name in names.values())
+    if loss.is_custom or loss.name == "mmd" or loss.weight < 0 or not is_known:
+        return {"name": loss.name, "is_custom": True}
+    floor = {"covar_eps": loss.covar_eps} if loss.covar_eps else {}
+    return {
+        "name": loss.name,
+        "is_custom": False,
+        "options": names | floor | {"weight": loss.weight},
+    }
