@@ -21,9 +21,9 @@ DATA = list(regression())
 
 
 def test_the_layerwise_then_rmsprop_script_runs_unchanged(path):
-    n, out = 32, 4
-    (x, y), (vx, vy) = (regression(rows, n, out, seed=rows) for rows in (320, 100))
-    with pytest.warns(theanets.TrainingWarning, match="not a whole number; using 10"):
+    n, out = 20, 2
+    (x, y), (vx, vy) = (regression(rows, n, out, seed=rows) for rows in (96, 60))
+    with pytest.warns(theanets.TrainingWarning, match="not a whole number; using 6"):
         layers = [n, n, n / 2, n / 3, n / 4, out, out]
         net = theanets.Experiment(theanets.Regressor, layers=layers).network
     options = {"learning_rate": 1e-3, "save_every": 25, "patience": 6, "min_improvement": 0.1}

@@ -146,12 +146,15 @@ class _Observer:
     def _sensitivity(self, inputs: Values) -> Tensor:
         """The mean square of the hidden outputs' derivatives, by Hutchinson's estimator: for
         random signs v, the square of Jᵀv has that of J as its mean, and costs one backward pass."""
-        slopes = torch.autograd.grad(
-            torch.stack(self._probes).sum(),
-            list(inputs.values()),
-            create_graph=self._is_training,
-            allow_unused=True,
-        )
+        # Autograd orders nodes by a count kept per thread. Made on the device's thread, these
+        # would run in an order, and so with a peak and a rounding, that depends on earlier work.
+        with torch.autograd.set_multithreading_enabled(False):
+            slopes = torch.autograd.grad(
+                torch.stack(self._probes).sum(),
+                list(inputs.values()),
+                create_graph=self._is_training,
+                allow_unused=True,
+            )
         rows = [slope.flatten(start_dim=1) for slope in slopes if slope is not None]
         squares = (rows[0] if len(rows) == 1 else torch.cat(rows, dim=1)).square()
         return weighted_sum(squares, self._run.piece.row_weights())

@@ -133,8 +133,7 @@ class _Reckoning:
             fetching = tile * self.is_fetched(homes.weights)
             return tile + max(tile + max(rule, fetching), making)
         weights = tile * (first.is_matrix and self.is_fetched(homes.weights))
-        copy = tile * self.is_copied(first)
-        return weights + copy + max(rule, making + copy * self.is_clipped)
+        return weights + tile * self.is_copied(first) + max(rule, making)
 
     @property
     def is_clipped(self) -> bool:

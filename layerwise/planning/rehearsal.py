@@ -110,11 +110,11 @@ class Rehearsal:
 
     def peak(self, rows: int, products: Products) -> int:
         """With the factors and the gradients under autograd that the pass leaves."""
-        rows = math.ceil(rows * self._stretch)
+        stretched = rows * self._stretch
         fixed, per_row = self._live_bytes(products.dense_gradients)
-        live = fixed + rows * per_row
+        live = fixed + np.ceil(stretched * per_row)
         peaks = [
-            int(live[places].max()) + products.working_bytes(use, rows * count)
+            int(live[places].max()) + products.working_bytes(use, math.ceil(stretched * count))
             for (use, count), places in self._places.items()
         ]
         return max(int(live.max()), *peaks, 0)

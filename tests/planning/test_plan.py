@@ -25,6 +25,21 @@ def test_the_planned_peak_is_just_above_the_measured_one(on_card, seed):
     assert measured <= planned <= min(budget, 1.05 * measured)
 
 
+@pytest.mark.parametrize("seed", [*range(20), 239])
+def test_so_it_is_for_layers_of_every_form(on_card, seed):
+    planned, measured, budget = on_card(cases.graph_planned_and_measured, seed)
+    assert measured <= planned <= min(budget, 1.1 * measured)
+
+
+def test_a_plan_for_sequences_says_what_length_it_assumes_and_grows_with_it():
+    net = layerwise.Regressor([30, (40, "lstm"), 2], device="cpu")
+    assert "assumes input_shape=(100, 30)" in str(net.plan())
+    short, long = (net.plan(input_shape=(n, 30)).stages[0].footprint for n in (100, 100_000))
+    assert long.activations == pytest.approx(1000 * short.activations, rel=0.02)
+    with pytest.raises(layerwise.ConfigurationError, match=r"reads \(rows, any, 30\)"):
+        net.plan(input_shape=(30,))
+
+
 def reference_plan(card, capacity, options):
     card.capacity = capacity
     plan = layerwise.Regressor(REFERENCE, device="card").plan(momentum=0.9, **options)
