@@ -1,7 +1,12 @@
+import gzip
+import struct
 import subprocess
 import sys
 import wave
 from pathlib import Path
+
+import numpy as np
+import pytest
 
 ROOT = Path(__file__).parents[1]
 
@@ -19,3 +24,45 @@ def test_the_speech_example_halves_the_error_and_resumes(tmp_path):
     assert "training hid1" not in second.stderr
     with wave.open(str(tmp_path / "small/same-voice-cleaned.wav")) as cleaned:
         assert cleaned.getnframes() > cleaned.getframerate() == 16000
+
+
+def printed(example, *arguments):
+    command = [sys.executable, ROOT / "examples" / example, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+@pytest.fixture
+def pictures(tmp_path):
+    """Files laid out as Fashion-MNIST's, of ten noisy patterns."""
+    random = np.random.default_rng(0)
+    patterns = random.integers(200, size=(10, 28, 28))
+    for split, rows in ("train", 480), ("t10k", 50):
+        labels = random.integers(10, size=rows)
+        images = patterns[labels] + random.integers(50, size=(rows, 28, 28))
+        for name, array in ("images-idx3", images), ("labels-idx1", labels):
+            header = struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape)
+            content = gzip.compress(header + array.astype(np.uint8).tobytes(), 1)
+            (tmp_path / f"{split}-{name}-ubyte.gz").write_bytes(content)
+    return tmp_path
+
+
+def test_the_autoencoder_example_beats_the_mean_image(pictures):
+    *_, pca, autoencoder = printed("deep_autoencoder.py", pictures).splitlines()
+    variance_of_pixels = (200**2 + 50**2) / 12 / 255**2
+    assert 0 < float(pca.split()[1]) < variance_of_pixels / 5
+    assert float(autoencoder.split()[1]) < variance_of_pixels / 2
+
+
+def test_the_classifier_example_learns_or_says_where_to_get_its_data(pictures):
+    output = printed("image_classifier.py", pictures, "--epochs", "1", "--stage-batches", "2")
+    assert output.endswith("50 test images: 100.0%\n")
+    with pytest.raises(subprocess.CalledProcessError) as caught:
+        printed("image_classifier.py", pictures / "elsewhere")
+    assert "dataset-fashion-mnist" in caught.value.stderr
+
+
+def test_the_character_model_beats_the_frequencies_of_letters():
+    lines = printed("character_model.py", "--epochs", "1", "--batches", "30").splitlines()
+    unaided, learned = (float(line.split()[-1]) for line in lines[1:3])
+    assert learned < unaided - 0.2
+    assert len("\n".join(lines[4:])) > 300

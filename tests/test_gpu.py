@@ -7,6 +7,7 @@ import layerwise
 from layerwise import devices
 
 from .helpers import assert_same_weights, ignore_advice, regression, weight_bytes
+from .zoo import ZOO
 
 pytestmark = [pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"), ignore_advice]
 
@@ -20,6 +21,16 @@ def test_cuda_agrees_with_the_cpu(compile):
     on_cpu = layerwise.Regressor(LAYERS, device="cpu", dtype="float64").pretrain(DATA, **OPTIONS)
     on_gpu = layerwise.Regressor(LAYERS, device="cuda", dtype="float64")
     assert_same_weights(on_gpu.pretrain(DATA, compile=compile, **OPTIONS), on_cpu, 1e-9)
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_every_form_agrees_with_the_cpu_and_repeats_exactly(name):
+    on_cpu, first, second = (
+        ZOO[name].new(device=device).pretrain(ZOO[name].data(), **OPTIONS)
+        for device in ("cpu", "cuda", "cuda")
+    )
+    assert_same_weights(first, on_cpu, 1e-9)
+    assert_same_weights(first, second)
 
 
 @pytest.mark.parametrize("home", ["cpu", "disk"])

@@ -35,6 +35,25 @@ def pretraining(net, path):
     return net.itertrain((X, Y), algo="layerwise", save_progress=path, resume=True, **options)
 
 
+def every_form():
+    """Between them, its layers and losses use every field that a file can give them."""
+    layers = [
+        4,
+        {"form": "embedding", "size": 3, "vocabulary": 23, "std": 0.5, "mean": 0.1},
+        {"form": "conv1", "size": 4, "filter_size": 2, "stride": 2, "border_mode": "full"},
+        {"form": "bidirectional", "size": 4, "worker": "lstm", "sparsity": 0.2},
+        {"form": "rnn", "size": 2, "direction": "backward", "activation": "prelu"},
+        {"form": "reshape", "shape": (6,)},
+        (5, "maxout:2"),
+        {"form": "tied", "partner": "hid6"},
+        {"name": "covar", "size": 2, "activation": "softplus", "inputs": ("hid5", "hid7:pre")},
+        {"size": 2, "inputs": "hid7"},
+    ]
+    net = layerwise.Regressor(layers, "gll", covar_eps=0.5, dtype="float64", device="cpu")
+    net.add_loss("mae", weight=0.25)
+    return net.finetune((X * 8 + 11, Y), epochs=2, learning_rate=0.01, monitors={"hid1": 0})
+
+
 def write_files(folder):
     """Run once for each new format version."""
     folder.mkdir()
@@ -48,7 +67,9 @@ def write_files(folder):
     classifier.finetune((X, X[:, :3].argmax(axis=1)), epochs=3, learning_rate=0.05)
     classifier.save(folder / "classifier.pkl.gz")
     (folder / "dumped.pkl").write_bytes(pickle.dumps(finished))
+    (forms := every_form()).save(folder / "forms.pkl")
     expected = {
+        "forms": forms.evaluate((X * 8 + 11, Y))["loss"],
         "hid1.w": stopped.find("hid1", "w").get_value().tolist(),
         "finished": finished.predict(X[:5]).tolist(),
         "classifier": classifier.predict_proba(X[:5]).tolist(),
@@ -76,6 +97,12 @@ def test_old_files_give_their_models(folder, expected):
     np.testing.assert_allclose(classifier.predict_proba(X[:5]), expected["classifier"], atol=1e-5)
     stopped = layerwise.load(folder / "progress.pkl")
     assert stopped.find("hid1", "w").get_value().tolist() == expected["hid1.w"]
+
+
+@pytest.mark.parametrize("folder", [FORMATS / str(version) for version in VERSIONS[1:]])
+def test_old_files_give_every_form_of_layer_and_loss(folder, expected):
+    net = layerwise.load(folder / "forms.pkl")
+    assert net.evaluate((X * 8 + 11, Y))["loss"] == pytest.approx(expected["forms"], abs=1e-12)
 
 
 @ignore_advice

@@ -70,6 +70,24 @@ def test_a_run_stopped_in_any_stage_resumes_to_the_same_bits(specimen, options, 
     assert learned(net) == learned(unbroken)
 
 
+def trained_offloaded(card, name, device):
+    specimen, options = ZOO[name], {"offload": "cpu", "offload_weights": "cpu", "micro_batch": 3}
+    net = specimen.new(device=device)
+    net.train(specimen.data(4), algo="sample")
+    net.pretrain(specimen.data(4), freeze=True, **SGD | options | {"epochs": 1})
+    unheld = card.memory_allocated() - sum(
+        p.get_value().nbytes for p in net.params if p.place.device.type == "card"
+    )
+    return weights(net) | net.feed_forward(specimen.data(2)[0]), unheld
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_a_card_agrees_with_the_cpu_and_is_left_with_only_weights(on_card, name):
+    (on_cpu, _), (found, unheld) = (on_card(trained_offloaded, name, d) for d in ("cpu", "card"))
+    assert_same_weights(found, on_cpu, 1e-12)
+    assert unheld == 0
+
+
 def test_a_file_gives_the_same_model(specimen):
     net, data, file = specimen.random(), specimen.data(), io.BytesIO()
     net.save(file)
