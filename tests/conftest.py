@@ -1,4 +1,5 @@
 import multiprocessing
+import os
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
@@ -6,7 +7,9 @@ import torch
 
 from . import card_process
 
-torch.set_num_threads(1)  # Tiny tensors, and the same count as in the child processes.
+# Tensors are tiny, and the cores go to pytest's workers. Child processes get the same count.
+torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
 
 
 @pytest.fixture(scope="session")

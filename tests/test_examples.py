@@ -47,7 +47,7 @@ def pictures(tmp_path):
 
 
 def test_the_autoencoder_example_beats_the_mean_image(pictures):
-    *_, pca, autoencoder = printed("deep_autoencoder.py", pictures).splitlines()
+    *_, pca, autoencoder = printed("deep_autoencoder.py", pictures, "--epochs", "20").splitlines()
     variance_of_pixels = (200**2 + 50**2) / 12 / 255**2
     assert 0 < float(pca.split()[1]) < variance_of_pixels / 5
     assert float(autoencoder.split()[1]) < variance_of_pixels / 2

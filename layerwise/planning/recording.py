@@ -6,12 +6,14 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from ..network.context import Context
 from ..network.parameters import Parameter
@@ -20,6 +22,7 @@ from ..storage.gradient import MatrixGradient
 from ..storage.product import Matrix
 
 _aten = torch.ops.aten
+_MOST_COMPUTED_ELEMENTS = 2**21
 
 
 class Work(Enum):
@@ -60,10 +63,7 @@ class Recording(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for tensor in _tensors(args):  # Those that NumPy made are first seen here.
             self.number(tensor)
-        if op is _aten.embedding_dense_backward.default:
-            result = _untouched_zeros((args[2], args[0].shape[-1]), args[0].dtype)
-        else:
-            result = op(*args, **kwargs or {})
+        result = _run(op, args, kwargs or {})
         for tensor in _tensors([result]):
             self.number(tensor)
         if op is _aten.convolution.default:
@@ -92,6 +92,30 @@ class Recording(TorchDispatchMode):
 
     def close(self) -> None:
         self._live.clear()
+
+
+def _run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Large results get their shapes from the meta device, and memory that is never touched.
+
+    Small ones are computed, as the first use of that device imports for seconds.
+    """
+    if op is _aten.embedding_dense_backward.default:
+        return _untouched_zeros((args[2], args[0].shape[-1]), args[0].dtype)
+    sizes = [tensor.numel() for tensor in _tensors(args)]
+    if op in (_aten.zeros.default, _aten.new_zeros.default):
+        sizes = [math.prod(args[-1])]
+    if op.is_view or max(sizes, default=0) <= _MOST_COMPUTED_ELEMENTS:
+        return op(*args, **kwargs)
+    if op._schema.is_mutable:
+        return args[0]
+    given = tree_map_only(Tensor, partial(_unfilled, device="meta"), args)
+    outline = op(*given, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
+    return tree_map_only(Tensor, partial(_unfilled, device="cpu"), outline)
+
+
+def _unfilled(like: Tensor, device: str) -> Tensor:
+    tensor = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
+    return tensor if like.numel() > _MOST_COMPUTED_ELEMENTS else tensor.zero_()
 
 
 def _tensors(values: Any) -> Iterator[Tensor]:

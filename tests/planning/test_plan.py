@@ -6,8 +6,10 @@ import pytest
 
 import layerwise
 from layerwise import CheckpointError, ConfigurationError, MemoryBudgetError, host
+from layerwise.planning import recording
 
 from ..helpers import assert_same_weights, ignore_advice, regression, regressor, weight_bytes
+from ..zoo import ZOO
 from . import cases
 
 pytestmark = ignore_advice
@@ -29,6 +31,18 @@ def test_the_planned_peak_is_just_above_the_measured_one(on_card, seed):
 def test_so_it_is_for_layers_of_every_form(on_card, seed):
     planned, measured, budget = on_card(cases.graph_planned_and_measured, seed)
     assert measured <= planned <= min(budget, 1.1 * measured)
+
+
+@pytest.mark.parametrize("name", ["learned activations", "several inputs", "conv2", "lstm"])
+def test_a_rehearsal_that_computes_nothing_finds_the_same_peak(name, monkeypatch):
+    def peak():
+        net = ZOO[name].new(dtype="float32")
+        shape = ZOO[name].row
+        return net.plan(input_shape=shape, batch_size=500, hidden_dropout=0.1).stages[0].footprint
+
+    computed = peak()
+    monkeypatch.setattr(recording, "_MOST_COMPUTED_ELEMENTS", 1)
+    assert computed.activations <= peak().activations <= 1.3 * computed.activations
 
 
 def test_a_plan_for_sequences_says_what_length_it_assumes_and_grows_with_it():
