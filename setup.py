@@ -12,7 +12,7 @@ setup(
     python_requires=">=3.10",
     install_requires=["torch>=2.11,<3", "numpy>=1.26", "h5py>=3.10", "tqdm>=4.66"],
     extras_require={
-        "test": ["pytest>=8", "pytest-xdist"],
+        "test": ["pytest>=8", "pytest-xdist", "pandas", "scipy"],
         "lint": ["ruff", "mypy", "types-tqdm", "import-linter"],
     },
 )

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+FOLDER = Path("/usr/share/datasets/fashion-mnist")
 FILES = [
     f"{split}-{part}-ubyte.gz"
     for split in ("train", "t10k")
@@ -19,9 +20,7 @@ WHERE = (
 
 def parser(description):
     result = argparse.ArgumentParser(description=description, epilog=WHERE)
-    result.add_argument(
-        "folder", nargs="?", type=Path, default=Path("/usr/share/datasets/fashion-mnist")
-    )
+    result.add_argument("folder", nargs="?", type=Path, default=FOLDER)
     return result
 
 

@@ -35,20 +35,20 @@ def zeros(shape: tuple[int, ...], dtype: torch.dtype, folder: Path | None = None
         next(_mappings_made) % 61 * 73 * 64 if count * dtype.itemsize >= _MAPPED_FROM_BYTES else 0
     )
     size = offset + count * dtype.itemsize
-    memory = _map_scratch_file(size, folder) if folder else _map_memory(size)
+    memory = map_scratch_file(size, folder) if folder else map_memory(size)
     with contextlib.suppress(AttributeError, OSError):  # Only Linux has huge pages on request.
         memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=dtype, offset=offset, count=count).view(shape)
 
 
-def _map_memory(size: int) -> mmap.mmap:
+def map_memory(size: int) -> mmap.mmap:
     try:
         return mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     except OSError as error:
         raise MemoryError(f"the host cannot give {format_bytes(size)}") from error
 
 
-def _map_scratch_file(size: int, folder: Path) -> mmap.mmap:
+def map_scratch_file(size: int, folder: Path) -> mmap.mmap:
     """The file has no name, so the system removes it however the process ends."""
     try:
         with tempfile.TemporaryFile(dir=folder, prefix="layerwise-", buffering=0) as file:

@@ -161,15 +161,16 @@ class Autoencoder(Model):
 
 
 class Classifier(Model):
-    """Maps rows of inputs to labels, from 0 to one less than the size of the output layer."""
+    """Maps rows of inputs to labels: one for each unit of the output layer."""
 
     _kind = "Classifier"
     _default_loss = "xe"
     _output_activation = "softmax"
 
     @property
-    def classes(self) -> NDArray[np.int64]:
-        return np.arange(self.layers[-1].size, dtype=np.int64)
+    def classes(self) -> NDArray[Any]:
+        """The label of each output: the sorted text labels of its training, or else 0, 1, ..."""
+        return self._state.names.labels(self.layers[-1].size)
 
     def predict(self, x: Any, out: Any = None) -> Any:
         """The most likely label of each row, or of each of its time steps."""

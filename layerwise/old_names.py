@@ -58,6 +58,8 @@ def renamed(keywords: Mapping[str, Any]) -> dict[str, Any]:
 def options(algo: object, keywords: Mapping[str, Any]) -> tuple[object, dict[str, Any]]:
     """An ``algo`` under an older name takes the place of the default."""
     given = renamed(keywords)
+    if "algo" in given and algo not in ("rmsprop", "layerwise"):
+        raise ConfigurationError("optimize and algorithm are older names for algo; give only one.")
     algo = given.pop("algo", algo)
     for name in algo, given.get("subalgo"):
         _require_supported("algo", name)

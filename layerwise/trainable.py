@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, TypeVar
 
@@ -9,9 +10,10 @@ import torch
 from numpy.typing import NDArray
 
 from . import devices, old_names
+from .datasets.buffers import Room
 from .datasets.checked import Inputs
-from .datasets.examples import Examples
-from .datasets.streams import open_data
+from .datasets.examples import Examples, Purpose
+from .datasets.opening import open_data
 from .errors import ConfigurationError, DataError, unknown
 from .network.graph import Network
 from .network.layers.base import Layer
@@ -62,9 +64,9 @@ class Trainable:
         seed, precision = checks.checked("rng", rng, checks.seed), parse_dtype(dtype)
         specs = parse_layers(old_names.layers(layers), self._output_activation)
         self._check_network(network := Network.build(specs, precision, seed))
-        for name in set(loss_options) - set(OPTION_NAMES):
+        if strays := [name for name in loss_options if name not in OPTION_NAMES]:
             known = [*inspect.signature(Trainable).parameters, *OPTION_NAMES]
-            raise ConfigurationError(unknown("argument", name, set(known) - {"loss_options"}))
+            raise ConfigurationError(unknown("argument", strays[0], set(known) - {"loss_options"}))
         self._calls = Calls()
         self._state = ModelState(
             kind=self._kind,
@@ -171,7 +173,7 @@ class Trainable:
 
     def evaluate(self, data: Any) -> dict[str, float]:
         """The validation losses of the current weights."""
-        checked = open_data(self._state, data, "", self._state.losses)
+        checked = open_data(self._purpose(self._state.losses, self._state.weighted), data)
         return self._inference(checked.first.x).evaluate(checked)
 
     def feed_forward(self, x: Any) -> dict[str, NDArray[Any]]:
@@ -185,10 +187,13 @@ class Trainable:
         self._calls.require_no_waiting_request()
         return Inference(self._state, inputs, start)
 
+    def _purpose(self, losses: Sequence[Loss], weighted: bool) -> Purpose:
+        return Purpose(self._state, losses, weighted, Room.of(self._state))
+
     def _scored(self, parts: list[Any], w: Any) -> tuple[Inference, Examples]:
         """Whatever its losses, a model is scored on its last output."""
         plain = [Loss(name="mse", output=self.layers[-1].out)]
-        data = Examples(self._state, parts if w is None else [*parts, w], "", plain, w is not None)
+        data = Examples(self._purpose(plain, w is not None), parts if w is None else [*parts, w])
         return self._inference(data.x), data
 
     def to(self: Self, device: str | torch.device, memory_budget: int | str | None = None) -> Self:

@@ -78,6 +78,8 @@ def test_a_run_on_random_windows_resumes_to_the_same_bits(path):
             next(epochs, None)
     assert_same_weights(net, unbroken)
     assert learned(net) == learned(unbroken)
+    with pytest.raises(ConfigurationError, match="training data holds other values"):
+        net.pretrain(recurrent.batches([X, -Y], 5, 4), save_progress=path, resume=True)
 
 
 def test_text_labels_common_characters_from_one():

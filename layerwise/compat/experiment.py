@@ -61,7 +61,10 @@ class Experiment:
 
     def load(self, path_or_file: PathOrFile) -> Model:
         """The file's model takes the place of this experiment's."""
-        self.network = load(path_or_file, self.network.device)
+        old = self.network._state
+        self.network = load(
+            path_or_file, old.device, old.memory_budget, scratch_dir=old.scratch_dir
+        )
         return self.network
 
     def _call(

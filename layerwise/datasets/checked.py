@@ -1,5 +1,7 @@
-"""The parts of the data, each checked against the shape and the values that the model needs."""
+"""Inputs and weights, checked against the shape and the values that the model needs."""
 
+import numbers
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -9,31 +11,51 @@ from torch import Tensor
 
 from ..errors import ConfigurationError, DataError
 from ..network.graph import Network
-from ..network.losses import Loss
+from ..network.names import as_text
 from ..network.scaling import Scale
 from ..network.shapes import Fixed, Shape, describe, fits
 from ..network.state import ModelState, dtype_name
-from .sources import Rows, Source
+from .buffers import Room
+from .items import dataset_parts, is_dataset
+from .readers import Rows
+from .sources import Source
 
 RowWeights = NDArray[np.float64] | None
 
 
-class _Part:
+class Part:
     """``shape`` is that of one row. A last axis of 1 may be left out of the data."""
 
     shape: Fixed
+    _kinds = "biufO"
 
     def __init__(self, model: ModelState, source: Source) -> None:
         self._model, self.source = model, source
-        self.rows = source.shape[0]
+        if source.reader.dtype.kind not in self._kinds:
+            dtype = source.reader.dtype
+            what = "are text" if dtype.kind in "UST" else f"have dtype {dtype}"
+            raise DataError(f"the {source.name} {what}; they must be real numbers.")
+
+    @property
+    def rows(self) -> int:
+        return self.source.shape[0]
 
     def tensor(self, values: NDArray[Any], scale: Scale | None = None) -> Tensor:
         # Memory from torch is always aligned alike, and BLAS kernels round by alignment.
         tensor = torch.empty(values.shape, dtype=self._model.dtype, device="cpu")
         tensor.numpy()[...] = scale.apply(values) if scale else values
-        return tensor.to(self._model.device)
+        return tensor
 
     def _read(self, rows: Rows) -> NDArray[Any]:
+        values = self._as_kept(rows)
+        if values.dtype.kind in "biuf":
+            return values
+        values = np.where(_are_missing(values), np.nan, values.astype(object))
+        is_number = np.vectorize(lambda x: isinstance(x, numbers.Real | Decimal | np.bool_), "?")
+        self._refuse(values, rows, ~is_number(values), "They must be real numbers, not text.")
+        return values.astype(np.float64)
+
+    def _as_kept(self, rows: Rows) -> NDArray[Any]:
         values = self.source.read(rows)
         return values.reshape(len(values), *self.shape)
 
@@ -75,20 +97,29 @@ class _Part:
         if not is_bad.any():
             return
         position, *rest = map(int, np.unravel_index(is_bad.argmax(), is_bad.shape))
-        row = rows.start + position if isinstance(rows, slice) else rows[position]
-        where = f"position {tuple(rest)}" if len(rest) > 1 else f"column {sum(rest)}"
+        row, names = self.source.stored_rows(rows)[position], self.source.reader.columns
+        column = repr(names[sum(rest)]) if names else sum(rest)
+        where = f"position {tuple(rest)}" if len(rest) > 1 else f"column {column}"
         value = values[(position, *rest)]
-        shown = "NaN" if value != value else value
+        shown = repr(as_text(value)[:80]) if isinstance(value, str | bytes) else str(value)[:80]
+        shown = "NaN" if shown == "nan" else shown
         raise DataError(f"the {self.source.name} hold {shown} in row {row}, {where}. {advice}")
 
 
-class Inputs(_Part):
+class Inputs(Part):
     """The rows that a network is applied to: the model's, unless an upper part of it is given."""
 
     def __init__(
-        self, model: ModelState, x: Any, role: str = "", network: Network | None = None
+        self,
+        model: ModelState,
+        x: Any,
+        role: str = "",
+        network: Network | None = None,
+        room: Room | None = None,
     ) -> None:
-        super().__init__(model, Source(f"{role} inputs".strip(), x))
+        name, columns = f"{role} inputs".strip(), None if network else model.names.inputs
+        x = dataset_parts("data", x)[0] if is_dataset(x) else x
+        super().__init__(model, Source(name, x, columns, room or Room.of(model)))
         self.network = network or model.network
         self.shape = self._fitting_input()
         try:
@@ -114,15 +145,16 @@ class Inputs(_Part):
         return self._indices(values, rows, count, advice)
 
     def read(self, rows: Rows) -> Tensor:
-        return self.on_device(self.values(rows))
+        """On the device."""
+        return self.cast(self.values(rows)).to(self._model.device)
 
-    def on_device(self, values: NDArray[Any]) -> Tensor:
+    def cast(self, values: NDArray[Any]) -> Tensor:
         if self.network.vocabulary:
-            return torch.from_numpy(values).to(self._model.device)
+            return torch.from_numpy(values)
         return self.tensor(values, self._model.scale_of(self.network.layers[0].out))
 
 
-class Weights(_Part):
+class Weights(Part):
     """One for each row, or for each step or output within it: any leading axes of ``within``."""
 
     def __init__(self, model: ModelState, source: Source, within: Fixed) -> None:
@@ -139,63 +171,10 @@ class Weights(_Part):
         return weights.astype(np.float64)
 
 
-class Targets(_Part):
-    """Real values of the shape of an output, which ``losses`` compare with it."""
-
-    def __init__(self, model: ModelState, source: Source, shape: Fixed, losses: list[Loss]) -> None:
-        super().__init__(model, source)
-        self._losses, self._size = losses, shape[-1]
-        self.shape = self._fitting(*self._patterns(shape))
-
-    def _patterns(self, shape: Fixed) -> list[Shape]:
-        return [shape]
-
-    def _misfit(self, *patterns: Shape) -> DataError:
-        error = super()._misfit(*patterns)
-        if len(patterns[-1]) > 1 and self.source.shape[1:] in [(), (1,), (self._size,)]:
-            return DataError(f"{error} For one target per row, add a 'pool' or 'flat' layer.")
-        return error
-
-    def values(self, rows: Rows, weights: RowWeights) -> NDArray[Any]:
-        """Missing values, whose weight is 0, become 0."""
-        values = self._read(rows)
-        if weights is not None and values.dtype.kind == "f":
-            values = np.where((spread_over(weights, values) == 0) & np.isnan(values), 0, values)
-        return self._suited(self._finite(values, rows), rows, weights)
-
-    def on_device(self, values: NDArray[Any]) -> Tensor:
-        return self.tensor(values, self._model.scale_of(self._losses[0].output))
-
-    def _suited(self, values: NDArray[Any], rows: Rows, weights: RowWeights) -> NDArray[Any]:
-        if any(loss.is_one_of("kl") for loss in self._losses):
-            self._refuse(values, rows, values < 0, "The loss 'kl' needs targets of 0 or more.")
-        if any(loss.is_one_of("hinge") for loss in self._losses):
-            advice = "The loss 'hinge' needs targets of -1 or 1; for labels, use a Classifier."
-            self._refuse(values, rows, _where_weighted(np.abs(values) != 1, weights), advice)
-        return values
-
-
-class Labels(Targets):
-    """Whole numbers or one-hot rows, given back as the former."""
-
-    def _patterns(self, shape: Fixed) -> list[Shape]:
-        return [(*shape[:-1], 1), shape]
-
-    def on_device(self, values: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(values).to(self._model.device)
-
-    def _suited(self, values: NDArray[Any], rows: Rows, weights: RowWeights) -> NDArray[Any]:
-        count = self._size
-        if self.shape[-1] == 1:
-            advice = (
-                f"With {count} outputs, labels are the whole numbers from 0 to {count - 1}. "
-                "Renumber them, or widen the output layer."
-            )
-            return self._indices(values, rows, count, advice)[..., 0]
-        labels: NDArray[np.int64] = values.argmax(axis=-1).astype(np.int64)
-        is_bad = _where_weighted(values != (labels[..., None] == np.arange(count)), weights)
-        self._refuse(values, rows, is_bad, "A one-hot row has one 1 among zeros.")
-        return labels
+def _are_missing(values: NDArray[Any]) -> NDArray[Any]:
+    return np.asarray(
+        np.vectorize(lambda x: x is None or type(x).__name__ == "NAType", "?")(values)
+    )
 
 
 def spread_over(weights: RowWeights, values: NDArray[Any]) -> NDArray[Any]:
@@ -206,7 +185,3 @@ def spread_over(weights: RowWeights, values: NDArray[Any]) -> NDArray[Any]:
         weights = weights.reshape(len(weights), -1).mean(axis=1)
     padded = weights.reshape(*weights.shape, *[1] * (values.ndim - weights.ndim))
     return np.broadcast_to(padded, values.shape)
-
-
-def _where_weighted(flags: NDArray[Any], weights: RowWeights) -> NDArray[Any]:
-    return flags if weights is None else flags & (spread_over(weights, flags) > 0)

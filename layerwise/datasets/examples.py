@@ -1,30 +1,50 @@
 """Inputs with their targets and weights, read a piece at a time."""
 
-from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
-from torch import Tensor
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from ..errors import DataError
 from ..network.losses import Loss
 from ..network.objective import Piece
+from ..network.specs import MAX_AXES
 from ..network.state import ModelState
 from ..storage.tiles import tiles
-from .checked import Inputs, Labels, RowWeights, Targets, Weights
-from .sources import Rows, Source
+from .buffers import Room
+from .checked import Inputs, Part, RowWeights, Weights
+from .items import dataset_parts, is_dataset
+from .readers import Rows
+from .selections import Selection
+from .sources import Source
+from .targets import Labels, Targets
+
+SomePart = TypeVar("SomePart", bound=Part)
+
+
+@dataclass(frozen=True)
+class Purpose:
+    """What data is for. Without ``losses`` it needs no targets, and any that it has are unread."""
+
+    model: ModelState
+    losses: Sequence[Loss]
+    weighted: bool
+    room: Room
+    role: str = ""
+
+    @property
+    def name(self) -> str:
+        return f"{self.role} data".strip()
 
 
 class Examples:
-    """Data for ``losses``. Given none, it needs no targets, and passes over any that it gets."""
-
-    def __init__(
-        self, model: ModelState, data: Any, role: str, losses: Sequence[Loss], weighted: bool
-    ) -> None:
-        self._model = model
-        x, targets, w = _parts(model, data, f"{role} data".strip(), losses, weighted)
-        self.x = Inputs(model, x, role)
-        self.rows = self.x.rows
+    def __init__(self, purpose: Purpose, data: Any) -> None:
+        model, losses, role = purpose.model, purpose.losses, purpose.role
+        self._model, self._room = model, purpose.room
+        if is_dataset(data):
+            data = dataset_parts(purpose.name, data)
+        x, targets, w = _parts(purpose, data)
+        self.x = Inputs(model, x, role, room=purpose.room)
         self.targets = self._targets(targets, role, list(losses)) if losses else []
         self.w: Weights | None = None
         if w:
@@ -33,6 +53,30 @@ class Examples:
             self.w = Weights(model, source, within[:-1] if model.is_classifier else within)
         if not self.rows:
             raise DataError(f"the {self.x.source.name} have no rows.")
+
+    @property
+    def rows(self) -> int:
+        return self.x.rows
+
+    @property
+    def sources(self) -> list[Source]:
+        parts = [self.x, *self.targets, *([self.w] if self.w else [])]
+        return list(dict.fromkeys(part.source for part in parts))
+
+    def selecting(self, selection: Selection) -> "Examples":
+        return self.with_sources(lambda source: source.selecting(selection))
+
+    def with_sources(self, replacement: Callable[[Source], Source]) -> "Examples":
+        replaced, twin = {source: replacement(source) for source in self.sources}, copy.copy(self)
+
+        def moved(part: SomePart) -> SomePart:
+            part = copy.copy(part)
+            part.source = replaced[part.source]
+            return part
+
+        twin.x, twin.targets = moved(self.x), [moved(part) for part in self.targets]
+        twin.w = moved(self.w) if self.w else None
+        return twin
 
     @property
     def first(self) -> "Examples":
@@ -49,14 +93,19 @@ class Examples:
         targets = []
         for index, (part, shape) in enumerate(zip(parts, shapes, strict=False)):
             name = "labels" if model.is_classifier and not index else "targets"
-            source = self._source(f"{role} {name}" + f" of loss {index + 1}" * bool(index), part)
+            if index:
+                source = self._source(f"{role} {name} of loss {index + 1}", part)
+            elif model.is_autoencoder:
+                source = self.x.source
+            else:
+                source = self._source(f"{role} {name}", part, model.names.targets)
             its_losses = losses if len(parts) == 1 else [losses[index]]
             is_labels = _holds_labels(model, source, shape, losses[index], index)
             targets.append((Labels if is_labels else Targets)(model, source, shape, its_losses))
         return targets
 
-    def _source(self, name: str, part: Any) -> Source:
-        source, inputs = Source(name.strip(), part), self.x.source
+    def _source(self, name: str, part: Any, columns: Sequence[str] | None = None) -> Source:
+        source, inputs = Source(name.strip(), part, columns, self._room), self.x.source
         if source.shape[0] != self.rows or not self.rows:
             raise DataError(
                 f"the {inputs.name} have shape {inputs.shape} and the {source.name} have "
@@ -75,16 +124,17 @@ class Examples:
         spans = tiles((count, *self.w.shape))
         return sum(float(self.w.values(subset(rows, span)).sum()) for span in spans)
 
-    def piece(self, rows: Rows, inputs: Sequence[Tensor] | None = None) -> Piece:
-        """``inputs`` stand in for the rows' own, which are then not read."""
+    def piece(self, rows: Rows, with_inputs: bool = True) -> Piece:
+        """In host memory."""
         weights = self.weights(rows)
         targets = [part.values(rows, weights) for part in self.targets]
-        if inputs is None:
+        inputs = []
+        if with_inputs:
             is_read = self._model.is_autoencoder and targets and weights is None
-            inputs = [self.x.on_device(targets[0] if is_read else self.x.values(rows))]
+            inputs = [self.x.cast(targets[0] if is_read else self.x.values(rows))]
         return Piece(
             inputs,
-            [part.on_device(values) for part, values in zip(self.targets, targets, strict=True)],
+            [part.cast(values) for part, values in zip(self.targets, targets, strict=True)],
             None if weights is None else self.x.tensor(weights),
         )
 
@@ -108,35 +158,42 @@ def _holds_labels(
     return takes_labels and source.shape[1:] != shape and shape[-1] > 1
 
 
-def _parts(
-    model: ModelState, data: Any, name: str, losses: Sequence[Loss], weighted: bool
-) -> tuple[Any, list[Any], list[Any]]:
+def _parts(purpose: Purpose, data: Any) -> tuple[Any, list[Any], list[Any]]:
     """The inputs, the targets, and a list that holds the weights if there are any."""
-    is_own_target = model.is_autoencoder
-    may_be_bare = is_own_target or not losses
-    is_list = isinstance(data, tuple | list)
-    if may_be_bare and not (is_list and _starts_with_inputs(model, data)):
-        data, is_list = [data], True
-    if is_list and not losses and len(data) == 1:
-        return data[0], [], []
-    given = len(data) - 1 - weighted + is_own_target if is_list else 0
-    if given in (1, len(losses or model.losses)):
-        end = len(data) - weighted
-        return data[0], list(data[0 if is_own_target else 1 : end]), list(data[end:])
-    raise DataError(f"the {name} must be {_wanted(model, weighted, data)}")
+    model, losses = purpose.model, purpose.losses
+    parts = list(data) if isinstance(data, tuple | list) else None
+    if (model.is_autoencoder or not losses) and not (parts and starts_with_inputs(model, data)):
+        parts = [data]
+    if parts and not losses and len(parts) == 1:
+        return parts[0], [], []
+    x, *targets = parts or [None]
+    weights = [targets.pop()] if purpose.weighted and targets else []
+    if model.is_autoencoder:
+        targets.insert(0, x)
+    if bool(weights) == purpose.weighted and len(targets) in (1, len(losses or model.losses)):
+        return x, targets, weights
+    raise DataError(f"the {purpose.name} must be {_wanted(model, purpose.weighted, parts or data)}")
 
 
-def _starts_with_inputs(model: ModelState, data: Sequence[Any]) -> bool:
+def starts_with_inputs(model: ModelState, data: Sequence[Any]) -> bool:
     """Whether this is a list of parts, and not the inputs themselves as a list of rows."""
-    shape = model.network.layers[0].output_shape
     if not 0 < len(data) <= 2 + len(model.losses):
         return False
-    axes, first = 0, data[0]
-    while isinstance(first, tuple | list) and first:
-        axes, first = axes + 1, first[0]
-    inner = getattr(first, "shape", None) or ()
-    last = inner[-1] if inner else len(np.atleast_1d(first))
-    return axes + len(inner) > len(shape) - (shape[-1] == 1 and last != 1)
+    if isinstance(data, tuple) and len(getattr(data[0], "shape", None) or ()) > 1:
+        return True
+    first, row = _nested_shape(data[0]), model.network.layers[0].output_shape
+    if row[-1] == 1 and first[-1:] != (1,):  # That axis may be left out.
+        row = row[:-1]
+    return len(first) > len(row)
+
+
+def _nested_shape(value: Any) -> tuple[int, ...]:
+    """Judged by the first element of each list."""
+    shape: list[int] = []
+    while isinstance(value, tuple | list) and value and len(shape) <= MAX_AXES:
+        shape.append(len(value))
+        value = value[0]
+    return *shape, *(getattr(value, "shape", None) or ())
 
 
 def _wanted(model: ModelState, weighted: bool, data: Any) -> str:

@@ -1,20 +1,24 @@
 """Which rows make up each batch. A batch's number alone says so, which makes resuming exact."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .. import seeds
 from ..network.shapes import Fixed
 from ..options.groups import Batching
 from .examples import Examples
-from .sources import Rows
+from .readers import Chunked, Rows
+from .slabs import Grid, Slabs, Sweep, Windowed
+from .sources import Source
 from .streams import Data, Stream
 
 STREAMED_BATCHES = 100
+# An epoch of a re-iterable ends when that does, so its batches get numbers to spare.
+_NUMBERS_PER_PASS = 2**32
 
 
 class Portion(NamedTuple):
@@ -24,85 +28,168 @@ class Portion(NamedTuple):
 
 @dataclass(frozen=True)
 class Extent:
-    """How much data there is: its rows, or those of one batch of a stream; and a row's shape."""
+    """How much data there is: its rows, or those of one batch of a stream; and a row's shape.
+
+    A stream that ``has_passes`` may know their ``length`` in batches.
+    """
 
     rows: int
     shape: Fixed
+    windows: int = 1
     is_streamed: bool = False
+    has_passes: bool = False
+    length: int | None = None
 
     @classmethod
     def of(cls, data: Data) -> "Extent":
-        return cls(data.rows, data.first.x.shape, isinstance(data, Stream))
+        rows, shape = data.rows, data.first.x.shape
+        if isinstance(data, Stream):
+            return cls(rows, shape, 1, True, data.has_passes, data.length)
+        slabs = Slabs.of(data.sources)
+        return cls(rows, shape, slabs.windows if slabs else 1)
 
 
 @dataclass(frozen=True)
 class Batches:
-    """The batching options, worked out for given data. Here a batch is the rows of one update."""
+    """The batching options, worked out for given data. Here a batch is the rows of one update.
+
+    An epoch has ``per_epoch`` numbers for its batches, and is ``expected`` to use so many of them.
+    Validation takes ``valid_limit`` rows, or the data's own overview.
+    """
 
     train: Extent
     valid: Extent
     rows: int
     rows_at_a_time: int
     per_epoch: int
-    valid_rows: int
+    expected: int | None
+    valid_limit: int | None
     shuffle: bool
 
     @classmethod
     def of(cls, options: Batching, train: Extent, valid: Extent) -> "Batches":
-        size = min(options.batch_size or train.rows, train.rows)
-        rows = min(size * options.accum_steps, train.rows)
-        per_epoch, count = -(-train.rows // rows), options.train_batches
+        steps, count = options.accum_steps, options.train_batches
         if train.is_streamed:
-            size, rows = train.rows, train.rows * options.accum_steps
-            count = count or STREAMED_BATCHES
-        if count:
-            per_epoch = -(-count // options.accum_steps)
-        valid_rows = valid.rows
-        if valid.is_streamed:
-            valid_rows *= options.valid_batches or STREAMED_BATCHES
-        elif options.valid_batches and options.batch_size:
-            valid_rows = min(valid_rows, options.valid_batches * options.batch_size)
-        return cls(train, valid, rows, size, per_epoch, valid_rows, options.shuffle)
+            size, rows = train.rows, train.rows * steps
+            count = count or (train.length if train.has_passes else STREAMED_BATCHES)
+        else:
+            size = min(options.batch_size or train.rows, train.rows)
+            rows = min(size * steps, train.rows)
+        expected = (
+            -(-count // steps) if count else None if train.is_streamed else -(-train.rows // rows)
+        )
+        is_one_pass = train.has_passes and not options.train_batches
+        per_epoch = _NUMBERS_PER_PASS if is_one_pass or not expected else expected
+        limit = _valid_limit(options, valid)
+        return cls(train, valid, rows, size, per_epoch, expected, limit, options.shuffle)
+
+    @property
+    def valid_rows(self) -> int:
+        """For a stream, an estimate."""
+        batches = (self.valid.length or STREAMED_BATCHES) if self.valid.is_streamed else 1
+        return self.valid_limit or batches * self.valid.rows
+
+    @property
+    def is_one_pass(self) -> bool:
+        return self.per_epoch == _NUMBERS_PER_PASS
+
+
+def _valid_limit(options: Batching, valid: Extent) -> int | None:
+    count = options.valid_batches
+    if valid.is_streamed:
+        return count and count * valid.rows
+    rows = (count or 0) * options.batch_size
+    return rows if 0 < rows < valid.rows else None
 
 
 class RowOrder:
-    """Endless passes over the data, each in its own order. A pass may end in a short batch."""
+    """Endless passes over rows, each in its own order. A pass may end in a short batch."""
 
-    def __init__(self, data: Data, batches: Batches, key: seeds.Key) -> None:
-        self._data, self._batches, self._key = data, batches, key
-        self._shuffled: tuple[int, NDArray[np.int64]] | None = None
-        self._drawn: tuple[int, list[Portion]] | None = None
+    def __init__(
+        self, data: Examples, batches: Batches, key: seeds.Key, slabs: Slabs | None
+    ) -> None:
+        self._batches, self._key, self._slabs = batches, key, slabs
+        self._sweep: tuple[int, Sweep] | None = None
+        self._windowed: list[Windowed] = []
+        self._grid, self._data = None, data
+        if batches.shuffle:
+            lead = max(data.sources, key=lambda x: (x.reader.is_on_disk, x.reader.row_bytes))
+            self._grid = Grid(lead, slabs.rows) if slabs else None
+            self._data = data.with_sources(self._buffered)
+
+    def _buffered(self, source: Source) -> Source:
+        """A small memmap needs no buffer, as the system's cache is one."""
+        reader, fits = source.reader, self._batches.train.windows == 1
+        if not (reader.is_on_disk if self._slabs else isinstance(reader, Chunked) and fits):
+            return source
+        self._windowed.append(Windowed(source))
+        return self._windowed[-1]
 
     def batch(self, number: int) -> list[Portion]:
-        """The same if it is asked for again, as after running out of memory."""
-        if isinstance(self._data, Examples):
-            return [Portion(self._data, self._rows(number))]
-        if self._drawn is None or self._drawn[0] != number:
-            self._drawn = number, list(overview(self._data, self._batches.rows, self._key, number))
-        return self._drawn[1]
-
-    def _rows(self, number: int) -> Rows:
         size, total = self._batches.rows, self._data.rows
         sweep, position = divmod(number, -(-total // size))
         span = slice(position * size, min((position + 1) * size, total))
-        if not self._batches.shuffle:
-            return span
-        if self._shuffled is None or self._shuffled[0] != sweep:
-            self._shuffled = sweep, seeds.generator(*self._key, sweep).permutation(total)
-        return self._shuffled[1][span]
+        return [
+            Portion(self._data, self._swept(sweep).rows(span) if self._batches.shuffle else span)
+        ]
+
+    def _swept(self, number: int) -> Sweep:
+        if self._sweep is None or self._sweep[0] != number:
+            windows = self._slabs.windows if self._slabs else 1
+            self._sweep = number, Sweep(self._data.rows, self._grid, windows, (*self._key, number))
+            for source in self._windowed:
+                source.follow(self._sweep[1])
+        return self._sweep[1]
+
+    def close(self) -> None:
+        for source in self._windowed:
+            source.close()
 
 
-def overview(
-    data: Data, count: int | None = None, key: seeds.Key = (), turn: int = 0
-) -> Iterator[Portion]:
-    """About ``count`` rows that stand for the data: by default all, or 100 batches of a stream."""
+class StreamOrder:
+    """A stream's batches, as many to an update as accumulate."""
+
+    def __init__(self, data: Stream, batches: Batches, key: seeds.Key) -> None:
+        self._data, self._batches, self._key = data, batches, key
+        self._coming: Iterator[Examples] = iter(())
+        self._latest: dict[int, list[Portion]] = {}
+
+    def batch(self, number: int) -> list[Portion]:
+        """Empty at the end of a pass. The last two can be had again, as after a lack of memory."""
+        steps = self._batches.rows // self._data.rows
+        if number in self._latest:
+            return self._latest[number]
+        if number - 1 not in self._latest:
+            read = self._data.batches if self._batches.is_one_pass else self._data.endless
+            done = number % _NUMBERS_PER_PASS
+            self._coming = read(self._key, done * steps)
+        self._latest = {n: kept for n, kept in self._latest.items() if n == number - 1}
+        self._latest[number] = list(map(_whole, itertools.islice(self._coming, steps)))
+        return self._latest[number]
+
+    def close(self) -> None:
+        self._coming, self._latest = iter(()), {}
+
+
+Order = RowOrder | StreamOrder
+
+
+def order_of(data: Data, batches: Batches, key: seeds.Key, slabs: Slabs | None) -> Order:
+    if isinstance(data, Stream):
+        return StreamOrder(data, batches, key)
+    return RowOrder(data, batches, key, slabs)
+
+
+def overview(data: Data, count: int | None = None, key: seeds.Key = ()) -> Iterator[Portion]:
+    """About ``count`` rows that stand for the data: by default all, or 100 calls of a callable."""
     if isinstance(data, Examples):
-        yield Portion(data, spread_evenly(count or data.rows, data.rows))
-        return
-    batches = -(-count // data.rows) if count else STREAMED_BATCHES
-    for number in range(turn * batches, (turn + 1) * batches):
-        batch = data.batch((*key, number))
-        yield Portion(batch, slice(0, batch.rows))
+        return iter([Portion(data, spread_evenly(count or data.rows, data.rows))])
+    batches = -(-count // data.rows) if count else None if data.has_passes else STREAMED_BATCHES
+    return map(_whole, itertools.islice(data.batches(key), batches))
+
+
+def _whole(batch: Examples) -> Portion:
+    return Portion(batch, slice(0, batch.rows))
 
 
 def spread_evenly(count: int, rows: int) -> Rows:

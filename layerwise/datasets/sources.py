@@ -1,5 +1,8 @@
-"""Reads rows from arrays, memmaps, tensors and HDF5 datasets, without loading the whole."""
+"""One part of the data: its reader, the rows that are selected from it, and its name in errors."""
 
+import contextlib
+import copy
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import h5py
@@ -8,79 +11,165 @@ import torch
 from numpy.typing import NDArray
 
 from ..errors import DataError
-from ..storage.tiles import spans
+from .buffers import WINDOW_BYTES, Buffer, Room
+from .items import is_dataset
+from .readers import Chunked, Rows, reader_for, slab_rows
+from .selections import Indices, Selection, select
 
-Rows = slice | NDArray[np.int64]
-
-_INDICES_PER_READ = 256  # h5py slows down more than in proportion on long lists.
-_ACCEPTED = "a NumPy array or memmap, a dense tensor or an h5py dataset"
+_MOST_CACHED_BYTES = 2**30
+_MOST_PARTS = 4
 
 
 class Source:
-    """One part of the data. ``name`` is what errors call it, such as "training inputs"."""
+    """``name`` is what errors call it, such as "training inputs"."""
 
-    def __init__(self, name: str, part: Any) -> None:
-        self.name = name
-        self._part = _as_array_like(name, part)
-        self.shape: tuple[int, ...] = tuple(self._part.shape or ())
-        if not self.shape:
+    def __init__(
+        self, name: str, part: Any, columns: Sequence[str] | None = None, room: Room | None = None
+    ) -> None:
+        self.name, self._room = name, room or Room()
+        self.selection: Selection | None = part.selection if isinstance(part, Subset) else None
+        self._part = part.whole if isinstance(part, Subset) else part
+        self.reader = reader_for(name, self._part, columns)
+        if not self.reader.shape:
             raise DataError(
                 f"the {name} are a single value; give an array with one row per example."
             )
-        if not _holds_real_numbers(self._part):
-            raise DataError(f"the {name} have dtype {self._part.dtype}; they must be real numbers.")
+        self._cached: tuple[slice, Buffer] | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = self.reader.shape
+        return (self.selection.count, *shape[1:]) if self.selection else shape
+
+    def selecting(self, selection: Selection) -> "Source":
+        twin = copy.copy(self)
+        twin.selection = self.selection.then(selection) if self.selection else selection
+        twin._cached = None
+        return twin
+
+    def stored_rows(self, rows: Rows) -> Indices:
+        places = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
+        return self.selection.rows(places) if self.selection else places
 
     def read(self, rows: Rows) -> NDArray[Any]:
-        """The rows, in the source's own dtype. It may share the caller's memory."""
-        if isinstance(self._part, torch.Tensor):
-            values = _read_tensor(self._part, rows)
-        elif isinstance(self._part, np.ndarray):
-            values = self._part[rows]
-        else:
-            values = self._read_file(rows)
-        if np.ma.is_masked(values):
-            values = np.ma.filled(values.astype(np.float64), np.nan)
-        return np.asarray(values)
+        """The rows, in the source's own dtype. They may share the caller's memory."""
+        if isinstance(rows, slice) and self.reader.chunk_rows > 1:
+            return self._read_on(rows)
+        with self._reading():
+            return self.reader.read(self.stored_rows(rows) if self.selection else rows)
 
-    def _read_file(self, rows: Rows) -> NDArray[Any]:
+    def load(self, rows: Rows) -> Buffer:
+        """Many rows, reading each chunk once."""
+        stored = self.stored_rows(rows)
+        buffer = Buffer((len(stored), *self.shape[1:]), self.reader.dtype, self._room)
+        order = None if (stored[1:] >= stored[:-1]).all() else np.argsort(stored)
+        with self._reading():
+            for (span, *columns), values in self.reader.blocks(
+                stored if order is None else stored[order]
+            ):
+                buffer[(span if order is None else order[span], *columns)] = values
+        return buffer
+
+    def _read_on(self, rows: slice) -> NDArray[Any]:
+        """Keeps the slab that a read ends in, where the next is likely to start."""
+        size = slab_rows(self.reader.chunk_rows, self.reader.row_bytes)
+        if self.selection:  # Its slabs lie across the file's chunks, or all over them.
+            size = max(
+                4 * size, (not self.selection.is_sorted) * WINDOW_BYTES // self.reader.row_bytes
+            )
+        size = max(1, min(size, _MOST_CACHED_BYTES // self.reader.row_bytes))
+        parts = []
+        for start in range(rows.start - rows.start % size, rows.stop, size):
+            slab = slice(start, min(start + size, self.shape[0]))
+            if self._cached is None or self._cached[0] != slab:
+                self._cached = None
+                self._cached = slab, self.load(slab)
+            places = np.arange(max(start, rows.start), min(slab.stop, rows.stop))
+            parts.append(self._cached[1][places - start])
+        if rows.stop == self.shape[0]:
+            self._cached = None
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
         try:
-            if isinstance(rows, slice):
-                return np.asarray(self._part[rows])
-            order = np.argsort(rows)  # h5py takes only increasing indices.
-            groups = [self._part[rows[order[span]]] for span in spans(len(rows), _INDICES_PER_READ)]
-            return np.asarray(np.concatenate(groups)[np.argsort(order)])
-        except (OSError, RuntimeError) as error:
-            raise DataError(f"the {self.name} cannot be read: {error}") from error
+            yield
+        except Exception as error:
+            is_hdf5 = isinstance(self._part, h5py.Dataset)
+            if is_hdf5 and not self._part:
+                message = f"the {self.name} are in an HDF5 file that was closed while in use."
+                raise DataError(message) from error
+            is_file = isinstance(self.reader, Chunked) or hasattr(self._part, "dtype")
+            if is_file and isinstance(error, OSError | RuntimeError):
+                raise DataError(f"the {self.name} cannot be read: {error}") from error
+            raise blamed_on_data(error) from error.__cause__
 
 
-def _as_array_like(name: str, part: Any) -> Any:
-    if isinstance(part, h5py.HLObject) and not part:
-        raise DataError(
-            f"the {name} are in a closed HDF5 file. Keep it open while they are in use."
-        )
-    if isinstance(part, h5py.Group):
-        raise DataError(
-            f"the {name} are an HDF5 group. Give one of its datasets: {list(part)[:20]}."
-        )
-    if isinstance(part, list | tuple):
-        try:
-            return np.asarray(part)
-        except ValueError as error:
-            raise DataError(f"the {name} have rows of unequal lengths: {error}") from error
-    # Tables and sparse matrices have these attributes too, but index by other rules.
-    is_array_like = all(hasattr(part, attribute) for attribute in ("shape", "dtype", "__getitem__"))
-    is_sparse = hasattr(part, "toarray") or getattr(part, "layout", torch.strided) != torch.strided
-    if not is_array_like or hasattr(part, "iloc") or is_sparse:
-        raise DataError(f"the {name} are a {type(part).__name__}; give {_ACCEPTED}.")
-    return part
+def blamed_on_data(error: Exception) -> Exception:
+    """The error of the caller's reader, marked as one that leaves the run whole."""
+    vars(error)["_came_from_data"] = True
+    return error
 
 
-def _holds_real_numbers(part: Any) -> bool:
-    if isinstance(part, torch.Tensor):
-        return not part.is_complex()
-    return np.dtype(part.dtype).kind in "biuf"
+def came_from_data(error: Exception) -> bool:
+    return isinstance(error, DataError) or "_came_from_data" in vars(error)
 
 
-def _read_tensor(tensor: torch.Tensor, rows: Rows) -> NDArray[Any]:
-    values = tensor.detach()[rows if isinstance(rows, slice) else torch.from_numpy(rows)].cpu()
-    return (values.float() if values.dtype == torch.bfloat16 else values).numpy()
+class Subset:
+    """Some rows of an array, a table or a file. They are read only when they are asked for."""
+
+    def __init__(self, whole: Any, index: Any) -> None:
+        source = Source("values", whole)
+        self._source = source.selecting(select(index, source.shape[0]))
+        self.whole: Any = whole.whole if isinstance(whole, Subset) else whole
+        self.selection: Selection | None = self._source.selection
+        self.shape, self.dtype = self._source.shape, source.reader.dtype
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} rows of a {type(self.whole).__name__}, shape {self.shape}>"
+
+    def __getitem__(self, index: Any) -> Any:
+        first, *rest = index if isinstance(index, tuple) else (index,)
+        if isinstance(first, int | np.integer):
+            return self[[range(len(self))[first]]][(0, *rest)]
+        chosen = select(slice(None) if first is Ellipsis else first, len(self))
+        if not chosen.count:
+            return np.empty((0, *self.shape[1:]), self.dtype)[(first, *rest)]
+        values = self._source.read(chosen.rows(np.arange(chosen.count)))
+        return values[(first if first is Ellipsis else slice(None), *rest)]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.asarray(self[:], dtype)
+
+
+def rows(data: Any, index: Any) -> Any:
+    """The rows of ``data`` that a slice, an array or a mask selects, without reading them.
+
+    ``data`` is one part, such as an HDF5 dataset, or several, as in ``(x, y)``, or a ``Dataset``.
+    """
+    if is_dataset(data):
+        chosen = select(index, len(data))
+        return torch.utils.data.Subset(data, chosen.rows(np.arange(chosen.count)).tolist())
+    if hasattr(data, "iloc"):  # Its columns are matched and checked where it is used.
+        chosen = select(index, len(data))
+        return data.iloc[
+            index if isinstance(index, slice) else chosen.rows(np.arange(chosen.count))
+        ]
+    if not _lists_parts(data):
+        return Subset(data, index)
+    lengths = [part.shape[0] if hasattr(part, "shape") else len(part) for part in data]
+    if len(set(lengths)) > 1:
+        raise DataError(f"the parts have {lengths} rows. They need the same number.")
+    return type(data)(rows(part, index) for part in data)
+
+
+def _lists_parts(data: Any) -> bool:
+    """As against rows: a tuple of arrays, or a short list that starts with a matrix."""
+    if not isinstance(data, tuple | list) or not data:
+        return False
+    if isinstance(data, tuple):
+        return hasattr(data[0], "__len__") or hasattr(data[0], "shape")
+    return len(data) <= _MOST_PARTS and len(getattr(data[0], "shape", ())) > 1

@@ -13,6 +13,7 @@ from ..network.state import ModelState
 from ..storage.tiles import tiles
 from .checked import RowWeights, spread_over
 from .examples import Examples, row_count, subset
+from .items import ItemPart
 from .order import overview, spread_evenly
 from .streams import Data
 
@@ -58,19 +59,21 @@ def learn_scaling(model: ModelState, data: Data) -> Scaling:
     """Of each feature or channel, over all rows, steps and positions. What is known is kept."""
     first, last, known = model.network.layers[0], model.network.layers[-1], model.scaling
     inputs = None if known.inputs or model.network.vocabulary else Moments(first.size)
-    targets = Moments(last.size) if _has_targets_to_scale(model, data.first) else None
+    scales_targets = _has_targets_to_scale(model)
+    targets = Moments(last.size) if scales_targets and data.first.targets else None
     for part, rows in overview(data, key=("scaling",)) if inputs or targets else ():
         widest = max(math.prod(each.shape) for each in (part.x, *part.targets))
         for span in tiles((row_count(rows), widest)):
             weights = part.weights(subset(rows, span))
+            if targets:
+                targets.add(part.targets[0].values(subset(rows, span), weights), weights)
             if inputs:
                 values = part.x.values(subset(rows, span))
                 inputs.add(values, _without_outputs(weights, values.ndim))
-            if targets:
-                targets.add(part.targets[0].values(subset(rows, span), weights), weights)
-    return Scaling(
-        inputs.scale() if inputs else known.inputs, targets.scale() if targets else known.targets
-    )
+    of_inputs = inputs.scale() if inputs else known.inputs
+    if scales_targets and model.is_autoencoder and not targets:  # A tied decoder learns unasked.
+        return Scaling(of_inputs, of_inputs)
+    return Scaling(of_inputs, targets.scale() if targets else known.targets)
 
 
 def _without_outputs(weights: RowWeights, axes: int) -> RowWeights:
@@ -78,14 +81,13 @@ def _without_outputs(weights: RowWeights, axes: int) -> RowWeights:
     return weights.mean(axis=-1) if weights is not None and weights.ndim == axes else weights
 
 
-def _has_targets_to_scale(model: ModelState, data: Examples) -> bool:
+def _has_targets_to_scale(model: ModelState) -> bool:
     """A bounded output could not reach standardized targets, and distributions and signs must
-    stay such. Once the output layer has been trained, its units are settled."""
+    stay such."""
     last = model.network.layers[-1]
     return (
-        bool(data.targets)
-        and not (model.scaling.targets or model.is_classifier)
-        and all(row["algo"] == "pretrain" for row in model.history)
+        not (model.scaling.targets or model.is_classifier)
+        and not model.has_trained_output
         and model.losses[0].output == last.out
         and last.spec.activation == "linear"
         and not any(loss.is_one_of("xe", "kl", "hinge") for loss in model.losses)
@@ -105,9 +107,18 @@ def warn_if_badly_scaled(data: Examples) -> None:
 
 
 def fingerprint(data: Data) -> dict[str, Any]:
-    """The number of rows and a hash of some, the same in whatever form they are kept."""
+    """The number of rows and a hash of some, the same in whatever form they are kept.
+
+    Most streams have no hash, and nor has a dataset that augments its items at random.
+    """
     if not isinstance(data, Examples):
-        return {"rows": None}
+        return {"rows": None, "sample": _hashed_sample(data.first) if data.is_replayable else None}
+    sample = _hashed_sample(data)
+    is_random = isinstance(data.x.source.reader, ItemPart) and sample != _hashed_sample(data)
+    return {"rows": data.rows, "sample": None if is_random else sample}
+
+
+def _hashed_sample(data: Examples) -> str:
     rows = spread_evenly(_SAMPLED_ROWS, data.rows)
     weights = data.weights(rows)
     checksum = hashlib.sha256()
@@ -115,4 +126,4 @@ def fingerprint(data: Data) -> dict[str, Any]:
         if part is not None:
             with np.errstate(over="ignore"):
                 checksum.update(part.astype("<f4").tobytes())
-    return {"rows": data.rows, "sample": checksum.hexdigest()}
+    return checksum.hexdigest()

@@ -16,6 +16,7 @@ from .. import devices
 from ..errors import CheckpointError, ConfigurationError, MismatchError
 from ..network.graph import Network
 from ..network.losses import Loss
+from ..network.names import Names
 from ..network.parameters import Parameter
 from ..network.scaling import Scale, Scaling
 from ..network.specs import parse_layers
@@ -76,6 +77,7 @@ def _describe(model: ModelState) -> dict[str, Any]:
         "seed": model.seed,
         "dtype": dtype_name(model.dtype),
         "standardize": model.standardize,
+        "names": asdict(model.names),
         "history": model.history,
     }
 
@@ -95,14 +97,18 @@ class Saved:
         if described["kind"] not in KINDS:
             raise ValueError(f"it holds an unknown kind of model, {described['kind']!r}")
         dtype, seed = DTYPES[described["dtype"]], int(described["seed"])
-        losses = described.get("losses") or [described["loss"]]  # Format 1 has one.
         network = Network.build(parse_layers(described["layers"], "linear"), dtype, seed)
+        terms = described.get("losses") or [described["loss"]]  # Format 1 has one.
+        losses = tuple(_read_loss(loss, network) for loss in terms)
         for param in network.params:
             param.values = self._tensor(f"model/{param.name}", param.values.shape)
         return ModelState(
             kind=described["kind"],
             network=network,
-            losses=tuple(_read_loss(loss, network) for loss in losses),
+            losses=losses,
+            names=Names.from_dict(
+                described.get("names", {}), network.by_output[losses[0].output].size
+            ),
             weighted=bool(described["weighted"]),
             seed=seed,
             dtype=dtype,
@@ -164,6 +170,7 @@ class Saved:
                 param.values = Store.zeros(param.values.shape, model.dtype, place(param))
             param.store.fill(saved.values)
         model.standardize, model.scaling = self.model.standardize, self.model.scaling
+        model.names = self.model.names
         model.history[:] = self.model.history
 
     def restore(self, stage_stores: Mapping[str, Store]) -> None:

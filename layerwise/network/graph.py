@@ -22,7 +22,7 @@ from .specs import LayerSpec, blaming
 
 Item = TypeVar("Item")
 
-_LONGEST_TRIAL = 2**16
+_MOST_DOUBLINGS = 17
 
 
 @dataclass(frozen=True)
@@ -165,19 +165,19 @@ class Network:
             shapes.update(dict.fromkeys(layer.output_names, shape))
         return shapes
 
-    def some_input_shape(self, length: int, pattern: Shape = ()) -> Fixed:
-        """With open axes of ``length``, doubled until every layer can take them."""
-        pattern = pattern or self.layers[0].output_shape
-        while True:
-            shape = tuple(size or length for size in pattern)
+    def some_input_shape(self, least: int) -> Fixed:
+        """With open axes of ``least``, or of a greater length if some layer needs that."""
+        pattern, refusals = self.layers[0].output_shape, []
+        for length in trial_lengths(least):
             try:
-                self.shapes(shape)
-            except ConfigurationError:
-                if length > _LONGEST_TRIAL:
-                    raise
-                length *= 2
+                self.shapes(shape := tuple(size or length for size in pattern))
+            except ConfigurationError as refusal:
+                refusals.append(str(refusal))
             else:
                 return shape
+        raise ConfigurationError(
+            f"no length of the input fits all layers. At {least}, {refusals[0]}"
+        )
 
     def layer(self, key: str | int) -> Layer:
         return _by_name_or_index("layer", {layer.name: layer for layer in self.layers}, key)
@@ -190,6 +190,12 @@ class Network:
 
     def bytes_in(self, place: Place) -> int:
         return sum(nbytes(param.values) for param in self.params if param.place == place)
+
+
+def trial_lengths(least: int) -> list[int]:
+    """In increasing order: doublings, and the few after each, since strides may need odd ones."""
+    doublings = (least << power for power in range(_MOST_DOUBLINGS))
+    return sorted({length + more for length in doublings for more in range(8)})
 
 
 def _by_name_or_index(kind: str, items: dict[str, Item], key: str | int) -> Item:

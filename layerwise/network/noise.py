@@ -1,7 +1,7 @@
 """Dropout and Gaussian noise that do not depend on how a batch is split."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -14,6 +14,7 @@ from .. import seeds
 from ..errors import ConfigurationError, unknown
 from ..options.groups import Perturbations
 from .graph import Network
+from .layers.base import Layer
 from .specs import output_name
 
 
@@ -25,13 +26,18 @@ class Noise:
     dropouts: Mapping[str, float]
 
     @classmethod
-    def resolve(cls, options: Perturbations, network: Network, frozen: int = 0) -> "Noise":
-        """Above ``frozen`` hidden layers, what the next layer reads counts as the input."""
+    def resolve(
+        cls, options: Perturbations, network: Network, added: Layer, frozen: Collection[str]
+    ) -> "Noise":
+        """Above ``frozen`` layers, what the ``added`` one reads counts as the input."""
+        inputs = added.inputs if frozen else (network.layers[0].out,)
+        hidden = [layer.out for layer in network.hidden if layer.name not in frozen]
+        roles = inputs, hidden, (network.layers[-1].out,)
         noise_by_role = options.input_noise, options.hidden_noise, options.output_noise
         dropout_by_role = options.input_dropout, options.hidden_dropout, options.output_dropout
         noise = cls(
-            _levels(network, frozen, noise_by_role, options.noise),
-            _levels(network, frozen, dropout_by_role, options.dropout),
+            _levels(network, roles, noise_by_role, options.noise),
+            _levels(network, roles, dropout_by_role, options.dropout),
         )
         if network.vocabulary and noise.touches(network.layers[0].out):
             raise ConfigurationError(
@@ -58,15 +64,11 @@ class Noise:
 
 def _levels(
     network: Network,
-    frozen: int,
+    roles: Sequence[Sequence[str]],
     by_role: tuple[float, float, float],
     by_pattern: Mapping[str, float],
 ) -> dict[str, float]:
-    first, hidden, last = by_role
-    trained = set(network.layers[frozen + 1 :])
-    levels = {layer.out: hidden for layer in network.hidden if layer in trained}
-    levels |= dict.fromkeys(network.layers[frozen + 1].inputs, first)
-    levels[network.layers[-1].out] = last
+    levels = {name: level for names, level in zip(roles, by_role, strict=True) for name in names}
     for pattern, level in by_pattern.items():
         levels |= dict.fromkeys(matching(network, pattern, "dropout and noise"), level)
     return {name: level for name, level in levels.items() if level}

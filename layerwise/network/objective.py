@@ -3,16 +3,19 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
+import torch
 from torch import Tensor
 
+from .. import devices
 from .losses import Loss
 from .noise import Noise
 
 
 @dataclass(frozen=True)
 class Piece:
-    """Rows on the device, in the network's units.
+    """Rows in the network's units.
 
     It has an input for each entry of the network, and either one set of targets for all the
     losses or one for each. Targets are real values, or int64 labels.
@@ -21,6 +24,24 @@ class Piece:
     inputs: Sequence[Tensor]
     targets: Sequence[Tensor]
     weights: Tensor | None
+
+    def to(self, device: torch.device) -> "Piece":
+        """On CUDA the copies run on a stream of their own, beside the last update's kernels."""
+        if device == devices.HOST:
+            return self
+        fetch = partial(devices.copier(device).fetch, device=device)
+        weights = None if self.weights is None else fetch(self.weights)
+        return Piece(list(map(fetch, self.inputs)), list(map(fetch, self.targets)), weights)
+
+    def weights_for(self, hidden: Tensor) -> Tensor | None:
+        """For each step or position, if the weights and this output have those; else each row."""
+        if self.weights is None:
+            return None
+        targets = self.targets[0]
+        axes = self.weights.shape[: targets.ndim - targets.is_floating_point()]
+        if hidden.shape[:-1][: len(axes)] != axes:
+            return self.row_weights()
+        return self.weights.reshape(*axes, -1).sum(dim=-1)
 
     def row_weights(self) -> Tensor | None:
         if self.weights is None or self.weights.ndim == 1:

@@ -123,10 +123,10 @@ class _Observer:
         value = run.context.tap(name, value)
         for level in (level for output, level in objective.monitors if output == name):
             label = f"{name}<{level:.12g}"
-            run.totals.monitor(label, _count(value < level, run.piece.row_weights()))
+            run.totals.monitor(label, _count(value < level, run.piece.weights_for(value)))
         if objective.hidden_l1 and name in objective.hidden:
-            magnitudes = value.abs().flatten(start_dim=1).mean(dim=1).to(self._dtype)
-            self._magnitudes.append(weighted_sum(magnitudes, run.piece.row_weights()))
+            magnitudes = value.abs().mean(dim=-1).to(self._dtype)
+            self._magnitudes.append(weighted_sum(magnitudes, run.piece.weights_for(value)))
         if objective.contractive and name in objective.hidden:
             probe = signs((*run.key, "contractive", name), run.first_row, value)
             self._probes.append((value * probe).sum().to(self._dtype) / math.sqrt(value[0].numel()))

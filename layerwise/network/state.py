@@ -12,6 +12,7 @@ from ..errors import ConfigurationError, unknown
 from ..storage.store import Place, Readable, host_bytes
 from .graph import Network
 from .losses import Loss
+from .names import Names
 from .scaling import Scale, Scaling
 
 DTYPES = {"float32": torch.float32, "float64": torch.float64}
@@ -45,6 +46,7 @@ class ModelState:
     scratch_dir: Path | None = None
     beside_stage: BesideStage | None = None
     scaling: Scaling = field(default_factory=Scaling)
+    names: Names = field(default_factory=Names)
     history: list[dict[str, Any]] = field(default_factory=list)
 
     @property
@@ -55,8 +57,18 @@ class ModelState:
     def is_autoencoder(self) -> bool:
         return self.kind == "Autoencoder"
 
-    def require_loss_functions(self) -> None:
+    @property
+    def has_trained_output(self) -> bool:
+        """Its units, and what its classes stand for, are then settled."""
+        return any(row["algo"] != "pretrain" for row in self.history)
+
+    def require_usable_losses(self) -> None:
         for loss in self.losses:
+            if loss.is_one_of("kl", "hinge") and self.scale_of(loss.output):
+                raise ConfigurationError(
+                    f"this model standardizes its targets, which the loss {loss.name!r} cannot "
+                    "take. Build a new model with that loss."
+                )
             if loss.is_custom and loss.function is None:
                 raise ConfigurationError(
                     f"this model was trained with the callable loss {loss.name!r}, and files hold "

@@ -130,7 +130,9 @@ def _rprop(g: Tensor, size: Tensor, last_sign: Tensor, *scalars: Any) -> Tensor:
     agreement = last_sign.mul_(g.sign())  # Of signs, as the gradients' product could underflow.
     size.add_(start).mul_(agreement.clamp(min=0).mul_(growth).add_(1))
     size.mul_(agreement.clamp(max=0).mul_(shrinkage).add_(1)).clamp_(least, most)
-    return agreement.clamp_(max=0).add_(1).mul_(g.sign()).mul(size).mul_(factor)
+    # In place, so that last_sign becomes this sign, or 0 at a flip.
+    sign = agreement.clamp_(max=0).add_(1).mul_(g.sign())
+    return sign.mul(size).mul_(factor)
 
 
 def _rprop_scalars(options: Stepping, learning_rate: float, update: int) -> tuple[float, ...]:

@@ -105,6 +105,7 @@ class Memory:
     offload_weights: str | None = option(None, optional(checks.offload))
     scratch_dir: Path | None = option(None, optional(checks.folder))
     recompute: bool | None = option(None, checks.auto_or_flag)
+    prefetch: bool | None = option(None, checks.auto_or_flag)
     compile: bool | None = option(None, checks.auto_or_flag)
 
 

@@ -22,6 +22,7 @@ _ALIASES = {
     "max_updates": ("epochs",),
     "iteration_size": ("train_batches", "valid_batches"),
 }
+_SAME_PENALTY = {"weight_decay", "weight_l2"}
 _RULES_WITH_TORCHS_BETAS = "adamw", "adabound", "amsbound"
 _STAGE_GROUPS = {
     name: kind for name, kind in get_type_hints(StageOptions).items() if kind is not str
@@ -56,9 +57,9 @@ class _Parser:
             algo=algo,
             saving=self.saving(given),
             reporting=self.group(Reporting, given),
-            default_stage=self.stage(algo, given),
+            default_stage=self.stage(algo, given, {}),
             first_stages=tuple(
-                self.stage(algo, given | self.canonical(override, _STAGE_NAMES))
+                self.stage(algo, given, self.canonical(override, _STAGE_NAMES))
                 for override in overrides or ()
             ),
         )
@@ -84,7 +85,8 @@ class _Parser:
         for name in names:
             given.setdefault(name, value)
 
-    def stage(self, algo: str, given: Mapping[str, Any]) -> StageOptions:
+    def stage(self, algo: str, shared: Mapping[str, Any], own: Mapping[str, Any]) -> StageOptions:
+        given = {**shared, **own}
         rule = self.choice("subalgo", given.get("subalgo", "rmsprop"), self.rules)
         if algo in self.rules:
             if "subalgo" in given and rule != algo:
@@ -94,7 +96,9 @@ class _Parser:
             rule = algo
         if algo == "sample":  # It takes no steps, so it needs no state.
             rule, given = "sgd", {**given, "momentum": 0, "keep_best": False, "epochs": 1}
-        given = self.for_rule(rule, dict(given))
+        if rule != "adamw" and _SAME_PENALTY & own.keys():
+            given = {k: v for k, v in given.items() if k in own or k not in _SAME_PENALTY}
+        given = self.for_rule(rule, given)
         groups = {name: self.group(group, given) for name, group in _STAGE_GROUPS.items()}
         options = StageOptions(rule=rule, **groups)
         if not self.problems:

@@ -13,8 +13,8 @@ from .workload import Workload, size_of
 
 # What importing and running torch.compile adds to the process.
 _COMPILER_BYTES = 256 * 2**20
-# Reading a row can take two float64 copies of it.
-_STAGING_BYTES_PER_ELEMENT = 16
+# Reading a row can take two float64 copies of it, and is done while the last piece is in use.
+_STAGING_BYTES_PER_ELEMENT = 24
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -186,6 +186,8 @@ class _Reckoning:
             elements = sum(sizes[name] for name in read) + bool(is_random) * max(sizes.values())
             overhead += self.choices.micro_batch * elements * _STAGING_BYTES_PER_ELEMENT
             # The order of this pass and the last. The slack covers that of smaller data.
-            overhead += 16 * max(0, work.batches.train.rows - 2**17)
+            rows, windows = work.batches.train.rows, work.batches.train.windows
+            overhead += 16 * max(0, (rows if windows == 1 else 4 * rows // windows) - 2**17)
+            overhead += self.training.graph_bytes
             overhead += _COMPILER_BYTES * self.choices.compiled
         return overhead

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from .. import devices
 from ..errors import ConfigurationError
 from ..network.parameters import Parameter
 from ..storage.store import Place
@@ -28,6 +29,12 @@ class StagePlan:
     @property
     def peak_bytes(self) -> int:
         return self.footprint.peak
+
+    @property
+    def headroom(self) -> float:
+        """How many times the work on a batch would fit in the budget."""
+        fixed = self.footprint.resident + devices.context_bytes(self.resources.device)
+        return max(1.0, (self.resources.budget_bytes - fixed) / (self.peak_bytes - fixed))
 
     def place(self, kind: str) -> Place:
         return self.resources.place(getattr(self.layout.homes, kind))

@@ -21,8 +21,9 @@ from ..storage.store import Place
 from ..storage.tiles import elements_per_tile
 from ..units import format_bytes
 from .layout import DEVICE, DISK, HOST
-from .rehearsal import Products, Rehearsal, Scene, without_callers_code
+from .rehearsal import Products, Rehearsal
 from .resources import Resources
+from .scenes import Scene, without_callers_code
 from .search import SMALL_BATCH_TILE_ELEMENTS, halvings, smallest_tile
 from .workload import size_of
 
@@ -56,6 +57,8 @@ def plan_inference(
     largest = max((math.prod(param.shape) for param in params), default=1)
     tile_sizes = halvings(SMALL_BATCH_TILE_ELEMENTS, smallest_tile(largest))
     sizes = list(itertools.product(halvings(_MOST_ROWS, 1), tile_sizes))
+    if shape is None and not model.beside_stage and _has_ample_room(model, options or Memory()):
+        return InferencePlan(*sizes[0], Place(model.device))
     rehearsal = _rehearsal(
         model.network.specs,
         model.dtype,
@@ -81,6 +84,14 @@ def plan_inference(
                 return InferencePlan(rows, tile, resources.place(home))
     parts = f"{format_bytes(fixed)} of it fixed"
     raise resources.refusal("applying the model", min(needs), parts, "narrow the widest layer")
+
+
+def _has_ample_room(model: ModelState, options: Memory) -> bool:
+    """Then loading a file need not rehearse, which takes as long as the file's layers say."""
+    shapes = model.network.shapes(model.network.some_input_shape(1))
+    working = 64 * _LEAST_ROWS_BEFORE_OFFLOAD * sum(map(math.prod, shapes.values())) + 2**28
+    needed = size_of(model.network.params) + working + devices.context_bytes(model.device)
+    return needed <= Resources.survey(model, options).budget_bytes
 
 
 @lru_cache(maxsize=32)

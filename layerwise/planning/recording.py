@@ -22,7 +22,7 @@ from ..storage.gradient import MatrixGradient
 from ..storage.product import Matrix
 
 _aten = torch.ops.aten
-_MOST_COMPUTED_ELEMENTS = 2**21
+_MOST_COMPUTED_ELEMENTS = 2**20
 
 
 class Work(Enum):
@@ -42,7 +42,7 @@ class Use(NamedTuple):
 
 
 class Recording(TorchDispatchMode):
-    """``changes`` has a storage's number for each allocation, and its complement for each release.
+    """``changes`` has a storage's number with 1 for each allocation, and -1 for each release.
 
     ``uses`` gives, for each use, its place among the changes and the rows of its operand.
     ``factors`` gives the storages that each of a matrix's two gradient factors would keep.
@@ -51,7 +51,7 @@ class Recording(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.sizes: list[int] = []
-        self.changes: list[int] = []
+        self.changes: list[tuple[int, int]] = []
         self.uses: defaultdict[Use, list[tuple[int, int]]] = defaultdict(list)
         self.factors: defaultdict[tuple[str, int], set[int]] = defaultdict(set)
         self._live: dict[int, tuple[int, object]] = {}
@@ -84,9 +84,9 @@ class Recording(TorchDispatchMode):
         key = id(storage)
         if key not in self._live:
             changes, live = self.changes, self._live
-            watcher = weakref.ref(storage, lambda _: changes.append(~live.pop(key)[0]))
+            watcher = weakref.ref(storage, lambda _: changes.append((live.pop(key)[0], -1)))
             live[key] = len(self.sizes), watcher
-            changes.append(len(self.sizes))
+            changes.append((len(self.sizes), 1))
             self.sizes.append(storage.nbytes() * is_counted)
         return self._live[key][0]
 

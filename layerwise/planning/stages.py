@@ -7,7 +7,7 @@ from ..errors import ConfigurationError
 from ..network import heads
 from ..network.graph import Network
 from ..network.layers.base import Layer
-from ..network.layers.dense import Tied
+from ..network.layers.dense import Dense, Tied
 from ..network.losses import Loss
 from ..network.noise import Noise, matching
 from ..network.objective import Objective
@@ -18,13 +18,13 @@ from ..options.groups import RunOptions, StageOptions
 @dataclass(frozen=True, kw_only=True)
 class Stage:
     """``layer`` is the one that the stage adds, or the output layer if it trains the whole net.
-    The first ``frozen`` hidden layers only supply its input. An unsupervised stage has as its
+    The ``frozen`` layers, if any, only supply its input. An unsupervised stage has as its
     targets the output that it ``reconstructs``."""
 
     number: int
     count: int
     layer: str
-    frozen: int
+    frozen: frozenset[str]
     reconstructs: str | None
     options: StageOptions
     noise: Noise
@@ -55,8 +55,9 @@ class Stage:
             network = whole.giving(self.objective.reads)
         else:
             network = heads.with_heads(whole, top, self.objective.reads, key)
-        frozen = set(whole.layers[: self.frozen + 1])
-        lower, upper = network.split(sum(layer in frozen for layer in network.layers))
+        frozen = {whole.layers[0], *(x for x in whole.layers if x.name in self.frozen)}
+        ordered = tuple(sorted(network.layers, key=lambda layer: layer not in frozen))
+        lower, upper = replace(network, layers=ordered).split(len(frozen.intersection(ordered)))
         outer = [x for x in upper.layers if isinstance(x, Tied) and x.partner in frozen]
         held = frozenset(param for layer in outer for param in layer.used_params)
         return lower, replace(upper, held=held)
@@ -77,6 +78,8 @@ def _added_layers(model: ModelState, algo: str) -> list[Layer]:
     trained = whole.giving([name for loss in model.losses for name in loss.reads])
     if not trained.params:
         raise ConfigurationError("no layer that the loss depends on has anything to learn.")
+    if algo == "sample" and not any(isinstance(layer, Dense) for layer in trained.layers):
+        raise ConfigurationError("algo='sample' sets dense layers, and this net has none.")
     hidden = [layer for layer in trained.hidden if not isinstance(layer, Tied)]
     if algo != "pretrain":
         return hidden if algo == "layerwise" and hidden else [whole.layers[-1]]
@@ -93,7 +96,10 @@ def _stage(model: ModelState, run: RunOptions, added: list[Layer], index: int) -
     whole, layer, options = model.network, added[index], run.for_stage(index)
     if options.stepping.schedule == "cosine" and options.stopping.epochs is None:
         raise ConfigurationError("schedule='cosine' needs epochs, to know where it ends.")
-    frozen = whole.layers.index(layer) - 1 if options.shortcuts.freeze and index else 0
+    frozen: frozenset[str] = frozenset()
+    if options.shortcuts.freeze and index:
+        below = whole.giving([*layer.inputs, *(earlier.out for earlier in added[:index])])
+        frozen = frozenset(each.name for each in below.layers)
     reconstructs = None
     if run.algo == "pretrain":
         reconstructs = layer.inputs[0] if frozen else whole.layers[0].out
@@ -104,7 +110,7 @@ def _stage(model: ModelState, run: RunOptions, added: list[Layer], index: int) -
         frozen=frozen,
         reconstructs=reconstructs,
         options=options,
-        noise=Noise.resolve(options.perturbations, whole, frozen),
+        noise=Noise.resolve(options.perturbations, whole, layer, frozen),
         objective=_objective(model, options, is_unsupervised=bool(reconstructs)),
     )
     has_penalty = options.penalties.hidden_l1 or options.penalties.contractive

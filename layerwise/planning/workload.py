@@ -13,7 +13,8 @@ from ..network.shapes import Fixed
 from ..network.state import ModelState
 from ..optim.rules import Formula
 from ..storage.store import nbytes
-from .rehearsal import Rehearsal, Scene
+from .rehearsal import Rehearsal
+from .scenes import Scene
 from .stages import Stage
 
 

@@ -18,7 +18,7 @@ class Bars:
         self._loop = loop
         self._disable = None if wanted is None else not wanted  # None: tqdm looks for a terminal.
         self._bar: Any = None
-        self._epoch = 0
+        self._epoch = self._per_epoch = 0
 
     def show(self, event: Event) -> None:
         job, progress = self._loop.job, self._loop.progress
@@ -28,11 +28,12 @@ class Bars:
             return
         stage = job.stages[progress.stage]
         if self._bar is None:
-            total = job.batches(stage).per_epoch
+            batches = job.batches(stage)
+            total, self._per_epoch = batches.expected, batches.per_epoch
             self._bar = _Bar(total=total, unit="batch", disable=self._disable, dynamic_ncols=True)
         if self._bar.disable:
             return
-        epoch = max(1, -(-current.batches // self._bar.total))
+        epoch = max(1, -(-current.batches // self._per_epoch))
         if epoch != self._epoch:
             limit = stage.options.stopping.epochs
             title = f"{stage} {stage.layer}, epoch {epoch}" + (f"/{limit}" if limit else "")
@@ -40,7 +41,9 @@ class Bars:
             self._bar.reset()
             self._epoch = epoch
         self._bar.set_postfix_str(self._figures(), refresh=False)
-        self._bar.update(current.batches - (epoch - 1) * self._bar.total - self._bar.n)
+        done = current.batches - (epoch - 1) * self._per_epoch
+        if done < self._per_epoch or done == self._bar.total:  # A pass skips its spare numbers.
+            self._bar.update(done - self._bar.n)
 
     def _figures(self) -> str:
         model, current = self._loop.job.model, self._loop.progress.current

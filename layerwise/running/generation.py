@@ -1,5 +1,6 @@
 """Continues a sequence of labels by drawing each next one from a classifier's output."""
 
+import numbers
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -26,7 +27,12 @@ def checked_labels(model: ModelState, labels: Any) -> NDArray[np.int64]:
         )
     if (None, first.size) not in network.input_patterns:
         raise ConfigurationError("predict_sequence needs a model of sequences of any length.")
-    given = np.asarray(labels)
+    given = np.array(
+        [
+            x if isinstance(x, numbers.Real) else -1
+            for x in np.atleast_1d(np.asarray(labels, object))
+        ]
+    )
     is_whole = given.dtype.kind in "iuf" and np.isin(given, np.arange(last.size)).all()
     if given.ndim != 1 or not given.size or not is_whole:
         raise DataError(

@@ -1,5 +1,6 @@
 """Applies a model to any number of rows, a bounded number at a time."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,9 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .. import devices
+from ..datasets.buffers import Room
 from ..datasets.checked import Inputs, spread_over
+from ..datasets.deliveries import Reading
 from ..datasets.examples import Examples
-from ..datasets.order import overview
 from ..datasets.statistics import Moments
 from ..datasets.streams import Data
 from ..errors import DataError
@@ -21,8 +23,7 @@ from ..network.state import ModelState, dtype_name
 from ..planning.inference import plan_inference
 from ..storage.tiles import spans
 from ..training.step import Evaluation
-
-Pieces = Iterator[tuple[slice, NDArray[Any]]]
+from .results import Pieces, collect
 
 
 class Inference:
@@ -35,7 +36,8 @@ class Inference:
         self._rows, self.context = plan.rows, Context(plan.tile_elements)
 
     def output(self, name: str, out: Any = None) -> Any:
-        return _collect(self._values(name), self._shape(name), dtype_name(self._model.dtype), out)
+        dtype, room = dtype_name(self._model.dtype), Room.of(self._model)
+        return collect(self._values(name), self._shape(name), dtype, out, room)
 
     def all_outputs(self) -> dict[str, NDArray[Any]]:
         names, dtype = list(self._model.network.by_output), dtype_name(self._model.dtype)
@@ -46,8 +48,10 @@ class Inference:
         return results
 
     def labels(self, out: Any = None) -> Any:
-        shape = self._shape(self._model.network.outputs[0])[:-1]
-        return _collect(self._labels(), shape, "int64", out)
+        *shape, count = self._shape(self._model.network.outputs[0])
+        classes = self._model.names.labels(count)
+        pieces = ((rows, classes[numbers]) for rows, numbers in self._labels())
+        return collect(pieces, tuple(shape), classes.dtype, out, Room.of(self._model))
 
     def accuracy(self, data: Examples) -> float:
         correct, total = 0.0, 0.0
@@ -73,16 +77,17 @@ class Inference:
 
     def evaluate(self, data: Data) -> dict[str, float]:
         model, totals = self._model, Totals()
-        model.require_loss_functions()
+        model.require_usable_losses()
         objective = Objective(losses=model.losses, has_accuracy=model.is_classifier)
         evaluation = Evaluation(
             network=model.network.giving(objective.reads),
             objective=objective,
             context=self.context,
             device=model.device,
-            micro_batch=self._rows,
+            reading=Reading(self._rows, most_inputs=self._rows * math.prod(self._inputs.shape)),
+            place=lambda delivery: delivery.piece.to(model.device),
         )
-        for _ in evaluation.add_to(totals, overview(data, key=("validation",))):
+        for _ in evaluation.add_to(totals, data):
             pass
         return totals.means(model.is_classifier)
 
@@ -117,28 +122,3 @@ def _positive(total_weight: float) -> float:
     if not total_weight:
         raise DataError("every weight is 0, so there is nothing to score.")
     return total_weight
-
-
-def _collect(pieces: Pieces, shape: tuple[int, ...], dtype: str, out: Any) -> Any:
-    if out is None:
-        out = np.empty(shape, dtype)
-    else:
-        _require_fit(out, shape, np.dtype(dtype))
-    for rows, values in pieces:
-        try:
-            out[rows] = values
-        except (OSError, ValueError) as error:
-            raise DataError(f"out cannot be written to: {error}") from error
-    return out
-
-
-def _require_fit(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-    if not isinstance(getattr(out, "dtype", None), np.dtype):
-        raise DataError(
-            f"out must be a NumPy array or an h5py dataset, not a {type(out).__name__}."
-        )
-    if tuple(out.shape) != shape:
-        raise DataError(f"out has shape {out.shape}, but the result has shape {shape}.")
-    holds_labels = dtype.kind == "i" and out.dtype.kind == "u"
-    if not (np.can_cast(dtype, out.dtype, "same_kind") or holds_labels):
-        raise DataError(f"out has dtype {out.dtype}, which cannot hold {dtype} results.")

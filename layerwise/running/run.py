@@ -7,8 +7,12 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from ..datasets import statistics
-from ..datasets.streams import open_data
-from ..errors import DataError, warn
+from ..datasets.buffers import Room
+from ..datasets.examples import Examples, Purpose
+from ..datasets.opening import open_for_training
+from ..datasets.slabs import Slabs
+from ..datasets.sources import came_from_data
+from ..errors import warn
 from ..files.contents import Saved
 from ..network.parameters import Parameter
 from ..network.state import ModelState
@@ -38,13 +42,17 @@ class Run:
         stages = make_stages(model, options)
         losses = () if stages[0].reconstructs else model.losses
         if losses:
-            model.require_loss_functions()
-        training = open_data(model, train, "training", losses)
-        validation = training if valid is None else open_data(model, valid, "validation", losses)
-        self._job = Job(model, options.algo, stages, training, validation)
+            model.require_usable_losses()
+        room = Room.of(model, [stage.options.memory for stage in stages])
+        purpose = Purpose(model, losses, model.weighted, room, "training")
+        path, self._names_before = options.saving.save_progress, model.names
+        try:
+            self._job = Job(model, options.algo, stages, *open_for_training(purpose, train, valid))
+            self._file = ProgressFile(path, options.saving, self._job) if path else None
+        except BaseException:
+            model.names = self._names_before
+            raise
         self._reporting = options.reporting
-        path = options.saving.save_progress
-        self._file = ProgressFile(path, options.saving, self._job) if path else None
         self._interrupts = Interrupts()
         self._is_saved = False
         self._has_updated = False
@@ -78,15 +86,15 @@ class Run:
     def _learned_scaling(self) -> Iterator[None]:
         """Learned at the first call, and forgotten again if that call fails on its data."""
         model, before = self._job.model, self._job.model.scaling
-        if not model.standardize:
-            statistics.warn_if_badly_scaled(self._job.train.first)
-        else:
-            model.scaling = statistics.learn_scaling(model, self._job.train)
         try:
+            if not model.standardize:
+                statistics.warn_if_badly_scaled(self._job.train.first)
+            else:
+                model.scaling = statistics.learn_scaling(model, self._job.train)
             yield
-        except DataError:
-            if not self._has_updated:
-                model.scaling = before
+        except Exception as error:
+            if came_from_data(error) and not self._has_updated:
+                model.scaling, model.names = before, self._names_before
             raise
 
     def _fresh(self) -> Loop:
@@ -94,7 +102,11 @@ class Run:
         if self._job.algo != "pretrain":
             advice.warn_if_losses_do_not_fit(model)
         call = 1 + max((row["call"] for row in model.history), default=0)
-        return self._loop(Progress(call, []), plan)
+        train = self._job.train
+        slabs = Slabs.of(train.sources) if isinstance(train, Examples) else None
+        if slabs and self._job.stages[0].options.batching.shuffle:
+            advice.warn_of_tall_chunks(train.first, slabs)
+        return self._loop(Progress(call, [], slabs=slabs), plan)
 
     def _resumed(self, saved: Saved) -> Loop | None:
         """``None`` if the run had finished, and its result is all that was wanted."""

@@ -26,6 +26,7 @@ def describe(job: Job) -> dict[str, Any]:
         "standardize": model.standardize,
         "training data": fingerprint(job.train),
         "validation data": fingerprint(job.valid),
+        "classes": model.names.classes,
         "stages": [_stage_settings(job, stage) for stage in job.stages],
     }
     return dict(json.loads(json.dumps(settings)))
@@ -55,8 +56,8 @@ def _stage_settings(job: Job, stage: Stage) -> dict[str, Any]:
     if options.batching.train_batches:
         settings["train_batches / accum_steps"] = batches.per_epoch
     if batches.valid.is_streamed:
-        settings["valid_batches"] = batches.valid_rows // batches.valid.rows
-    elif batches.valid_rows != job.valid.rows:
+        settings["valid_batches"] = options.batching.valid_batches
+    elif batches.valid_limit:
         settings["valid_batches * batch_size"] = batches.valid_rows
     for group in options.learning_groups:
         defaults = type(group)()
@@ -94,6 +95,6 @@ def _difference(name: str, saved: Any, current: Any) -> str:
         return f"{name} was {was} and is now {now}"
     if saved["rows"] != current["rows"]:
         if None in (saved["rows"], current["rows"]):
-            return f"the {name} {'is now' if saved['rows'] else 'was'} a callable"
+            return f"the {name} {'is now' if saved['rows'] else 'was'} given in batches"
         return f"the {name} had {saved['rows']} rows and now has {current['rows']}"
     return f"the {name} holds other values"

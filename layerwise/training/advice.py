@@ -6,6 +6,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .. import devices, seeds
+from ..datasets.examples import Examples
+from ..datasets.slabs import Slabs
 from ..errors import warn
 from ..network.graph import Network
 from ..network.losses import Loss
@@ -107,3 +109,12 @@ def warn_if_losses_do_not_fit(model: ModelState) -> None:
     used = set(network.giving([name for loss in model.losses for name in loss.reads]).layers)
     if idle := [layer.name for layer in network.layers if layer.params and layer not in used]:
         warn(f"no loss depends on {', '.join(idle)}, which will not be trained. Check the inputs.")
+
+
+def warn_of_tall_chunks(data: Examples, slabs: Slabs) -> None:
+    reader = data.x.source.reader
+    if (reads := min(slabs.windows, reader.chunk_rows // slabs.rows)) > 2:
+        warn(
+            f"the {data.x.source.name} are stored in chunks of {reader.chunk_rows:,} rows, so an "
+            f"epoch reads each about {reads} times. Store them in chunks of a few whole rows."
+        )

@@ -1,12 +1,15 @@
 """The epochs of one stage: batches, validations and rows of history."""
 
+import contextlib
 import logging
 import math
 import time
 from collections.abc import Iterator
 
 from .. import devices
-from ..datasets.order import RowOrder, overview
+from ..datasets.deliveries import Supply
+from ..datasets.order import order_of
+from ..datasets.sources import came_from_data
 from ..datasets.streams import Data
 from ..errors import DataError, DivergenceError, warn
 from ..network.context import Context, Tap, untapped
@@ -16,7 +19,7 @@ from ..optim.loss_scale import LossScale
 from . import advice, sampling, step
 from .feed import Feed
 from .job import Event, Job
-from .progress import StageProgress
+from .progress import Progress, StageProgress
 from .recovery import Recovery
 from .workspace import Workspace
 
@@ -32,20 +35,26 @@ class StageLoop:
         work: Workspace,
         recovery: Recovery,
         progress: StageProgress,
-        call: int,
+        run: Progress,
         meter: devices.PeakMeter,
     ) -> None:
-        self.job, self.work, self.progress, self.call, self.meter = job, work, progress, call, meter
+        self.job, self.work, self.progress, self.call, self.meter = (
+            job,
+            work,
+            progress,
+            run.call,
+            meter,
+        )
         self.attempt = recovery.attempt
         self.stage = work.stage
         self.stopping = work.stage.options.stopping
         self.batches = job.batches(work.stage)
-        self.key = work.stage.key(job.model, call)
-        self.order = RowOrder(job.train, self.batches, (*self.key, "order"))
+        self.key = work.stage.key(job.model, run.call)
+        self.order = order_of(job.train, self.batches, (*self.key, "order"), run.slabs)
         self.has_accuracy = self.stage.objective.has_accuracy
         self.train = self.valid = Feed(work, job.train)
         if job.valid is not job.train:
-            self.valid = Feed(work, job.valid, self.batches.valid_rows)
+            self.valid = Feed(work, job.valid, self.batches.valid_limit)
         if self.stage.options.shortcuts.precision == "fp16" and progress.loss_scale is None:
             output = self.stage.reconstructs or self.stage.objective.losses[0].output
             elements = math.prod(job.train.first.x.output_shapes[output])
@@ -62,10 +71,12 @@ class StageLoop:
             while self.is_inside_epoch() or not progress.has_ended(self.stopping):
                 yield from self.epoch()
             yield from self.validate_last_epoch()
-        except DataError:
-            if progress.updates:
+        except Exception as error:
+            if progress.updates and came_from_data(error):
                 yield Event.FAILING
             raise
+        finally:
+            self.order.close()
         if not progress.is_at_best:
             self.work.exchange_with_best()
 
@@ -79,9 +90,11 @@ class StageLoop:
 
     def epoch(self) -> Iterator[Event]:
         progress, number = self.progress, self.progress.epochs + 1
-        while progress.batches < number * self.batches.per_epoch:
-            yield from self.advance()
-            yield Event.BATCH_DONE
+        end = number * self.batches.per_epoch
+        with contextlib.closing(Supply(self.job.train, self.order, end)) as supply:
+            while progress.batches < end:
+                yield from self.advance(supply)
+                yield Event.BATCH_DONE
         if not progress.totals.weight:
             self.explain_empty_epoch()
         is_scheduled = number % self.stopping.validate_every == 0
@@ -95,8 +108,8 @@ class StageLoop:
             yield from self.validate_last_epoch()
         yield Event.EPOCH_DONE
 
-    def advance(self) -> Iterator[Event]:
-        return self.attempt(self.train_batch)
+    def advance(self, supply: Supply) -> Iterator[Event]:
+        return self.attempt(lambda: self.train_batch(supply))
 
     def explain_empty_epoch(self) -> None:
         scale = self.progress.loss_scale
@@ -107,19 +120,22 @@ class StageLoop:
         elif not (self.stage.options.batching.train_batches or self.batches.train.is_streamed):
             raise DataError("every weight in the training data is 0, so there is nothing to learn.")
 
-    def train_batch(self) -> None:
+    def train_batch(self, supply: Supply) -> None:
         progress, scale, started = self.progress, self.progress.loss_scale, time.perf_counter()
-        total_updates = self.stopping.epochs and self.stopping.epochs * self.batches.per_epoch
+        total_updates = (self.stopping.epochs or 0) * (self.batches.expected or 0)
         stepping = self.stage.options.stepping
         batch = step.Batch(
-            portions=self.order.batch(progress.batches),
+            deliveries=supply.batch(progress.batches, self.train.reading),
             key=(*self.key, progress.batches),
             update=progress.updates + 1,
             learning_rate=schedules.learning_rate(stepping, progress.updates, total_updates),
             loss_scale=scale.factor if scale else 1.0,
         )
         at_high_water = (lambda: None) if self.is_inside_epoch() else self.meter.sample
-        totals, is_sound = step.train_batch(self.work, self.train, batch, at_high_water)
+        if (outcome := step.train_batch(self.work, self.train, batch, at_high_water)) is None:
+            progress.batches = (progress.epochs + 1) * self.batches.per_epoch
+            return
+        totals, is_sound = outcome
         if not is_sound:
             self.skip_update(in_gradient=math.isfinite(totals.err + totals.penalty))
         elif totals.weight:
@@ -141,7 +157,7 @@ class StageLoop:
         """Changes ``progress`` only at its end, so a run that stops midway just repeats it."""
         work, progress, started = self.work, self.progress, time.perf_counter()
         totals, dead_units = Totals(), advice.DeadUnits(work.network)
-        count = self.batches.valid_rows
+        count = self.batches.valid_limit
         yield from self.evaluate(totals, self.job.valid, self.valid, count, dead_units)
         result = totals.means(self.has_accuracy)
         if not math.isfinite(result["loss"]):
@@ -162,10 +178,10 @@ class StageLoop:
             objective=self.stage.objective,
             context=Context(work.choices.tile_elements, tap),
             device=work.model.device,
-            micro_batch=work.choices.micro_batch,
-            read=feed.piece,
+            reading=feed.reading,
+            place=feed.piece,
         )
-        yield from evaluation.add_to(totals, overview(data, count, ("validation",)))
+        yield from evaluation.add_to(totals, data, count)
         totals.penalty += work.updater.penalty() * totals.weight
 
     def record_epoch(self) -> None:
@@ -213,7 +229,7 @@ class StageLoop:
 class SamplingLoop(StageLoop):
     """One epoch, which sets weights from the data in place of making updates."""
 
-    def advance(self) -> Iterator[Event]:
+    def advance(self, supply: Supply) -> Iterator[Event]:
         return self.attempt(self.sample)
 
     def sample(self) -> Iterator[None]:

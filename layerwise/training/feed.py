@@ -1,15 +1,18 @@
-"""Gives a stage its rows: as they are, or as the outputs of its frozen layers."""
+"""Puts a stage's rows on its device: as they are, or as the outputs of its frozen layers."""
 
+import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .. import devices
+from ..datasets.deliveries import Delivery, Reading
 from ..datasets.examples import Examples, row_count, subset
 from ..datasets.order import Portion, overview
-from ..datasets.sources import Rows
+from ..datasets.readers import Rows
 from ..datasets.streams import Data
 from ..network.context import Context
 from ..network.objective import Piece
@@ -22,16 +25,28 @@ class Feed:
     """The stage asks only for the ``count`` rows of the data's overview; by default, for any."""
 
     def __init__(self, work: Workspace, data: Data, count: int | None = None) -> None:
-        self._work = work
+        self._work, self._row_inputs = work, math.prod(data.first.x.shape)
         self._cacheable = next(overview(data, count)) if isinstance(data, Examples) else None
         self._caches: list[Store] = []
         self._cached_rows = 0
 
-    def piece(self, data: Examples, rows: Rows) -> Piece:
-        work, inputs = self._work, None
-        if work.stage.frozen:
-            inputs = self._look_up(rows) if self._caches else self._compute(data, rows)
-        piece = data.piece(rows, inputs)
+    @property
+    def reading(self) -> Reading:
+        work, rows = self._work, self._work.choices.micro_batch
+        most_inputs = rows * self._row_inputs * work.plan.headroom
+        return Reading(rows, not self._caches, work.stage.options.memory.prefetch, most_inputs)
+
+    def piece(self, delivery: Delivery) -> Piece:
+        work, piece = self._work, delivery.piece
+        features = None
+        if self._caches:
+            features = self._look_up(delivery.rows)
+        elif work.stage.frozen:
+            features = self._compute(piece.inputs[0].to(work.model.device))
+        if features:
+            piece = replace(replace(piece, inputs=[]).to(work.model.device), inputs=features)
+        else:
+            piece = piece.to(work.model.device)
         if not work.stage.reconstructs:
             return piece
         targets = [work.network.entering(piece.inputs)[work.stage.reconstructs]]
@@ -46,7 +61,7 @@ class Feed:
         self._allocate_caches(self._cacheable)
         for span in spans(row_count(rows), self._work.choices.micro_batch):
             if span.stop > self._cached_rows:
-                self._store(span, self._compute(data, subset(rows, span)))
+                self._store(span, self._compute(data.x.read(subset(rows, span))))
                 self._cached_rows = span.stop
                 yield
 
@@ -60,10 +75,10 @@ class Feed:
         for cache, values in zip(self._caches, features, strict=True):
             cache.write(span, values)
 
-    def _compute(self, data: Examples, rows: Rows) -> list[Tensor]:
+    def _compute(self, inputs: Tensor) -> list[Tensor]:
         frozen, context = self._work.frozen, Context(self._work.choices.tile_elements)
         with devices.computing(self._work.model.device, with_gradients=False):
-            values = frozen.forward(frozen.entering([data.x.read(rows)]), context)
+            values = frozen.forward(frozen.entering([inputs]), context)
         return [values[name] for name in frozen.outputs]
 
     def _look_up(self, rows: Rows) -> list[Tensor]:

@@ -36,6 +36,14 @@ class Job:
     train: Data
     valid: Data
 
+    def __post_init__(self) -> None:
+        for stage in self.stages:
+            if stage.options.stepping.schedule == "cosine" and not self.batches(stage).expected:
+                raise ConfigurationError(
+                    "schedule='cosine' needs to know the batches of an epoch, and the training "
+                    "data has no length. Give train_batches."
+                )
+
     def batches(self, stage: Stage) -> Batches:
         return Batches.of(stage.options.batching, Extent.of(self.train), Extent.of(self.valid))
 

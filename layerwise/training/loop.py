@@ -50,7 +50,7 @@ class Loop:
                 yield from recovery.attempt()
                 current = self._enter_stage(work, restore)
                 stage_loop = SamplingLoop if job.algo == "sample" else StageLoop
-                yield from stage_loop(job, work, recovery, current, progress.call, meter).run()
+                yield from stage_loop(job, work, recovery, current, progress, meter).run()
                 if stage.is_last:
                     progress.finished = True
                 else:

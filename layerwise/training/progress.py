@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..datasets.slabs import Slabs
 from ..network.objective import Totals
 from ..optim.loss_scale import LossScale
 from ..options.groups import Stopping
@@ -76,6 +77,7 @@ class Progress:
     stage: int = 0
     current: StageProgress | None = None
     finished: bool = False
+    slabs: Slabs | None = None
 
     def leaves_nothing_to_do(self, last_stage: Stopping) -> bool:
         return self.finished and self.current is not None and self.current.has_ended(last_stage)
@@ -92,4 +94,5 @@ class Progress:
             }
             current = StageProgress(**current | nested)
         choices = [Choices(**chosen) for chosen in plain["choices"]]
-        return cls(plain["call"], choices, plain["stage"], current, plain["finished"])
+        slabs = Slabs(**plain["slabs"]) if plain.get("slabs") else None
+        return cls(plain["call"], choices, plain["stage"], current, plain["finished"], slabs)

@@ -1,6 +1,7 @@
 """Goes on with a smaller plan when the device runs out of memory after all."""
 
-from collections.abc import Callable, Iterator
+import contextlib
+from collections.abc import Callable, Generator, Iterator
 
 from .. import devices
 from ..errors import Error, MemoryBudgetError, warn
@@ -25,8 +26,9 @@ class Recovery:
             try:
                 self._work.arrange()
                 self._was_arranged = True
-                for _ in task() or ():
-                    yield Event.PAUSE
+                with contextlib.closing(_steps(task)) as steps:
+                    for _ in steps:
+                        yield Event.PAUSE
                 return
             except (RuntimeError, MemoryError) as error:
                 if not devices.is_out_of_memory(error):
@@ -60,6 +62,11 @@ class Recovery:
             f"needs at least {format_bytes(needed)}. Free some memory, and resume.",
             needed,
         )
+
+
+def _steps(task: Callable[[], Iterator[None] | None]) -> Generator[None, None, None]:
+    """Closing this closes the task, and so ends its reader's thread."""
+    yield from task() or ()
 
 
 def _describe(plan: StagePlan) -> str:

@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import devices, seeds
 from ..datasets.examples import Examples
 from ..datasets.order import overview
-from ..datasets.sources import Rows
+from ..datasets.readers import Rows
 from ..datasets.streams import Data
 from ..errors import DataError
 from ..network.context import Context
@@ -84,7 +84,7 @@ def _draws(
     """``count`` random rows whose weight is not 0, none twice until all have been used."""
     for turn in itertools.count():
         before = count
-        for part, _ in overview(data, key=key, turn=turn):
+        for part, _ in overview(data, key=(*key, turn)):
             usable = seeds.generator(*key, turn, count).permutation(_weighted_rows(part))[:count]
             for start in range(0, len(usable), most_rows):
                 yield part, usable[start : start + most_rows], turn > 0

@@ -190,7 +190,13 @@ def test_sequences_and_ids_that_do_not_fit_are_refused(layers, data, message):
 def test_weights_for_each_step_mask_the_padding_of_short_sequences():
     y = SEQUENCES[..., :2].cumsum(axis=1)
     mask = np.broadcast_to(np.arange(6) < 4, (7, 6))
-    options = {"algo": "sgd", "learning_rate": 0.1, "epochs": 2, "keep_best": False}
+    options = {
+        "algo": "sgd",
+        "learning_rate": 0.1,
+        "epochs": 2,
+        "keep_best": False,
+        "hidden_l1": 0.5,
+    }
     padded, short = (
         regressor([3, (4, "gru"), 2], weighted=is_padded, standardize=True)
         for is_padded in (True, False)

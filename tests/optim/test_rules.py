@@ -29,6 +29,12 @@ def test_weight_decay_takes_its_meaning_from_each_stages_rule():
     assert_same_weights(net, expected)
 
 
+def test_a_stages_weight_decay_overrides_the_calls_weight_l2():
+    with pytest.warns(TrainingWarning, match="weight_decay means weight_l2"):
+        net, _ = ours(weight_l2=0.1, stage_options=[{"weight_decay": 0.7}])
+    assert_same_weights(net, ours(weight_l2=0.7)[0])
+
+
 @pytest.mark.parametrize("rule", ["adabound", "amsbound"])
 def test_the_bounded_rules_follow_luo_et_al(rule):
     options = {"final_lr": 0.3, "gamma": 0.4, "betas": (0.9, 0.5), "schedule": lambda n: 0.9**n}

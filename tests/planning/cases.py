@@ -85,7 +85,7 @@ def random_graph(seed):
 
     def recurrent():
         form = draw.choice(["rnn", "gru", "lstm", "bidirectional"])
-        return {"form": form, "size": size(), "activation": "tanh"}
+        return {"form": form, "size": size(), "activation": draw.choice(["tanh", "prelu"])}
 
     width, steps = draw.choice([5, 40, 300]), draw.choice([7, 20, 70])
     embedding = {"form": "embedding", "size": size(), "vocabulary": draw.choice([50, 5000])}

@@ -1,7 +1,9 @@
+import itertools
 import shutil
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import layerwise
@@ -9,7 +11,7 @@ from layerwise import CheckpointError, ConfigurationError, MemoryBudgetError, ho
 from layerwise.planning import recording
 
 from ..helpers import assert_same_weights, ignore_advice, regression, regressor, weight_bytes
-from ..zoo import ZOO
+from ..zoo import ZOO, conv
 from . import cases
 
 pytestmark = ignore_advice
@@ -280,3 +282,34 @@ def test_a_scratch_folder_that_has_gone_is_named(tmp_path):
     tmp_path.rmdir()
     with pytest.raises(ConfigurationError, match="scratch_dir"):
         net.finetune(regression(), offload="disk")
+
+
+def peak_on_growing_batches(card, budget):
+    lengths = itertools.chain([10, 10], itertools.repeat(200))
+
+    def draw():
+        return np.ones((16, length := next(lengths), 8)), np.ones((16, length, 3))
+
+    net = layerwise.Regressor([8, 256, 256, 3], device="card", memory_budget=budget)
+    net.finetune(draw, epochs=1, train_batches=3, valid_batches=2).evaluate(draw)
+    return card.max_memory_allocated()
+
+
+def test_batches_longer_than_the_first_are_cut_to_the_budget(on_card):
+    assert on_card(peak_on_growing_batches, 4_000_000) <= 4_000_000
+
+
+@pytest.mark.parametrize("top", [3, (3, "lstm")])
+def test_an_open_length_is_planned_as_a_declared_one_is(top):
+    layers = [64, conv("conv1", 4, 48), top]
+    declared = layerwise.Regressor([(400, 4), *layers, "flat"], device="cpu").plan()
+    left_open = layerwise.Regressor([4, *layers], device="cpu").plan(input_shape=(400, 4))
+    assert left_open.peak_bytes == pytest.approx(declared.peak_bytes, rel=0.1)
+
+
+def test_branches_that_agree_only_on_odd_lengths_are_planned():
+    branches = [conv("conv1", 4, size, stride=2, inputs="in") for size in (2, 3)]
+    joined = {"form": "concat", "inputs": ["hid1", "hid2"]}
+    net = layerwise.Regressor([2, *branches, joined, (3, "gru"), 1], device="cpu")
+    assert net.predict(np.zeros((3, 201, 2))).shape == (3, 100, 1)
+    assert "(101, 2)" in str(net.plan())

@@ -167,3 +167,22 @@ def test_sample_keeps_units_apart_when_rows_run_out_whatever_the_split():
         net.train(X[:5], algo="sample", micro_batch=micro_batch)
     assert_same_weights(*nets)
     assert len(np.unique(weights(nets[0])["hid1.w"][0])) == 40
+
+
+def test_a_pretrained_tied_autoencoder_answers_in_the_callers_units():
+    x, net = X * 50 + 300, autoencoder([6, (6, "linear"), "tied"], standardize=True)
+    assert net.pretrain(x, algo="pretrain", epochs=30, learning_rate=0.01).score(x) > 0.9
+
+
+def test_freeze_trains_a_side_layer_that_no_earlier_stage_did():
+    layers = [6, 8, {"name": "side", "size": 3}, reading("hid1", size=8), 3]
+    net = regressor(layers)
+    net.add_loss("mse", output_name="side:pre")
+    start = weights(net)
+    net.pretrain((X, Y), freeze=True, epochs=2, learning_rate=0.01)
+    assert all((start[name] != value).any() for name, value in weights(net).items())
+
+
+def test_sample_refuses_a_net_without_dense_layers():
+    with pytest.raises(ConfigurationError, match="has none"):
+        regressor([6, (3, "lstm")]).pretrain(algo="sample")

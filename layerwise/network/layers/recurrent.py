@@ -17,6 +17,8 @@ from ..parameters import Parameter, Role
 from ..shapes import Shape, describe, shared_axes, width
 from .base import Layer, Site, joined
 
+MOST_FIXED_STEPS = 2**14
+
 State = tuple[Tensor, ...]
 """What a step hands on. The first is what it records, and the last is fed back."""
 
@@ -70,6 +72,11 @@ class Recurrent(Layer):
         self._units, odd = divmod(self._given_size(), len(directions))
         if odd:
             raise ConfigurationError("its size must be even, as each direction gets half.")
+        if (site.shapes[0][0] or 0) > MOST_FIXED_STEPS and len(site.shapes[0]) == 2:
+            raise ConfigurationError(
+                f"its input has a fixed length of more than {MOST_FIXED_STEPS:,} steps. Leave the "
+                "length open, by giving the first layer only its width."
+            )
         rows = gates * self._units
         # At half the variance-preserving scale, the state fades and cannot explode.
         fed_back_std = 0.5 / math.sqrt(self._units * (1 - spec.sparsity))

@@ -1,0 +1,108 @@
+"""Reads, checks and casts pieces of batches, each while the one before it is being trained on."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from ..network.objective import Piece
+from ..storage.tiles import spans
+from .buffers import Ahead
+from .examples import Examples, row_count, subset
+from .order import Order, Portion
+from .readers import Rows
+from .streams import Data
+
+# Below this many values in a piece, handing it from thread to thread takes longer than reading it.
+_THREAD_FROM_ELEMENTS = 2**16
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """A piece in host memory, which starts at ``first_row`` of its batch or validation.
+
+    ``weight`` is that of its whole batch; in a validation, its own.
+    """
+
+    rows: Rows
+    first_row: int
+    piece: Piece
+    weight: float
+    is_last: bool = False
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a stage reads. Without ``with_inputs``, it has those from its own cache.
+
+    A stream may bring longer rows than were planned for, so a piece also has ``most_inputs``.
+    """
+
+    micro_batch: int
+    with_inputs: bool = True
+    prefetch: bool | None = None
+    most_inputs: float = math.inf
+
+    def is_threaded(self, data: Data) -> bool:
+        if self.prefetch is not None:
+            return self.prefetch
+        sources = data.first.sources
+        elements = self.micro_batch * sum(math.prod(source.shape[1:]) for source in sources)
+        is_slow = not isinstance(data, Examples) or any(x.reader.is_slow for x in sources)
+        return is_slow or elements >= _THREAD_FROM_ELEMENTS
+
+    def deliveries(
+        self, portions: Iterable[Portion], batch_weight: float = 0.0, batch_rows: int = 0
+    ) -> Iterator[Delivery]:
+        done = 0
+        for data, rows in portions:
+            fitting = min(self.micro_batch, self.most_inputs / math.prod(data.x.shape))
+            for span in spans(row_count(rows), max(1, int(fitting))):
+                some = subset(rows, span)
+                yield Delivery(
+                    rows=some,
+                    first_row=done + span.start,
+                    weight=batch_weight or data.total_weight(some),
+                    piece=data.piece(some, self.with_inputs),
+                    is_last=done + span.stop == batch_rows,
+                )
+            done += row_count(rows)
+
+
+class Supply:
+    """The batches of an epoch, which ends before number ``stop``.
+
+    Nothing is read beyond it, so the caller's readers are idle whenever the caller's code runs.
+    """
+
+    def __init__(self, data: Data, order: Order, stop: int) -> None:
+        self._data, self._order, self._stop = data, order, stop
+        self._coming: Ahead[Delivery] = Ahead(iter(()), is_threaded=False)
+        self._ready_for: tuple[int, Reading] | None = None
+
+    def batch(self, number: int, reading: Reading) -> Iterator[Delivery]:
+        """Its pieces. There are none if the data has ended the epoch."""
+        if self._ready_for != (number, reading):  # At the start, or after a batch has failed.
+            self.close()
+            self._coming = Ahead(self._read(number, reading), reading.is_threaded(self._data))
+        self._ready_for = None
+        for delivery in self._coming:
+            if delivery.is_last:
+                self._ready_for = number + 1, reading
+            yield delivery
+            if self._ready_for:
+                return
+            del delivery  # Or three pieces would be in memory.
+
+    def _read(self, start: int, reading: Reading) -> Iterator[Delivery]:
+        for number in range(start, self._stop):
+            if not (portions := self._order.batch(number)):
+                return
+            if weight := sum(data.total_weight(rows) for data, rows in portions):
+                yield from reading.deliveries(
+                    portions, weight, sum(row_count(x.rows) for x in portions)
+                )
+            else:
+                yield Delivery(slice(0, 0), 0, Piece([], [], None), 0.0, is_last=True)
+
+    def close(self) -> None:
+        self._coming.close()

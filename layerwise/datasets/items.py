@@ -1,0 +1,84 @@
+"""Makes a map-style torch ``Dataset`` look like one array for each part of its items."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import Dataset, IterableDataset, TensorDataset
+
+from ..errors import DataError
+from .readers import Reader, Rows
+
+
+def is_dataset(data: Any) -> bool:
+    if isinstance(data, Dataset):
+        return not isinstance(data, IterableDataset)
+    is_other = isinstance(data, str | bytes | list | tuple | range | Mapping) or callable(data)
+    has_items = hasattr(data, "__getitem__") and hasattr(data, "__len__")
+    return has_items and not (is_other or hasattr(data, "__iter__") or hasattr(data, "shape"))
+
+
+def dataset_parts(name: str, dataset: Any) -> list[Any]:
+    if type(dataset) is TensorDataset:
+        return list(dataset.tensors)
+    if not hasattr(dataset, "__len__") or not len(dataset):
+        raise DataError(f"the {name} is a Dataset without a length, or with no items.")
+    items = _Items(name, dataset)
+    return [ItemPart(items, index) for index in range(len(items.first))]
+
+
+class _Items:
+    """Fetches each item once for all its parts, which a random augmentation changes together."""
+
+    def __init__(self, name: str, dataset: Any) -> None:
+        self._name, self._dataset, self.count = name, dataset, len(dataset)
+        self.first = self._parts(0)
+        self._latest: tuple[list[int], list[list[NDArray[Any]]]] = [], []
+
+    def part(self, rows: Rows, index: int) -> NDArray[Any]:
+        numbers = list(range(self.count)[rows]) if isinstance(rows, slice) else rows.tolist()
+        if numbers != self._latest[0]:
+            self._latest = numbers, [self._like_first(number) for number in numbers]
+        values = np.stack([parts[index] for parts in self._latest[1]])
+        if not index:  # The inputs are read last, and the next epoch must draw anew.
+            self._latest = [], []
+        return values
+
+    def _like_first(self, number: int) -> list[NDArray[Any]]:
+        parts = self._parts(number)
+        shapes, wanted = ([part.shape for part in each] for each in (parts, self.first))
+        if shapes != wanted:
+            raise DataError(
+                f"item {number} of the {self._name} has parts of shapes {shapes}, but item 0 has "
+                f"{wanted}. Pad them to one shape."
+            )
+        return parts
+
+    def _parts(self, number: int) -> list[NDArray[Any]]:
+        item = self._dataset[number]
+        if isinstance(item, Mapping):
+            raise DataError(f"the items of the {self._name} are dicts; give (x, y) tuples.")
+        is_row = isinstance(item, list) and all(np.isscalar(value) for value in item)
+        parts = item if isinstance(item, tuple | list) and not is_row else [item]
+        return [self._copied(part, number) for part in parts]
+
+    def _copied(self, part: Any, number: int) -> NDArray[Any]:
+        if isinstance(part, torch.Tensor):
+            part = (part.float() if part.dtype == torch.bfloat16 else part).numpy(force=True)
+        try:
+            return np.array(part)
+        except ValueError:
+            raise DataError(f"item {number} of the {self._name} is ragged. Pad it.") from None
+
+
+class ItemPart(Reader):
+    is_slow = True
+
+    def __init__(self, items: _Items, index: int) -> None:
+        self._items, self._index = items, index
+        self.shape, self.dtype = (items.count, *items.first[index].shape), items.first[index].dtype
+
+    def read(self, rows: Rows) -> NDArray[Any]:
+        return self._items.part(rows, self._index)

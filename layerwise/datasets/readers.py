@@ -1,0 +1,238 @@
+"""One reader for each form in which people keep a part of their data. None loads the whole."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import h5py
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ..errors import DataError
+from ..storage.tiles import spans
+
+Rows = slice | NDArray[np.int64]
+Block = tuple[tuple[slice, ...], NDArray[Any]]
+"""Some of the values that were asked for, with their place in the result."""
+
+LEAST_SLAB_BYTES = 2**17  # Smaller reads spend their time in calls and seeks.
+_BLOCK_BYTES = 2**22
+_ACCEPTED = "a NumPy array, a tensor, an h5py dataset, a pandas object, a sparse matrix or lists"
+
+
+class Reader:
+    """By itself, for arrays in memory. ``chunk_rows`` are stored, and so read, together."""
+
+    is_on_disk = False
+    is_slow = False
+    chunk_rows = 1
+    columns: tuple[str, ...] | None = None
+
+    def __init__(self, part: Any) -> None:
+        self._part = part
+        self.shape: tuple[int, ...] = tuple(part.shape or ())
+        self.dtype: np.dtype[Any] = self._dtype()
+
+    def _dtype(self) -> np.dtype[Any]:
+        dtype: np.dtype[Any] = np.dtype(self._part.dtype)
+        return dtype
+
+    @property
+    def row_bytes(self) -> int:
+        return max(1, math.prod(self.shape[1:]) * self.dtype.itemsize)
+
+    def read(self, rows: Rows) -> NDArray[Any]:
+        values = self._part[rows]
+        if np.ma.is_masked(values):
+            is_text = self.dtype.kind not in "biuf"
+            values = np.ma.filled(values.astype(object if is_text else np.float64), np.nan)
+        return np.asarray(values)
+
+    def blocks(self, rows: NDArray[np.int64]) -> Iterator[Block]:
+        """The values of rows in increasing order, a few megabytes at a time."""
+        for span in spans(len(rows), max(1, _BLOCK_BYTES // self.row_bytes)):
+            yield (span,), self.read(rows[span])
+
+
+class _Mapped(Reader):
+    is_on_disk = True
+
+
+class _Tensor(Reader):
+    def _dtype(self) -> np.dtype[Any]:
+        return self._as_array(self._part.new_empty(0)).dtype
+
+    def read(self, rows: Rows) -> NDArray[Any]:
+        index = rows if isinstance(rows, slice) else torch.from_numpy(rows)
+        return self._as_array(self._part.detach()[index])
+
+    def _as_array(self, values: torch.Tensor) -> NDArray[Any]:
+        return (values.float() if values.dtype == torch.bfloat16 else values).cpu().numpy()
+
+
+class _Sparse(Reader):
+    def read(self, rows: Rows) -> NDArray[Any]:
+        return np.asarray(self._part[rows].toarray())
+
+
+class _Frame(Reader):
+    def __init__(self, part: Any) -> None:
+        super().__init__(part)
+        self.columns = tuple(map(str, part.columns))
+
+    def _dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.float64)
+
+    def read(self, rows: Rows) -> NDArray[Any]:
+        return np.asarray(self._part.iloc[rows].to_numpy(np.float64, na_value=np.nan))
+
+
+class _Indexed(Reader):
+    """Anything else with a shape. It may take only increasing indices, as h5py does."""
+
+    is_slow = True
+
+    def read(self, rows: Rows) -> NDArray[Any]:
+        if isinstance(rows, slice):
+            return super().read(rows)
+        distinct, places = np.unique(rows, return_inverse=True)
+        return self._read_increasing(distinct)[places]
+
+    def _read_increasing(self, rows: NDArray[np.int64]) -> NDArray[Any]:
+        return super().read(rows)
+
+
+class Chunked(_Indexed):
+    """An HDF5 dataset, or the like. It is read only by slices that keep within its chunks."""
+
+    is_on_disk = True
+    is_slow = False  # Since it is read through a buffer.
+
+    def __init__(self, part: Any) -> None:
+        super().__init__(part)
+        self._chunks = tuple(part.chunks or (1, *self.shape[1:]))
+        self.chunk_rows = self._chunks[0]
+        text = h5py.check_string_dtype(self.dtype) if isinstance(part, h5py.Dataset) else None
+        if text and text.length is None:
+            self._part = part.asstr("utf-8", "surrogateescape")
+
+    def _read_increasing(self, rows: NDArray[np.int64]) -> NDArray[Any]:
+        result = np.empty((len(rows), *self.shape[1:]), self.dtype)
+        for place, values in self.blocks(rows):
+            result[place] = values
+        return result
+
+    def blocks(self, rows: NDArray[np.int64]) -> Iterator[Block]:
+        slabs = rows // slab_rows(self.chunk_rows, self.row_bytes)
+        edges = [0, *(np.flatnonzero(np.diff(slabs)) + 1), len(rows)]
+        for span in map(slice, edges, edges[1:]):
+            first, stop = int(rows[span.start]), int(rows[span.stop - 1]) + 1
+            for columns in self._column_groups(stop - first):
+                values = self._part[
+                    (slice(first, stop), *columns) if columns else slice(first, stop)
+                ]
+                yield (span, *columns), np.asarray(values)[rows[span] - first]
+
+    def _column_groups(self, rows: int) -> list[tuple[slice, ...]]:
+        """Tall, narrow chunks are read a few columns of them at a time."""
+        if rows * self.row_bytes <= _BLOCK_BYTES or len(self.shape) == 1:
+            return [()]
+        fitting = _BLOCK_BYTES * self.shape[1] // (rows * self.row_bytes * self._chunks[1])
+        return [(span,) for span in spans(self.shape[1], max(1, fitting) * self._chunks[1])]
+
+
+def slab_rows(chunk_rows: int, row_bytes: int) -> int:
+    """The rows of the fewest whole chunks that make a read worth while."""
+    return chunk_rows * -(-LEAST_SLAB_BYTES // (chunk_rows * row_bytes))
+
+
+def reader_for(name: str, part: Any, columns: Sequence[str] | None) -> Reader:
+    """``columns`` picks those of a DataFrame by name."""
+    if isinstance(part, Reader):
+        return part
+    _refuse_closed_or_group(name, part)
+    if isinstance(part, list | tuple | range):
+        return Reader(_from_lists(name, part))
+    if hasattr(part, "iloc"):
+        return _from_pandas(name, part, columns)
+    if hasattr(part, "tocsr"):
+        return _Sparse(part.tocsr())
+    if isinstance(part, torch.Tensor) and part.layout == torch.strided and not part.is_nested:
+        return _Tensor(part)
+    if isinstance(part, np.ndarray):
+        return (_Mapped if getattr(part, "filename", None) else Reader)(part)
+    is_array_like = all(hasattr(part, attribute) for attribute in ("shape", "dtype", "__getitem__"))
+    if not is_array_like or isinstance(part, torch.Tensor):
+        raise DataError(f"the {name} are a {type(part).__name__}; give {_ACCEPTED}.")
+    has_chunks = hasattr(part, "chunks") and all(isinstance(n, int) for n in part.chunks or ())
+    return (Chunked if has_chunks else _Indexed)(part)
+
+
+def _refuse_closed_or_group(name: str, part: Any) -> None:
+    if isinstance(part, h5py.HLObject) and not part:
+        raise DataError(
+            f"the {name} are in a closed HDF5 file. Keep it open while they are in use."
+        )
+    if isinstance(part, h5py.Group):
+        raise DataError(
+            f"the {name} are an HDF5 group. Give one of its datasets: {list(part)[:20]}."
+        )
+
+
+def _from_lists(name: str, part: Sequence[Any]) -> NDArray[Any]:
+    try:
+        values = np.asarray(part)
+        # NumPy would write numbers and NaN among text as text.
+        return np.asarray(part, object) if values.dtype.kind in "US" else values
+    except ValueError:
+        lengths = [len(row) if hasattr(row, "__len__") else 1 for row in part]
+        odd = next((n for n, length in enumerate(lengths) if length != lengths[0]), None)
+        example = f": row 0 has {lengths[0]} values and row {odd} has {lengths[odd]}" if odd else ""
+        raise DataError(
+            f"the {name} are ragged, with rows of unequal lengths{example}. Pad them to one length."
+        ) from None
+
+
+def _from_pandas(name: str, part: Any, columns: Sequence[str] | None) -> Reader:
+    if part.ndim == 1:
+        return Reader(_column_values(part))
+    places = {str(column): place for place, column in enumerate(part.columns)}
+    if len(places) < part.shape[1]:
+        twice = next(c for place, c in enumerate(part.columns) if places[str(c)] != place)
+        raise DataError(f"the {name} have two columns named {str(twice)!r}. Rename one.")
+    if missing := [column for column in columns or () if column not in places]:
+        raise DataError(
+            f"the {name} have no column {', '.join(map(repr, missing[:10]))}, which the model was "
+            "trained with. Add it, or give an array to go by position."
+        )
+    if columns and tuple(places) != tuple(columns):
+        part = part.iloc[:, [places[column] for column in columns]]
+    for place, dtype in enumerate(part.dtypes):
+        if dtype.kind not in "biuf" and not _holds_numbers(part.iloc[:, place]):
+            if part.shape[1] == 1 and "labels" in name:
+                return Reader(_column_values(part.iloc[:, 0]))
+            raise DataError(
+                f"the {name} have a column that is not numeric: {str(part.columns[place])!r}, of "
+                f"type {dtype}. Drop it, or encode it, as pandas.get_dummies does."
+            )
+    return _Frame(part)
+
+
+def _holds_numbers(column: Any) -> bool:
+    from pandas.api.types import infer_dtype
+
+    values = getattr(column.dtype, "categories", column)
+    return infer_dtype(values) in (
+        "integer",
+        "floating",
+        "mixed-integer-float",
+        "decimal",
+        "boolean",
+    )
+
+
+def _column_values(column: Any) -> NDArray[Any]:
+    if column.dtype.kind in "biuf" or _holds_numbers(column):
+        return np.asarray(column.astype("Float64").to_numpy(np.float64, na_value=np.nan))
+    return np.asarray(column.to_numpy(object, na_value=None))

@@ -1,0 +1,79 @@
+"""Subsets of rows, as functions from a place in the subset to a row. Most need no memory."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from .. import seeds
+from ..errors import DataError
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Selection:
+    """``is_sorted`` if a later place never has an earlier row."""
+
+    count: int
+    rows: Callable[[Indices], Indices]
+    is_sorted: bool = True
+
+    def then(self, inner: "Selection") -> "Selection":
+        """The places that ``inner`` selects from this one."""
+        is_sorted = self.is_sorted and inner.is_sorted
+        return Selection(inner.count, lambda places: self.rows(inner.rows(places)), is_sorted)
+
+
+def select(index: Any, total: int) -> Selection:
+    """By a slice, an array of rows or a mask, as NumPy would."""
+    if isinstance(index, slice):
+        try:
+            span = range(total)[index]
+        except (TypeError, ValueError) as error:
+            raise DataError(f"{index} cannot select rows: {error}.") from None
+        return Selection(len(span), lambda places: span.start + places * span.step, span.step > 0)
+    given = np.asarray(index.cpu() if isinstance(index, torch.Tensor) else index)
+    if given.dtype == bool and given.shape == (total,):
+        given = np.flatnonzero(given)
+    if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
+        raise DataError(
+            f"rows are selected by a slice, a list of whole numbers or a mask of length {total}, "
+            f"not by {given.dtype} values of shape {given.shape}."
+        )
+    if (is_outside := (given < -total) | (given >= total)).any():
+        raise DataError(f"there is no row {given[is_outside][0]}; the data has {total}.")
+    rows = given.astype(np.int64) % max(1, total)
+    return Selection(len(rows), rows.__getitem__, bool((rows[1:] >= rows[:-1]).all()))
+
+
+def hold_out(share: float, total: int, seed: int) -> tuple[Selection, Selection]:
+    """The rows to train on, and one row to validate on from each of equal stretches of the data.
+
+    So both cover data that is sorted, and neither needs a list of its rows.
+    """
+    held = min(total - 1, max(1, round(share * total)))
+    if held < 1:
+        raise DataError(f"valid={share} needs at least two rows, but the data has {total}.")
+    salt = np.uint64(seeds.stream(seed, "held out").random_raw())
+
+    def held_row(stretch: Indices) -> Indices:
+        start, stop = stretch * total // held, (stretch + 1) * total // held
+        return start + _scrambled(stretch, salt) % (stop - start)
+
+    def kept_row(places: Indices) -> Indices:
+        stretch = ((places + 1) * held - 1) // (total - held)
+        return places + stretch + (places + stretch >= held_row(stretch))
+
+    return Selection(total - held, kept_row), Selection(held, held_row)
+
+
+def _scrambled(numbers: Indices, salt: np.uint64) -> Indices:
+    """Unrelated values for neighbouring numbers, by multiplying and shifting as hashes do."""
+    bits = numbers.astype(np.uint64) + salt
+    for _ in range(3):
+        bits = (bits ^ bits >> np.uint64(31)) * np.uint64(0x9E3779B97F4A7C15)
+    return (bits >> np.uint64(24)).astype(np.int64)

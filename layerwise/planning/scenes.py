@@ -1,0 +1,136 @@
+"""Sets up the passes of a stage, or of applying a model, for rehearsal."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .. import devices
+from ..errors import ConfigurationError
+from ..network.graph import Network, trial_lengths
+from ..network.layers.arranging import Flat, Reshape
+from ..network.layers.recurrent import Recurrent
+from ..network.noise import Noise
+from ..network.objective import Objective, Piece, Totals
+from ..network.parameters import Parameter
+from ..network.passes import Pass
+from ..network.shapes import Fixed
+from .recording import Recording, StandIns
+from .rehearsal import REHEARSED_STEPS, Rehearsal
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scene:
+    """A pass to rehearse. ``shape`` is that of a row of the input of ``whole``, which ``network``
+    is part of. ``reconstructs`` names an entry that serves as the targets."""
+
+    whole: Network
+    network: Network
+    shape: Fixed
+    objective: Objective | None = None
+    weighted: bool = False
+    reconstructs: str | None = None
+    fetched: Collection[Parameter] = ()
+    noise: Noise = field(default_factory=lambda: Noise({}, {}))
+    half: torch.dtype | None = None
+
+    def inference(self) -> Rehearsal:
+        def run(piece: Piece, context: StandIns) -> None:
+            self.network.forward(self.network.entering(piece.inputs), context)
+
+        return self._rehearse(run, trained=())
+
+    def evaluation(self) -> Rehearsal:
+        return self._rehearse(lambda *given: self._pass(*given).evaluate(self.network), trained=())
+
+    def training(self, recompute: bool) -> Rehearsal:
+        segments = self.network.segments(recompute)
+
+        def run(piece: Piece, context: StandIns) -> None:
+            self._pass(piece, context).train(segments, 1.0, lambda: None)
+
+        return self._rehearse(run, trained=set(self.network.params))
+
+    def _pass(self, piece: Piece, context: StandIns) -> Pass:
+        assert self.objective is not None
+        objective = without_callers_code(self.objective).under(self.noise)
+        return Pass(objective=objective, piece=piece, context=context, totals=Totals())
+
+    def _rehearse(
+        self, run: Callable[[Piece, StandIns], None], trained: Collection[Parameter]
+    ) -> Rehearsal:
+        real, shapes = self.whole.shapes(self.shape), self.whole.shapes(self._shortened())
+
+        def record(rows: int) -> Recording:
+            recording = Recording()
+            context = StandIns(
+                tile_elements=0,
+                tap=partial(self.noise.apply, (), 0),
+                half=self.half,
+                recording=recording,
+                trained=trained,
+                fetched=self.fetched,
+            )
+            with devices.computing(devices.HOST, with_gradients=bool(trained)):
+                context.prepare(self.network.used_params)
+                with recording:
+                    run(self._piece(rows, shapes), context)
+            recording.close()
+            return recording
+
+        return Rehearsal(record, _stretch(real, shapes))
+
+    def _shortened(self) -> Fixed:
+        """A recurrent layer takes time for each step, so a long sequence is rehearsed by a short
+        one, of a length at which all layers shrink about alike."""
+        layers, (steps, *rest) = (*self.whole.layers, *self.network.layers), self.shape
+        has_steps = len(rest) == 1 and any(isinstance(layer, Recurrent) for layer in layers)
+        if not has_steps or any(isinstance(layer, Flat | Reshape) for layer in layers):
+            return self.shape
+        real = self.whole.shapes(self.shape)
+        for length in itertools.takewhile(lambda n: n < steps, trial_lengths(REHEARSED_STEPS)):
+            with contextlib.suppress(ConfigurationError):
+                short = self.whole.shapes((length, *rest))
+                if _stretch(real, short) <= 1.05 * steps / length:
+                    return length, *rest
+        return self.shape
+
+    def _piece(self, rows: int, shapes: Mapping[str, Fixed]) -> Piece:
+        """With the most that data can have, so that a plan made without data is the run's own."""
+
+        def zeros(shape: Fixed, dtype: torch.dtype = self.whole.dtype) -> Tensor:
+            return torch.zeros((rows, *shape), dtype=dtype, device=devices.HOST)
+
+        network = self.network
+        inputs = {x.out: zeros(shapes[x.out], network.dtype_of(x)) for x in network.entries}
+        if self.objective is None:
+            return Piece(list(inputs.values()), [], None)
+        if self.reconstructs:
+            targets, weighed = [inputs[self.reconstructs]], shapes[self.reconstructs]
+        else:
+            first, *others = self.objective.losses
+            shape, has_labels = shapes[first.output], self.objective.has_accuracy
+            targets = [zeros(shape[:-1], torch.int64) if has_labels else zeros(shape)]
+            targets += [zeros(shapes[loss.output]) for loss in others]
+            weighed = shape[:-1] if has_labels or first.is_one_of("xe") else shape
+        return Piece(list(inputs.values()), targets, zeros(weighed) if self.weighted else None)
+
+
+def _stretch(real: Mapping[str, Fixed], short: Mapping[str, Fixed]) -> float:
+    return max(math.prod(real[name]) / math.prod(short[name]) for name in real)
+
+
+def without_callers_code(objective: Objective) -> Objective:
+    """A callable loss may reject made-up values, or hold tensors on its own device."""
+    losses = (replace(x, function=_guess) if x.is_custom else x for x in objective.losses)
+    return replace(objective, losses=tuple(losses))
+
+
+def _guess(output: Tensor, targets: Tensor) -> Tensor:
+    """Holds up to six tensors of the output's size, and keeps three."""
+    return (output.tanh() * output.cos() + output.sin()).tanh()

@@ -1,0 +1,59 @@
+"""Gathers predictions into a new array, or into the caller's array or HDF5 dataset."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..datasets.buffers import Buffer, Room
+from ..errors import DataError
+
+Pieces = Iterator[tuple[slice, NDArray[Any]]]
+
+_MOST_GATHERED_BYTES = 2**26
+_FEW_ROWS = 16
+
+
+def collect(pieces: Pieces, shape: tuple[int, ...], dtype: Any, out: Any, room: Room) -> Any:
+    if out is None:
+        out = np.empty(shape, dtype)
+    else:
+        _require_fit(out, shape, np.dtype(dtype))
+    chunks = getattr(out, "chunks", None)
+    for rows, values in _by_chunks(pieces, shape, chunks[0], room) if chunks else pieces:
+        try:
+            out[rows] = values.astype(object) if out.dtype.kind == "O" else values
+        except (OSError, RuntimeError, ValueError) as error:
+            raise DataError(f"out cannot be written to: {error}") from error
+    return out
+
+
+def _by_chunks(pieces: Pieces, shape: tuple[int, ...], chunk_rows: int, room: Room) -> Pieces:
+    """A compressed chunk that is written bit by bit is unpacked and packed again each time."""
+    buffer = None
+    for rows, values in pieces:
+        size = max(1, min(chunk_rows, _MOST_GATHERED_BYTES // values[:1].nbytes))
+        if size <= _FEW_ROWS:
+            yield rows, values
+            continue
+        buffer = buffer or Buffer((size, *shape[1:]), values.dtype, room)
+        for start in range(rows.start - rows.start % size, rows.stop, size):
+            first, stop = max(start, rows.start), min(start + size, rows.stop)
+            buffer[first - start : stop - start] = values[first - rows.start : stop - rows.start]
+            if stop in (start + size, shape[0]):
+                yield slice(start, stop), buffer[np.arange(stop - start)]
+
+
+def _require_fit(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    if not isinstance(getattr(out, "dtype", None), np.dtype):
+        raise DataError(
+            f"out must be a NumPy array or an h5py dataset, not a {type(out).__name__}."
+        )
+    if tuple(out.shape) != shape:
+        raise DataError(f"out has shape {out.shape}, but the result has shape {shape}.")
+    holds_labels = dtype.kind == "i" and out.dtype.kind == "u"
+    holds_text = out.dtype.kind in (dtype.kind, "O") and np.can_cast(dtype, out.dtype)
+    holds_numbers = np.can_cast(dtype, out.dtype, "same_kind") or holds_labels
+    if not (holds_text if dtype.kind in "US" else holds_numbers):
+        raise DataError(f"out has dtype {out.dtype}, which cannot hold {dtype} results.")
