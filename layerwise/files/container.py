@@ -5,7 +5,9 @@ Because the shape is fixed, our own reader needs no unpickler, and so can run no
 ``docs/files.rst`` has the layout.
 """
 
+import gzip
 import hashlib
+import io
 import json
 import math
 import pickle
@@ -21,9 +23,9 @@ from ..errors import CheckpointError
 from ..network.state import DTYPES, dtype_name
 from ..storage.store import Readable, host_bytes, nbytes
 from ..storage.tiles import COPY_ELEMENTS, from_blocks, rows_per_tile, tiles
+from . import limits
 
 VERSION = 2
-MAX_HEADER_BYTES = 2**30
 
 _MAGIC = b"\x80\x05clayerwise.unpickling\nfinish\nclayerwise.unpickling\nbegin\n"
 _FIELDS = struct.Struct("<ci2sqcQ")  # The version, the file's length and the header's.
@@ -74,8 +76,7 @@ def _parts(
         for name, values in tensors.items()
     ]
     text = json.dumps({**header, "tensors": table}, default=_plain).encode()
-    if len(text) > MAX_HEADER_BYTES:
-        raise CheckpointError("the history takes more than 1 GiB. Delete some of its rows.")
+    text = limits.readable_header(text)
     payload = sum(nbytes(v) + len(tiles(v.shape)) * _CHUNK_OVERHEAD for v in tensors.values())
     length = _HEADER_START + len(text) + len(_AFTER_HEADER) + payload + _CLOSING_BYTES
     yield opening(VERSION, length, text)
@@ -123,17 +124,29 @@ def parse_header(
             f"it was written by a newer version of layerwise (file format {version}; this one "
             f"reads up to {VERSION}). Upgrade layerwise."
         )
-    header = json.loads(text)
+    if version < 1:
+        raise ValueError(f"there is no file format {version}")
+    if limits.is_too_deep(text):
+        raise ValueError(f"its header is nested more than {limits.MAX_NESTING} levels deep")
+    header = json.loads(text.decode())
     tensors, offset = {}, _HEADER_START + len(text) + len(_AFTER_HEADER)
     for entry in header.pop("tensors"):
         shape, chunk_rows = tuple(entry["shape"]), entry["chunk_rows"]
-        if not all(isinstance(size, int) and size > 0 for size in (*shape, chunk_rows)):
+        if not _is_possible(shape, chunk_rows, length):
             raise ValueError(f"{entry['name']} has an impossible shape")
         tensor = SavedTensor(shape, DTYPES[entry["dtype"]], chunk_rows, offset, read_chunk)
         tensors[entry["name"]], offset = tensor, tensor.end
     if offset + _CLOSING_BYTES != length:
         raise ValueError("its tensors do not add up to its length")
     return header, tensors
+
+
+def _is_possible(shape: tuple[Any, ...], chunk_rows: Any, length: int) -> bool:
+    return (
+        1 <= len(shape) <= limits.MAX_TENSOR_AXES
+        and all(type(size) is int and 0 < size < length for size in (*shape, chunk_rows))
+        and (chunk_rows == 1 or chunk_rows * math.prod(shape[1:]) <= limits.MAX_CHUNK_ELEMENTS)
+    )
 
 
 class Reader:
@@ -148,6 +161,8 @@ class Reader:
             raise CheckpointError(f"it is cut off after {len(prefix)} bytes.")
         fields = _FIELDS.unpack_from(prefix, len(_MAGIC))
         self._version, self._length, self._header_bytes = fields[1::2]
+        if isinstance(stream, gzip.GzipFile):  # Before anything is unpacked.
+            limits.require_honest_packing(self._header_bytes, _size(stream.fileobj))
 
     def verify(self) -> None:
         self._stream.seek(self._start)
@@ -158,6 +173,8 @@ class Reader:
             seen, tail = seen + len(block), block
         closing = self._stream.read(_CLOSING_BYTES)
         if closing == _closing(checksum.digest()):
+            if isinstance(self._stream, gzip.GzipFile):
+                self._stream.read(1)  # gzip compares its own checksum only on reaching the end.
             return
         seen += len(closing)
         if seen < self._length and not (tail + closing).endswith(_AFTER_DIGEST):
@@ -165,8 +182,11 @@ class Reader:
         raise CheckpointError("it is damaged: its checksum does not match. Use another copy.")
 
     def contents(self) -> tuple[dict[str, Any], dict[str, SavedTensor]]:
-        if self._header_bytes > min(self._length, MAX_HEADER_BYTES):
+        if self._header_bytes > min(self._length, limits.MAX_HEADER_BYTES):
             raise ValueError("its header is too long")
+        self._stream.seek(self._start + _HEADER_START + self._header_bytes)
+        if not self._stream.read(1):  # A read allocates all that it is asked for.
+            raise EOFError
         self._stream.seek(self._start + _HEADER_START)
         text = self._stream.read(self._header_bytes)
         return parse_header(self._version, self._length, text, self._read_chunk)
@@ -177,6 +197,14 @@ class Reader:
     def _read_chunk(self, offset: int, size: int) -> bytearray:
         self._stream.seek(self._start + offset + _CHUNK_FIELDS.size)
         return bytearray(self._stream.read(size))
+
+
+def _size(file: Any) -> int:
+    position = file.tell()
+    file.seek(0, io.SEEK_END)
+    size = int(file.tell())
+    file.seek(position)
+    return size
 
 
 def is_other_pickle(prefix: bytes) -> bool:

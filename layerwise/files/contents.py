@@ -6,7 +6,7 @@ import io
 import os
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -23,24 +23,15 @@ from ..network.specs import parse_layers
 from ..network.state import DTYPES, ModelState, dtype_name
 from ..planning.inference import plan_inference
 from ..storage.store import ALL_ROWS, Place, Readable, Store
-from ..training.progress import Progress
-from . import container
+from . import container, limits
 from .atomic import Destination
+from .saved_run import SavedRun
 from .theanets import conversion
 
 PathOrFile = str | os.PathLike[str] | IO[bytes]
 
 KINDS = "Regressor", "Classifier", "Autoencoder"
-_MALFORMED = AttributeError, LookupError, RecursionError, TypeError, ValueError
-
-
-@dataclass(frozen=True)
-class SavedRun:
-    """``settings`` is what a resumed call must repeat; ``start`` identifies the first weights."""
-
-    progress: Progress
-    settings: dict[str, Any]
-    start: str | None
+_MALFORMED = ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError
 
 
 def save(
@@ -49,6 +40,7 @@ def save(
     run: SavedRun | None = None,
     stage_stores: Mapping[str, Store] | None = None,
 ) -> None:
+    limits.require_few_losses(len(model.losses))
     header = {"model": _describe(model), "run": run and asdict(run)}
     tensors = {f"model/{name}": values for name, values in model.weights.items()}
     for side, scale in vars(model.scaling).items():
@@ -88,10 +80,7 @@ class Saved:
     def __init__(self, header: dict[str, Any], tensors: Mapping[str, Readable]) -> None:
         self._tensors = tensors
         self.model = self._read_model(header["model"])
-        run = header["run"]
-        self.run = run and SavedRun(
-            Progress.from_dict(run["progress"]), dict(run["settings"]), run["start"]
-        )
+        self.run = None if header["run"] is None else SavedRun.from_dict(header["run"])
 
     def _read_model(self, described: dict[str, Any]) -> ModelState:
         if described["kind"] not in KINDS:
@@ -99,9 +88,12 @@ class Saved:
         dtype, seed = DTYPES[described["dtype"]], int(described["seed"])
         network = Network.build(parse_layers(described["layers"], "linear"), dtype, seed)
         terms = described.get("losses") or [described["loss"]]  # Format 1 has one.
+        limits.require_few_losses(len(terms))
         losses = tuple(_read_loss(loss, network) for loss in terms)
         for param in network.params:
             param.values = self._tensor(f"model/{param.name}", param.values.shape)
+            if param.values.dtype != dtype:
+                raise ValueError(f"{param.name} is not of the model's dtype")
         return ModelState(
             kind=described["kind"],
             network=network,

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from ..errors import CheckpointError, MismatchError, warn
 from ..files.atomic import Destination
-from ..files.contents import Saved, SavedRun, open_saved, save
+from ..files.contents import Saved, open_saved, save
+from ..files.saved_run import SavedRun
 from ..network.graph import Network
 from ..network.parameters import Draw
 from ..network.state import ModelState, digest

@@ -1,0 +1,83 @@
+"""The run in a progress file, and the checks that a loop could have been in that state."""
+
+import dataclasses
+import functools
+import types
+from dataclasses import dataclass
+from typing import Any, get_args, get_origin, get_type_hints
+
+from ..training.progress import Progress, StageProgress
+
+_field_types = functools.cache(get_type_hints)
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    """``settings`` is what a resumed call must repeat; ``start`` identifies the first weights."""
+
+    progress: Progress
+    settings: dict[str, Any]
+    start: str | None
+
+    @classmethod
+    def from_dict(cls, plain: dict[str, Any]) -> "SavedRun":
+        """Raises ``ValueError`` and its kin for what no run would have saved."""
+        run = cls(Progress.from_dict(plain["progress"]), plain["settings"], plain["start"])
+        _require(_is_a(run, cls), "has a value of the wrong type or range")
+        _check_settings(run.settings)
+        _check_position(run.progress, len(run.settings["stages"]))
+        if run.progress.current:
+            _check_stage(run.progress.current)
+        return run
+
+
+def _require(holds: bool, otherwise: str) -> None:
+    if not holds:
+        raise ValueError(f"its progress {otherwise}")
+
+
+def _is_a(value: Any, kind: Any) -> bool:
+    """By the annotations, so that a new field is checked too. Every ``int`` is a count."""
+    origin, parts = get_origin(kind), get_args(kind)
+    if origin is types.UnionType:
+        return any(_is_a(value, part) for part in parts)
+    if origin in (list, dict) and isinstance(value, origin):
+        items = value.values() if isinstance(value, dict) else value
+        return all(_is_a(item, parts[-1]) for item in items)
+    if dataclasses.is_dataclass(value) and isinstance(kind, type) and isinstance(value, kind):
+        return all(_is_a(getattr(value, name), part) for name, part in _field_types(kind).items())
+    if kind in (int, float) and type(value) is int:
+        return 0 <= value < 2**63
+    return kind is Any or type(value) is kind
+
+
+def _check_settings(settings: dict[str, Any]) -> None:
+    """Their values are only ever compared, so their outline is all that matters."""
+    _require(_is_a(settings["stages"], list[dict[str, Any]]), "has no list of stages")
+    for name in "training data", "validation data":
+        _require(_is_a(settings[name]["rows"], int | None), f"does not describe the {name}")
+
+
+def _check_position(progress: Progress, stages: int) -> None:
+    _require(progress.stage < len(progress.choices) == stages, "is in a stage that it lacks")
+    is_in_last_stage = progress.stage == stages - 1 and progress.current is not None
+    _require(is_in_last_stage or not progress.finished, "is finished before its last stage")
+    _require(
+        all(choices.micro_batch and choices.tile_elements for choices in progress.choices),
+        "has a plan with empty pieces",
+    )
+
+
+def _check_stage(current: StageProgress) -> None:
+    seen, totals, scale = current.validations, current.totals, current.loss_scale
+    _require(
+        max(current.epochs, current.updates) <= current.batches
+        and (seen.best_at or 0) <= (seen.latest_at or 0) <= current.batches,
+        "has counts that contradict each other",
+    )
+    _require(seen.latest_at is None or "loss" in seen.latest, "has a validation without a loss")
+    _require(
+        totals.weight >= 0 and all(weight > 0 for weight in totals.monitored_weights.values()),
+        "has sums without their weights",
+    )
+    _require(scale is None or scale.factor >= 1, "has an impossible loss scale")
