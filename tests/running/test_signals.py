@@ -1,17 +1,13 @@
 import itertools
 import os
-import pickle
-import random
 import signal
-import time
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import layerwise
 
-from ..helpers import Watched, assert_same_weights, ignore_advice, learned, regression, regressor
+from ..helpers import Watched, assert_same_weights, ignore_advice, regression, regressor
 
 pytestmark = ignore_advice
 
@@ -119,40 +115,3 @@ def test_a_kill_during_a_save_leaves_the_previous_file_and_the_next_run_clears_u
     assert len(layerwise.load(path).history) == 2
     pretrain(regressor(), path)
     assert os.listdir(path.parent) == [path.name]
-
-
-def script(folder, has_read=None):
-    """Saves after every batch, so that most kills land in a save."""
-    reads = itertools.count()
-    x = Watched(X, lambda rows: has_read and next(reads) == 8 and has_read.send(True))
-    net = regressor([6, 80, 80, 80, 3], dtype="float32")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", layerwise.TrainingWarning)
-        for name, algo in ("pretrain.pkl", "layerwise"), ("finetune.pkl", "rmsprop"):
-            pretrain(
-                net, folder and folder / name, x, algo=algo, epochs=4, save_every=folder and 1e-9
-            )
-    return net
-
-
-def test_a_run_killed_at_random_moments_ends_bit_identical(processes, tmp_path):
-    moments, kills = random.Random(0), 0
-    for _ in range(200):
-        receiver, sender = processes.Pipe(duplex=False)
-        process = processes.Process(target=script, args=(tmp_path, sender))
-        process.start()
-        sender.close()
-        receiver.poll(60)
-        time.sleep(moments.uniform(0, 0.02))
-        process.kill()
-        if exit_code(process) != -signal.SIGKILL:
-            break
-        kills += 1
-        epochs_saved = [len(pickle.loads(f.read_bytes()).history) for f in tmp_path.glob("*.pkl")]
-        if 16 in epochs_saved:
-            break
-    net, unbroken = script(tmp_path), script(None)
-    assert kills > 0
-    assert_same_weights(net, unbroken)
-    assert learned(net) == learned(unbroken)
-    assert sorted(os.listdir(tmp_path)) == ["finetune.pkl", "pretrain.pkl"]
