@@ -11,7 +11,6 @@ import pytest
 import layerwise
 from layerwise import CheckpointError, TrainingWarning
 from layerwise.optim.rules import RULES
-from layerwise.running.progress_file import ProgressFile
 
 from ..helpers import (
     Watched,
@@ -30,19 +29,6 @@ DATA, VALID = regression(), regression(37, seed=3)
 OPTIONS = {"epochs": 2, "learning_rate": 0.01, "momentum": 0.5, "hidden_dropout": 0.2}
 EVERY_BATCH = 1e-9
 SPIKED = np.where(np.arange(103)[:, None] == 50, 30_000, DATA[1])
-
-
-@pytest.fixture
-def snapshots(monkeypatch, tmp_path):
-    """A copy of every file that is saved: all the states in which a kill could leave a run."""
-    copies, save = [], ProgressFile.save
-
-    def save_and_copy(self, loop):
-        save(self, loop)
-        copies.append(shutil.copy(tmp_path / "progress.pkl", tmp_path / f"{len(copies)}.pkl"))
-
-    monkeypatch.setattr(ProgressFile, "save", save_and_copy)
-    yield copies
 
 
 def stopped_early(path, epochs=1, net=None, **options):
