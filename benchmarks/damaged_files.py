@@ -13,7 +13,6 @@ import multiprocessing
 import resource
 import sys
 import tempfile
-import threading
 import time
 import traceback
 import warnings
@@ -22,7 +21,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from tqdm import tqdm
 
 import layerwise
 from tests.files.test_old_formats import new_regressor, pretraining
@@ -123,7 +121,6 @@ def use(net):
 def examine(pipe, seed, numbers, loader, folder):
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which a kill leaves to a tracker.
     examiner = Examiner(loader, Path(folder) / "progress.pkl")
     # Whole files must pass, and what they import on first use is then not held against others.
     for file in damage.OWN + damage.THEANETS:

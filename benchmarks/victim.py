@@ -14,7 +14,6 @@ import re
 import resource
 import signal
 import sys
-import threading
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,9 +21,9 @@ from pathlib import Path
 import h5py
 import numpy as np
 import torch
-from tqdm import tqdm
 
 import layerwise
+from layerwise.datasets import readers, slabs
 from layerwise.running.progress_file import ProgressFile
 from layerwise.training.epochs import StageLoop
 
@@ -156,6 +155,7 @@ def train(data, folder, options, sniper, after_epoch):
     net = layerwise.Regressor(LAYERS, device="cpu", standardize=True)
     options = options | {"epochs": EPOCHS, "learning_rate": 0.0005, "momentum": 0.5}
     options |= {"hidden_dropout": 0.2, "shuffle": True, "micro_batch": 16, "progress": False}
+    options["prefetch"] = True
     options["callback"] = lambda row: after_epoch(len(net.history))
     with h5py.File(data) as file:
         for call, name in zip((net.pretrain, net.finetune), FILES, strict=True):
@@ -181,7 +181,8 @@ def attempt(pipe, data, folder, options, fault, prepare):
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", layerwise.TrainingWarning)  # So few updates learn little.
     signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs ignore it.
-    tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which a kill leaves to a tracker.
+    # So that this small file is shuffled as a large one is: in windows, loaded by a thread.
+    slabs.WINDOW_BYTES, slabs.LEAST_SLABS, readers.LEAST_SLAB_BYTES = 1, 2, 1
     if prepare:
         prepare()
     try:

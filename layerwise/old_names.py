@@ -90,7 +90,7 @@ def layers(given: Any) -> Any:
 def _layer(layer: Any) -> Any:
     if isinstance(layer, Mapping):
         words = {key: word(layer[key]) for key in ("form", "activation", "worker") if key in layer}
-        if words.get("form") == "softmax":
+        if str(words.get("form")) == "softmax":
             words |= {"form": "ff", "activation": "softmax"}
         return {**layer, **words}
     return type(layer)(map(word, layer)) if type(layer) in (tuple, list) else word(layer)

@@ -25,7 +25,9 @@ def processes():
     """Starts new processes quickly, from a server that has imported the package."""
     has_server = "forkserver" in multiprocessing.get_all_start_methods()
     context = multiprocessing.get_context("forkserver" if has_server else "spawn")
-    context.set_forkserver_preload(["layerwise", "tests.conftest", "tests.helpers"])
+    context.set_forkserver_preload(
+        ["layerwise", "tests.conftest", "tests.helpers", "benchmarks.victim"]
+    )
     return context
 
 

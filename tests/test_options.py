@@ -17,6 +17,7 @@ DATA = regression()
         ({"momentum": 1}, "momentum must be at least 0 and below 1, not 1"),
         ({"learning_rate": "0.1"}, "learning_rate must be"),
         ({"learning_rate": float("nan")}, "learning_rate must be"),
+        ({"learning_rate": 10**400}, "learning_rate must be"),
         ({"batch_size": 2.5}, "batch_size must be a whole number"),
         ({"epochs": True}, "epochs must be"),
         ({"shuffle": "no"}, "shuffle must be True or False"),

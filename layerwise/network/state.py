@@ -60,7 +60,7 @@ class ModelState:
     @property
     def has_trained_output(self) -> bool:
         """Its units, and what its classes stand for, are then settled."""
-        return any(row["algo"] != "pretrain" for row in self.history)
+        return any(row.get("algo", "pretrain") != "pretrain" for row in self.history)
 
     def require_usable_losses(self) -> None:
         for loss in self.losses:

@@ -32,9 +32,13 @@ def _is_number(value: object) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
+def _is_finite(value: Any) -> bool:
+    return value.bit_length() < 1024 if isinstance(value, int) else math.isfinite(value)
+
+
 def real(wanted: str, accepts: Callable[[float], bool]) -> Check:
     def check(value: Any) -> float:
-        if not (_is_number(value) and math.isfinite(value) and accepts(value)):
+        if not (_is_number(value) and _is_finite(value) and accepts(value)):
             raise Expected(wanted)
         return float(value)
 

@@ -1,5 +1,6 @@
 """One progress bar per stage, showing the epoch, the losses and the memory in use."""
 
+import threading
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -11,6 +12,9 @@ from ..units import format_bytes
 
 class _Bar(tqdm):  # type: ignore[type-arg]
     monitor_interval = 0  # tqdm's monitor thread would outlive the run.
+
+
+_Bar.set_lock(threading.RLock())  # tqdm's own is a semaphore, which a killed run would leak.
 
 
 class Bars:

@@ -21,6 +21,7 @@ from ..planning.housing import StagePlan
 from ..planning.plan import Plan
 from ..training.job import Event, Job
 from ..training.loop import Loop
+from ..training.progress import Progress
 from ..units import format_bytes
 from . import settings
 
@@ -39,7 +40,7 @@ class ProgressFile:
         self._template = template.absolute()
         self._resume = options.resume
         self._every = _DEFAULT_MINUTES if options.save_every is None else options.save_every
-        self._model = job.model
+        self._job, self._model = job, job.model
         self._destination().check()
         self._settings = settings.describe(job)
         self._start: str | None = None
@@ -82,6 +83,8 @@ class ProgressFile:
             )
         saved.require_same_layers(self._model)
         settings.require_same(saved.run.settings, self._settings, path)
+        if not _fits(saved.run.progress, self._job):
+            raise CheckpointError(f"cannot resume from {path}: its counts of batches are damaged.")
         if not self._has_weights_of(saved, saved.run.start):
             raise MismatchError(
                 f"cannot resume from {path}: this model's weights are neither those that the run "
@@ -129,6 +132,15 @@ class ProgressFile:
         save(destination, self._model, run, loop.stores())
         self._note_file()
         logger.info("saved progress to %s", destination.path)
+
+
+def _fits(progress: Progress, job: Job) -> bool:
+    if (current := progress.current) is None:
+        return True
+    per_epoch = job.batches(job.stages[progress.stage]).per_epoch
+    in_epoch = current.batches - current.epochs * per_epoch
+    lacks_sums = in_epoch and current.updates == current.batches and not current.totals.weight
+    return 0 <= in_epoch <= per_epoch and not lacks_sums
 
 
 def _new_scratch_bytes(stage: StagePlan, folder: Path) -> int:

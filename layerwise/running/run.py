@@ -101,7 +101,8 @@ class Run:
         model, plan = self._job.model, self._plan(0, kept=[])
         if self._job.algo != "pretrain":
             advice.warn_if_losses_do_not_fit(model)
-        call = 1 + max((row["call"] for row in model.history), default=0)
+        calls = (row.get("call") for row in model.history)  # The caller may have added rows.
+        call = 1 + max((call for call in calls if isinstance(call, int)), default=0)
         train = self._job.train
         slabs = Slabs.of(train.sources) if isinstance(train, Examples) else None
         if slabs and self._job.stages[0].options.batching.shuffle:
@@ -176,7 +177,12 @@ class Run:
             self._interrupts.hold()
 
     def _note_latest(self, current: StageProgress) -> None:
-        self.latest = dict(self._job.model.history[-1]["train"]), dict(current.validations.latest)
+        history = self._job.model.history  # The caller may have edited it.
+        train = history[-1].get("train") if history else None
+        self.latest = (
+            dict(train if isinstance(train, dict) else {}),
+            dict(current.validations.latest),
+        )
 
     @contextlib.contextmanager
     def _callers_turn(self, loop: Loop, deliver: bool = True) -> Iterator[None]:
