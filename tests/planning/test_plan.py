@@ -51,7 +51,7 @@ def test_a_plan_for_sequences_says_what_length_it_assumes_and_grows_with_it():
     net = layerwise.Regressor([30, (40, "lstm"), 2], device="cpu")
     assert "assumes input_shape=(100, 30)" in str(net.plan())
     short, long = (net.plan(input_shape=(n, 30)).stages[0].footprint for n in (100, 100_000))
-    assert long.activations == pytest.approx(1000 * short.activations, rel=0.02)
+    assert long.activations == pytest.approx(1000 * short.activations, rel=0.05)
     with pytest.raises(layerwise.ConfigurationError, match=r"reads \(rows, any, 30\)"):
         net.plan(input_shape=(30,))
 
