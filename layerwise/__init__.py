@@ -1,7 +1,7 @@
 """Layerwise pretraining of wide networks on small cards and laptops."""
 
 from .compat import Experiment, Network, convolution, feedforward, graph, main, recurrent
-from .datasets.sources import rows
+from .datasets.subsets import rows
 from .errors import (
     CheckpointError,
     ConfigurationError,

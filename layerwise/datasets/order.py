@@ -163,8 +163,9 @@ class StreamOrder:
             read = self._data.batches if self._batches.is_one_pass else self._data.endless
             done = number % _NUMBERS_PER_PASS
             self._coming = read(self._key, done * steps)
-        self._latest = {n: kept for n, kept in self._latest.items() if n == number - 1}
-        self._latest[number] = list(map(_whole, itertools.islice(self._coming, steps)))
+        kept = {n: portions for n, portions in self._latest.items() if n == number - 1}
+        self._latest = {}  # A reader that fails is at its end, and must be started again.
+        self._latest = kept | {number: list(map(_whole, itertools.islice(self._coming, steps)))}
         return self._latest[number]
 
     def close(self) -> None:

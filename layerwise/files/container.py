@@ -2,7 +2,7 @@
 
 To ``pickle.load`` the file says ``finish(begin(version, length, header) + chunks, digest)``.
 Because the shape is fixed, our own reader needs no unpickler, and so can run nothing.
-``docs/files.rst`` has the layout.
+``docs/progress.rst`` has the layout.
 """
 
 import gzip

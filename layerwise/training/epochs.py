@@ -38,13 +38,8 @@ class StageLoop:
         run: Progress,
         meter: devices.PeakMeter,
     ) -> None:
-        self.job, self.work, self.progress, self.call, self.meter = (
-            job,
-            work,
-            progress,
-            run.call,
-            meter,
-        )
+        self.job, self.work, self.progress, self.meter = job, work, progress, meter
+        self.call = run.call
         self.attempt = recovery.attempt
         self.stage = work.stage
         self.stopping = work.stage.options.stopping
