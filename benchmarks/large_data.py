@@ -63,17 +63,19 @@ def _peak_resident_bytes():
 
 
 def growth(folder, args):
-    layers, spawn = [1024, 64, 8], multiprocessing.get_context("spawn")
-    print(f"\n{'Ten times the rows':22}{'0.3 GB':>20}{'3 GB':>20}{'time':>9}{'memory':>9}")
-    for layout in LAYOUTS:
-        found = []
-        for rows in 73_000, 730_000:
+    """Narrow targets fill HDF5's cache of chunks only in the larger file."""
+    spawn = multiprocessing.get_context("spawn")
+    print(f"\n{'Ten times the rows':36}{'0.3 GB':>20}{'3 GB':>20}{'time':>9}{'memory':>9}")
+    for layout, outputs in [*((layout, 128) for layout in LAYOUTS), ("gzip, 32 rows", 8)]:
+        layers, found = [1024, 64, outputs], []
+        for size in 3 * 10**8, 3 * 10**9:
+            rows = size // (4 * (1024 + outputs))
             write_made_up(path := folder / "growth.h5", layers, rows, layout)
             with ProcessPoolExecutor(1, spawn) as pool:
                 found.append(pool.submit(whole_job, path, layers).result())
         shown = "".join(f"{seconds:9.1f} s{size / 2**20:5.0f} MiB" for seconds, size in found)
         ratios = "".join(f"{large / small:7.2f} x" for small, large in zip(*found, strict=True))
-        print(f"{layout:22}{shown}{ratios}", flush=True)
+        print(f"{layout:22}{outputs:6} outputs{shown}{ratios}", flush=True)
 
 
 def epoch_seconds(layers, data, rounds):

@@ -19,7 +19,7 @@ from ..options.groups import Memory
 
 Item = TypeVar("Item")
 
-WINDOW_BYTES = 2**26
+WINDOW_BYTES = 2**25
 _END: Any = object()
 
 
@@ -28,7 +28,7 @@ class Room:
     """Buffers of more than ``memory_bytes`` are files in ``folder``."""
 
     folder: Path | None = None
-    memory_bytes: int = 5 * WINDOW_BYTES // 4
+    memory_bytes: int = 2 * WINDOW_BYTES
 
     @classmethod
     def of(cls, model: ModelState, options: Iterable[Memory] = ()) -> "Room":

@@ -1,7 +1,11 @@
 """One reader for each form in which people keep a part of their data. None loads the whole."""
 
+import contextlib
 import math
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import h5py
@@ -18,6 +22,10 @@ Block = tuple[tuple[slice, ...], NDArray[Any]]
 
 LEAST_SLAB_BYTES = 2**17  # Smaller reads spend their time in calls and seeks.
 _BLOCK_BYTES = 2**22
+_MOST_UNWANTED_CHUNKS = 2
+_MANY_CHUNKS = 2**10
+_INDEX_CACHE_BYTES = 2**17
+_CACHE_LOCK = threading.Lock()
 _ACCEPTED = "a NumPy array, a tensor, an h5py dataset, a pandas object, a sparse matrix or lists"
 
 
@@ -112,8 +120,15 @@ class Chunked(_Indexed):
     def __init__(self, part: Any) -> None:
         super().__init__(part)
         self._chunks = tuple(part.chunks or (1, *self.shape[1:]))
-        self.chunk_rows = self._chunks[0]
+        self.chunk_rows, self._has_chunks = self._chunks[0], bool(part.chunks)
         text = h5py.check_string_dtype(self.dtype) if isinstance(part, h5py.Dataset) else None
+        self._index_cache: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
+        if (
+            isinstance(part, h5py.Dataset)
+            and part.chunks
+            and part.size > _MANY_CHUNKS * math.prod(part.chunks)
+        ):
+            self._index_cache = partial(_small_index_cache, part.file.id)
         if text and text.length is None:
             self._part = part.asstr("utf-8", "surrogateescape")
 
@@ -125,14 +140,19 @@ class Chunked(_Indexed):
 
     def blocks(self, rows: NDArray[np.int64]) -> Iterator[Block]:
         slabs = rows // slab_rows(self.chunk_rows, self.row_bytes)
-        edges = [0, *(np.flatnonzero(np.diff(slabs)) + 1), len(rows)]
+        is_break = np.diff(slabs) > 0
+        if self._has_chunks:  # Unpacking a few unwanted chunks costs as much as another read.
+            is_break |= np.diff(rows // self.chunk_rows) > _MOST_UNWANTED_CHUNKS + 1
+        edges = [0, *(np.flatnonzero(is_break) + 1), len(rows)]
         for span in map(slice, edges, edges[1:]):
             first, stop = int(rows[span.start]), int(rows[span.stop - 1]) + 1
             for columns in self._column_groups(stop - first):
-                values = self._part[
-                    (slice(first, stop), *columns) if columns else slice(first, stop)
-                ]
-                yield (span, *columns), np.asarray(values)[rows[span] - first]
+                with self._index_cache():
+                    index = slice(first, stop), *columns
+                    values = np.asarray(self._part[index if columns else index[0]])
+                for strip in spans(span.stop - span.start, max(1, _BLOCK_BYTES // self.row_bytes)):
+                    some = slice(span.start + strip.start, span.start + strip.stop)
+                    yield (some, *columns), values[rows[some] - first]
 
     def _column_groups(self, rows: int) -> list[tuple[slice, ...]]:
         """Tall, narrow chunks are read a few columns of them at a time."""
@@ -140,6 +160,21 @@ class Chunked(_Indexed):
             return [()]
         fitting = _BLOCK_BYTES * self.shape[1] // (rows * self.row_bytes * self._chunks[1])
         return [(span,) for span in spans(self.shape[1], max(1, fitting) * self._chunks[1])]
+
+
+@contextlib.contextmanager
+def _small_index_cache(file: Any) -> Iterator[None]:
+    """HDF5 keeps the index of each chunk that it has read, at twenty times the size that it counts,
+    so memory would grow with the file. The caller's setting is back after each read."""
+    with _CACHE_LOCK:
+        theirs, ours = file.get_mdc_config(), file.get_mdc_config()
+        ours.min_size = ours.initial_size = ours.max_size = _INDEX_CACHE_BYTES
+        ours.set_initial_size = theirs.set_initial_size = True
+        file.set_mdc_config(ours)
+        try:
+            yield
+        finally:
+            file.set_mdc_config(theirs)
 
 
 def slab_rows(chunk_rows: int, row_bytes: int) -> int:

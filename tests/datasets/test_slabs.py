@@ -139,6 +139,17 @@ def test_the_order_depends_on_no_memory_option_even_for_batches_beyond_a_window(
     assert (np.concatenate(plain) == np.concatenate(other)).all()
 
 
+def test_the_index_of_chunks_is_not_kept_and_the_files_setting_is(stored):
+    x, _ = stored("tiles", chunks=(1, 4))
+    file = x.file.id
+    before = file.get_mdc_config().max_size
+    regressor([16, 2]).predict(x)
+    assert file.get_mdc_size()[2] <= 2**17
+    assert file.get_mdc_config().max_size == before
+    x[:]
+    assert file.get_mdc_size()[2] > 2**18
+
+
 def test_a_buffer_on_disk_holds_what_one_in_memory_does(tmp_path):
     values = np.arange(2**19, dtype=">f4").reshape(-1, 8)
     for room in buffers.Room(), buffers.Room(tmp_path, memory_bytes=0):
