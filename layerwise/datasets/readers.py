@@ -132,6 +132,12 @@ class Chunked(_Indexed):
         if text and text.length is None:
             self._part = part.asstr("utf-8", "surrogateescape")
 
+    def read(self, rows: Rows) -> NDArray[Any]:
+        if not isinstance(rows, slice):
+            return super().read(rows)
+        with self._index_cache():
+            return np.asarray(self._part[rows])
+
     def _read_increasing(self, rows: NDArray[np.int64]) -> NDArray[Any]:
         result = np.empty((len(rows), *self.shape[1:]), self.dtype)
         for place, values in self.blocks(rows):

@@ -129,6 +129,8 @@ class _Reckoning:
         tile = self.tile_bytes(group_shape(group))
         rule = tile * (formula.temporaries + len(formula.state) * self.is_fetched(homes.state))
         making = max(self.widened(param) + self.row_norms(param) for param in group)
+        if self.options.clipping.adaptive_clipping:  # The units' scales, and the scaled tile.
+            making = max(making, tile + max(map(self.row_norms, group)))
         if len(group) > 1:
             fetching = tile * self.is_fetched(homes.weights)
             return tile + max(tile + max(rule, fetching), making)

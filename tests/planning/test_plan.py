@@ -29,7 +29,7 @@ def test_the_planned_peak_is_just_above_the_measured_one(on_card, seed):
     assert measured <= planned <= min(budget, 1.05 * measured)
 
 
-@pytest.mark.parametrize("seed", [*range(20), 239])
+@pytest.mark.parametrize("seed", [*range(20), 153, 239])
 def test_so_it_is_for_layers_of_every_form(on_card, seed):
     planned, measured, budget = on_card(cases.graph_planned_and_measured, seed)
     assert measured <= planned <= min(budget, 1.1 * measured)
