@@ -34,7 +34,8 @@ class Part:
         if source.reader.dtype.kind not in self._kinds:
             dtype = source.reader.dtype
             what = "are text" if dtype.kind in "UST" else f"have dtype {dtype}"
-            raise DataError(f"the {source.name} {what}; they must be real numbers.")
+            advice = " Pick one field, as dataset.fields(name) does." * bool(dtype.names)
+            raise DataError(f"the {source.name} {what}; they must be real numbers.{advice}")
 
     @property
     def rows(self) -> int:

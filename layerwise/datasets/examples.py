@@ -13,7 +13,7 @@ from ..network.state import ModelState
 from ..storage.tiles import tiles
 from .buffers import Room
 from .checked import Inputs, Part, RowWeights, Weights
-from .items import dataset_parts, is_dataset
+from .items import ItemPart, dataset_parts, is_dataset
 from .readers import Rows
 from .selections import Selection
 from .sources import Source
@@ -24,13 +24,17 @@ SomePart = TypeVar("SomePart", bound=Part)
 
 @dataclass(frozen=True)
 class Purpose:
-    """What data is for. Without ``losses`` it needs no targets, and any that it has are unread."""
+    """What data is for. Without ``losses`` it needs no targets, and any that it has are unread.
+
+    A pass of unknown length may never end, so a look at all of it stops after ``most_batches``.
+    """
 
     model: ModelState
     losses: Sequence[Loss]
     weighted: bool
     room: Room
     role: str = ""
+    most_batches: int | None = None
 
     @property
     def name(self) -> str:
@@ -62,6 +66,11 @@ class Examples:
     def sources(self) -> list[Source]:
         parts = [self.x, *self.targets, *([self.w] if self.w else [])]
         return list(dict.fromkeys(part.source for part in parts))
+
+    @property
+    def may_vary(self) -> bool:
+        """A ``Dataset`` may augment its items at random."""
+        return isinstance(self.x.source.reader, ItemPart)
 
     def selecting(self, selection: Selection) -> "Examples":
         return self.with_sources(lambda source: source.selecting(selection))
@@ -127,13 +136,13 @@ class Examples:
     def piece(self, rows: Rows, with_inputs: bool = True) -> Piece:
         """In host memory."""
         weights = self.weights(rows)
-        targets = [part.values(rows, weights) for part in self.targets]
-        inputs = []
-        if with_inputs:
-            is_read = self._model.is_autoencoder and targets and weights is None
-            inputs = [self.x.cast(targets[0] if is_read else self.x.values(rows))]
+        is_own_target = self._model.is_autoencoder and bool(self.targets)
+        targets = [part.values(rows, weights) for part in self.targets[int(is_own_target) :]]
+        inputs = [self.x.values(rows)] if with_inputs or is_own_target else []
+        if is_own_target:  # Read once, as a dataset may give other values each time.
+            targets.insert(0, self.targets[0].suited(inputs[0], rows, weights))
         return Piece(
-            inputs,
+            [self.x.cast(values) for values in inputs if with_inputs],
             [part.cast(values) for part, values in zip(self.targets, targets, strict=True)],
             None if weights is None else self.x.tensor(weights),
         )

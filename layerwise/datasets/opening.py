@@ -12,6 +12,7 @@ from ..storage.tiles import spans
 from .examples import Examples, Purpose, row_count, starts_with_inputs, subset
 from .items import is_dataset
 from .order import overview
+from .readers import refuse_closed
 from .selections import hold_out
 from .streams import Calls, Data, Passes
 from .targets import Labels
@@ -21,6 +22,7 @@ _LABELS_AT_A_TIME = 2**10
 
 
 def open_data(purpose: Purpose, data: Any) -> Data:
+    refuse_closed(purpose.name, data)
     if is_dataset(data):
         return Examples(purpose, data)
     if _is_batches(purpose, data):
@@ -33,7 +35,10 @@ def _is_batches(purpose: Purpose, data: Any) -> bool:
         first = data[0] if data else None
         if not (isinstance(first, tuple | list) and first and hasattr(first[0], "shape")):
             return False
-        could_be_parts = isinstance(first, list) and len(data) == 2 + purpose.weighted
+        could_be_rows = (
+            isinstance(first, list) and len({getattr(x, "shape", None) for x in first}) == 1
+        )
+        could_be_parts = could_be_rows and len(data) == 2 + purpose.weighted and len(first) > 1
         return not could_be_parts and starts_with_inputs(purpose.model, first)
     is_one_part = hasattr(data, "shape") or isinstance(data, str | bytes | range | Mapping)
     return isinstance(data, Iterable) and not is_one_part
@@ -50,7 +55,7 @@ def open_for_training(purpose: Purpose, train: Any, valid: Any) -> tuple[Data, D
         kept, held = hold_out(checks.checked("valid", valid, _SHARE), training.rows, model.seed)
         training, validation = training.selecting(kept), training.selecting(held)
     elif valid is not None:
-        validation = open_data(replace(purpose, role="validation"), valid)
+        validation = open_data(replace(purpose, role="validation", most_batches=None), valid)
     if model.names.classes is None:
         _learn_classes(model, {training: None, validation: None})
     return training, validation

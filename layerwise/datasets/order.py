@@ -14,9 +14,8 @@ from .examples import Examples
 from .readers import Chunked, Rows
 from .slabs import Grid, Slabs, Sweep, Windowed
 from .sources import Source
-from .streams import Data, Stream
+from .streams import STREAMED_BATCHES, Data, Stream
 
-STREAMED_BATCHES = 100
 # An epoch of a re-iterable ends when that does, so its batches get numbers to spare.
 _NUMBERS_PER_PASS = 2**32
 
@@ -36,6 +35,7 @@ class Extent:
     rows: int
     shape: Fixed
     windows: int = 1
+    may_vary: bool = False
     is_streamed: bool = False
     has_passes: bool = False
     length: int | None = None
@@ -44,9 +44,16 @@ class Extent:
     def of(cls, data: Data) -> "Extent":
         rows, shape = data.rows, data.first.x.shape
         if isinstance(data, Stream):
-            return cls(rows, shape, 1, True, data.has_passes, data.length)
+            return cls(
+                rows,
+                shape,
+                may_vary=True,
+                is_streamed=True,
+                has_passes=data.has_passes,
+                length=data.length,
+            )
         slabs = Slabs.of(data.sources)
-        return cls(rows, shape, slabs.windows if slabs else 1)
+        return cls(rows, shape, slabs.windows if slabs else 1, data.may_vary)
 
 
 @dataclass(frozen=True)
@@ -185,7 +192,7 @@ def overview(data: Data, count: int | None = None, key: seeds.Key = ()) -> Itera
     """About ``count`` rows that stand for the data: by default all, or 100 calls of a callable."""
     if isinstance(data, Examples):
         return iter([Portion(data, spread_evenly(count or data.rows, data.rows))])
-    batches = -(-count // data.rows) if count else None if data.has_passes else STREAMED_BATCHES
+    batches = -(-count // data.rows) if count else data.overview_batches
     return map(_whole, itertools.islice(data.batches(key), batches))
 
 

@@ -21,6 +21,7 @@ Block = tuple[tuple[slice, ...], NDArray[Any]]
 """Some of the values that were asked for, with their place in the result."""
 
 LEAST_SLAB_BYTES = 2**17  # Smaller reads spend their time in calls and seeks.
+MOST_PARTS = 4
 _BLOCK_BYTES = 2**22
 _MOST_UNWANTED_CHUNKS = 2
 _MANY_CHUNKS = 2**10
@@ -39,8 +40,9 @@ class Reader:
 
     def __init__(self, part: Any) -> None:
         self._part = part
-        self.shape: tuple[int, ...] = tuple(part.shape or ())
-        self.dtype: np.dtype[Any] = self._dtype()
+        element = self._dtype()  # In HDF5, an element can be a whole array.
+        self.shape: tuple[int, ...] = (*(part.shape or ()), *element.shape)
+        self.dtype: np.dtype[Any] = element.base
 
     def _dtype(self) -> np.dtype[Any]:
         dtype: np.dtype[Any] = np.dtype(self._part.dtype)
@@ -119,7 +121,7 @@ class Chunked(_Indexed):
 
     def __init__(self, part: Any) -> None:
         super().__init__(part)
-        self._chunks = tuple(part.chunks or (1, *self.shape[1:]))
+        self._chunks = tuple(part.chunks or (1, *part.shape[1:]))
         self.chunk_rows, self._has_chunks = self._chunks[0], bool(part.chunks)
         text = h5py.check_string_dtype(self.dtype) if isinstance(part, h5py.Dataset) else None
         self._index_cache: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
@@ -162,7 +164,7 @@ class Chunked(_Indexed):
 
     def _column_groups(self, rows: int) -> list[tuple[slice, ...]]:
         """Tall, narrow chunks are read a few columns of them at a time."""
-        if rows * self.row_bytes <= _BLOCK_BYTES or len(self.shape) == 1:
+        if rows * self.row_bytes <= _BLOCK_BYTES or len(self._chunks) == 1:
             return [()]
         fitting = _BLOCK_BYTES * self.shape[1] // (rows * self.row_bytes * self._chunks[1])
         return [(span,) for span in spans(self.shape[1], max(1, fitting) * self._chunks[1])]
@@ -192,10 +194,11 @@ def reader_for(name: str, part: Any, columns: Sequence[str] | None) -> Reader:
     """``columns`` picks those of a DataFrame by name."""
     if isinstance(part, Reader):
         return part
-    _refuse_closed_or_group(name, part)
+    refuse_closed(name, part)
+    _refuse_group(name, part)
     if isinstance(part, list | tuple | range):
         return Reader(_from_lists(name, part))
-    if hasattr(part, "iloc"):
+    if hasattr(part, "iloc") or type(part).__module__.startswith("pandas"):
         return _from_pandas(name, part, columns)
     if hasattr(part, "tocsr"):
         return _Sparse(part.tocsr())
@@ -204,17 +207,22 @@ def reader_for(name: str, part: Any, columns: Sequence[str] | None) -> Reader:
     if isinstance(part, np.ndarray):
         return (_Mapped if getattr(part, "filename", None) else Reader)(part)
     is_array_like = all(hasattr(part, attribute) for attribute in ("shape", "dtype", "__getitem__"))
-    if not is_array_like or isinstance(part, torch.Tensor):
+    if not is_array_like or not isinstance(part.dtype, np.dtype | type | str):
         raise DataError(f"the {name} are a {type(part).__name__}; give {_ACCEPTED}.")
     has_chunks = hasattr(part, "chunks") and all(isinstance(n, int) for n in part.chunks or ())
     return (Chunked if has_chunks else _Indexed)(part)
 
 
-def _refuse_closed_or_group(name: str, part: Any) -> None:
-    if isinstance(part, h5py.HLObject) and not part:
-        raise DataError(
-            f"the {name} are in a closed HDF5 file. Keep it open while they are in use."
-        )
+def refuse_closed(name: str, data: Any) -> None:
+    """Of one part or a list of parts. h5py raises errors of its own even for their shapes."""
+    for part in data[:MOST_PARTS] if isinstance(data, tuple | list) else [data]:
+        if isinstance(part, h5py.HLObject) and not part:
+            raise DataError(
+                f"a closed HDF5 file holds the {name}. Keep it open while it is in use."
+            )
+
+
+def _refuse_group(name: str, part: Any) -> None:
     if isinstance(part, h5py.Group):
         raise DataError(
             f"the {name} are an HDF5 group. Give one of its datasets: {list(part)[:20]}."
@@ -222,6 +230,8 @@ def _refuse_closed_or_group(name: str, part: Any) -> None:
 
 
 def _from_lists(name: str, part: Sequence[Any]) -> NDArray[Any]:
+    if part and all(isinstance(row, torch.Tensor) for row in part):
+        part = [row.numpy(force=True) for row in part]
     try:
         values = np.asarray(part)
         # NumPy would write numbers and NaN among text as text.
@@ -236,8 +246,12 @@ def _from_lists(name: str, part: Sequence[Any]) -> NDArray[Any]:
 
 
 def _from_pandas(name: str, part: Any, columns: Sequence[str] | None) -> Reader:
-    if part.ndim == 1:
-        return Reader(_column_values(part))
+    if getattr(part, "ndim", 0) == 1:
+        from pandas import Series
+
+        return Reader(_column_values(Series(part)))
+    if not hasattr(part, "columns"):
+        raise DataError(f"the {name} are a {type(part).__name__}; give {_ACCEPTED}.")
     places = {str(column): place for place, column in enumerate(part.columns)}
     if len(places) < part.shape[1]:
         twice = next(c for place, c in enumerate(part.columns) if places[str(c)] != place)
@@ -257,7 +271,8 @@ def _from_pandas(name: str, part: Any, columns: Sequence[str] | None) -> Reader:
                 f"the {name} have a column that is not numeric: {str(part.columns[place])!r}, of "
                 f"type {dtype}. Drop it, or encode it, as pandas.get_dummies does."
             )
-    return _Frame(part)
+    objects = {column: "Float64" for column, dtype in part.dtypes.items() if dtype == np.dtype("O")}
+    return _Frame(part.astype(objects) if objects else part)
 
 
 def _holds_numbers(column: Any) -> bool:

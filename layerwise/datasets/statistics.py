@@ -13,7 +13,6 @@ from ..network.state import ModelState
 from ..storage.tiles import tiles
 from .checked import RowWeights, spread_over
 from .examples import Examples, row_count, subset
-from .items import ItemPart
 from .order import overview, spread_evenly
 from .streams import Data
 
@@ -114,7 +113,7 @@ def fingerprint(data: Data) -> dict[str, Any]:
     if not isinstance(data, Examples):
         return {"rows": None, "sample": _hashed_sample(data.first) if data.is_replayable else None}
     sample = _hashed_sample(data)
-    is_random = isinstance(data.x.source.reader, ItemPart) and sample != _hashed_sample(data)
+    is_random = data.may_vary and sample != _hashed_sample(data)
     return {"rows": data.rows, "sample": None if is_random else sample}
 
 

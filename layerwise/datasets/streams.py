@@ -3,13 +3,18 @@
 import contextlib
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Generator, Iterable, Iterator, Sized
+from dataclasses import replace
 from typing import Any
+
+import torch
 
 from .. import seeds
 from ..errors import DataError
 from .examples import Examples, Purpose
 from .sources import blamed_on_data
+
+STREAMED_BATCHES = 100
 
 
 class Replayable(ABC):
@@ -28,6 +33,7 @@ class Stream(ABC):
 
     has_passes = is_replayable = False
     length: int | None = None
+    overview_batches: int | None = STREAMED_BATCHES
     first: Examples
 
     def __init__(self, purpose: Purpose) -> None:
@@ -44,20 +50,25 @@ class Stream(ABC):
     def endless(self, key: seeds.Key, start: int) -> Iterator[Examples]:
         return self.batches(key, start)
 
-    def _checked(self, batch: Any) -> Examples:
-        return Examples(self._purpose, _copied(batch))
+    def _checked(self, batch: Any, number: int) -> Examples:
+        role = f"{self._purpose.role} batch {number}'s".strip()
+        return Examples(replace(self._purpose, role=role), _copied(batch))
 
 
 class Calls(Stream):
     def __init__(self, purpose: Purpose, draw: Any) -> None:
         super().__init__(purpose)
         self._draw, self.is_replayable = draw, isinstance(draw, Replayable)
-        self.first = self._checked(self._call(("first",)))
+        self.first = self._checked(self._call(("first",)), 0)
         self._unused = [] if self.is_replayable else [self.first]
 
     def batches(self, key: seeds.Key, start: int = 0) -> Iterator[Examples]:
         for number in itertools.count(start):
-            yield self._unused.pop() if self._unused else self._checked(self._call((*key, number)))
+            yield (
+                self._unused.pop()
+                if self._unused
+                else self._checked(self._call((*key, number)), number)
+            )
 
     def _call(self, key: seeds.Key) -> Any:
         try:
@@ -83,6 +94,8 @@ class Passes(Stream):
         with contextlib.suppress(TypeError):  # A DataLoader has a length only if its dataset has.
             self.length = len(batches) if isinstance(batches, Sized) else None
         self._counted = self.length
+        self._openings: dict[int, object] = {}
+        self.overview_batches = None if self.length else purpose.most_batches
         self.first = next(self.batches(()))
 
     def endless(self, key: seeds.Key, start: int) -> Iterator[Examples]:
@@ -92,24 +105,34 @@ class Passes(Stream):
             start = start if start > (self._counted or 0) else 0  # It lay beyond this pass.
 
     def batches(self, key: seeds.Key, start: int = 0) -> Iterator[Examples]:
-        number = -1
         try:
-            for number, batch in enumerate(self._batches):
-                if number >= start:
-                    yield self._checked(batch)
+            while (stopped_at := (yield from self._until_reset(start))) is not None:
+                start = stopped_at
         except Exception as error:
             raise blamed_on_data(error) from error.__cause__
+
+    def _until_reset(self, start: int) -> Generator[Examples, None, int | None]:
+        """A loader with persistent workers has one iterator, which a validation would reset."""
+        iterator, number = iter(self._batches), -1
+        opening = self._openings[id(iterator)] = object()
+        while (batch := next(iterator, opening)) is not opening:
+            if (number := number + 1) >= start:
+                yield self._checked(batch, number)
+                if self._openings[id(iterator)] is not opening:
+                    return number + 1
         if number < 0:
             raise DataError(f"the {self._purpose.name} gave no batches. Each pass must start anew.")
         self._counted = number + 1
+        return None
 
 
 def _copied(batch: Any) -> Any:
     """A reader may fill the same arrays again, while an update still needs the last batch."""
     if isinstance(batch, tuple | list):
         return [_copied(part) if hasattr(part, "shape") else part for part in batch]
-    copy = getattr(batch, "clone", None) or getattr(batch, "copy", None)
-    return copy() if copy and hasattr(batch, "shape") else batch
+    if isinstance(batch, torch.Tensor):
+        return batch.clone()
+    return batch.copy() if hasattr(type(batch), "copy") and hasattr(batch, "shape") else batch
 
 
 Data = Examples | Stream

@@ -8,10 +8,9 @@ from numpy.typing import NDArray
 
 from ..errors import DataError
 from .items import is_dataset
+from .readers import MOST_PARTS, refuse_closed
 from .selections import select
 from .sources import Selected, Source
-
-_MOST_PARTS = 4
 
 
 class Subset(Selected):
@@ -49,6 +48,7 @@ def rows(data: Any, index: Any) -> Any:
 
     ``data`` is one part, such as an HDF5 dataset, or several, as in ``(x, y)``, or a ``Dataset``.
     """
+    refuse_closed("data", data)
     if is_dataset(data):
         chosen = select(index, len(data))
         return torch.utils.data.Subset(data, chosen.rows(np.arange(chosen.count)).tolist())
@@ -59,10 +59,12 @@ def rows(data: Any, index: Any) -> Any:
         ]
     if not _lists_parts(data):
         return Subset(data, index)
-    lengths = [part.shape[0] if hasattr(part, "shape") else len(part) for part in data]
+    lengths = [
+        len(part) if hasattr(part, "iloc") else Source("values", part).shape[0] for part in data
+    ]
     if len(set(lengths)) > 1:
         raise DataError(f"the parts have {lengths} rows. They need the same number.")
-    return type(data)(rows(part, index) for part in data)
+    return (list if isinstance(data, list) else tuple)(rows(part, index) for part in data)
 
 
 def _lists_parts(data: Any) -> bool:
@@ -71,4 +73,4 @@ def _lists_parts(data: Any) -> bool:
         return False
     if isinstance(data, tuple):
         return hasattr(data[0], "__len__") or hasattr(data[0], "shape")
-    return len(data) <= _MOST_PARTS and len(getattr(data[0], "shape", ())) > 1
+    return len(data) <= MOST_PARTS and len(getattr(data[0], "shape", ())) > 1

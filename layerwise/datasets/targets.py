@@ -40,12 +40,12 @@ class Targets(Part):
         values = self._read(rows)
         if weights is not None and values.dtype.kind == "f":
             values = np.where((spread_over(weights, values) == 0) & np.isnan(values), 0, values)
-        return self._suited(self._finite(values, rows), rows, weights)
+        return self.suited(self._finite(values, rows), rows, weights)
 
     def cast(self, values: NDArray[Any]) -> Tensor:
         return self.tensor(values, self._model.scale_of(self._losses[0].output))
 
-    def _suited(self, values: NDArray[Any], rows: Rows, weights: RowWeights) -> NDArray[Any]:
+    def suited(self, values: NDArray[Any], rows: Rows, weights: RowWeights) -> NDArray[Any]:
         if any(loss.is_one_of("kl") for loss in self._losses):
             self._refuse(values, rows, values < 0, "The loss 'kl' needs targets of 0 or more.")
         if any(loss.is_one_of("hinge") for loss in self._losses):
@@ -97,7 +97,7 @@ class Labels(Targets):
     def cast(self, values: NDArray[Any]) -> Tensor:
         return torch.from_numpy(values)
 
-    def _suited(self, values: NDArray[Any], rows: Rows, weights: RowWeights) -> NDArray[Any]:
+    def suited(self, values: NDArray[Any], rows: Rows, weights: RowWeights) -> NDArray[Any]:
         count = self._size
         if self.shape[-1] == 1:
             advice = (

@@ -71,7 +71,7 @@ class Workload:
 
     @cached_property
     def _feature_bytes(self) -> int:
-        """A stream never gives the same rows again, so it has no cache."""
+        """Data that may not give the same values again has no cache."""
         batches, network = self.batches, self.network
         extents = [(batches.train, batches.train.rows), (batches.valid, batches.valid_rows)]
         return sum(
@@ -80,7 +80,7 @@ class Workload:
             * network.dtype_of(entry).itemsize
             for extent, rows in extents[: 1 if self.shares_data else 2]
             for entry in network.entries
-            if self.stage.frozen and not extent.is_streamed
+            if self.stage.frozen and not extent.may_vary
         )
 
     @cached_property

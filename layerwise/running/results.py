@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..datasets.buffers import Buffer, Room
+from ..datasets.readers import refuse_closed
 from ..errors import DataError
 
 Pieces = Iterator[tuple[slice, NDArray[Any]]]
@@ -22,6 +23,10 @@ def collect(pieces: Pieces, shape: tuple[int, ...], dtype: Any, out: Any, room: 
         _require_fit(out, shape, np.dtype(dtype))
     chunks = getattr(out, "chunks", None)
     for rows, values in _by_chunks(pieces, shape, chunks[0], room) if chunks else pieces:
+        if out.dtype.kind in "iu" and values.max() > np.iinfo(out.dtype).max:
+            raise DataError(
+                f"out has dtype {out.dtype}, which cannot hold the label {values.max()}."
+            )
         try:
             out[rows] = values.astype(object) if out.dtype.kind == "O" else values
         except (OSError, RuntimeError, ValueError) as error:
@@ -46,7 +51,8 @@ def _by_chunks(pieces: Pieces, shape: tuple[int, ...], chunk_rows: int, room: Ro
 
 
 def _require_fit(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-    if not isinstance(getattr(out, "dtype", None), np.dtype):
+    refuse_closed("out", out)
+    if not isinstance(getattr(out, "dtype", None), np.dtype) or not hasattr(out, "__setitem__"):
         raise DataError(
             f"out must be a NumPy array or an h5py dataset, not a {type(out).__name__}."
         )

@@ -12,6 +12,7 @@ from ..datasets.examples import Examples, Purpose
 from ..datasets.opening import open_for_training
 from ..datasets.slabs import Slabs
 from ..datasets.sources import came_from_data
+from ..datasets.streams import STREAMED_BATCHES
 from ..errors import warn
 from ..files.contents import Saved
 from ..network.parameters import Parameter
@@ -20,7 +21,7 @@ from ..options.groups import RunOptions
 from ..planning.inference import plan_inference
 from ..planning.layout import Choices
 from ..planning.plan import Plan, make_plan, make_searches
-from ..planning.stages import make_stages
+from ..planning.stages import Stage, make_stages
 from ..storage.store import Place
 from ..training import advice
 from ..training.job import Event, Job
@@ -44,7 +45,7 @@ class Run:
         if losses:
             model.require_usable_losses()
         room = Room.of(model, [stage.options.memory for stage in stages])
-        purpose = Purpose(model, losses, model.weighted, room, "training")
+        purpose = Purpose(model, losses, model.weighted, room, "training", _most_batches(stages))
         path, self._names_before = options.saving.save_progress, model.names
         try:
             self._job = Job(model, options.algo, stages, *open_for_training(purpose, train, valid))
@@ -224,3 +225,9 @@ class Run:
             left = planned - done
             names = ", ".join(x.name for x in model.network.layers if left.intersection(x.params))
             warn(f"training was closed in {stage}, so this run never trained {names}.")
+
+
+def _most_batches(stages: list[Stage]) -> int | None:
+    """Whoever limits the batches of an epoch may have data without an end."""
+    longest = max(stage.options.batching.train_batches or 0 for stage in stages)
+    return max(longest, STREAMED_BATCHES) if longest else None

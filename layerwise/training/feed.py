@@ -26,7 +26,8 @@ class Feed:
 
     def __init__(self, work: Workspace, data: Data, count: int | None = None) -> None:
         self._work, self._row_inputs = work, math.prod(data.first.x.shape)
-        self._cacheable = next(overview(data, count)) if isinstance(data, Examples) else None
+        is_fixed = isinstance(data, Examples) and not data.may_vary
+        self._cacheable = next(overview(data, count)) if is_fixed else None
         self._caches: list[Store] = []
         self._cached_rows = 0
 

@@ -63,6 +63,7 @@ FORMS = {
     "frames": lambda: (pd.DataFrame(X, columns=COLUMNS), pd.DataFrame(Y)),
     "any index": lambda: (pd.DataFrame(X, index=[7] * 103), pd.DataFrame(Y, index=-np.arange(103))),
     "nullable": lambda: (pd.DataFrame(X).astype("Float32"), pd.DataFrame(Y).astype(object)),
+    "tensors in a list": lambda: (list(torch.tensor(X, requires_grad=True)), Y),
     "objects": lambda: (X.astype(object), Y),
     "csr": lambda: (sparse.csr_matrix(X), sparse.csr_array(Y)),
     "coo": lambda: (sparse.coo_array(X), sparse.csc_matrix(Y)),
@@ -114,6 +115,7 @@ def test_columns_are_remembered_and_matched_by_name():
         ),
         ([[1, 2, 3, 4, 5, 6]] * 102 + [[1, 2, 3, "4", 5, 6]], "'4' in row 102, column 3.*not text"),
         ([[1, 2, 3, 4, 5, 6]] * 102 + [[1, None, 3, 4, 5, 6]], "NaN in row 102, column 1"),
+        (pd.DataFrame(X).assign(last=[1.0] * 102 + [pd.NA]).iloc[:, 1:], "NaN in row 102"),
         ([[1, 2, 3, 4, 5, 6]] * 102 + [[1]], "ragged.*row 102 has 1"),
     ],
 )
@@ -136,6 +138,8 @@ LABEL_FORMS = {
     "column": lambda h5: WORDS.astype(object)[:, None],
     "series": lambda h5: pd.Series(WORDS, index=range(103, 0, -1)),
     "categories": lambda h5: pd.Series(pd.Categorical(WORDS, ["été", "unused", "Zebra", "b, c"])),
+    "pandas array": lambda h5: pd.Series(WORDS).astype("category").values,
+    "index": lambda h5: pd.Index(WORDS),
     "frame": lambda h5: pd.DataFrame({"kind": WORDS}),
     "hdf5": lambda h5: h5.create_dataset("y", data=WORDS.tolist(), chunks=(10,)),
 }
@@ -293,3 +297,90 @@ def test_pandas_and_scipy_stay_optional():
         "print(layerwise.Classifier([1, 2]).finetune(([[0], [1]], ['a', 'b']), epochs=1).classes)"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "['a' 'b']\n"
+
+
+class Flipped(Items):
+    """Each fetch flips the row or not, and its target with it."""
+
+    def __getitem__(self, index):
+        self.fetched.append(index)
+        x = X[index] * np.random.default_rng(len(self.fetched)).choice([-1, 1])
+        return x, self.parts[1](x)
+
+
+def test_inputs_and_targets_of_an_augmented_item_stay_together():
+    options, layers = {"epochs": 12, "learning_rate": 0.01}, [6, (8, "linear"), (8, "linear")]
+    net = regressor([*layers, 1]).pretrain(Flipped(X, lambda x: x[:1]), freeze=True, **options)
+    assert net.score(X, X[:, :1]) > 0.9
+    net = layerwise.Autoencoder([*layers, 6], weighted=True, device="cpu")
+    assert net.finetune(Flipped(X, lambda x: 1.0), **options).score(X) > 0.9
+
+
+def test_a_validation_does_not_disturb_a_loader_that_has_one_iterator():
+    class Persistent:
+        def __iter__(self):
+            self.left = BATCHES["list"]()
+            return self
+
+        def __next__(self):
+            if not self.left:
+                raise StopIteration
+            return self.left.pop(0)
+
+    class Loader:
+        iterator = Persistent()
+
+        def __iter__(self):
+            return iter(self.iterator)
+
+    options = QUICK | {"epochs": 4, "train_batches": 3}
+    nets = (regressor().finetune(data, **options) for data in (Loader(), BATCHES["list"]()))
+    assert_same_weights(*nets)
+
+
+def test_a_pass_without_an_end_can_be_standardized_and_have_text_labels():
+    class Endless:
+        def __iter__(self):
+            while True:
+                yield X[:16], WORDS[:16]
+
+    net = classifier(standardize=True).finetune(Endless(), epochs=1, iteration_size=3)
+    assert (len(net.classes), net.history[0]["updates"]) == (3, 3)
+
+
+def test_a_list_of_two_batches_is_not_two_parts_and_errors_name_the_batch():
+    batches = list(DataLoader(Items(X, np.where(X[:, :3] == X[60, 0], np.nan, Y)), batch_size=52))
+    with pytest.raises(DataError, match="batch 1's targets hold NaN in row 8"):
+        regressor().finetune(batches)
+
+
+def test_hdf5_elements_that_are_arrays_are_rows(h5):
+    records = np.zeros(103, [("x", "f4", (6,)), ("y", "f4", (3,))])
+    records["x"], records["y"] = X, Y
+    table = h5.create_dataset("table", data=records, chunks=(10,))
+    y = h5.create_dataset("y", (103,), np.dtype(("f4", (3,))), chunks=(10,))
+    y[:] = Y
+    net = regressor().finetune((table.fields("x"), y), **QUICK)
+    assert_same_weights(net, regressor().finetune((X, Y), **QUICK))
+    with pytest.raises(DataError, match=r"fields\(name\)"):
+        net.predict(table)
+
+
+def test_a_closed_file_is_named_on_every_route(h5):
+    closed, net = h5.create_dataset("x", data=X), layerwise.Autoencoder([6, 6], device="cpu")
+    h5.close()
+    for attempt in (
+        lambda: net.finetune(closed),
+        lambda: net.finetune([closed]),
+        lambda: net.predict(X, out=closed),
+        lambda: layerwise.rows((closed, Y), slice(3)),
+    ):
+        with pytest.raises(DataError, match="closed HDF5 file"):
+            attempt()
+
+
+def test_labels_are_not_squeezed_into_a_narrow_out():
+    net = classifier([6, 300])
+    net.find("out", "b").set_value(np.arange(300))
+    with pytest.raises(DataError, match="cannot hold the label 299"):
+        net.predict(X, out=np.empty(103, "u1"))
