@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset, IterableDataset, TensorDataset
 
 from ..errors import DataError
-from .readers import Reader, Rows
+from .readers import Reader, Rows, as_array
 
 
 def is_dataset(data: Any) -> bool:
@@ -66,7 +66,7 @@ class _Items:
 
     def _copied(self, part: Any, number: int) -> NDArray[Any]:
         if isinstance(part, torch.Tensor):
-            part = (part.float() if part.dtype == torch.bfloat16 else part).numpy(force=True)
+            part = as_array(part)
         try:
             return np.array(part)
         except ValueError:

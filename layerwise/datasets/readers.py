@@ -71,14 +71,16 @@ class _Mapped(Reader):
 
 class _Tensor(Reader):
     def _dtype(self) -> np.dtype[Any]:
-        return self._as_array(self._part.new_empty(0)).dtype
+        return as_array(self._part.new_empty(0)).dtype
 
     def read(self, rows: Rows) -> NDArray[Any]:
         index = rows if isinstance(rows, slice) else torch.from_numpy(rows)
-        return self._as_array(self._part.detach()[index])
+        return as_array(self._part.detach()[index])
 
-    def _as_array(self, values: torch.Tensor) -> NDArray[Any]:
-        return (values.float() if values.dtype == torch.bfloat16 else values).cpu().numpy()
+
+def as_array(values: torch.Tensor) -> NDArray[Any]:
+    """NumPy has no bfloat16."""
+    return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
 
 
 class _Sparse(Reader):
@@ -231,7 +233,7 @@ def _refuse_group(name: str, part: Any) -> None:
 
 def _from_lists(name: str, part: Sequence[Any]) -> NDArray[Any]:
     if part and all(isinstance(row, torch.Tensor) for row in part):
-        part = [row.numpy(force=True) for row in part]
+        part = [as_array(row) for row in part]
     try:
         values = np.asarray(part)
         # NumPy would write numbers and NaN among text as text.

@@ -43,8 +43,8 @@ class Pass:
         """
         *lower, top = segments
         starts = [self._entering(segments[0])]
-        given, context = set(starts[0]), self._context(self.context.tap)
         for segment in lower:
+            given, context = set(starts[0]), self._context(self.context.tap)
             with torch.no_grad():
                 starts.append(_as_leaves(segment.forward(dict(starts[-1]), context), given))
         total = self._total(top, starts[-1], is_training=True)

@@ -39,12 +39,8 @@ class Feed:
 
     def piece(self, delivery: Delivery) -> Piece:
         work, piece = self._work, delivery.piece
-        features = None
-        if self._caches:
-            features = self._look_up(delivery.rows)
-        elif work.stage.frozen:
-            features = self._compute(piece.inputs[0].to(work.model.device))
-        if features:
+        if work.stage.frozen:
+            features = self._features(delivery)
             piece = replace(replace(piece, inputs=[]).to(work.model.device), inputs=features)
         else:
             piece = piece.to(work.model.device)
@@ -53,6 +49,11 @@ class Feed:
         targets = [work.network.entering(piece.inputs)[work.stage.reconstructs]]
         weighs_inputs = work.model.is_autoencoder and not work.stage.frozen
         return Piece(piece.inputs, targets, piece.weights if weighs_inputs else piece.row_weights())
+
+    def _features(self, delivery: Delivery) -> list[Tensor]:
+        if self._caches:
+            return self._look_up(delivery.rows)
+        return self._compute(delivery.piece.inputs[0].to(self._work.model.device))
 
     def fill_cache(self) -> Iterator[None]:
         """If the plan wants one. It pauses after each piece, and can go on after a failure."""
