@@ -19,11 +19,15 @@ def made_up_data(layers, rows):
     return tuple(random.standard_normal((rows, layers[i]), np.float32) for i in (0, -1))
 
 
-def plain_loop(layers, data, batch_size, device="cpu", compiled=False):
-    """What one would write by hand."""
+def plain_net(layers, device="cpu"):
     torch.manual_seed(0)
     linears = [torch.nn.Linear(*pair, device=device) for pair in itertools.pairwise(layers)]
-    net = torch.nn.Sequential(*[m for linear in linears for m in (linear, torch.nn.ReLU())][:-1])
+    return torch.nn.Sequential(*[m for linear in linears for m in (linear, torch.nn.ReLU())][:-1])
+
+
+def plain_loop(layers, data, batch_size, device="cpu", compiled=False):
+    """What one would write by hand."""
+    net = plain_net(layers, device)
     optimizer = torch.optim.RMSprop(
         net.parameters(), LEARNING_RATE, centered=True, momentum=MOMENTUM
     )

@@ -9,6 +9,7 @@ from .errors import (
     DivergenceError,
     Error,
     MemoryBudgetError,
+    ProcessError,
     TrainingWarning,
 )
 from .models import Autoencoder, Classifier, Regressor, load
@@ -26,6 +27,7 @@ __all__ = [
     "Experiment",
     "MemoryBudgetError",
     "Network",
+    "ProcessError",
     "Regressor",
     "TrainingWarning",
     "convolution",

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.util
+import os
 import threading
 from collections import deque
 from collections.abc import Iterator
@@ -30,6 +31,8 @@ def resolve(device: str | torch.device, dtype: torch.dtype) -> torch.device:
     if isinstance(device, str) and device == "auto":
         device = _best_device(dtype)
     try:
+        if str(device) == "cuda":
+            _take_own_card()
         probe = torch.empty(0, dtype=dtype, device=device)
         if probe.is_meta:
             raise TypeError("it keeps no values")
@@ -46,6 +49,23 @@ def _best_device(dtype: torch.dtype) -> str:
     if torch.cuda.is_available():
         return "cuda"
     return "mps" if torch.backends.mps.is_available() and dtype != torch.float64 else "cpu"
+
+
+def _take_own_card() -> None:
+    """Under torchrun, unless the caller has chosen. Processes share cards if there are too few."""
+    if "LOCAL_RANK" in os.environ and not torch.cuda.current_device():
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+
+
+def identity(device: torch.device) -> str:
+    """Tells a machine's devices apart, however each process numbers them."""
+    is_cuda = device.type == "cuda"
+    return str(torch.cuda.get_device_properties(device).uuid if is_cuda else device)
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type in ("cuda", "mps"):
+        torch.accelerator.synchronize(device)
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:

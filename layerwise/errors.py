@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import traceback
 import warnings
 from collections.abc import Iterable
 
@@ -38,6 +39,10 @@ class DivergenceError(Error):
     """The loss or a gradient left the range of floating-point numbers."""
 
 
+class ProcessError(Error):
+    """Another process of the run has failed, has left, or cannot be reached."""
+
+
 class TrainingWarning(UserWarning):
     """Advice about a run that goes on."""
 
@@ -48,6 +53,13 @@ def warn(message: str) -> None:
     while frame and frame.f_globals.get("__name__", "").startswith(("layerwise.", "contextlib")):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, TrainingWarning, stacklevel=level)
+
+
+def drop_frames(error: BaseException | None, up_to: BaseException | None = None) -> None:
+    """The frames of an exception, and of those that led to it, hold on to their variables."""
+    while error is not None and error is not up_to:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:

@@ -31,6 +31,7 @@ from .planning.stages import make_stages
 from .running.calls import Calls, Epochs
 from .running.inference import Inference
 from .running.run import Losses, Run
+from .team import Team
 from .training.job import plan_without_data
 
 Self = TypeVar("Self", bound="Trainable")
@@ -74,6 +75,7 @@ class Trainable:
             losses=(self._loss(loss, loss_options, network),),
             weighted=checks.checked("weighted", weighted, checks.flag),
             seed=seed,
+            is_seed_random=rng is None,
             dtype=precision,
             standardize=checks.checked("standardize", standardize, checks.flag),
             device=devices.resolve(device, precision),
@@ -120,7 +122,7 @@ class Trainable:
         self: Self, train: Any = None, valid: Any = None, algo: str = "layerwise", **options: Any
     ) -> Self:
         """Train stage by stage. Without data, do so first in the next training call."""
-        parsed = _parsed(algo, options)
+        parsed = _parsed(algo, options) if train is None else _parsed_by_all(algo, options)
         if train is not None:
             if self._calls.has_request_begun:  # It failed, and this call takes its place.
                 self._calls.set_request(None)
@@ -136,13 +138,13 @@ class Trainable:
         self: Self, train: Any, valid: Any = None, algo: str = "rmsprop", **options: Any
     ) -> Self:
         """Train the whole net."""
-        self._calls.train(self._state, _parsed(algo, options), train, valid)
+        self._calls.train(self._state, _parsed_by_all(algo, options), train, valid)
         return self
 
     def train(self, train: Any, valid: Any = None, algo: str = "rmsprop", **options: Any) -> Losses:
         """Train with any ``algo``, and return the last training and validation losses."""
         return self._calls.train(
-            self._state, _parsed(algo, _THEANETS_STOPPING | options), train, valid
+            self._state, _parsed_by_all(algo, _THEANETS_STOPPING | options), train, valid
         )
 
     def itertrain(
@@ -152,7 +154,7 @@ class Trainable:
 
         Closing the generator saves progress, frees the stage and leaves the current weights.
         """
-        parsed = _parsed(algo, _THEANETS_STOPPING | options)
+        parsed = _parsed_by_all(algo, _THEANETS_STOPPING | options)
         return self._calls.start(self._state, Run(self._state, parsed, train, valid), train, valid)
 
     def plan(
@@ -221,6 +223,12 @@ def memory_defaults(memory_budget: object, scratch_dir: object) -> dict[str, Any
         "memory_budget": checks.checked("memory_budget", memory_budget, size),
         "scratch_dir": checks.checked("scratch_dir", scratch_dir, folder),
     }
+
+
+def _parsed_by_all(algo: object, keywords: dict[str, Any]) -> RunOptions:
+    """The other processes are about to train, and would wait for one whose options are bad."""
+    with Team(keywords.get("distributed", True) is True).reporting():
+        return _parsed(algo, keywords)
 
 
 def _parsed(algo: object, keywords: dict[str, Any]) -> RunOptions:

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from . import card_process
+from .crew import Crew
 
 # Tensors are tiny, and the cores go to pytest's workers. Child processes get the same count.
 torch.set_num_threads(1)
@@ -29,6 +30,13 @@ def processes():
         ["layerwise", "tests.conftest", "tests.helpers", "benchmarks.victim"]
     )
     return context
+
+
+@pytest.fixture(scope="session")
+def crews(processes):
+    """Two and three processes that have joined up as under torchrun, by their number."""
+    with Crew(processes, 2) as two, Crew(processes, 3) as three:
+        yield {2: two, 3: three}
 
 
 @pytest.fixture

@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from .crew import free_port
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -29,6 +31,20 @@ def test_the_speech_example_halves_the_error_and_resumes(tmp_path):
 def printed(example, *arguments):
     command = [sys.executable, ROOT / "examples" / example, *arguments]
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def test_the_same_script_runs_under_torchrun(tmp_path):
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
+    script = [ROOT / "examples/several_devices.py", "--width=32", "--output", tmp_path]
+    command = [sys.executable, *launch, *script, "--ratios", "4", "3"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert done.stderr.count("stage 1/2: training hid1") == 1
+    assert float(done.stdout.split()[-1]) > 0.5
+    assert sorted(file.name for file in tmp_path.iterdir()) == [
+        "finetune.pkl",
+        "net.pkl",
+        "pretrain.pkl",
+    ]
 
 
 @pytest.fixture

@@ -1,12 +1,15 @@
 """These need a real card, and skip without one."""
 
+import os
+
 import pytest
 import torch
 
 import layerwise
 from layerwise import devices
 
-from .helpers import assert_same_weights, ignore_advice, regression, weight_bytes
+from .crew import Crew
+from .helpers import assert_same_weights, ignore_advice, regression, weight_bytes, weights
 from .zoo import ZOO
 
 pytestmark = [pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"), ignore_advice]
@@ -61,3 +64,29 @@ def test_only_weights_remain_on_cuda():
     before = torch.cuda.memory_allocated()
     net = layerwise.Regressor(LAYERS, device="cuda").pretrain(DATA, **OPTIONS)
     assert torch.cuda.memory_allocated(net.device) - before <= weight_bytes(LAYERS) + 2**20
+
+
+def shared(rank, kinds, as_other_machines):
+    if as_other_machines:  # NCCL refuses two processes on one card, unless they seem far apart.
+        os.environ.update(NCCL_HOSTID=f"machine {rank}", NCCL_SOCKET_IFNAME="lo")
+        devices.identity = lambda device: f"card {rank}"
+    net = layerwise.Regressor(LAYERS, device=kinds[rank], dtype="float64")
+    own = {"offload": "cpu", "offload_weights": "cpu"} if rank else {}
+    net.pretrain(DATA, ratios=[3, 1], **OPTIONS | own)
+    return weights(net), sorted(layerwise.team._groups._made)
+
+
+@pytest.mark.parametrize(
+    ("kinds", "apart", "backends"),
+    [
+        (["auto", "auto"], True, ["gloo", "nccl"]),
+        (["cuda", "cpu"], False, ["gloo"]),
+    ],
+)
+def test_two_processes_agree_with_one(processes, kinds, apart, backends):
+    alone = layerwise.Regressor(LAYERS, device="cpu", dtype="float64").pretrain(DATA, **OPTIONS)
+    with Crew(processes, 2) as crew:
+        (first, used), (second, _) = crew.results(shared, kinds, apart)
+    assert_same_weights(first, second)
+    assert_same_weights(first, alone, 1e-9)
+    assert used == backends

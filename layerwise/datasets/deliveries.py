@@ -1,7 +1,8 @@
 """Reads, checks and casts pieces of batches, each while the one before it is being trained on."""
 
+import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ..network.objective import Piece
@@ -20,7 +21,8 @@ _THREAD_FROM_ELEMENTS = 2**16
 class Delivery:
     """A piece in host memory, which starts at ``first_row`` of its batch or validation.
 
-    ``weight`` is that of its whole batch; in a validation, its own.
+    ``weight`` is that of its whole batch; in a validation, its own. A batch that leaves this
+    process nothing to do is one piece without rows.
     """
 
     rows: Rows
@@ -28,6 +30,23 @@ class Delivery:
     piece: Piece
     weight: float
     is_last: bool = False
+
+
+@dataclass(frozen=True)
+class Share:
+    """The stretch of every batch that falls to one process, from 0 to 1."""
+
+    start: float = 0.0
+    stop: float = 1.0
+
+    @classmethod
+    def by(cls, ratios: Sequence[float], rank: int) -> "Share":
+        largest = max(ratios)
+        edges = [0.0, *itertools.accumulate(ratio / largest for ratio in ratios)]
+        return cls(edges[rank] / edges[-1], edges[rank + 1] / edges[-1])
+
+    def of(self, rows: int) -> slice:
+        return slice(int(self.start * rows + 0.5), int(self.stop * rows + 0.5))
 
 
 @dataclass(frozen=True)
@@ -41,6 +60,7 @@ class Reading:
     with_inputs: bool = True
     prefetch: bool | None = None
     most_inputs: float = math.inf
+    share: Share = Share()
 
     def is_threaded(self, data: Data) -> bool:
         if self.prefetch is not None:
@@ -53,19 +73,23 @@ class Reading:
     def deliveries(
         self, portions: Iterable[Portion], batch_weight: float = 0.0, batch_rows: int = 0
     ) -> Iterator[Delivery]:
-        done = 0
+        """This process's share: of a batch as a whole, and of each portion of a validation."""
+        done, of_batch = 0, self.share.of(batch_rows)
         for data, rows in portions:
+            count, own = row_count(rows), self.share.of(row_count(rows))
+            if batch_rows:
+                own = slice(max(0, of_batch.start - done), min(count, of_batch.stop - done))
             fitting = min(self.micro_batch, self.most_inputs / math.prod(data.x.shape))
-            for span in spans(row_count(rows), max(1, int(fitting))):
+            for span in spans(own.stop, max(1, int(fitting)), own.start):
                 some = subset(rows, span)
                 yield Delivery(
                     rows=some,
                     first_row=done + span.start,
                     weight=batch_weight or data.total_weight(some),
                     piece=data.piece(some, self.with_inputs),
-                    is_last=done + span.stop == batch_rows,
+                    is_last=done + span.stop == of_batch.stop,
                 )
-            done += row_count(rows)
+            done += count
 
 
 class Supply:
@@ -97,12 +121,12 @@ class Supply:
         for number in range(start, self._stop):
             if not (portions := self._order.batch(number)):
                 return
-            if weight := sum(data.total_weight(rows) for data, rows in portions):
-                yield from reading.deliveries(
-                    portions, weight, sum(row_count(x.rows) for x in portions)
-                )
+            weight = sum(data.total_weight(rows) for data, rows in portions)
+            count = sum(row_count(portion.rows) for portion in portions)
+            if weight and row_count(reading.share.of(count)):
+                yield from reading.deliveries(portions, weight, count)
             else:
-                yield Delivery(slice(0, 0), 0, Piece([], [], None), 0.0, is_last=True)
+                yield Delivery(slice(0, 0), 0, Piece([], [], None), weight, is_last=True)
 
     def close(self) -> None:
         self._coming.close()

@@ -111,13 +111,13 @@ def fingerprint(data: Data) -> dict[str, Any]:
     Most streams have no hash, and nor has a dataset that augments its items at random.
     """
     if not isinstance(data, Examples):
-        return {"rows": None, "sample": _hashed_sample(data.first) if data.is_replayable else None}
-    sample = _hashed_sample(data)
-    is_random = data.may_vary and sample != _hashed_sample(data)
+        return {"rows": None, "sample": hashed_sample(data.first) if data.is_replayable else None}
+    sample = hashed_sample(data)
+    is_random = data.may_vary and sample != hashed_sample(data)
     return {"rows": data.rows, "sample": None if is_random else sample}
 
 
-def _hashed_sample(data: Examples) -> str:
+def hashed_sample(data: Examples) -> str:
     rows = spread_evenly(_SAMPLED_ROWS, data.rows)
     weights = data.weights(rows)
     checksum = hashlib.sha256()

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO, cast
 
 from ..errors import CheckpointError
+from ..team import seat
 
 
 class Destination:
@@ -22,7 +23,8 @@ class Destination:
         self._is_compressed = given.suffix.lower() == ".gz"
         self.path = given.resolve()  # A link stays a link, and a later chdir changes nothing.
         tag = hashlib.sha256(os.fsencode(family or self.path.name)).hexdigest()[:12]
-        self._partial_prefix = f".layerwise-{tag}-"
+        rank = seat()[0]  # Processes that save to one path must not clear up each other's files.
+        self._partial_prefix = f".layerwise-{tag}{rank or ''}-"
 
     def check(self) -> None:
         """Raise now what a save would raise an hour into the run."""

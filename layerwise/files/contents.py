@@ -148,7 +148,7 @@ class Saved:
         return model
 
     def require_same_layers(self, model: ModelState) -> None:
-        theirs, ours = _outline(self.model), _outline(model)
+        theirs, ours = self.model.outline(), model.outline()
         if theirs != ours:
             raise MismatchError(
                 f"the file holds other layers: {theirs}, but this model is {ours}. Build the model "
@@ -175,14 +175,6 @@ def _read_loss(described: dict[str, Any], network: Network) -> Loss:
     if not described["is_custom"]:
         return Loss.parse(described["name"], options, network)
     return replace(Loss.parse("mse", options, network), name=str(described["name"]), is_custom=True)
-
-
-def _outline(model: ModelState) -> str:
-    layers = model.network.layers
-    parts = (
-        layer.outline(below.out) for below, layer in zip(layers[:1] + layers, layers, strict=False)
-    )
-    return f"{model.kind}({', '.join(parts)})"
 
 
 @contextlib.contextmanager

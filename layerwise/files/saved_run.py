@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import types
 from dataclasses import dataclass
 from typing import Any, get_args, get_origin, get_type_hints
@@ -62,10 +63,13 @@ def _check_position(progress: Progress, stages: int) -> None:
     _require(progress.stage < len(progress.choices) == stages, "is in a stage that it lacks")
     is_in_last_stage = progress.stage == stages - 1 and progress.current is not None
     _require(is_in_last_stage or not progress.finished, "is finished before its last stage")
-    _require(
-        all(choices.micro_batch and choices.tile_elements for choices in progress.choices),
-        "has a plan with empty pieces",
-    )
+    division = progress.division
+    for plan in progress.choices, *(division.choices if division else ()):
+        _require(len(plan) == stages, "has a plan for other stages")
+        _require(all(x.micro_batch and x.tile_elements for x in plan), "has empty pieces")
+    if division and (ratios := division.ratios) is not None:
+        is_usable = all(0 <= ratio < math.inf for ratio in ratios) and any(ratios)
+        _require(is_usable and len(ratios) == len(division.choices), "has impossible ratios")
 
 
 def _check_stage(current: StageProgress) -> None:

@@ -83,6 +83,11 @@ class Parameter:
     def place(self) -> Place | None:
         return self.values.place if isinstance(self.values, Store) else None
 
+    @property
+    def recipe(self) -> str | None:
+        """What decides the values, as long as they are unmade."""
+        return repr(self.values.key) if isinstance(self.values, Draw) else None
+
     def move(self, place: Place) -> Store:
         """Put the values in ``place``, making them if they did not exist yet."""
         if not isinstance(self.values, Store):

@@ -39,6 +39,7 @@ class ModelState:
     losses: tuple[Loss, ...]
     weighted: bool
     seed: int
+    is_seed_random: bool = False
     dtype: torch.dtype
     standardize: bool
     device: torch.device
@@ -85,6 +86,12 @@ class ModelState:
     @property
     def weights(self) -> dict[str, Readable]:
         return {param.name: param.values for param in self.network.params}
+
+    def outline(self) -> str:
+        """All that decides what it computes from its parameters."""
+        layers = self.network.layers
+        pairs = zip(layers[:1] + layers, layers, strict=False)
+        return f"{self.kind}({', '.join(layer.outline(below.out) for below, layer in pairs)})"
 
     def unmade_copy(self) -> "ModelState":
         """Shares nothing that can change. Its weights are those that the seed gives."""

@@ -101,6 +101,18 @@ def betas(value: Any) -> tuple[float, float]:
     return fraction(value[0]), fraction(value[1])
 
 
+def ratios(value: Any) -> str | tuple[float, ...]:
+    if isinstance(value, str) and value.lower() == "auto":
+        return "auto"
+    given = value.tolist() if hasattr(value, "tolist") else value
+    is_list = isinstance(given, tuple | list | range)
+    if not (
+        is_list and all(_is_number(x) and _is_finite(x) and x >= 0 for x in given) and any(given)
+    ):
+        raise Expected("'auto', or a number for each process, none below 0 and not all 0")
+    return tuple(map(float, given))
+
+
 def schedule(value: Any) -> Any:
     if isinstance(value, str) and value.lower() == "cosine":
         return "cosine"

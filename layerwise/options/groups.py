@@ -123,6 +123,12 @@ class Reporting:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Sharing:
+    ratios: str | tuple[float, ...] | None = option(None, optional(checks.ratios))
+    distributed: bool = option(True, checks.flag)
+
+
+@dataclass(frozen=True, kw_only=True)
 class StageOptions:
     rule: str
     batching: Batching
@@ -153,6 +159,7 @@ class RunOptions:
     algo: str
     saving: Saving
     reporting: Reporting
+    sharing: Sharing
     default_stage: StageOptions
     first_stages: tuple[StageOptions, ...]
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, get_type_hints
 
 from ..errors import ConfigurationError, unknown, warn
 from . import checks
-from .groups import Reporting, RunOptions, Saving, StageOptions
+from .groups import Reporting, RunOptions, Saving, Sharing, StageOptions
 
 Group = TypeVar("Group")
 
@@ -28,7 +28,9 @@ _STAGE_GROUPS = {
     name: kind for name, kind in get_type_hints(StageOptions).items() if kind is not str
 }
 _STAGE_NAMES = {"subalgo"} | {f.name for group in _STAGE_GROUPS.values() for f in fields(group)}
-_RUN_NAMES = {"stage_options"} | {f.name for group in (Saving, Reporting) for f in fields(group)}
+_RUN_NAMES = {"stage_options"} | {
+    f.name for group in (Saving, Reporting, Sharing) for f in fields(group)
+}
 
 
 def parse(algo: object, keywords: Mapping[str, Any], rules: Collection[str]) -> RunOptions:
@@ -57,6 +59,7 @@ class _Parser:
             algo=algo,
             saving=self.saving(given),
             reporting=self.group(Reporting, given),
+            sharing=self.group(Sharing, given),
             default_stage=self.stage(algo, given, {}),
             first_stages=tuple(
                 self.stage(algo, given, self.canonical(override, _STAGE_NAMES))

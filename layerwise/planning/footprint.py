@@ -20,7 +20,8 @@ _STAGING_BYTES_PER_ELEMENT = 24
 @dataclass(frozen=True, kw_only=True)
 class Footprint:
     """Bytes on the device, each kind at its largest. Activations and tiles are never both there,
-    so ``peak`` is less than the sum. ``resident`` is what stays between two batches."""
+    so ``peak`` is less than the sum. ``resident`` is what stays between two batches, and
+    ``exchange`` the most that a team's factors and update need beside that."""
 
     weights: int
     head: int
@@ -31,6 +32,7 @@ class Footprint:
     aside: int
     overhead: int
     resident: int
+    exchange: int
     peak: int
 
 
@@ -80,7 +82,8 @@ class _Reckoning:
         resident = sum(held.values()) + vectors
         factors = work.batches.rows * self.factor_row_bytes
         passes, update = self.passes(vectors), self.update()
-        working = max(passes, vectors + factors + max(update, self.joining())) + self.scalars()
+        exchange = factors + max(update, self.joining(), self.summing())
+        working = max(passes, vectors + exchange) + self.scalars()
         overhead = self.overhead(working)
         return Footprint(
             weights=held["weights"] + vectors - head,
@@ -92,13 +95,14 @@ class _Reckoning:
             aside=held["aside"] + held["features"],
             overhead=overhead,
             resident=resident,
+            exchange=exchange,
             peak=resident + working + overhead,
         )
 
     def passes(self, vector_gradients: int) -> int:
         """The peak of the forward and backward passes, with what earlier pieces have left."""
-        batches, micro = self.work.batches, self.choices.micro_batch
-        whole, rest = divmod(batches.rows, micro)
+        micro = self.choices.micro_batch
+        whole, rest = divmod(self.work.own_rows, micro)
         pieces = [((whole - 1) * micro, micro)] + [(whole * micro, rest)] * bool(rest)
         training = max(
             done * self.factor_row_bytes + bool(done) * vector_gradients + self.piece(rows)
@@ -117,9 +121,20 @@ class _Reckoning:
     def joining(self) -> int:
         """The pieces of each factor are joined into one tensor, a factor at a time."""
         rows = self.work.batches.rows
-        is_split = self.choices.micro_batch < rows
+        is_split = self.choices.micro_batch < rows or not self.work.team.is_alone
         joined = [x.larger_bytes for x in self.factored.values() if is_split or x.records > 1]
         return rows * max(joined, default=0)
+
+    def summing(self) -> int:
+        """A bucket of the gradients that a team adds up, and the tiles that it is made from."""
+        whole = [p for p in self.work.network.params if p.name not in self.factored]
+        if self.work.team.is_alone or not whole:
+            return 0
+        most = max(
+            self.choices.tile_elements * self.full,
+            *(self.tile_bytes(p.values.shape) for p in whole),
+        )
+        return 2 * min(most, size_of(whole))
 
     def update(self) -> int:
         return max(self.update_of(group) for group in bundle(self.work.network.params))

@@ -79,7 +79,8 @@ def _column(stage: StagePlan) -> dict[str, str]:
 
 def make_searches(workloads: Sequence[Workload], may_split: Callable[[], bool]) -> list[Search]:
     options = dict.fromkeys(work.stage.options.memory for work in workloads)
-    surveys = {memory: Resources.survey(workloads[0].model, memory) for memory in options}
+    model, team = workloads[0].model, workloads[0].team
+    surveys = {memory: Resources.survey(model, memory, team=team) for memory in options}
     return [Search(work, surveys[work.stage.options.memory], may_split) for work in workloads]
 
 

@@ -14,6 +14,7 @@ from ..errors import ConfigurationError, MemoryBudgetError
 from ..network.state import ModelState
 from ..options.groups import Memory
 from ..storage.store import IN_MEMORY, Place, Store, nbytes
+from ..team import Team
 from ..units import format_bytes
 from .layout import DEVICE, DISK, HOST
 
@@ -32,20 +33,29 @@ class Resources:
 
     @classmethod
     def survey(
-        cls, model: ModelState, options: Memory, stage_stores: Iterable[Store] = ()
+        cls,
+        model: ModelState,
+        options: Memory,
+        stage_stores: Iterable[Store] = (),
+        team: Team | None = None,
     ) -> "Resources":
-        """What the weights and ``stage_stores`` take counts as free: a plan may rearrange them."""
+        """What the weights and ``stage_stores`` take counts as free: a plan may rearrange them.
+
+        Without a budget, the processes of a ``team`` take equal parts of what they share.
+        """
         device, held = model.device, Counter[Place]()
         for store in (*stage_stores, *(p.store for p in model.network.params if p.place)):
             held[store.place] += nbytes(store)
-        ceiling = devices.context_bytes(device) + devices.free_bytes(device) + held[Place(device)]
         given = options.memory_budget or model.memory_budget or host.UNLIMITED
+        on_host, on_device = (team.on_host, team.on_device) if team else (1, 1)
+        free = devices.free_bytes(device) // (on_device if given == host.UNLIMITED else 1)
+        ceiling = devices.context_bytes(device) + free + held[Place(device)]
         folder = options.scratch_dir or model.scratch_dir or Path(tempfile.gettempdir())
         return cls(
             device=device,
             budget_bytes=min(given, ceiling),
             is_budget_given=given < ceiling,
-            host_bytes=int(_SHARE_OF_HOST * host.free_bytes()) + held[IN_MEMORY],
+            host_bytes=int(_SHARE_OF_HOST * host.free_bytes() / on_host) + held[IN_MEMORY],
             scratch_dir=folder,
             held_on_disk=held[Place(folder=folder)],
         )

@@ -1,6 +1,7 @@
 """Finds a layout that fits, trying the cheapest remedies first. It never changes the batch."""
 
 import bisect
+import copy
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -51,8 +52,15 @@ class Search:
         self._may_split = may_split
         self._options = work.stage.options.memory
         self._most_rows = min(
-            self._options.micro_batch or work.batches.rows, work.batches.rows_at_a_time
+            self._options.micro_batch or work.own_rows, work.own_rows, work.batches.rows_at_a_time
         )
+        self._pinned: Choices | None = None
+
+    def pinned_to(self, common: Choices) -> "Search":
+        """A search that keeps a team's gradient forms and kernel, and its tile if that fits."""
+        search = copy.copy(self)
+        search._pinned = common
+        return search
 
     def best(self) -> StagePlan | None:
         return self._first(self._most_rows, is_fixed=bool(self._options.micro_batch))
@@ -116,8 +124,9 @@ class Search:
         work = self.work
         is_large = work.batches.rows >= _LARGE_BATCH_ROWS
         largest = max(math.prod(param.shape) for param in work.network.used_params)
+        most = _LARGE_BATCH_TILE_ELEMENTS if is_large else SMALL_BATCH_TILE_ELEMENTS
         tile_sizes = halvings(
-            _LARGE_BATCH_TILE_ELEMENTS if is_large else SMALL_BATCH_TILE_ELEMENTS,
+            self._pinned.tile_elements if self._pinned else most,
             max(least_tile, smallest_tile(largest)),
         )
         kernels = [like.compiled] if like else self._kernels()
@@ -131,6 +140,8 @@ class Search:
                 yield Layout(choices, homes, recompute)
 
     def _kernels(self) -> list[bool]:
+        if self._pinned:
+            return [self._pinned.compiled]
         if self._options.compile is not None:
             return [self._options.compile]
         size = sum(math.prod(param.shape) for param in self.work.network.params)
@@ -143,6 +154,8 @@ class Search:
 
     def _forms(self, homes: Homes) -> list[list[str]]:
         """The matrices with dense gradients: where those are smaller, or, off the device, all."""
+        if self._pinned:
+            return [self._pinned.dense_gradients]
         matrices, rows = self.work.matrices, self.work.batches.rows
         factors = self.work.training(recompute=False).factors
         smaller = [
@@ -177,7 +190,7 @@ class Search:
         rows = least + bisect.bisect(
             sizes, False, key=lambda n: not self._fits(_with_rows(layout, n))
         )
-        batch = self.work.batches.rows
+        batch = self.work.own_rows
         even = -(-batch // -(-batch // rows))  # As many pieces, of nearly one size.
         candidates = (_with_rows(layout, size) for size in (even, rows, least))
         return next(filter(self._fits, candidates))

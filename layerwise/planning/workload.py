@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from .. import devices
+from ..datasets.deliveries import Share
+from ..datasets.examples import row_count
 from ..datasets.order import Batches
 from ..network.graph import Network
 from ..network.parameters import Parameter
@@ -13,6 +15,7 @@ from ..network.shapes import Fixed
 from ..network.state import ModelState
 from ..optim.rules import Formula
 from ..storage.store import nbytes
+from ..team import Team
 from .rehearsal import Rehearsal
 from .scenes import Scene
 from .stages import Stage
@@ -20,12 +23,22 @@ from .stages import Stage
 
 @dataclass(frozen=True)
 class Workload:
-    """A stage and the size of its data. ``shares_data`` if it validates on what it trains."""
+    """A stage and the size of its data. ``shares_data`` if it validates on what it trains.
+
+    ``ratios`` are those of the ``team``; while they are unknown, any share may fall to a process.
+    """
 
     model: ModelState
     stage: Stage
     batches: Batches
     shares_data: bool
+    team: Team
+    ratios: Sequence[float] | None
+
+    @cached_property
+    def own_rows(self) -> int:
+        share = Share.by(self.ratios, self.team.rank) if self.ratios else Share()
+        return max(1, row_count(share.of(self.batches.rows)))
 
     @cached_property
     def _networks(self) -> tuple[Network, Network]:

@@ -44,7 +44,8 @@ class Calls:
         requested = Run(model, self.request, train, valid) if self.request else None
         self.close_open_run()
         if requested:
-            _require_memory_for_all(requested, run)  # Now, not after hours of pretraining.
+            with run.team.reporting():
+                _require_memory_for_all(requested, run)  # Now, not after hours of pretraining.
         epochs = self._epochs(requested, run)
         self._open = weakref.ref(epochs)
         # Runs at exit too. Left to the interpreter's shutdown, closing could no longer save.

@@ -22,7 +22,7 @@ from ..network.objective import Objective, Totals
 from ..network.state import ModelState, dtype_name
 from ..planning.inference import plan_inference
 from ..storage.tiles import spans
-from ..training.step import Evaluation
+from ..training.step import Evaluation, require_weight
 from .results import Pieces, collect
 
 
@@ -89,6 +89,7 @@ class Inference:
         )
         for _ in evaluation.add_to(totals, data):
             pass
+        require_weight(totals)
         return totals.means(model.is_classifier)
 
     def _shape(self, name: str) -> tuple[int, ...]:

@@ -20,6 +20,11 @@ class Interrupts:
             if signal.getsignal(number) not in (None, signal.SIG_IGN):
                 self._previous[number] = signal.signal(number, self._note)
 
+    @property
+    def is_fatal(self) -> bool:
+        """Whether delivery will end the process at once, with no exception on the way."""
+        return any(self._previous.get(number) is signal.SIG_DFL for number in self.pending)
+
     def release(self) -> None:
         """Put the caller's handlers back; Ctrl-C's last, as it may raise at once."""
         while self._previous:

@@ -42,6 +42,18 @@ class MatrixGradient(Gradient):
     def add(self, deltas: Tensor, inputs: Tensor) -> None: ...
 
 
+class WholeGradient(Gradient):
+    """A form that holds every element, so that processes share it by adding up its tiles."""
+
+    @abstractmethod
+    def own_tile(self, rows: slice) -> Tensor:
+        """As ``tile``, but zeros if this process had no rows of the batch."""
+
+    @abstractmethod
+    def write(self, rows: slice, tile: Tensor) -> None:
+        """Replace these rows."""
+
+
 class FactoredGradient(MatrixGradient):
     """Keeps the two factors, which for a small batch weigh far less than their product."""
 
@@ -53,6 +65,19 @@ class FactoredGradient(MatrixGradient):
     def add(self, deltas: Tensor, inputs: Tensor) -> None:
         self._deltas.append(deltas)
         self._inputs.append(inputs)
+
+    @property
+    def pieces(self) -> tuple[list[Tensor], list[Tensor]]:
+        """The lists themselves, which an exchange between processes empties."""
+        return self._deltas, self._inputs
+
+    @property
+    def rows(self) -> int:
+        return sum(map(len, self._inputs))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(piece.nbytes for pieces in self.pieces for piece in pieces)
 
     def tile(self, rows: slice) -> Tensor:
         deltas, inputs = self._factors()
@@ -73,7 +98,7 @@ class FactoredGradient(MatrixGradient):
         return self._deltas[0], self._inputs[0]
 
 
-class DenseGradient(MatrixGradient):
+class DenseGradient(MatrixGradient, WholeGradient):
     """Adds each product into a store, for batches whose factors would outweigh the matrix."""
 
     def __init__(self, store: Store, device: torch.device, tile_elements: int) -> None:
@@ -92,9 +117,13 @@ class DenseGradient(MatrixGradient):
         self._is_empty = False
 
     def _add_to_tile(self, rows: slice, left: Tensor, right: Tensor) -> None:
-        total = self.tile(rows)
-        devices.add_matmul(total.zero_() if self._is_empty else total, left, right)
-        self._store.write_back(rows, total)
+        self._store.write_back(rows, devices.add_matmul(self.own_tile(rows), left, right))
+
+    def own_tile(self, rows: slice) -> Tensor:
+        return self.tile(rows).zero_() if self._is_empty else self.tile(rows)
+
+    def write(self, rows: slice, tile: Tensor) -> None:
+        self._store.write(rows, tile)
 
     def tile(self, rows: slice) -> Tensor:
         return self._store.read(rows, self._device)
@@ -106,7 +135,7 @@ class DenseGradient(MatrixGradient):
         self._is_empty = True
 
 
-class AutogradGradient(Gradient):
+class AutogradGradient(WholeGradient):
     """The dense form for parameters that take part in ordinary autograd, as ``leaf``."""
 
     def __init__(self, store: Store) -> None:
@@ -116,6 +145,13 @@ class AutogradGradient(Gradient):
         if self.leaf.grad is None:  # The loss does not depend on it.
             return torch.zeros_like(self.leaf[rows])
         return self.leaf.grad[rows]
+
+    own_tile = tile
+
+    def write(self, rows: slice, tile: Tensor) -> None:
+        if self.leaf.grad is None:
+            self.leaf.grad = torch.zeros_like(self.leaf)
+        self.leaf.grad[rows].copy_(tile)
 
     def bound(self) -> Tensor:
         return _largest_magnitude(self.tile(ALL_ROWS))

@@ -11,8 +11,8 @@ from torch import Tensor
 COPY_ELEMENTS = 2**18
 
 
-def spans(rows: int, most: int) -> list[slice]:
-    return [slice(start, min(start + most, rows)) for start in range(0, rows, most)]
+def spans(rows: int, most: int, first: int = 0) -> list[slice]:
+    return [slice(start, min(start + most, rows)) for start in range(first, rows, most)]
 
 
 def rows_per_tile(shape: tuple[int, ...], elements: int) -> int:

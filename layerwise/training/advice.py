@@ -14,6 +14,7 @@ from ..network.losses import Loss
 from ..network.shapes import Fixed
 from ..network.state import ModelState
 from ..planning.stages import Stage
+from ..team import Team
 from .progress import StageProgress
 
 # A healthy unit is silent on half of the rows, so a few rows prove nothing.
@@ -34,6 +35,14 @@ class DeadUnits:
         if name in self._fired:
             self._fired[name] |= value.detach().flatten(end_dim=-2).amax(dim=0).cpu().numpy() > 0
         return value
+
+    def share(self, team: Team) -> None:
+        """A unit is alive if it has fired in any process."""
+        own = [np.packbits(fired).tobytes().hex() for fired in self._fired.values()]
+        for theirs in team.gather("the count of dead units", own):
+            for fired, packed in zip(self._fired.values(), theirs, strict=True):
+                bits = np.frombuffer(bytes.fromhex(packed), np.uint8)
+                fired |= np.unpackbits(bits, count=len(fired)).view(bool)
 
     def warn(self, stage: Stage, rows: int) -> bool:
         """Warn of layers in which most units are dead, and say whether there were any."""

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
 from .. import devices
 from ..datasets.deliveries import Supply
@@ -16,15 +16,18 @@ from ..network.context import Context, Tap, untapped
 from ..network.objective import Totals
 from ..optim import schedules
 from ..optim.loss_scale import LossScale
-from . import advice, sampling, step
+from ..team import is_known_to_all
+from . import advice, exchange, sampling, step
 from .feed import Feed
 from .job import Event, Job
 from .progress import Progress, StageProgress
 from .recovery import Recovery
+from .shares import Balance
 from .workspace import Workspace
 
 logger = logging.getLogger("layerwise")
 
+_ALIGNED_EVERY_BATCHES = 1000
 _FP16_ADVICE = "fp16 holds no value above 65,504: try standardize=True or precision='bf16'."
 
 
@@ -47,13 +50,15 @@ class StageLoop:
         self.key = work.stage.key(job.model, run.call)
         self.order = order_of(job.train, self.batches, (*self.key, "order"), run.slabs)
         self.has_accuracy = self.stage.objective.has_accuracy
-        self.train = self.valid = Feed(work, job.train)
+        self.balance = Balance(job.team, run.division, job.model.device)
+        self.train = self.valid = Feed(work, self.balance, job.train)
         if job.valid is not job.train:
-            self.valid = Feed(work, job.valid, self.batches.valid_limit)
+            self.valid = Feed(work, self.balance, job.valid, self.batches.valid_limit)
         if self.stage.options.shortcuts.precision == "fp16" and progress.loss_scale is None:
             output = self.stage.reconstructs or self.stage.objective.losses[0].output
             elements = math.prod(job.train.first.x.output_shapes[output])
-            progress.loss_scale = LossScale.for_batch(self.batches.rows * elements)
+            elements = job.team.leaders("the loss scale", self.batches.rows * elements)
+            progress.loss_scale = LossScale.for_batch(elements)
         self.warned_of_dead_units = False
 
     def run(self) -> Iterator[Event]:
@@ -62,12 +67,12 @@ class StageLoop:
             yield from self.attempt(self.train.fill_cache)
             yield from self.attempt(self.valid.fill_cache)
             if progress.validations.latest_at is None:
-                yield from self.attempt(self.validate)
+                yield from self.validate()
             while self.is_inside_epoch() or not progress.has_ended(self.stopping):
                 yield from self.epoch()
             yield from self.validate_last_epoch()
         except Exception as error:
-            if progress.updates and came_from_data(error):
+            if progress.updates and (came_from_data(error) or is_known_to_all(error)):
                 yield Event.FAILING
             raise
         finally:
@@ -77,7 +82,7 @@ class StageLoop:
 
     def validate_last_epoch(self) -> Iterator[Event]:
         if self.progress.validations.latest_at != self.progress.batches:
-            yield from self.attempt(self.validate)
+            yield from self.validate()
             self.job.model.history[-1].update(self.validation_columns())
 
     def is_inside_epoch(self) -> bool:
@@ -94,7 +99,7 @@ class StageLoop:
             self.explain_empty_epoch()
         is_scheduled = number % self.stopping.validate_every == 0
         if is_scheduled or number == self.stopping.epochs:
-            yield from self.attempt(self.validate)
+            yield from self.validate()
         if is_scheduled:  # Or extending a run an epoch at a time would use up its patience.
             progress.validations.count_against_patience(self.stopping.min_improvement)
         self.record_epoch()
@@ -104,7 +109,13 @@ class StageLoop:
         yield Event.EPOCH_DONE
 
     def advance(self, supply: Supply) -> Iterator[Event]:
-        return self.attempt(lambda: self.train_batch(supply))
+        yield from self.attempt(lambda: self.train_batch(supply))
+        self.balance.finish(self.batches.rows)
+        if self.progress.batches % _ALIGNED_EVERY_BATCHES == 0:
+            self.align_weights()
+
+    def align_weights(self) -> None:
+        exchange.align(self.job.team, {p.name: p.store for p in self.work.network.params})
 
     def explain_empty_epoch(self) -> None:
         scale = self.progress.loss_scale
@@ -126,11 +137,10 @@ class StageLoop:
             learning_rate=schedules.learning_rate(stepping, progress.updates, total_updates),
             loss_scale=scale.factor if scale else 1.0,
         )
-        at_high_water = (lambda: None) if self.is_inside_epoch() else self.meter.sample
-        if (outcome := step.train_batch(self.work, self.train, batch, at_high_water)) is None:
+        totals, is_sound = self.step(batch)
+        if totals is None:
             progress.batches = (progress.epochs + 1) * self.batches.per_epoch
             return
-        totals, is_sound = outcome
         if not is_sound:
             self.skip_update(in_gradient=math.isfinite(totals.err + totals.penalty))
         elif totals.weight:
@@ -141,6 +151,24 @@ class StageLoop:
         progress.batches += 1
         progress.seconds += time.perf_counter() - started
 
+    def step(self, batch: step.Batch) -> tuple[Totals | None, bool]:
+        """The batch's sums, unless the data has ended; and False if its update overflowed."""
+        work, team, device = self.work, self.job.team, self.job.model.device
+        at_high_water = (lambda: None) if self.is_inside_epoch() else self.meter.sample
+        try:
+            self.balance.start()
+            totals = step.add_gradients(work, self.train, batch, at_high_water)
+            self.balance.mark()
+            with devices.computing(device, with_gradients=False):
+                totals = exchange.share_batch(team, work, batch.update, totals)
+                self.balance.mark()
+                with exchange.beyond_retry(team, device):
+                    return totals, not (totals and totals.weight) or step.update(
+                        work, batch, totals
+                    )
+        finally:
+            work.clear_gradients()
+
     def skip_update(self, in_gradient: bool) -> None:
         """An overflow is routine in fp16, and otherwise the end."""
         scale, update = self.progress.loss_scale, self.progress.updates + 1
@@ -148,12 +176,12 @@ class StageLoop:
             raise self.diverged(f"at update {update}: its loss or gradient")
         logger.info("%s: fp16 overflowed; skipped a batch, loss scale %g", self.stage, scale.factor)
 
-    def validate(self) -> Iterator[None]:
+    def validate(self) -> Iterator[Event]:
         """Changes ``progress`` only at its end, so a run that stops midway just repeats it."""
         work, progress, started = self.work, self.progress, time.perf_counter()
-        totals, dead_units = Totals(), advice.DeadUnits(work.network)
-        count = self.batches.valid_limit
-        yield from self.evaluate(totals, self.job.valid, self.valid, count, dead_units)
+        dead_units, count = advice.DeadUnits(work.network), self.batches.valid_limit
+        totals = yield from self.evaluate(self.job.valid, self.valid, count, dead_units)
+        dead_units.share(self.job.team)
         result = totals.means(self.has_accuracy)
         if not math.isfinite(result["loss"]):
             raise self.diverged(f"after update {progress.updates}: the validation loss")
@@ -165,9 +193,20 @@ class StageLoop:
             self.warned_of_dead_units = dead_units.warn(self.stage, self.batches.valid_rows)
 
     def evaluate(
-        self, totals: Totals, data: Data, feed: Feed, count: int | None, tap: Tap = untapped
+        self, data: Data, feed: Feed, count: int | None, tap: Tap = untapped
+    ) -> Generator[Event, None, Totals]:
+        self.align_weights()
+        tries: list[Totals] = []
+        yield from self.attempt(lambda: self.evaluate_share(tries, data, feed, count, tap))
+        totals = exchange.share_validation(self.job.team, tries[-1])
+        step.require_weight(totals)
+        return totals
+
+    def evaluate_share(
+        self, tries: list[Totals], data: Data, feed: Feed, count: int | None, tap: Tap
     ) -> Iterator[None]:
-        work = self.work
+        work, totals = self.work, Totals()
+        tries.append(totals)
         evaluation = step.Evaluation(
             network=work.network,
             objective=self.stage.objective,
@@ -225,10 +264,8 @@ class SamplingLoop(StageLoop):
     """One epoch, which sets weights from the data in place of making updates."""
 
     def advance(self, supply: Supply) -> Iterator[Event]:
-        return self.attempt(self.sample)
-
-    def sample(self) -> Iterator[None]:
-        totals = Totals()
-        yield from sampling.sample_weights(self.work, self.job.train, self.key)
-        yield from self.evaluate(totals, self.job.train, self.train, None)
+        yield from self.attempt(
+            lambda: sampling.sample_weights(self.work, self.job.train, self.key)
+        )
+        totals = yield from self.evaluate(self.job.train, self.train, None)
         self.progress.totals, self.progress.batches = totals, self.batches.per_epoch

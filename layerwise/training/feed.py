@@ -18,13 +18,17 @@ from ..network.context import Context
 from ..network.objective import Piece
 from ..storage.store import Store
 from ..storage.tiles import spans
+from .shares import Balance
 from .workspace import Workspace
 
 
 class Feed:
     """The stage asks only for the ``count`` rows of the data's overview; by default, for any."""
 
-    def __init__(self, work: Workspace, data: Data, count: int | None = None) -> None:
+    def __init__(
+        self, work: Workspace, balance: Balance, data: Data, count: int | None = None
+    ) -> None:
+        self._balance = balance
         self._work, self._row_inputs = work, math.prod(data.first.x.shape)
         is_fixed = isinstance(data, Examples) and not data.may_vary
         self._cacheable = next(overview(data, count)) if is_fixed else None
@@ -35,7 +39,8 @@ class Feed:
     def reading(self) -> Reading:
         work, rows = self._work, self._work.choices.micro_batch
         most_inputs = rows * self._row_inputs * work.plan.headroom
-        return Reading(rows, not self._caches, work.stage.options.memory.prefetch, most_inputs)
+        prefetch = work.stage.options.memory.prefetch
+        return Reading(rows, not self._caches, prefetch, most_inputs, self._balance.share)
 
     def piece(self, delivery: Delivery) -> Piece:
         work, piece = self._work, delivery.piece

@@ -14,7 +14,9 @@ from ..options.groups import RunOptions
 from ..planning.plan import Plan, make_plan, make_searches
 from ..planning.stages import Stage, make_stages
 from ..planning.workload import Workload
+from ..team import Team
 from .advice import coupling_loss
+from .shares import given_ratios
 
 _ASSUMED_LENGTH = 100
 
@@ -30,11 +32,15 @@ class Event(Enum):
 
 @dataclass(frozen=True)
 class Job:
+    """``ratios`` are those of the ``team``, or ``None`` if they are to be measured."""
+
     model: ModelState
     algo: str
     stages: Sequence[Stage]
     train: Data
     valid: Data
+    team: Team
+    ratios: list[float] | None
 
     def __post_init__(self) -> None:
         for stage in self.stages:
@@ -48,7 +54,8 @@ class Job:
         return Batches.of(stage.options.batching, Extent.of(self.train), Extent.of(self.valid))
 
     def workload(self, stage: Stage) -> Workload:
-        return Workload(self.model, stage, self.batches(stage), self.valid is self.train)
+        batches, shares_data = self.batches(stage), self.valid is self.train
+        return Workload(self.model, stage, batches, shares_data, self.team, self.ratios)
 
     def may_split(self) -> bool:
         return not self.coupling_loss
@@ -67,13 +74,17 @@ def plan_without_data(
     if not any(fits(shape, pattern) for pattern in network.input_patterns):
         wanted = describe(network.input_patterns[0])
         raise ConfigurationError(f"input_shape is {shape}, but the model reads {wanted}.")
+    team = Team(options.sharing.distributed)
+    ratios = given_ratios(options.sharing, team)
     for stage in stages:
         batching = stage.options.batching
         if not (rows or batching.batch_size):
             raise ConfigurationError("batch_size=0 means all rows; tell plan how many with rows=.")
         extent = Extent(rows or batching.batch_size * batching.accum_steps, shape)
         batches = Batches.of(batching, extent, extent)
-        workloads.append(Workload(model, stage, batches, shares_data=True))
+        workloads.append(
+            Workload(model, stage, batches, shares_data=True, team=team, ratios=ratios)
+        )
     may_split = cache(lambda: not coupling_loss(model, stages[0], shape))
     plan = make_plan(make_searches(workloads, may_split))
     if input_shape or None not in network.layers[0].output_shape:

@@ -89,7 +89,8 @@ class Loop:
         model, choices = self.job.model, self.progress.choices[self.progress.stage]
         if not choices.compiled:
             return kernels.Kernel(formula)
-        if fused := kernels.compiled(formula, model.dtype, model.device):
+        fused = kernels.compiled(formula, model.dtype, model.device)
+        if all(self.job.team.gather("the choice of a kernel", bool(fused))) and fused:
             return fused
         if stage.options.memory.compile or self.progress.current:
             warn(

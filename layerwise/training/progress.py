@@ -66,6 +66,16 @@ class StageProgress:
 
 
 @dataclass
+class Division:
+    """How several processes share the run: the ``choices`` of each, and their ratios, which are
+    ``None`` until they have been measured."""
+
+    choices: list[list[Choices]]
+    ratios: list[float] | None
+    is_measured: bool
+
+
+@dataclass
 class Progress:
     """``stage`` counts from 0, and ``current`` is ``None`` until that stage begins.
 
@@ -78,6 +88,7 @@ class Progress:
     current: StageProgress | None = None
     finished: bool = False
     slabs: Slabs | None = None
+    division: Division | None = None
 
     def leaves_nothing_to_do(self, last_stage: Stopping) -> bool:
         return self.finished and self.current is not None and self.current.has_ended(last_stage)
@@ -95,4 +106,8 @@ class Progress:
             current = StageProgress(**current | nested)
         choices = [Choices(**chosen) for chosen in plain["choices"]]
         slabs = Slabs(**plain["slabs"]) if plain.get("slabs") else None
-        return cls(plain["call"], choices, plain["stage"], current, plain["finished"], slabs)
+        if division := plain.get("division"):
+            of_each = [[Choices(**chosen) for chosen in own] for own in division["choices"]]
+            division = Division(**division | {"choices": of_each})
+        position = plain["stage"], current, plain["finished"]
+        return cls(plain["call"], choices, *position, slabs, division or None)

@@ -51,9 +51,11 @@ class Recovery:
         warn(f"{work.stage} ran out of memory on {model.device}. {_describe(smaller)}")
 
     def _smaller_plan(self) -> StagePlan:
-        work, model = self._work, self._job.model
-        resources = Resources.survey(model, work.stage.options.memory, work.own_stores())
+        work, model, team = self._work, self._job.model, self._job.team
+        resources = Resources.survey(model, work.stage.options.memory, work.own_stores(), team)
         search = Search(self._job.workload(work.stage), resources, self._job.may_split)
+        if not team.is_alone:
+            search = search.pinned_to(work.choices)
         if smaller := search.smaller(work.plan):
             return smaller
         needed = search.least().peak

@@ -11,6 +11,7 @@ import torch
 from .. import devices, seeds
 from ..datasets.buffers import Ahead
 from ..datasets.deliveries import Delivery, Reading
+from ..datasets.examples import row_count
 from ..datasets.order import overview
 from ..datasets.streams import Data
 from ..errors import DataError
@@ -33,38 +34,32 @@ class Batch:
     loss_scale: float
 
 
-def train_batch(
+def add_gradients(
     work: Workspace, feed: Feed, batch: Batch, at_high_water: Callable[[], None]
-) -> tuple[Totals, bool] | None:
-    """Make one update. If its loss or gradient overflows, change nothing and say False.
-
-    ``None`` if there was no batch left.
-    """
+) -> Totals | None:
+    """The passes over this process's pieces of the batch. ``None`` if there was no batch left."""
     totals, half = None, devices.HALF_DTYPES.get(work.stage.options.shortcuts.precision)
-    try:
-        with devices.computing(work.model.device, with_gradients=True):
-            for delivery in batch.deliveries:
-                totals = totals or Totals(weight=delivery.weight)
-                if not totals.weight:
-                    return totals, True
-                noise = partial(work.stage.noise.apply, batch.key, delivery.first_row)
-                # Divided by the weight of the whole batch, the pieces' gradients simply add up.
-                Pass(
-                    objective=work.noisy_objective,
-                    piece=feed.piece(delivery),
-                    context=Context(work.choices.tile_elements, noise, work.gradients, half),
-                    totals=totals,
-                    key=batch.key,
-                    first_row=delivery.first_row,
-                ).train(work.segments, batch.loss_scale / totals.weight, at_high_water)
-                del delivery  # Before the one after the next is read.
-        with devices.computing(work.model.device, with_gradients=False):
-            return (totals, _update(work, batch, totals)) if totals else None
-    finally:
-        work.clear_gradients()
+    with devices.computing(work.model.device, with_gradients=True):
+        for delivery in batch.deliveries:
+            totals = totals or Totals(weight=delivery.weight)
+            if not row_count(delivery.rows):
+                break
+            noise = partial(work.stage.noise.apply, batch.key, delivery.first_row)
+            # Divided by the weight of the whole batch, the pieces' gradients simply add up.
+            Pass(
+                objective=work.noisy_objective,
+                piece=feed.piece(delivery),
+                context=Context(work.choices.tile_elements, noise, work.gradients, half),
+                totals=totals,
+                key=batch.key,
+                first_row=delivery.first_row,
+            ).train(work.segments, batch.loss_scale / totals.weight, at_high_water)
+            del delivery  # Before the one after the next is read.
+    return totals
 
 
-def _update(work: Workspace, batch: Batch, totals: Totals) -> bool:
+def update(work: Workspace, batch: Batch, totals: Totals) -> bool:
+    """If the loss or the gradient overflows, change nothing and say False."""
     penalty = work.updater.penalty()
     totals.penalty += penalty * totals.weight
     is_updated = math.isfinite(totals.err + totals.penalty) and work.updater.step(
@@ -73,6 +68,11 @@ def _update(work: Workspace, batch: Batch, totals: Totals) -> bool:
     for name, value in work.updater.monitored.items():
         totals.monitor(name, value * totals.weight)
     return is_updated
+
+
+def require_weight(totals: Totals) -> None:
+    if not totals.weight:
+        raise DataError("every weight in the data to evaluate is 0, so it has no mean loss.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,8 +90,6 @@ class Evaluation:
         with contextlib.closing(Ahead(deliveries, self.reading.is_threaded(data))) as ahead:
             while self._add_next(totals, ahead):
                 yield
-        if not totals.weight:
-            raise DataError("every weight in the data to evaluate is 0, so it has no mean loss.")
 
     def _add_next(self, totals: Totals, deliveries: Iterator[Delivery]) -> bool:
         with devices.computing(self.device, with_gradients=False):

@@ -3,13 +3,12 @@
 import logging
 import math
 import sys
-import traceback
 from collections import defaultdict
 from functools import partial
 
 import torch
 
-from .. import devices
+from .. import devices, errors
 from ..network.parameters import Parameter
 from ..network.state import BesideStage, ModelState
 from ..optim.kernels import Kernel
@@ -77,10 +76,8 @@ class Workspace:
         logger.info("%s: freed %s", self.stage, parts or "its buffers")
 
     def drop_frames(self, error: BaseException | None) -> None:
-        """The frames of an exception, and of those that led to it, hold tiles and activations."""
-        while error is not None and error is not self._callers_error:
-            traceback.clear_frames(error.__traceback__)
-            error = error.__context__
+        """They hold tiles and activations."""
+        errors.drop_frames(error, up_to=self._callers_error)
 
     def arrange(self) -> None:
         """Put everything where ``plan`` wants it, making what is missing.

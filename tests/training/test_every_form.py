@@ -92,7 +92,7 @@ def test_a_file_gives_the_same_model(specimen):
     net, data, file = specimen.random(), specimen.data(), io.BytesIO()
     net.save(file)
     for load in layerwise.load, specimen.new(rng=1).load:
-        loaded = load(io.BytesIO(file.getvalue()))
+        loaded = load(io.BytesIO(file.getvalue()), "cpu")
         assert type(loaded) is type(net)
         assert loaded.evaluate(data) == net.evaluate(data)
 

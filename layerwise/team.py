@@ -1,0 +1,257 @@
+"""The processes that share a run under torchrun, and all that passes between them.
+
+They meet in ``gather``, which carries plain values. Tensors move only right after a meeting, so a
+process that fails can take its cause to the next one, and none is left waiting.
+"""
+
+import atexit
+import contextlib
+import json
+import os
+import socket
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from . import devices, errors
+from .errors import ProcessError
+
+# Long enough for process 0 to save, or to learn the scale of a large file.
+_PATIENCE = timedelta(hours=1)
+_SLOT_BYTES = 512  # Most messages fit, and then take one trip.
+_MOST_CAUSE_CHARACTERS = 2000
+
+
+class _Groups:
+    """Groups of our own, so that the caller's messages never mix with ours."""
+
+    def __init__(self) -> None:
+        self._world: Any = None
+        self._made: dict[str, Any] = {}
+        self._is_broken = False
+
+    def of(self, backend: str) -> Any:
+        if dist.is_initialized() and dist.group.WORLD is not self._world:
+            self._world, self._made, self._is_broken = dist.group.WORLD, {}, False
+        if self._is_broken:
+            raise ProcessError("the processes lost contact earlier. Start them again, and resume.")
+        if not dist.is_initialized():
+            dist.init_process_group("gloo", timeout=_PATIENCE)
+            self._world, self._made = dist.group.WORLD, {}
+            atexit.register(self._shut_down)
+        if backend not in self._made:
+            self._made[backend] = dist.new_group(backend=backend, timeout=_PATIENCE)
+        return self._made[backend]
+
+    def hang_up(self) -> None:
+        """Closes the connections, which ends the wait of all who are on them."""
+        self._is_broken = True
+        with contextlib.suppress(RuntimeError, ValueError, KeyError):
+            dist.destroy_process_group(self._made.pop("gloo"))
+
+    def _shut_down(self) -> None:
+        self._is_broken, self._made = True, {}
+        if dist.is_initialized() and dist.group.WORLD is self._world:
+            dist.destroy_process_group()
+        self._world = None
+
+
+_groups = _Groups()
+
+
+def seat() -> tuple[int, int]:
+    """This process's number, and how many there are. It asks no other process."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    if dist.is_available() and {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
+        return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    return 0, 1
+
+
+class Team:
+    """Process 0 leads: it owns the progress file, the bars and the log.
+
+    ``on_host`` and ``on_device`` count the processes that share this one's, itself included.
+    """
+
+    def __init__(self, is_wanted: bool = True) -> None:
+        self.rank, self.size = seat() if is_wanted else (0, 1)
+        self.is_alone, self.leads = self.size == 1, self.rank == 0
+        self.on_host = self.on_device = 1
+        self._others = [rank for rank in range(self.size) if rank != self.rank]
+        self._backend, self._wire = "gloo", devices.HOST
+
+    def introduce(self, device: torch.device) -> None:
+        """NCCL carries the gradients if each process has a CUDA card to itself."""
+        if self.is_alone:
+            return
+        here = [socket.gethostname(), device.type, devices.identity(device)]
+        places = self.gather("the start of a training call", here)
+        self.on_host = sum(place[0] == here[0] for place in places)
+        self.on_device = places.count(here)
+        is_own_card = device.type == "cuda" and self.on_device == 1 and dist.is_nccl_available()
+        if all(self.gather("the choice of a back end", is_own_card)):
+            self._backend, self._wire = "nccl", device
+            self.summed(torch.zeros(1, device=device))  # Its buffers are there before the plan.
+
+    def gather(self, topic: str, value: Any = None) -> list[Any]:
+        """Each process's plain value. Raises what another process brought in place of one."""
+        if self.is_alone:
+            return [value]
+        messages = self._meet({"at": topic, "value": value})
+        for rank, message in enumerate(messages):
+            if "cause" in message:
+                raise _known_to_all(_failure_of(rank, **message))
+        for rank, message in enumerate(messages):
+            if message["at"] != topic:
+                raise _known_to_all(
+                    ProcessError(
+                        f"process {self.rank} is at {topic}, but process {rank} at "
+                        f"{message['at']}. All must make the same training calls, in one order."
+                    )
+                )
+        return [message["value"] for message in messages]
+
+    def leaders(self, topic: str, value: Any) -> Any:
+        """The value of process 0."""
+        return self.gather(topic, value if self.leads else None)[0]
+
+    @contextlib.contextmanager
+    def reporting(self) -> Iterator[None]:
+        """An error in here is raised on the other processes too, at their next meeting."""
+        try:
+            yield
+        except BaseException as error:
+            if not is_known_to_all(error):
+                self.leave(**_account_of(_known_to_all(error) if self._others else error))
+            raise
+
+    def leave(self, cause: str, **details: Any) -> None:
+        if not self.is_alone:
+            with contextlib.suppress(ProcessError):
+                self._meet({"cause": cause[:_MOST_CAUSE_CHARACTERS], **details})
+
+    def _meet(self, message: dict[str, Any]) -> list[dict[str, Any]]:
+        """As JSON, so that nothing from the network is unpickled."""
+        text = json.dumps(message, default=str).encode()
+        framed = (len(text).to_bytes(8, "little") + text).ljust(_SLOT_BYTES)
+        texts = self._swap(framed[:_SLOT_BYTES], [_SLOT_BYTES] * self.size)
+        ends = [8 + int.from_bytes(start[:8], "little") for start in texts]
+        if max(ends) > _SLOT_BYTES:
+            rests = self._swap(framed[_SLOT_BYTES:], [max(0, end - _SLOT_BYTES) for end in ends])
+            texts = [start + rest for start, rest in zip(texts, rests, strict=True)]
+        return [json.loads(text[8:]) for text in texts]
+
+    def _swap(self, mine: bytes, sizes: Sequence[int]) -> list[bytearray]:
+        """From each process to each, so that a broken connection tells whose it was."""
+        parts = [bytearray(mine if rank == self.rank else n) for rank, n in enumerate(sizes)]
+        requests: list[tuple[int, Any]] = []
+        with self.transferring():
+            for rank in self._others:
+                for post, part in (dist.irecv, parts[rank]), (dist.isend, parts[self.rank]):
+                    if part:
+                        tensor = torch.frombuffer(part, dtype=torch.uint8)
+                        with _contact(f"process {rank}"):
+                            requests.append((rank, post(tensor, rank, _groups.of("gloo"))))
+            while requests:
+                with _contact(f"process {requests[0][0]}"):
+                    requests.pop(0)[1].wait()
+        return parts
+
+    @contextlib.contextmanager
+    def transferring(self) -> Iterator[None]:
+        """The others are not at a meeting, so all that a failing process can do is hang up."""
+        try:
+            yield
+        except BaseException as error:
+            errors.drop_frames(_known_to_all(error))  # They hold the connections open.
+            _groups.hang_up()
+            raise
+
+    def summed(self, values: Tensor) -> Tensor:
+        """The sum over the processes, with the same bits in each. It may overwrite ``values``."""
+        total = values.to(self._wire)
+        with _contact("another process"):
+            dist.all_reduce(total, group=_groups.of(self._backend))
+        return total
+
+    def joined(
+        self, owned: Iterable[tuple[list[Tensor], Sequence[int], int]], dtype: torch.dtype
+    ) -> list[Tensor]:
+        """For each matrix, all processes' rows in their order.
+
+        It takes this process's pieces, which it empties, each process's rows, and the width.
+        """
+        matrices, posts, group = [], [], _groups.of(self._backend)
+        for tag, (pieces, counts, width) in enumerate(owned, start=1):
+            matrices.append(torch.empty((sum(counts), width), dtype=dtype, device=self._wire))
+            parts = matrices[-1].split(list(counts))
+            _move(pieces, parts[self.rank])
+            posts += [
+                dist.P2POp(post, part, rank, group, tag)
+                for rank in self._others
+                for post, part in ((dist.irecv, parts[rank]), (dist.isend, parts[self.rank]))
+                if len(part)
+            ]
+        with _contact("another process"):
+            for request in dist.batch_isend_irecv(posts) if posts else ():
+                request.wait()
+        return matrices
+
+    def broadcast(self, values: Tensor) -> None:
+        """Overwrite a tensor in host memory with that of process 0."""
+        with _contact("another process"):
+            dist.broadcast(values, 0, _groups.of("gloo"))
+
+
+def _move(pieces: list[Tensor], destination: Tensor) -> None:
+    for piece, rows in zip(pieces, destination.split(list(map(len, pieces))), strict=True):
+        rows.copy_(piece)
+    pieces.clear()
+
+
+@contextlib.contextmanager
+def _contact(whom: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        reason = str(error).partition("\n")[0]
+        raise ProcessError(
+            f"lost contact with {whom}, which has ended or cannot be reached. Start the processes "
+            f"again; with resume=True they go on. ({reason})"
+        ) from error
+
+
+def is_known_to_all(error: BaseException) -> bool:
+    """Such an error, met at a meeting or in a transfer, leaves this process's run whole."""
+    return "_is_known_to_all" in vars(error)
+
+
+def _known_to_all(error: BaseException) -> BaseException:
+    vars(error)["_is_known_to_all"] = True
+    return error
+
+
+def _account_of(error: BaseException) -> dict[str, Any]:
+    if isinstance(error, GeneratorExit):
+        return {"cause": "it closed its itertrain, which all must do at the same epoch."}
+    if not isinstance(error, errors.Error):
+        return {"cause": f"it raised {error!r}."}
+    return {
+        "cause": str(error),
+        "kind": type(error).__name__,
+        "needed": vars(error).get("needed_bytes"),
+    }
+
+
+def _failure_of(rank: int, cause: str, kind: str = "", needed: int | None = None) -> Exception:
+    """One of our own errors keeps its class, so that all processes take the same ``except``."""
+    message = f"process {rank} stopped: {cause}"
+    if needed is not None:
+        return errors.MemoryBudgetError(message, needed)
+    kinds: list[type[Exception]] = [*errors.Error.__subclasses__(), errors.MismatchError]
+    return {each.__name__: each for each in kinds}.get(kind, ProcessError)(message)
