@@ -4,14 +4,11 @@ Each process has one thread. Bytes are those that it wrote to its sockets, which
 """
 
 import argparse
-import contextlib
 import itertools
 import math
 import multiprocessing
-import os
 import signal
 import statistics
-import threading
 import time
 from pathlib import Path
 
@@ -71,7 +68,6 @@ def timed(contenders, warm_up, rounds, steps):
 def join(rank):
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
-    return os.getpid()
 
 
 def traffic(rank, batch_size, rounds):
@@ -87,28 +83,27 @@ def traffic(rank, batch_size, rounds):
 def balance(rank):
     layers, batch_size = ARITHMETIC
     job = layers, made_up_data(layers, batch_size), batch_size
-    contenders = {f"ratios={r!r}": layerwise_loop(*job, ratios=r) for r in ([1, 1], [3, 1], "auto")}
-    return timed(contenders, warm_up=2, rounds=3, steps=1)
+    contenders = {f"ratios={r!r}": layerwise_loop(*job, ratios=r) for r in ([1, 1], "auto")}
+    contenders["each alone"] = layerwise_loop(*job, distributed=False)
+    if rank:
+        slow_down_threefold()
+    return timed(contenders, warm_up=4, rounds=5, steps=1)
 
 
-@contextlib.contextmanager
-def slowed_threefold(pid):
-    """The process is stopped for two thirds of every 30 ms, whatever it is doing."""
-    done = threading.Event()
+def slow_down_threefold():
+    """From now on, this process spins for twice as long as it has computed. A core that slept
+    would be slower still on waking."""
+    paid_until = time.thread_time()
 
-    def throttle():
-        while not done.wait(0.01):
-            os.kill(pid, signal.SIGSTOP)
-            time.sleep(0.02)
-            os.kill(pid, signal.SIGCONT)
+    def pay(*signalled):
+        nonlocal paid_until
+        paid_until += 3 * (time.thread_time() - paid_until)
+        while time.thread_time() < paid_until:
+            pass
+        signal.setitimer(signal.ITIMER_PROF, 0.02)
 
-    thread = threading.Thread(target=throttle)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
+    signal.signal(signal.SIGPROF, pay)
+    pay()
 
 
 def estimate(batch_size, machines, bits_per_second, fixed, per_row):
@@ -151,7 +146,7 @@ def main():
     only, alone, crew.SECONDS = parser.parse_args().only, {}, 3600
     print(hardware())
     with crew.Crew(multiprocessing.get_context("spawn"), 2) as pair:
-        pids = pair.results(join)
+        pair.results(join)
         for batch_size, rounds in () if only == "balance" else ((32, 5), (512, 3)):
             results = pair.results(traffic, batch_size, rounds)[0]
             show(f"The reference net, batch {batch_size}", results, "DistributedDataParallel")
@@ -159,9 +154,9 @@ def main():
         if alone:
             show_estimates(alone)
         if only != "traffic":
-            with slowed_threefold(pids[1]):
-                results = pair.results(balance)[0]
-            show(f"{ARITHMETIC}, process 1 slowed threefold", results, "ratios=[1, 1]")
+            fast, slow = pair.results(balance)
+            slowdown = slow["each alone"][0] / fast["each alone"][0]
+            show(f"{ARITHMETIC}, process 1 {slowdown:.1f} times slower", fast, "ratios=[1, 1]")
 
 
 if __name__ == "__main__":

@@ -4,11 +4,13 @@ import logging
 import statistics
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
 from .. import devices
 from ..datasets.deliveries import Share
+from ..datasets.examples import row_count
 from ..errors import ConfigurationError
 from ..options.groups import Sharing
 from ..team import Team
@@ -17,7 +19,15 @@ from .progress import Division
 logger = logging.getLogger("layerwise")
 
 _TIMED_SECONDS = 0.5
-_MOST_TIMED_UPDATES = 16
+_LEAST_TIMED_UPDATES, _MOST_TIMED_UPDATES = 3, 16
+
+
+class _Timing(NamedTuple):
+    """A process's share of one batch, and its seconds."""
+
+    share: float
+    passes: float
+    update: float
 
 
 def given_ratios(options: Sharing, team: Team) -> list[float] | None:
@@ -47,18 +57,14 @@ def balanced(per_batch: Sequence[float], fixed: Sequence[float]) -> list[float]:
 
 
 class Balance:
-    """While ``division`` has no ratios, shares are equal and updates are timed."""
+    """While ``division`` has no ratios, updates are timed, and shares follow the times so far."""
 
     def __init__(self, team: Team, division: Division | None, device: torch.device) -> None:
-        self._team, self._division, self._device = team, division, device
+        self._team, self._device = team, device
+        self._unmeasured = division if division and division.ratios is None else None
         self._marks: list[float] = []
-        self._timings: list[list[list[float]]] = []
-        self._note_share()
-
-    def _note_share(self) -> None:
-        ratios = self._division.ratios if self._division else None
-        self._is_timing = self._division is not None and ratios is None
-        self.share = Share.by(ratios or [1.0] * self._team.size, self._team.rank)
+        self._timings: list[list[_Timing]] = []
+        self.share = Share.by((division and division.ratios) or [1.0] * team.size, team.rank)
 
     def start(self) -> None:
         self._marks = []
@@ -66,33 +72,36 @@ class Balance:
 
     def mark(self) -> None:
         """After the passes, and after the exchange, in which a fast process only waits."""
-        if self._is_timing:
+        if self._unmeasured:
             devices.synchronize(self._device)
             self._marks.append(time.perf_counter())
 
     def finish(self, batch_rows: int) -> None:
-        if not self._is_timing or self._division is None:
+        if not self._unmeasured:
             return
         self.mark()
         started, passed, exchanged, updated = self._marks
-        own = self.share.of(batch_rows)
-        timing = [
-            (passed - started) * batch_rows / max(1, own.stop - own.start),
+        own = (
+            row_count(self.share.of(batch_rows)) / batch_rows,
+            passed - started,
             updated - exchanged,
-        ]
-        self._timings.append(self._team.gather("the timing of an update", timing))
-        timed = self._timings[1:]  # The first update also warms up.
-        seconds = sum(max(whole / len(each) + fixed for whole, fixed in each) for each in timed)
-        if seconds >= _TIMED_SECONDS or len(timed) >= _MOST_TIMED_UPDATES:
-            is_idle = batch_rows < self._team.size  # A process without rows has timed nothing.
-            ratios = [1.0] * self._team.size if is_idle else balanced(*_medians(timed))
-            self._division.ratios = self._team.leaders("the ratios", ratios)
+        )
+        self._timings.append([_Timing(*x) for x in self._team.gather("the time of an update", own)])
+        if not (timed := self._timings[1:]):  # The first update also warms up.
+            return
+        ratios = _ratios(list(zip(*timed, strict=True)))
+        self.share = Share.by(ratios, self._team.rank)
+        seconds = sum(max(each.passes + each.update for each in update) for update in timed)
+        if len(timed) >= (
+            _LEAST_TIMED_UPDATES if seconds >= _TIMED_SECONDS else _MOST_TIMED_UPDATES
+        ):
             logger.info("measured ratios=[%s]", ", ".join(f"{ratio:.3g}" for ratio in ratios))
-            self._note_share()
+            self._unmeasured.ratios, self._unmeasured = ratios, None
 
 
-def _medians(timed: list[list[list[float]]]) -> list[list[float]]:
-    by_process = list(zip(*timed, strict=True))
-    return [
-        [statistics.median(timing[part] for timing in own) for own in by_process] for part in (0, 1)
-    ]
+def _ratios(by_process: Sequence[Sequence[_Timing]]) -> list[float]:
+    per_batch = [[x.passes / x.share for x in own if x.share and x.passes] for own in by_process]
+    if not all(per_batch):  # A batch has fewer rows than there are processes.
+        return [1.0] * len(by_process)
+    fixed = [statistics.median(each.update for each in own) for own in by_process]
+    return balanced(list(map(statistics.median, per_batch)), fixed)

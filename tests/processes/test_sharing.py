@@ -50,7 +50,7 @@ def on_a_made_up_clock(rank, path, epochs, slowness):
 
 def test_auto_measures_once_and_a_resumed_run_keeps_the_result(crews, path):
     first = crews[2].results(on_a_made_up_clock, path, 1, slowness=3)
-    assert first == [[16, 16, 16, 24, 24], [16, 16, 16, 8, 8]]
+    assert first == [[16, 16, 24, 24, 24], [16, 16, 8, 8, 8]]
     with open_saved(path) as saved:
         assert saved.run.progress.division.ratios == pytest.approx([0.75, 0.25])
     assert crews[2].results(on_a_made_up_clock, path, 2, slowness=1) == [[24] * 5, [8] * 5]
