@@ -15,7 +15,9 @@ from pathlib import Path
 from layerwise.files import container
 
 DATA = Path(__file__).parents[1] / "tests/data"
-OWN = sorted(file for file in DATA.glob("formats/*/*.pkl*") if file.name != "dumped.pkl")
+OWN = sorted(
+    file for file in DATA.glob("formats/*/*.pkl*") if file.stem not in ("dumped", "module")
+)
 THEANETS = sorted(DATA.glob("theanets/pickles/*.pkl*"))
 PROGRESS = [file for file in OWN if file.name in ("progress.pkl", "finished.pkl")]
 

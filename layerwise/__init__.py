@@ -13,6 +13,7 @@ from .errors import (
     TrainingWarning,
 )
 from .models import Autoencoder, Classifier, Regressor, load
+from .optim.optimizer import Optimizer
 
 __version__ = "0.1.0"
 
@@ -27,6 +28,7 @@ __all__ = [
     "Experiment",
     "MemoryBudgetError",
     "Network",
+    "Optimizer",
     "ProcessError",
     "Regressor",
     "TrainingWarning",

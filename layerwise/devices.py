@@ -18,6 +18,7 @@ HOST = torch.device("cpu")
 
 _ONEDNN_FROM_MULTIPLICATIONS = 2**25
 _THIN = 64
+_AUTOCASTING = "cpu", "cuda", "mps"
 _COPIES_IN_FLIGHT = 4
 HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _CPU_CAPABILITY = torch.backends.cpu.get_cpu_capability()
@@ -128,10 +129,47 @@ def _prefers_onednn(left: Tensor, right: Tensor) -> bool:
 @contextlib.contextmanager
 def computing(device: torch.device, with_gradients: bool) -> Iterator[None]:
     """Sets aside the caller's grad mode, inference mode and autocast."""
-    is_cast = device.type in ("cpu", "cuda", "mps") and torch.is_autocast_enabled(device.type)
-    uncast = torch.autocast(device.type, enabled=False) if is_cast else contextlib.nullcontext()
     repeatable = _repeatable_cudnn() if device.type == "cuda" else contextlib.nullcontext()
-    with uncast, repeatable, torch.inference_mode(False), torch.set_grad_enabled(with_gradients):
+    with (
+        uncast(device),
+        repeatable,
+        torch.inference_mode(False),
+        torch.set_grad_enabled(with_gradients),
+    ):
+        yield
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    is_cast = device.type in _AUTOCASTING and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_cast else None
+
+
+def uncast(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    is_cast = autocast_dtype(device)
+    return torch.autocast(device.type, enabled=False) if is_cast else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def autocast(
+    device: torch.device, full: torch.dtype, half: torch.dtype | None
+) -> Iterator[torch.dtype | None]:
+    """Yields ``half`` if torch can cast to it here."""
+    can_cast = half and full == torch.float32 and device.type in _AUTOCASTING
+    with torch.autocast(device.type, half) if can_cast else contextlib.nullcontext():
+        yield half if can_cast else None
+
+
+@contextlib.contextmanager
+def seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """torch's global generators for the CPU and this device start from ``seed``, for a while."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        if device != HOST:
+            module = torch.get_device_module(device)
+            stack.callback(module.set_rng_state, module.get_rng_state(device), device)
+            is_cuda = device.type == "cuda"
+            (module.default_generators[device.index] if is_cuda else module).manual_seed(seed)
+        torch.default_generator.manual_seed(seed)
         yield
 
 
@@ -150,6 +188,17 @@ def _repeatable_cudnn() -> Iterator[None]:
 def unfolds_convolutions(device: torch.device, itemsize: int) -> bool:
     """Whether a convolution copies out every window of its input, as the CPU's plain one does."""
     return device == HOST and (itemsize != 4 or not _HAS_ONEDNN)
+
+
+def tile_elements(device: torch.device, rows: int) -> int:
+    """The fastest tile for a batch of so many rows.
+
+    A small batch is bound by memory, and wants tiles that stay in cache; a large one is bound by
+    its products, and wants them few and large. A GPU spends its time waiting for Python.
+    """
+    if device.type == "cuda":
+        return 2**24
+    return 2**22 if rows >= 256 else 2**21
 
 
 def may_compile(device: torch.device) -> bool:

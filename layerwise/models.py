@@ -4,7 +4,7 @@ import copy
 import io
 import os
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -59,6 +59,7 @@ class Model(Trainable):
         path_or_file: PathOrFile,
         device: str | torch.device | None = None,
         memory_budget: int | str | None = None,
+        modules: Mapping[str, torch.nn.Module] | None = None,
         *,
         scratch_dir: str | os.PathLike[str] | None = None,
         best: bool = False,
@@ -66,11 +67,18 @@ class Model(Trainable):
         """On the class, read a new model. On a model, read the file into it and return it."""
         if isinstance(self, type):
             model = load(
-                path_or_file, device or "auto", memory_budget, scratch_dir=scratch_dir, best=best
+                path_or_file,
+                device or "auto",
+                memory_budget,
+                modules,
+                scratch_dir=scratch_dir,
+                best=best,
             )
             if getattr(self, "_kind", model._kind) != model._kind:
                 raise MismatchError(f"the file holds a {model._kind}; use layerwise.load.")
             return model_from_state(model._state, self) if self is not Model else model
+        if modules:
+            raise ConfigurationError("this model has its modules already; leave out modules=.")
         # Opened first, because closing an open run may save over the same path.
         with contents.open_saved(path_or_file, or_theanets=True) as saved:
             saved.require_same_layers(self._state)
@@ -85,17 +93,20 @@ class Model(Trainable):
         file = io.BytesIO()
         self.save(file)
         file.seek(0)
-        return load, (file,)
+        modules = self._state.network.modules  # The caller's own pickle may hold their classes.
+        return load, (file, "auto", None, modules) if modules else (file,)
 
     def __deepcopy__(self: Self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = object.__new__(type(self))
         for name, value in vars(self).items():
             if name not in ("_state", "_calls"):
                 setattr(twin, name, copy.deepcopy(value, memo))
-        twin._state, twin._calls = self._state.unmade_copy(), self._calls.copy()
+        modules = copy.deepcopy(self._state.network.modules, memo)
+        twin._state, twin._calls = self._state.unmade_copy(modules), self._calls.copy()
         plan = plan_inference(twin._state)
-        for theirs, ours in zip(twin.params, self.params, strict=True):
-            if ours.place:
+        originals = {param.name: param for param in self._state.network.used_params}
+        for theirs in twin._state.network.used_params:
+            if (ours := originals[theirs.name]).place and not theirs.place:
                 theirs.values = Store.copy_of(ours.values, plan.place_of(theirs, twin._state))
         return twin
 
@@ -215,21 +226,30 @@ def model_from_state(state: ModelState, cls: type[Model] | None = None) -> Model
     return model
 
 
+def _modules_by_name(given: Any) -> dict[str, torch.nn.Module]:
+    named: dict[str, Any] = dict(given.items()) if hasattr(given, "items") else {"": None}
+    if not all(isinstance(module, torch.nn.Module) for module in named.values()):
+        raise checks.Expected("a dict from the names of layers to torch.nn.Modules")
+    return named
+
+
 def load(
     path_or_file: PathOrFile,
     device: str | torch.device = "auto",
     memory_budget: int | str | None = None,
+    modules: Mapping[str, torch.nn.Module] | None = None,
     *,
     scratch_dir: str | os.PathLike[str] | None = None,
     best: bool = False,
 ) -> Model:
     """Read a model or progress file after checking its checksum, or a pickle of theanets'.
 
-    Runs no code from it.
+    Runs no code from it, so ``modules`` must give a module for each layer that was one, by name.
     With ``best``, a file saved during a stage gives that stage's best weights, not its latest.
     ``pickle.dump`` names this function in its output, so it must stay importable from here.
     """
     defaults = memory_defaults(memory_budget, scratch_dir)
+    defaults["modules"] = checks.checked("modules", modules, checks.optional(_modules_by_name))
     with contents.open_saved(path_or_file, or_theanets=True) as saved:
         if best:
             saved.prefer_best_weights()

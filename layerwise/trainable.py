@@ -20,7 +20,7 @@ from .network.layers.base import Layer
 from .network.losses import OPTION_NAMES, Loss, LossFunction
 from .network.parameters import Parameter
 from .network.shapes import fixed
-from .network.specs import checked_shape, parse_layers
+from .network.specs import checked_shape, modules_in, parse_layers
 from .network.state import ModelState, parse_dtype
 from .optim.rules import RULES
 from .options import checks, parsing
@@ -64,7 +64,9 @@ class Trainable:
             raise ConfigurationError("build a Regressor, a Classifier or an Autoencoder.")
         seed, precision = checks.checked("rng", rng, checks.seed), parse_dtype(dtype)
         specs = parse_layers(old_names.layers(layers), self._output_activation)
-        self._check_network(network := Network.build(specs, precision, seed))
+        self._check_network(
+            network := Network.build(specs, precision, seed, modules_in(layers, specs))
+        )
         if strays := [name for name in loss_options if name not in OPTION_NAMES]:
             known = [*inspect.signature(Trainable).parameters, *OPTION_NAMES]
             raise ConfigurationError(unknown("argument", strays[0], set(known) - {"loss_options"}))
@@ -211,7 +213,7 @@ class Trainable:
         self._calls.close_open_run()
         plan = plan_inference(replace(state, **changes))
         vars(state).update(changes)
-        if any(param.place for param in self.params):
+        if any(param.place for param in state.network.used_params):
             plan.settle(state)
         devices.empty_cache(previous)
         return plan

@@ -7,6 +7,7 @@ import torch
 
 import layerwise
 from layerwise import devices
+from layerwise.team.groups import groups
 
 from .crew import Crew
 from .helpers import assert_same_weights, ignore_advice, regression, weight_bytes, weights
@@ -73,7 +74,7 @@ def shared(rank, kinds, as_other_machines):
     net = layerwise.Regressor(LAYERS, device=kinds[rank], dtype="float64")
     own = {"offload": "cpu", "offload_weights": "cpu"} if rank else {}
     net.pretrain(DATA, ratios=[3, 1], **OPTIONS | own)
-    return weights(net), sorted(layerwise.team._groups._made)
+    return weights(net), sorted(groups._made)
 
 
 @pytest.mark.parametrize(

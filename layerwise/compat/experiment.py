@@ -11,7 +11,7 @@ from ..errors import ConfigurationError, DataError
 from ..files.contents import PathOrFile
 from ..models import Model, load
 from ..network.losses import OPTION_NAMES
-from ..network.specs import parse_layers
+from ..network.specs import modules_in, parse_layers
 from ..running.run import Losses
 
 _MODEL_ARGUMENTS = {*inspect.signature(Model).parameters, *OPTION_NAMES}
@@ -102,7 +102,9 @@ def _changed(layers: Any, kind: type[Model], changes: Mapping[str, Any]) -> list
     output = changes.get("output_activation") or kind._output_activation
     specs = parse_layers(old_names.layers(layers), *map(old_names.word, (output, hidden)))
     first_tied = len(specs) // 2 + 1 if changes.get("tied_weights") else len(specs)
+    modules = {name: {"module": module} for name, module in modules_in(layers, specs).items()}
     return [
         (replace(spec, form="tied") if index >= first_tied else spec).as_dict()
+        | modules.get(spec.name, {})
         for index, spec in enumerate(specs)
     ]

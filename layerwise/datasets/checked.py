@@ -14,7 +14,8 @@ from ..network.graph import Network
 from ..network.names import as_text
 from ..network.scaling import Scale
 from ..network.shapes import Fixed, Shape, describe, fits
-from ..network.state import ModelState, dtype_name
+from ..network.state import ModelState
+from ..storage.store import dtype_name
 from .buffers import Room
 from .items import dataset_parts, is_dataset
 from .readers import Rows

@@ -20,12 +20,11 @@ import torch
 from torch import Tensor
 
 from ..errors import CheckpointError
-from ..network.state import DTYPES, dtype_name
-from ..storage.store import Readable, host_bytes, nbytes
+from ..storage.store import DTYPES, Readable, dtype_name, host_bytes, nbytes
 from ..storage.tiles import COPY_ELEMENTS, from_blocks, rows_per_tile, tiles
 from . import limits
 
-VERSION = 2
+VERSION = 3
 
 _MAGIC = b"\x80\x05clayerwise.unpickling\nfinish\nclayerwise.unpickling\nbegin\n"
 _FIELDS = struct.Struct("<ci2sqcQ")  # The version, the file's length and the header's.

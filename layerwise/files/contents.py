@@ -19,10 +19,10 @@ from ..network.losses import Loss
 from ..network.names import Names
 from ..network.parameters import Parameter
 from ..network.scaling import Scale, Scaling
-from ..network.specs import parse_layers
-from ..network.state import DTYPES, ModelState, dtype_name
+from ..network.specs import LayerSpec, parse_layers
+from ..network.state import MODEL_DTYPES, ModelState
 from ..planning.inference import plan_inference
-from ..storage.store import ALL_ROWS, Place, Readable, Store
+from ..storage.store import ALL_ROWS, Place, Readable, Store, dtype_name
 from . import container, limits
 from .atomic import Destination
 from .saved_run import SavedRun
@@ -85,14 +85,17 @@ class Saved:
     def _read_model(self, described: dict[str, Any]) -> ModelState:
         if described["kind"] not in KINDS:
             raise ValueError(f"it holds an unknown kind of model, {described['kind']!r}")
-        dtype, seed = DTYPES[described["dtype"]], int(described["seed"])
+        dtype, seed = MODEL_DTYPES[described["dtype"]], int(described["seed"])
         network = Network.build(parse_layers(described["layers"], "linear"), dtype, seed)
         terms = described.get("losses") or [described["loss"]]  # Format 1 has one.
         limits.require_few_losses(len(terms))
         losses = tuple(_read_loss(loss, network) for loss in terms)
-        for param in network.params:
-            param.values = self._tensor(f"model/{param.name}", param.values.shape)
-            if param.values.dtype != dtype:
+        for param in network.used_params:
+            wanted, param.values = (
+                param.values.dtype,
+                self._tensor(f"model/{param.name}", param.values.shape),
+            )
+            if param.values.dtype != wanted:
                 raise ValueError(f"{param.name} is not of the model's dtype")
         return ModelState(
             kind=described["kind"],
@@ -138,16 +141,44 @@ class Saved:
         device: str | torch.device,
         memory_budget: int | None = None,
         scratch_dir: Path | None = None,
+        modules: Mapping[str, torch.nn.Module] | None = None,
     ) -> ModelState:
-        """A model of its own, which outlives the file."""
+        """A model of its own, which outlives the file. The ``modules`` get its weights."""
         resolved = devices.resolve(device, self.model.dtype)
         model = replace(
-            self.model, device=resolved, memory_budget=memory_budget, scratch_dir=scratch_dir
+            self._with_modules(modules or {}),
+            device=resolved,
+            memory_budget=memory_budget,
+            scratch_dir=scratch_dir,
         )
-        plan_inference(model).settle(model)
+        plan = plan_inference(model)
+        if modules:
+            self.load_into(model, lambda param: plan.place_of(param, model))
+        plan.settle(model)
+        return model
+
+    def _with_modules(self, modules: Mapping[str, torch.nn.Module]) -> ModelState:
+        kinds = {spec.name: spec.kind for spec in self.model.network.specs if spec.form == "module"}
+        if missing := [
+            f"{name!r}: {kind}(...)" for name, kind in kinds.items() if name not in modules
+        ]:
+            raise MismatchError(
+                "files hold a module's tensors, but no code. Give new modules, as in "
+                f"layerwise.load(path, modules={{{', '.join(missing)}}}), or build the model and "
+                "call its load."
+            )
+        if strays := [name for name in modules if name not in kinds]:
+            raise MismatchError(f"the file has no module {strays[0]!r}; it has {list(kinds)}.")
+        if not modules:
+            return self.model
+        model = self.model.unmade_copy(modules)
+        self.require_same_layers(model)
         return model
 
     def require_same_layers(self, model: ModelState) -> None:
+        for saved, own in zip(self.model.network.specs, model.network.specs, strict=False):
+            if saved.form == own.form == "module":
+                _require_same_tensors(saved, own)
         theirs, ours = self.model.outline(), model.outline()
         if theirs != ours:
             raise MismatchError(
@@ -157,10 +188,11 @@ class Saved:
 
     def load_into(self, model: ModelState, place: Callable[[Parameter], Place]) -> None:
         """Give ``model`` what the saved one has learned. Unmade weights are made in ``place``."""
-        for param, saved in zip(model.network.params, self.model.network.params, strict=True):
+        saved = self.model.weights
+        for param in model.network.used_params:
             if param.place is None:
                 param.values = Store.zeros(param.values.shape, model.dtype, place(param))
-            param.store.fill(saved.values)
+            param.store.fill(saved[param.name])
         model.standardize, model.scaling = self.model.standardize, self.model.scaling
         model.names = self.model.names
         model.history[:] = self.model.history
@@ -168,6 +200,15 @@ class Saved:
     def restore(self, stage_stores: Mapping[str, Store]) -> None:
         for name, store in stage_stores.items():
             store.fill(self._tensor(f"run/{name}", store.shape))
+
+
+def _require_same_tensors(saved: LayerSpec, own: LayerSpec) -> None:
+    theirs, ours = ({name: shape for name, shape, _ in spec.tensors} for spec in (saved, own))
+    for name in (name for name in theirs | ours if theirs.get(name) != ours.get(name)):
+        raise MismatchError(
+            f"the module {own.name} is not the file's {saved.kind}: its {name} is "
+            f"{ours.get(name, 'missing')}, and the file's is {theirs.get(name, 'missing')}."
+        )
 
 
 def _read_loss(described: dict[str, Any], network: Network) -> Loss:

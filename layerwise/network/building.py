@@ -1,7 +1,7 @@
 """Makes layers from specs, working out each one's shape so that a bad stack fails at once."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
@@ -9,7 +9,7 @@ from .. import seeds
 from ..errors import ConfigurationError, unknown
 from .layers import CLASSES
 from .layers.base import Input, Layer, Site, owner
-from .layers.embedding import Embedding
+from .layers.module import ModuleLayer
 from .shapes import Shape, describe
 from .specs import MAX_WIDTH, LayerSpec, blaming
 
@@ -27,7 +27,13 @@ class Stack:
     def layers(self) -> tuple[Layer, ...]:
         return tuple(self.by_name.values())
 
-    def add(self, spec: LayerSpec, key: seeds.Key, is_output: bool = False) -> Layer:
+    def add(
+        self,
+        spec: LayerSpec,
+        key: seeds.Key,
+        is_output: bool = False,
+        module: torch.nn.Module | None = None,
+    ) -> Layer:
         """It reads the last layer, unless its spec names inputs."""
         inputs = spec.inputs or (next(reversed(self.by_name.values())).out,)
         site = Site(
@@ -37,8 +43,10 @@ class Stack:
             key=key,
             is_output=is_output,
             below=self.by_name,
+            module=module,
         )
-        layer = self.by_name[spec.name] = CLASSES[spec.form](spec, site)
+        kind = CLASSES[spec.form] if module is None else ModuleLayer
+        layer = self.by_name[spec.name] = kind(spec, site)
         return layer
 
     def _shape(self, name: str) -> Shape:
@@ -55,20 +63,33 @@ def entry(name: str, shape: Shape, dtype: torch.dtype, spec: LayerSpec | None = 
     return Input(spec, Site(inputs=(name,), shapes=(shape,), dtype=dtype))
 
 
-def build_layers(specs: Sequence[LayerSpec], dtype: torch.dtype, seed: int) -> tuple[Layer, ...]:
+def build_layers(
+    specs: Sequence[LayerSpec],
+    dtype: torch.dtype,
+    seed: int,
+    modules: Mapping[str, torch.nn.Module],
+) -> tuple[Layer, ...]:
     with blaming(0, specs[0].name):
         first = entry(f"{specs[0].name}:out", _input_shape(specs), dtype, specs[0])
         _require_bounded(first)
     stack, readers = Stack([first], dtype), set()
     for index, spec in enumerate(specs[1:], start=1):
         with blaming(index, spec.name):
-            layer = stack.add(spec, (seed, "weights", index), is_output=index == len(specs) - 1)
+            is_output = index == len(specs) - 1
+            layer = stack.add(spec, (seed, "weights", index), is_output, modules.get(spec.name))
             _require_bounded(layer)
             if first.out in layer.inputs:
-                readers.add(isinstance(layer, Embedding))
+                readers.add(bool(layer.vocabulary))
             if len(readers) > 1:
                 raise ConfigurationError("the input holds ids, which only embeddings can read.")
+    conform_modules(stack.layers)
     return stack.layers
+
+
+def conform_modules(layers: Iterable[Layer]) -> None:
+    for layer in layers:
+        if isinstance(layer, ModuleLayer):
+            layer.conform()
 
 
 def _input_shape(specs: Sequence[LayerSpec]) -> Shape:
@@ -79,7 +100,7 @@ def _input_shape(specs: Sequence[LayerSpec]) -> Shape:
     if size is None:
         raise ConfigurationError("the input needs a size or a shape.")
     for spec in specs[1:]:
-        if spec.form == "reshape" or (spec.form == "embedding" and size > 1):
+        if spec.form in ("reshape", "module") or (spec.form == "embedding" and size > 1):
             break
         if axes := CLASSES[spec.form].needed_axes:
             break

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from .. import seeds
 from ..storage.gradient import AutogradGradient, Gradient, MatrixGradient
 from ..storage.product import Matrix, product
 from ..storage.store import ALL_ROWS
@@ -29,6 +30,8 @@ class Context:
 
     ``target_shapes`` tells temporary heads what to fit, by the name of the layer that a loss
     reads. Given ``carried``, recurrent layers start from the state in it, and leave theirs there.
+    A pass that trains has a ``training_key``, which seeds modules. Without ``keeps_changes``, it
+    leaves their buffers as they were.
     """
 
     tile_elements: int
@@ -37,6 +40,8 @@ class Context:
     half: torch.dtype | None = None
     target_shapes: Mapping[str, Fixed] = field(default_factory=dict)
     carried: dict[str, tuple[Tensor, ...]] | None = None
+    training_key: seeds.Key | None = None
+    keeps_changes: bool = True
 
     def multiply(self, x: Tensor, param: Parameter, transposed: bool = False) -> Tensor:
         """A matrix with one row for each row, time step or position of ``x``."""

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeVar
@@ -15,8 +15,8 @@ from ..storage.store import Place, nbytes
 from .building import build_layers, entry
 from .context import Context, Values
 from .layers.base import Input, Layer
-from .layers.embedding import Embedding
-from .parameters import Parameter
+from .layers.module import ModuleLayer
+from .parameters import Parameter, Role
 from .shapes import Fixed, Shape, fixed
 from .specs import LayerSpec, blaming
 
@@ -39,8 +39,14 @@ class Network:
     held: frozenset[Parameter] = frozenset()
 
     @classmethod
-    def build(cls, specs: Sequence[LayerSpec], dtype: torch.dtype, seed: int) -> "Network":
-        layers = build_layers(specs, dtype, seed)
+    def build(
+        cls,
+        specs: Sequence[LayerSpec],
+        dtype: torch.dtype,
+        seed: int,
+        modules: Mapping[str, torch.nn.Module] | None = None,
+    ) -> "Network":
+        layers = build_layers(specs, dtype, seed, modules or {})
         return cls(layers, (layers[-1].out,), dtype)
 
     @property
@@ -48,8 +54,22 @@ class Network:
         return tuple(layer.spec for layer in self.layers)
 
     @property
+    def modules(self) -> dict[str, torch.nn.Module]:
+        return {x.name: x.module for x in self.layers if isinstance(x, ModuleLayer)}
+
+    @property
     def params(self) -> list[Parameter]:
+        """Those that it trains."""
+        return [param for param in self.active_params if param.is_trained]
+
+    @property
+    def active_params(self) -> list[Parameter]:
+        """Those that it trains, with its modules' other tensors."""
         return [param for param in self.used_params if param not in self.held]
+
+    @property
+    def changing_params(self) -> list[Parameter]:
+        return [param for param in self.active_params if param.role is not Role.FIXED]
 
     def params_outside(self, other: "Network") -> list[Parameter]:
         theirs = set(other.used_params)
@@ -76,10 +96,10 @@ class Network:
     @cached_property
     def vocabulary(self) -> int | None:
         """How many ids the input may hold, if it holds ids."""
-        return min((x.vocabulary for x in self.layers if isinstance(x, Embedding)), default=None)
+        return min((x.vocabulary for x in self.layers if x.vocabulary), default=None)
 
     def dtype_of(self, entering: Layer) -> torch.dtype:
-        is_ids = any(isinstance(x, Embedding) and entering.out in x.inputs for x in self.layers)
+        is_ids = any(x.vocabulary and entering.out in x.inputs for x in self.layers)
         return torch.int64 if is_ids else self.dtype
 
     def forward(self, values: Values, context: Context) -> Values:
@@ -189,7 +209,7 @@ class Network:
         return _by_name_or_index(f"parameter of {found.name}", params, key)
 
     def bytes_in(self, place: Place) -> int:
-        return sum(nbytes(param.values) for param in self.params if param.place == place)
+        return sum(nbytes(param.values) for param in self.used_params if param.place == place)
 
 
 def trial_lengths(least: int) -> list[int]:

@@ -2,17 +2,22 @@
 
 import copy
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
-from .. import seeds
-from .building import Stack
+from torch import nn
+
+from .. import devices, seeds
+from ..errors import ConfigurationError
+from ..options.groups import Heads
+from .building import Stack, conform_modules
 from .graph import Network
 from .layers.arranging import Flat
 from .layers.base import Layer, owner
 from .layers.dense import Dense, Tied
-from .shapes import Shape, elements, width
+from .modules.harness import GENERATORS, seeded
+from .shapes import Shape, describe, elements, width
 from .specs import LayerSpec
 
 DECODED = "input:decoded"  # No name of the caller's has a colon.
@@ -21,17 +26,17 @@ DECODED = "input:decoded"  # No name of the caller's has a colon.
 _MOST_FLATTENED_WEIGHTS = 2**24
 
 
-def with_heads(whole: Network, top: Layer, outputs: Collection[str], key: seeds.Key) -> Network:
+def with_heads(
+    whole: Network, top: Layer, outputs: Collection[str], options: Heads, key: seeds.Key
+) -> Network:
     """The layers up to ``top``, with a head on it for each of ``outputs`` that they lack."""
     below = whole.layers[: whole.layers.index(top) + 1]
-    if grown := _with_own_decoders(whole, below, outputs):
+    if not options.head and (grown := _with_own_decoders(whole, below, outputs)):
         return grown
     stack = Stack(below, whole.dtype)
     missing = dict.fromkeys(whole.by_output[x] for x in outputs if owner(x) not in stack.by_name)
     for number, like in enumerate(missing):
-        draw = {name: getattr(like.spec, name) for name in ("mean", "std", "sparsity")}
-        spec = LayerSpec(name=like.name, form="ff", activation=like.spec.activation, **draw)
-        _add_head(stack, top, spec, like.output_shape, (*key, number) if number else key)
+        add_head_like(stack, top, like, like.name, options, (*key, number) if number else key)
     return replace(whole, layers=stack.layers).giving(outputs)
 
 
@@ -53,13 +58,15 @@ def _with_own_decoders(
     return None
 
 
-def with_decoders(whole: Network, top: Layer, source: str, key: seeds.Key) -> Network:
+def with_decoders(
+    whole: Network, top: Layer, source: str, options: Heads, key: seeds.Key
+) -> Network:
     """The layers up to ``top``, and decoders from it back to the output ``source``.
 
     Decoders are tied where every layer on the way is dense; otherwise one head does the job.
     """
     stack = Stack(whole.layers[: whole.layers.index(top) + 1], whole.dtype)
-    way_back = _dense_way_back(whole, top, source)
+    way_back = [] if options.head else _dense_way_back(whole, top, source)
     for number, layer in enumerate(way_back):
         below = whole.by_output[layer.inputs[0]]
         is_last = layer is way_back[-1]
@@ -73,7 +80,7 @@ def with_decoders(whole: Network, top: Layer, source: str, key: seeds.Key) -> Ne
         stack.add(spec, (*key, number), is_output=is_last)
     if not way_back:
         spec = LayerSpec(name=DECODED, form="ff")
-        _add_head(stack, top, spec, whole.by_output[source].output_shape, key)
+        _add_head(stack, top, spec, whole.by_output[source].output_shape, options, key)
     return replace(whole, layers=stack.layers).giving([f"{DECODED}:out"])
 
 
@@ -87,8 +94,53 @@ def _dense_way_back(whole: Network, layer: Layer, source: str) -> list[Layer]:
     return []
 
 
-def _add_head(stack: Stack, top: Layer, spec: LayerSpec, shape: Shape, key: seeds.Key) -> None:
+def add_head_like(
+    stack: Stack, top: Layer, like: Layer, name: str, options: Heads, key: seeds.Key
+) -> None:
+    draw = {each: getattr(like.spec, each) for each in ("mean", "std", "sparsity")}
+    spec = LayerSpec(name=name, form="ff", activation=like.spec.activation, **draw)
+    _add_head(stack, top, spec, like.output_shape, options, key)
+
+
+def with_channels_last(stack: Stack, top: Layer, name: str) -> Layer:
+    if not top.has_channels_first:
+        return top
+    return stack.add(LayerSpec(name=f"{name}:turned", form="channels last", inputs=(top.out,)), ())
+
+
+def _add_callers_head(
+    stack: Stack,
+    top: Layer,
+    spec: LayerSpec,
+    shape: Shape,
+    make: Callable[..., object],
+    key: seeds.Key,
+) -> None:
+    with seeded(key, devices.HOST, GENERATORS):  # So that rng decides its starting weights too.
+        module = make(top.output_shape, width(shape))
+    try:
+        if not isinstance(module, nn.Module):
+            raise ConfigurationError(f"it must return a torch.nn.Module, not {module!r}.")
+        own = LayerSpec(
+            name=spec.name, form="module", activation=spec.activation, inputs=(top.out,)
+        )
+        layer = stack.add(own, key, is_output=True, module=module)
+        if layer.output_shape != shape:
+            raise ConfigurationError(
+                f"it gives {describe(layer.output_shape)}, but the targets are {describe(shape)}."
+            )
+    except ConfigurationError as error:
+        raise ConfigurationError(f"head, on {top.name}: {error}") from error.__cause__
+    conform_modules([layer])
+
+
+def _add_head(
+    stack: Stack, top: Layer, spec: LayerSpec, shape: Shape, options: Heads, key: seeds.Key
+) -> None:
     """Add layers from ``top`` to ``shape``. The last has the name and activation of ``spec``."""
+    if options.head:
+        _add_callers_head(stack, top, spec, shape, options.head, key)
+        return
     given, below = top.output_shape, top
 
     def add(form: str, is_output: bool = False, **more: Any) -> Layer:
@@ -97,6 +149,8 @@ def _add_head(stack: Stack, top: Layer, spec: LayerSpec, shape: Shape, key: seed
 
     if len(given) > 1 and len(given) != len(shape):
         weights = math.prod(size or math.inf for size in (*given, *shape))
+        if weights > _MOST_FLATTENED_WEIGHTS:
+            below = with_channels_last(stack, top, spec.name)
         below = add("flat" if weights <= _MOST_FLATTENED_WEIGHTS else "pool")
     if len(below.output_shape) < len(shape) and None not in shape:
         below = add("ff", is_output=True, size=elements(shape))

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from .. import devices, seeds
 from ..errors import ConfigurationError
-from ..storage.store import ALL_ROWS, IN_MEMORY, Place, Readable, Store
+from ..storage.store import ALL_ROWS, IN_MEMORY, Place, Readable, Store, dtype_name
 from ..storage.tiles import from_blocks, rows_per_tile
+from .modules.tensors import ModuleStore
 
 # Part of what a seed means: another block size would give other starting weights.
 _BLOCK_ELEMENTS = 2**18
@@ -49,6 +50,8 @@ class Role(Enum):
     MATRIX = auto()  # Reached only through ``product``, so it may live off the device.
     WEIGHTS = auto()  # Filters and tables: penalized as matrices are, but under autograd.
     OTHER = auto()
+    FIXED = auto()  # A module's parameter that needs no gradient.
+    BUFFER = auto()  # What a module changes by itself, such as batch norm's averages.
 
 
 class Parameter:
@@ -73,6 +76,10 @@ class Parameter:
     @property
     def is_matrix(self) -> bool:
         return self.role is Role.MATRIX
+
+    @property
+    def is_trained(self) -> bool:
+        return self.role not in (Role.FIXED, Role.BUFFER)
 
     @property
     def store(self) -> Store:
@@ -111,10 +118,18 @@ class Parameter:
             or not max(float(array.max()), -float(array.min())) <= limit
         ):
             raise ConfigurationError(f"the value for {self.name} must hold only finite numbers.")
-        dtype = str(self.values.dtype).removeprefix("torch.")
+        dtype = dtype_name(self.values.dtype)
         self.store.write(
             ALL_ROWS, torch.from_numpy(np.array(self._turned(array), dtype, order="C"))
         )
 
     def _turned(self, array: NDArray[Any]) -> NDArray[Any]:
         return array.T if self.is_matrix else array
+
+
+class ModuleParameter(Parameter):
+    """A tensor of a caller's module. Its values are always those in the module: its ``home``."""
+
+    def __init__(self, name: str, home: ModuleStore, role: Role) -> None:
+        super().__init__(name, home, role)
+        self.home = home

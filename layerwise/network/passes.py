@@ -17,6 +17,8 @@ from .losses import Loss
 from .noise import signs
 from .objective import Objective, Piece, Totals, weighted_sum
 
+Pairs = list[tuple[Loss, Tensor]]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Pass:
@@ -44,12 +46,14 @@ class Pass:
         *lower, top = segments
         starts = [self._entering(segments[0])]
         for segment in lower:
-            given, context = set(starts[0]), self._context(self.context.tap)
+            given, context = set(starts[0]), self._context(self.context.tap, is_training=True)
+            context = replace(context, keeps_changes=False)  # Those are for the second time.
             with torch.no_grad():
                 starts.append(_as_leaves(segment.forward(dict(starts[-1]), context), given))
         total = self._total(top, starts[-1], is_training=True)
         at_high_water()
-        (total * scale).backward()
+        if total.requires_grad:  # A module may have skipped all that it could learn.
+            (total * scale).backward()
         del total  # Its graph holds the segment's inputs, and their gradients.
         for segment in reversed(lower):
             gradients = {name: x.grad for name, x in starts.pop().items() if x.grad is not None}
@@ -59,27 +63,33 @@ class Pass:
         values = network.entering(self.piece.inputs)
         return _as_leaves(values, set()) if self.objective.contractive else values
 
-    def _context(self, tap: Tap) -> Context:
-        shapes = {owner(loss.output): targets.shape[1:] for loss, targets in self._pairs()}
-        return replace(self.context, tap=tap, target_shapes=shapes)
+    def _context(self, tap: Tap, is_training: bool, pairs: Pairs | None = None) -> Context:
+        shapes = {owner(loss.output): targets.shape[1:] for loss, targets in pairs or self._pairs()}
+        key = (*self.key, self.first_row) if is_training else None
+        return replace(self.context, tap=tap, target_shapes=shapes, training_key=key)
 
-    def _pairs(self) -> list[tuple[Loss, Tensor]]:
+    def _pairs(self) -> Pairs:
         losses, targets = self.objective.losses, self.piece.targets
         return [(loss, targets[index % len(targets)]) for index, loss in enumerate(losses)]
 
     def _total(self, network: Network, start: Values, is_training: bool) -> Tensor:
-        observer = _Observer(self, network.dtype, is_training)
-        values = network.forward(dict(start), self._context(observer))
-        terms = []
-        for loss, targets in self._pairs():  # A closure would let a loss's exception hold values.
-            terms.append(self._summed(loss, values, targets, network.dtype))
+        observer = Observer(self, network.dtype, is_training, self.context.tap)
+        values = network.forward(dict(start), self._context(observer, is_training))
+        total = self._reported(self._pairs(), values, network.dtype)
+        del values
+        return sum(observer.penalties(start), total)
+
+    def _reported(self, pairs: Pairs, values: Values, dtype: torch.dtype) -> Tensor:
+        """The sum of these losses, which it also adds to the totals."""
+        terms, first = [], self.objective.losses[0]
+        for loss, targets in pairs:  # A closure would let a loss's exception hold values.
+            terms.append(self._summed(loss, values, targets, dtype))
         total = sum(terms[1:], terms[0])
         self.totals.err += total.item()
-        if self.objective.has_accuracy:
-            hits = values[self.objective.losses[0].output].argmax(dim=-1) == self.piece.targets[0]
+        if self.objective.has_accuracy and pairs[0][0] is first:
+            hits = values[first.output].argmax(dim=-1) == self.piece.targets[0]
             self.totals.correct += _count(hits, self.piece.weights)
-        del values, terms
-        return sum(observer.penalties(start), total)
+        return total
 
     def _summed(self, loss: Loss, values: Values, targets: Tensor, dtype: torch.dtype) -> Tensor:
         losses, weights = loss.unreduced(values, targets, dtype), self.piece.weights
@@ -96,8 +106,8 @@ class Pass:
     def _backward_through(
         self, segment: Network, start: Values, gradients: Values, scale: float
     ) -> None:
-        observer = _Observer(self, segment.dtype, is_training=True)
-        values = segment.forward(dict(start), self._context(observer))
+        observer = Observer(self, segment.dtype, is_training=True, tap=self.context.tap)
+        values = segment.forward(dict(start), self._context(observer, is_training=True))
         roots = [
             _Handover.apply(values[name], [gradients.pop(name)])  # type: ignore[no-untyped-call]
             for name in list(gradients)
@@ -109,18 +119,18 @@ class Pass:
             sum(roots[1:], roots[0]).backward()
 
 
-class _Observer:
+class Observer:
     """A tap that gathers monitors and the penalties on hidden outputs, after any noise."""
 
-    def __init__(self, run: Pass, dtype: torch.dtype, is_training: bool) -> None:
-        self._run, self._dtype, self._is_training = run, dtype, is_training
+    def __init__(self, run: Pass, dtype: torch.dtype, is_training: bool, tap: Tap) -> None:
+        self._run, self._dtype, self._is_training, self._tap = run, dtype, is_training, tap
         self._objective = run.objective
         self._magnitudes: list[Tensor] = []
         self._probes: list[Tensor] = []
 
     def __call__(self, name: str, value: Tensor) -> Tensor:
         run, objective = self._run, self._objective
-        value = run.context.tap(name, value)
+        value = self._tap(name, value)
         for level in (level for output, level in objective.monitors if output == name):
             label = f"{name}<{level:.12g}"
             run.totals.monitor(label, _count(value < level, run.piece.weights_for(value)))

@@ -5,12 +5,14 @@ import math
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
+from torch import nn
 
 from ..errors import ConfigurationError, unknown, warn
 from ..options import checks
+from ..storage.store import DTYPES
 from . import activations
 from .shapes import Shape
 
@@ -40,6 +42,7 @@ FORMS = {
     "lstm": _RECURRENT,
     "bidirectional": (*_WEIGHTED, "worker"),
     "embedding": (*_WEIGHTED, "vocabulary"),
+    "module": (*_ANY, "kind", "shape", "tensors", "vocabulary"),
 }
 _ALIASES = {"feedforward": "ff", "flatten": "flat", "concatenate": "concat"}
 _OWN_ACTIVATIONS = dict.fromkeys(["gru", "lstm"], "tanh") | dict.fromkeys(
@@ -51,7 +54,8 @@ _OWN_ACTIVATIONS = dict.fromkeys(["gru", "lstm"], "tanh") | dict.fromkeys(
 class LayerSpec:
     """One layer, as it was asked for. Its fields are file format.
 
-    ``mean``, ``std`` and ``sparsity`` describe the draw of its starting weights.
+    ``mean``, ``std`` and ``sparsity`` describe the draw of its starting weights. Of a module it
+    knows the ``kind``, the ``shape`` of its output, and each tensor's name, shape and dtype.
     """
 
     name: str
@@ -70,6 +74,8 @@ class LayerSpec:
     direction: str = "forward"
     worker: str = "rnn"
     vocabulary: int | None = None
+    kind: str = ""
+    tensors: tuple[tuple[str, tuple[int, ...], str], ...] = ()
 
     def as_dict(self) -> dict[str, Any]:
         """What ``parse_layers`` needs to give this spec again."""
@@ -82,6 +88,11 @@ def parse_layers(
 ) -> tuple[LayerSpec, ...]:
     if isinstance(layers, np.ndarray):
         layers = layers.tolist()
+    if isinstance(layers, nn.Module):
+        raise ConfigurationError(
+            "layers must be a list that starts with the input's size or shape, as in "
+            "[784, module] or [784, *sequential]."
+        )
     if not isinstance(layers, Sequence) or isinstance(layers, str) or len(layers) < 2:
         raise ConfigurationError(
             f"layers must list an input and an output, as in [784, 256, 10], not {layers!r}."
@@ -95,6 +106,8 @@ def parse_layers(
         with blaming(index, name):
             given = {"name": name, "form": "ff" if index else "input"} | _as_dict(layer, index)
             usual = output_activation if is_output else hidden_activation
+            if given.pop("module", None) is not None:
+                given["form"], usual = "module", output_activation if is_output else "linear"
             spec = _check(given, _CHECKS["activation"](usual), is_input=not index)
             if specs.setdefault(spec.name, spec) is not spec:
                 raise ConfigurationError(
@@ -103,12 +116,25 @@ def parse_layers(
     return tuple(specs.values())
 
 
+def modules_in(layers: Sequence[Any], specs: Sequence[LayerSpec]) -> dict[str, nn.Module]:
+    """By the names of their layers, for ``layers`` that gave these ``specs``."""
+    pairs = (
+        (spec.name, layer)
+        for spec, layer in zip(specs, layers, strict=True)
+        if spec.form == "module"
+    )
+    found = {name: _as_dict(layer, 1).get("module") for name, layer in pairs}
+    for name in (name for name, module in found.items() if not isinstance(module, nn.Module)):
+        raise ConfigurationError(f"layer {name} needs a torch.nn.Module, not {found[name]!r}.")
+    return cast(dict[str, nn.Module], found)
+
+
 @contextlib.contextmanager
 def blaming(index: int, name: str) -> Iterator[None]:
     try:
         yield
     except ConfigurationError as error:
-        raise ConfigurationError(f"layer {index} ({name}): {error}") from None
+        raise ConfigurationError(f"layer {index} ({name}): {error}") from error.__cause__
 
 
 def _as_dict(layer: object, index: int) -> dict[str, Any]:
@@ -122,6 +148,8 @@ def _as_dict(layer: object, index: int) -> dict[str, Any]:
         key = "shape" if isinstance(item, tuple | list) else "size"
         if isinstance(item, str):
             key = _meaning(item)
+        elif isinstance(item, nn.Module):
+            key = "module"
         if key in given:
             raise ConfigurationError(f"{layer!r} gives more than one {key}; keep one.")
         given[key] = item
@@ -212,6 +240,16 @@ def _inputs(given: Any) -> tuple[str, ...]:
     return tuple(map(output_name, given if isinstance(given, tuple | list | Mapping) else [given]))
 
 
+def _tensors(given: Any) -> tuple[tuple[str, tuple[int, ...], str], ...]:
+    try:
+        return tuple(
+            (name + "", tuple(map(checks.whole(1), shape)), checks.one_of(*DTYPES)(dtype))
+            for name, shape, dtype in given
+        )
+    except (TypeError, ValueError):
+        raise checks.Expected("a list of names, shapes and dtypes") from None
+
+
 _CHECKS: dict[str, checks.Check] = {
     "name": _name,
     "form": _form,
@@ -229,4 +267,6 @@ _CHECKS: dict[str, checks.Check] = {
     "direction": checks.one_of("forward", "backward"),
     "worker": checks.one_of("rnn", "gru", "lstm"),
     "vocabulary": _width,
+    "kind": str,
+    "tensors": _tensors,
 }

@@ -1,6 +1,7 @@
 """Everything that makes up a model, behind its public class."""
 
 import hashlib
+from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,17 +10,13 @@ from typing import Any
 import torch
 
 from ..errors import ConfigurationError, unknown
-from ..storage.store import Place, Readable, host_bytes
+from ..storage.store import Place, Readable, dtype_name, host_bytes
 from .graph import Network
 from .losses import Loss
 from .names import Names
 from .scaling import Scale, Scaling
 
-DTYPES = {"float32": torch.float32, "float64": torch.float64}
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+MODEL_DTYPES = {"float32": torch.float32, "float64": torch.float64}
 
 
 @dataclass(frozen=True)
@@ -85,7 +82,7 @@ class ModelState:
 
     @property
     def weights(self) -> dict[str, Readable]:
-        return {param.name: param.values for param in self.network.params}
+        return {param.name: param.values for param in self.network.used_params}
 
     def outline(self) -> str:
         """All that decides what it computes from its parameters."""
@@ -93,18 +90,18 @@ class ModelState:
         pairs = zip(layers[:1] + layers, layers, strict=False)
         return f"{self.kind}({', '.join(layer.outline(below.out) for below, layer in pairs)})"
 
-    def unmade_copy(self) -> "ModelState":
-        """Shares nothing that can change. Its weights are those that the seed gives."""
-        network = Network.build(self.network.specs, self.dtype, self.seed)
+    def unmade_copy(self, modules: Mapping[str, torch.nn.Module]) -> "ModelState":
+        """Shares nothing that can change. Its weights are those of the seed and the ``modules``."""
+        network = Network.build(self.network.specs, self.dtype, self.seed, modules)
         return replace(self, network=network, history=deepcopy(self.history), beside_stage=None)
 
 
 def parse_dtype(dtype: Any) -> torch.dtype:
     """From a name, or from NumPy's or torch's own type."""
     name = getattr(dtype, "__name__", None) or dtype_name(dtype)
-    if name not in DTYPES:
-        raise ConfigurationError(unknown("dtype", dtype, DTYPES))
-    return DTYPES[name]
+    if name not in MODEL_DTYPES:
+        raise ConfigurationError(unknown("dtype", dtype, MODEL_DTYPES))
+    return MODEL_DTYPES[name]
 
 
 def digest(weights: dict[str, Readable]) -> str:

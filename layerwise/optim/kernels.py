@@ -15,6 +15,8 @@ from .rules import Formula
 
 logger = logging.getLogger("layerwise")
 
+# Below this many parameters, compiling takes longer than it saves in a typical run.
+COMPILE_FROM_PARAMETERS = 2**24
 # The compiler decides from the first tile it sees whether to use threads.
 _TRIAL_ELEMENTS = 2**16
 

@@ -75,7 +75,7 @@ def _adam(
 
 
 def _adam_scalars(options: Stepping, learning_rate: float, update: int) -> tuple[float, ...]:
-    beta1, beta2 = _betas(options)
+    beta1, beta2 = betas_of(options)
     root = (1 - beta2**update) ** 0.5
     size = learning_rate * root / (1 - beta1**update)
     return size, 1 - beta1, 1 - beta2, options.rms_regularizer * root
@@ -153,7 +153,7 @@ def _scheduled(options: Stepping, learning_rate: float) -> float:
     return learning_rate / options.learning_rate if options.learning_rate else 0.0
 
 
-def _betas(options: Stepping) -> tuple[float, float]:
+def betas_of(options: Stepping) -> tuple[float, float]:
     return options.betas or (_decay(options.beta1_halflife), _decay(options.beta2_halflife))
 
 

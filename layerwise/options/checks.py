@@ -53,6 +53,7 @@ def whole(least: int) -> Check:
 finite = real("a finite number", lambda value: True)
 positive = real("a number above 0", lambda value: value > 0)
 non_negative = real("a number, 0 or more", lambda value: value >= 0)
+share = real("a number from 0 to 1", lambda value: 0 <= value <= 1)
 fraction = real("at least 0 and below 1", lambda value: 0 <= value < 1)
 
 
@@ -86,6 +87,12 @@ def one_of(*names: str) -> Check:
 def function(value: Any) -> Any:
     if not callable(value):
         raise Expected("a callable")
+    return value
+
+
+def head(value: Any) -> Any:
+    if not callable(value) or hasattr(value, "state_dict"):  # Each stage needs a module of its own.
+        raise Expected("a function from the input's shape and the output's size to a new module")
     return value
 
 

@@ -96,6 +96,12 @@ class Shortcuts:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Heads:
+    head: Callable[..., object] | None = option(None, optional(checks.head))
+    similarity: float = option(0.0, zero_when_off(checks.share))
+
+
+@dataclass(frozen=True, kw_only=True)
 class Memory:
     """These change memory and speed, never the result. ``None`` leaves the choice to the plan."""
 
@@ -138,6 +144,7 @@ class StageOptions:
     penalties: Penalties
     perturbations: Perturbations
     shortcuts: Shortcuts
+    heads: Heads
     monitoring: Monitoring
     memory: Memory
 
@@ -151,6 +158,7 @@ class StageOptions:
             self.penalties,
             self.perturbations,
             self.shortcuts,
+            self.heads,
         )
 
 

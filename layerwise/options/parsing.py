@@ -16,6 +16,7 @@ _OTHER_ALGOS = {
     "supervised": "layerwise",
     "pretrain": "pretrain",
     "unsupervised": "pretrain",
+    "local": "local",
     "sample": "sample",
 }
 _ALIASES = {
@@ -91,11 +92,10 @@ class _Parser:
     def stage(self, algo: str, shared: Mapping[str, Any], own: Mapping[str, Any]) -> StageOptions:
         given = {**shared, **own}
         rule = self.choice("subalgo", given.get("subalgo", "rmsprop"), self.rules)
+        self.warn_of_idle_options(algo, given)
         if algo in self.rules:
             if "subalgo" in given and rule != algo:
                 warn(f"subalgo={rule!r} has no effect: algo={algo!r} has no stages.")
-            if given.get("freeze") is True:
-                warn(f"freeze=True has no effect: algo={algo!r} has no stages.")
             rule = algo
         if algo == "sample":  # It takes no steps, so it needs no state.
             rule, given = "sgd", {**given, "momentum": 0, "keep_best": False, "epochs": 1}
@@ -105,8 +105,16 @@ class _Parser:
         groups = {name: self.group(group, given) for name, group in _STAGE_GROUPS.items()}
         options = StageOptions(rule=rule, **groups)
         if not self.problems:
-            self.check_combinations(options)
+            self.check_combinations(algo, options)
         return options
+
+    def warn_of_idle_options(self, algo: str, given: Mapping[str, Any]) -> None:
+        if given.get("freeze") is True and algo in (*self.rules, "local"):
+            warn(f"freeze=True has no effect: algo={algo!r} has no stages.")
+        if given.get("head") is not None and algo in (*self.rules, "sample"):
+            warn(f"head has no effect: algo={algo!r} has no heads.")
+        if given.get("recompute") is True and algo == "local":
+            warn("recompute=True has no effect: algo='local' keeps one layer's activations anyway.")
 
     def for_rule(self, rule: str, given: dict[str, Any]) -> dict[str, Any]:
         if rule == "nag":
@@ -128,7 +136,13 @@ class _Parser:
             given["weight_l2"] = given.pop("weight_decay")
         return given
 
-    def check_combinations(self, options: StageOptions) -> None:
+    def check_combinations(self, algo: str, options: StageOptions) -> None:
+        if options.heads.similarity and algo != "local":
+            self.problems.append(f"similarity is a loss of algo='local', not of {algo!r}.")
+        if options.penalties.contractive and algo == "local":
+            self.problems.append(
+                "contractive needs a gradient through all layers, which algo='local' has not."
+            )
         if options.stepping.rprop_min_step > options.stepping.rprop_max_step:
             self.problems.append("rprop_min_step cannot be above rprop_max_step.")
         if options.penalties.contractive and options.memory.recompute:

@@ -15,6 +15,8 @@ from .workload import Workload, size_of
 _COMPILER_BYTES = 256 * 2**20
 # Reading a row can take two float64 copies of it, and is done while the last piece is in use.
 _STAGING_BYTES_PER_ELEMENT = 24
+# The similarity loss has a value for each pair of rows, which a rehearsal cannot extrapolate.
+_TABLES_OF_PAIRS = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,14 +81,16 @@ class _Reckoning:
         held["features"] *= self.choices.cached_features
         vectors = size_of(work.network.params) - sizes["weights"]
         head = size_of([p for p in work.head if not p.is_matrix or homes.weights == DEVICE])
-        resident = sum(held.values()) + vectors
+        untrained = [param for param in work.network.active_params if not param.is_trained]
+        resident = sum(held.values()) + vectors + size_of(untrained)
         factors = work.batches.rows * self.factor_row_bytes
         passes, update = self.passes(vectors), self.update()
         exchange = factors + max(update, self.joining(), self.summing())
         working = max(passes, vectors + exchange) + self.scalars()
+        working += size_of(p for p in untrained if p.role is Role.BUFFER)  # To undo a batch.
         overhead = self.overhead(working)
         return Footprint(
-            weights=held["weights"] + vectors - head,
+            weights=held["weights"] + vectors + size_of(untrained) - head,
             head=head,
             state=held["state"],
             gradients=held["gradients"] + vectors + factors,
@@ -113,6 +117,7 @@ class _Reckoning:
 
     def piece(self, rows: int) -> int:
         trained = self.training.peak(rows, self.products)
+        trained += _TABLES_OF_PAIRS * rows**2 * self.full * self.work.compares_rows
         return trained if self.choices.cached_features else max(trained, self.frozen_pass(rows))
 
     def frozen_pass(self, rows: int) -> int:

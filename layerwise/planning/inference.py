@@ -4,17 +4,13 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
-
-import torch
+from functools import partial
 
 from .. import devices
 from ..errors import MemoryBudgetError
-from ..network.graph import Network
 from ..network.objective import Objective
 from ..network.parameters import Parameter
 from ..network.shapes import Fixed
-from ..network.specs import LayerSpec
 from ..network.state import BesideStage, ModelState
 from ..options.groups import Memory
 from ..storage.store import Place
@@ -23,8 +19,8 @@ from ..units import format_bytes
 from .layout import DEVICE, DISK, HOST
 from .rehearsal import Products, Rehearsal
 from .resources import Resources
-from .scenes import Scene, without_callers_code
-from .search import SMALL_BATCH_TILE_ELEMENTS, halvings, smallest_tile
+from .scenes import Scene
+from .search import halvings, smallest_tile
 from .workload import size_of
 
 _MOST_ROWS = 256
@@ -44,7 +40,7 @@ class InferencePlan:
 
     def settle(self, model: ModelState) -> None:
         """Put the weights in place; first those that leave the device, to make room."""
-        moves = [(param, self.place_of(param, model)) for param in model.network.params]
+        moves = [(param, self.place_of(param, model)) for param in model.network.used_params]
         for param, place in sorted(moves, key=lambda move: move[1] == Place(model.device)):
             param.move(place)
 
@@ -53,21 +49,13 @@ def plan_inference(
     model: ModelState, options: Memory | None = None, shape: Fixed | None = None, start: int = 0
 ) -> InferencePlan:
     """For rows of ``shape``, or else the shortest ones, that enter above layer ``start``."""
-    params = model.network.params
+    params = model.network.used_params
     largest = max((math.prod(param.shape) for param in params), default=1)
-    tile_sizes = halvings(SMALL_BATCH_TILE_ELEMENTS, smallest_tile(largest))
+    tile_sizes = halvings(devices.tile_elements(model.device, rows=1), smallest_tile(largest))
     sizes = list(itertools.product(halvings(_MOST_ROWS, 1), tile_sizes))
     if shape is None and not model.beside_stage and _has_ample_room(model, options or Memory()):
         return InferencePlan(*sizes[0], Place(model.device))
-    rehearsal = _rehearsal(
-        model.network.specs,
-        model.dtype,
-        shape or model.network.some_input_shape(1),
-        start,
-        without_callers_code(Objective(losses=model.losses, has_accuracy=model.is_classifier)),
-        model.weighted,
-        fetches_all=bool(model.beside_stage) and model.device != devices.HOST,
-    )
+    rehearsal = _rehearsal(model, shape or model.network.some_input_shape(1), start)
     working = partial(_working_bytes, model, rehearsal)
     if model.beside_stage:
         return _beside_stage(model, model.beside_stage, sizes, working)
@@ -90,32 +78,22 @@ def _has_ample_room(model: ModelState, options: Memory) -> bool:
     """Then loading a file need not rehearse, which takes as long as the file's layers say."""
     shapes = model.network.shapes(model.network.some_input_shape(1))
     working = 64 * _LEAST_ROWS_BEFORE_OFFLOAD * sum(map(math.prod, shapes.values())) + 2**28
-    needed = size_of(model.network.params) + working + devices.context_bytes(model.device)
+    needed = size_of(model.network.used_params) + working + devices.context_bytes(model.device)
     return needed <= Resources.survey(model, options).budget_bytes
 
 
-@lru_cache(maxsize=32)
-def _rehearsal(
-    specs: tuple[LayerSpec, ...],
-    dtype: torch.dtype,
-    shape: Fixed,
-    start: int,
-    objective: Objective,
-    weighted: bool,
-    fetches_all: bool,
-) -> Rehearsal:
-    """Of unmade layers, so that the cache keeps no model alive."""
-    network = Network.build(specs, dtype, seed=0)
+def _rehearsal(model: ModelState, shape: Fixed, start: int) -> Rehearsal:
+    network, is_fetched = model.network, bool(model.beside_stage) and model.device != devices.HOST
     if start:
-        network = network.above(start)
-        return Scene(whole=network, network=network, shape=shape).inference()
+        return Scene(whole=(upper := network.above(start)), network=upper, shape=shape).inference()
+    objective = Objective(losses=model.losses, has_accuracy=model.is_classifier)
     return Scene(
         whole=network,
         network=replace(network, outputs=(*network.outputs, *objective.reads)),
         shape=shape,
         objective=objective,
-        weighted=weighted,
-        fetched=set(network.params) if fetches_all else (),
+        weighted=model.weighted,
+        fetched=set(network.used_params) if is_fetched else (),
     ).evaluation()
 
 

@@ -79,8 +79,12 @@ class Rehearsal:
         # The first step and the last hold less than the others, so the rest must stretch further.
         self._stretch = (stretch * REHEARSED_STEPS - 2) / (REHEARSED_STEPS - 2)
         few, more = map(record, _ROWS)
-        per_row = np.subtract(more.sizes, few.sizes)
-        self._sizes = np.stack([self._stretched(few.sizes - _ROWS[0] * per_row), per_row])
+        per_row = -(-np.array(few.sizes) // _ROWS[0])  # If a module's steps depend on the rows.
+        if len(more.sizes) == len(few.sizes):
+            per_row = np.maximum(0, np.subtract(more.sizes, few.sizes))
+        self._sizes = np.stack(
+            [self._stretched(np.maximum(0, few.sizes - _ROWS[0] * per_row)), per_row]
+        )
         self._numbers, self._signs = np.array(few.changes).T
         self._kept = dict(few.factors)
         self._places: dict[tuple[Use, int], list[int]] = {}

@@ -44,7 +44,7 @@ class Resources:
         Without a budget, the processes of a ``team`` take equal parts of what they share.
         """
         device, held = model.device, Counter[Place]()
-        for store in (*stage_stores, *(p.store for p in model.network.params if p.place)):
+        for store in (*stage_stores, *(p.store for p in model.network.used_params if p.place)):
             held[store.place] += nbytes(store)
         given = options.memory_budget or model.memory_budget or host.UNLIMITED
         on_host, on_device = (team.on_host, team.on_device) if team else (1, 1)

@@ -3,9 +3,10 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Collection, Mapping
+import weakref
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from .. import devices
 from ..errors import ConfigurationError
 from ..network.graph import Network, trial_lengths
 from ..network.layers.arranging import Flat, Reshape
+from ..network.layers.module import ModuleLayer
 from ..network.layers.recurrent import Recurrent
 from ..network.noise import Noise
 from ..network.objective import Objective, Piece, Totals
@@ -43,23 +45,41 @@ class Scene:
         def run(piece: Piece, context: StandIns) -> None:
             self.network.forward(self.network.entering(piece.inputs), context)
 
-        return self._rehearse(run, trained=())
+        return self._remembered(run, trained=(), how="inference")
 
     def evaluation(self) -> Rehearsal:
-        return self._rehearse(lambda *given: self._pass(*given).evaluate(self.network), trained=())
-
-    def training(self, recompute: bool) -> Rehearsal:
-        segments = self.network.segments(recompute)
-
         def run(piece: Piece, context: StandIns) -> None:
-            self._pass(piece, context).train(segments, 1.0, lambda: None)
+            self._pass(piece, context).evaluate(self.network)
 
-        return self._rehearse(run, trained=set(self.network.params))
+        return self._remembered(run, trained=(), how="evaluation")
 
-    def _pass(self, piece: Piece, context: StandIns) -> Pass:
+    def training(self, segments: Sequence[Network], kind: type[Pass]) -> Rehearsal:
+        def run(piece: Piece, context: StandIns) -> None:
+            self._pass(piece, context, kind).train(segments, 1.0, lambda: None)
+
+        how = kind, tuple(segment.outputs for segment in segments)
+        return self._remembered(run, set(self.network.params), how)
+
+    def _remembered(
+        self, run: Callable[[Piece, StandIns], None], trained: Collection[Parameter], how: Hashable
+    ) -> Rehearsal:
+        """Models of the same plain layers share a rehearsal, and its key keeps none alive."""
+        kept = _slot(
+            how,
+            *(_outline(network) for network in (self.whole, self.network)),
+            *(frozenset(param.name for param in some) for some in (trained, self.fetched)),
+            *(frozenset(levels.items()) for levels in (self.noise.stds, self.noise.dropouts)),
+            self.objective and without_callers_code(self.objective),
+            (self.shape, self.weighted, self.reconstructs, self.half),
+        )
+        if not kept:
+            kept.append(self._rehearse(run, trained))
+        return kept[0]
+
+    def _pass(self, piece: Piece, context: StandIns, kind: type[Pass] = Pass) -> Pass:
         assert self.objective is not None
         objective = without_callers_code(self.objective).under(self.noise)
-        return Pass(objective=objective, piece=piece, context=context, totals=Totals())
+        return kind(objective=objective, piece=piece, context=context, totals=Totals())
 
     def _rehearse(
         self, run: Callable[[Piece, StandIns], None], trained: Collection[Parameter]
@@ -90,7 +110,9 @@ class Scene:
         one, of a length at which all layers shrink about alike."""
         layers, (steps, *rest) = (*self.whole.layers, *self.network.layers), self.shape
         has_steps = len(rest) == 1 and any(isinstance(layer, Recurrent) for layer in layers)
-        if not has_steps or any(isinstance(layer, Flat | Reshape) for layer in layers):
+        if not has_steps or any(
+            isinstance(layer, Flat | Reshape | ModuleLayer) for layer in layers
+        ):
             return self.shape
         real = self.whole.shapes(self.shape)
         for length in itertools.takewhile(lambda n: n < steps, trial_lengths(REHEARSED_STEPS)):
@@ -119,6 +141,19 @@ class Scene:
             targets += [zeros(shapes[loss.output]) for loss in others]
             weighed = shape[:-1] if has_labels or first.is_one_of("xe") else shape
         return Piece(list(inputs.values()), targets, zeros(weighed) if self.weighted else None)
+
+
+@lru_cache(maxsize=128)
+def _slot(*key: Hashable) -> list[Rehearsal]:
+    return []
+
+
+def _outline(network: Network) -> Hashable:
+    layers = tuple(
+        (x.spec, x.inputs, x.output_shape, weakref.ref(x) if isinstance(x, ModuleLayer) else None)
+        for x in network.layers
+    )
+    return layers, network.outputs, network.dtype
 
 
 def _stretch(real: Mapping[str, Fixed], short: Mapping[str, Fixed]) -> float:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from .. import devices
+from ..optim.kernels import COMPILE_FROM_PARAMETERS
 from ..optim.state import BUNDLE_ELEMENTS
 from ..storage.store import nbytes
 from ..units import format_bytes
@@ -17,13 +18,6 @@ from .layout import AWAY, DEVICE, HOST, Choices, Homes, Layout
 from .resources import Resources
 from .workload import Workload
 
-# Below this many parameters, compiling takes longer than it saves in a typical run.
-_COMPILE_FROM_PARAMETERS = 2**24
-# A small batch is bound by memory, and wants tiles that stay in cache; a large one is bound by
-# its products, and wants them few and large.
-SMALL_BATCH_TILE_ELEMENTS = 2**21
-_LARGE_BATCH_TILE_ELEMENTS = 2**22
-_LARGE_BATCH_ROWS = 256
 _MOST_TILES_PER_MATRIX = 256
 
 # Each round tries every home, with at least these rows in a piece and elements in a tile. Pieces
@@ -49,7 +43,9 @@ class Search:
 
     def __init__(self, work: Workload, resources: Resources, may_split: Callable[[], bool]) -> None:
         self.work, self.resources = work, resources
-        self._may_split = may_split
+        self._may_split: Callable[[], bool] = lambda: (
+            not work.obstacles_to_splitting and may_split()
+        )
         self._options = work.stage.options.memory
         self._most_rows = min(
             self._options.micro_batch or work.own_rows, work.own_rows, work.batches.rows_at_a_time
@@ -108,6 +104,8 @@ class Search:
         given = [name for name in names if getattr(self._options, name) is not None]
         widest = max(self.work.network.layers[1:], key=lambda layer: layer.size).name
         remedy = f"leave {' and '.join(given)} to the plan" if given else f"narrow {widest}"
+        if (obstacles := self.work.obstacles_to_splitting) and not self._options.micro_batch:
+            remedy = f"give micro_batch, which the plan will not choose as {obstacles[0]}"
         return self.resources.refusal(self.work.stage, least.peak, parts, remedy)
 
     def _first(self, rows: int, is_fixed: bool, like: Choices | None = None) -> StagePlan | None:
@@ -122,9 +120,8 @@ class Search:
     def _layouts(self, least_tile: int, like: Choices | None) -> Iterator[Layout]:
         """From the cheapest in time to the dearest."""
         work = self.work
-        is_large = work.batches.rows >= _LARGE_BATCH_ROWS
         largest = max(math.prod(param.shape) for param in work.network.used_params)
-        most = _LARGE_BATCH_TILE_ELEMENTS if is_large else SMALL_BATCH_TILE_ELEMENTS
+        most = devices.tile_elements(self.resources.device, work.batches.rows)
         tile_sizes = halvings(
             self._pinned.tile_elements if self._pinned else most,
             max(least_tile, smallest_tile(largest)),
@@ -145,7 +142,7 @@ class Search:
         if self._options.compile is not None:
             return [self._options.compile]
         size = sum(math.prod(param.shape) for param in self.work.network.params)
-        pays = size >= _COMPILE_FROM_PARAMETERS and devices.may_compile(self.resources.device)
+        pays = size >= COMPILE_FROM_PARAMETERS and devices.may_compile(self.resources.device)
         return [True, False] if pays else [False]
 
     def _recomputes(self) -> list[bool]:
@@ -161,7 +158,8 @@ class Search:
         smaller = [
             param.name
             for param in matrices
-            if rows * factors[param.name].held_bytes >= nbytes(param.values)
+            if param.name not in factors  # A module left it out of the rehearsal.
+            or rows * factors[param.name].held_bytes >= nbytes(param.values)
         ]
         is_all_worth_trying = homes.gradients != DEVICE and homes.weights != DEVICE
         return [smaller, [param.name for param in matrices]] if is_all_worth_trying else [smaller]

@@ -1,16 +1,18 @@
 """Splits a training call into stages. Training the whole net is a list of one."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from .. import seeds
 from ..errors import ConfigurationError
-from ..network import heads
+from ..network import heads, local
 from ..network.graph import Network
 from ..network.layers.base import Layer
 from ..network.layers.dense import Dense, Tied
 from ..network.losses import Loss
 from ..network.noise import Noise, matching
 from ..network.objective import Objective
+from ..network.passes import Pass
 from ..network.state import ModelState
 from ..options.groups import RunOptions, StageOptions
 
@@ -19,7 +21,7 @@ from ..options.groups import RunOptions, StageOptions
 class Stage:
     """``layer`` is the one that the stage adds, or the output layer if it trains the whole net.
     The ``frozen`` layers, if any, only supply its input. An unsupervised stage has as its
-    targets the output that it ``reconstructs``."""
+    targets the output that it ``reconstructs``. A local one has heads on its ``local_tops``."""
 
     number: int
     count: int
@@ -29,6 +31,7 @@ class Stage:
     options: StageOptions
     noise: Noise
     objective: Objective
+    local_tops: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         return f"stage {self.number}/{self.count}"
@@ -40,7 +43,20 @@ class Stage:
     @property
     def may_recompute(self) -> bool:
         """A derivative by the input needs the activations of all layers at once."""
-        return not self.objective.contractive
+        return not (self.objective.contractive or self.local_tops)
+
+    @property
+    def kind_of_pass(self) -> type[Pass]:
+        return local.LocalPass if self.local_tops else Pass
+
+    def segments(self, network: Network, recompute: bool) -> Sequence[Network]:
+        if not self.local_tops:
+            return network.segments(recompute)
+        similarity = self.options.heads.similarity
+        return local.blocks(network, self.local_tops, self.objective.losses, similarity)
+
+    def validated(self, network: Network) -> Network:
+        return network.giving(self.objective.reads) if self.local_tops else network
 
     def key(self, model: ModelState, call: int) -> seeds.Key:
         return model.seed, call, self.number
@@ -48,13 +64,17 @@ class Stage:
     def networks(self, model: ModelState, call: int = 0) -> tuple[Network, Network]:
         """The frozen layers, and those that it trains. A head is new each time, and unmade."""
         whole, key = model.network, (*self.key(model, call), "head")
-        top = whole.layer(self.layer)
+        top, options = whole.layer(self.layer), self.options.heads
         if self.reconstructs:
-            network = heads.with_decoders(whole, top, self.reconstructs, key)
+            network = heads.with_decoders(whole, top, self.reconstructs, options, key)
+        elif self.local_tops:
+            network = local.with_local_heads(
+                whole, self.local_tops, self.objective.losses, options, key
+            )
         elif self.is_last:
             network = whole.giving(self.objective.reads)
         else:
-            network = heads.with_heads(whole, top, self.objective.reads, key)
+            network = heads.with_heads(whole, top, self.objective.reads, options, key)
         frozen = {whole.layers[0], *(x for x in whole.layers if x.name in self.frozen)}
         ordered = tuple(sorted(network.layers, key=lambda layer: layer not in frozen))
         lower, upper = replace(network, layers=ordered).split(len(frozen.intersection(ordered)))
@@ -73,6 +93,21 @@ def make_stages(model: ModelState, options: RunOptions) -> list[Stage]:
     return [_stage(model, options, added, index) for index in range(len(added))]
 
 
+def _hidden_layers(model: ModelState) -> list[Layer]:
+    trained = model.network.giving([name for loss in model.losses for name in loss.reads])
+    return [layer for layer in trained.hidden if not isinstance(layer, Tied)]
+
+
+def _local_tops(model: ModelState, options: StageOptions) -> tuple[str, ...]:
+    """The last hidden layer learns from the real output."""
+    shape = model.network.by_output[model.losses[0].output].output_shape
+    if options.heads.similarity and all(size == 1 for size in shape):
+        raise ConfigurationError(
+            "similarity correlates rows of targets, which need two outputs or more."
+        )
+    return tuple(layer.name for layer in _hidden_layers(model)[:-1])
+
+
 def _added_layers(model: ModelState, algo: str) -> list[Layer]:
     whole = model.network
     trained = whole.giving([name for loss in model.losses for name in loss.reads])
@@ -80,7 +115,7 @@ def _added_layers(model: ModelState, algo: str) -> list[Layer]:
         raise ConfigurationError("no layer that the loss depends on has anything to learn.")
     if algo == "sample" and not any(isinstance(layer, Dense) for layer in trained.layers):
         raise ConfigurationError("algo='sample' sets dense layers, and this net has none.")
-    hidden = [layer for layer in trained.hidden if not isinstance(layer, Tied)]
+    hidden = _hidden_layers(model)
     if algo != "pretrain":
         return hidden if algo == "layerwise" and hidden else [whole.layers[-1]]
     if not hidden:
@@ -112,6 +147,7 @@ def _stage(model: ModelState, run: RunOptions, added: list[Layer], index: int) -
         options=options,
         noise=Noise.resolve(options.perturbations, whole, layer, frozen),
         objective=_objective(model, options, is_unsupervised=bool(reconstructs)),
+        local_tops=_local_tops(model, options) if run.algo == "local" else (),
     )
     has_penalty = options.penalties.hidden_l1 or options.penalties.contractive
     return _with_penalties(stage, model) if has_penalty else stage

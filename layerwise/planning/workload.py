@@ -58,6 +58,20 @@ class Workload:
         return {*self._networks[0].used_params, *self.network.held}
 
     @cached_property
+    def obstacles_to_splitting(self) -> list[str]:
+        """What in the stage's layers would give another result for a batch in pieces."""
+        found = [
+            f"the module {layer.name} {layer.obstacle_to_splitting}"
+            for layer in self.network.layers
+            if layer.obstacle_to_splitting
+        ]
+        return found + ["the similarity loss couples rows"] * self.compares_rows
+
+    @property
+    def compares_rows(self) -> bool:
+        return bool(self.stage.local_tops and self.stage.options.heads.similarity)
+
+    @cached_property
     def formula(self) -> Formula:
         return Formula.of(self.stage.options.rule, self.stage.options.stepping)
 
@@ -67,13 +81,13 @@ class Workload:
 
     @cached_property
     def best_bytes(self) -> int:
-        kept = size_of(self.network.params) - size_of(self.head)
+        kept = size_of(set(self.network.changing_params) - set(self.head))
         return kept * self.stage.options.stopping.keep_best
 
     def bytes_by_kind(self, dense_gradients: Sequence[str]) -> dict[str, int]:
         """The size of each kind of store that has a home, wherever that is."""
         trained, dense = size_of(self.network.params), set(dense_gradients)
-        idle = size_of(self.model.network.params) - trained + size_of(self.head)
+        idle = size_of(set(self.model.network.used_params) - set(self.network.active_params))
         return {
             "weights": size_of(self.matrices),
             "state": trained * len(self.formula.state),
@@ -108,22 +122,26 @@ class Workload:
     def progress_file_bytes(self) -> int:
         """The largest file that the stage writes, but for its header."""
         state = size_of(self.network.params) * len(self.formula.state)
-        return size_of(self.model.network.params) + size_of(self.head) + state + self.best_bytes
+        return (
+            size_of(self.model.network.used_params) + size_of(self.head) + state + self.best_bytes
+        )
 
     def training(self, recompute: bool) -> Rehearsal:
         return self._recomputing if recompute and self.stage.may_recompute else self._keeping
 
     @cached_property
     def _keeping(self) -> Rehearsal:
-        return self._training_scene().training(recompute=False)
+        return self._training(recompute=False)
 
     @cached_property
     def _recomputing(self) -> Rehearsal:
-        return self._training_scene().training(recompute=True)
+        return self._training(recompute=True)
 
     @cached_property
     def validation(self) -> Rehearsal:
-        return self._scene(self.network, self.batches.valid.shape).evaluation()
+        return self._scene(
+            self.stage.validated(self.network), self.batches.valid.shape
+        ).evaluation()
 
     @cached_property
     def frozen_passes(self) -> list[Rehearsal]:
@@ -131,10 +149,11 @@ class Workload:
         scenes = (self._scene(self._networks[0], shape) for shape in shapes)
         return [replace(scene, objective=None).inference() for scene in scenes]
 
-    def _training_scene(self) -> Scene:
+    def _training(self, recompute: bool) -> Rehearsal:
         half = devices.HALF_DTYPES.get(self.stage.options.shortcuts.precision)
         scene = self._scene(self.network, self.batches.train.shape)
-        return replace(scene, noise=self.stage.noise, half=half)
+        scene = replace(scene, noise=self.stage.noise, half=half)
+        return scene.training(self.stage.segments(self.network, recompute), self.stage.kind_of_pass)
 
     def _scene(self, network: Network, shape: Fixed) -> Scene:
         return Scene(

@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 from collections.abc import Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..errors import ConfigurationError, DataError, MemoryBudgetError
@@ -41,7 +41,10 @@ class Calls:
         return run.latest
 
     def start(self, model: ModelState, run: Run, train: Any, valid: Any) -> Epochs:
-        requested = Run(model, self.request, train, valid) if self.request else None
+        request = self.request
+        if request and run.team.is_alone:  # The call that brings the data says who has it.
+            request = replace(request, sharing=replace(request.sharing, distributed=False))
+        requested = Run(model, request, train, valid) if request else None
         self.close_open_run()
         if requested:
             with run.team.reporting():

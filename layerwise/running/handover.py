@@ -50,7 +50,7 @@ class Handover:
         """Those that every process would draw from the same seed stay unmade."""
         if self._team.is_alone:
             return
-        params = self._model.network.params
+        params = self._model.network.used_params
         recipes = self._team.gather("the weights", [param.recipe for param in params])
         stores = {
             param.name: param.store if param.place else param.move(place(param))

@@ -19,8 +19,9 @@ from ..datasets.streams import Data
 from ..errors import DataError
 from ..network.context import Context
 from ..network.objective import Objective, Totals
-from ..network.state import ModelState, dtype_name
+from ..network.state import ModelState
 from ..planning.inference import plan_inference
+from ..storage.store import dtype_name
 from ..storage.tiles import spans
 from ..training.step import Evaluation, require_weight
 from .results import Pieces, collect

@@ -70,7 +70,7 @@ class Planner:
                 "the saved run's plan does not fit this call's memory, options or processes, so it "
                 "was planned again. The result will agree with an unbroken run's to rounding."
             )
-        self._warn_of_coupled_rows(progress.choices)
+        self._warn_of_split_batches(searches, plan)
         return plan
 
     def _searches(self, first_stage: int) -> list[Search]:
@@ -105,13 +105,15 @@ class Planner:
             is_measured=job.ratios is None,
         )
 
-    def _warn_of_coupled_rows(self, chosen: Sequence[Choices]) -> None:
-        job = self._job
-        splits = zip(job.stages, chosen, strict=True)
-        is_split = any(choices.micro_batch < job.batches(stage).rows for stage, choices in splits)
-        if (is_split or not job.team.is_alone) and not job.may_split():
+    def _warn_of_split_batches(self, searches: Sequence[Search], plan: Plan) -> None:
+        job, causes = self._job, []
+        for search, stage in zip(searches, plan.stages, strict=True):
+            if stage.layout.choices.micro_batch < search.work.batches.rows or not job.team.is_alone:
+                causes += search.work.obstacles_to_splitting
+                causes += [f"the loss {job.coupling_loss!r} couples rows"] * (not job.may_split())
+        if causes:
+            cause = " and ".join(list(dict.fromkeys(causes))[:3])
             warn(
-                f"the loss {job.coupling_loss!r} couples rows, so splitting a batch changes the "
-                "result. For that of the whole batch, train in one process, without accum_steps "
-                "and micro_batch."
+                f"{cause}, so splitting a batch changes the result. For that of the whole batch, "
+                "train in one process, without accum_steps and micro_batch."
             )

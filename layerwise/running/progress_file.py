@@ -14,11 +14,12 @@ from ..files.atomic import Destination
 from ..files.contents import Saved, open_saved, save
 from ..files.saved_run import SavedRun
 from ..network.graph import Network
-from ..network.parameters import Draw
+from ..network.parameters import Draw, ModuleParameter
 from ..network.state import ModelState, digest
 from ..options.groups import Saving
 from ..planning.housing import StagePlan
 from ..planning.plan import Plan
+from ..storage.store import Readable
 from ..training.job import Event, Job
 from ..training.loop import Loop
 from ..training.progress import Progress
@@ -101,8 +102,10 @@ class ProgressFile:
         ours = digest(model.weights)
         if ours == start or ours == digest(saved.model.weights):
             return True
-        fresh = Network.build(specs, model.dtype, model.seed).params
-        return start is None and ours == digest({param.name: param.values for param in fresh})
+        drawn = _drawn(model)
+        fresh = Network.build(specs, model.dtype, model.seed).used_params
+        expected = digest({param.name: param.values for param in fresh if param.name in drawn})
+        return start is None and not _has_trained_modules(model) and digest(drawn) == expected
 
     def require_room(self, plan: Plan) -> None:
         """Raise now if the files will not fit: each is written beside the one before."""
@@ -151,8 +154,19 @@ def _new_scratch_bytes(stage: StagePlan, folder: Path) -> int:
     return max(0, stage.scratch_bytes - resources.held_on_disk)
 
 
+def _drawn(model: ModelState) -> dict[str, Readable]:
+    params = model.network.used_params
+    return {p.name: p.values for p in params if not isinstance(p, ModuleParameter)}
+
+
+def _has_trained_modules(model: ModelState) -> bool:
+    return bool(model.network.modules and model.history)
+
+
 def _is_unmade(model: ModelState) -> bool:
-    return all(isinstance(values, Draw) for values in model.weights.values())
+    """A script that does not seed torch gives its modules other weights at every start."""
+    is_drawn_later = all(isinstance(values, Draw) for values in _drawn(model).values())
+    return is_drawn_later and not _has_trained_modules(model)
 
 
 def _move_aside_if_unfinished(path: Path) -> None:

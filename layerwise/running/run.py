@@ -5,6 +5,7 @@ import copy
 import logging
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import astuple
+from functools import partial
 from typing import Any
 
 from ..datasets import statistics
@@ -29,7 +30,7 @@ from .bars import Bars
 from .handover import Handover
 from .preparation import Planner, open_job
 from .progress_file import ProgressFile
-from .signals import Interrupts
+from .signals import Interrupts, before_termination
 
 logger = logging.getLogger("layerwise")
 
@@ -97,7 +98,8 @@ class Run:
         try:
             if not model.standardize:
                 statistics.warn_if_badly_scaled(self._job.train.first)
-            elif self.team.leads:
+            elif self.team.leads or not isinstance(self._job.train, Examples):
+                # Every process looks at a stream, or they would be at different places in it.
                 model.scaling = statistics.learn_scaling(model, self._job.train)
             start.share_scaling()
             yield
@@ -136,7 +138,7 @@ class Run:
         return Loop(job, progress, plan)
 
     def _places(self, plan: Plan, first: Stage) -> Callable[[Parameter], Place]:
-        trained = set(first.networks(self._job.model)[1].params)
+        trained = set(first.networks(self._job.model)[1].active_params)
         return lambda param: plan.stages[0].place_of(param, param in trained)
 
     def _load(
@@ -182,17 +184,26 @@ class Run:
             self._interrupts.release()
             if deliver and self._interrupts.pending:
                 self._deliver_signals(loop)
-            yield
+            # torchrun terminates the other processes as soon as one has failed.
+            is_guarded = self._file and not self.team.is_alone
+            with before_termination(
+                partial(self._save_unless_replaced, loop) if is_guarded else None
+            ):
+                self._interrupts.deliver_held_child()
+                yield
             self._interrupts.hold()
         except BaseException as error:
             self._interrupts.hold()
-            if self._file and not self._is_saved and self._file.was_replaced():
-                warn("an older run was closed without saving: another has since written its file.")
-            else:
-                self._save(loop)
+            self._save_unless_replaced(loop)
             if isinstance(error, GeneratorExit):
                 self._warn_of_untrained_layers(loop.progress)
             raise
+
+    def _save_unless_replaced(self, loop: Loop) -> None:
+        if self._file and not self._is_saved and self._file.was_replaced():
+            warn("an older run was closed without saving: another has since written its file.")
+        else:
+            self._save(loop)
 
     def _deliver_signals(self, loop: Loop) -> None:
         self._interrupts.hold()

@@ -6,8 +6,10 @@ from typing import Any
 
 from ..datasets.statistics import fingerprint
 from ..errors import MismatchError
-from ..network.state import ModelState, dtype_name
+from ..network.parameters import Role
+from ..network.state import ModelState
 from ..planning.stages import Stage
+from ..storage.store import dtype_name
 from ..training.job import Job
 
 _MAY_DIFFER = "epochs", "patience"
@@ -27,6 +29,8 @@ def describe(job: Job) -> dict[str, Any]:
         "training data": fingerprint(job.train),
         "validation data": fingerprint(job.valid),
         "classes": model.names.classes,
+        "frozen parameters": [p.name for p in model.network.used_params if p.role is Role.FIXED]
+        or None,
         "stages": [_stage_settings(job, stage) for stage in job.stages],
     }
     return dict(json.loads(json.dumps(settings)))

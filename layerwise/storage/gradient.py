@@ -46,10 +46,6 @@ class WholeGradient(Gradient):
     """A form that holds every element, so that processes share it by adding up its tiles."""
 
     @abstractmethod
-    def own_tile(self, rows: slice) -> Tensor:
-        """As ``tile``, but zeros if this process had no rows of the batch."""
-
-    @abstractmethod
     def write(self, rows: slice, tile: Tensor) -> None:
         """Replace these rows."""
 
@@ -57,8 +53,8 @@ class WholeGradient(Gradient):
 class FactoredGradient(MatrixGradient):
     """Keeps the two factors, which for a small batch weigh far less than their product."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self._dtype = dtype
+    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
+        self._shape, self._dtype, self._device = shape, dtype, device
         self._deltas: list[Tensor] = []
         self._inputs: list[Tensor] = []
 
@@ -92,6 +88,11 @@ class FactoredGradient(MatrixGradient):
         self._deltas, self._inputs = [], []
 
     def _factors(self) -> tuple[Tensor, Tensor]:
+        if not self.rows:  # A module has left the matrix out of this batch.
+            deltas, inputs = (
+                torch.zeros(1, n, dtype=self._dtype, device=self._device) for n in self._shape
+            )
+            return deltas, inputs
         if len(self._inputs) > 1:  # One long product is much faster than many short ones.
             self._deltas = [torch.cat(self._deltas)]
             self._inputs = [torch.cat(self._inputs)]
@@ -117,15 +118,17 @@ class DenseGradient(MatrixGradient, WholeGradient):
         self._is_empty = False
 
     def _add_to_tile(self, rows: slice, left: Tensor, right: Tensor) -> None:
-        self._store.write_back(rows, devices.add_matmul(self.own_tile(rows), left, right))
-
-    def own_tile(self, rows: slice) -> Tensor:
-        return self.tile(rows).zero_() if self._is_empty else self.tile(rows)
+        total = self._store.read(rows, self._device)
+        devices.add_matmul(total.zero_() if self._is_empty else total, left, right)
+        self._store.write_back(rows, total)
 
     def write(self, rows: slice, tile: Tensor) -> None:
         self._store.write(rows, tile)
 
     def tile(self, rows: slice) -> Tensor:
+        if self._is_empty:  # This process had no rows, or a module has left the matrix out.
+            self._store.read(ALL_ROWS, self._store.device).zero_()
+            self._is_empty = False
         return self._store.read(rows, self._device)
 
     def bound(self) -> Tensor:
@@ -145,8 +148,6 @@ class AutogradGradient(WholeGradient):
         if self.leaf.grad is None:  # The loss does not depend on it.
             return torch.zeros_like(self.leaf[rows])
         return self.leaf.grad[rows]
-
-    own_tile = tile
 
     def write(self, rows: slice, tile: Tensor) -> None:
         if self.leaf.grad is None:

@@ -23,6 +23,14 @@ class Matrix:
     def multiply(self, x: Tensor, transposed: bool) -> Tensor:
         return _multiply(x, self, transposed)
 
+    def anchor(self, x: Tensor) -> Tensor | None:
+        """Autograd skips a node none of whose inputs needs a gradient, as the first layer's."""
+        return None if x.requires_grad else x.new_empty(0).requires_grad_()
+
+    def is_gradient_wanted(self, node: Any) -> bool:
+        """With grad mode on, the pass is part of a loss (a derivative of the net), not its end."""
+        return not torch.is_grad_enabled()
+
 
 def product(x: Tensor, matrix: Matrix, transposed: bool = False) -> Tensor:
     """Map rows of inputs to rows of outputs, or back if ``transposed``, in the dtype of ``x``.
@@ -32,8 +40,7 @@ def product(x: Tensor, matrix: Matrix, transposed: bool = False) -> Tensor:
     """
     if not torch.is_grad_enabled():
         return matrix.multiply(x, transposed)
-    # Autograd skips a node none of whose inputs needs a gradient, as the first layer's would be.
-    anchor = None if x.requires_grad else x.new_empty(0).requires_grad_()
+    anchor = matrix.anchor(x)
     result: Tensor = _Product.apply(x, anchor, matrix, transposed)  # type: ignore[no-untyped-call]
     return result
 
@@ -74,8 +81,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, deltas: Tensor) -> tuple[Tensor | None, None, None, None]:
         gradient = ctx.matrix.gradient
-        # With grad mode on, this pass is part of a loss (a derivative of the net), not its end.
-        if gradient is not None and not torch.is_grad_enabled():
+        if gradient is not None and ctx.matrix.is_gradient_wanted(ctx):
             x = ctx.saved_tensors[0].detach()
             gradient.add(*((x, deltas) if ctx.transposed else (deltas, x)))
         if not ctx.needs_input_grad[0]:

@@ -13,6 +13,20 @@ from .. import devices, host
 from .tiles import tiles
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+# All that a store may hold. Weights are floats, and the rest are for modules' buffers.
+DTYPES = {
+    dtype_name(dtype): dtype
+    for dtype in (
+        *(torch.float32, torch.float64, torch.complex64, torch.complex128),
+        *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    )
+}
+
+
 class Readable(Protocol):
     """Anything that gives rows of a tensor: a store, or a recipe for one."""
 
@@ -114,4 +128,4 @@ def nbytes(values: Readable) -> int:
 def host_bytes(values: Readable) -> Iterator[memoryview]:
     """The elements in row order, a tile at a time."""
     for rows in tiles(values.shape):
-        yield values.read(rows, devices.HOST).contiguous().numpy().data.cast("B")
+        yield values.read(rows, devices.HOST).contiguous().view(-1).numpy().view("B").data

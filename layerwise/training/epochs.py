@@ -16,6 +16,7 @@ from ..network.context import Context, Tap, untapped
 from ..network.objective import Totals
 from ..optim import schedules
 from ..optim.loss_scale import LossScale
+from ..storage.store import ALL_ROWS
 from ..team import is_known_to_all
 from . import advice, exchange, sampling, step
 from .feed import Feed
@@ -115,7 +116,7 @@ class StageLoop:
             self.align_weights()
 
     def align_weights(self) -> None:
-        exchange.align(self.job.team, {p.name: p.store for p in self.work.network.params})
+        exchange.align(self.job.team, {p.name: p.store for p in self.work.network.changing_params})
 
     def explain_empty_epoch(self) -> None:
         scale = self.progress.loss_scale
@@ -155,6 +156,7 @@ class StageLoop:
         """The batch's sums, unless the data has ended; and False if its update overflowed."""
         work, team, device = self.work, self.job.team, self.job.model.device
         at_high_water = (lambda: None) if self.is_inside_epoch() else self.meter.sample
+        buffers, is_sound = work.copy_buffers(), False
         try:
             self.balance.start()
             totals = step.add_gradients(work, self.train, batch, at_high_water)
@@ -163,11 +165,12 @@ class StageLoop:
                 totals = exchange.share_batch(team, work, batch.update, totals)
                 self.balance.mark()
                 with exchange.beyond_retry(team, device):
-                    return totals, not (totals and totals.weight) or step.update(
-                        work, batch, totals
-                    )
+                    is_sound = not (totals and totals.weight) or step.update(work, batch, totals)
+            return totals, is_sound
         finally:
             work.clear_gradients()
+            for store, values in () if is_sound else buffers:
+                store.write(ALL_ROWS, values)
 
     def skip_update(self, in_gradient: bool) -> None:
         """An overflow is routine in fp16, and otherwise the end."""
@@ -208,7 +211,7 @@ class StageLoop:
         work, totals = self.work, Totals()
         tries.append(totals)
         evaluation = step.Evaluation(
-            network=work.network,
+            network=self.stage.validated(work.network),
             objective=self.stage.objective,
             context=Context(work.choices.tile_elements, tap),
             device=work.model.device,

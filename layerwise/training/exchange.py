@@ -98,7 +98,7 @@ def _join_factors(
 def _sum_whole_gradients(team: Team, work: Workspace, tile_elements: int) -> None:
     try:
         for bucket in _buckets(work, tile_elements):
-            flat = torch.cat([gradient.own_tile(rows).reshape(-1) for gradient, rows, _ in bucket])
+            flat = torch.cat([gradient.tile(rows).reshape(-1) for gradient, rows, _ in bucket])
             parts = team.summed(flat).split([math.prod(shape) for *_, shape in bucket])
             for (gradient, rows, shape), part in zip(bucket, parts, strict=True):
                 gradient.write(rows, part.view(shape))

@@ -46,7 +46,7 @@ def add_gradients(
                 break
             noise = partial(work.stage.noise.apply, batch.key, delivery.first_row)
             # Divided by the weight of the whole batch, the pieces' gradients simply add up.
-            Pass(
+            work.stage.kind_of_pass(
                 objective=work.noisy_objective,
                 piece=feed.piece(delivery),
                 context=Context(work.choices.tile_elements, noise, work.gradients, half),
@@ -62,12 +62,15 @@ def update(work: Workspace, batch: Batch, totals: Totals) -> bool:
     """If the loss or the gradient overflows, change nothing and say False."""
     penalty = work.updater.penalty()
     totals.penalty += penalty * totals.weight
-    is_updated = math.isfinite(totals.err + totals.penalty) and work.updater.step(
-        batch.learning_rate, batch.update, penalty, batch.loss_scale
-    )
-    for name, value in work.updater.monitored.items():
-        totals.monitor(name, value * totals.weight)
-    return is_updated
+    if not math.isfinite(totals.err + totals.penalty):
+        return False
+    if not work.updater.prepare(batch.learning_rate, penalty, batch.loss_scale):
+        return False
+    if work.stage.options.monitoring.monitor_gradients:
+        for param, square in work.updater.clipped.unclipped_squares().items():
+            totals.monitor(f"grad({param.name})", square * totals.weight)
+    work.updater.apply(work.steps(batch.learning_rate, batch.update))
+    return True
 
 
 def require_weight(totals: Totals) -> None:

@@ -9,16 +9,16 @@ from functools import partial
 import torch
 
 from .. import devices, errors
-from ..network.parameters import Parameter
+from ..network.parameters import Parameter, Role
 from ..network.state import BesideStage, ModelState
 from ..optim.kernels import Kernel
 from ..optim.state import RuleState
-from ..optim.updater import Updater
+from ..optim.updater import Step, Updater
 from ..planning.housing import StagePlan
 from ..planning.layout import Choices
 from ..planning.stages import Stage
 from ..storage.gradient import AutogradGradient, DenseGradient, FactoredGradient, Gradient
-from ..storage.store import Place, Store, nbytes
+from ..storage.store import ALL_ROWS, Place, Store, nbytes
 from ..units import format_bytes
 
 logger = logging.getLogger("layerwise")
@@ -51,6 +51,7 @@ class Workspace:
         self.gradients: dict[Parameter, Gradient] = {}
         self._kernel = kernel
         self._head = self.network.params_outside(model.network)
+        self._buffers = [p for p in self.network.active_params if p.role is Role.BUFFER]
         self._state: RuleState | None = None
         self._best: dict[Parameter, Store] = {}
         self._owned: defaultdict[str, list[Store]] = defaultdict(list)
@@ -89,7 +90,7 @@ class Workspace:
             return
         self._drop_gradients()
         self._free("gradients")
-        device, trained = Place(self.model.device), set(self.network.params)
+        device, trained = Place(self.model.device), set(self.network.active_params)
         moves: list[tuple[Parameter | Store, Place]] = [
             (store, self.plan.place(kind))
             for kind, stores in self._owned.items()
@@ -98,13 +99,13 @@ class Workspace:
         needed = {*self.network.used_params, *self.frozen.used_params}
         moves += [
             (param, self.plan.place_of(param, param in trained))
-            for param in [*self.model.network.params, *self._head]
+            for param in [*self.model.network.used_params, *self._head]
             if param.place or param in needed
         ]
         for movable, place in sorted(moves, key=lambda move: move[1] == device):
             movable.move(place)
         self._make_missing()
-        self.segments = self.network.segments(self.plan.layout.recompute)
+        self.segments = self.stage.segments(self.network, self.plan.layout.recompute)
         self._arranged_for = self.plan
         held = self.plan.footprint.resident + devices.context_bytes(self.model.device)
         budget = self.plan.resources.budget_bytes
@@ -117,15 +118,15 @@ class Workspace:
             self._state = RuleState(
                 params, self._kernel.formula.state, partial(self.allocate, "state")
             )
+        for param in self.network.changing_params if options.stopping.keep_best else ():
+            if param not in self._head and param not in self._best:
+                self._best[param] = self.allocate("aside", param.values.shape, param.values.dtype)
         for param in params:
-            if options.stopping.keep_best and param not in self._head and param not in self._best:
-                self._best[param] = self.allocate("aside", param.values.shape)
             self.gradients[param] = self._gradient(param)
         self.updater = Updater(
             self.gradients,
-            self._state,
-            options,
-            self._kernel,
+            options.clipping,
+            options.penalties,
             self.model.device,
             self.choices.tile_elements,
             self.plan.footprint.tiles,
@@ -148,7 +149,7 @@ class Workspace:
         if not param.is_matrix:
             return AutogradGradient(param.store)
         if param.name not in self.choices.dense_gradients:
-            return FactoredGradient(self.model.dtype)
+            return FactoredGradient(param.values.shape, self.model.dtype, self.model.device)
         store = self.allocate("gradients", param.values.shape)
         return DenseGradient(store, self.model.device, self.choices.tile_elements)
 
@@ -160,6 +161,18 @@ class Workspace:
         size = sum(math.prod(param.shape) for param in self.network.params)
         what = f"{', '.join(names)} ({size:,} parameters)"
         logger.info("%s: training %s with %s", self.stage, what, self.stage.options.rule)
+
+    def steps(self, learning_rate: float, update: int) -> list[Step]:
+        assert self._state is not None
+        kernel = self._kernel
+        scalars = kernel.prepare(
+            kernel.formula.scalars(self.stage.options.stepping, learning_rate, update)
+        )
+        return [Step(params, stores, kernel, scalars) for params, stores in self._state.groups]
+
+    def copy_buffers(self) -> list[tuple[Store, torch.Tensor]]:
+        """So that a batch that makes no update can be undone in the modules too."""
+        return [(p.store, p.store.read(ALL_ROWS, p.store.device).clone()) for p in self._buffers]
 
     def clear_gradients(self) -> None:
         for gradient in self.gradients.values():

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from torch import nn
 
 import layerwise
 from layerwise.files import container
@@ -54,6 +55,18 @@ def every_form():
     return net.finetune((X * 8 + 11, Y), epochs=2, learning_rate=0.01, monitors={"hid1": 0})
 
 
+def block():
+    return nn.Sequential(nn.Linear(4, 5), nn.BatchNorm1d(5), nn.Tanh())
+
+
+def with_a_module(path, epochs):
+    net = layerwise.Regressor([4, block(), 5, 2], dtype="float64", device="cpu")
+    options = {"batch_size": 16, "shuffle": False, "learning_rate": 0.01, "similarity": 0.5}
+    return net.pretrain(
+        (X, Y), algo="local", epochs=epochs, save_progress=path, resume=True, **options
+    )
+
+
 def write_files(folder):
     """Run once for each new format version."""
     folder.mkdir()
@@ -68,12 +81,17 @@ def write_files(folder):
     classifier.save(folder / "classifier.pkl.gz")
     (folder / "dumped.pkl").write_bytes(pickle.dumps(finished))
     (forms := every_form()).save(folder / "forms.pkl")
+    with_a_module(folder / "module.pkl", epochs=2)
+    extended = shutil.copy(folder / "module.pkl", folder / "extended.pkl")
     expected = {
+        "module": layerwise.load(extended, modules={"hid1": block()}).predict(X[:5]).tolist(),
+        "extended": with_a_module(extended, epochs=4).predict(X[:5]).tolist(),
         "forms": forms.evaluate((X * 8 + 11, Y))["loss"],
         "hid1.w": stopped.find("hid1", "w").get_value().tolist(),
         "finished": finished.predict(X[:5]).tolist(),
         "classifier": classifier.predict_proba(X[:5]).tolist(),
     }
+    extended.unlink()
     (folder / "expected.json").write_text(json.dumps(expected))
 
 
@@ -110,3 +128,11 @@ def test_an_old_run_resumes_to_its_recorded_end(folder, expected, path):
     net = new_regressor()
     assert len(list(pretraining(net, shutil.copy(folder / "progress.pkl", path)))) == 5
     np.testing.assert_allclose(net.predict(X[:5]), expected["finished"], atol=1e-8)
+
+
+@pytest.mark.parametrize("folder", [FORMATS / str(version) for version in VERSIONS[2:]])
+def test_old_files_give_their_modules_and_go_on(folder, expected, path):
+    net = layerwise.load(folder / "module.pkl", modules={"hid1": block()})
+    np.testing.assert_allclose(net.predict(X[:5]), expected["module"], atol=1e-12)
+    net = with_a_module(shutil.copy(folder / "module.pkl", path), epochs=4)
+    np.testing.assert_allclose(net.predict(X[:5]), expected["extended"], atol=1e-6)

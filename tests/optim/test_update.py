@@ -93,7 +93,7 @@ def test_the_tile_size_changes_nothing(rule, monkeypatch):
     }
     options |= {"weight_l2": 0.1, "max_global_norm": 0.5, "layers": [6, 3000, 7, 3]}
     whole, _ = ours(**options)
-    monkeypatch.setattr(search, "SMALL_BATCH_TILE_ELEMENTS", 5000)
+    monkeypatch.setattr(search.devices, "tile_elements", lambda device, rows: 5000)
     assert_same_weights(ours(**options)[0], whole, 1e-12)
 
 

@@ -8,7 +8,8 @@ import pytest
 
 import layerwise
 from layerwise import CheckpointError, ConfigurationError, MemoryBudgetError, host
-from layerwise.planning import recording
+from layerwise.network.modules import outlining
+from layerwise.planning import scenes
 
 from ..helpers import assert_same_weights, ignore_advice, regression, regressor, weight_bytes
 from ..zoo import ZOO, conv
@@ -43,7 +44,8 @@ def test_a_rehearsal_that_computes_nothing_finds_the_same_peak(name, monkeypatch
         return net.plan(input_shape=shape, batch_size=500, hidden_dropout=0.1).stages[0].footprint
 
     computed = peak()
-    monkeypatch.setattr(recording, "_MOST_COMPUTED_ELEMENTS", 1)
+    monkeypatch.setattr(outlining, "MOST_COMPUTED_ELEMENTS", 1)
+    monkeypatch.setattr(scenes, "_slot", lambda *key: [])
     assert computed.activations <= peak().activations <= 1.3 * computed.activations
 
 

@@ -3,15 +3,18 @@
 import logging
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import layerwise
 from layerwise.files.contents import open_saved
+from layerwise.team.groups import _name_of_this_start
 from layerwise.training import exchange
 
 from ..crew import Crew
@@ -209,6 +212,7 @@ def stopping(rank, how):
         for epoch, _ in enumerate(net.itertrain(regression(), epochs=5), start=1):
             if epoch == 2 and (rank or how == "all break"):
                 break
+        regressor().finetune(regression(), epochs=1)
     return len(net.history)
 
 
@@ -218,9 +222,37 @@ def test_any_callback_ends_the_stage_for_all(crews):
 
 def test_all_must_leave_itertrain_together(crews):
     assert crews[2].results(stopping, "all break") == [2, 2]
-    error, none = crews[2].errors(stopping, "one breaks")
-    assert "process 1 stopped: it closed its itertrain" in str(error)
-    assert none is None
+    for error in crews[2].errors(stopping, "one breaks"):
+        assert "leave itertrain at the same epoch" in str(error)
+
+
+def closing_at_other_moments(rank):
+    epochs = regressor().itertrain(regression())
+    next(epochs)
+    net = regressor().finetune(regression(), epochs=2, callback=lambda row: rank and epochs.close())
+    return len(net.history)
+
+
+def test_each_process_may_close_an_abandoned_run_at_its_own_time(crews):
+    assert crews[2].results(closing_at_other_moments) == [2, 2]
+
+
+def terminated_in_a_callback(rank, path):
+    run(rank, path, callback=lambda row: row["stage"] == 2 and terminate())
+
+
+def test_a_sigterm_during_the_callers_code_saves_too(processes, path):
+    with Crew(processes, 2) as doomed:
+        assert isinstance(doomed.errors(terminated_in_a_callback, path)[0], BrokenProcessPool)
+    assert position(path) == (1, 4)
+
+
+def test_a_restart_does_not_take_the_dead_processes_name():
+    store, names = dist.HashStore(), []
+    for _ in range(2):
+        with ThreadPoolExecutor(3) as pool:
+            names += set(pool.map(_name_of_this_start, [store] * 3, range(3), [3] * 3))
+    assert len(names) == len(set(names)) == 2
 
 
 def bad_row(rank):

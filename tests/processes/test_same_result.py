@@ -168,7 +168,9 @@ def from_source(rank, kind, path, **options):
             "single rows": DataLoader(tensors, 1),
             "file": (x if rank else file["x"], y),
         }[kind]
-        net = regressor(WIDE).finetune(data, (x, y), "sgd", epochs=2, accum_steps=3, **options)
+        net = regressor(WIDE, standardize=True).finetune(
+            data, (x, y), "sgd", epochs=2, accum_steps=3, **options
+        )
     return weights(net), learned(net)
 
 
@@ -230,7 +232,8 @@ def test_all_start_from_the_weights_and_the_drawn_seed_of_process_0(crews):
 
 
 def on_its_own(rank):
-    return weights(regressor().finetune(regression(seed=rank), epochs=1 + rank, distributed=False))
+    net = regressor().pretrain(epochs=1)
+    return weights(net.finetune(regression(seed=rank), epochs=1 + rank, distributed=False))
 
 
 def test_a_process_can_train_a_model_of_its_own(crews):

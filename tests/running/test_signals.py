@@ -115,3 +115,24 @@ def test_a_kill_during_a_save_leaves_the_previous_file_and_the_next_run_clears_u
     assert len(layerwise.load(path).history) == 2
     pretrain(regressor(), path)
     assert os.listdir(path.parent) == [path.name]
+
+
+def test_a_loaders_dying_workers_cannot_break_the_save(path):
+    """A DataLoader's SIGCHLD handler raises, and SIGTERM to a process group ends its workers."""
+
+    def worker_died(*signalled):
+        raise RuntimeError("a worker was killed")
+
+    def schedule(updates):
+        if updates == 2:
+            signal.raise_signal(signal.SIGCHLD)
+            signal.raise_signal(signal.SIGINT)
+        return 1.0
+
+    previous = signal.signal(signal.SIGCHLD, worker_died)
+    try:
+        with pytest.raises(RuntimeError, match="a worker was killed"):
+            regressor().finetune(regression(), schedule=schedule, save_progress=path)
+    finally:
+        assert signal.signal(signal.SIGCHLD, previous) is worker_died
+    assert layerwise.load(path).find("out", "w").get_value().any()

@@ -16,7 +16,7 @@ def randn(*shape, dtype=torch.float64):
 
 def new_gradient(form, tile_elements):
     if form == "factored":
-        return FactoredGradient(torch.float64)
+        return FactoredGradient(SHAPE, torch.float64, devices.HOST)
     return DenseGradient(Store(randn(*SHAPE)), devices.HOST, tile_elements)
 
 
@@ -40,7 +40,10 @@ def test_a_loss_on_the_nets_own_derivative_gets_autograds_gradient():
         (slope,) = torch.autograd.grad(apply(x).tanh().sum(), x, create_graph=True)
         slope.square().sum().backward()
 
-    w, gradient = randn(*SHAPE).requires_grad_(), FactoredGradient(torch.float64)
+    w, gradient = (
+        randn(*SHAPE).requires_grad_(),
+        FactoredGradient(SHAPE, torch.float64, devices.HOST),
+    )
     penalize(lambda x: x @ w.T)
     penalize(lambda x: product(x, Matrix(Store(w.detach()), 200, gradient)))
     torch.testing.assert_close(gradient.tile(slice(None)), w.grad, rtol=0, atol=1e-10)
@@ -53,7 +56,10 @@ def test_every_route_of_a_large_product_agrees_with_float64(monkeypatch, capabil
     monkeypatch.setattr(devices, "_ONEDNN_FROM_MULTIPLICATIONS", 1)
     w, x = randn(300, 211).requires_grad_(), randn(rows, 211).requires_grad_()
     (x @ w.T).square().sum().backward()
-    gradient, ours = FactoredGradient(torch.float32), x.detach().float().requires_grad_()
+    gradient, ours = (
+        FactoredGradient(SHAPE, torch.float32, devices.HOST),
+        x.detach().float().requires_grad_(),
+    )
     product(ours, Matrix(Store(w.detach().float()), 2**14, gradient)).square().sum().backward()
     torch.testing.assert_close(ours.grad.double(), x.grad, rtol=1e-4, atol=1e-2)
     torch.testing.assert_close(

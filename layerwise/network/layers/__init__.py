@@ -1,10 +1,11 @@
 """The layers of each form."""
 
-from .arranging import Concat, Flat, Pool, Product, Reshape, Stretch
+from .arranging import ChannelsLast, Concat, Flat, Pool, Product, Reshape, Stretch
 from .base import Layer
 from .convolution import Convolution1, Convolution2
 from .dense import Dense, Tied
 from .embedding import Embedding
+from .module import AbsentModule
 from .recurrent import Recurrent
 
 CLASSES: dict[str, type[Layer]] = {
@@ -14,6 +15,7 @@ CLASSES: dict[str, type[Layer]] = {
     "reshape": Reshape,
     "pool": Pool,
     "stretch": Stretch,
+    "channels last": ChannelsLast,
     "concat": Concat,
     "product": Product,
     "conv1": Convolution1,
@@ -23,4 +25,5 @@ CLASSES: dict[str, type[Layer]] = {
     "lstm": Recurrent,
     "bidirectional": Recurrent,
     "embedding": Embedding,
+    "module": AbsentModule,
 }

@@ -55,6 +55,17 @@ class Pool(Layer):
         return inputs[0].mean(dim=tuple(range(1, inputs[0].ndim - 1)))
 
 
+class ChannelsLast(Layer):
+    """In temporary heads: turns the output of a module with torch's convolutions our way."""
+
+    def shape_for(self, shapes: Sequence[Shape]) -> Shape:
+        channels, *positions = only(shapes)
+        return *positions, channels
+
+    def _transform(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
+        return inputs[0].movedim(1, -1)
+
+
 class Stretch(Layer):
     """In temporary heads: picks evenly spaced steps or positions, as many as the targets have.
 

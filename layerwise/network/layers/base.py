@@ -29,6 +29,7 @@ class Site:
     key: seeds.Key = ()
     is_output: bool = False
     below: Mapping[str, "Layer"] = field(default_factory=dict)
+    module: torch.nn.Module | None = None
 
 
 def owner(output_name: str) -> str:
@@ -44,6 +45,14 @@ class Layer:
 
     is_local: ClassVar[bool] = True
     """Whether it treats each time step on its own, and so takes any number of them."""
+
+    vocabulary: int | None = None
+    """How many ids it knows, if it reads ids."""
+
+    obstacle_to_splitting: str | None = None
+    """Why a batch in pieces would give another result, if it would."""
+
+    has_channels_first = False
 
     def __init__(self, spec: LayerSpec, site: Site) -> None:
         self.spec, self.name, self.inputs = spec, spec.name, site.inputs

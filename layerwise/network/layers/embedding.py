@@ -23,7 +23,9 @@ class Embedding(Layer):
                 "an embedding reads ids, so its input must be the first layer."
             )
         self.vocabulary = self.spec.vocabulary
-        self.w = self._add_weights("w", (self.vocabulary, self._given_size()), 1.0, Role.WEIGHTS)
+        self.w = self._add_weights(
+            "w", (self.spec.vocabulary, self._given_size()), 1.0, Role.WEIGHTS
+        )
 
     def shape_for(self, shapes: Sequence[Shape]) -> Shape:
         shape = only(shapes)

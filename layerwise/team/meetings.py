@@ -1,75 +1,27 @@
-"""The processes that share a run under torchrun, and all that passes between them.
+"""The messages between the processes of one training call.
 
 They meet in ``gather``, which carries plain values. Tensors move only right after a meeting, so a
 process that fails can take its cause to the next one, and none is left waiting.
 """
 
-import atexit
 import contextlib
+import itertools
 import json
-import os
 import socket
 from collections.abc import Iterable, Iterator, Sequence
-from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import devices, errors
-from .errors import ProcessError
+from .. import devices, errors
+from ..errors import ProcessError
+from .groups import groups, seat
 
-# Long enough for process 0 to save, or to learn the scale of a large file.
-_PATIENCE = timedelta(hours=1)
 _SLOT_BYTES = 512  # Most messages fit, and then take one trip.
 _MOST_CAUSE_CHARACTERS = 2000
-
-
-class _Groups:
-    """Groups of our own, so that the caller's messages never mix with ours."""
-
-    def __init__(self) -> None:
-        self._world: Any = None
-        self._made: dict[str, Any] = {}
-        self._is_broken = False
-
-    def of(self, backend: str) -> Any:
-        if dist.is_initialized() and dist.group.WORLD is not self._world:
-            self._world, self._made, self._is_broken = dist.group.WORLD, {}, False
-        if self._is_broken:
-            raise ProcessError("the processes lost contact earlier. Start them again, and resume.")
-        if not dist.is_initialized():
-            dist.init_process_group("gloo", timeout=_PATIENCE)
-            self._world, self._made = dist.group.WORLD, {}
-            atexit.register(self._shut_down)
-        if backend not in self._made:
-            self._made[backend] = dist.new_group(backend=backend, timeout=_PATIENCE)
-        return self._made[backend]
-
-    def hang_up(self) -> None:
-        """Closes the connections, which ends the wait of all who are on them."""
-        self._is_broken = True
-        with contextlib.suppress(RuntimeError, ValueError, KeyError):
-            dist.destroy_process_group(self._made.pop("gloo"))
-
-    def _shut_down(self) -> None:
-        self._is_broken, self._made = True, {}
-        if dist.is_initialized() and dist.group.WORLD is self._world:
-            dist.destroy_process_group()
-        self._world = None
-
-
-_groups = _Groups()
-
-
-def seat() -> tuple[int, int]:
-    """This process's number, and how many there are. It asks no other process."""
-    if dist.is_available() and dist.is_initialized():
-        return dist.get_rank(), dist.get_world_size()
-    if dist.is_available() and {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
-        return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    return 0, 1
+_calls = itertools.count(1)
 
 
 class Team:
@@ -83,14 +35,15 @@ class Team:
         self.is_alone, self.leads = self.size == 1, self.rank == 0
         self.on_host = self.on_device = 1
         self._others = [rank for rank in range(self.size) if rank != self.rank]
-        self._backend, self._wire = "gloo", devices.HOST
+        self._backend, self._wire, self._call = "gloo", devices.HOST, ""
 
     def introduce(self, device: torch.device) -> None:
         """NCCL carries the gradients if each process has a CUDA card to itself."""
         if self.is_alone:
             return
         here = [socket.gethostname(), device.type, devices.identity(device)]
-        places = self.gather("the start of a training call", here)
+        number = self.leaders("the start of a training call", next(_calls))
+        self._call, places = f" of call {number}", self.gather("the choice of devices", here)
         self.on_host = sum(place[0] == here[0] for place in places)
         self.on_device = places.count(here)
         is_own_card = device.type == "cuda" and self.on_device == 1 and dist.is_nccl_available()
@@ -102,6 +55,7 @@ class Team:
         """Each process's plain value. Raises what another process brought in place of one."""
         if self.is_alone:
             return [value]
+        topic += self._call
         messages = self._meet({"at": topic, "value": value})
         for rank, message in enumerate(messages):
             if "cause" in message:
@@ -111,7 +65,8 @@ class Team:
                 raise _known_to_all(
                     ProcessError(
                         f"process {self.rank} is at {topic}, but process {rank} at "
-                        f"{message['at']}. All must make the same training calls, in one order."
+                        f"{message['at']}. All must make the same training calls, and leave "
+                        "itertrain at the same epoch."
                     )
                 )
         return [message["value"] for message in messages]
@@ -125,6 +80,8 @@ class Team:
         """An error in here is raised on the other processes too, at their next meeting."""
         try:
             yield
+        except GeneratorExit:  # The garbage collector closes a run at another moment in each.
+            raise
         except BaseException as error:
             if not is_known_to_all(error):
                 self.leave(**_account_of(_known_to_all(error) if self._others else error))
@@ -156,7 +113,7 @@ class Team:
                     if part:
                         tensor = torch.frombuffer(part, dtype=torch.uint8)
                         with _contact(f"process {rank}"):
-                            requests.append((rank, post(tensor, rank, _groups.of("gloo"))))
+                            requests.append((rank, post(tensor, rank, groups.of("gloo"))))
             while requests:
                 with _contact(f"process {requests[0][0]}"):
                     requests.pop(0)[1].wait()
@@ -169,14 +126,14 @@ class Team:
             yield
         except BaseException as error:
             errors.drop_frames(_known_to_all(error))  # They hold the connections open.
-            _groups.hang_up()
+            groups.hang_up()
             raise
 
     def summed(self, values: Tensor) -> Tensor:
         """The sum over the processes, with the same bits in each. It may overwrite ``values``."""
         total = values.to(self._wire)
         with _contact("another process"):
-            dist.all_reduce(total, group=_groups.of(self._backend))
+            dist.all_reduce(total, group=groups.of(self._backend))
         return total
 
     def joined(
@@ -186,7 +143,7 @@ class Team:
 
         It takes this process's pieces, which it empties, each process's rows, and the width.
         """
-        matrices, posts, group = [], [], _groups.of(self._backend)
+        matrices, posts, group = [], [], groups.of(self._backend)
         for tag, (pieces, counts, width) in enumerate(owned, start=1):
             matrices.append(torch.empty((sum(counts), width), dtype=dtype, device=self._wire))
             parts = matrices[-1].split(list(counts))
@@ -205,7 +162,7 @@ class Team:
     def broadcast(self, values: Tensor) -> None:
         """Overwrite a tensor in host memory with that of process 0."""
         with _contact("another process"):
-            dist.broadcast(values, 0, _groups.of("gloo"))
+            dist.broadcast(values, 0, groups.of("gloo"))
 
 
 def _move(pieces: list[Tensor], destination: Tensor) -> None:
@@ -237,8 +194,6 @@ def _known_to_all(error: BaseException) -> BaseException:
 
 
 def _account_of(error: BaseException) -> dict[str, Any]:
-    if isinstance(error, GeneratorExit):
-        return {"cause": "it closed its itertrain, which all must do at the same epoch."}
     if not isinstance(error, errors.Error):
         return {"cause": f"it raised {error!r}."}
     return {

@@ -1,0 +1,216 @@
+"""The layer that is a caller's ``torch.nn.Module``, and its stand-in when a file is read."""
+
+import contextlib
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
+
+from ... import devices
+from ...errors import ConfigurationError
+from ...storage.store import DTYPES, dtype_name
+from ..context import Context
+from ..modules.harness import Harness, Linears, seeded
+from ..modules.probing import Probe, Trial, row_shape
+from ..modules.tensors import ModuleStore
+from ..parameters import Draw, ModuleParameter, Parameter, Role
+from ..shapes import Fixed, Shape, fixed
+from .base import Input, Layer, Site, only, owner
+
+# For an axis of any length, pairs of lengths to try. Which axes of the output follow it shows then.
+_TRIAL_LENGTHS = (16, 32), (64, 128), (256, 512), (4, 8), (2, 3)
+
+
+class _Described(Layer):
+    """Its spec lists its own tensors, which is all that a file knows of a module."""
+
+    is_local = False
+
+    def _links(self) -> dict[str, object]:
+        shapes = repr([(name, shape) for name, shape, _ in self.spec.tensors])
+        return {"tensors": hashlib.sha256(shapes.encode()).hexdigest()[:8]}
+
+
+class AbsentModule(_Described):
+    """It holds a module's tensors, but cannot compute."""
+
+    def _set_up(self, site: Site) -> None:
+        if not self.spec.shape:
+            raise ConfigurationError("the form 'module' needs one, as in dict(module=nn.GELU()).")
+        self.vocabulary = self.spec.vocabulary
+        for name, shape, dtype in self.spec.tensors:
+            draw = Draw(shape=shape, dtype=DTYPES[dtype])
+            self.params.append(Parameter(f"{self.name}.{name}", draw))
+
+    def shape_for(self, shapes: Sequence[Shape]) -> Shape:
+        return self.spec.shape
+
+
+class ModuleLayer(_Described):
+    """The weights of plain ``nn.Linear`` children are matrices, unless used in some other way."""
+
+    def _set_up(self, site: Site) -> None:
+        assert site.module is not None
+        self.module, self._harness = site.module, Harness(site.module)
+        self._shapes: dict[Shape, Shape] = {}
+        shape = self._find_input(site)
+        training, applying = self._probe.run(shape, is_training=True), self._probe.run(shape)
+        self._generators = {True: training.generators, False: applying.generators}
+        self._changes_input = training.changes_input or applying.changes_input
+        self._gives_odds = applying.ends_in_softmax and self.spec.activation == "softmax"
+        self._needs_two_rows = self._probe.needs_two_rows(shape)
+        if self._probe.couples_rows(shape, training):
+            self.obstacle_to_splitting = "couples rows"
+        elif training.generators:
+            self.obstacle_to_splitting = "draws random numbers"
+        self._adopt_tensors(
+            site, training.multiplied - training.used_otherwise - applying.used_otherwise
+        )
+        self._describe(self.shape_for(site.shapes), applying)
+
+    def _find_input(self, site: Site) -> Fixed:
+        """A shape that the module takes. One with a table may take ids from the input layer."""
+        pattern = only(site.shapes)
+        tables = [x.num_embeddings for x in self.module.modules() if isinstance(x, nn.Embedding)]
+        self._probe = Probe(self._harness, self._dtype)
+        try:
+            return self._trial_inputs(pattern)[0]
+        except ConfigurationError:
+            if not (tables and isinstance(site.below[owner(site.inputs[0])], Input)):
+                raise
+        self._probe, self.vocabulary = replace(self._probe, reads_ids=True), max(tables)
+        return self._trial_inputs(pattern)[0]
+
+    def _trial_inputs(self, pattern: Shape) -> list[Fixed]:
+        refusals = []
+        for lengths in _TRIAL_LENGTHS if None in pattern else [(0,)]:
+            shapes = [tuple(size or length for size in pattern) for length in lengths]
+            try:
+                for shape in shapes:
+                    self.shape_for([shape])
+            except ConfigurationError as refusal:
+                refusals.append(refusal)
+            else:
+                return shapes
+        raise refusals[0]
+
+    def shape_for(self, shapes: Sequence[Shape]) -> Shape:
+        if (given := only(shapes)) not in self._shapes:
+            self._shapes[given] = (
+                self._open_shape(given) if None in given else self._probe.run(fixed(given)).shape
+            )
+        return self._shapes[given]
+
+    def _open_shape(self, pattern: Shape) -> Shape:
+        short, long = (self._shapes[shape] for shape in self._trial_inputs(pattern))
+        if len(short) != len(long) or short[-1] != long[-1]:
+            raise ConfigurationError(
+                "the last axis of its output grows with its input. Give the first layer its whole "
+                "shape, or have the module put its features last."
+            )
+        return tuple(a if a == b else None for a, b in zip(short, long, strict=True))
+
+    def _adopt_tensors(self, site: Site, matrices: set[str]) -> None:
+        """One that an earlier layer has too is that layer's."""
+        earlier = {
+            id(param.home.source): param
+            for layer in site.below.values()
+            if isinstance(layer, ModuleLayer)
+            for param in layer._tensors.values()
+        }
+        self._tensors: dict[str, ModuleParameter] = {}
+        self._own: dict[str, ModuleParameter] = {}
+        for name, slots in self._harness.slots.items():
+            role = _role(slots.get(), slots.is_parameter, name in matrices)
+            param = earlier.get(id(slots.get()))
+            if param is None:
+                store = ModuleStore(slots, self._dtype)
+                param = self._own[name] = ModuleParameter(f"{self.name}.{name}", store, role)
+            elif param.is_matrix:
+                param.role = role
+            self._tensors[name] = param
+        self.params += [param for param in self._own.values() if param.is_trained]
+
+    def _describe(self, shape: Shape, trial: Trial) -> None:
+        tensors = tuple(
+            (name, param.values.shape, dtype_name(param.values.dtype))
+            for name, param in self._own.items()
+        )
+        kind = type(self.module).__name__
+        self.spec = replace(
+            self.spec, shape=shape, kind=kind, tensors=tensors, vocabulary=self.vocabulary
+        )
+        filters = [x.weight.shape for x in self.module.modules() if isinstance(x, _ConvNd)]
+        channels = [x.out_channels for x in self.module.modules() if isinstance(x, _ConvNd)]
+        has_positions = bool(filters) and len(trial.shape) == len(filters[-1]) - 1
+        self.has_channels_first = has_positions and trial.shape[0] in channels
+
+    def conform(self) -> None:
+        """Give the module the model's dtype, once the whole network is known to be sound."""
+        for param in self._own.values():
+            param.home.conform()
+
+    @property
+    def used_params(self) -> list[Parameter]:
+        return list(dict.fromkeys([*self._tensors.values(), *self.params]))
+
+    def _transform(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
+        x, is_training = inputs[0], context.training_key is not None
+        x = x.to(x.dtype if self.vocabulary else self._dtype, copy=self._changes_input)
+        tensors = {name: self._tensor(name, x.device, context) for name in self._tensors}
+        weights = {name: tensors[name] for name, param in self._tensors.items() if param.is_matrix}
+        key = *(context.training_key or ()), self.name
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(seeded(key, x.device, self._generators[is_training]))
+            half = stack.enter_context(devices.autocast(x.device, self._dtype, context.half))
+            if weights:
+                multiply = partial(self._multiply, context, half or self._dtype)
+                stack.enter_context(Linears(weights, multiply, self._refuse_other_use))
+            output: Tensor = self._harness.call(
+                x,
+                tensors,
+                is_training=is_training,
+                keeps_changes=context.keeps_changes,
+                with_batch_statistics=len(x) > 1 or not self._needs_two_rows,
+            )
+        output = output.reshape(len(x), *row_shape(output, len(x), self.spec.kind))
+        output = output if output.dtype == half else output.to(self._dtype)
+        if self._gives_odds:  # The layer's own softmax gives them back.
+            return output.to(self._dtype).clamp(min=torch.finfo(self._dtype).tiny).log()
+        return output
+
+    def _tensor(self, name: str, device: torch.device, context: Context) -> Tensor:
+        param = self._tensors[name]
+        if param.is_matrix:  # Only its shape is for the module to see.
+            return torch.full((), math.nan, dtype=self._dtype, device=device).expand(
+                param.values.shape
+            )
+        tensor = context.tensor(param, device).view(param.home.own_shape)
+        is_spared = param.role is Role.BUFFER and not context.keeps_changes
+        # cuDNN would move a recurrent module's tensors into a buffer of its own.
+        return tensor.clone() if is_spared or self._harness.slots[name].is_recurrent else tensor
+
+    def _multiply(
+        self, context: Context, dtype: torch.dtype, name: str, x: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        with devices.uncast(x.device):
+            total = context.multiply(torch.atleast_2d(x), self._tensors[name]).to(dtype)
+            total = total if bias is None else total.add_(bias)
+        return total.view(*x.shape[:-1], total.shape[-1])
+
+    def _refuse_other_use(self, name: str) -> None:
+        raise ConfigurationError(
+            f"layer {self.name}: its module now uses {name} outside its nn.Linear, which it did "
+            "not on made-up rows. Make that child a subclass of nn.Linear, which is left alone."
+        )
+
+
+def _role(tensor: Tensor, is_parameter: bool, is_matrix: bool) -> Role:
+    if not (is_parameter and tensor.requires_grad):
+        return Role.FIXED if is_parameter else Role.BUFFER
+    return Role.MATRIX if is_matrix else Role.WEIGHTS if tensor.ndim > 1 else Role.OTHER

@@ -1,0 +1,190 @@
+"""Local learning: each hidden layer learns from a head of its own, and passes no gradient down."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .. import seeds
+from ..options.groups import Heads
+from .building import Stack
+from .context import Tap, Values
+from .graph import Network
+from .heads import add_head_like, with_channels_last
+from .layers.base import owner
+from .losses import Loss
+from .objective import weighted_sum
+from .passes import Observer, Pass
+from .specs import LayerSpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class Block(Network):
+    """The layers that lead to the hidden layer ``top``, with its heads; or all that are left.
+
+    Of the model's losses, by number, it takes the ``real`` ones as they are and the ``headed`` ones
+    on its heads. ``passed`` are the outputs that later blocks read.
+    """
+
+    top: str | None
+    real: Sequence[int]
+    headed: Sequence[int]
+    passed: Sequence[str]
+    similarity: float = 0.0
+    renamed: Mapping[str | None, str] = field(default_factory=dict)
+
+
+def _head_name(top: str, like: str) -> str:
+    return f"{top}:head for {like}"
+
+
+def _similarity_name(top: str) -> str:
+    return f"{top}:similarity"
+
+
+def _homes(network: Network, tops: Sequence[str]) -> dict[str, int]:
+    """The number of each layer's block: the first whose top needs it, or else the last."""
+    homes = {name: number for number, name in enumerate(tops)}
+    for layer in reversed(network.layers):
+        home = homes.setdefault(layer.name, homes.get(layer.name.partition(":")[0], len(tops)))
+        for below in map(owner, layer.inputs):
+            homes[below] = min(homes.get(below, home), home)
+    return homes
+
+
+def _home_of(loss: Loss, homes: Mapping[str, int]) -> int:
+    return max(homes[owner(name)] for name in loss.reads)
+
+
+def with_local_heads(
+    whole: Network, tops: Sequence[str], losses: Sequence[Loss], options: Heads, key: seeds.Key
+) -> Network:
+    """Each of ``tops`` gets a head for every loss that lies above it."""
+    network = whole.giving([name for loss in losses for name in loss.reads])
+    stack, homes = Stack(network.layers, whole.dtype), _homes(network, tops)
+    for number, top in enumerate(map(network.layer, tops)):
+        above = [name for loss in losses if _home_of(loss, homes) > number for name in loss.reads]
+        for index, like in enumerate(dict.fromkeys(whole.by_output[name] for name in above)):
+            name = _head_name(top.name, like.name)
+            add_head_like(stack, top, like, name, options, (*key, number, index))
+        if options.similarity and above:
+            name = _similarity_name(top.name)
+            below = with_channels_last(stack, top, name)
+            spec = LayerSpec(name=name, form="ff", size=below.size, inputs=(below.out,))
+            stack.add(spec, (*key, number, "similarity"))
+    return replace(network, layers=stack.layers)
+
+
+def blocks(
+    network: Network, tops: Sequence[str], losses: Sequence[Loss], similarity: float
+) -> list[Block]:
+    homes, found = _homes(network, tops), []
+    wanted: set[str] = set()
+    for number, top in reversed(list(enumerate([*tops, None]))):
+        layers = tuple(layer for layer in network.layers if homes[layer.name] == number)
+        real = [n for n, loss in enumerate(losses) if _home_of(loss, homes) == number]
+        headed = [n for n, loss in enumerate(losses) if _home_of(loss, homes) > number]
+        renamed: dict[str | None, str] = {
+            name: f"{_head_name(str(top), owner(name))}:{name.rpartition(':')[2]}"
+            for n in headed
+            for name in losses[n].reads
+        }
+        passed = sorted(name for name in wanted if homes[owner(name)] <= number)
+        reads = [name for n in real for name in losses[n].reads]
+        compared = [f"{_similarity_name(top)}:out"] if top and similarity and headed else []
+        found.append(
+            Block(
+                layers=layers,
+                outputs=(*reads, *renamed.values(), *compared, *passed),
+                dtype=network.dtype,
+                top=top,
+                real=real,
+                headed=headed,
+                passed=passed,
+                similarity=similarity * bool(compared),
+                renamed=renamed,
+            )
+        )
+        wanted.update(reads, *(layer.inputs for layer in layers))
+    return found[::-1]
+
+
+class LocalPass(Pass):
+    """The sums that it reports are those of the model's own outputs, not of the heads."""
+
+    def train(
+        self, segments: Sequence[Network], scale: float, at_high_water: Callable[[], None]
+    ) -> None:
+        values = self._entering(segments[0])
+        for block in segments:
+            assert isinstance(block, Block)
+            self._learn(block, values, scale, at_high_water)
+            if (top := f"{block.top}:out") in values:  # Its head has read it without noise.
+                values[top] = self.context.tap(top, values[top])
+
+    def _learn(
+        self, block: Block, values: Values, scale: float, at_high_water: Callable[[], None]
+    ) -> None:
+        """Leaves in ``values`` what later blocks read, cut off from this one's graph."""
+        pairs = self._pairs()
+        on_heads = [(_on_heads(pairs[n][0], block.renamed), pairs[n][1]) for n in block.headed]
+        tap = partial(_sparing, f"{block.top}:out", self.context.tap)
+        observer = Observer(self, block.dtype, is_training=True, tap=tap)
+        block.forward(values, self._context(observer, is_training=True, pairs=pairs + on_heads))
+        terms = (
+            [self._reported([pairs[n] for n in block.real], values, block.dtype)]
+            if block.real
+            else []
+        )
+        for loss, targets in on_heads:
+            terms.append(self._summed(loss, values, targets, block.dtype) * (1 - block.similarity))
+        if block.similarity:
+            terms.append(self._unlikeness(block, values, *on_heads[0]) * block.similarity)
+        terms += observer.penalties({})
+        passed = {name: values[name].detach() for name in block.passed}
+        values.clear()
+        values.update(passed)
+        at_high_water()
+        (sum(terms[1:], terms[0]) * scale).backward()
+
+    def _unlikeness(self, block: Block, values: Values, loss: Loss, targets: Tensor) -> Tensor:
+        """How far the rows' likeness to each other is from that of their targets, after Nøkland
+        and Eidnes 2019. Over time or space, a feature counts by its spread."""
+        features = values[f"{_similarity_name(str(block.top))}:out"].to(block.dtype)
+        if features.ndim > 2:
+            features = features.flatten(1, -2)
+            features = (
+                features.var(1, correction=0).add(1e-12).sqrt()
+                if features.shape[1] > 1
+                else features
+            )
+        if not targets.is_floating_point():
+            shape = *targets.shape, values[loss.output].shape[-1]
+            targets = features.new_zeros(shape).scatter_(-1, targets[..., None], 1.0)
+        squares = (_correlations(features) - _correlations(targets)).square()
+        if (weights := self.piece.row_weights()) is None:
+            return weighted_sum(squares, None)
+        total = weights.sum().clamp(min=torch.finfo(weights.dtype).tiny)
+        return weighted_sum(squares @ weights / total, weights)
+
+
+def _correlations(rows: Tensor) -> Tensor:
+    rows = rows.flatten(start_dim=1)
+    unit = functional.normalize(rows - rows.mean(dim=1, keepdim=True), dim=1, eps=1e-8)
+    return unit @ unit.T
+
+
+def _on_heads(loss: Loss, renamed: Mapping[str | None, str]) -> Loss:
+    return replace(
+        loss,
+        output=renamed[loss.output],
+        logits=renamed.get(loss.logits),
+        variance=renamed.get(loss.variance),
+    )
+
+
+def _sparing(spared: str, tap: Tap, name: str, value: Tensor) -> Tensor:
+    return value if name == spared else tap(name, value)

@@ -1,0 +1,140 @@
+"""Tries a module on a few made-up rows, on the CPU, to learn what the rest must allow for."""
+
+import math
+import random
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ... import devices, seeds
+from ...errors import ConfigurationError
+from ..shapes import Fixed, describe
+from .harness import GENERATORS, Harness, Linears, seeded
+from .outlining import MOST_COMPUTED_ELEMENTS, Outlining, untouched_zeros
+
+_MOST_ROWS = 4
+
+
+@dataclass
+class Trial:
+    """``multiplied`` and ``used_otherwise`` name the weights of plain ``nn.Linear`` children."""
+
+    shape: Fixed = ()
+    exact_output: Tensor | None = None
+    multiplied: set[str] = field(default_factory=set)
+    used_otherwise: set[str] = field(default_factory=set)
+    generators: set[str] = field(default_factory=set)
+    changes_input: bool = False
+    ends_in_softmax: bool = False
+
+
+class _Watch(Outlining):
+    def __init__(self, trial: Trial) -> None:
+        super().__init__()
+        self._trial = trial
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Fused attention is marked as random even without dropout, and with it the CPU has none.
+        if torch.Tag.nondeterministic_seeded in op.tags and "attention" not in op.name():
+            self._trial.generators.add("torch")
+        if not op.is_view:
+            self._trial.ends_in_softmax = op is torch.ops.aten._softmax.default
+        return self.run(op, args, kwargs or {})
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Trials change neither the module nor the global generators."""
+
+    harness: Harness
+    dtype: torch.dtype
+    reads_ids: bool = False
+
+    def run(self, shape: Fixed, rows: int = 2, is_training: bool = False) -> Trial:
+        """Raises ``ConfigurationError`` unless the module gives a tensor with the same rows."""
+        trial, name = Trial(), type(self.harness.module).__name__
+        try:
+            with seeded(("probe",), devices.HOST, GENERATORS):
+                before = _other_generators()
+                with devices.computing(devices.HOST, with_gradients=is_training):
+                    output = self._call(trial, self._made_up(shape, rows), is_training)
+                trial.generators |= {
+                    k for k, now in _other_generators().items() if now != before[k]
+                }
+        except Exception as error:
+            reason = str(error).partition("\n")[0]
+            raise ConfigurationError(
+                f"its module, a {name}, cannot take its input, {describe(shape)}: "
+                f"{type(error).__name__}: {reason}"
+            ) from error
+        trial.shape = row_shape(output, rows, name)
+        return trial
+
+    def _call(self, trial: Trial, x: Tensor, is_training: bool) -> Any:
+        slots, version = self.harness.slots, x._version
+        tensors = {name: self._stand_in(each.get()) for name, each in slots.items()}
+        weights = {name: tensors[name] for name, each in slots.items() if each.is_linear_weight}
+
+        def multiply(name: str, given: Tensor, bias: Tensor | None) -> Tensor:
+            is_recorded = torch.is_grad_enabled() or not is_training
+            (trial.multiplied if is_recorded else trial.used_otherwise).add(name)
+            return functional.linear(given, weights[name], bias)
+
+        with _Watch(trial) as watch, Linears(weights, multiply, trial.used_otherwise.add):
+            output = self.harness.call(x, tensors, is_training=is_training, keeps_changes=False)
+        trial.changes_input = x._version != version
+        if watch.is_exact and isinstance(output, Tensor):
+            trial.exact_output = output.detach()
+        return output
+
+    def _stand_in(self, own: Tensor) -> Tensor:
+        dtype = self.dtype if own.is_floating_point() else own.dtype
+        if own.numel() > MOST_COMPUTED_ELEMENTS:
+            return untouched_zeros(tuple(own.shape), dtype).requires_grad_(own.requires_grad)
+        return own.detach().to(devices.HOST, dtype, copy=True).requires_grad_(own.requires_grad)
+
+    def _made_up(self, shape: Fixed, rows: int) -> Tensor:
+        """Fewer rows are the first of more."""
+        dtype = torch.int64 if self.reads_ids else self.dtype
+        if math.prod(shape) * _MOST_ROWS > MOST_COMPUTED_ELEMENTS:
+            return untouched_zeros((rows, *shape), dtype)
+        values = seeds.generator("probe").uniform(0.1, 1.9, (rows, *shape))
+        return torch.from_numpy(values).to(dtype)
+
+    def couples_rows(self, shape: Fixed, two_rows: Trial) -> bool:
+        if self.harness.batch_norms or two_rows.exact_output is None or two_rows.generators:
+            return bool(self.harness.batch_norms)
+        more = self.run(shape, _MOST_ROWS, is_training=True).exact_output
+        return more is not None and not torch.allclose(
+            more[:2], two_rows.exact_output, rtol=1e-3, atol=1e-4, equal_nan=True
+        )
+
+    def needs_two_rows(self, shape: Fixed) -> bool:
+        try:
+            return bool(self.harness.batch_norms) and not self.run(shape, 1, is_training=True)
+        except ConfigurationError:
+            return True
+
+
+def row_shape(output: object, rows: int, name: str) -> Fixed:
+    if not isinstance(output, Tensor):
+        raise ConfigurationError(
+            f"its module, a {name}, returns a {type(output).__name__}, not a single tensor. Wrap "
+            "it in a module that picks the tensor to pass on."
+        )
+    if output.shape[:1] != (rows,) or not output.numel() or not output.is_floating_point():
+        raise ConfigurationError(
+            f"its module, a {name}, turns {rows} rows into a {output.dtype} tensor of shape "
+            f"{tuple(output.shape)}. It must give real numbers for each row, with the rows first."
+        )
+    return tuple(output.shape[1:]) or (1,)
+
+
+def _other_generators() -> dict[str, Collection[object]]:
+    state: Any = np.random.get_state()
+    return {"random": random.getstate(), "numpy": (state[1].tobytes(), state[2])}

@@ -1,0 +1,130 @@
+"""A module's parameters and buffers as stores, so that it is trained, moved and loaded in place."""
+
+import threading
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ... import devices
+from ...errors import ConfigurationError
+from ...storage.store import DTYPES, IN_MEMORY, Place, Store
+
+LOCK = threading.RLock()
+"""Held while a module has stand-ins in its slots, and while the global generators are ours."""
+
+MAX_TENSOR_AXES = 8
+
+
+@dataclass
+class Slots:
+    """Where a module keeps one tensor: under several names, if it is shared."""
+
+    places: list[tuple[dict[str, Any], str]] = field(default_factory=list)
+    is_parameter: bool = False
+    is_linear_weight: bool = False
+    is_recurrent: bool = False
+
+    def get(self) -> Tensor:
+        table, key = self.places[0]
+        tensor: Tensor = table[key]
+        return tensor
+
+    def put(self, tensor: Tensor) -> None:
+        for table, key in self.places:
+            table[key] = tensor
+
+
+def slots_of(module: nn.Module) -> dict[str, Slots]:
+    """By their names in ``state_dict``. Tensors without elements are left to the module."""
+    by_tensor: dict[int, tuple[str, Slots]] = {}
+    for prefix, owner in module.named_modules():
+        for table in owner._parameters, owner._buffers:
+            for key, tensor in table.items():
+                name = f"{prefix}.{key}".lstrip(".")
+                if tensor is None or key in owner._non_persistent_buffers_set:
+                    continue
+                _require_usable(name, tensor)
+                if tensor.numel():
+                    slots = by_tensor.setdefault(id(tensor), (name, Slots()))[1]
+                    slots.places.append((table, key))
+                    slots.is_parameter |= table is owner._parameters
+                    slots.is_linear_weight |= type(owner) is nn.Linear and key == "weight"
+                    slots.is_recurrent |= isinstance(owner, nn.RNNBase)
+    return dict(by_tensor.values())
+
+
+def _require_usable(name: str, tensor: Tensor) -> None:
+    if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        raise ConfigurationError(
+            f"the module's {name} has no values yet. Call a lazy module once before using it."
+        )
+    is_storable = tensor.is_floating_point() or tensor.dtype in DTYPES.values()
+    is_real = not (tensor.is_complex() and tensor.requires_grad)
+    if (
+        not (is_storable and is_real)
+        or tensor.layout != torch.strided
+        or tensor.ndim > MAX_TENSOR_AXES
+    ):
+        raise ConfigurationError(
+            f"the module's {name} is a {tensor.layout} {tensor.dtype} tensor of {tensor.ndim} "
+            f"axes. Only dense ones of up to {MAX_TENSOR_AXES} can be kept, and real ones trained."
+        )
+
+
+class ModuleStore(Store):
+    """It looks its tensor up at each use, since the module's owner may move or replace that."""
+
+    def __init__(self, slots: Slots, dtype: torch.dtype) -> None:
+        self._slots, original = slots, slots.get()
+        self._parameter = original if slots.is_parameter else None
+        self.own_shape, self.shape = tuple(original.shape), tuple(original.shape) or (1,)
+        self.dtype = dtype if original.is_floating_point() else original.dtype
+        self._placed = IN_MEMORY, 0
+
+    def conform(self) -> None:
+        """Give the module's tensor the model's dtype, and the layout of a store."""
+        if self.source.dtype != self.dtype or not self.source.is_contiguous():
+            self._tensor = self.source.detach().to(self.dtype).contiguous()
+
+    @property
+    def source(self) -> Tensor:
+        if self._parameter is not None:
+            return self._parameter
+        with LOCK:
+            return self._slots.get()
+
+    @property
+    def _tensor(self) -> Tensor:
+        if (source := self.source).dtype != self.dtype:
+            raise ConfigurationError(
+                f"a module of this {self.dtype} model has been turned into {source.dtype}. Turn it "
+                "back, and give each model a module of its own."
+            )
+        return source.data.view(self.shape)
+
+    @_tensor.setter
+    def _tensor(self, tensor: Tensor) -> None:
+        tensor, parameter = tensor.view(self.own_shape), self._parameter
+        with LOCK, torch.inference_mode(False):
+            if parameter is None:
+                self._slots.put(tensor)
+            elif torch._has_compatible_shallow_copy_type(parameter, tensor):  # As Module.to does.
+                parameter.grad, parameter.data = None, tensor
+            else:
+                torch.utils.swap_tensors(parameter, nn.Parameter(tensor, parameter.requires_grad))
+
+    @property
+    def place(self) -> Place:
+        (place, address), source = self._placed, self.source
+        return place if source.data_ptr() == address else Place(source.device)
+
+    @place.setter
+    def place(self, place: Place) -> None:
+        self._placed = place, self.source.data_ptr()
+
+    def free(self) -> None:
+        """The caller may still hold the module, so it only leaves the device."""
+        if self.device != devices.HOST:
+            self.move(IN_MEMORY)

@@ -1,0 +1,177 @@
+"""Sends the plain ``nn.Linear`` children of a caller's module through ``product``, until undone."""
+
+import functools
+import math
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import devices
+from ..storage.gradient import DenseGradient, FactoredGradient, MatrixGradient
+from ..storage.product import Matrix, product
+from ..storage.store import Place, Store
+
+# With offload, memory counts for more than the copies to and from a dense gradient.
+_OFFLOADED_SHARE_OF_MATRIX = 0.25
+
+
+class GrowingGradient(MatrixGradient):
+    """For batches of unknown size: factors while those are the smaller form, and then dense."""
+
+    def __init__(self, weight: Tensor, home: Callable[[torch.device], Place], tile: int) -> None:
+        self.weight, self._home, self.tile_elements = weight, home, tile
+        self._offloaded: Store | None = None
+        self._form: FactoredGradient | DenseGradient | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return self._form is None
+
+    def add(self, deltas: Tensor, inputs: Tensor) -> None:
+        weight, deltas = self.weight, deltas.detach()
+        form = self._form or FactoredGradient(tuple(weight.shape), weight.dtype, weight.device)
+        if isinstance(form, FactoredGradient):
+            place = self._home(weight.device)
+            most = weight.nbytes * (
+                1 if place == Place(weight.device) else _OFFLOADED_SHARE_OF_MATRIX
+            )
+            if form.nbytes + deltas.nbytes + inputs.nbytes < most:
+                deltas, inputs = deltas.clone(), inputs.clone()  # The caller may refill its own.
+            else:
+                form = self._multiplied_out(form, place)
+        with torch.no_grad(), devices.uncast(weight.device):
+            form.add(deltas, inputs)
+        self._form = form
+
+    def _multiplied_out(self, factors: FactoredGradient, place: Place) -> DenseGradient:
+        weight, store = self.weight, self._offloaded
+        if store is None or (store.place, store.dtype) != (place, weight.dtype):
+            store = Store.zeros(tuple(weight.shape), weight.dtype, place)
+            self._offloaded = None if place == Place(weight.device) else store
+        dense = DenseGradient(store, weight.device, self.tile_elements)
+        with torch.no_grad(), devices.uncast(weight.device):
+            for pair in zip(*factors.pieces, strict=True):
+                dense.add(*pair)
+        return dense
+
+    def tile(self, rows: slice) -> Tensor:
+        assert self._form is not None
+        tile, outside = self._form.tile(rows), self.weight.grad
+        return tile if outside is None else tile + outside[rows]
+
+    def bound(self) -> Tensor:
+        assert self._form is not None
+        bound, outside = self._form.bound(), self.weight.grad
+        return bound if outside is None else bound + torch.linalg.vector_norm(outside, math.inf)
+
+    def clear(self) -> None:
+        self._form = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Weight(Matrix):
+    """It records only in a backward pass that would have given the parameter a gradient, and not
+    in one that asks for the input's alone."""
+
+    parameter: Tensor
+
+    def anchor(self, x: Tensor) -> Tensor:
+        return self.parameter.view_as(self.parameter)
+
+    def is_gradient_wanted(self, node: Any) -> bool:
+        is_wanted: bool = torch._C._will_engine_execute_node(node.next_functions[1][0])
+        return is_wanted
+
+
+class _Override:
+    """Stands in an instance for a method of its class. A copy of the module is a plain one."""
+
+    def __init__(self, owner: nn.Module, name: str, function: Callable[..., Any]) -> None:
+        self.owner, self.name, self.function = owner, name, function
+        vars(owner)[name] = self
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        return self.function(*args, **keywords)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (getattr(type(self.owner), self.name), self.owner)
+
+    @property
+    def is_in_place(self) -> bool:
+        return vars(self.owner).get(self.name) is self
+
+
+def _is_replaceable(owner: nn.Module, name: str) -> bool:
+    own = vars(owner).get(name)
+    is_copied = getattr(own, "func", None) is getattr(type(owner), name)
+    return own is None or isinstance(own, _Override) or is_copied
+
+
+class _Forward(_Override):
+    def __init__(self, linear: nn.Linear, gradient: GrowingGradient) -> None:
+        self.gradient = gradient
+        function = torch.compiler.disable(functools.partial(_linear, linear, gradient))
+        super().__init__(linear, "forward", function)
+
+
+def _linear(linear: nn.Linear, gradient: GrowingGradient, input: Tensor) -> Tensor:
+    weight, half = linear.weight, devices.autocast_dtype(input.device)
+    half = half if weight.dtype == torch.float32 else None
+    is_ours = weight is gradient.weight and weight.requires_grad and torch.is_grad_enabled()
+    is_usual = input.layout == torch.strided and not input.is_nested and input.numel() > 0
+    fits = is_usual and input.shape[-1:] == weight.shape[1:] and input.device == weight.device
+    if not (is_ours and fits and (half or input.dtype == weight.dtype)):
+        return nn.Linear.forward(linear, input)  # It also has the better words for a misfit.
+    values = Store(weight.detach(), Place(weight.device))
+    matrix = _Weight(values, gradient.tile_elements, gradient, parameter=weight)
+    with devices.uncast(input.device):
+        total = product(input.reshape(-1, weight.shape[1]).to(half or weight.dtype), matrix)
+        total = total if linear.bias is None else total.add_(linear.bias)
+    return total.view(*input.shape[:-1], len(weight))
+
+
+def _forwards_in(module: nn.Module) -> list[_Forward]:
+    found = (vars(part).get("forward") for part in module.modules())
+    return [forward for forward in found if isinstance(forward, _Forward)]
+
+
+def _zero_grad(module: nn.Module, set_to_none: bool = True) -> None:
+    type(module).zero_grad(module, set_to_none)
+    for forward in _forwards_in(module):
+        forward.gradient.clear()
+
+
+class Linears:
+    """It refers to no optimizer, so that dropping one can undo it."""
+
+    def __init__(self, module: nn.Module, home: Callable[[torch.device], Place], tile: int) -> None:
+        self._module, self._home, self._tile_elements = module, home, tile
+        self.gradients: dict[Tensor, GrowingGradient] = {}
+        self._forwards: list[_Forward] = []
+
+    def take(self, params: Collection[Tensor]) -> None:
+        new = set(params) - self.gradients.keys()
+        for linear in (part for part in self._module.modules() if type(part) is nn.Linear):
+            weight = linear._parameters.get("weight")
+            if weight is not None and weight in new and _is_replaceable(linear, "forward"):
+                gradient = GrowingGradient(weight, self._home, self._tile_elements)
+                self._forwards.append(_Forward(linear, self.gradients.setdefault(weight, gradient)))
+        for part in self._module.modules():
+            if _forwards_in(part) and _is_replaceable(part, "zero_grad"):
+                _Override(part, "zero_grad", functools.partial(_zero_grad, part))
+
+    @property
+    def is_taken_over(self) -> bool:
+        return not all(forward.is_in_place for forward in self._forwards)
+
+    def release(self) -> None:
+        for forward in self._forwards:
+            if forward.is_in_place:
+                del vars(forward.owner)["forward"]
+        for part in self._module.modules():
+            if isinstance(vars(part).get("zero_grad"), _Override) and not _forwards_in(part):
+                del vars(part)["zero_grad"]
+        self.gradients, self._forwards = {}, []

@@ -1,0 +1,334 @@
+"""The gradient forms, rules and stores behind the interface of ``torch.optim.Optimizer``."""
+
+import math
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import devices
+from ..errors import ConfigurationError, DivergenceError, MismatchError, warn
+from ..network.parameters import Parameter, Role
+from ..options import checks
+from ..options.groups import Clipping, Memory, Penalties
+from ..storage.gradient import AutogradGradient, Gradient
+from ..storage.store import IN_MEMORY, Place, Store
+from ..team import seat
+from . import groups, kernels
+from .linears import Linears
+from .loss_scale import LossScale
+from .rules import Formula
+from .state import BUNDLE_ELEMENTS
+from .updater import Step, Updater
+
+_TILES_PER_MODULE = 128  # At least, with offload, so that they stay small beside the weights.
+
+
+class Optimizer(torch.optim.Optimizer):
+    """For a training loop of your own. ``docs/optimizer.rst`` has the options.
+
+    The weights of the module's plain ``nn.Linear`` children get no ``.grad``, so torch's
+    ``clip_grad_norm_``, ``GradScaler.unscale_`` and ``DistributedDataParallel`` cannot see their
+    gradients. Use :meth:`clip_grad_norm_` or ``max_global_norm``, and :meth:`scale`.
+    """
+
+    # A GradScaler then leaves the gradients scaled, and sets grad_scale and found_inf for a step.
+    _step_supports_amp_scaling = True
+
+    def __init__(
+        self,
+        module: nn.Module,
+        algo: str = "rmsprop",
+        *,
+        param_groups: Iterable[Any] | None = None,
+        **options: Any,
+    ) -> None:
+        _require_module(module)
+        self._options = groups.parse(algo, options)
+        size = sum(param.numel() for param in module.parameters())
+        self._tile_elements = _tile_elements(module, size, self._options.memory)
+        self._compiles = self._options.memory.compile
+        if self._compiles is None:
+            self._compiles = size >= kernels.COMPILE_FROM_PARAMETERS
+        self._home = partial(_home, self._options.memory)
+        self._linears = Linears(module, self._home, self._tile_elements)
+        self._release = weakref.finalize(self, self._linears.release)
+        self._loss_scale: LossScale | None = None
+        self._next_norm = self._applied_scale = 0.0
+        defaults = groups.as_group(self._options.rule, self._options.stepping)
+        self._has_implicit_group = False
+        try:
+            super().__init__(
+                module.parameters() if param_groups is None else param_groups, defaults
+            )
+        except BaseException:
+            self._release()
+            raise
+        self._has_implicit_group = param_groups is None
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Without ``param_groups``, parameters leave the first group for the new one."""
+        self._require_open()
+        group = groups.checked_group(self._options.rule, self._options.stepping, param_group)
+        given = (
+            group["params"].parameters()
+            if isinstance(group["params"], nn.Module)
+            else group["params"]
+        )
+        group["params"] = given if isinstance(given, Tensor | set) else list(given)
+        if self._has_implicit_group:
+            moved = {given} if isinstance(given, Tensor) else set(group["params"])
+            first = self.param_groups[0]
+            first["params"] = [param for param in first["params"] if param not in moved]
+        super().add_param_group(group)
+        self._linears.take(self.param_groups[-1]["params"])
+
+    def scale(self, loss: Tensor) -> Tensor:
+        """For fp16, in place of a ``GradScaler``: call ``scale(loss).backward()``.
+
+        ``step`` undoes the factor. If the gradient overflowed, it skips and lowers the factor.
+        """
+        self._loss_scale = self._loss_scale or LossScale(2.0**16)
+        self._applied_scale = self._loss_scale.factor
+        return loss * self._applied_scale
+
+    def clip_grad_norm_(self, max_norm: float) -> Tensor:
+        """The norm of all gradients together. The next ``step`` holds it to ``max_norm``."""
+        self._next_norm = (
+            0.0 if max_norm == math.inf else checks.checked("max_norm", max_norm, checks.positive)
+        )
+        if not (updater := self._updater(self._gradients(), Clipping(), Penalties())):
+            return torch.zeros(())
+        with devices.computing(updater.device, with_gradients=False):
+            norm = math.sqrt(sum(updater.clipped.unclipped_squares().values()))
+        return torch.tensor(norm / (self._applied_scale or 1.0), dtype=torch.float64)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the parameters that have a gradient, and clear all gradients.
+
+        Raises ``DivergenceError``, with nothing changed, if a gradient is not finite.
+        """
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        clipping = self._options.clipping
+        clipping = replace(clipping, max_global_norm=self._next_norm or clipping.max_global_norm)
+        gradients = self._gradients()
+        if updater := self._updater(gradients, clipping, self._options.penalties):
+            with devices.computing(updater.device, with_gradients=False):
+                self._update(updater, {param: pair[0] for param, pair in gradients.items()})
+        self.zero_grad()
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        self._next_norm = self._applied_scale = 0.0
+        for gradient in self._linears.gradients.values():
+            gradient.clear()
+
+    def close(self) -> None:
+        """Free the state and the gradients, and give the module its own ``nn.Linear`` back."""
+        self._release()
+        self.zero_grad()
+        self.state.clear()
+        for device in {param.device for param in self._params()}:
+            devices.empty_cache(device)
+
+    def __enter__(self) -> "Optimizer":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise ConfigurationError(
+            "an Optimizer belongs to its module; save or copy its state_dict()."
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        scale = self._loss_scale and vars(self._loss_scale).copy()
+        return super().state_dict() | {"algo": self._options.rule, "loss_scale": scale}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """The state is copied to where ``offload`` wants it, and never whole to the device."""
+        if (algo := state_dict.get("algo")) != self._options.rule:
+            whose = f"for {algo!r}" if algo else "not layerwise's"
+            raise MismatchError(
+                f"the state is {whose}, and this optimizer is {self._options.rule!r}."
+            )
+        numbers = [number for group in state_dict["param_groups"] for number in group["params"]]
+        pairs = zip(self._params(), numbers, strict=False)
+        saved = {param: state_dict["state"][n] for param, n in pairs if n in state_dict["state"]}
+        for param, state in saved.items():
+            if any(x.shape != param.shape for x in state.values() if isinstance(x, Tensor)):
+                raise MismatchError(
+                    f"the state does not fit a parameter of shape {tuple(param.shape)}."
+                )
+        super().load_state_dict({"state": {}, "param_groups": state_dict["param_groups"]})
+        for param, state in saved.items():
+            self.state[param] = {"step": int(state["step"])}
+            for slot in state.keys() - {"step"}:
+                self._state_store(param, slot).fill(_store(state[slot]))
+        self._loss_scale = state_dict["loss_scale"] and LossScale(**state_dict["loss_scale"])
+
+    def _params(self) -> Iterator[Tensor]:
+        return (param for group in self.param_groups for param in group["params"])
+
+    def _require_open(self) -> None:
+        if not self._release.alive:
+            raise ConfigurationError("this Optimizer is closed; make a new one.")
+        if self._linears.is_taken_over:
+            raise ConfigurationError(
+                "a newer Optimizer has taken over this one's nn.Linear layers. Close this one, or "
+                "give each its own parameters with param_groups."
+            )
+
+    def _gradients(self) -> dict[Tensor, tuple[Parameter, Gradient]]:
+        self._require_open()
+        found: dict[Tensor, tuple[Parameter, Gradient]] = {}
+        for param in (param for param in self._params() if param.numel()):
+            if param.grad is not None and param.grad.is_sparse:
+                param.grad = param.grad.to_dense()
+            growing = self._linears.gradients.get(param)
+            if (growing is None or growing.is_empty) and param.grad is None:
+                continue
+            handle = Parameter("", _store(param), Role.WEIGHTS if param.ndim > 1 else Role.OTHER)
+            is_factored = growing is not None and not growing.is_empty
+            found[param] = handle, growing if growing and is_factored else _ordinary(param, handle)
+        return found
+
+    def _updater(
+        self,
+        gradients: Mapping[Tensor, tuple[Parameter, Gradient]],
+        clipping: Clipping,
+        penalties: Penalties,
+    ) -> Updater | None:
+        kinds = {(param.device, param.dtype) for param in gradients}
+        if len(kinds) > 1 or any(dtype not in (torch.float32, torch.float64) for _, dtype in kinds):
+            found = " and ".join(sorted(f"{dtype} on {device}" for device, dtype in kinds))
+            raise ConfigurationError(
+                f"the parameters are {found}, but Optimizer needs them on one device, in float32 "
+                "or float64. For half precision, use torch.autocast."
+            )
+        if not kinds:
+            return None
+        return Updater(
+            dict(gradients.values()), clipping, penalties, kinds.pop()[0], self._tile_elements, 0
+        )
+
+    def _update(self, updater: Updater, handles: Mapping[Tensor, Parameter]) -> None:
+        rates = [
+            checks.checked("lr", float(group["lr"]), checks.non_negative)
+            for group in self.param_groups
+        ]
+        scale = self._scale_in_force()
+        is_sound = not getattr(self, "found_inf", 0) and updater.prepare(
+            max(rates), updater.penalty(), scale
+        )
+        self._note_outcome(is_sound)
+        if not is_sound:
+            return
+        steps = [
+            step
+            for pair in zip(self.param_groups, rates, strict=True)
+            for step in self._steps(*pair, handles)
+        ]
+        updater.apply(steps)
+        for param, handle in handles.items():
+            self.state[param]["step"] += 1
+            if not param.is_contiguous():
+                param.copy_(handle.store.read(slice(None), param.device))
+
+    def _scale_in_force(self) -> float:
+        if not hasattr(self, "found_inf"):
+            return self._applied_scale or 1.0
+        if (scale := getattr(self, "grad_scale", None)) is None:
+            raise ConfigurationError(
+                "GradScaler.unscale_ cannot see the gradients of nn.Linear weights. Leave it out: "
+                "max_global_norm and Optimizer.clip_grad_norm_ clip after unscaling."
+            )
+        return float(scale)
+
+    def _note_outcome(self, is_sound: bool) -> None:
+        """An overflow is routine under a loss scale, and otherwise the end."""
+        is_scaled = self._applied_scale or hasattr(self, "found_inf")
+        scale = self._loss_scale = self._loss_scale or (LossScale(2.0**16) if is_scaled else None)
+        if is_sound and scale:
+            scale.note_update()
+        elif not is_sound and not (is_scaled and scale and scale.note_overflow(in_gradient=True)):
+            self.zero_grad()
+            raise DivergenceError(
+                "a gradient overflowed or is NaN, so no weight was changed. Lower the learning "
+                "rate, or under fp16 call optimizer.scale(loss).backward()."
+            )
+
+    def _steps(
+        self, group: dict[str, Any], rate: float, handles: Mapping[Tensor, Parameter]
+    ) -> Iterator[Step]:
+        stepping, scalars = groups.stepping_of(group), {}
+        formula = Formula.of(self._options.rule, stepping)
+        for param in (param for param in group["params"] if param in handles):
+            kernel = self._kernel(formula, param)
+            if (count := self.state[param].setdefault("step", 0) + 1) not in scalars:
+                scalars[count] = kernel.prepare(formula.scalars(stepping, rate, count))
+            state = [self._state_store(param, slot) for slot in formula.state]
+            yield Step([handles[param]], state, kernel, scalars[count])
+
+    def _kernel(self, formula: Formula, like: Tensor) -> kernels.Kernel:
+        fused = kernels.compiled(formula, like.dtype, like.device) if self._compiles else None
+        return fused or kernels.Kernel(formula)
+
+    def _state_store(self, param: Tensor, slot: str) -> Store:
+        """Made when first needed. It follows a parameter that has been moved or cast."""
+        state, place = self.state[param], self._home(param.device)
+        old = state.get(slot)
+        if old is None or (old.device, old.dtype) != (place.device, param.dtype):
+            state[slot] = place.zeros(tuple(param.shape), param.dtype)
+            if old is not None:
+                state[slot].copy_(old)
+        return _store(state[slot])
+
+
+def _require_module(module: object) -> None:
+    if not isinstance(module, nn.Module):
+        raise ConfigurationError(
+            f"Optimizer takes the module, not a {type(module).__name__}, as it must find the "
+            "nn.Linear layers. To choose parameters, add param_groups=[{'params': ...}, ...]."
+        )
+    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        raise ConfigurationError(
+            f"{type(module).__name__} cannot see the gradients of nn.Linear weights. For several "
+            "devices, make the module a layer of a Regressor or Classifier, under torchrun."
+        )
+    if seat()[1] > 1:
+        warn("Optimizer shares no gradients between processes, and DistributedDataParallel cannot.")
+
+
+def _home(options: Memory, device: torch.device) -> Place:
+    if options.offload == "disk":
+        return Place(folder=options.scratch_dir or Path(tempfile.gettempdir()))
+    return IN_MEMORY if options.offload == "cpu" else Place(device)
+
+
+def _tile_elements(module: nn.Module, size: int, options: Memory) -> int:
+    device = next((param.device for param in module.parameters()), devices.HOST)
+    most = devices.tile_elements(device, rows=1)
+    is_offloaded = _home(options, device) != Place(device)
+    return max(BUNDLE_ELEMENTS, min(most, size // _TILES_PER_MODULE)) if is_offloaded else most
+
+
+def _store(tensor: Tensor) -> Store:
+    """Over the tensor itself, unless that has another layout."""
+    return Store(torch.atleast_1d(tensor.detach().contiguous()), Place(tensor.device))
+
+
+def _ordinary(param: Tensor, handle: Parameter) -> Gradient:
+    assert param.grad is not None
+    gradient = AutogradGradient(handle.store)
+    gradient.leaf.grad = torch.atleast_1d(param.grad.detach())
+    return gradient
