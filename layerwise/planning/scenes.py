@@ -4,9 +4,10 @@ import contextlib
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -61,7 +62,7 @@ class Scene:
         return self._remembered(run, set(self.network.params), how)
 
     def _remembered(
-        self, run: Callable[[Piece, StandIns], None], trained: Collection[Parameter], how: Hashable
+        self, run: Callable[[Piece, StandIns], None], trained: Collection[Parameter], how: object
     ) -> Rehearsal:
         """Models of the same plain layers share a rehearsal, and its key keeps none alive."""
         kept = _slot(
@@ -144,11 +145,11 @@ class Scene:
 
 
 @lru_cache(maxsize=128)
-def _slot(*key: Hashable) -> list[Rehearsal]:
+def _slot(*key: Any) -> list[Rehearsal]:
     return []
 
 
-def _outline(network: Network) -> Hashable:
+def _outline(network: Network) -> object:
     layers = tuple(
         (x.spec, x.inputs, x.output_shape, weakref.ref(x) if isinstance(x, ModuleLayer) else None)
         for x in network.layers

@@ -150,15 +150,12 @@ class Run:
             self._note_latest(progress.current)
 
     def _handle(self, event: Event, loop: Loop) -> Iterator[Losses]:
-        current, callback = loop.progress.current, self._reporting.callback
+        current = loop.progress.current
         self._is_saved &= event is Event.PAUSE
         self._has_updated |= current is None or current.updates > 0
         # The callback comes before any save, so that a file holds its verdict.
-        if event is Event.ROW_ADDED and current and (callback or not self.team.is_alone):
-            with self._callers_turn(loop, deliver=False):
-                verdict = bool(callback and callback(copy.deepcopy(self._job.model.history[-1])))
-                self._interrupts.hold()
-                current.stop_requested = any(self.team.gather("the end of an epoch", verdict))
+        if event is Event.ROW_ADDED and current:
+            current.stop_requested = self._is_stop_requested(loop)
         if self._file and self._file.is_due(event, loop):
             self._save(loop)
         if event is Event.EPOCH_DONE and current:
@@ -168,6 +165,17 @@ class Run:
         elif self._interrupts.pending:
             self._deliver_signals(loop)
             self._interrupts.hold()
+
+    def _is_stop_requested(self, loop: Loop) -> bool:
+        verdict = False
+        if callback := self._reporting.callback:
+            with self._callers_turn(loop, deliver=False):
+                verdict = bool(callback(copy.deepcopy(self._job.model.history[-1])))
+        try:
+            return any(self.team.gather("the end of an epoch", verdict))
+        except Exception:
+            self._save(loop)
+            raise
 
     def _note_latest(self, current: StageProgress) -> None:
         history = self._job.model.history  # The caller may have edited it.
