@@ -2,6 +2,14 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
+FEATURES = {
+    "sklearn": ["scikit-learn>=1.6"],
+    "plots": ["matplotlib>=3.8"],
+    "onnx": ["onnx>=1.17", "onnxscript>=0.5"],
+    "safetensors": ["safetensors>=0.4"],
+}
+ALL_FEATURES = [package for packages in FEATURES.values() for package in packages]
+
 setup(
     name="layerwise",
     description="Layerwise pretraining of wide networks on small cards and laptops",
@@ -12,7 +20,23 @@ setup(
     python_requires=">=3.10",
     install_requires=["torch>=2.11,<3", "numpy>=1.26", "h5py>=3.10", "tqdm>=4.66"],
     extras_require={
-        "test": ["pytest>=8", "pytest-xdist", "pandas", "scipy"],
-        "lint": ["ruff", "mypy", "types-tqdm", "import-linter"],
+        **FEATURES,
+        "all": ALL_FEATURES,
+        "test": [
+            *ALL_FEATURES,
+            "pytest>=8",
+            "pytest-xdist",
+            "pandas",
+            "onnxruntime",
+            "tensorboard",
+        ],
+        "lint": ["ruff", "mypy", "types-tqdm", "import-linter", *FEATURES["plots"]],
+        "docs": ["sphinx>=7", *FEATURES["sklearn"], *FEATURES["plots"]],
     },
+    entry_points={"console_scripts": ["layerwise = layerwise.cli:main"]},
+    classifiers=[
+        "Programming Language :: Python :: 3",
+        "Topic :: Scientific/Engineering :: Artificial Intelligence",
+        "Typing :: Typed",
+    ],
 )

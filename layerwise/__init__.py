@@ -1,5 +1,8 @@
 """Layerwise pretraining of wide networks on small cards and laptops."""
 
+import importlib
+from types import ModuleType
+
 from .compat import Experiment, Network, convolution, feedforward, graph, main, recurrent
 from .datasets.subsets import rows
 from .errors import (
@@ -14,8 +17,7 @@ from .errors import (
 )
 from .models import Autoencoder, Classifier, Regressor, load
 from .optim.optimizer import Optimizer
-
-__version__ = "0.1.0"
+from .version import __version__
 
 __all__ = [
     "Autoencoder",
@@ -32,6 +34,7 @@ __all__ = [
     "ProcessError",
     "Regressor",
     "TrainingWarning",
+    "__version__",
     "convolution",
     "feedforward",
     "graph",
@@ -40,3 +43,10 @@ __all__ = [
     "recurrent",
     "rows",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """These two need extras, so they are imported at their first use."""
+    if name not in ("plots", "sklearn"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")

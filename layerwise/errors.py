@@ -1,10 +1,12 @@
 """Exceptions and warnings. Each says what was given, why it cannot work and what to do."""
 
 import difflib
+import importlib
 import inspect
 import traceback
 import warnings
 from collections.abc import Iterable
+from types import ModuleType
 
 
 class Error(Exception):
@@ -43,6 +45,10 @@ class ProcessError(Error):
     """Another process of the run has failed, has left, or cannot be reached."""
 
 
+class MissingExtraError(Error, ImportError):
+    """A feature needs a package that is not installed."""
+
+
 class TrainingWarning(UserWarning):
     """Advice about a run that goes on."""
 
@@ -60,6 +66,16 @@ def drop_frames(error: BaseException | None, up_to: BaseException | None = None)
     while error is not None and error is not up_to:
         traceback.clear_frames(error.__traceback__)
         error = error.__context__
+
+
+def extra(module: str, name: str) -> ModuleType:
+    """Import a module that the extra ``name`` brings."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingExtraError(
+            f'this needs the package {error.name or module}: pip install "layerwise[{name}]"'
+        ) from error
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:

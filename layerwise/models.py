@@ -11,15 +11,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from . import seeds
+from . import seeds, summary
 from .datasets.checked import Inputs
 from .errors import ConfigurationError, MismatchError
+from .export import formats, graph
 from .files import contents
 from .files.atomic import Destination
 from .files.contents import PathOrFile
 from .network.graph import Network
 from .network.layers.base import Layer
-from .network.shapes import describe
+from .network.shapes import Shape, describe
 from .network.state import ModelState
 from .options import checks
 from .planning.inference import plan_inference
@@ -47,6 +48,7 @@ class Model(Trainable):
     def save(self, path_or_file: PathOrFile) -> None:
         """Write a model file. A name that ends in ``.gz`` is compressed."""
         self._calls.require_no_waiting_request()
+        self._state.network.require_unchanged_modules()
         if isinstance(path_or_file, str | os.PathLike):
             contents.save(Destination(path_or_file), self._state)
         else:
@@ -88,6 +90,27 @@ class Model(Trainable):
             saved.load_into(self._state, lambda param: plan.place_of(param, self._state))
         self._calls.set_request(None)
         return cast(Model, self)
+
+    def to_torch(self, input_shape: Shape | None = None) -> torch.nn.Module:
+        """A copy on the CPU that computes the last layer's output, scaling included.
+
+        It needs only torch, and the classes of any modules of yours. ``input_shape``, that of one
+        row, is for a recurrent layer that torch has no cell for.
+        """
+        self._calls.require_no_waiting_request()
+        return graph.to_torch(self._state, graph.row_shape(self._state, input_shape))
+
+    def export(self, path: str | os.PathLike[str], input_shape: Shape | None = None) -> None:
+        """Write what :meth:`to_torch` gives as ``NAME.onnx`` or ``NAME.safetensors``."""
+        self._calls.require_no_waiting_request()
+        suffix = os.path.splitext(checks.checked("path", path, checks.path))[1].lower()
+        if suffix not in (".onnx", ".safetensors"):
+            raise ConfigurationError(f"end the name in .onnx or .safetensors, not in {suffix!r}.")
+        write = formats.save_onnx if suffix == ".onnx" else formats.save_safetensors
+        write(self._state, path, graph.row_shape(self._state, input_shape))
+
+    def __repr__(self) -> str:
+        return summary.describe(self._state)
 
     def __reduce__(self) -> tuple[Any, ...]:
         file = io.BytesIO()

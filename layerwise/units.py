@@ -1,4 +1,4 @@
-"""Sizes in bytes, as people write them."""
+"""Sizes in bytes as people write them, and names as they can read them."""
 
 import re
 from fractions import Fraction
@@ -20,3 +20,8 @@ def parse_bytes(text: str) -> int | None:
     amount, prefix, is_binary = match.groups()
     power = "kmgt".index(prefix) + 1 if prefix else 0
     return int(Fraction(amount) * (1024 if is_binary else 1000) ** power)
+
+
+def printable(text: object) -> str:
+    """Names come from files too, and must not steer the terminal."""
+    return "".join(x if x.isprintable() else repr(x)[1:-1] for x in str(text))

@@ -1,5 +1,6 @@
 """These need a real card, and skip without one."""
 
+import copy
 import os
 
 import pytest
@@ -11,6 +12,8 @@ from layerwise.team.groups import groups
 
 from .crew import Crew
 from .helpers import assert_same_weights, ignore_advice, regression, weight_bytes, weights
+from .network import test_modules
+from .optim import test_optimizer
 from .zoo import ZOO
 
 pytestmark = [pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"), ignore_advice]
@@ -91,3 +94,35 @@ def test_two_processes_agree_with_one(processes, kinds, apart, backends):
     assert_same_weights(first, second)
     assert_same_weights(first, alone, 1e-9)
     assert used == backends
+
+
+@pytest.mark.parametrize("options", [{}, {"offload": "cpu", "offload_weights": "cpu"}], ids=str)
+@pytest.mark.parametrize("name", test_modules.MODULES)
+def test_a_module_is_trained_as_on_the_cpu(name, options):
+    assert_same_weights(*test_modules.trained_both_ways(name, "cuda", **options), 1e-9)
+
+
+@pytest.mark.parametrize("precision", ["full", "bf16", "fp16"])
+@pytest.mark.parametrize("name", test_modules.STACKS)
+def test_a_modules_dropout_repeats_and_leaves_the_cards_generator_alone(name, precision):
+    shape, make = test_modules.STACKS[name]
+    blocks, data, nets = make(), test_modules.data_for(shape), []
+    for seed in 1, 2:
+        torch.cuda.manual_seed(seed)
+        before = torch.cuda.get_rng_state()
+        net = layerwise.Regressor([shape, *copy.deepcopy(blocks), 3], device="cuda")
+        nets.append(
+            net.pretrain(data, algo="local", epochs=3, keep_best=False, precision=precision)
+        )
+        assert torch.equal(torch.cuda.get_rng_state(), before)
+    assert_same_weights(*nets)
+
+
+@pytest.mark.parametrize("options", [{"compile": True}, {"offload": "cpu"}], ids=str)
+def test_the_optimizer_matches_torchs(options):
+    torch.manual_seed(0)
+    ours = test_optimizer.Model().double().cuda()
+    theirs = copy.deepcopy(ours)
+    test_optimizer.loop(ours, layerwise.Optimizer(ours, "adamw", lr=0.01, **options))
+    test_optimizer.loop(theirs, torch.optim.AdamW(theirs.parameters(), 0.01))
+    test_optimizer.assert_same(ours, theirs, 1e-8)

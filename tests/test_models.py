@@ -3,6 +3,8 @@ import copy
 import numpy as np
 import pytest
 
+import layerwise
+
 from .helpers import (
     assert_same_weights,
     classification,
@@ -54,3 +56,15 @@ def test_a_deep_copy_keeps_its_loss_and_shares_nothing():
     assert_same_weights(net, start)
     assert net.history == []
     assert_same_weights(net.finetune(data, epochs=1), twin)
+
+
+def test_repr_shows_layers_shapes_and_counts():
+    layers = [(5, 2), (4, "gru"), "flat", {"size": 3, "inputs": "hid2"}]
+    assert repr(layerwise.Classifier(layers, device="cpu")).splitlines() == [
+        "Classifier of 147 parameters: loss xe, float32 on cpu",
+        "  layer  form   activation  shape  parameters",
+        "  in     input              5 x 2",
+        "  hid1   gru    tanh        5 x 4          84",
+        "  hid2   flat                  20",
+        "  out    ff     softmax         3          63",
+    ]

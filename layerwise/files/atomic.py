@@ -33,15 +33,20 @@ class Destination:
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[IO[bytes]]:
+        with self.replacing() as partial, partial.open("wb") as file:
+            if self._is_compressed:
+                # Weights hardly compress, so a higher level only costs time.
+                with gzip.GzipFile("", "wb", 1, file, mtime=0) as compressed:
+                    yield cast(IO[bytes], compressed)
+            else:
+                yield file
+
+    @contextlib.contextmanager
+    def replacing(self) -> Iterator[Path]:
+        """An empty file to write and close, which then takes the path's place."""
         with self._partial() as partial:
-            with partial.open("wb") as file:
-                if self._is_compressed:
-                    # Weights hardly compress, so a higher level only costs time.
-                    with gzip.GzipFile("", "wb", 1, file, mtime=0) as compressed:
-                        yield cast(IO[bytes], compressed)
-                else:
-                    yield file
-                file.flush()
+            yield partial
+            with partial.open("r+b") as file:
                 os.fsync(file.fileno())
             if self.path.exists():
                 shutil.copymode(self.path, partial)

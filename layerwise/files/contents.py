@@ -41,6 +41,8 @@ def save(
     stage_stores: Mapping[str, Store] | None = None,
 ) -> None:
     limits.require_few_losses(len(model.losses))
+    for layer in model.network.module_layers:
+        layer.warn_of_unkept_state()
     header = {"model": _describe(model), "run": run and asdict(run)}
     tensors = {f"model/{name}": values for name, values in model.weights.items()}
     for side, scale in vars(model.scaling).items():

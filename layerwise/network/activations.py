@@ -1,7 +1,6 @@
 """Activation functions. ``a+b`` applies ``a``, then ``b``."""
 
 import functools
-import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -36,6 +35,7 @@ class Function:
     apply: Callable[..., Tensor]
     variance_gain: float = 1.0
     learned: tuple[Learned, ...] = ()
+    needs_full_precision: bool = False  # fp16 would round its epsilon to 0.
 
 
 def _centred(x: Tensor) -> Tensor:
@@ -49,12 +49,11 @@ def _divided(x: Tensor, by: Tensor) -> Tensor:
 def _by_deviation(x: Tensor) -> Tensor:
     # The norm's gradient at 0 is 0, where a square root's would be NaN.
     norm = torch.linalg.vector_norm(_centred(x), dim=-1, keepdim=True)
-    return _divided(x, norm / math.sqrt(x.shape[-1]))
+    return _divided(x, norm / x.shape[-1] ** 0.5)
 
 
 def _over_rows(function: Callable[[Tensor], Tensor]) -> Function:
-    """In at least float32, as fp16 would round the epsilon to 0."""
-    return Function(lambda x: function(x.float() if x.itemsize < 4 else x).to(x.dtype))
+    return Function(function, needs_full_precision=True)
 
 
 def _maxout(x: Tensor, slope: Tensor, intercept: Tensor) -> Tensor:
@@ -103,7 +102,12 @@ class Activation:
 
     def apply(self, x: Tensor, learned: Mapping[str, Tensor]) -> Tensor:
         for function in self.functions:
-            x = function.apply(x, *(learned[each.name].to(x.dtype) for each in function.learned))
+            if function.needs_full_precision and x.itemsize < 4:
+                x = function.apply(x.float()).to(x.dtype)
+            else:
+                x = function.apply(
+                    x, *(learned[each.name].to(x.dtype) for each in function.learned)
+                )
         return x
 
 

@@ -55,7 +55,15 @@ class Network:
 
     @property
     def modules(self) -> dict[str, torch.nn.Module]:
-        return {x.name: x.module for x in self.layers if isinstance(x, ModuleLayer)}
+        return {layer.name: layer.module for layer in self.module_layers}
+
+    @cached_property
+    def module_layers(self) -> tuple[ModuleLayer, ...]:
+        return tuple(layer for layer in self.layers if isinstance(layer, ModuleLayer))
+
+    def require_unchanged_modules(self, for_training: bool = False) -> None:
+        for layer in self.module_layers:
+            layer.require_unchanged(for_training)
 
     @property
     def params(self) -> list[Parameter]:

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Collection
+import weakref
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,13 +78,51 @@ class _Weight(Matrix):
     in one that asks for the input's alone."""
 
     parameter: Tensor
+    before_recording: Callable[[], None]
 
     def anchor(self, x: Tensor) -> Tensor:
         return self.parameter.view_as(self.parameter)
 
     def is_gradient_wanted(self, node: Any) -> bool:
         is_wanted: bool = torch._C._will_engine_execute_node(node.next_functions[1][0])
+        if is_wanted := is_wanted and self.parameter.requires_grad:
+            self.before_recording()
         return is_wanted
+
+
+class _ResetWatch:
+    """Notices a ``zero_grad`` from outside the module, by the end of all its other gradients."""
+
+    def __init__(self, module: nn.Module, gradients: Mapping[Tensor, GrowingGradient]) -> None:
+        self._module, self._gradients = module, gradients
+        self._seen: list[tuple[Tensor, weakref.ref[Tensor]]] = []
+        self._task: int | None = None
+
+    def before_recording(self) -> None:
+        if (task := torch._C._current_graph_task_id()) != self._task:
+            self._task = task
+            self._clear_if(
+                param.grad is None or param.grad is not old() for param, old in self._seen
+            )
+            torch.autograd.Variable._execution_engine.queue_callback(self._note_gradients)
+
+    def before_step(self) -> None:
+        self._clear_if(param.grad is None for param, _ in self._seen)
+
+    def _note_gradients(self) -> None:
+        found = ((param, param.grad) for param in self._module.parameters())
+        # Autograd adds to these in place, so a new tensor there means that the old was dropped.
+        self._seen = [
+            (p, weakref.ref(g))
+            for p, g in found
+            if g is not None and not (g.requires_grad or g.is_sparse)
+        ]
+
+    def _clear_if(self, are_gone: Iterable[bool]) -> None:
+        if self._seen and all(are_gone):
+            for gradient in self._gradients.values():
+                gradient.clear()
+        self._seen = []
 
 
 class _Override:
@@ -97,7 +136,7 @@ class _Override:
         return self.function(*args, **keywords)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial, (getattr(type(self.owner), self.name), self.owner)
+        return getattr, (self.owner, self.name)  # Looked up before the copy has any attributes.
 
     @property
     def is_in_place(self) -> bool:
@@ -106,27 +145,37 @@ class _Override:
 
 def _is_replaceable(owner: nn.Module, name: str) -> bool:
     own = vars(owner).get(name)
-    is_copied = getattr(own, "func", None) is getattr(type(owner), name)
+    is_copied = getattr(own, "__func__", None) is getattr(type(owner), name)
     return own is None or isinstance(own, _Override) or is_copied
 
 
 class _Forward(_Override):
-    def __init__(self, linear: nn.Linear, gradient: GrowingGradient) -> None:
+    def __init__(self, linear: nn.Linear, gradient: GrowingGradient, watch: "_ResetWatch") -> None:
         self.gradient = gradient
-        function = torch.compiler.disable(functools.partial(_linear, linear, gradient))
+        function = torch.compiler.disable(functools.partial(_linear, linear, gradient, watch))
         super().__init__(linear, "forward", function)
 
 
-def _linear(linear: nn.Linear, gradient: GrowingGradient, input: Tensor) -> Tensor:
+def _linear(
+    linear: nn.Linear, gradient: GrowingGradient, watch: _ResetWatch, input: Tensor
+) -> Tensor:
     weight, half = linear.weight, devices.autocast_dtype(input.device)
     half = half if weight.dtype == torch.float32 else None
     is_ours = weight is gradient.weight and weight.requires_grad and torch.is_grad_enabled()
+    is_ours &= not (weight._backward_hooks or weight._post_accumulate_grad_hooks)
+    is_ours &= not (torch.jit.is_tracing() or torch._C._are_functorch_transforms_active())  # type: ignore[attr-defined, no-untyped-call]
     is_usual = input.layout == torch.strided and not input.is_nested and input.numel() > 0
     fits = is_usual and input.shape[-1:] == weight.shape[1:] and input.device == weight.device
     if not (is_ours and fits and (half or input.dtype == weight.dtype)):
         return nn.Linear.forward(linear, input)  # It also has the better words for a misfit.
     values = Store(weight.detach(), Place(weight.device))
-    matrix = _Weight(values, gradient.tile_elements, gradient, parameter=weight)
+    matrix = _Weight(
+        values,
+        gradient.tile_elements,
+        gradient,
+        parameter=weight,
+        before_recording=watch.before_recording,
+    )
     with devices.uncast(input.device):
         total = product(input.reshape(-1, weight.shape[1]).to(half or weight.dtype), matrix)
         total = total if linear.bias is None else total.add_(linear.bias)
@@ -150,6 +199,7 @@ class Linears:
     def __init__(self, module: nn.Module, home: Callable[[torch.device], Place], tile: int) -> None:
         self._module, self._home, self._tile_elements = module, home, tile
         self.gradients: dict[Tensor, GrowingGradient] = {}
+        self.watch = _ResetWatch(module, self.gradients)
         self._forwards: list[_Forward] = []
 
     def take(self, params: Collection[Tensor]) -> None:
@@ -158,7 +208,9 @@ class Linears:
             weight = linear._parameters.get("weight")
             if weight is not None and weight in new and _is_replaceable(linear, "forward"):
                 gradient = GrowingGradient(weight, self._home, self._tile_elements)
-                self._forwards.append(_Forward(linear, self.gradients.setdefault(weight, gradient)))
+                self._forwards.append(
+                    _Forward(linear, self.gradients.setdefault(weight, gradient), self.watch)
+                )
         for part in self._module.modules():
             if _forwards_in(part) and _is_replaceable(part, "zero_grad"):
                 _Override(part, "zero_grad", functools.partial(_zero_grad, part))
@@ -174,4 +226,5 @@ class Linears:
         for part in self._module.modules():
             if isinstance(vars(part).get("zero_grad"), _Override) and not _forwards_in(part):
                 del vars(part)["zero_grad"]
-        self.gradients, self._forwards = {}, []
+        self.gradients.clear()
+        self._forwards = []

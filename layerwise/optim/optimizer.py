@@ -190,6 +190,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _gradients(self) -> dict[Tensor, tuple[Parameter, Gradient]]:
         self._require_open()
+        self._linears.watch.before_step()
         found: dict[Tensor, tuple[Parameter, Gradient]] = {}
         for param in (param for param in self._params() if param.numel()):
             if param.grad is not None and param.grad.is_sparse:

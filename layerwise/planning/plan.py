@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ..units import format_bytes
+from ..units import format_bytes, printable
 from .footprint import KINDS
 from .housing import StagePlan
 from .layout import DEVICE, DISK, HOST
@@ -64,7 +64,7 @@ def _column(stage: StagePlan) -> dict[str, str]:
     }
     dense = len(choices.dense_gradients)
     return {
-        "stage": f"{stage.number} {stage.layer}",
+        "stage": f"{stage.number} {printable(stage.layer)}",
         **{name: f"{max(size / 2**20, 0.1):,.1f}" if size else "-" for name, size in sizes.items()},
         "micro-batch": str(choices.micro_batch),
         "recompute": "yes" if stage.layout.recompute else "no",

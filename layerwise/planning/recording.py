@@ -44,7 +44,7 @@ class Recording(Outlining):
     """
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.sizes: list[int] = []
         self.changes: list[tuple[int, int]] = []
         self.uses: defaultdict[Use, list[tuple[int, int]]] = defaultdict(list)

@@ -31,6 +31,7 @@ class Inference:
     """``inputs`` enter above layer ``start``. What it gives is in the caller's units."""
 
     def __init__(self, model: ModelState, inputs: Inputs, start: int = 0) -> None:
+        model.network.require_unchanged_modules()
         plan = plan_inference(model, shape=inputs.shape, start=start)
         plan.settle(model)
         self._model, self._inputs = model, inputs

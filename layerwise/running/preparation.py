@@ -27,6 +27,7 @@ logger = logging.getLogger("layerwise")
 
 
 def open_job(model: ModelState, options: RunOptions, team: Team, train: Any, valid: Any) -> Job:
+    model.network.require_unchanged_modules(for_training=True)
     stages, ratios = make_stages(model, options), given_ratios(options.sharing, team)
     losses = () if stages[0].reconstructs else model.losses
     if losses:

@@ -72,6 +72,13 @@ def counting(self, x):
     return self.inner(x)
 
 
+def assigning(self, x):
+    if self.training:
+        self.mean.data = 0.9 * self.mean.data + 0.1 * x.mean(dim=0).detach()
+        self.gain.data = self.gain.data.clamp(max=0.99)
+    return (x - self.mean) * self.gain
+
+
 def with_frozen_part():
     module = nn.Sequential(nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 5))
     module[0].requires_grad_(False)
@@ -95,6 +102,12 @@ MODULES = {
     ),
     "a scalar": (
         lambda: Function(lambda self, x: x * self.gain, gain=nn.Parameter(torch.tensor(2.0))),
+        (6,),
+    ),
+    "data assigned": (
+        lambda: Function(
+            assigning, mean=nn.Buffer(torch.zeros(6)), gain=nn.Parameter(torch.ones(6))
+        ),
         (6,),
     ),
     "frozen part": (with_frozen_part, (6,)),
@@ -478,3 +491,41 @@ def test_a_run_resumes_inside_a_stage_with_the_callers_head(path):
 def test_a_head_that_cannot_work_fails_before_training(head, words):
     with pytest.raises(layerwise.ConfigurationError, match=words):
         regressor().pretrain(regression(), head=head, schedule=lambda updates: 1 / 0)
+
+
+def test_a_frozen_backbone_in_evaluation_mode_stays_as_it_is():
+    backbone = normed(dropout=0.5).double().eval().requires_grad_(False)
+    before = state(backbone)
+    regressor([6, nn.Sequential(backbone, nn.Linear(9, 4)), 3]).finetune(
+        regression(), micro_batch=5, **SGD
+    )
+    assert_same_weights(state(backbone), before)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda module: module.append(nn.Tanh()),
+        lambda module: module.load_state_dict(module.state_dict(), assign=True),
+        lambda module: module.requires_grad_(False),
+    ],
+)
+def test_a_module_that_has_changed_since_is_refused(change):
+    net = regressor([6, module := normed(), 3])
+    change(module)
+    with pytest.raises(layerwise.ConfigurationError, match=r"hid1, .* since the model was built"):
+        net.finetune(regression())
+
+
+def test_what_would_go_wrong_silently_is_named():
+    gain = nn.Parameter(torch.ones(6))
+    with pytest.raises(layerwise.ConfigurationError, match="through a list"):
+        regressor([6, Function(lambda self, x: x * self.listed[0], gain=gain, listed=[gain]), 3])
+    with pytest.warns(layerwise.TrainingWarning, match="batch_first=True"):
+        regressor([(5, 8), nn.TransformerEncoderLayer(8, 2, 16), 3])
+    net = regressor([6, module := normed(), 3])
+    module.register_buffer("late", torch.ones(1))
+    with pytest.warns(layerwise.TrainingWarning, match="will lack late"):
+        net.save(io.BytesIO())
+    wide = Function(lambda self, x: self.inner(x - x.mean(dim=0)), inner=nn.Linear(1100, 1100))
+    assert regressor([1100, wide, 3]).layers[1].obstacle_to_splitting == "couples rows"

@@ -45,6 +45,7 @@ def pair():
 
 def loss_of(model, number, rows=2):
     ids = torch.randint(20, (rows, 3), generator=torch.Generator().manual_seed(number))
+    ids = ids.to(model.gain.device)
     return nn.functional.cross_entropy(model(ids).flatten(0, 1), ids.flatten().roll(1))
 
 
@@ -292,3 +293,21 @@ def peaks(card, rows):
 def test_with_offload_a_wide_model_takes_under_two_fifths_of_adamws_peak(on_card, rows):
     theirs, ours = on_card(peaks, rows)
     assert ours <= 0.4 * theirs
+
+
+def test_a_parents_zero_grad_hooks_and_transforms_work_as_with_torch(pair):
+    def awkward(model, optimizer):
+        model.rare.weight.register_hook(lambda gradient: gradient.triu())
+        for number in range(2):
+            loss = loss_of(model, number, 3)
+            nn.Sequential(model).zero_grad()
+            loss.backward()
+        torch.vmap(model.twice)(torch.ones(2, 24, dtype=torch.float64)).sum().backward()
+        optimizer.step()
+        loss_of(model, 3).backward()
+        nn.Sequential(model).zero_grad()
+        optimizer.step()
+
+    awkward(pair[0], layerwise.Optimizer(pair[0], "sgd", lr=0.1))
+    awkward(pair[1], torch.optim.SGD(pair[1].parameters(), 0.1))
+    assert_same(*pair)

@@ -9,20 +9,30 @@ from torch import Tensor
 from ...errors import ConfigurationError
 from ..context import Context
 from ..shapes import Shape, describe, elements, fixed, shared_axes, width
-from .base import Layer, joined, only
+from .base import Layer, Site, joined, only
 
 
-class Flat(Layer):
+class Arranging(Layer):
+    """It needs no context, so an exported model runs the same code."""
+
+    def arrange(self, inputs: Sequence[Tensor]) -> Tensor:
+        raise NotImplementedError
+
+    def _transform(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
+        return self.arrange(inputs)
+
+
+class Flat(Arranging):
     is_local = False
 
     def shape_for(self, shapes: Sequence[Shape]) -> Shape:
         return (elements(only(shapes)),)
 
-    def _transform(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
+    def arrange(self, inputs: Sequence[Tensor]) -> Tensor:
         return inputs[0].flatten(start_dim=1)
 
 
-class Reshape(Layer):
+class Reshape(Arranging):
     is_local = False
 
     def shape_for(self, shapes: Sequence[Shape]) -> Shape:
@@ -36,23 +46,26 @@ class Reshape(Layer):
             )
         return wanted
 
-    def _transform(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
+    def arrange(self, inputs: Sequence[Tensor]) -> Tensor:
         return inputs[0].reshape(-1, *fixed(self.spec.shape))
 
 
-class Pool(Layer):
+class Pool(Arranging):
     """The mean over time or space."""
 
     needed_axes = 1
     is_local = False
+
+    def _set_up(self, site: Site) -> None:
+        self._axes = tuple(range(1, len(site.shapes[0])))
 
     def shape_for(self, shapes: Sequence[Shape]) -> Shape:
         if len(only(shapes)) < 2:
             raise ConfigurationError(f"its input, {describe(shapes[0])}, has no axis to average.")
         return shapes[0][-1:]
 
-    def _transform(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
-        return inputs[0].mean(dim=tuple(range(1, inputs[0].ndim - 1)))
+    def arrange(self, inputs: Sequence[Tensor]) -> Tensor:
+        return inputs[0].mean(dim=self._axes)
 
 
 class ChannelsLast(Layer):
@@ -86,17 +99,17 @@ class Stretch(Layer):
         return x
 
 
-class Concat(Layer):
+class Concat(Arranging):
     """Joins its inputs along their last axis."""
 
     def shape_for(self, shapes: Sequence[Shape]) -> Shape:
         return *shared_axes(shapes), sum(map(width, shapes))
 
-    def _transform(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
+    def arrange(self, inputs: Sequence[Tensor]) -> Tensor:
         return joined(inputs)
 
 
-class Product(Layer):
+class Product(Arranging):
     """Multiplies its inputs, element by element."""
 
     def shape_for(self, shapes: Sequence[Shape]) -> Shape:
@@ -106,5 +119,5 @@ class Product(Layer):
             )
         return shapes[0]
 
-    def _transform(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
+    def arrange(self, inputs: Sequence[Tensor]) -> Tensor:
         return functools.reduce(torch.mul, inputs)

@@ -57,7 +57,7 @@ class Layer:
     def __init__(self, spec: LayerSpec, site: Site) -> None:
         self.spec, self.name, self.inputs = spec, spec.name, site.inputs
         self._dtype, self._key, self._is_output = site.dtype, site.key, site.is_output
-        self._activation = parse_activation(spec.activation)
+        self.activation = parse_activation(spec.activation)
         self.params: list[Parameter] = []
         self._set_up(site)
         self.output_shape = self.shape_for(site.shapes)
@@ -67,11 +67,11 @@ class Layer:
                 f"its size is {spec.size}, but from {', '.join(map(describe, site.shapes))} it "
                 f"gives {describe(self.output_shape)}. Correct the size, or leave it out."
             )
-        self._learned = {
+        self.learned = {
             each.name: self._add(
                 each.name, (self._activated_units(), *each.per_unit), each.mean, each.std
             )
-            for each in self._activation.learned
+            for each in self.activation.learned
         }
         self.out = f"{self.name}:out"
         self.pre = f"{self.name}:pre" if self.params or spec.activation != "linear" else None
@@ -123,8 +123,8 @@ class Layer:
         return self._activate(pre, context)
 
     def _activate(self, x: Tensor, context: Context) -> Tensor:
-        learned = {name: context.tensor(param, x.device) for name, param in self._learned.items()}
-        return self._activation.apply(x, learned)
+        learned = {name: context.tensor(param, x.device) for name, param in self.learned.items()}
+        return self.activation.apply(x, learned)
 
     def _activated_units(self) -> int:
         return self.size
@@ -161,7 +161,7 @@ class Layer:
         # A random head on a wide layer starts far from the targets; unlearning it harms the rest.
         if self._is_output and self.spec.activation in ("linear", "softmax"):
             return 0.0
-        return math.sqrt(self._activation.variance_gain / fan_in / (1 - self.spec.sparsity))
+        return math.sqrt(self.activation.variance_gain / fan_in / (1 - self.spec.sparsity))
 
 
 class Input(Layer):

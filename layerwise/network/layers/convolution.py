@@ -14,15 +14,15 @@ from ..shapes import Shape, describe, shared_axes, width
 from .base import Layer, Site, joined
 
 
-class _Convolution(Layer):
+class Convolution(Layer):
     """``w`` is (outputs, inputs, *filter_size), as in ``torch.nn``."""
 
     is_local = False
 
     def _set_up(self, site: Site) -> None:
         self._filter = self._per_axis("filter_size", self.spec.filter_size)
-        self._stride = self._per_axis("stride", self.spec.stride)
-        self._borders = self._padding()
+        self.stride = self._per_axis("stride", self.spec.stride)
+        self.borders = self._padding()
         shape = self._given_size(), sum(map(width, site.shapes)), *self._filter
         std = self._starting_std(math.prod(shape[1:]))
         self.w = self._add_weights("w", shape, std, Role.WEIGHTS)
@@ -62,7 +62,7 @@ class _Convolution(Layer):
         lengths = [
             length and max(0, (length + sum(border) - size) // stride + 1)
             for length, size, stride, border in zip(
-                axes, self._filter, self._stride, self._borders, strict=True
+                axes, self._filter, self.stride, self.borders, strict=True
             )
         ]
         if 0 in lengths:
@@ -75,8 +75,8 @@ class _Convolution(Layer):
     def _transform(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
         x = context.narrowed(joined(inputs))
         w, b = (context.narrowed(context.tensor(param, x.device)) for param in (self.w, self.b))
-        stride, padding = self._stride, [before for before, _ in self._borders]
-        uneven = [zeros for before, after in self._borders[::-1] for zeros in (0, after - before)]
+        stride, padding = self.stride, [before for before, _ in self.borders]
+        uneven = [zeros for before, after in self.borders[::-1] for zeros in (0, after - before)]
         if any(uneven):
             x = functional.pad(x, [0, 0, *uneven])
         if self.needed_axes == 1:  # Only images have a channels-last kernel, which needs no copy.
@@ -85,9 +85,9 @@ class _Convolution(Layer):
         return y.squeeze(1) if self.needed_axes == 1 else y
 
 
-class Convolution1(_Convolution):
+class Convolution1(Convolution):
     needed_axes = 1
 
 
-class Convolution2(_Convolution):
+class Convolution2(Convolution):
     needed_axes = 2

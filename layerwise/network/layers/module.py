@@ -10,9 +10,10 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
+from torch.nn.modules.dropout import _DropoutNd
 
 from ... import devices
-from ...errors import ConfigurationError
+from ...errors import ConfigurationError, warn
 from ...storage.store import DTYPES, dtype_name
 from ..context import Context
 from ..modules.harness import Harness, Linears, seeded
@@ -61,10 +62,18 @@ class ModuleLayer(_Described):
         shape = self._find_input(site)
         training, applying = self._probe.run(shape, is_training=True), self._probe.run(shape)
         self._generators = {True: training.generators, False: applying.generators}
-        self._changes_input = training.changes_input or applying.changes_input
-        self._gives_odds = applying.ends_in_softmax and self.spec.activation == "softmax"
+        parts = list(self.module.modules())
+        if any(isinstance(part, _DropoutNd) for part in parts):  # Its rate may be raised later.
+            self._generators[True] = training.generators | {"torch"}
+        reads_time_first = any(getattr(part, "batch_first", None) is False for part in parts)
+        if reads_time_first and self._probe.couples_rows(shape, applying, is_training=False):
+            warn(
+                f"the module {self.name} mixes the rows of a batch. Build it with batch_first=True."
+            )
+        self.changes_input = training.changes_input or applying.changes_input
+        self.gives_odds = applying.ends_in_softmax and self.spec.activation == "softmax"
         self._needs_two_rows = self._probe.needs_two_rows(shape)
-        if self._probe.couples_rows(shape, training):
+        if self._harness.batch_norms or self._probe.couples_rows(shape, training, is_training=True):
             self.obstacle_to_splitting = "couples rows"
         elif training.generators:
             self.obstacle_to_splitting = "draws random numbers"
@@ -76,7 +85,11 @@ class ModuleLayer(_Described):
     def _find_input(self, site: Site) -> Fixed:
         """A shape that the module takes. One with a table may take ids from the input layer."""
         pattern = only(site.shapes)
-        tables = [x.num_embeddings for x in self.module.modules() if isinstance(x, nn.Embedding)]
+        tables = [
+            x.num_embeddings
+            for x in self.module.modules()
+            if isinstance(x, nn.Embedding | nn.EmbeddingBag)
+        ]
         self._probe = Probe(self._harness, self._dtype)
         try:
             return self._trial_inputs(pattern)[0]
@@ -126,7 +139,11 @@ class ModuleLayer(_Described):
         self._tensors: dict[str, ModuleParameter] = {}
         self._own: dict[str, ModuleParameter] = {}
         for name, slots in self._harness.slots.items():
-            role = _role(slots.get(), slots.is_parameter, name in matrices)
+            role = _role(
+                slots.get(),
+                slots.is_parameter,
+                name in matrices and not slots.get()._backward_hooks,
+            )
             param = earlier.get(id(slots.get()))
             if param is None:
                 store = ModuleStore(slots, self._dtype)
@@ -155,32 +172,46 @@ class ModuleLayer(_Described):
         for param in self._own.values():
             param.home.conform()
 
+    def require_unchanged(self, for_training: bool) -> None:
+        if change := self._harness.change(with_freezing=for_training):
+            raise ConfigurationError(
+                f"in the module {self.name}, {change} since the model was built. Build a new "
+                "model around it; it keeps its weights."
+            )
+
+    def warn_of_unkept_state(self) -> None:
+        if names := self._harness.unkept_state():
+            warn(
+                f"the file will lack {', '.join(names[:5])} of the module {self.name}. It holds "
+                "the parameters and buffers that the module had when the model was built."
+            )
+
     @property
     def used_params(self) -> list[Parameter]:
         return list(dict.fromkeys([*self._tensors.values(), *self.params]))
 
     def _transform(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
         x, is_training = inputs[0], context.training_key is not None
-        x = x.to(x.dtype if self.vocabulary else self._dtype, copy=self._changes_input)
+        x = x.to(x.dtype if self.vocabulary else self._dtype, copy=self.changes_input)
         tensors = {name: self._tensor(name, x.device, context) for name in self._tensors}
         weights = {name: tensors[name] for name, param in self._tensors.items() if param.is_matrix}
         key = *(context.training_key or ()), self.name
         with contextlib.ExitStack() as stack:
             stack.enter_context(seeded(key, x.device, self._generators[is_training]))
             half = stack.enter_context(devices.autocast(x.device, self._dtype, context.half))
-            if weights:
-                multiply = partial(self._multiply, context, half or self._dtype)
-                stack.enter_context(Linears(weights, multiply, self._refuse_other_use))
+            multiply = partial(self._multiply, context, half or self._dtype)
             output: Tensor = self._harness.call(
                 x,
                 tensors,
+                linears=Linears(weights, multiply, self._refuse_other_use) if weights else None,
+                dtype=self._dtype,
                 is_training=is_training,
                 keeps_changes=context.keeps_changes,
                 with_batch_statistics=len(x) > 1 or not self._needs_two_rows,
             )
         output = output.reshape(len(x), *row_shape(output, len(x), self.spec.kind))
         output = output if output.dtype == half else output.to(self._dtype)
-        if self._gives_odds:  # The layer's own softmax gives them back.
+        if self.gives_odds:  # The layer's own softmax gives them back.
             return output.to(self._dtype).clamp(min=torch.finfo(self._dtype).tiny).log()
         return output
 
@@ -191,6 +222,9 @@ class ModuleLayer(_Described):
                 param.values.shape
             )
         tensor = context.tensor(param, device).view(param.home.own_shape)
+        if tensor.requires_grad and context.keeps_changes:
+            for hook in (param.home.source._backward_hooks or {}).values():
+                tensor.register_hook(hook)
         is_spared = param.role is Role.BUFFER and not context.keeps_changes
         # cuDNN would move a recurrent module's tensors into a buffer of its own.
         return tensor.clone() if is_spared or self._harness.slots[name].is_recurrent else tensor

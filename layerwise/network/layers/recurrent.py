@@ -48,7 +48,7 @@ _CELLS = {"rnn": (_rnn, 1), "gru": (_gru, 3), "lstm": (_lstm, 4)}
 
 
 @dataclass(frozen=True)
-class _Sweep:
+class Sweep:
     """The parameters of one direction."""
 
     xh: Parameter
@@ -68,7 +68,8 @@ class Recurrent(Layer):
         directions = {"": spec.direction == "backward"}
         if spec.form == "bidirectional":
             directions = {"fw_": False, "bw_": True}
-        self._step, gates = _CELLS[spec.worker if spec.form == "bidirectional" else spec.form]
+        self.cell = spec.worker if spec.form == "bidirectional" else spec.form
+        self.step, gates = _CELLS[self.cell]
         self._units, odd = divmod(self._given_size(), len(directions))
         if odd:
             raise ConfigurationError("its size must be even, as each direction gets half.")
@@ -80,8 +81,8 @@ class Recurrent(Layer):
         rows = gates * self._units
         # At half the variance-preserving scale, the state fades and cannot explode.
         fed_back_std = 0.5 / math.sqrt(self._units * (1 - spec.sparsity))
-        self._sweeps = [
-            _Sweep(
+        self.sweeps = [
+            Sweep(
                 self._add_weights(
                     f"{way}xh", (rows, inputs), self._starting_std(inputs), Role.MATRIX
                 ),
@@ -94,7 +95,7 @@ class Recurrent(Layer):
 
     @property
     def looks_ahead(self) -> bool:
-        return self._sweeps[-1].is_backward
+        return self.sweeps[-1].is_backward
 
     def shape_for(self, shapes: Sequence[Shape]) -> Shape:
         if len(shared_axes(shapes)) != 1:
@@ -109,9 +110,9 @@ class Recurrent(Layer):
 
     def _transform(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
         x = joined(inputs)
-        return joined([self._scan(x, sweep, context) for sweep in self._sweeps])
+        return joined([self._scan(x, sweep, context) for sweep in self.sweeps])
 
-    def _scan(self, x: Tensor, sweep: _Sweep, context: Context) -> Tensor:
+    def _scan(self, x: Tensor, sweep: Sweep, context: Context) -> Tensor:
         """The state is kept in full precision, as its errors would add up over time."""
         given = context.multiply(x, sweep.xh).to(self._dtype)
         steps = given.add_(context.tensor(sweep.b, x.device)).view(*x.shape[:2], -1).unbind(1)
@@ -120,7 +121,7 @@ class Recurrent(Layer):
         activate, recorded = partial(self._activate, context=context), []
         for step in reversed(steps) if sweep.is_backward else steps:
             fed_back = context.multiply(state[-1], sweep.hh).to(self._dtype)
-            state = self._step(step, fed_back, state, activate)
+            state = self.step(step, fed_back, state, activate)
             recorded.append(state[0])
         if context.carried is not None:
             context.carried[self.name] = state
@@ -128,6 +129,6 @@ class Recurrent(Layer):
 
     def _finish(self, pre: Tensor, context: Context) -> Tensor:
         """A gated cell has applied its activation inside."""
-        if self._step is not _rnn:
+        if self.step is not _rnn:
             return pre
         return self._activate(pre.unflatten(-1, (-1, self._units)), context).flatten(-2)

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from ... import devices, seeds
+from ...errors import ConfigurationError
 from .outlining import tensors_in
 from .tensors import LOCK, slots_of
 
@@ -21,15 +23,40 @@ GENERATORS = "torch", "random", "numpy"
 
 class Harness:
     def __init__(self, module: nn.Module) -> None:
-        self.module, self.slots = module, slots_of(module)
-        self._parts = list(module.modules())
-        self.batch_norms = [part for part in self._parts if isinstance(part, _BatchNorm)]
+        self.module, self._parts = module, list(module.modules())
+        _require_supported(self._parts)
+        self.slots, self._parameters = slots_of(module), list(module.parameters())
+        self._trained = [param.requires_grad for param in self._parameters]
+        self._resting = {x for part in self._parts if _is_put_to_rest(part) for x in part.modules()}
+        self.batch_norms = [
+            x for x in self._parts if isinstance(x, _BatchNorm) and x not in self._resting
+        ]
+
+    def change(self, with_freezing: bool) -> str | None:
+        """What has been done to the module since, of the things that a model cannot follow."""
+        now = [*self.module.modules(), *self.module.parameters()]
+        if list(map(id, now)) != list(map(id, [*self._parts, *self._parameters])):
+            return "a child or a parameter has been added or replaced"
+        if with_freezing and self._trained != [param.requires_grad for param in self._parameters]:
+            return "requires_grad has changed"
+        return None
+
+    def unkept_state(self) -> list[str]:
+        """What torch would save of it, but has no slot: extra state, or a buffer made later."""
+        kept = {id(table[key]) for slots in self.slots.values() for table, key in slots.places}
+        return [
+            name
+            for name, value in self.module.state_dict(keep_vars=True).items()
+            if id(value) not in kept and not (isinstance(value, Tensor) and not value.numel())
+        ]
 
     def call(
         self,
         x: Tensor,
         tensors: Mapping[str, Tensor],
         *,
+        linears: "Linears | None",
+        dtype: torch.dtype,
         is_training: bool,
         keeps_changes: bool,
         with_batch_statistics: bool = True,
@@ -40,16 +67,22 @@ class Harness:
             stack.enter_context(self._in_mode(is_training))
             if not keeps_changes:
                 stack.enter_context(self._unchanged())
-            stack.enter_context(self._holding(tensors, x.device))
+                if "torch._dynamo" in sys.modules:  # A compiled part would compile for nothing.
+                    stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(self._holding(tensors, keeps_changes))
+            self._place_loose_buffers(x.device, dtype, keeps_changes)
             for norm in () if with_batch_statistics else self.batch_norms:
                 norm.training = False
-            return self.module(x)
+            with linears or contextlib.nullcontext():
+                return self.module(x)
 
     @contextlib.contextmanager
     def _in_mode(self, is_training: bool) -> Iterator[None]:
         before = [part.training for part in self._parts]
         try:
             self.module.train(is_training)
+            for part in self._resting:
+                part.training = False
             yield
         finally:
             for part, was_training in zip(self._parts, before, strict=True):
@@ -68,28 +101,43 @@ class Harness:
                 table.update(entries)
 
     @contextlib.contextmanager
-    def _holding(self, tensors: Mapping[str, Tensor], device: torch.device) -> Iterator[None]:
+    def _holding(self, tensors: Mapping[str, Tensor], keeps_changes: bool) -> Iterator[None]:
         own = {name: slots.get() for name, slots in self.slots.items()}
-        elsewhere = [
-            (part._buffers, key, tensor)
-            for part in self._parts
-            for key in part._non_persistent_buffers_set
-            if (tensor := part._buffers.get(key)) is not None and tensor.device != device
-        ]
+        storages = {name: tensor.data for name, tensor in tensors.items()}
         try:
             for name, slots in self.slots.items():
                 slots.put(tensors[name])
-            for table, key, tensor in elsewhere:
-                table[key] = tensor.to(device)
             yield
-            for name, slots in self.slots.items():  # As after ``self.count = self.count + 1``.
-                if not slots.is_parameter and slots.get() is not tensors[name]:
-                    tensors[name].detach().copy_(slots.get().detach())
+            for name, slots in self.slots.items() if keeps_changes else ():
+                # As after ``self.count = self.count + 1``, or ``self.weight.data = ...``.
+                if slots.get().data_ptr() != storages[name].data_ptr():
+                    storages[name].copy_(slots.get().detach())
         finally:
             for name, slots in self.slots.items():
                 slots.put(own[name])
-            for table, key, tensor in elsewhere:
-                table[key] = tensor
+
+    def _place_loose_buffers(
+        self, device: torch.device, dtype: torch.dtype, keeps_changes: bool
+    ) -> None:
+        """Those that torch does not save may change their shape, so they stay the module's own."""
+        for part in self._parts:
+            for key in part._non_persistent_buffers_set:
+                if (tensor := part._buffers.get(key)) is not None:
+                    wanted = dtype if tensor.is_floating_point() else tensor.dtype
+                    part._buffers[key] = tensor.to(device, wanted, copy=not keeps_changes)
+
+
+def _is_put_to_rest(part: nn.Module) -> bool:
+    """Frozen and in evaluation mode, as a pretrained backbone is kept."""
+    trained = [param.requires_grad for param in part.parameters()]
+    return not part.training and bool(trained) and not any(trained)
+
+
+def _require_supported(parts: list[nn.Module]) -> None:
+    if any(isinstance(part, torch.jit.ScriptModule) for part in parts):
+        raise ConfigurationError("its module is scripted or traced. Give the Python module itself.")
+    if any(isinstance(part, nn.Embedding | nn.EmbeddingBag) and part.sparse for part in parts):
+        raise ConfigurationError("its module has sparse gradients. Build it with sparse=False.")
 
 
 class Linears(TorchFunctionMode):

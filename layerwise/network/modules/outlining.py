@@ -16,12 +16,6 @@ MOST_COMPUTED_ELEMENTS = 2**20
 
 
 class Outlining(TorchDispatchMode):
-    """``is_exact`` until some result has been left uncomputed."""
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.is_exact = True
-
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Or the first use would import the compiler, which takes seconds.
@@ -38,7 +32,6 @@ class Outlining(TorchDispatchMode):
             sizes = [math.prod(args[-1])]
         if op.is_view or max(sizes, default=0) <= MOST_COMPUTED_ELEMENTS:
             return op(*args, **kwargs)
-        self.is_exact = False
         if op._schema.is_mutable:
             return kwargs.get("out", args[0])
         given, named = tree_map_only(Tensor, partial(_unfilled, device="meta"), (args, kwargs))

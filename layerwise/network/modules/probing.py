@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from ... import devices, seeds
 from ...errors import ConfigurationError
 from ..shapes import Fixed, describe
 from .harness import GENERATORS, Harness, Linears, seeded
-from .outlining import MOST_COMPUTED_ELEMENTS, Outlining, untouched_zeros
+from .outlining import MOST_COMPUTED_ELEMENTS, Outlining, tensors_in, untouched_zeros
 
 _MOST_ROWS = 4
 
@@ -25,7 +25,7 @@ class Trial:
     """``multiplied`` and ``used_otherwise`` name the weights of plain ``nn.Linear`` children."""
 
     shape: Fixed = ()
-    exact_output: Tensor | None = None
+    output: Tensor | None = None
     multiplied: set[str] = field(default_factory=set)
     used_otherwise: set[str] = field(default_factory=set)
     generators: set[str] = field(default_factory=set)
@@ -34,9 +34,9 @@ class Trial:
 
 
 class _Watch(Outlining):
-    def __init__(self, trial: Trial) -> None:
-        super().__init__()
-        self._trial = trial
+    def __init__(self, trial: Trial, computes_all: bool, real: Collection[Tensor]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._trial, self._computes_all, self._real = trial, computes_all, set(map(id, real))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Fused attention is marked as random even without dropout, and with it the CPU has none.
@@ -44,7 +44,9 @@ class _Watch(Outlining):
             self._trial.generators.add("torch")
         if not op.is_view:
             self._trial.ends_in_softmax = op is torch.ops.aten._softmax.default
-        return self.run(op, args, kwargs or {})
+        if any(id(tensor) in self._real for tensor in tensors_in(args)):
+            raise ValueError("it reaches a parameter through a list or an alias; use its attribute")
+        return op(*args, **kwargs or {}) if self._computes_all else self.run(op, args, kwargs or {})
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class Probe:
     harness: Harness
     dtype: torch.dtype
     reads_ids: bool = False
+    computes_all: bool = False
 
     def run(self, shape: Fixed, rows: int = 2, is_training: bool = False) -> Trial:
         """Raises ``ConfigurationError`` unless the module gives a tensor with the same rows."""
@@ -61,7 +64,9 @@ class Probe:
         try:
             with seeded(("probe",), devices.HOST, GENERATORS):
                 before = _other_generators()
-                with devices.computing(devices.HOST, with_gradients=is_training):
+                with devices.computing(
+                    devices.HOST, with_gradients=is_training and not self.computes_all
+                ):
                     output = self._call(trial, self._made_up(shape, rows), is_training)
                 trial.generators |= {
                     k for k, now in _other_generators().items() if now != before[k]
@@ -82,18 +87,30 @@ class Probe:
 
         def multiply(name: str, given: Tensor, bias: Tensor | None) -> Tensor:
             is_recorded = torch.is_grad_enabled() or not is_training
+            is_recorded &= not torch._C._are_functorch_transforms_active()
             (trial.multiplied if is_recorded else trial.used_otherwise).add(name)
             return functional.linear(given, weights[name], bias)
 
-        with _Watch(trial) as watch, Linears(weights, multiply, trial.used_otherwise.add):
-            output = self.harness.call(x, tensors, is_training=is_training, keeps_changes=False)
+        real = [each.get() for each in slots.values() if each.get().requires_grad]
+        linears = Linears(weights, multiply, trial.used_otherwise.add)
+        with _Watch(trial, self.computes_all, real):
+            output = self.harness.call(
+                x,
+                tensors,
+                linears=linears,
+                dtype=self.dtype,
+                is_training=is_training,
+                keeps_changes=False,
+            )
         trial.changes_input = x._version != version
-        if watch.is_exact and isinstance(output, Tensor):
-            trial.exact_output = output.detach()
+        if self.computes_all and isinstance(output, Tensor):
+            trial.output = output.detach()
         return output
 
     def _stand_in(self, own: Tensor) -> Tensor:
         dtype = self.dtype if own.is_floating_point() else own.dtype
+        if own.numel() > MOST_COMPUTED_ELEMENTS and self.computes_all:
+            return own.detach().to(devices.HOST, dtype)
         if own.numel() > MOST_COMPUTED_ELEMENTS:
             return untouched_zeros(tuple(own.shape), dtype).requires_grad_(own.requires_grad)
         return own.detach().to(devices.HOST, dtype, copy=True).requires_grad_(own.requires_grad)
@@ -106,13 +123,15 @@ class Probe:
         values = seeds.generator("probe").uniform(0.1, 1.9, (rows, *shape))
         return torch.from_numpy(values).to(dtype)
 
-    def couples_rows(self, shape: Fixed, two_rows: Trial) -> bool:
-        if self.harness.batch_norms or two_rows.exact_output is None or two_rows.generators:
-            return bool(self.harness.batch_norms)
-        more = self.run(shape, _MOST_ROWS, is_training=True).exact_output
-        return more is not None and not torch.allclose(
-            more[:2], two_rows.exact_output, rtol=1e-3, atol=1e-4, equal_nan=True
-        )
+    def couples_rows(self, shape: Fixed, two_rows: Trial, is_training: bool) -> bool:
+        """By its real weights. Random draws hide it, and rows too large to compute do."""
+        largest = max(map(math.prod, (shape, two_rows.shape))) * _MOST_ROWS
+        if two_rows.generators or largest > MOST_COMPUTED_ELEMENTS:
+            return False
+        exact = replace(self, computes_all=True)
+        few, more = (exact.run(shape, rows, is_training).output for rows in (2, _MOST_ROWS))
+        assert few is not None and more is not None
+        return not torch.allclose(more[:2], few, rtol=1e-3, atol=1e-4, equal_nan=True)
 
     def needs_two_rows(self, shape: Fixed) -> bool:
         try:

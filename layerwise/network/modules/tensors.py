@@ -74,7 +74,7 @@ def _require_usable(name: str, tensor: Tensor) -> None:
 
 
 class ModuleStore(Store):
-    """It looks its tensor up at each use, since the module's owner may move or replace that."""
+    """It looks its tensor up at each use, since the module's owner may move that."""
 
     def __init__(self, slots: Slots, dtype: torch.dtype) -> None:
         self._slots, original = slots, slots.get()

@@ -1,0 +1,234 @@
+"""What the five commands do. Their docstrings are their help."""
+
+import contextlib
+import os
+import sys
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from .. import models, summary
+from ..errors import ConfigurationError
+from ..files.atomic import Destination
+from ..files.contents import Saved, open_saved
+from ..team import seat
+from ..units import printable
+from . import arrays, options
+from .arrays import Address
+
+KINDS: dict[str, type[models.Model]] = {
+    kind.__name__.lower(): kind
+    for kind in (models.Regressor, models.Classifier, models.Autoencoder)
+}
+_MODEL_ARGUMENTS = "loss", "rng", "dtype", "standardize"
+
+
+def _tell(text: str) -> None:
+    if sys.stdout.isatty():
+        print(text)
+
+
+def _new_model(given: Namespace, kind: str, **more: Any) -> models.Model:
+    arguments = {name: getattr(given, name) for name in _MODEL_ARGUMENTS if name in given}
+    return KINDS[given.kind or kind](given.layers, device=given.device, **arguments, **more)
+
+
+def plan(given: Namespace) -> None:
+    """Show what a run would hold in memory, without data."""
+    net, wanted = _new_model(given, "regressor"), options.given_in(given)
+    print(net.plan(given.algo, given.rows, input_shape=given.input_shape, **wanted))
+
+
+def train(given: Namespace) -> None:
+    """Train a model and save it. With --resume, the same command goes on after a stop."""
+    wanted, output = options.given_in(given), Destination(given.output)
+    if wanted.get("resume"):
+        stem = output.path.name.removesuffix(".gz").removesuffix(".pkl")
+        wanted.setdefault("save_progress", output.path.with_name(f"{stem}-progress.pkl"))
+    progress = wanted.get("save_progress")
+    if progress and Destination(progress).path == output.path:
+        raise ConfigurationError("--output and --save-progress need two files, to resume.")
+    with contextlib.ExitStack() as stack:
+        written = [Address(Path(path), None) for path in (output.path, progress) if path]
+        data, valid = (_parts(given, prefix, written, stack) for prefix in ("", "valid_"))
+        if valid and given.valid is not None:
+            raise ConfigurationError("give --valid or --valid-x, not both.")
+        net = _starting_model(given, data, wanted)
+        if is_writer := seat()[0] == 0 or wanted.get("distributed") is False:
+            output.check()
+        net.finetune(
+            tuple(data.values()), tuple(valid.values()) or given.valid, given.algo, **wanted
+        )
+    if is_writer:
+        net.save(output.path)
+        _tell(f"Saved {printable(given.output)}. {_last_validation(net.history)}")
+
+
+def _parts(
+    given: Namespace, prefix: str, written: list[Address], stack: contextlib.ExitStack
+) -> dict[str, Any]:
+    texts = {part: getattr(given, prefix + part) for part in ("x", "y", "weights")}
+    if any(texts.values()) and any(
+        bool(texts[part]) != bool(getattr(given, part)) for part in texts
+    ):
+        flags = " and ".join(f"--valid-{part}" for part in texts if getattr(given, part))
+        raise ConfigurationError(
+            f"the validation data must have the parts of the training data: {flags}."
+        )
+    addresses = {part: Address.parse(text) for part, text in texts.items() if text}
+    for output in written:
+        _refuse_overwriting(output, *addresses.values())
+    return {part: arrays.read(address, stack) for part, address in addresses.items()}
+
+
+def _refuse_overwriting(output: Address, *inputs: Address) -> None:
+    if any(output.overwrites(each) for each in inputs):
+        raise ConfigurationError(
+            f"the output would overwrite an input in {output.path}. Choose another."
+        )
+
+
+def _starting_model(given: Namespace, data: dict[str, Any], wanted: dict[str, Any]) -> models.Model:
+    if bool(given.layers) == bool(given.start):
+        raise ConfigurationError("give either --layers for a new model, or --from for a saved one.")
+    if not given.start:
+        return _new_model(given, _kind_for(given, data.get("y")), weighted="weights" in data)
+    if fixed := [
+        name for name in ("kind", *_MODEL_ARGUMENTS) if getattr(given, name, None) is not None
+    ]:
+        raise ConfigurationError(
+            f"--{fixed[0]} is part of the model that --from names; leave it out."
+        )
+    return models.load(
+        given.start,
+        given.device,
+        wanted.get("memory_budget"),
+        scratch_dir=wanted.get("scratch_dir"),
+    )
+
+
+def _kind_for(given: Namespace, targets: Any) -> str:
+    if targets is None:
+        return "regressor" if given.algo.lower() in ("pretrain", "unsupervised") else "autoencoder"
+    if given.kind:
+        return str(given.kind)
+    outputs = models.Regressor(given.layers, device="cpu").layers[-1].size
+    has_one_column = len(targets.shape) == 1 or targets.shape[-1:] == (1,)
+    is_labels = targets.dtype.kind in "USO" or (has_one_column and outputs > 1)
+    return "classifier" if is_labels else "regressor"
+
+
+def _last_validation(history: list[dict[str, Any]]) -> str:
+    best = next((row for row in reversed(history) if row.get("best")), history[-1])
+    found = ", ".join(f"{name} {value:.4g}" for name, value in (best["valid"] or {}).items())
+    return f"Validation after epoch {best['epoch']}: {found}." if found else ""
+
+
+def _loaded(given: Namespace, device: str) -> Any:
+    return models.load(
+        given.file, device, given.memory_budget, scratch_dir=given.scratch_dir, best=given.best
+    )
+
+
+def predict(given: Namespace) -> None:
+    """Apply a model to any number of rows."""
+    source, output = Address.parse(given.x), Address.parse(given.output)
+    _refuse_overwriting(output, source, Address(Path(given.file), None))
+    net = _loaded(given, given.device)
+    if given.proba and not isinstance(net, models.Classifier):
+        raise ConfigurationError(f"--proba is for classifiers, and this is a {type(net).__name__}.")
+    apply = net.predict_proba if given.proba else net.predict
+    with (
+        contextlib.ExitStack() as writing,
+        contextlib.ExitStack() as reading,
+    ):  # Windows needs this order.
+        x = arrays.read(source, reading)
+        first = apply(x[:1] if x.shape else x)
+        out = writing.enter_context(arrays.writing(output, (len(x), *first.shape[1:]), first.dtype))
+        with tqdm(total=len(x), unit="row", disable=None) as bar:
+            apply(x, out=_Counted(out, bar))
+    _tell(f"Wrote {printable(given.output)}.")
+
+
+class _Counted:
+    def __init__(self, out: Any, bar: Any) -> None:
+        self._out, self._bar, self.shape, self.dtype = out, bar, out.shape, out.dtype
+
+    def __setitem__(self, rows: slice, values: Any) -> None:
+        self._out[rows] = values
+        self._bar.update(len(values))
+
+
+def info(given: Namespace) -> None:
+    """Show the layers, history and state of a model or progress file."""
+    with open_saved(given.file, or_theanets=True) as saved:
+        model = saved.model
+        lines = [summary.describe(model, with_device=False)]
+        for label, names in ("Columns", model.names.inputs), ("Classes", model.names.classes):
+            lines += [f"{label}: {printable(', '.join(names))}"] if names else []
+        print(*lines, *_history(model.history), _state(saved), sep="\n")
+
+
+def _history(history: list[dict[str, Any]]) -> list[str]:
+    """Callers may have added to it, so no key is taken for granted."""
+    counts, rows = ("call", "algo", "stage", "layer", "epoch", "updates"), []
+    for row in history:
+        train, valid = (
+            x if isinstance(x := row.get(side), dict) else {} for side in ("train", "valid")
+        )
+        figures = train.get("loss"), valid.get("loss"), valid.get("acc"), row.get("seconds")
+        shown = [f"{x:.4g}" if isinstance(x, float) else "" for x in figures]
+        rows.append(
+            [*(row.get(key, "") for key in counts), *shown, "best" * (row.get("best") is True)]
+        )
+    header = [
+        *counts,
+        "train loss",
+        "valid loss",
+        "accuracy" * any(row[8] for row in rows),
+        "seconds",
+        "",
+    ]
+    return [
+        f"History: {len(rows)} epoch(s)",
+        *(summary.table([header, *rows], "><><>>>>>><") if rows else []),
+    ]
+
+
+def _state(saved: Saved) -> str:
+    if saved.run is None:
+        return "State: a model, with no run to resume."
+    progress, settings = saved.run.progress, saved.run.settings
+    stage, current = f"stage {progress.stage + 1} of {len(progress.choices)}", progress.current
+    where = (
+        f"in {stage}, after {current.epochs} epoch(s) and {current.updates} update(s)"
+        if current
+        else f"before {stage}"
+    )
+    team = f" by {len(progress.division.choices)} processes" if progress.division else ""
+    run = f"run of {printable(settings.get('algo'))}{team}"
+    return (
+        f"State: a finished {run}, which ended {where}."
+        if progress.finished
+        else f"State: an unfinished {run}, {where}."
+    )
+
+
+def convert(given: Namespace) -> None:
+    """Turn a pickle of theanets' into a model file, or a model into ONNX or safetensors."""
+    if bool(given.output) == bool(given.named_output):
+        raise ConfigurationError("give one output, as in: layerwise convert net.pkl net.onnx")
+    output = Path(os.path.expanduser(given.output or given.named_output))
+    if output.suffix.lower() not in (".pkl", ".pickle", ".gz", ".onnx", ".safetensors"):
+        raise ConfigurationError(
+            f"end the name {output.name} in .pkl, .pkl.gz, .onnx or .safetensors."
+        )
+    _refuse_overwriting(Address(output, None), Address(Path(given.file), None))
+    net = _loaded(given, "cpu")
+    if output.suffix.lower() in (".onnx", ".safetensors"):
+        net.export(output, given.input_shape)
+    else:
+        net.save(output)
+    _tell(f"Wrote {printable(output)}.")

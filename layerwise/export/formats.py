@@ -1,0 +1,112 @@
+"""Writes a model for other programs. A file appears whole, or not at all."""
+
+import contextlib
+import json
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ..errors import ConfigurationError, extra
+from ..files.atomic import Destination
+from ..network.shapes import Shape
+from ..network.state import ModelState
+from ..planning.workload import size_of
+from ..units import format_bytes
+from .graph import to_torch
+
+_MOST_ONNX_BYTES = 2**31 - 2**24  # Protocol Buffers' limit, less room for the graph.
+
+
+def save_onnx(model: ModelState, path: str | os.PathLike[str], shape: Shape) -> None:
+    for package in "onnx", "onnxscript":
+        extra(package, "onnx")
+    if (size := size_of(model.network.used_params)) > _MOST_ONNX_BYTES:
+        raise ConfigurationError(
+            f"the model takes {format_bytes(size)}, but ONNX holds under 2 GiB. Use safetensors."
+        )
+    destination = Destination(path)
+    destination.check()
+    module, example = to_torch(model, shape), _example(model, shape)
+    free = [0, *(axis for axis, size in enumerate(shape, start=1) if size is None)]
+    try:
+        with _quietly():
+            program = torch.onnx.export(
+                module,
+                (example,),
+                dynamic_shapes=(dict.fromkeys(free, torch.export.Dim.DYNAMIC),),
+                input_names=["x"],
+                output_names=["y"],
+                optimize=False,
+                verbose=False,
+            )
+            assert program is not None
+            if None in shape:
+                _forget_lengths(program.model.graph, model.network.layers[-1].output_shape)
+            program.optimize()
+    except torch.onnx.OnnxExporterError as error:
+        reason = str(error.__cause__ or error).strip().partition("\n")[0]
+        advice = " Fix its length with input_shape." * (None in shape)
+        raise ConfigurationError(
+            f"torch cannot export this model to ONNX: {reason}{advice}"
+        ) from error
+    program.model.metadata_props.update(_metadata(model))
+    with destination.writing() as file:
+        file.write(program.model_proto.SerializeToString())
+
+
+def _forget_lengths(graph: Any, output_shape: Shape) -> None:
+    """Above a recurrent layer the exporter notes the example's length, and would build on it."""
+    for value in (value for node in graph for value in node.outputs):
+        if value not in graph.outputs:
+            value.shape = None
+        elif None in output_shape:
+            value.shape = type(value.shape)([value.shape[0], *output_shape])
+
+
+def _example(model: ModelState, shape: Shape) -> torch.Tensor:
+    network = model.network
+    length = max(network.some_input_shape(1)[:-1], default=1)
+    length = max(
+        network.some_input_shape(4 * length + 1)[:-1], default=5
+    )  # torch fixes an axis of 1.
+    sizes = [size or length for size in shape]
+    has_embedding = any(layer.spec.form == "embedding" for layer in network.layers)
+    sizes = sizes[:-1] if has_embedding and sizes[-1] == 1 else sizes
+    return torch.zeros((3, *sizes), dtype=network.dtype_of(network.layers[0]))
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter remarks on its own workings, which are nothing that a caller can mend."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logger.setLevel(level)
+
+
+def save_safetensors(model: ModelState, path: str | os.PathLike[str], shape: Shape) -> None:
+    writer, destination = extra("safetensors.torch", "safetensors"), Destination(path)
+    destination.check()
+    module = to_torch(model, model.network.some_input_shape(1))  # Any length has the same tensors.
+    tensors = {name: value.contiguous().clone() for name, value in module.state_dict().items()}
+    with destination.writing() as file:
+        file.write(writer.save(tensors, {"format": "pt", **_metadata(model)}))
+
+
+def _metadata(model: ModelState) -> dict[str, str]:
+    names = model.names
+    described = {
+        "layers": [spec.as_dict() for spec in model.network.specs],
+        "columns": names.inputs,
+        "classes": names.classes,
+    }
+    return {name: json.dumps(value) for name, value in described.items() if value}

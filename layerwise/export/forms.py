@@ -1,0 +1,184 @@
+"""Each form of layer in torch's own modules and functions, applied to ``torch.fx`` proxies."""
+
+import copy
+import keyword
+from collections.abc import Sequence
+from functools import singledispatchmethod
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.nn import functional
+
+from .. import devices
+from ..errors import ConfigurationError
+from ..network.layers.arranging import Arranging
+from ..network.layers.base import Layer, joined
+from ..network.layers.convolution import Convolution
+from ..network.layers.dense import Dense, Tied
+from ..network.layers.embedding import Embedding
+from ..network.layers.module import ModuleLayer
+from ..network.layers.recurrent import Recurrent, Sweep
+from ..network.parameters import Parameter
+from ..network.shapes import Shape
+from ..storage.store import ALL_ROWS
+
+_CELLS: dict[tuple[str, str], Any] = {
+    ("rnn", "tanh"): nn.RNN,
+    ("rnn", "relu"): lambda *sizes, **more: nn.RNN(*sizes, nonlinearity="relu", **more),
+    ("gru", "tanh"): nn.GRU,
+    ("lstm", "tanh"): nn.LSTM,
+}
+_TAKEN_NAMES = {*dir(fx.GraphModule(nn.Module(), fx.Graph())), "inputs", "targets"}
+
+
+class Builder:
+    """``root`` gathers what the graph refers to. ``read`` names the outputs that are used."""
+
+    def __init__(self, layers: Sequence[Layer], read: set[str]) -> None:
+        self.root, self.graph, self._read = nn.Module(), fx.Graph(), read
+        self.tracer = fx.proxy.GraphAppendingTracer(self.graph)
+        self._names = {layer.name: _attribute(layer.name, n) for n, layer in enumerate(layers)}
+        self._weights: dict[Parameter, str] = {}
+        self._copies: dict[int, Any] = {}
+
+    def layer(self, layer: Layer, inputs: list[Any], shape: Shape) -> tuple[Any, Any]:
+        """Its output before the activation and after it, for inputs like ``shape``."""
+        if isinstance(layer, Recurrent):
+            return self._recurrent(layer, joined(inputs), shape[0])
+        pre = self._transform(layer, inputs)
+        return pre, self._activate(layer, pre)
+
+    def constant(self, owner: str, name: str, value: Tensor) -> Any:
+        if not hasattr(self.root, owner):
+            self.root.add_module(owner, nn.Module())
+        holder = self.root.get_submodule(owner)
+        if isinstance(value, nn.Parameter):
+            holder.register_parameter(name, value)
+        else:
+            holder.register_buffer(name, value)
+        return self.tracer.create_proxy("get_attr", f"{owner}.{name}", (), {})
+
+    def _own(self, layer: Layer, param: Parameter) -> Any:
+        """Kept beside the layer's torch module, which has no place for it."""
+        owner, name = f"_{self._names[layer.name]}", f"p{layer.params.index(param)}"
+        if hasattr(getattr(self.root, owner, None), name):
+            return self.tracer.create_proxy("get_attr", f"{owner}.{name}", (), {})
+        return self.constant(owner, name, _copied(param))
+
+    def _call(self, name: str, module: nn.Module, x: Any, **params: Tensor) -> Any:
+        for key, value in params.items():
+            setattr(module, key, value)
+        self.root.add_module(name, module)
+        return self.tracer.create_proxy("call_module", name, (x,), {})
+
+    def _activate(self, layer: Layer, x: Any) -> Any:
+        for function in layer.activation.functions:
+            learned = [self._own(layer, layer.learned[each.name]) for each in function.learned]
+            x = function.apply(x, *learned)
+        return x
+
+    @singledispatchmethod
+    def _transform(self, layer: Layer, inputs: list[Any]) -> Any:
+        assert isinstance(layer, Arranging)
+        return layer.arrange(inputs)
+
+    @_transform.register
+    def _dense(self, layer: Dense, inputs: list[Any]) -> Any:
+        weight = nn.Parameter(joined([_copied(matrix).data for matrix in layer.matrices]))
+        self._weights[layer.w] = self._names[layer.name]
+        linear = nn.Linear(weight.shape[1], layer.size, device="meta")
+        return self._call(
+            self._names[layer.name], linear, joined(inputs), weight=weight, bias=_copied(layer.b)
+        )
+
+    @_transform.register
+    def _tied(self, layer: Tied, inputs: list[Any]) -> Any:
+        if (name := self._weights.get(layer.partner.w)) is None:  # The output does not need it.
+            weight = self.constant(self._names[layer.name], "weight", _copied(layer.partner.w))
+        else:
+            weight = self.tracer.create_proxy("get_attr", f"{name}.weight", (), {})
+        return inputs[0] @ weight + self._own(layer, layer.b)
+
+    @_transform.register
+    def _convolution(self, layer: Convolution, inputs: list[Any]) -> Any:
+        outputs, channels, *window = layer.w.shape
+        kind: Any = nn.Conv1d if layer.needed_axes == 1 else nn.Conv2d
+        module = kind(channels, outputs, window, layer.stride, device="meta")
+        x = joined(inputs).permute(0, layer.needed_axes + 1, *range(1, layer.needed_axes + 1))
+        x = functional.pad(x, [zeros for border in layer.borders[::-1] for zeros in border])
+        y = self._call(
+            self._names[layer.name], module, x, weight=_copied(layer.w), bias=_copied(layer.b)
+        )
+        return y.permute(0, *range(2, layer.needed_axes + 2), 1)
+
+    @_transform.register
+    def _embedding(self, layer: Embedding, inputs: list[Any]) -> Any:
+        table = nn.Embedding.from_pretrained(_copied(layer.w), freeze=False)
+        return self._call(self._names[layer.name], table, inputs[0])
+
+    @_transform.register
+    def _module(self, layer: ModuleLayer, inputs: list[Any]) -> Any:
+        for tensor in layer.module.parameters():  # So that the copy takes no room on a card.
+            own = nn.Parameter(tensor.detach().to(devices.HOST, copy=True), tensor.requires_grad)
+            self._copies.setdefault(id(tensor), own)
+        module = copy.deepcopy(layer.module, self._copies).to(devices.HOST)
+        y = self._call(
+            self._names[layer.name], module, inputs[0].clone() if layer.changes_input else inputs[0]
+        )
+        y = y.reshape(-1, 1) if layer.output_shape == (1,) else y
+        return y.clamp(min=1e-37).log() if layer.gives_odds else y
+
+    def _recurrent(self, layer: Recurrent, x: Any, steps: int | None) -> tuple[Any, Any]:
+        kind = _CELLS.get((layer.cell, layer.spec.activation))
+        if kind and not (layer.cell == "rnn" and layer.pre in self._read):
+            out = joined(
+                [self._by_torchs_cell(layer, n, kind, x) for n in range(len(layer.sweeps))]
+            )
+            return out, out
+        if steps is None:
+            raise ConfigurationError(
+                f"torch has no cell like {layer.name} ({layer.cell}, {layer.spec.activation}), "
+                "so its steps must be written out. Say how many with input_shape=(steps, ...)."
+            )
+        pres, outs = zip(
+            *(self._unrolled(layer, sweep, x, steps) for sweep in layer.sweeps), strict=True
+        )
+        return joined(pres), joined(outs)
+
+    def _by_torchs_cell(self, layer: Recurrent, number: int, kind: Any, x: Any) -> Any:
+        sweep, name = layer.sweeps[number], f"{self._names[layer.name]}{'__back' * number}"
+        cell = kind(sweep.xh.shape[0], sweep.hh.shape[0], batch_first=True, device="meta")
+        y = self._call(
+            name,
+            cell,
+            x.flip(1) if sweep.is_backward else x,
+            weight_ih_l0=_copied(sweep.xh),
+            weight_hh_l0=_copied(sweep.hh),
+            bias_ih_l0=(bias := _copied(sweep.b)),
+            bias_hh_l0=nn.Parameter(torch.zeros_like(bias)),
+        )[0]
+        return y.flip(1) if sweep.is_backward else y
+
+    def _unrolled(self, layer: Recurrent, sweep: Sweep, x: Any, steps: int) -> tuple[Any, Any]:
+        xh, hh, b = (self._own(layer, param) for param in (sweep.xh, sweep.hh, sweep.b))
+        given, states = functional.linear(x, xh, b), {}
+        state: Any = (torch.zeros_like(given[:, 0, : sweep.hh.shape[0]]),) * 2
+        for step in reversed(range(steps)) if sweep.is_backward else range(steps):
+            fed_back = functional.linear(state[-1], hh)
+            state = states[step] = layer.step(
+                given[:, step], fed_back, state, lambda y: self._activate(layer, y)
+            )
+        pre, out = ([states[step][part] for step in range(steps)] for part in (0, -1))
+        return torch.stack(pre, dim=1), torch.stack(out, dim=1)
+
+
+def _attribute(name: str, number: int) -> str:
+    """A layer's name becomes part of generated code, so only a plain word may stay."""
+    is_word = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
+    is_free = name not in _TAKEN_NAMES and "__" not in name and not name.startswith("_")
+    return name if is_word and is_free else f"layer__{number}"
+
+
+def _copied(param: Parameter) -> nn.Parameter:
+    return nn.Parameter(param.values.read(ALL_ROWS, devices.HOST).clone())

@@ -1,0 +1,55 @@
+"""A model as a ``torch.fx.GraphModule``, whose code calls only torch."""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from ..errors import ConfigurationError
+from ..network.scaling import Scale
+from ..network.shapes import Shape, describe, fits, fixed
+from ..network.specs import MAX_WIDTH, checked_shape
+from ..network.state import ModelState
+from ..options import checks
+from .forms import Builder
+
+
+def row_shape(model: ModelState, given: object) -> Shape:
+    """``given`` may fix an open axis, or add the time axis that a dense net takes too."""
+    patterns = model.network.input_patterns
+    shape: Shape = (
+        checks.checked("input_shape", given, checks.optional(checked_shape)) or patterns[0]
+    )
+    if not any(fits(tuple(size or MAX_WIDTH + 1 for size in shape), each) for each in patterns):
+        raise ConfigurationError(
+            f"input_shape is {shape}, but the model reads {describe(patterns[0])}."
+        )
+    return shape
+
+
+def to_torch(model: ModelState, shape: Shape) -> fx.GraphModule:
+    model.network.require_unchanged_modules()
+    network = model.network.giving(model.network.outputs)
+    shapes: dict[str, Shape] = {name: x.output_shape for name, x in network.by_output.items()}
+    if None not in shape:
+        shapes.update(network.shapes(fixed(shape)))
+    builder = Builder(network.layers, {name for layer in network.layers for name in layer.inputs})
+    x: Any = builder.tracer.create_proxy("placeholder", "x", (), {})
+    if scale := model.scaling.inputs:  # In float64, as an offset may be large beside the spread.
+        mean, spread = _constants(builder, "inputs", scale)
+        x = ((x - mean) / spread).type_as(x)
+    values = {network.layers[0].out: x}
+    for layer in network.layers[1:]:
+        inputs = [values[name] for name in layer.inputs]
+        pre, values[layer.out] = builder.layer(layer, inputs, shapes[layer.inputs[0]])
+        values[layer.pre or ""] = pre
+    y = values[network.outputs[0]]
+    if scale := model.scaling.targets:
+        mean, spread = _constants(builder, "targets", scale)
+        y = (y * spread + mean).type_as(y)
+    builder.graph.output(y.node)
+    return fx.GraphModule(builder.root, builder.graph, model.kind).eval()
+
+
+def _constants(builder: Builder, owner: str, scale: Scale) -> list[Any]:
+    return [builder.constant(owner, name, torch.tensor(x)) for name, x in vars(scale).items()]

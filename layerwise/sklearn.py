@@ -1,0 +1,204 @@
+"""Estimators for scikit-learn's pipelines, grid searches and cross-validation."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .errors import ConfigurationError, DataError, extra
+from .models import Classifier, Regressor
+from .options import checks
+
+extra("sklearn", "sklearn")
+
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin  # noqa: E402
+from sklearn.utils import check_array, check_consistent_length, check_random_state  # noqa: E402
+from sklearn.utils.multiclass import check_classification_targets  # noqa: E402
+from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E402
+
+__all__ = ["LayerwiseClassifier", "LayerwiseRegressor"]
+
+_FEATURES = {"accept_sparse": "csr", "dtype": (np.float64, np.float32)}
+_USUAL_UPDATES = 2000
+_FEWEST_EPOCHS, _MOST_EPOCHS = 20, 200
+_EPOCHS_PER_STAGE_EPOCH = 5
+
+
+class _Estimator(BaseEstimator):  # type: ignore[misc]
+    _model: ClassVar[type[Regressor] | type[Classifier]]
+
+    def __init__(
+        self,
+        hidden_layer_sizes: int | Sequence[int] = (100,),
+        random_state: Any = None,
+        *,
+        activation: str = "relu",
+        pretrain: str | None = "layerwise",
+        algo: str = "adamw",
+        learning_rate: float = 1e-2,
+        weight_decay: float = 0.3,
+        dropout: float = 0.0,
+        batch_size: int = 200,
+        epochs: int | None = None,
+        validation_fraction: float | None = None,
+        device: Any = "auto",
+        memory_budget: int | str | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.hidden_layer_sizes = hidden_layer_sizes
+        self.random_state = random_state
+        self.activation = activation
+        self.pretrain = pretrain
+        self.algo = algo
+        self.learning_rate = learning_rate
+        self.weight_decay = weight_decay
+        self.dropout = dropout
+        self.batch_size = batch_size
+        self.epochs = epochs
+        self.validation_fraction = validation_fraction
+        self.device = device
+        self.memory_budget = memory_budget
+        self.options = options
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def _trained(self, x: Any, y: NDArray[Any], outputs: int, sample_weight: Any) -> Any:
+        hidden = [
+            (size, self.activation) for size in np.atleast_1d(self.hidden_layer_sizes).tolist()
+        ]
+        data = (x, y) if sample_weight is None else (x, y, _weights(sample_weight, x))
+        net = self._model(
+            [x.shape[1], *hidden, outputs],
+            weighted=sample_weight is not None,
+            rng=check_random_state(self.random_state).randint(2**31 - 1),
+            device=self.device,
+            dtype=x.dtype.name,
+            standardize=True,
+            memory_budget=self.memory_budget,
+        )
+        options = self._options(x.shape[0])
+        if self.pretrain and len(hidden) > 1:
+            brief = {
+                "epochs": -(-options["epochs"] // _EPOCHS_PER_STAGE_EPOCH),
+                "subalgo": self.algo,
+            }
+            own = {
+                name: options[name]
+                for name in options.keys() - {"save_progress", "save_every", "resume"}
+            }
+            net.pretrain(data, self.validation_fraction, self.pretrain, **own | brief)
+        return net.finetune(data, self.validation_fraction, self.algo, **options)
+
+    def _options(self, rows: int) -> dict[str, Any]:
+        size = checks.checked("batch_size", self.batch_size, checks.whole(0)) or rows
+        usual = min(max(_USUAL_UPDATES // -(-rows // size), _FEWEST_EPOCHS), _MOST_EPOCHS)
+        epochs = checks.checked("epochs", self.epochs, checks.optional(checks.whole(1))) or usual
+        options = {
+            "epochs": epochs,
+            "batch_size": self.batch_size,
+            "learning_rate": self.learning_rate,
+            "schedule": "cosine",
+            "hidden_dropout": self.dropout,
+            "progress": False,
+        }
+        if str(self.algo).lower() == "adamw":
+            options["weight_decay"] = self.weight_decay
+        if self.validation_fraction is None:  # The training loss could not tell when to stop.
+            options |= {"validate_every": epochs, "patience": None, "keep_best": False}
+        if not isinstance(self.options, Mapping | None):
+            raise ConfigurationError(f"options must be a dict or None, not {self.options!r}.")
+        return options | dict(self.options or {})
+
+    def _checked(self, x: Any) -> Any:
+        check_is_fitted(self, "net_")
+        return validate_data(self, x, reset=False, **_FEATURES)
+
+    @property
+    def loss_curve_(self) -> list[float]:
+        """The training loss of each epoch, pretraining included."""
+        return [row["train"]["loss"] for row in self.net_.history]
+
+
+def _weights(given: Any, x: Any) -> NDArray[np.float64]:
+    given = np.full(x.shape[0], given) if np.isscalar(given) else given
+    weights: NDArray[np.float64] = check_array(
+        given, ensure_2d=False, dtype=np.float64, input_name="sample_weight"
+    )
+    check_consistent_length(x, weights)
+    if weights.ndim != 1:
+        raise DataError(f"sample_weight must have one number a row, not shape {weights.shape}.")
+    if not weights.any():
+        raise DataError("every sample weight is zero, so there is nothing to learn.")
+    return weights
+
+
+class LayerwiseRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
+    """A net for real targets, which it standardizes, as it does the features.
+
+    ``docs/sklearn.rst`` describes the parameters. After ``fit``, ``net_`` is the ``Regressor``.
+    """
+
+    _model = Regressor
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "LayerwiseRegressor":
+        """Train a new net. ``y`` has one target a row, or several."""
+        x, y = validate_data(self, X, y, multi_output=True, y_numeric=True, **_FEATURES)
+        self.n_outputs_ = 1 if y.ndim == 1 else y.shape[1]
+        self.net_ = self._trained(x, y, self.n_outputs_, sample_weight)
+        return self
+
+    def predict(self, X: Any) -> NDArray[Any]:
+        """(rows,) for one target, and otherwise (rows, targets)."""
+        x = self._checked(X)
+        predicted: NDArray[Any] = self.net_.predict(x)
+        return predicted[:, 0] if self.n_outputs_ == 1 else predicted
+
+
+class LayerwiseClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
+    """A net for one label a row. It standardizes the features.
+
+    ``docs/sklearn.rst`` describes the parameters. After ``fit``, ``net_`` is the ``Classifier``,
+    whose labels are positions in ``classes_``.
+    """
+
+    _model = Classifier
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "LayerwiseClassifier":
+        """Train a new net."""
+        x, y = validate_data(self, X, y, **_FEATURES)
+        check_classification_targets(y)
+        classes, labels = np.unique(y, return_inverse=True)
+        if len(classes) < 2:
+            raise DataError(
+                f"y has only one class, {classes[0]!r}; a classifier needs two or more."
+            )
+        self.net_, self.classes_ = self._trained(x, labels, len(classes), sample_weight), classes
+        return self
+
+    def predict(self, X: Any) -> NDArray[Any]:
+        """The most likely of ``classes_`` for each row."""
+        x = self._checked(X)
+        labels: NDArray[Any] = self.classes_[self.net_.predict(x)]
+        return labels
+
+    def predict_proba(self, X: Any) -> NDArray[Any]:
+        """(rows, classes), in the order of ``classes_``."""
+        x = self._checked(X)
+        odds: NDArray[Any] = self.net_.predict_proba(x)
+        return odds
+
+    def predict_log_proba(self, X: Any) -> NDArray[Any]:
+        """The logarithm of ``predict_proba``, finite even where that rounds to 0."""
+        x = self._checked(X)
+        logits = self.net_.predict_logit(x)
+        logs: NDArray[Any] = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+        return logs

@@ -1,0 +1,45 @@
+"""A model in a few lines of text."""
+
+import math
+from collections.abc import Sequence
+
+from .network.layers.base import Layer
+from .network.state import ModelState
+from .storage.store import dtype_name
+from .units import printable
+
+_MOST_ROWS = 40
+
+
+def table(rows: Sequence[Sequence[object]], alignments: str) -> list[str]:
+    """``alignments`` has ``<`` or ``>`` for each column. A long table loses its middle."""
+    if len(rows) > _MOST_ROWS:
+        rows = [*rows[: _MOST_ROWS // 2], ["..."] * len(alignments), *rows[1 - _MOST_ROWS // 2 :]]
+    cells = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    formats = [f"{side}{width}" for side, width in zip(alignments, widths, strict=True)]
+    return [("  " + "  ".join(map(format, row, formats))).rstrip() for row in cells]
+
+
+def describe(model: ModelState, with_device: bool = True) -> str:
+    layers = model.network.layers
+    total = sum(math.prod(param.shape) for param in model.network.params)
+    losses = printable(" + ".join(loss.name for loss in model.losses))
+    title = f"{model.kind} of {total:,} parameters: loss {losses}, {dtype_name(model.dtype)}"
+    title += f" on {model.device}" * with_device + ", standardized" * model.standardize
+    rows = [_row(layer, below) for below, layer in zip(layers[:1] + layers, layers, strict=False)]
+    header = "layer", "form", "activation", "shape", "parameters", ""
+    return "\n".join([title, *table([header, *rows], "<<<>><")])
+
+
+def _row(layer: Layer, below: Layer) -> tuple[str, ...]:
+    spec, count = layer.spec, sum(math.prod(param.shape) for param in layer.params)
+    reads = "" if layer.inputs == (below.out,) else f"reads {', '.join(layer.inputs)}"
+    return (
+        layer.name,
+        spec.kind or spec.form,
+        spec.activation if spec.activation != "linear" else "",
+        " x ".join(str(size or "any") for size in layer.output_shape),
+        f"{count:,}" if count else "",
+        reads,
+    )

@@ -1,0 +1,57 @@
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.base import clone
+from sklearn.datasets import load_iris, make_friedman1
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import layerwise
+from layerwise.sklearn import LayerwiseClassifier, LayerwiseRegressor
+
+from .helpers import ignore_advice
+
+pytestmark = ignore_advice
+
+# Few epochs, for speed; benchmarks/estimators.py runs the checks on the defaults.
+QUICK = {"hidden_layer_sizes": (16,), "epochs": 12, "learning_rate": 0.1, "device": "cpu"}
+
+
+@parametrize_with_checks([LayerwiseRegressor(**QUICK), LayerwiseClassifier(**QUICK)])
+@pytest.mark.filterwarnings("default")
+def test_scikit_learns_own_checks(estimator, check):
+    check(estimator)
+
+
+def test_a_grid_search_over_a_pipeline_with_text_labels():
+    iris = load_iris(as_frame=True)
+    labels = pd.Series(iris.target_names[iris.target])
+    pipeline = make_pipeline(StandardScaler(), LayerwiseClassifier(random_state=0, epochs=30))
+    search = GridSearchCV(pipeline, {"layerwiseclassifier__learning_rate": [1e-6, 3e-2]}, cv=2)
+    search.fit(iris.data, labels)
+    assert search.best_params_ == {"layerwiseclassifier__learning_rate": 3e-2}
+    assert search.best_score_ > 0.9
+    assert search.predict(iris.data[:1]) == ["setosa"]
+
+
+def test_the_defaults_learn_unscaled_data_and_pretrain_a_deep_net():
+    x, y = make_friedman1(400, random_state=0)
+    x = x * 1000 + 5000
+    estimator = LayerwiseRegressor((32, 32), 0, epochs=100).fit(x[:300], y[:300] * 100)
+    assert estimator.score(x[300:], y[300:] * 100) > 0.85
+    assert [row["algo"] for row in estimator.net_.history[19:61:20]] == ["layerwise"] * 2 + [
+        "adamw"
+    ]
+
+
+def test_a_clone_repeats_and_options_reach_the_model():
+    x, y = make_friedman1(100, random_state=0)
+    first = LayerwiseRegressor(
+        random_state=3, epochs=50, validation_fraction=0.2, options={"callback": bool}
+    )
+    np.testing.assert_array_equal(first.fit(x, y).predict(x), clone(first).fit(x, y).predict(x))
+    assert len(first.loss_curve_) == 1
+    with pytest.raises(layerwise.ConfigurationError, match="did you mean 'momentum'"):
+        first.set_params(options={"momentun": 0.9}).fit(x, y)
