@@ -4,6 +4,7 @@ Stop it at any moment and run it again: it resumes. It writes only into the outp
 """
 
 import argparse
+import importlib.util
 import logging
 import wave
 from pathlib import Path
@@ -71,6 +72,21 @@ def denoise(net, noisy):
     return torch.istft(spectrum.T, FRAME, HOP, window=WINDOW, length=len(noisy))
 
 
+def draw_spectrograms(path, versions):
+    """Of the first four seconds, up to 4 kHz."""
+    from matplotlib.figure import Figure  # An extra, without which there is just no picture.
+
+    figure = Figure(figsize=(10, 3), layout="constrained")
+    panels = figure.subplots(1, len(versions), sharey=True)
+    for axes, (title, samples) in zip(panels, versions.items(), strict=True):
+        frames = log_magnitudes(samples[: 4 * 16000])[:, : FRAME // 4]
+        extent = 0, len(frames) * HOP / 16000, 0, 4
+        axes.imshow(frames.T, "magma", origin="lower", aspect="auto", extent=extent, vmin=0, vmax=3)
+        axes.set(title=title, xlabel="seconds")
+    panels[0].set_ylabel("kHz")
+    figure.savefig(path, dpi=90)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", action="store_true", help="a narrow net, for a quick look")
@@ -125,11 +141,16 @@ def main():
             print(f"{split:20}" + "".join(f"{error:14.4f}" for error in errors))
 
     for split, clips in tests.items():
-        noisy, name = add_noise(read_wav(clips[0]), clips[0]), split.replace(" ", "-")
-        write_wav(folder / f"{name}-noisy.wav", noisy)
-        write_wav(folder / f"{name}-cleaned.wav", denoise(net, noisy))
+        clean, name = read_wav(clips[0]), split.replace(" ", "-")
+        noisy = add_noise(clean, clips[0])
+        versions = {"noisy": noisy, "cleaned": denoise(net, noisy), "clean": clean}
+        for version in "noisy", "cleaned":
+            write_wav(folder / f"{name}-{version}.wav", versions[version])
+        if can_draw := importlib.util.find_spec("matplotlib"):
+            draw_spectrograms(folder / f"{name}.png", versions)
     used = sum(path.stat().st_size for path in folder.iterdir())
     print(f"Noisy and cleaned WAV files are in {folder}, which now holds {used / 1e9:.2f} GB.")
+    print("So are their spectrograms." if can_draw else 'For pictures: pip install ".[plots]"')
 
 
 if __name__ == "__main__":

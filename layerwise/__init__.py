@@ -12,6 +12,7 @@ from .errors import (
     DivergenceError,
     Error,
     MemoryBudgetError,
+    MissingExtraError,
     ProcessError,
     TrainingWarning,
 )
@@ -29,6 +30,7 @@ __all__ = [
     "Error",
     "Experiment",
     "MemoryBudgetError",
+    "MissingExtraError",
     "Network",
     "Optimizer",
     "ProcessError",

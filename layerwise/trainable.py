@@ -40,7 +40,7 @@ _THEANETS_STOPPING = {"validate_every": 10, "patience": 5, "min_improvement": 0}
 
 
 class Trainable:
-    """``docs/models.rst`` describes the arguments."""
+    """A network with its losses, seed, device and history."""
 
     _kind: ClassVar[str]
     _default_loss: ClassVar[str]
@@ -93,10 +93,12 @@ class Trainable:
 
     @property
     def layers(self) -> list[Layer]:
+        """From the input to the output. Each has ``name``, ``params`` and ``output_shape``."""
         return list(self._state.network.layers)
 
     @property
     def params(self) -> list[Parameter]:
+        """A handle on each parameter that training changes."""
         return self._state.network.params
 
     @property
@@ -106,6 +108,7 @@ class Trainable:
 
     @property
     def device(self) -> torch.device:
+        """Where it computes."""
         return self._state.device
 
     def find(self, layer: str | int, param: str | int) -> Parameter:

@@ -24,6 +24,7 @@ def test_the_speech_example_halves_the_error_and_resumes(tmp_path):
     assert second.stdout == first.stdout
     assert "training hid1" in first.stderr
     assert "training hid1" not in second.stderr
+    assert (tmp_path / "small/same-voice.png").read_bytes().startswith(b"\x89PNG")
     with wave.open(str(tmp_path / "small/same-voice-cleaned.wav")) as cleaned:
         assert cleaned.getnframes() > cleaned.getframerate() == 16000
 

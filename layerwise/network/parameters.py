@@ -107,6 +107,7 @@ class Parameter:
         return self._turned(self.values.read(ALL_ROWS, devices.HOST).numpy()).copy()
 
     def set_value(self, value: ArrayLike) -> None:
+        """Replace the values by finite ones of the same shape."""
         array = np.asarray(value.detach().cpu().double() if isinstance(value, Tensor) else value)
         if array.shape != self.shape:
             raise ConfigurationError(
