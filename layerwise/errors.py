@@ -73,9 +73,8 @@ def extra(module: str, name: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        package = (error.name or module).partition(".")[0]
         raise MissingExtraError(
-            f'this needs the package {package}: pip install "layerwise[{name}]"'
+            f'this needs an extra ({error}): pip install "layerwise[{name}]"'
         ) from error
 
 

@@ -8,6 +8,7 @@ import mmap
 import os
 import tempfile
 from pathlib import Path
+from typing import IO
 
 import torch
 from torch import Tensor
@@ -52,11 +53,7 @@ def map_scratch_file(size: int, folder: Path) -> mmap.mmap:
     """The file has no name, so the system removes it however the process ends."""
     try:
         with tempfile.TemporaryFile(dir=folder, prefix="layerwise-", buffering=0) as file:
-            # Writing to a hole in a mapped file would kill the process on a full disk.
-            if hasattr(os, "posix_fallocate"):
-                os.posix_fallocate(file.fileno(), 0, size)
-            else:
-                file.writelines(bytes(min(2**20, size - done)) for done in range(0, size, 2**20))
+            reserve(file, size)  # Or writing to the mapping would kill the process on a full disk.
             return mmap.mmap(file.fileno(), size)
     except OSError as error:
         advice = (
@@ -65,6 +62,14 @@ def map_scratch_file(size: int, folder: Path) -> mmap.mmap:
         raise ConfigurationError(
             f"cannot keep {format_bytes(size)} in {folder}: {error.strerror}. {advice}"
         ) from error
+
+
+def reserve(file: IO[bytes], size: int) -> None:
+    """Give a file that stands at its end ``size`` more bytes of real disk."""
+    if hasattr(os, "posix_fallocate"):
+        os.posix_fallocate(file.fileno(), file.tell(), size)
+    else:
+        file.writelines(bytes(min(2**20, size - done)) for done in range(0, size, 2**20))
 
 
 def anonymous_bytes() -> int:

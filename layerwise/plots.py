@@ -33,6 +33,11 @@ def _figure(width: float, height: float) -> "tuple[Figure, Axes]":
     return made
 
 
+def _require_models(*given: object) -> None:
+    for kind in (type(each).__name__ for each in given if not isinstance(each, Model)):
+        raise ConfigurationError(f"give a model itself, or an estimator's net_, not a {kind}.")
+
+
 def _literal(text: object) -> str:
     """matplotlib would take what stands between dollar signs for a formula."""
     return str(text).replace("$", r"\$")
@@ -44,6 +49,7 @@ def history(*models: Model, metric: str = "loss", labels: Sequence[str] | None =
     ``metric`` is any key of the history's losses, such as ``"acc"``. With several models,
     ``labels`` names them, and only the first one's stages are marked.
     """
+    _require_models(*models)
     histories = [[row for row in model.history if "train" in row] for model in models]
     if not histories or not all(histories):
         raise DataError("there is no history to draw: give one or more models that have trained.")
@@ -153,6 +159,7 @@ def filters(
     ``shape`` is the picture that a dense layer's inputs make: ``(28, 28)``, or ``(32, 32, 3)``
     with colours last. It defaults to a square. A convolution's filters have their own shape.
     """
+    _require_models(model)
     count = checks.checked("count", count, checks.whole(1))
     pictures = _pictures(
         model, layer, checks.checked("shape", shape, checks.optional(checked_shape)), count
@@ -180,8 +187,8 @@ def _pictures(model: Model, key: str | int, shape: Any, count: int) -> NDArray[A
     """As (units, height, width, colours), with one colour or three."""
     layer = model._state.network.layer(key)
     weights = next((p for p in layer.used_params if p.role in (Role.MATRIX, Role.WEIGHTS)), None)
-    if weights is None:
-        raise ConfigurationError(f"{layer.name} has no weights to draw. Choose another layer.")
+    if weights is None or layer.spec.form == "tied":
+        raise ConfigurationError(f"{layer.name} has no weights of its own. Choose another layer.")
     first = slice(0, min(count, weights.values.shape[0]))
     units = weights.values.read(first, model.device).cpu().numpy()
     if units.ndim > 2:

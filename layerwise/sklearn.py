@@ -20,7 +20,10 @@ from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E40
 __all__ = ["LayerwiseClassifier", "LayerwiseRegressor"]
 
 _FEATURES = {"accept_sparse": "csr", "dtype": (np.float64, np.float32)}
-_USUAL_UPDATES = 2000
+_BATCH_SIZE, _USUAL_UPDATES = 200, 2000
+_STAGED = checks.one_of("layerwise", "supervised", "pretrain", "unsupervised", "local")
+_OF_STAGES = "subalgo", "stage_options", "freeze", "head", "similarity"
+_OF_SAVING = "save_progress", "save_every", "resume"
 _FEWEST_EPOCHS, _MOST_EPOCHS = 20, 200
 _EPOCHS_PER_STAGE_EPOCH = 5
 
@@ -39,7 +42,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         learning_rate: float = 1e-2,
         weight_decay: float = 0.3,
         dropout: float = 0.0,
-        batch_size: int = 200,
+        batch_size: int | str = "auto",
         epochs: int | None = None,
         validation_fraction: float | None = None,
         device: Any = "auto",
@@ -67,51 +70,51 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         return tags
 
     def _trained(self, x: Any, y: NDArray[Any], outputs: int, sample_weight: Any) -> Any:
-        hidden = [
-            (size, self.activation) for size in np.atleast_1d(self.hidden_layer_sizes).tolist()
-        ]
+        activation = "linear" if self.activation == "identity" else self.activation
+        hidden = [(size, activation) for size in np.atleast_1d(self.hidden_layer_sizes).tolist()]
         data = (x, y) if sample_weight is None else (x, y, _weights(sample_weight, x))
         net = self._model(
             [x.shape[1], *hidden, outputs],
             weighted=sample_weight is not None,
             rng=check_random_state(self.random_state).randint(2**31 - 1),
             device=self.device,
-            dtype=x.dtype.name,
+            dtype="float64" if _needs_float64(y) else x.dtype.name,
             standardize=True,
             memory_budget=self.memory_budget,
         )
         options = self._options(x.shape[0])
-        if self.pretrain and len(hidden) > 1:
-            brief = {
-                "epochs": -(-options["epochs"] // _EPOCHS_PER_STAGE_EPOCH),
-                "subalgo": self.algo,
-            }
-            own = {
-                name: options[name]
-                for name in options.keys() - {"save_progress", "save_every", "resume"}
-            }
-            net.pretrain(data, self.validation_fraction, self.pretrain, **own | brief)
-        return net.finetune(data, self.validation_fraction, self.algo, **options)
+        if checks.checked("pretrain", self.pretrain, checks.optional(_STAGED)) and len(hidden) > 1:
+            epochs = options["epochs"] and -(-options["epochs"] // _EPOCHS_PER_STAGE_EPOCH)
+            own = {"subalgo": self.algo} | _without(options, _OF_SAVING) | {"epochs": epochs}
+            net.pretrain(data, self.validation_fraction, str(self.pretrain), **own)
+        return net.finetune(
+            data, self.validation_fraction, self.algo, **_without(options, _OF_STAGES)
+        )
 
     def _options(self, rows: int) -> dict[str, Any]:
-        size = checks.checked("batch_size", self.batch_size, checks.whole(0)) or rows
+        if not isinstance(self.options, Mapping | None):
+            raise ConfigurationError(f"options must be a dict or None, not {self.options!r}.")
+        given, count = dict(self.options or {}), checks.optional(checks.whole(1))
+        size = _BATCH_SIZE if self.batch_size == "auto" else self.batch_size
+        size = checks.checked("batch_size", size, checks.whole(0)) or rows
         usual = min(max(_USUAL_UPDATES // -(-rows // size), _FEWEST_EPOCHS), _MOST_EPOCHS)
-        epochs = checks.checked("epochs", self.epochs, checks.optional(checks.whole(1))) or usual
+        epochs = checks.checked("epochs", self.epochs, count) or usual
+        epochs = checks.checked(
+            "epochs", given.pop("epochs", given.pop("max_updates", epochs)), count
+        )
         options = {
             "epochs": epochs,
-            "batch_size": self.batch_size,
+            "batch_size": size,
             "learning_rate": self.learning_rate,
-            "schedule": "cosine",
+            "schedule": "cosine" if epochs else None,
             "hidden_dropout": self.dropout,
             "progress": False,
         }
         if str(self.algo).lower() == "adamw":
             options["weight_decay"] = self.weight_decay
-        if self.validation_fraction is None:  # The training loss could not tell when to stop.
+        if epochs and self.validation_fraction is None and "patience" not in given:
             options |= {"validate_every": epochs, "patience": None, "keep_best": False}
-        if not isinstance(self.options, Mapping | None):
-            raise ConfigurationError(f"options must be a dict or None, not {self.options!r}.")
-        return options | dict(self.options or {})
+        return options | given
 
     def _checked(self, x: Any) -> Any:
         check_is_fitted(self, "net_")
@@ -121,6 +124,15 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
     def loss_curve_(self) -> list[float]:
         """The training loss of each epoch, pretraining included."""
         return [row["train"]["loss"] for row in self.net_.history]
+
+
+def _without(options: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name not in names}
+
+
+def _needs_float64(y: NDArray[Any]) -> bool:
+    """Targets such as dates vary too little beside their size for float32 predictions."""
+    return y.dtype == np.float64 and bool((y.std(axis=0) < 1e-3 * abs(y.mean(axis=0))).any())
 
 
 def _weights(given: Any, x: Any) -> NDArray[np.float64]:
@@ -152,8 +164,8 @@ class LayerwiseRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "LayerwiseRegressor":
         """Train a new net. ``y`` has one target a row, or several."""
         x, y = validate_data(self, X, y, multi_output=True, y_numeric=True, **_FEATURES)
-        self.n_outputs_ = 1 if y.ndim == 1 else y.shape[1]
-        self.net_ = self._trained(x, y, self.n_outputs_, sample_weight)
+        outputs = 1 if y.ndim == 1 else y.shape[1]
+        self.net_, self.n_outputs_ = self._trained(x, y, outputs, sample_weight), outputs
         return self
 
     def predict(self, X: Any) -> NDArray[Any]:

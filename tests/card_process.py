@@ -15,6 +15,7 @@ CAPACITY = 4 * 10**9
 def start():
     torch.set_num_threads(1)
     simulated_card.install(CAPACITY)
+    gc.freeze()  # Or each call's collection would go through all of torch.
     gc.disable()
 
 

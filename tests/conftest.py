@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
@@ -11,6 +12,10 @@ from .crew import Crew
 # Tensors are tiny, and the cores go to pytest's workers. Child processes get the same count.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Collections then pass over all that has been imported.
 
 
 @pytest.fixture(scope="session")

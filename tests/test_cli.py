@@ -28,6 +28,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with h5py.File("d.h5", "w") as file:
         file["x"], file["y"], file["deep/labels"] = X, Y, LABELS
+        file["alias"], file["empty"] = h5py.SoftLink("/x"), h5py.Empty("f")
     np.savez("d.npz", x=X, kinds=np.array(["cat", "dög", "eel"])[LABELS])
     np.save("x.npy", X)
     layerwise.Regressor([6, 3]).save("plain.pkl")
@@ -67,7 +68,10 @@ def test_train_and_predict_equal_the_library_and_are_quiet_when_piped(run):
     with h5py.File("d.h5") as file, np.load("d.npz") as archive:
         for found in np.load("y.npy"), file["new/y"], archive["y"]:
             np.testing.assert_array_equal(found, net.predict(X))
-        assert (set(file), archive.files) == ({"x", "y", "deep", "new"}, ["x", "kinds", "y"])
+        assert (set(file), archive.files) == (
+            {"x", "y", "deep", "new", "alias", "empty"},
+            ["x", "kinds", "y"],
+        )
 
 
 def test_the_targets_decide_the_kind(run):
@@ -138,7 +142,7 @@ def test_convert(run):
     [
         ("", "required: COMMAND"),
         ("trian", "invalid choice"),
-        (f"{TRAIN} --x d.h5:z", "no dataset 'z'; it has deep/labels, x, y."),
+        (f"{TRAIN} --x d.h5:z", "no dataset 'z'; it has deep/labels, empty, x, y."),
         (f"{TRAIN} --x d.h5:deep", "no dataset 'deep'"),
         (f"{TRAIN} --x d.npz", "it has x, kinds."),
         (f"{TRAIN} --x x.npy:x", "without a name"),
@@ -154,9 +158,18 @@ def test_convert(run):
         (f"{TRAIN} --valid-x x.npy", "--valid-x and --valid-y"),
         (f"{TRAIN} --from plain.pkl", "either --layers"),
         ("predict plain.pkl --x d.h5:x --output d.h5:/x", "would overwrite an input"),
+        ("predict plain.pkl --x d.h5:alias --output d.h5:x", "would overwrite an input"),
+        ("predict plain.pkl --x d.npz:x --output d.npz:x", "would overwrite an input"),
+        ("predict plain.pkl --x d.h5:empty --output y.npy", "no array of rows"),
+        ("train --x x.npy --from plain.pkl --save-progress plain.pkl --output a.pkl", "overwrite"),
+        (f"{TRAIN} --output d.npz", "would be a model file"),
+        (f"{TRAIN} --layers [6,", "invalid layers"),
         ("predict plain.pkl --x d.h5:x --output d.h5:deep", "cannot make the dataset"),
         ("predict plain.pkl --x d.h5:x --output y.csv", "must be FILE.npy"),
-        ("predict plain.pkl --x d.h5:y --output y.npy", "needs \\(rows, 6\\)"),
+        (
+            "predict plain.pkl --x d.h5:y --output y.npy",
+            "shape \\(103, 3\\), .* needs \\(rows, 6\\)",
+        ),
         ("predict x.npy --x x.npy --output y.npy", "not a layerwise file"),
         ("info gone.pkl", "No such file"),
         ("convert plain.pkl plain.txt", "end the name"),
@@ -186,6 +199,18 @@ def test_an_output_is_never_left_half_written(run, monkeypatch, folder, output):
     monkeypatch.setattr(Inference, "_values", filling_the_disk)
     assert "disk is full" in run(f"predict plain.pkl --x long.npy --output {output}", status=1)
     assert {file: file.read_bytes() for file in folder.iterdir()} == before
+
+
+def test_room_for_an_hdf5_output_is_tried_before_hdf5_writes(run):
+    resource = pytest.importorskip("resource")
+    np.save("long.npy", np.ones((30_000, 6)))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, limits[1]))
+    try:
+        message = run("predict plain.pkl --x long.npy --output y.h5:y", status=1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "File too large" in message
 
 
 def test_paths_with_spaces_accents_and_a_drive_letter(run):
@@ -224,7 +249,7 @@ def test_layers_as_text():
         (8, "maxout:2"),
         ((None, 3), "relu+norm:std"),
     ]
-    assert arguments.layers('[4, {"size": 2}]') == [4, {"size": 2}]
+    assert arguments.layers('[[null, 4], {"size": 2}]') == [[None, 4], {"size": 2}]
 
 
 def test_every_option_but_the_callables_has_a_flag_and_help(capsys):

@@ -81,6 +81,7 @@ def test_a_pages_code_runs(page, given, monkeypatch):
 def test_the_tutorial_stands_alone_and_learns(given):
     run("tutorial", names := {})
     assert layerwise.load("net.pkl").score(*names["test"]) > 0.96
+    assert names["classifier"].history[-1]["valid"]["acc"] > 0.95
     assert Path("history.png").stat().st_size
 
 

@@ -20,6 +20,6 @@ runpy.run_module("layerwise", run_name="__main__")
 def test_the_core_needs_no_extra_and_the_rest_names_its_own():
     printed = subprocess.check_output([sys.executable, "-c", WITHOUT_EXTRAS], text=True)
     plots, sklearn, version = printed.splitlines()
-    assert plots.endswith('matplotlib: pip install "layerwise[plots]"')
+    assert plots.endswith('pip install "layerwise[plots]"')
     assert sklearn.endswith('pip install "layerwise[sklearn]"')
     assert version.startswith("layerwise 0.")

@@ -55,3 +55,21 @@ def test_a_clone_repeats_and_options_reach_the_model():
     assert len(first.loss_curve_) == 1
     with pytest.raises(layerwise.ConfigurationError, match="did you mean 'momentum'"):
         first.set_params(options={"momentun": 0.9}).fit(x, y)
+
+
+def test_options_go_to_the_call_that_they_are_for():
+    x, y = make_friedman1(100, random_state=0)
+    options = {
+        "freeze": True,
+        "stage_options": [{}, {"epochs": 3}],
+        "subalgo": "adamw",
+        "max_updates": 5,
+    }
+    estimator = LayerwiseRegressor((8, 8), 0, activation="identity", options=options)
+    assert len(estimator.fit(x, y).loss_curve_) == 1 + 3 + 5
+
+
+def test_targets_with_a_large_offset_survive_float32_features():
+    x = make_friedman1(100, random_state=0)[0].astype(np.float32)
+    y = x[:, 0].astype(float) + 1.7e9
+    assert LayerwiseRegressor(8, 0, epochs=100).fit(x, y).score(x, y) > 0.8

@@ -1,6 +1,7 @@
 """The command line's grammar."""
 
 import argparse
+import json
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -34,7 +35,8 @@ class _Parser(argparse.ArgumentParser):
 def layers(text: str) -> Any:
     """``28x28x1,flat,64:tanh,10``; or the list as Python or JSON would write it."""
     if text.lstrip().startswith("["):
-        return options.value(text)
+        parsed = options.value(text)
+        return parsed if isinstance(parsed, list) else json.loads(text)
     return [
         _one_or_all([_item(x) for x in re.split(r"(?<!norm)(?<!rect)(?<!maxout):", each.strip())])
         for each in text.split(",")

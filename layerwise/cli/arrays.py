@@ -1,6 +1,7 @@
 """Arrays that the command line names: ``FILE.h5:dataset``, ``FILE.npz:name`` or ``FILE.npy``."""
 
 import contextlib
+import math
 import os
 import re
 import shutil
@@ -13,6 +14,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from .. import host
 from ..errors import CheckpointError, DataError
 from ..files.atomic import Destination
 
@@ -36,19 +38,35 @@ class Address:
         match = _NAMED.fullmatch(text)
         return cls(Path(match[1]), match[2] or None) if match else cls(Path(text), None)
 
-    def is_in(self, path: Path) -> bool:
-        return self.path.exists() and path.exists() and self.path.samefile(path)
-
-    def overwrites(self, other: "Address") -> bool:
-        names = {(name or "").strip("/") for name in (self.name, other.name)}
-        return self.is_in(other.path) and ("" in names or len(names) == 1)
+    def overwrites(self, source: "Address", array: Any = None) -> bool:
+        """Whether writing here would replace ``source``, from which ``array`` was read."""
+        files = [
+            source.path,
+            *([Path(array.file.filename)] if isinstance(array, h5py.Dataset) else []),
+        ]
+        if not (self.path.exists() and any(x.exists() and x.samefile(self.path) for x in files)):
+            return False
+        if not (self.name and isinstance(array, h5py.Dataset)):
+            return not self.name or source.name in (None, self.name)
+        with h5py.File(self.path) as file:  # Links give one dataset several names.
+            return bool(file.get(self.name) == array)
 
 
 def read(address: Address, stack: contextlib.ExitStack) -> Any:
     """Only an ``.npz`` member is read into memory."""
+    if not address.path.is_file():
+        raise DataError(
+            f"{address.path} is a folder."
+            if address.path.is_dir()
+            else f"there is no file {address.path}."
+        )
+    if not getattr(array := _opened(address, stack), "shape", None):
+        raise DataError(f"{address.name or 'what'} in {address.path} is no array of rows.")
+    return array
+
+
+def _opened(address: Address, stack: contextlib.ExitStack) -> Any:
     path = address.path
-    if not path.is_file():
-        raise DataError(f"there is no file {path}.")
     try:
         if h5py.is_hdf5(path):
             file, names = stack.enter_context(h5py.File(path)), []
@@ -64,15 +82,18 @@ def read(address: Address, stack: contextlib.ExitStack) -> Any:
     except DataError:
         raise
     except Exception as error:  # Each format has its own ways to be damaged.
-        reason = (
-            "it holds pickled objects, or is none of those"
-            if "pickle" in str(error).lower()
-            else error
-        )
-        raise DataError(f"cannot read {path} as HDF5, .npz or .npy: {reason}") from error
+        raise DataError(f"cannot read {path} as HDF5, .npz or .npy: {_reason(error)}") from error
     if address.name:
         raise DataError(f"{path} holds one array, without a name. Leave out :{address.name}.")
     return loaded
+
+
+def _reason(error: Exception) -> str:
+    if "object" in str(error).lower() and "pickled" not in str(error):
+        return "it holds Python objects. Save text as array.astype(str)."
+    if "pickle" in str(error):
+        return "it is none of those. Save a table as numpy.save('x.npy', frame.to_numpy())."
+    return str(error)
 
 
 def _chosen(address: Address, names: Sequence[str]) -> str:
@@ -150,6 +171,10 @@ def _into_hdf5(
         raise CheckpointError(f"cannot add to {old}: it is not an HDF5 file.")
     if old.exists():
         shutil.copyfile(old, new)
+    with new.open("ab") as raw:  # HDF5 can crash if a write fails, so try the room first.
+        size = raw.tell()
+        host.reserve(raw, math.prod(shape) * (dtype.itemsize + 48 * (dtype.kind == "U")) + 2**16)
+        raw.truncate(size)
     with h5py.File(new, "r+" if old.exists() else "w") as file:
         try:
             if isinstance(file.get(name), h5py.Dataset):

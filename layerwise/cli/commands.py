@@ -10,6 +10,7 @@ from typing import Any
 from tqdm import tqdm
 
 from .. import models, summary
+from ..datasets.checked import Inputs
 from ..errors import ConfigurationError
 from ..files.atomic import Destination
 from ..files.contents import Saved, open_saved
@@ -22,6 +23,7 @@ KINDS: dict[str, type[models.Model]] = {
     kind.__name__.lower(): kind
     for kind in (models.Regressor, models.Classifier, models.Autoencoder)
 }
+_OTHER_FORMATS = ".h5", ".hdf5", ".hdf", ".npy", ".npz", ".onnx", ".safetensors"
 _MODEL_ARGUMENTS = "loss", "rng", "dtype", "standardize"
 
 
@@ -50,9 +52,13 @@ def train(given: Namespace) -> None:
     progress = wanted.get("save_progress")
     if progress and Destination(progress).path == output.path:
         raise ConfigurationError("--output and --save-progress need two files, to resume.")
+    if progress and given.start:
+        _refuse_overwriting(Address(Path(progress), None), Address(Path(given.start), None))
     with contextlib.ExitStack() as stack:
         written = [Address(Path(path), None) for path in (output.path, progress) if path]
         data, valid = (_parts(given, prefix, written, stack) for prefix in ("", "valid_"))
+        for address in written:
+            _require_model_name(address.path)
         if valid and given.valid is not None:
             raise ConfigurationError("give --valid or --valid-x, not both.")
         net = _starting_model(given, data, wanted)
@@ -77,16 +83,27 @@ def _parts(
         raise ConfigurationError(
             f"the validation data must have the parts of the training data: {flags}."
         )
-    addresses = {part: Address.parse(text) for part, text in texts.items() if text}
+    return {part: _read(text, written, stack) for part, text in texts.items() if text}
+
+
+def _read(text: str, written: list[Address], stack: contextlib.ExitStack) -> Any:
+    array = arrays.read(source := Address.parse(text), stack)
     for output in written:
-        _refuse_overwriting(output, *addresses.values())
-    return {part: arrays.read(address, stack) for part, address in addresses.items()}
+        _refuse_overwriting(output, source, array)
+    return array
 
 
-def _refuse_overwriting(output: Address, *inputs: Address) -> None:
-    if any(output.overwrites(each) for each in inputs):
+def _refuse_overwriting(output: Address, source: Address, array: Any = None) -> None:
+    if output.overwrites(source, array):
         raise ConfigurationError(
             f"the output would overwrite an input in {output.path}. Choose another."
+        )
+
+
+def _require_model_name(path: Path) -> None:
+    if (suffix := Path(path.name.lower().removesuffix(".gz")).suffix) in _OTHER_FORMATS:
+        raise ConfigurationError(
+            f"{path} would be a model file, not {suffix}. End its name in .pkl or .pkl.gz."
         )
 
 
@@ -101,12 +118,16 @@ def _starting_model(given: Namespace, data: dict[str, Any], wanted: dict[str, An
         raise ConfigurationError(
             f"--{fixed[0]} is part of the model that --from names; leave it out."
         )
-    return models.load(
+    net = models.load(
         given.start,
         given.device,
         wanted.get("memory_budget"),
         scratch_dir=wanted.get("scratch_dir"),
     )
+    if net._state.weighted != ("weights" in data):
+        wanted_flag = "with" if net._state.weighted else "without"
+        raise ConfigurationError(f"the model that --from names trains {wanted_flag} --weights.")
+    return net
 
 
 def _kind_for(given: Namespace, targets: Any) -> str:
@@ -134,8 +155,7 @@ def _loaded(given: Namespace, device: str) -> Any:
 
 def predict(given: Namespace) -> None:
     """Apply a model to any number of rows."""
-    source, output = Address.parse(given.x), Address.parse(given.output)
-    _refuse_overwriting(output, source, Address(Path(given.file), None))
+    _refuse_overwriting(output := Address.parse(given.output), Address(Path(given.file), None))
     net = _loaded(given, given.device)
     if given.proba and not isinstance(net, models.Classifier):
         raise ConfigurationError(f"--proba is for classifiers, and this is a {type(net).__name__}.")
@@ -144,8 +164,9 @@ def predict(given: Namespace) -> None:
         contextlib.ExitStack() as writing,
         contextlib.ExitStack() as reading,
     ):  # Windows needs this order.
-        x = arrays.read(source, reading)
-        first = apply(x[:1] if x.shape else x)
+        x = _read(given.x, [output], reading)
+        Inputs(net._state, x)  # So that a misfit is told with the shape of all the rows.
+        first = apply(x[:1])
         out = writing.enter_context(arrays.writing(output, (len(x), *first.shape[1:]), first.dtype))
         with tqdm(total=len(x), unit="row", disable=None) as bar:
             apply(x, out=_Counted(out, bar))
@@ -230,5 +251,6 @@ def convert(given: Namespace) -> None:
     if output.suffix.lower() in (".onnx", ".safetensors"):
         net.export(output, given.input_shape)
     else:
+        _require_model_name(output)
         net.save(output)
     _tell(f"Wrote {printable(output)}.")

@@ -215,5 +215,7 @@ def _wanted(model: ModelState, weighted: bool, data: Any) -> str:
     if is_list and len(data) == len(parts) + 1 and not weighted:
         advice = " For weights, build the model with weighted=True."
         advice += " For targets other than the inputs, use a Regressor." * is_autoencoder
+    if not is_list and len(parts) > 1:
+        advice = f" Pass them as one tuple, as in finetune(({', '.join(parts)}))."
     given = f"{len(data)} parts" if is_list else f"a {type(data).__name__}"
     return f"{wanted}, not {given}.{advice}"

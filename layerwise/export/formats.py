@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..errors import ConfigurationError, extra
+from ..errors import ConfigurationError, extra, warn
 from ..files.atomic import Destination
 from ..network.shapes import Shape
 from ..network.state import ModelState
@@ -31,6 +31,11 @@ def save_onnx(model: ModelState, path: str | os.PathLike[str], shape: Shape) -> 
     destination = Destination(path)
     destination.check()
     module, example = to_torch(model, shape), _example(model, shape)
+    if model.dtype == torch.float64:
+        warn(
+            "onnxruntime lacks many float64 operators. For a float32 file, load the weights into "
+            "a float32 model with the same layers, and export that."
+        )
     free = [0, *(axis for axis, size in enumerate(shape, start=1) if size is None)]
     try:
         with _quietly():

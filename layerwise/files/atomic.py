@@ -21,7 +21,7 @@ class Destination:
     def __init__(self, path: str | os.PathLike[str], family: str | None = None) -> None:
         given = Path(os.path.expanduser(path))
         self._is_compressed = given.suffix.lower() == ".gz"
-        self.path = given.resolve()  # A link stays a link, and a later chdir changes nothing.
+        self.path = Path(os.path.realpath(given))  # A link stays one, and a chdir changes nothing.
         tag = hashlib.sha256(os.fsencode(family or self.path.name)).hexdigest()[:12]
         rank = seat()[0]  # Processes that save to one path must not clear up each other's files.
         self._partial_prefix = f".layerwise-{tag}{rank or ''}-"

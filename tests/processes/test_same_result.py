@@ -4,6 +4,7 @@ import h5py
 import numpy as np
 import pytest
 import torch
+from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import layerwise
@@ -130,6 +131,22 @@ def specimen_trained(rank, name, **options):
 def test_every_form_of_layer(crews, name):
     results = crews[2].results(specimen_trained, name, ratios=[3, 1])
     assert_as_one_process(results, specimen_trained(0, name))
+
+
+def with_modules(rank, batch_norm=False):
+    torch.manual_seed(rank)  # Process 0's starting weights count.
+    block = nn.Sequential(nn.Linear(40, 70), *[nn.BatchNorm1d(70)] * batch_norm, nn.Tanh())
+    net = regressor([40, block, 50, 3], weighted=True)
+    net.pretrain(
+        weighted_data(), None, "local", head=lambda shape, size: nn.Linear(*shape, size), **OPTIONS
+    )
+    return weights(net) | {name: x.numpy() for name, x in block.named_buffers()}, learned(net)
+
+
+def test_modules_and_local_training(crews):
+    assert_as_one_process(crews[2].results(with_modules), with_modules(0))
+    (first, _), (second, _) = crews[2].results(with_modules, batch_norm=True)
+    assert_same_weights(first, second)
 
 
 def rows_handled(rank, ratios):
