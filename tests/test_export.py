@@ -80,9 +80,10 @@ def test_a_cell_that_torch_lacks_needs_a_length():
 @pytest.mark.parametrize("name", ["tied", "conv2", "lstm"])
 def test_onnx_agrees_in_onnxruntime_for_any_rows_and_length(name, tmp_path):
     net, x = trained(name)
-    net.export(path := tmp_path / "nét 1.onnx")
+    is_open = name == "lstm" and torch.__version__ >= "2.13"
+    net.export(path := tmp_path / "nét 1.onnx", None if is_open else ZOO[name].row)
     session = onnxruntime.InferenceSession(path)
-    for some in x, x[:1], x[:, :2] if name == "lstm" else x[:2]:
+    for some in x, x[:1], x[:, :2] if is_open else x[:2]:
         assert_agrees(session.run(["y"], {"x": some})[0], net, some)
 
 

@@ -54,9 +54,9 @@ def save_onnx(model: ModelState, path: str | os.PathLike[str], shape: Shape) -> 
             program.optimize()
     except torch.onnx.OnnxExporterError as error:
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
-        advice = " Fix its length with input_shape." * (None in shape)
+        advice = " Fix its length with input_shape, or upgrade torch." * (None in shape)
         raise ConfigurationError(
-            f"torch cannot export this model to ONNX: {reason}{advice}"
+            f"torch cannot export this model to ONNX ({reason}).{advice}"
         ) from error
     program.model.metadata_props.update(_metadata(model))
     with destination.writing() as file:
