@@ -54,9 +54,7 @@ class Interrupts:
                 self._previous[number] = signal.signal(number, self._note)
         # A DataLoader's handler raises wherever we are, when its workers get the same SIGTERM.
         if _CHILD_ENDED and callable(signal.getsignal(_CHILD_ENDED)):
-            self._previous = {
-                _CHILD_ENDED: signal.signal(_CHILD_ENDED, self._note)
-            } | self._previous
+            self._previous[_CHILD_ENDED] = signal.signal(_CHILD_ENDED, self._note)
 
     @property
     def is_fatal(self) -> bool:
