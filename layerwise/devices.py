@@ -194,7 +194,7 @@ def tile_elements(device: torch.device, rows: int) -> int:
     """The fastest tile for a batch of so many rows.
 
     A small batch is bound by memory, and wants tiles that stay in cache; a large one is bound by
-    its products, and wants them few and large. A GPU spends its time waiting for Python.
+    its products, and wants them few and large. A GPU would wait for Python between small ones.
     """
     if device.type == "cuda":
         return 2**24
