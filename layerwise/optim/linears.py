@@ -91,10 +91,15 @@ class _Weight(Matrix):
 
 
 class _ResetWatch:
-    """Notices a ``zero_grad`` from outside the module, by the end of all its other gradients."""
+    """Notices a ``zero_grad`` from outside the module, by the end of all other gradients.
 
-    def __init__(self, module: nn.Module, gradients: Mapping[Tensor, GrowingGradient]) -> None:
-        self._module, self._gradients = module, gradients
+    Only this optimizer's parameters count: another one may clear its own at any time.
+    """
+
+    def __init__(
+        self, params: Iterable[Tensor], gradients: Mapping[Tensor, GrowingGradient]
+    ) -> None:
+        self._params, self._gradients = params, gradients
         self._seen: list[tuple[Tensor, weakref.ref[Tensor]]] = []
         self._task: int | None = None
 
@@ -110,7 +115,7 @@ class _ResetWatch:
         self._clear_if(param.grad is None for param, _ in self._seen)
 
     def _note_gradients(self) -> None:
-        found = ((param, param.grad) for param in self._module.parameters())
+        found = ((param, param.grad) for param in self._params)
         # Autograd adds to these in place, so a new tensor there means that the old was dropped.
         self._seen = [
             (p, weakref.ref(g))
@@ -199,10 +204,12 @@ class Linears:
     def __init__(self, module: nn.Module, home: Callable[[torch.device], Place], tile: int) -> None:
         self._module, self._home, self._tile_elements = module, home, tile
         self.gradients: dict[Tensor, GrowingGradient] = {}
-        self.watch = _ResetWatch(module, self.gradients)
+        self._params: set[Tensor] = set()
+        self.watch = _ResetWatch(self._params, self.gradients)
         self._forwards: list[_Forward] = []
 
     def take(self, params: Collection[Tensor]) -> None:
+        self._params.update(params)
         new = set(params) - self.gradients.keys()
         for linear in (part for part in self._module.modules() if type(part) is nn.Linear):
             weight = linear._parameters.get("weight")
@@ -227,4 +234,5 @@ class Linears:
             if isinstance(vars(part).get("zero_grad"), _Override) and not _forwards_in(part):
                 del vars(part)["zero_grad"]
         self.gradients.clear()
+        self._params.clear()
         self._forwards = []

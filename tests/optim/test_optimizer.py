@@ -311,3 +311,19 @@ def test_a_parents_zero_grad_hooks_and_transforms_work_as_with_torch(pair):
     awkward(pair[0], layerwise.Optimizer(pair[0], "sgd", lr=0.1))
     awkward(pair[1], torch.optim.SGD(pair[1].parameters(), 0.1))
     assert_same(*pair)
+
+
+def test_another_optimizer_may_clear_its_own_gradients_first():
+    torch.manual_seed(0)
+    model = nn.Linear(24, 24).double()
+    plain, x = copy.deepcopy(model), torch.randn(2, 24, dtype=torch.float64)
+    matrices = [{"params": [model.weight]}]
+    ours = layerwise.Optimizer(model, "sgd", learning_rate=0.1, momentum=0, param_groups=matrices)
+    for linear, last in [(model, ours), (plain, torch.optim.SGD([plain.weight], lr=0.1))]:
+        optimizers = [torch.optim.SGD([linear.bias], lr=0.1), last]
+        for _ in range(2):
+            linear(x).square().mean().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+    assert_same(model, plain)
