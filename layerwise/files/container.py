@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from ..errors import CheckpointError
-from ..storage.store import DTYPES, Readable, dtype_name, host_bytes, nbytes
+from ..storage.store import DTYPES, MAX_TENSOR_AXES, Readable, dtype_name, host_bytes, nbytes
 from ..storage.tiles import COPY_ELEMENTS, from_blocks, rows_per_tile, tiles
 from . import limits
 
@@ -142,7 +142,7 @@ def parse_header(
 
 def _is_possible(shape: tuple[Any, ...], chunk_rows: Any, length: int) -> bool:
     return (
-        1 <= len(shape) <= limits.MAX_TENSOR_AXES
+        1 <= len(shape) <= MAX_TENSOR_AXES
         and all(type(size) is int and 0 < size < length for size in (*shape, chunk_rows))
         and (chunk_rows == 1 or chunk_rows * math.prod(shape[1:]) <= limits.MAX_CHUNK_ELEMENTS)
     )

@@ -12,7 +12,6 @@ from ..errors import CheckpointError
 MAX_HEADER_BYTES = 2**30
 MAX_NESTING = 100
 MAX_LOSSES = 1000
-MAX_TENSOR_AXES = 8
 MAX_CHUNK_ELEMENTS = 2**22  # Unless the chunk is a single row.
 
 # gzip can pack 1,000 bytes into one, and a byte of JSON can make 25 bytes of objects.

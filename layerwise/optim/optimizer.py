@@ -18,7 +18,7 @@ from ..network.parameters import Parameter, Role
 from ..options import checks
 from ..options.groups import Clipping, Memory, Penalties
 from ..storage.gradient import AutogradGradient, Gradient
-from ..storage.store import IN_MEMORY, Place, Store
+from ..storage.store import ALL_ROWS, IN_MEMORY, Place, Store
 from ..team import seat
 from . import groups, kernels
 from .linears import Linears
@@ -243,7 +243,7 @@ class Optimizer(torch.optim.Optimizer):
         for param, handle in handles.items():
             self.state[param]["step"] += 1
             if not param.is_contiguous():
-                param.copy_(handle.store.read(slice(None), param.device))
+                param.copy_(handle.store.read(ALL_ROWS, param.device))
 
     def _scale_in_force(self) -> float:
         if not hasattr(self, "found_inf"):

@@ -102,10 +102,12 @@ class ProgressFile:
         ours = digest(model.weights)
         if ours == start or ours == digest(saved.model.weights):
             return True
+        if start is not None or _has_trained_modules(model):
+            return False
         drawn = _drawn(model)
         fresh = Network.build(specs, model.dtype, model.seed).used_params
         expected = digest({param.name: param.values for param in fresh if param.name in drawn})
-        return start is None and not _has_trained_modules(model) and digest(drawn) == expected
+        return digest(drawn) == expected
 
     def require_room(self, plan: Plan) -> None:
         """Raise now if the files will not fit: each is written beside the one before."""

@@ -118,6 +118,7 @@ class Store:
         del self._tensor
 
 
+MAX_TENSOR_AXES = 8
 ALL_ROWS = slice(None)
 
 

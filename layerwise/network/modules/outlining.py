@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from ...storage.store import dtype_name
+
 _aten = torch.ops.aten
 MOST_COMPUTED_ELEMENTS = 2**20
 
@@ -57,4 +59,4 @@ def tensors_in(values: Any) -> Iterator[Tensor]:
 
 def untouched_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """The system gives such pages only when they are written to."""
-    return torch.from_numpy(np.zeros(shape, str(dtype).removeprefix("torch.")))
+    return torch.from_numpy(np.zeros(shape, dtype_name(dtype)))

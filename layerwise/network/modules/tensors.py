@@ -9,12 +9,10 @@ from torch import Tensor, nn
 
 from ... import devices
 from ...errors import ConfigurationError
-from ...storage.store import DTYPES, IN_MEMORY, Place, Store
+from ...storage.store import DTYPES, IN_MEMORY, MAX_TENSOR_AXES, Place, Store
 
 LOCK = threading.RLock()
 """Held while a module has stand-ins in its slots, and while the global generators are ours."""
-
-MAX_TENSOR_AXES = 8
 
 
 @dataclass
