@@ -4,8 +4,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from .contenders import LEARNING_RATE, MOMENTUM, hardware, layerwise_loop
-from .step_time import median_seconds
+from .contenders import LEARNING_RATE, MOMENTUM, hardware, layerwise_loop, median_seconds
 
 ROWS = 32
 

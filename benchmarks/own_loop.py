@@ -13,9 +13,8 @@ import torch
 import layerwise
 from tests import simulated_card
 
-from .contenders import REFERENCE, hardware, plain_net
+from .contenders import REFERENCE, hardware, median_seconds, plain_net
 from .peak_memory import in_new_process
-from .step_time import median_seconds
 
 DISTILBERT = "distilbert/distilbert-base-uncased"
 OURS = partial(layerwise.Optimizer, algo="adamw", lr=1e-5)

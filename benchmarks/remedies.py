@@ -10,9 +10,8 @@ import warnings
 import layerwise
 from tests import simulated_card
 
-from .contenders import REFERENCE, hardware, layerwise_loop, made_up_data
+from .contenders import REFERENCE, hardware, layerwise_loop, made_up_data, median_seconds
 from .peak_memory import in_new_process
-from .step_time import median_seconds
 
 FOR_WEIGHTS = {
     "none": {},

@@ -1,48 +1,72 @@
-"""Seconds per update beside a hand-written loop, interleaved: python -m benchmarks.step_time"""
+"""Seconds per update beside other trainers, interleaved: python -m benchmarks.step_time
+
+It needs the extra ``benchmarks``. On a GPU, scikit-learn is left out.
+"""
 
 import argparse
-import statistics
-import time
+import itertools
 
-from .contenders import REFERENCE, hardware, layerwise_loop, made_up_data, plain_loop
+from .contenders import (
+    REFERENCE,
+    hardware,
+    layerwise_loop,
+    made_up_data,
+    median_seconds,
+    plain_loop,
+    sklearn_loop,
+    skorch_loop,
+)
+
+# Layers, batch size, updates in an epoch, and epochs that are timed.
+CASES = {
+    "tiny": ([12, 24, 24, 1], 32, 500, 15),
+    "small": ([784, 256, 256, 10], 32, 200, 15),
+    "20M": ([2048, 4096, 2048, 1024, 1024], 32, 16, 9),
+    "reference": (REFERENCE, 32, 4, 9),
+    "reference-2048": (REFERENCE, 2048, 1, 3),
+}
 
 
-def median_seconds(contenders, rounds, steps):
-    """The contenders take turns, so that a noisy machine slows them all alike."""
-    times = {name: [] for name in contenders}
-    for updates in contenders.values():
-        for _ in range(steps):  # To warm up.
-            next(updates)
-    for _ in range(rounds):
-        for name, updates in contenders.items():
-            started = time.perf_counter()
-            for _ in range(steps):
-                next(updates)
-            times[name].append((time.perf_counter() - started) / steps)
-    return {name: statistics.median(seconds) for name, seconds in times.items()}
+def by_epochs(updates, count):
+    while True:
+        yield list(itertools.islice(updates, count))
+
+
+def contenders(layers, batch_size, updates, device):
+    """Each makes one epoch per ``next``, and none validates."""
+    job = layers, made_up_data(layers, updates * batch_size), batch_size, device
+
+    def ours(**options):
+        return layerwise_loop(*job, train_batches=None, keep_best=False, **options)
+
+    found = {
+        "plain loop": by_epochs(plain_loop(*job), updates),
+        "plain loop, compiled optimizer": by_epochs(plain_loop(*job, compiled=True), updates),
+        "skorch": skorch_loop(*job),
+        "layerwise, compile=True": ours(compile=True),
+        "layerwise, compile=False": ours(compile=False),
+        "plain loop, fused Adam": by_epochs(plain_loop(*job, fused_adam=True), updates),
+        "layerwise, adam": ours(algo="adam", momentum=0),
+    }
+    return found | ({"scikit-learn, adam": sklearn_loop(*job[:3])} if device == "cpu" else {})
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, nargs="+", default=REFERENCE)
-    parser.add_argument("--batch-size", type=int, default=32)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--steps", type=int, default=3, help="updates in a round")
     args = parser.parse_args()
-
-    data = made_up_data(args.layers, max(2048, 2 * args.batch_size))
-    job = args.layers, data, args.batch_size, args.device
-    contenders = {
-        "plain loop": plain_loop(*job),
-        "plain loop, compiled optimizer": plain_loop(*job, compiled=True),
-        "layerwise": layerwise_loop(*job),
-        "layerwise, compile=False": layerwise_loop(*job, compile=False),
-    }
-    seconds = median_seconds(contenders, args.rounds, args.steps)
-    print(f"{hardware(args.device)}; {args.layers}, batch {args.batch_size}")
-    for name, median in seconds.items():
-        print(f"{name:32}{median:10.4g} s{seconds['plain loop'] / median:8.2f} x")
+    print(hardware(args.device))
+    for case in args.cases:
+        layers, batch_size, updates, rounds = CASES[case]
+        # The pause lets the threads of the last contender's BLAS go to sleep.
+        seconds = median_seconds(
+            contenders(layers, batch_size, updates, args.device), rounds, steps=1, pause=0.2
+        )
+        print(f"{layers}, batch {batch_size}")
+        for name, median in seconds.items():
+            speed = seconds["plain loop"] / median
+            print(f"  {name:32}{1000 * median / updates:10.4g} ms{speed:8.2f} x", flush=True)
 
 
 if __name__ == "__main__":

@@ -7,24 +7,20 @@ import os
 import threading
 from collections import deque
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
 
 from . import host
 from .errors import ConfigurationError
+from .matmul import HAS_ONEDNN
 
 HOST = torch.device("cpu")
 
-_ONEDNN_FROM_MULTIPLICATIONS = 2**25
-_THIN = 64
 _AUTOCASTING = "cpu", "cuda", "mps"
 _COPIES_IN_FLIGHT = 4
 HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-_CPU_CAPABILITY = torch.backends.cpu.get_cpu_capability()
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(
-    torch.ops.mkldnn, "_linear_pointwise"
-)
 
 
 def resolve(device: str | torch.device, dtype: torch.dtype) -> torch.device:
@@ -69,66 +65,15 @@ def synchronize(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
-def matmul(left: Tensor, right: Tensor) -> Tensor:
-    """``left @ right``, by the fastest route that the hardware has for these shapes."""
-    if left.is_cpu and left.itemsize == 2 and not _cpu_multiplies(left.dtype):
-        return matmul(left.float(), right.float()).to(left.dtype)
-    if not _prefers_onednn(left, right):
-        return torch.mm(left, right)
-    if _prefers_flipped(left, right):
-        flipped = _onednn_matmul(right.T, left.T.contiguous())
-        return flipped.T.clone(memory_format=torch.contiguous_format)
-    return _onednn_matmul(left, right)
-
-
-@functools.cache
-def _cpu_multiplies(half: torch.dtype) -> bool:
-    """Without instructions for it, torch's half-precision product is tens of times slower."""
-    name = "_is_mkldnn_bf16_supported" if half == torch.bfloat16 else "_is_mkldnn_fp16_supported"
-    return _HAS_ONEDNN and bool(getattr(torch.ops.mkldnn, name)())
-
-
-def laid_out_for(left: Tensor, right: Tensor) -> Tensor:
-    """``left`` in the layout that ``matmul`` wants, for use with many matrices like ``right``."""
-    return left.T.contiguous().T if _prefers_flipped(left, right) else left
-
-
-def _prefers_flipped(left: Tensor, right: Tensor) -> bool:
-    """oneDNN repacks its second operand, so a few rows are better off there than a matrix is."""
-    return len(left) <= _THIN and _prefers_onednn(left, right) and right.T.is_contiguous()
-
-
-def _onednn_matmul(left: Tensor, right: Tensor) -> Tensor:
-    """A private operator, but the public route, ``to_mkldnn()``, copies both operands."""
-    result: Tensor = torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
-    return result
-
-
-def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    """``total += left @ right``."""
-    if total.dtype != left.dtype or _prefers_onednn(left, right):
-        return total.add_(matmul(left, right))
-    return total.addmm_(left, right)
-
-
-def _prefers_onednn(left: Tensor, right: Tensor) -> bool:
-    """Decided by shape and hardware, never by timing, so that runs repeat.
-
-    MKL does not use AVX-512 on AMD processors, and oneDNN does. With AVX2, oneDNN wins only
-    the thin products of a small batch.
-    """
-    if left.shape[0] * right.numel() < _ONEDNN_FROM_MULTIPLICATIONS:
-        return False
-    if not (_HAS_ONEDNN and left.is_cpu and left.dtype == torch.float32):
-        return False
-    if _CPU_CAPABILITY == "AVX2":
-        return min(left.shape) <= _THIN
-    return _CPU_CAPABILITY == "AVX512"
+def computing(device: torch.device, with_gradients: bool) -> AbstractContextManager[object]:
+    """Sets aside the caller's grad mode, inference mode and autocast."""
+    if device.type == "cuda" or autocast_dtype(device) or torch.is_inference_mode_enabled():
+        return _in_own_modes(device, with_gradients)
+    return torch.set_grad_enabled(with_gradients)
 
 
 @contextlib.contextmanager
-def computing(device: torch.device, with_gradients: bool) -> Iterator[None]:
-    """Sets aside the caller's grad mode, inference mode and autocast."""
+def _in_own_modes(device: torch.device, with_gradients: bool) -> Iterator[None]:
     repeatable = _repeatable_cudnn() if device.type == "cuda" else contextlib.nullcontext()
     with (
         uncast(device),
@@ -144,7 +89,7 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
     return torch.get_autocast_dtype(device.type) if is_cast else None
 
 
-def uncast(device: torch.device) -> contextlib.AbstractContextManager[object]:
+def uncast(device: torch.device) -> AbstractContextManager[object]:
     is_cast = autocast_dtype(device)
     return torch.autocast(device.type, enabled=False) if is_cast else contextlib.nullcontext()
 
@@ -187,7 +132,7 @@ def _repeatable_cudnn() -> Iterator[None]:
 
 def unfolds_convolutions(device: torch.device, itemsize: int) -> bool:
     """Whether a convolution copies out every window of its input, as the CPU's plain one does."""
-    return device == HOST and (itemsize != 4 or not _HAS_ONEDNN)
+    return device == HOST and (itemsize != 4 or not HAS_ONEDNN)
 
 
 def tile_elements(device: torch.device, rows: int) -> int:
@@ -334,14 +279,17 @@ class _CudaCopier(Copier):
             destination.copy_(pinned)
 
 
+_PLAIN_COPIER = Copier()
 _copiers = threading.local()
 
 
 def copier(device: torch.device) -> Copier:
     """This thread's copier. A pass over tiles calls its ``finish`` before it returns."""
+    if device == HOST:
+        return _PLAIN_COPIER
     known: dict[str, Copier] = vars(_copiers)
     if str(device) not in known:
-        known[str(device)] = _CudaCopier(device) if device.type == "cuda" else Copier()
+        known[str(device)] = _CudaCopier(device) if device.type == "cuda" else _PLAIN_COPIER
     return known[str(device)]
 
 

@@ -19,6 +19,7 @@ from .units import format_bytes
 UNLIMITED = 2**62
 
 _MAPPED_FROM_BYTES = 2**21
+_MOST_REUSED_BYTES = 31 * 2**20  # From 32 MiB on, glibc maps each block by itself.
 _mappings_made = itertools.count()
 
 
@@ -40,6 +41,15 @@ def zeros(shape: tuple[int, ...], dtype: torch.dtype, folder: Path | None = None
     with contextlib.suppress(AttributeError, OSError):  # Only Linux has huge pages on request.
         memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=dtype, offset=offset, count=count).view(shape)
+
+
+def keep_freed_memory(size: int) -> None:
+    """Have malloc reuse blocks of up to ``size`` bytes, and not fault them in afresh each time.
+
+    glibc does so, and keeps up to twice as much, once a block of that size has been freed. This
+    one is never touched, so it costs nothing.
+    """
+    torch.empty(min(size, _MOST_REUSED_BYTES), dtype=torch.uint8, device="cpu")
 
 
 def map_memory(size: int) -> mmap.mmap:

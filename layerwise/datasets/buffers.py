@@ -1,6 +1,7 @@
 """Room for rows that were read from a file, and the thread that reads ahead."""
 
 import contextlib
+import itertools
 import math
 import mmap
 import tempfile
@@ -66,6 +67,23 @@ class Buffer:
         if self._file is not None:
             with contextlib.suppress(AttributeError):  # Windows has no such call.
                 self._file.madvise(mmap.MADV_DONTNEED)
+
+
+def in_bursts(items: Iterator[Item], count: int) -> Iterator[Item]:
+    """Makes ``count`` items in a row, and then gives them. An error is raised in its turn.
+
+    Code that takes turns with training runs cold, at a third of its speed.
+    """
+    while True:
+        burst: list[Item] = []
+        try:
+            burst.extend(itertools.islice(items, count))
+        except Exception:
+            yield from burst
+            raise
+        yield from burst
+        if len(burst) < count:
+            return
 
 
 class Ahead(Generic[Item]):

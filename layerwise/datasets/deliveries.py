@@ -4,10 +4,11 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..network.objective import Piece
 from ..storage.tiles import spans
-from .buffers import Ahead
+from .buffers import Ahead, in_bursts
 from .examples import Examples, row_count, subset
 from .order import Order, Portion
 from .readers import Rows
@@ -15,10 +16,10 @@ from .streams import Data
 
 # Below this many values in a piece, handing it from thread to thread takes longer than reading it.
 _THREAD_FROM_ELEMENTS = 2**16
+_MOST_IN_A_BURST, _BURST_ELEMENTS = 32, 2**18
 
 
-@dataclass(frozen=True)
-class Delivery:
+class Delivery(NamedTuple):
     """A piece in host memory, which starts at ``first_row`` of its batch or validation.
 
     ``weight`` is that of its whole batch; in a validation, its own. A batch that leaves this
@@ -30,6 +31,10 @@ class Delivery:
     piece: Piece
     weight: float
     is_last: bool = False
+
+    @property
+    def is_empty(self) -> bool:
+        return not row_count(self.rows)
 
 
 @dataclass(frozen=True)
@@ -62,13 +67,17 @@ class Reading:
     most_inputs: float = math.inf
     share: Share = Share()
 
-    def is_threaded(self, data: Data) -> bool:
+    def ahead(self, data: Data, deliveries: Iterator[Delivery]) -> Ahead[Delivery]:
+        """Large or slow pieces are read in a thread, and small ones several at a time."""
         if self.prefetch is not None:
-            return self.prefetch
+            return Ahead(deliveries, self.prefetch)
         sources = data.first.sources
         elements = self.micro_batch * sum(math.prod(source.shape[1:]) for source in sources)
         is_slow = not isinstance(data, Examples) or any(x.reader.is_slow for x in sources)
-        return is_slow or elements >= _THREAD_FROM_ELEMENTS
+        if is_slow or elements >= _THREAD_FROM_ELEMENTS:
+            return Ahead(deliveries)
+        count = min(_MOST_IN_A_BURST, _BURST_ELEMENTS // elements)
+        return Ahead(in_bursts(deliveries, count), is_threaded=False)
 
     def deliveries(
         self, portions: Iterable[Portion], batch_weight: float = 0.0, batch_rows: int = 0
@@ -76,9 +85,11 @@ class Reading:
         """This process's share: of a batch as a whole, and of each portion of a validation."""
         done, of_batch = 0, self.share.of(batch_rows)
         for data, rows in portions:
-            count, own = row_count(rows), self.share.of(row_count(rows))
+            count = row_count(rows)
             if batch_rows:
                 own = slice(max(0, of_batch.start - done), min(count, of_batch.stop - done))
+            else:
+                own = self.share.of(count)
             fitting = min(self.micro_batch, self.most_inputs / math.prod(data.x.shape))
             for span in spans(own.stop, max(1, int(fitting)), own.start):
                 some = subset(rows, span)
@@ -107,7 +118,7 @@ class Supply:
         """Its pieces. There are none if the data has ended the epoch."""
         if self._ready_for != (number, reading):  # At the start, or after a batch has failed.
             self.close()
-            self._coming = Ahead(self._read(number, reading), reading.is_threaded(self._data))
+            self._coming = reading.ahead(self._data, self._read(number, reading))
         self._ready_for = None
         for delivery in self._coming:
             if delivery.is_last:
@@ -121,8 +132,9 @@ class Supply:
         for number in range(start, self._stop):
             if not (portions := self._order.batch(number)):
                 return
-            weight = sum(data.total_weight(rows) for data, rows in portions)
-            count = sum(row_count(portion.rows) for portion in portions)
+            weight, count = 0.0, 0
+            for data, rows in portions:
+                weight, count = weight + data.total_weight(rows), count + row_count(rows)
             if weight and row_count(reading.share.of(count)):
                 yield from reading.deliveries(portions, weight, count)
             else:

@@ -10,7 +10,7 @@ from ..network.losses import Loss
 from ..network.objective import Piece
 from ..network.specs import MAX_AXES
 from ..network.state import ModelState
-from ..storage.tiles import tiles
+from ..storage.tiles import tile_spans
 from .buffers import Room
 from .checked import Inputs, Part, RowWeights, Weights
 from .items import ItemPart, dataset_parts, is_dataset
@@ -130,7 +130,7 @@ class Examples:
         count = row_count(rows)
         if self.w is None:
             return float(count)
-        spans = tiles((count, *self.w.shape))
+        spans = tile_spans((count, *self.w.shape))
         return sum(float(self.w.values(subset(rows, span)).sum()) for span in spans)
 
     def piece(self, rows: Rows, with_inputs: bool = True) -> Piece:

@@ -54,7 +54,7 @@ class Reader:
 
     def read(self, rows: Rows) -> NDArray[Any]:
         values = self._part[rows]
-        if np.ma.is_masked(values):
+        if type(values) is not np.ndarray and np.ma.is_masked(values):
             is_text = self.dtype.kind not in "biuf"
             values = np.ma.filled(values.astype(object if is_text else np.float64), np.nan)
         return np.asarray(values)

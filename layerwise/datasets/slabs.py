@@ -115,6 +115,8 @@ class Sweep:
 
     def rows(self, span: slice) -> Indices:
         """Those that come at these turns."""
+        if self.windows == 1:
+            return self._order(0)[span]
         first, last = np.searchsorted(self._starts, [span.start, span.stop - 1], side="right") - 1
         parts = [
             self._order(window)[max(0, span.start - start) : span.stop - start]

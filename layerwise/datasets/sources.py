@@ -1,9 +1,8 @@
 """One part of the data: its reader, the rows that are selected from it, and its name in errors."""
 
-import contextlib
 import copy
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
 import h5py
 import numpy as np
@@ -59,19 +58,22 @@ class Source:
         """The rows, in the source's own dtype. They may share the caller's memory."""
         if isinstance(rows, slice) and self.reader.chunk_rows > 1:
             return self._read_on(rows)
-        with self._reading():
+        try:
             return self.reader.read(self.stored_rows(rows) if self.selection else rows)
+        except Exception as error:
+            self._fail(error)
 
     def load(self, rows: Rows) -> Buffer:
         """Many rows, reading each chunk once."""
         stored = self.stored_rows(rows)
         buffer = Buffer((len(stored), *self.shape[1:]), self.reader.dtype, self._room)
         order = None if (stored[1:] >= stored[:-1]).all() else np.argsort(stored)
-        with self._reading():
-            for (span, *columns), values in self.reader.blocks(
-                stored if order is None else stored[order]
-            ):
+        blocks = self.reader.blocks(stored if order is None else stored[order])
+        try:
+            for (span, *columns), values in blocks:
                 buffer[(span if order is None else order[span], *columns)] = values
+        except Exception as error:
+            self._fail(error)
         return buffer
 
     def _read_on(self, rows: slice) -> NDArray[Any]:
@@ -94,19 +96,14 @@ class Source:
             self._cached = None
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            is_hdf5 = isinstance(self._part, h5py.Dataset)
-            if is_hdf5 and not self._part:
-                message = f"the {self.name} are in an HDF5 file that was closed while in use."
-                raise DataError(message) from error
-            is_file = isinstance(self.reader, Chunked) or hasattr(self._part, "dtype")
-            if is_file and isinstance(error, OSError | RuntimeError):
-                raise DataError(f"the {self.name} cannot be read: {error}") from error
-            raise blamed_on_data(error) from error.__cause__
+    def _fail(self, error: Exception) -> NoReturn:
+        if isinstance(self._part, h5py.Dataset) and not self._part:
+            message = f"the {self.name} are in an HDF5 file that was closed while in use."
+            raise DataError(message) from error
+        is_file = isinstance(self.reader, Chunked) or hasattr(self._part, "dtype")
+        if is_file and isinstance(error, OSError | RuntimeError):
+            raise DataError(f"the {self.name} cannot be read: {error}") from error
+        raise blamed_on_data(error) from error.__cause__
 
 
 def blamed_on_data(error: Exception) -> Exception:

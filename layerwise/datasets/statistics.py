@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ..errors import warn
 from ..network.scaling import Scale, Scaling
 from ..network.state import ModelState
-from ..storage.tiles import tiles
+from ..storage.tiles import tile_spans
 from .checked import RowWeights, spread_over
 from .examples import Examples, row_count, subset
 from .order import overview, spread_evenly
@@ -62,7 +62,7 @@ def learn_scaling(model: ModelState, data: Data) -> Scaling:
     targets = Moments(last.size) if scales_targets and data.first.targets else None
     for part, rows in overview(data, key=("scaling",)) if inputs or targets else ():
         widest = max(math.prod(each.shape) for each in (part.x, *part.targets))
-        for span in tiles((row_count(rows), widest)):
+        for span in tile_spans((row_count(rows), widest)):
             weights = part.weights(subset(rows, span))
             if targets:
                 targets.add(part.targets[0].values(subset(rows, span), weights), weights)

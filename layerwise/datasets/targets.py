@@ -23,7 +23,8 @@ class Targets(Part):
 
     def __init__(self, model: ModelState, source: Source, shape: Fixed, losses: list[Loss]) -> None:
         super().__init__(model, source)
-        self._losses, self._size = losses, shape[-1]
+        self._output, self._size = losses[0].output, shape[-1]
+        self._loss_names = {loss.name for loss in losses if not loss.is_custom}
         self.shape = self._fitting(*self._patterns(shape))
 
     def _patterns(self, shape: Fixed) -> list[Shape]:
@@ -43,12 +44,12 @@ class Targets(Part):
         return self.suited(self._finite(values, rows), rows, weights)
 
     def cast(self, values: NDArray[Any]) -> Tensor:
-        return self.tensor(values, self._model.scale_of(self._losses[0].output))
+        return self.tensor(values, self._model.scale_of(self._output))
 
     def suited(self, values: NDArray[Any], rows: Rows, weights: RowWeights) -> NDArray[Any]:
-        if any(loss.is_one_of("kl") for loss in self._losses):
+        if "kl" in self._loss_names:
             self._refuse(values, rows, values < 0, "The loss 'kl' needs targets of 0 or more.")
-        if any(loss.is_one_of("hinge") for loss in self._losses):
+        if "hinge" in self._loss_names:
             advice = "The loss 'hinge' needs targets of -1 or 1; for labels, use a Classifier."
             self._refuse(values, rows, _where_weighted(np.abs(values) != 1, weights), advice)
         return values

@@ -21,7 +21,7 @@ from ..network.layers.module import ModuleLayer
 from ..network.layers.recurrent import Recurrent, Sweep
 from ..network.parameters import Parameter
 from ..network.shapes import Shape
-from ..storage.store import ALL_ROWS
+from ..storage.tiles import ALL_ROWS
 
 _CELLS: dict[tuple[str, str], Any] = {
     ("rnn", "tanh"): nn.RNN,

@@ -22,7 +22,8 @@ from ..network.scaling import Scale, Scaling
 from ..network.specs import LayerSpec, parse_layers
 from ..network.state import MODEL_DTYPES, ModelState
 from ..planning.inference import plan_inference
-from ..storage.store import ALL_ROWS, Place, Readable, Store, dtype_name
+from ..storage.store import Place, Readable, Store, dtype_name
+from ..storage.tiles import ALL_ROWS
 from . import container, limits
 from .atomic import Destination
 from .saved_run import SavedRun

@@ -52,14 +52,11 @@ def _by_deviation(x: Tensor) -> Tensor:
     return _divided(x, norm / x.shape[-1] ** 0.5)
 
 
-def _over_rows(function: Callable[[Tensor], Tensor]) -> Function:
-    return Function(function, needs_full_precision=True)
-
-
 def _maxout(x: Tensor, slope: Tensor, intercept: Tensor) -> Tensor:
     return torch.addcmul(intercept, x[..., None], slope).amax(dim=-1)
 
 
+_normalization = functools.partial(Function, needs_full_precision=True)
 _LEAK = Learned("leak", mean=0.25)
 
 FUNCTIONS = {
@@ -71,10 +68,10 @@ FUNCTIONS = {
     "logistic": Function(torch.sigmoid),
     "softplus": Function(lambda x: functional.softplus(x, threshold=40), variance_gain=2.0),
     "softmax": Function(lambda x: torch.softmax(x, dim=-1)),
-    "norm:mean": _over_rows(_centred),
-    "norm:max": _over_rows(lambda x: _divided(x, x.abs().amax(dim=-1, keepdim=True))),
-    "norm:std": _over_rows(_by_deviation),
-    "norm:z": _over_rows(lambda x: _by_deviation(_centred(x))),
+    "norm:mean": _normalization(_centred),
+    "norm:max": _normalization(lambda x: _divided(x, x.abs().amax(dim=-1, keepdim=True))),
+    "norm:std": _normalization(_by_deviation),
+    "norm:z": _normalization(lambda x: _by_deviation(_centred(x))),
     "prelu": Function(lambda x, leak: x * torch.where(x > 0, 1, leak), 2 / (1 + 0.25**2), (_LEAK,)),
     "lgrelu": Function(
         lambda x, gain, leak: x * torch.where(x > 0, gain, leak),
@@ -104,10 +101,10 @@ class Activation:
         for function in self.functions:
             if function.needs_full_precision and x.itemsize < 4:
                 x = function.apply(x.float()).to(x.dtype)
+            elif function.learned:
+                x = function.apply(x, *(learned[each.name] for each in function.learned))
             else:
-                x = function.apply(
-                    x, *(learned[each.name].to(x.dtype) for each in function.learned)
-                )
+                x = function.apply(x)
         return x
 
 

@@ -7,8 +7,9 @@ import torch
 
 from .. import seeds
 from ..errors import ConfigurationError, unknown
+from .context import owner
 from .layers import CLASSES
-from .layers.base import Input, Layer, Site, owner
+from .layers.base import Input, Layer, Site
 from .layers.module import ModuleLayer
 from .shapes import Shape, describe
 from .specs import MAX_WIDTH, LayerSpec, blaming

@@ -1,7 +1,7 @@
 """The context through which a forward pass reaches parameters and reports its outputs."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import seeds
 from ..storage.gradient import AutogradGradient, Gradient, MatrixGradient
 from ..storage.product import Matrix, product
-from ..storage.store import ALL_ROWS
+from ..storage.tiles import ALL_ROWS
 from .parameters import Parameter
 from .shapes import Fixed
 
@@ -20,43 +20,78 @@ Tap = Callable[[str, Tensor], Tensor]
 """Sees each output under its name, and returns it or a replacement."""
 
 
+def owner(output_name: str) -> str:
+    """The name of the layer that gives this output."""
+    return output_name.rpartition(":")[0]
+
+
 def untapped(name: str, value: Tensor) -> Tensor:
     return value
 
 
-@dataclass(frozen=True)
+class Access:
+    """How passes reach parameters: by which tiles, in which precision, and where their gradients
+    go. One serves all the passes of a stage."""
+
+    keeps_changes = True
+
+    def __init__(
+        self,
+        tile_elements: int,
+        gradients: Mapping[Parameter, Gradient] | None = None,
+        half: torch.dtype | None = None,
+    ) -> None:
+        self.half, self._tile_elements = half, tile_elements
+        self._leaves: dict[Parameter, Tensor] = {}
+        self._matrices: dict[Parameter, Matrix] = {}
+        for param, gradient in (gradients or {}).items():
+            if isinstance(gradient, AutogradGradient):
+                self._leaves[param] = gradient.leaf
+            elif isinstance(gradient, MatrixGradient):
+                self._matrices[param] = Matrix(param.values, tile_elements, gradient)
+
+    def matrix(self, param: Parameter) -> Matrix:
+        return self._matrices.get(param) or Matrix(param.values, self._tile_elements)
+
+    def tensor(self, param: Parameter, device: torch.device) -> Tensor:
+        leaf = self._leaves.get(param)
+        return param.values.read(ALL_ROWS, device) if leaf is None else leaf
+
+
+@dataclass(slots=True)
 class Context:
     """What differs from one forward pass to another. Layers themselves never change.
 
-    ``target_shapes`` tells temporary heads what to fit, by the name of the layer that a loss
-    reads. Given ``carried``, recurrent layers start from the state in it, and leave theirs there.
-    A pass that trains has a ``training_key``, which seeds modules. Without ``keeps_changes``, it
-    leaves their buffers as they were.
+    ``targets`` tells temporary heads what to fit, by the name of the output that a loss reads.
+    A pass that trains has a ``training_key``, which seeds modules. One that ``will_repeat`` leaves
+    their buffers as they were. Given ``carried``, recurrent layers start from the state in it, and
+    leave theirs there.
     """
 
-    tile_elements: int
+    access: Access
     tap: Tap = untapped
-    gradients: Mapping[Parameter, Gradient] = field(default_factory=dict)
-    half: torch.dtype | None = None
-    target_shapes: Mapping[str, Fixed] = field(default_factory=dict)
-    carried: dict[str, tuple[Tensor, ...]] | None = None
+    targets: Mapping[str, Tensor] | None = None
     training_key: seeds.Key | None = None
-    keeps_changes: bool = True
+    will_repeat: bool = False
+    carried: dict[str, tuple[Tensor, ...]] | None = None
 
-    def multiply(self, x: Tensor, param: Parameter, transposed: bool = False) -> Tensor:
+    @property
+    def keeps_changes(self) -> bool:
+        return self.access.keeps_changes and not self.will_repeat
+
+    def multiply(
+        self, x: Tensor, param: Parameter, transposed: bool = False, bias: Tensor | None = None
+    ) -> Tensor:
         """A matrix with one row for each row, time step or position of ``x``."""
-        return product(self.narrowed(x.flatten(end_dim=-2)), self.matrix(param), transposed)
+        rows = x if x.ndim == 2 else x.flatten(end_dim=-2)
+        return product(self.narrowed(rows), self.access.matrix(param), transposed, bias)
 
     def narrowed(self, x: Tensor) -> Tensor:
-        return x.to(self.half) if self.half else x
-
-    def matrix(self, param: Parameter) -> Matrix:
-        gradient = self.gradients.get(param)
-        assert isinstance(gradient, MatrixGradient | None)
-        return Matrix(param.values, self.tile_elements, gradient)
+        return x.to(self.access.half) if self.access.half else x
 
     def tensor(self, param: Parameter, device: torch.device) -> Tensor:
-        gradient = self.gradients.get(param)
-        if isinstance(gradient, AutogradGradient):
-            return gradient.leaf
-        return param.values.read(ALL_ROWS, device)
+        return self.access.tensor(param, device)
+
+    def target_shape(self, layer: str) -> Fixed:
+        found = (y for name, y in (self.targets or {}).items() if owner(name) == layer)
+        return tuple(next(found).shape[1:])

@@ -12,9 +12,10 @@ from .. import devices, seeds
 from ..errors import ConfigurationError
 from ..options.groups import Heads
 from .building import Stack, conform_modules
+from .context import owner
 from .graph import Network
 from .layers.arranging import Flat
-from .layers.base import Layer, owner
+from .layers.base import Layer
 from .layers.dense import Dense, Tied
 from .modules.harness import GENERATORS, seeded
 from .shapes import Shape, describe, elements, width

@@ -11,13 +11,12 @@ from torch.nn import functional
 from .. import seeds
 from ..options.groups import Heads
 from .building import Stack
-from .context import Tap, Values
+from .context import Tap, Values, owner
 from .graph import Network
 from .heads import add_head_like, with_channels_last
-from .layers.base import owner
-from .losses import Loss
-from .objective import weighted_sum
-from .passes import Observer, Pass
+from .losses import Loss, as_real
+from .objective import Term, weighted_sum
+from .passes import Pass, backward
 from .specs import LayerSpec
 
 
@@ -123,7 +122,7 @@ class LocalPass(Pass):
             assert isinstance(block, Block)
             self._learn(block, values, scale, at_high_water)
             if (top := f"{block.top}:out") in values:  # Its head has read it without noise.
-                values[top] = self.context.tap(top, values[top])
+                values[top] = self.tap(top, values[top])
 
     def _learn(
         self, block: Block, values: Values, scale: float, at_high_water: Callable[[], None]
@@ -131,26 +130,20 @@ class LocalPass(Pass):
         """Leaves in ``values`` what later blocks read, cut off from this one's graph."""
         pairs = self._pairs()
         on_heads = [(_on_heads(pairs[n][0], block.renamed), pairs[n][1]) for n in block.headed]
-        tap = partial(_sparing, f"{block.top}:out", self.context.tap)
-        observer = Observer(self, block.dtype, is_training=True, tap=tap)
-        block.forward(values, self._context(observer, is_training=True, pairs=pairs + on_heads))
-        terms = (
-            [self._reported([pairs[n] for n in block.real], values, block.dtype)]
-            if block.real
-            else []
-        )
+        tap = partial(_sparing, f"{block.top}:out", self.tap)
+        terms = self._forward(block, values, tap, pairs + on_heads, is_training=True)
+        terms += self._reported([pairs[n] for n in block.real], values, block.dtype)
         for loss, targets in on_heads:
-            terms.append(self._summed(loss, values, targets, block.dtype) * (1 - block.similarity))
+            terms.append(self._summed(loss, values, targets, block.dtype, 1 - block.similarity))
         if block.similarity:
-            terms.append(self._unlikeness(block, values, *on_heads[0]) * block.similarity)
-        terms += observer.penalties({})
+            terms.append(self._unlikeness(block, values, *on_heads[0]))
         passed = {name: values[name].detach() for name in block.passed}
         values.clear()
         values.update(passed)
         at_high_water()
-        (sum(terms[1:], terms[0]) * scale).backward()
+        backward(terms, scale)
 
-    def _unlikeness(self, block: Block, values: Values, loss: Loss, targets: Tensor) -> Tensor:
+    def _unlikeness(self, block: Block, values: Values, loss: Loss, targets: Tensor) -> Term:
         """How far the rows' likeness to each other is from that of their targets, after Nøkland
         and Eidnes 2019. Over time or space, a feature counts by its spread."""
         features = values[f"{_similarity_name(str(block.top))}:out"].to(block.dtype)
@@ -161,14 +154,12 @@ class LocalPass(Pass):
                 if features.shape[1] > 1
                 else features
             )
-        if not targets.is_floating_point():
-            shape = *targets.shape, values[loss.output].shape[-1]
-            targets = features.new_zeros(shape).scatter_(-1, targets[..., None], 1.0)
+        targets = as_real(targets, values[loss.output]).to(block.dtype)
         squares = (_correlations(features) - _correlations(targets)).square()
         if (weights := self.piece.row_weights()) is None:
-            return weighted_sum(squares, None)
+            return weighted_sum(squares, None, block.similarity)
         total = weights.sum().clamp(min=torch.finfo(weights.dtype).tiny)
-        return weighted_sum(squares @ weights / total, weights)
+        return weighted_sum(squares @ weights / total, weights, block.similarity)
 
 
 def _correlations(rows: Tensor) -> Tensor:

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import mse_loss
 
 from ..errors import ConfigurationError, unknown
 from ..options import checks
+from ..storage.gradient import cast
 from .context import Values
 from .graph import Network
 from .shapes import describe
@@ -20,10 +20,10 @@ LossFunction = Callable[[Tensor, Tensor], Tensor]
 
 _LEAST_OUTPUT = 1e-8
 _ON_LOGITS = "xe", "kl", "hinge"
+_MSE_LOSS, _UNREDUCED = torch.ops.aten.mse_loss.default, 0
 
 
-@dataclass(frozen=True)
-class _Output:
+class _Output(NamedTuple):
     """What a loss reads. ``logits`` are there if ``value`` is their softmax."""
 
     value: Tensor
@@ -35,11 +35,18 @@ class _Output:
             return torch.log_softmax(self.logits, dim=-1)
         return self.value.clamp(min=_LEAST_OUTPUT).log()
 
-    def like(self, targets: Tensor) -> Tensor:
-        """Labels become one-hot rows."""
-        if targets.is_floating_point():
-            return targets
-        return torch.zeros_like(self.value).scatter_(-1, targets[..., None], 1.0)
+
+def as_real(targets: Tensor, output: Tensor) -> Tensor:
+    """Labels become one-hot rows like those of ``output``."""
+    if targets.is_floating_point():
+        return targets
+    return torch.zeros_like(output).scatter_(-1, targets[..., None], 1.0)
+
+
+def _squared_error(output: _Output, targets: Tensor) -> Tensor:
+    """The operator itself: ``functional.mse_loss`` takes longer to check a small batch."""
+    squares: Tensor = _MSE_LOSS(output.value, as_real(targets, output.value), _UNREDUCED)
+    return squares
 
 
 def _cross_entropy(output: _Output, targets: Tensor) -> Tensor:
@@ -51,7 +58,7 @@ def _cross_entropy(output: _Output, targets: Tensor) -> Tensor:
 
 def _divergence(output: _Output, targets: Tensor) -> Tensor:
     """``t·log(t/y) - t + y``, which is least at ``y = t`` whatever the two sum to."""
-    targets, value = output.like(targets), output.value
+    targets, value = as_real(targets, output.value), output.value
     if output.logits is None:  # Mirrored at the floor, so that an output below it is pulled up.
         value = (value - _LEAST_OUTPUT).abs() + _LEAST_OUTPUT
     return torch.xlogy(targets, targets) - targets * (output.log() + 1) + value
@@ -69,13 +76,13 @@ def _hinge(output: _Output, targets: Tensor) -> Tensor:
 def _gaussian(output: _Output, targets: Tensor) -> Tensor:
     """``(log 2πv + (t - y)² / v) / 2``"""
     assert output.variance is not None
-    squares = mse_loss(output.value, output.like(targets), reduction="none")
+    squares = _squared_error(output, targets)
     return (output.variance.log() + squares / output.variance + math.log(2 * math.pi)) / 2
 
 
 _BUILT_IN: dict[str, Callable[[_Output, Tensor], Tensor]] = {
-    "mse": lambda output, targets: mse_loss(output.value, output.like(targets), reduction="none"),
-    "mae": lambda output, targets: (output.value - output.like(targets)).abs(),
+    "mse": _squared_error,
+    "mae": lambda output, targets: (output.value - as_real(targets, output.value)).abs(),
     "xe": _cross_entropy,
     "kl": _divergence,
     "hinge": _hinge,
@@ -146,10 +153,10 @@ class Loss:
 
     def unreduced(self, values: Values, targets: Tensor, dtype: torch.dtype) -> Tensor:
         """One or more losses for each row, in ``dtype``."""
-        value = values[self.output].to(dtype)
+        value = cast(values[self.output], dtype)
         if self.function is not None:
             return self._checked_call(self.function, value, targets)
-        logits = values[self.logits].to(dtype) if self.logits else None
+        logits = cast(values[self.logits], dtype) if self.logits else None
         variance = None
         if self.variance:  # Below the floor it keeps its gradient, and so can rise again.
             raw = values[self.variance].to(dtype)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 from .. import seeds
 from ..errors import ConfigurationError, unknown
 from ..options.groups import Perturbations
+from .context import Tap, untapped
 from .graph import Network
 from .layers.base import Layer
 from .specs import output_name
@@ -48,6 +50,9 @@ class Noise:
 
     def touches(self, name: str) -> bool:
         return name in self.stds or name in self.dropouts
+
+    def tap(self, key: seeds.Key, first_row: int) -> Tap:
+        return partial(self.apply, key, first_row) if self.stds or self.dropouts else untapped
 
     def apply(self, key: seeds.Key, first_row: int, name: str, value: Tensor) -> Tensor:
         """Perturb rows of the batch that ``key`` names, from ``first_row`` on, into one copy."""

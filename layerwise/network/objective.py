@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,8 +14,7 @@ from .losses import Loss
 from .noise import Noise
 
 
-@dataclass(frozen=True)
-class Piece:
+class Piece(NamedTuple):
     """Rows in the network's units.
 
     It has an input for each entry of the network, and either one set of targets for all the
@@ -49,15 +49,24 @@ class Piece:
         return self.weights.flatten(start_dim=1).sum(dim=1)
 
 
-def weighted_sum(values: Tensor, weights: Tensor | None) -> Tensor:
+class Term(NamedTuple):
+    """``total * factor``. Kept apart, the factor costs autograd no node, and is never rounded."""
+
+    total: Tensor
+    factor: float
+
+    def value(self) -> float:
+        return self.total.item() * self.factor
+
+
+def weighted_sum(values: Tensor, weights: Tensor | None, factor: float = 1.0) -> Term:
     """Over the axes that the weights have, or the rows, of the mean over the other axes."""
-    axes = values.shape[:1] if weights is None else weights.shape
-    per_weight = math.prod(values.shape[len(axes) :])
     if weights is None:
-        return values.sum() / per_weight
+        return Term(values.sum(), factor / math.prod(values.shape[1:]))
+    per_weight = math.prod(values.shape[weights.ndim :])
     if values.ndim > weights.ndim:
-        return (values.reshape(*axes, -1).sum(dim=-1) * weights).sum() / per_weight
-    return (values * weights).sum()
+        values = values.reshape(*weights.shape, -1).sum(dim=-1)
+    return Term((values * weights).sum(), factor / per_weight)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +83,10 @@ class Objective:
     @property
     def reads(self) -> list[str]:
         return [name for loss in self.losses for name in loss.reads]
+
+    @property
+    def reads_hidden_outputs(self) -> bool:
+        return bool(self.monitors or self.hidden_l1 or self.contractive)
 
     def under(self, noise: Noise) -> "Objective":
         """A perturbed output is no longer the softmax of its logits."""

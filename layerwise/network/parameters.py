@@ -11,8 +11,8 @@ from torch import Tensor
 
 from .. import devices, seeds
 from ..errors import ConfigurationError
-from ..storage.store import ALL_ROWS, IN_MEMORY, Place, Readable, Store, dtype_name
-from ..storage.tiles import from_blocks, rows_per_tile
+from ..storage.store import IN_MEMORY, Place, Readable, Store, dtype_name
+from ..storage.tiles import ALL_ROWS, from_blocks, rows_per_tile
 from .modules.tensors import ModuleStore
 
 # Part of what a seed means: another block size would give other starting weights.

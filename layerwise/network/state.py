@@ -78,7 +78,7 @@ class ModelState:
         first, last = self.network.layers[0], self.network.layers[-1]
         if output == first.out:
             return self.scaling.inputs
-        return self.scaling.targets if output in last.output_names else None
+        return self.scaling.targets if output in (last.out, last.pre) else None
 
     @property
     def weights(self) -> dict[str, Readable]:

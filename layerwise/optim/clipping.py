@@ -10,8 +10,7 @@ from torch import Tensor
 from ..network.parameters import Parameter, Role
 from ..options.groups import Clipping
 from ..storage.gradient import Gradient
-from ..storage.store import ALL_ROWS
-from ..storage.tiles import tiles
+from ..storage.tiles import ALL_ROWS, tiles
 from .penalties import WeightPenalty, sum_of_powers
 
 _LEAST_WEIGHT_NORM = 1e-3  # Or weights that start at zero could never move.

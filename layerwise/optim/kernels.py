@@ -1,9 +1,8 @@
-"""Runs a formula on flat tiles: eagerly, or as one fused pass made by ``torch.compile``."""
+"""Runs a formula on tiles: eagerly, or as one fused pass made by torch's compiler."""
 
 import functools
 import logging
-from collections.abc import Sequence
-from types import FunctionType
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,14 +10,20 @@ from torch import Tensor
 
 from .. import devices
 from ..options.groups import Stepping
-from .rules import Formula
+from ..storage.tiles import tiles
+from .formula import Formula
 
 logger = logging.getLogger("layerwise")
 
-# Below this many parameters, compiling takes longer than it saves in a typical run.
-COMPILE_FROM_PARAMETERS = 2**24
 # The compiler decides from the first tile it sees whether to use threads.
-_TRIAL_ELEMENTS = 2**16
+_TRACED_ELEMENTS = 2**16
+# The eager rule goes over its tensors many times, so on the CPU they should stay in the cache.
+_CACHED_ELEMENTS = 2**20
+# Eagerly, a flush costs a pass over the state, and few values can turn denormal in between.
+FLUSH_EVERY_UPDATES = 8
+
+Update = Callable[[Tensor, Tensor, Sequence[Tensor]], None]
+"""Changes a tile of weights and its tiles of state, given the tile of the gradient."""
 
 
 class Kernel:
@@ -27,47 +32,98 @@ class Kernel:
     def __init__(self, formula: Formula) -> None:
         self.formula = formula
 
-    def prepare(self, scalars: Sequence[float]) -> Sequence[Any]:
-        """One update's scalars, in the form that ``run`` takes."""
-        return scalars
+    def update(self, options: Stepping, learning_rate: float, number: int) -> Update:
+        """The update of this ``number``, counted from 1."""
+        formula, scalars = self.formula, self.formula.scalars(options, learning_rate, number)
+        apply = Formula.apply if number % FLUSH_EVERY_UPDATES else _apply_and_flush
 
-    def run(self, w: Tensor, g: Tensor, state: Sequence[Tensor], scalars: Sequence[Any]) -> None:
-        self.formula.apply(w, g, state, scalars)
+        def run(w: Tensor, g: Tensor, state: Sequence[Tensor]) -> None:
+            if w.numel() <= _CACHED_ELEMENTS or not w.is_cpu:
+                apply(formula, w, g, state, scalars)
+                return
+            for rows in tiles(tuple(w.shape), _CACHED_ELEMENTS):
+                apply(formula, w[rows], g[rows], [tile[rows] for tile in state], scalars)
+
+        return run
 
 
 class _CompiledKernel(Kernel):
-    """Tiles have a dynamic length and scalars are tensors, so that it compiles only once."""
+    """Tiles are flat, of any length, and scalars come in a tensor, so that it compiles only once.
+
+    It goes to ``torch.compile``'s back end directly. The front end would check at each call that
+    nothing has changed, which takes as long as updating 200,000 weights.
+    """
 
     def __init__(self, formula: Formula, dtype: torch.dtype, device: torch.device) -> None:
+        from torch import _inductor  # It takes seconds to import.
+        from torch.fx.experimental.proxy_tensor import make_fx
+
+        def flat(scalars: Tensor, w: Tensor, g: Tensor, *state: Tensor) -> None:
+            _apply_and_flush(formula, w, g, state, scalars.unbind())
+
         super().__init__(formula)
         self._dtype, self._device = dtype, device
-        # The compiler keeps at most eight variants of a code object, so each kernel gets its own.
-        own = FunctionType(Formula.apply.__code__.replace(), Formula.apply.__globals__)
-        self._fused = torch.compile(own, dynamic=True, fullgraph=True)
+        examples = _made_up_tiles(formula, _TRACED_ELEMENTS, dtype, device)
+        scalars = self._as_tensor(formula.scalars(Stepping(), 1.0, 1))
+        graph = make_fx(flat, tracing_mode="symbolic")(scalars, *examples)
+        inputs = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
+        self._fused = _inductor.compile(graph, inputs)
 
-    def prepare(self, scalars: Sequence[float]) -> Sequence[Any]:
-        return [torch.tensor(value, dtype=self._dtype, device=self._device) for value in scalars]
+    def update(self, options: Stepping, learning_rate: float, number: int) -> Update:
+        scalars = self._as_tensor(self.formula.scalars(options, learning_rate, number))
 
-    def run(self, w: Tensor, g: Tensor, state: Sequence[Tensor], scalars: Sequence[Any]) -> None:
-        if len(w) == 1:  # The compiler would make a variant for this one length.
-            self.formula.apply(w, g, state, scalars)
-        else:  # Detached, a tile is not a view, whose base the compiler would specialize on.
-            self._fused(self.formula, w.detach(), g.detach(), [s.detach() for s in state], scalars)
+        def run(w: Tensor, g: Tensor, state: Sequence[Tensor]) -> None:
+            self._fused(scalars, w.view(-1), g.contiguous().view(-1), *[s.view(-1) for s in state])
+
+        return run
+
+    def _as_tensor(self, scalars: Sequence[float]) -> Tensor:
+        return torch.tensor(scalars, dtype=self._dtype, device=self._device)
+
+
+def _apply_and_flush(
+    formula: Formula, w: Tensor, g: Tensor, state: Sequence[Tensor], scalars: Sequence[Any]
+) -> None:
+    formula.apply(w, g, state, scalars)
+    formula.flush(state)
+
+
+def is_worth_compiling(parameters: int, updates: int = 0) -> bool:
+    """Compiling takes several seconds, and saves a nanosecond or two a parameter at each update.
+
+    A large net gets it for any number of updates, and a small one, whose time is calls, never.
+    """
+    return parameters >= 2**24 or (parameters >= 2**17 and parameters * updates >= 2**32)
+
+
+def compiled(formula: Formula, dtype: torch.dtype, device: torch.device) -> Kernel | None:
+    """The fused kernel, found to agree with the eager one; ``None`` where it cannot be built."""
+    threads = torch.get_num_threads()  # They are part of the generated code.
+    return _built(formula, dtype, device, threads) if devices.may_compile(device) else None
 
 
 @functools.lru_cache(maxsize=64)
-def compiled(formula: Formula, dtype: torch.dtype, device: torch.device) -> Kernel | None:
-    """The fused kernel, already tried on a tile; ``None`` where it cannot be built."""
-    if not devices.may_compile(device):
-        return None
+def _built(formula: Formula, dtype: torch.dtype, device: torch.device, _: int) -> Kernel | None:
     logger.info("compiling the update rule; the first time, this can take half a minute")
     try:
-        kernel = _CompiledKernel(formula, dtype, device)
         with devices.computing(device, with_gradients=False):
-            tile = torch.zeros(_TRIAL_ELEMENTS, dtype=dtype, device=device)
-            w, g, *state = (tile.clone() for _ in range(2 + len(formula.state)))
-            kernel.run(w, g, state, kernel.prepare(formula.scalars(Stepping(), 1.0, 1)))
+            kernel = _CompiledKernel(formula, dtype, device)
+            results = []
+            for each in kernel, Kernel(formula):
+                w, g, *state = _made_up_tiles(formula, 101, dtype, device)
+                each.update(Stepping(momentum=0.5), 0.5, 2)(w, g, state)
+                results.append(torch.stack([w, *state]))
+            if not torch.allclose(results[0], results[1], rtol=1e-3, atol=1e-3):
+                raise ArithmeticError("the compiled rule gives other values")
     except Exception as error:  # Each missing tool fails in its own way.
         logger.info("the update rule did not compile: %s", str(error).partition("\n")[0])
         return None
     return kernel
+
+
+def _made_up_tiles(
+    formula: Formula, length: int, dtype: torch.dtype, device: torch.device
+) -> list[Tensor]:
+    """Weights, their gradient, and their state."""
+    count = 2 + len(formula.state)
+    return [torch.linspace(0.2, 0.6, length, dtype=dtype, device=device) for _ in range(count)]

@@ -1,10 +1,8 @@
 """Sends the plain ``nn.Linear`` children of a caller's module through ``product``, until undone."""
 
 import functools
-import math
 import weakref
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -32,7 +30,7 @@ class GrowingGradient(MatrixGradient):
         return self._form is None
 
     def add(self, deltas: Tensor, inputs: Tensor) -> None:
-        weight, deltas = self.weight, deltas.detach()
+        weight, deltas, inputs = self.weight, deltas.detach(), inputs.detach()
         form = self._form or FactoredGradient(tuple(weight.shape), weight.dtype, weight.device)
         if isinstance(form, FactoredGradient):
             place = self._home(weight.device)
@@ -63,30 +61,33 @@ class GrowingGradient(MatrixGradient):
         tile, outside = self._form.tile(rows), self.weight.grad
         return tile if outside is None else tile + outside[rows]
 
-    def bound(self) -> Tensor:
+    def bounds(self) -> Sequence[Tensor]:
         assert self._form is not None
-        bound, outside = self._form.bound(), self.weight.grad
-        return bound if outside is None else bound + torch.linalg.vector_norm(outside, math.inf)
+        if self.weight.grad is None:
+            return self._form.bounds()
+        return (self.largest(tuple(self.weight.shape), self.tile_elements),)
 
     def clear(self) -> None:
         self._form = None
 
 
-@dataclass(frozen=True, kw_only=True)
 class _Weight(Matrix):
     """It records only in a backward pass that would have given the parameter a gradient, and not
     in one that asks for the input's alone."""
 
-    parameter: Tensor
-    before_recording: Callable[[], None]
+    def __init__(self, gradient: GrowingGradient, watch: "_ResetWatch") -> None:
+        weight = self._parameter = gradient.weight
+        self._watch = watch
+        values = Store(weight.detach(), Place(weight.device))
+        super().__init__(values, gradient.tile_elements, gradient)
 
-    def anchor(self, x: Tensor) -> Tensor:
-        return self.parameter.view_as(self.parameter)
+    def anchor(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        return self._parameter.view_as(self._parameter)
 
     def is_gradient_wanted(self, node: Any) -> bool:
         is_wanted: bool = torch._C._will_engine_execute_node(node.next_functions[1][0])
-        if is_wanted := is_wanted and self.parameter.requires_grad:
-            self.before_recording()
+        if is_wanted := is_wanted and self._parameter.requires_grad:
+            self._watch.before_recording()
         return is_wanted
 
 
@@ -173,14 +174,7 @@ def _linear(
     fits = is_usual and input.shape[-1:] == weight.shape[1:] and input.device == weight.device
     if not (is_ours and fits and (half or input.dtype == weight.dtype)):
         return nn.Linear.forward(linear, input)  # It also has the better words for a misfit.
-    values = Store(weight.detach(), Place(weight.device))
-    matrix = _Weight(
-        values,
-        gradient.tile_elements,
-        gradient,
-        parameter=weight,
-        before_recording=watch.before_recording,
-    )
+    matrix = _Weight(gradient, watch)
     with devices.uncast(input.device):
         total = product(input.reshape(-1, weight.shape[1]).to(half or weight.dtype), matrix)
         total = total if linear.bias is None else total.add_(linear.bias)

@@ -18,14 +18,15 @@ from ..network.parameters import Parameter, Role
 from ..options import checks
 from ..options.groups import Clipping, Memory, Penalties
 from ..storage.gradient import AutogradGradient, Gradient
-from ..storage.store import ALL_ROWS, IN_MEMORY, Place, Store
+from ..storage.store import IN_MEMORY, Place, Store
+from ..storage.tiles import ALL_ROWS
 from ..team import seat
 from . import groups, kernels
+from .formula import Formula
 from .linears import Linears
 from .loss_scale import LossScale
-from .rules import Formula
-from .state import BUNDLE_ELEMENTS
-from .updater import Step, Updater
+from .state import BUNDLE_ELEMENTS, Group
+from .updater import Updater
 
 _TILES_PER_MODULE = 128  # At least, with offload, so that they stay small beside the weights.
 
@@ -55,7 +56,7 @@ class Optimizer(torch.optim.Optimizer):
         self._tile_elements = _tile_elements(module, size, self._options.memory)
         self._compiles = self._options.memory.compile
         if self._compiles is None:
-            self._compiles = size >= kernels.COMPILE_FROM_PARAMETERS
+            self._compiles = kernels.is_worth_compiling(size)
         self._home = partial(_home, self._options.memory)
         self._linears = Linears(module, self._home, self._tile_elements)
         self._release = weakref.finalize(self, self._linears.release)
@@ -234,12 +235,8 @@ class Optimizer(torch.optim.Optimizer):
         self._note_outcome(is_sound)
         if not is_sound:
             return
-        steps = [
-            step
-            for pair in zip(self.param_groups, rates, strict=True)
-            for step in self._steps(*pair, handles)
-        ]
-        updater.apply(steps)
+        groups_and_rates = zip(self.param_groups, rates, strict=True)
+        updater.apply([each for pair in groups_and_rates for each in self._updates(*pair, handles)])
         for param, handle in handles.items():
             self.state[param]["step"] += 1
             if not param.is_contiguous():
@@ -268,17 +265,16 @@ class Optimizer(torch.optim.Optimizer):
                 "rate, or under fp16 call optimizer.scale(loss).backward()."
             )
 
-    def _steps(
+    def _updates(
         self, group: dict[str, Any], rate: float, handles: Mapping[Tensor, Parameter]
-    ) -> Iterator[Step]:
-        stepping, scalars = groups.stepping_of(group), {}
+    ) -> Iterator[tuple[Group, kernels.Update]]:
+        stepping, by_number = groups.stepping_of(group), {}
         formula = Formula.of(self._options.rule, stepping)
         for param in (param for param in group["params"] if param in handles):
-            kernel = self._kernel(formula, param)
-            if (count := self.state[param].setdefault("step", 0) + 1) not in scalars:
-                scalars[count] = kernel.prepare(formula.scalars(stepping, rate, count))
+            if (number := self.state[param].setdefault("step", 0) + 1) not in by_number:
+                by_number[number] = self._kernel(formula, param).update(stepping, rate, number)
             state = [self._state_store(param, slot) for slot in formula.state]
-            yield Step([handles[param]], state, kernel, scalars[count])
+            yield Group([handles[param]], state), by_number[number]
 
     def _kernel(self, formula: Formula, like: Tensor) -> kernels.Kernel:
         fused = kernels.compiled(formula, like.dtype, like.device) if self._compiles else None

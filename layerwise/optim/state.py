@@ -2,12 +2,20 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from ..network.parameters import Parameter
 from ..storage.store import Store
 
 # No plan's tiles are smaller, so a bundle is always one tile.
 BUNDLE_ELEMENTS = 2**14
+
+
+class Group(NamedTuple):
+    """One large parameter or several small ones, with a store for each slot of their state."""
+
+    params: Sequence[Parameter]
+    state: Sequence[Store]
 
 
 def bundle(params: Sequence[Parameter]) -> list[list[Parameter]]:
@@ -42,7 +50,7 @@ class RuleState:
     ) -> None:
         self._slots = slots
         self.groups = [
-            (group, [allocate(group_shape(group)) for _ in slots]) for group in bundle(params)
+            Group(group, [allocate(group_shape(group)) for _ in slots]) for group in bundle(params)
         ]
 
     def named(self) -> dict[str, Store]:

@@ -1,30 +1,22 @@
 """The update: one pass over tiles, after the whole batch's gradient is known and sound."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
+from torch import Tensor
 
-from .. import devices
+from .. import devices, host
 from ..errors import MemoryBudgetError
 from ..network.parameters import Parameter
 from ..options.groups import Clipping, Penalties
 from ..storage.gradient import Gradient
-from ..storage.store import ALL_ROWS, Store
-from ..storage.tiles import tiles
+from ..storage.store import Store
+from ..storage.tiles import ALL_ROWS, elements_per_tile, tiles
 from .clipping import ClippedGradients
-from .kernels import Kernel
+from .kernels import Update
 from .penalties import WeightPenalty
-
-
-class Step(NamedTuple):
-    """One large parameter or several small ones, with their state and the rule for this update."""
-
-    params: Sequence[Parameter]
-    state: Sequence[Store]
-    kernel: Kernel
-    scalars: Sequence[Any]
+from .state import Group
 
 
 class Updater:
@@ -43,6 +35,10 @@ class Updater:
         self.device = device
         self._tile_elements = tile_elements
         self._working_bytes = working_bytes
+        dtype = next(iter(gradients)).values.dtype
+        largest_tile = max(elements_per_tile(p.values.shape, tile_elements) for p in gradients)
+        host.keep_freed_memory(2 * largest_tile * dtype.itemsize)
+        self._root_of_largest = math.sqrt(torch.finfo(dtype).max)
         self._penalty = WeightPenalty(penalties, list(gradients))
         self.clipped = ClippedGradients(gradients, self._penalty, clipping, tile_elements)
 
@@ -55,11 +51,11 @@ class Updater:
             loss_scale
         )
 
-    def apply(self, steps: Sequence[Step]) -> None:
+    def apply(self, updates: Iterable[tuple[Group, Update]]) -> None:
         """Make the prepared update. A lack of memory shows before anything has changed."""
         devices.require_room(self.device, self._working_bytes)
         try:
-            self._update_all(steps)
+            self._update_all(updates)
         except (RuntimeError, MemoryError) as error:
             if not devices.is_out_of_memory(error):
                 raise
@@ -72,43 +68,45 @@ class Updater:
 
     def _is_sound(self, learning_rate: float, penalty: float, loss_scale: float) -> bool:
         """Rules square the gradient, so it must stay below the root of the largest float."""
-        bound = torch.stack([gradient.bound() for gradient in self._gradients.values()]).max()
-        limit = math.sqrt(torch.finfo(bound.dtype).max) / 4 / max(1.0, learning_rate)
+        bounds = [tensor for gradient in self._gradients.values() for tensor in gradient.bounds()]
+        norm = sum(torch.stack(torch._foreach_norm(bounds)).tolist()) if bounds else 0.0
+        limit = self._root_of_largest / 4 / max(1.0, learning_rate)
         limit = (limit - self._penalty.gradient_bound(penalty)) * loss_scale
-        return float(bound) <= limit or all(
+        return norm * (1 + norm) <= limit or all(
             float(gradient.largest(param.values.shape, self._tile_elements)) <= limit
             for param, gradient in self._gradients.items()
         )
 
-    def _update_all(self, steps: Sequence[Step]) -> None:
-        for step in steps:
-            if len(step.params) > 1:
-                self._update_bundle(step)
+    def _update_all(self, updates: Iterable[tuple[Group, Update]]) -> None:
+        for group, update in updates:
+            if len(group.params) > 1:
+                self._update_bundle(group, update)
                 continue
-            for rows in tiles(step.params[0].values.shape, self._tile_elements):
-                self._update_tile(step, rows)
+            for rows in tiles(group.params[0].values.shape, self._tile_elements):
+                self._update_tile(group, update, rows)
 
-    def _update_tile(self, step: Step, rows: slice) -> None:
-        (param,) = step.params
+    def _update_tile(self, group: Group, update: Update, rows: slice) -> None:
+        (param,) = group.params
         weights = param.store.read(rows, self.device)
-        gradient = self.clipped.tile(param, rows, weights)
-        self._apply(weights.view(-1), gradient.reshape(-1), step, rows)
+        self._apply(update, weights, self.clipped.tile(param, rows, weights), group.state, rows)
         param.store.write_back(rows, weights)
 
-    def _update_bundle(self, step: Step) -> None:
+    def _update_bundle(self, group: Group, update: Update) -> None:
         """Small parameters cost calls, not bytes, so they go through the rule as one tile."""
-        params = step.params
-        gradient = torch.cat([self.clipped.tile(param, ALL_ROWS).reshape(-1) for param in params])
-        weights = torch.cat([param.store.read(ALL_ROWS, self.device).view(-1) for param in params])
-        self._apply(weights, gradient, step, ALL_ROWS)
-        sizes = [math.prod(param.shape) for param in params]
-        for param, part in zip(params, weights.split(sizes), strict=True):
-            param.store.write(ALL_ROWS, part.view(param.values.shape))
+        stores = [param.store for param in group.params]
+        gradient = torch.cat([self.clipped.tile(p, ALL_ROWS).flatten() for p in group.params])
+        own = [store.read(ALL_ROWS, self.device) for store in stores]
+        parts = [tile.flatten() for tile in own]
+        weights = torch.cat(parts)
+        self._apply(update, weights, gradient, group.state, ALL_ROWS)
+        torch.split_with_sizes_copy(weights, [part.numel() for part in parts], out=parts)
+        for store, tile in zip(stores, own, strict=True):
+            store.write_back(ALL_ROWS, tile)
 
     def _apply(
-        self, weights: torch.Tensor, gradient: torch.Tensor, step: Step, rows: slice
+        self, update: Update, weights: Tensor, gradient: Tensor, state: Sequence[Store], rows: slice
     ) -> None:
-        state = [store.read(rows, self.device) for store in step.state]
-        step.kernel.run(weights, gradient, [tile.view(-1) for tile in state], step.scalars)
-        for store, tile in zip(step.state, state, strict=True):
+        slots = [store.read(rows, self.device) for store in state]
+        update(weights, gradient, slots)
+        for store, tile in zip(state, slots, strict=True):
             store.write_back(rows, tile)

@@ -147,13 +147,15 @@ class _Reckoning:
     def update_of(self, group: Sequence[Parameter]) -> int:
         homes, formula, first = self.layout.homes, self.work.formula, group[0]
         tile = self.tile_bytes(group_shape(group))
-        rule = tile * (formula.temporaries + len(formula.state) * self.is_fetched(homes.state))
+        rule = tile * (formula.rule.temporaries + len(formula.state) * self.is_fetched(homes.state))
         making = max(self.widened(param) + self.row_norms(param) for param in group)
+        if any(map(self.is_altered, group)):  # Each change makes a new tile from the last.
+            making = max(making, tile)
         if self.options.clipping.adaptive_clipping:  # The units' scales, and the scaled tile.
             making = max(making, tile + max(map(self.row_norms, group)))
         if len(group) > 1:
             fetching = tile * self.is_fetched(homes.weights)
-            return tile + max(tile + max(rule, fetching), making)
+            return tile + max(tile + fetching + rule, making)
         weights = tile * (first.is_matrix and self.is_fetched(homes.weights))
         return weights + tile * self.is_copied(first) + max(rule, making)
 
@@ -165,13 +167,13 @@ class _Reckoning:
         penalties = self.options.penalties
         return param.role is not Role.OTHER and bool(penalties.weight_l1 or penalties.weight_l2)
 
+    def is_altered(self, param: Parameter) -> bool:
+        is_scaled = self.options.shortcuts.precision == "fp16"
+        return self.is_clipped or self.is_penalized(param) or is_scaled
+
     def is_copied(self, param: Parameter) -> bool:
         """Whether a tile of the gradient is a new tensor, and not a view."""
-        if (
-            self.is_clipped
-            or self.is_penalized(param)
-            or self.options.shortcuts.precision == "fp16"
-        ):
+        if self.is_altered(param):
             return True
         is_fetched = self.is_fetched(self.layout.homes.gradients)
         return param.is_matrix and (param.name not in self.dense or is_fetched)

@@ -3,19 +3,19 @@
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..network.context import Context
+from ..network.context import Access
 from ..network.modules.outlining import Outlining, tensors_in, untouched_zeros
 from ..network.parameters import Parameter
 from ..storage.gradient import MatrixGradient
 from ..storage.product import Matrix
+from ..storage.tiles import COPY_ELEMENTS
 
 _aten = torch.ops.aten
 
@@ -85,18 +85,19 @@ class Recording(Outlining):
         self._live.clear()
 
 
-@dataclass(frozen=True, kw_only=True)
 class _NotedMatrix(Matrix):
-    recording: Recording
-    name: str
+    def __init__(self, recording: Recording, param: Parameter, is_trained: bool) -> None:
+        gradient = _NotedGradient(recording, param) if is_trained else None
+        super().__init__(param.values, COPY_ELEMENTS, gradient)
+        self._recording, self._name = recording, param.name
 
-    def multiply(self, x: Tensor, transposed: bool) -> Tensor:
+    def multiply(self, x: Tensor, transposed: bool, bias: Tensor | None = None) -> Tensor:
         work = Work.TRANSPOSED_PRODUCT if transposed else Work.PRODUCT
-        self.recording.note(Use(work, self.name, self.values.shape, x.itemsize), len(x))
+        self._recording.note(Use(work, self._name, self.values.shape, x.itemsize), len(x))
         return x.new_zeros(len(x), self.values.shape[transposed])
 
 
-class NotedGradient(MatrixGradient):
+class _NotedGradient(MatrixGradient):
     def __init__(self, recording: Recording, param: Parameter) -> None:
         self._recording, self._param = recording, param
 
@@ -109,36 +110,40 @@ class NotedGradient(MatrixGradient):
     def tile(self, rows: slice) -> Tensor:
         raise TypeError("a recorded gradient has no values")
 
-    def bound(self) -> Tensor:
+    def bounds(self) -> Sequence[Tensor]:
         raise TypeError("a recorded gradient has no values")
 
     def clear(self) -> None:
         pass
 
 
-@dataclass(frozen=True, kw_only=True)
-class StandIns(Context):
-    """A context that never reads a weight. ``fetched`` are copied to the device at each use."""
+class StandIns(Access):
+    """Never reads a weight. ``fetched`` are copied to the device at each use."""
 
-    recording: Recording
-    keeps_changes: bool = False
-    trained: Collection[Parameter] = ()
-    fetched: Collection[Parameter] = ()
-    leaves: dict[Parameter, Tensor] = field(default_factory=dict)
+    keeps_changes = False
+
+    def __init__(
+        self,
+        recording: Recording,
+        trained: Collection[Parameter],
+        fetched: Collection[Parameter],
+        half: torch.dtype | None,
+    ) -> None:
+        super().__init__(COPY_ELEMENTS, half=half)
+        self._recording, self._trained, self._fetched = recording, trained, fetched
 
     def matrix(self, param: Parameter) -> Matrix:
-        gradient = NotedGradient(self.recording, param) if param in self.trained else None
-        return _NotedMatrix(param.values, 0, gradient, recording=self.recording, name=param.name)
+        return _NotedMatrix(self._recording, param, param in self._trained)
 
     def tensor(self, param: Parameter, device: torch.device) -> Tensor:
-        if param in self.fetched:
+        if param in self._fetched:
             return untouched_zeros(param.values.shape, param.values.dtype)
-        return self.leaves[param]
+        return self._leaves[param]
 
     def prepare(self, params: Collection[Parameter]) -> None:
         """Before recording, make what would be on the device already."""
         for param in params:
             if not param.is_matrix:
                 leaf = untouched_zeros(param.values.shape, param.values.dtype)
-                self.leaves[param] = leaf.requires_grad_(param in self.trained)
-                self.recording.number(leaf, is_counted=False)
+                self._leaves[param] = leaf.requires_grad_(param in self._trained)
+                self._recording.number(leaf, is_counted=False)

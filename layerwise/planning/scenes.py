@@ -6,7 +6,7 @@ import math
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .. import devices
 from ..errors import ConfigurationError
+from ..network.context import Access, Context
 from ..network.graph import Network, trial_lengths
 from ..network.layers.arranging import Flat, Reshape
 from ..network.layers.module import ModuleLayer
@@ -43,26 +44,26 @@ class Scene:
     half: torch.dtype | None = None
 
     def inference(self) -> Rehearsal:
-        def run(piece: Piece, context: StandIns) -> None:
-            self.network.forward(self.network.entering(piece.inputs), context)
+        def run(piece: Piece, access: Access) -> None:
+            self.network.forward(self.network.entering(piece.inputs), Context(access))
 
         return self._remembered(run, trained=(), how="inference")
 
     def evaluation(self) -> Rehearsal:
-        def run(piece: Piece, context: StandIns) -> None:
-            self._pass(piece, context).evaluate(self.network)
+        def run(piece: Piece, access: Access) -> None:
+            self._pass(piece, access).evaluate(self.network)
 
         return self._remembered(run, trained=(), how="evaluation")
 
     def training(self, segments: Sequence[Network], kind: type[Pass]) -> Rehearsal:
-        def run(piece: Piece, context: StandIns) -> None:
-            self._pass(piece, context, kind).train(segments, 1.0, lambda: None)
+        def run(piece: Piece, access: Access) -> None:
+            self._pass(piece, access, kind).train(segments, 1.0, lambda: None)
 
         how = kind, tuple(segment.outputs for segment in segments)
         return self._remembered(run, set(self.network.params), how)
 
     def _remembered(
-        self, run: Callable[[Piece, StandIns], None], trained: Collection[Parameter], how: object
+        self, run: Callable[[Piece, Access], None], trained: Collection[Parameter], how: object
     ) -> Rehearsal:
         """Models of the same plain layers share a rehearsal, and its key keeps none alive."""
         kept = _slot(
@@ -77,30 +78,24 @@ class Scene:
             kept.append(self._rehearse(run, trained))
         return kept[0]
 
-    def _pass(self, piece: Piece, context: StandIns, kind: type[Pass] = Pass) -> Pass:
+    def _pass(self, piece: Piece, access: Access, kind: type[Pass] = Pass) -> Pass:
         assert self.objective is not None
         objective = without_callers_code(self.objective).under(self.noise)
-        return kind(objective=objective, piece=piece, context=context, totals=Totals())
+        tap = self.noise.tap((), 0)
+        return kind(objective=objective, piece=piece, access=access, totals=Totals(), tap=tap)
 
     def _rehearse(
-        self, run: Callable[[Piece, StandIns], None], trained: Collection[Parameter]
+        self, run: Callable[[Piece, Access], None], trained: Collection[Parameter]
     ) -> Rehearsal:
         real, shapes = self.whole.shapes(self.shape), self.whole.shapes(self._shortened())
 
         def record(rows: int) -> Recording:
             recording = Recording()
-            context = StandIns(
-                tile_elements=0,
-                tap=partial(self.noise.apply, (), 0),
-                half=self.half,
-                recording=recording,
-                trained=trained,
-                fetched=self.fetched,
-            )
+            access = StandIns(recording, trained, self.fetched, self.half)
             with devices.computing(devices.HOST, with_gradients=bool(trained)):
-                context.prepare(self.network.used_params)
+                access.prepare(self.network.used_params)
                 with recording:
-                    run(self._piece(rows, shapes), context)
+                    run(self._piece(rows, shapes), access)
             recording.close()
             return recording
 

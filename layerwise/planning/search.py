@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from .. import devices
-from ..optim.kernels import COMPILE_FROM_PARAMETERS
+from ..optim.kernels import is_worth_compiling
 from ..optim.state import BUNDLE_ELEMENTS
 from ..storage.store import nbytes
 from ..units import format_bytes
@@ -142,8 +142,8 @@ class Search:
         if self._options.compile is not None:
             return [self._options.compile]
         size = sum(math.prod(param.shape) for param in self.work.network.params)
-        pays = size >= COMPILE_FROM_PARAMETERS and devices.may_compile(self.resources.device)
-        return [True, False] if pays else [False]
+        pays = is_worth_compiling(size, self.work.likely_updates)
+        return [True, False] if pays and devices.may_compile(self.resources.device) else [False]
 
     def _recomputes(self) -> list[bool]:
         given = self._options.recompute if self.work.stage.may_recompute else False

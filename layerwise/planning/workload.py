@@ -13,7 +13,8 @@ from ..network.graph import Network
 from ..network.parameters import Parameter
 from ..network.shapes import Fixed
 from ..network.state import ModelState
-from ..optim.rules import Formula
+from ..optim.formula import Formula
+from ..options.groups import Stopping
 from ..storage.store import nbytes
 from ..team import Team
 from .rehearsal import Rehearsal
@@ -39,6 +40,13 @@ class Workload:
     def own_rows(self) -> int:
         share = Share.by(self.ratios, self.team.rank) if self.ratios else Share()
         return max(1, row_count(share.of(self.batches.rows)))
+
+    @property
+    def likely_updates(self) -> int:
+        """All that its epochs allow or, without such a limit, the fewest that patience needs."""
+        stopping = self.stage.options.stopping
+        patience = Stopping().patience if stopping.patience is None else stopping.patience
+        return (self.batches.expected or 0) * (stopping.epochs or (patience or 0) + 1)
 
     @cached_property
     def _networks(self) -> tuple[Network, Network]:

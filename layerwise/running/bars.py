@@ -1,6 +1,7 @@
 """One progress bar per stage, showing the epoch, the losses and the memory in use."""
 
 import threading
+import time
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -23,6 +24,7 @@ class Bars:
         self._disable = None if wanted is None else not wanted  # None: tqdm looks for a terminal.
         self._bar: Any = None
         self._epoch = self._per_epoch = 0
+        self._figures_due = 0.0  # Making them takes a tenth of a small net's batch.
 
     def show(self, event: Event) -> None:
         job, progress = self._loop.job, self._loop.progress
@@ -44,7 +46,9 @@ class Bars:
             self._bar.set_description(title, refresh=False)
             self._bar.reset()
             self._epoch = epoch
-        self._bar.set_postfix_str(self._figures(), refresh=False)
+        if event not in (Event.BATCH_DONE, Event.PAUSE) or time.monotonic() >= self._figures_due:
+            self._bar.set_postfix_str(self._figures(), refresh=False)
+            self._figures_due = time.monotonic() + self._bar.mininterval
         done = current.batches - (epoch - 1) * self._per_epoch
         if done < self._per_epoch or done == self._bar.total:  # A pass skips its spare numbers.
             self._bar.update(done - self._bar.n)

@@ -2,7 +2,6 @@
 
 import numbers
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -71,7 +70,7 @@ def _draw(model: ModelState, labels: NDArray[np.int64], state: Any, random: Any)
     x = labels[None, :, None]
     inputs = Inputs(model, x if network.vocabulary else x == np.arange(network.layers[0].size))
     inference = Inference(model, inputs)
-    inference.context = replace(inference.context, carried=state)
+    inference.context.carried = state
     odds = inference.output(network.outputs[0]).reshape(-1, network.layers[-1].size)[-1]
     if not (odds.min() >= 0 and odds.sum() > 0):
         raise ConfigurationError("predict_sequence needs probabilities: end the net in a softmax.")

@@ -17,13 +17,13 @@ from ..datasets.examples import Examples
 from ..datasets.statistics import Moments
 from ..datasets.streams import Data
 from ..errors import DataError
-from ..network.context import Context
+from ..network.context import Access, Context
 from ..network.objective import Objective, Totals
 from ..network.state import ModelState
 from ..planning.inference import plan_inference
 from ..storage.store import dtype_name
 from ..storage.tiles import spans
-from ..training.step import Evaluation, require_weight
+from ..training.evaluation import Evaluation, require_weight
 from .results import Pieces, collect
 
 
@@ -35,7 +35,7 @@ class Inference:
         plan = plan_inference(model, shape=inputs.shape, start=start)
         plan.settle(model)
         self._model, self._inputs = model, inputs
-        self._rows, self.context = plan.rows, Context(plan.tile_elements)
+        self._rows, self.context = plan.rows, Context(Access(plan.tile_elements))
 
     def output(self, name: str, out: Any = None) -> Any:
         dtype, room = dtype_name(self._model.dtype), Room.of(self._model)
@@ -84,7 +84,7 @@ class Inference:
         evaluation = Evaluation(
             network=model.network.giving(objective.reads),
             objective=objective,
-            context=self.context,
+            access=self.context.access,
             device=model.device,
             reading=Reading(self._rows, most_inputs=self._rows * math.prod(self._inputs.shape)),
             place=lambda delivery: delivery.piece.to(model.device),

@@ -1,13 +1,15 @@
 """A parameter's gradient over one batch: gathered in one of several forms, read by tiles."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from .. import devices
-from .store import ALL_ROWS, Store
-from .tiles import tiles
+from ..matmul import Multiplier, add_matmul, matmul, with_fixed_right
+from .store import Store
+from .tiles import ALL_ROWS, rows_of, tiles
 
 
 def _largest_magnitude(tensor: Tensor) -> Tensor:
@@ -16,14 +18,19 @@ def _largest_magnitude(tensor: Tensor) -> Tensor:
     return torch.maximum(most, least.neg())
 
 
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """``tensor.to(dtype)``, which takes as long as a small sum even where it does nothing."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
 class Gradient(ABC):
     @abstractmethod
     def tile(self, rows: slice) -> Tensor:
         """These rows of the gradient, in full precision. The caller must not change them."""
 
     @abstractmethod
-    def bound(self) -> Tensor:
-        """A cheap upper bound on the magnitude of the elements."""
+    def bounds(self) -> Sequence[Tensor]:
+        """Up to two tensors at hand. No element is larger than the product of their norms."""
 
     @abstractmethod
     def clear(self) -> None:
@@ -57,10 +64,12 @@ class FactoredGradient(MatrixGradient):
         self._shape, self._dtype, self._device = shape, dtype, device
         self._deltas: list[Tensor] = []
         self._inputs: list[Tensor] = []
+        self._times_inputs: Multiplier | None = None
 
     def add(self, deltas: Tensor, inputs: Tensor) -> None:
-        self._deltas.append(deltas)
-        self._inputs.append(inputs)
+        self._deltas.append(deltas.detach())
+        self._inputs.append(inputs.detach())
+        self._times_inputs = None
 
     @property
     def pieces(self) -> tuple[list[Tensor], list[Tensor]]:
@@ -77,18 +86,29 @@ class FactoredGradient(MatrixGradient):
 
     def tile(self, rows: slice) -> Tensor:
         deltas, inputs = self._factors()
-        return devices.matmul(deltas[:, rows].T.to(self._dtype), inputs.to(self._dtype))
+        left = cast(rows_of(deltas.T, rows), self._dtype)
+        if rows is ALL_ROWS or inputs.dtype != self._dtype:  # A widened copy is never kept.
+            return matmul(left, cast(inputs, self._dtype))
+        if not (rows.start and self._times_inputs):
+            self._times_inputs = with_fixed_right(left, inputs)
+        tile = self._times_inputs(left)
+        if rows.stop == self._shape[0]:  # Or every matrix would hold a packed copy of its inputs.
+            self._times_inputs = None
+        return tile
 
-    def bound(self) -> Tensor:
+    def bounds(self) -> Sequence[Tensor]:
         deltas, inputs = self._factors()
+        if inputs.dtype == self._dtype:
+            return deltas, inputs
+        # A norm in half precision would overflow.
         largest = [_largest_magnitude(factor).to(self._dtype) for factor in (deltas, inputs)]
-        return largest[0] * largest[1] * len(inputs)
+        return largest[0] * len(inputs), largest[1]
 
     def clear(self) -> None:
-        self._deltas, self._inputs = [], []
+        self._deltas, self._inputs, self._times_inputs = [], [], None
 
     def _factors(self) -> tuple[Tensor, Tensor]:
-        if not self.rows:  # A module has left the matrix out of this batch.
+        if not any(map(Tensor.numel, self._inputs)):  # A module has left the matrix out.
             deltas, inputs = (
                 torch.zeros(1, n, dtype=self._dtype, device=self._device) for n in self._shape
             )
@@ -106,21 +126,20 @@ class DenseGradient(MatrixGradient, WholeGradient):
         self._store = store
         self._device = device
         self._tile_elements = tile_elements
+        self._tiles = tiles(store.shape, tile_elements)
         self._is_empty = True
 
     def add(self, deltas: Tensor, inputs: Tensor) -> None:
-        inputs = inputs.to(self._store.dtype)
+        turned, inputs = deltas.T, cast(inputs, self._store.dtype)
         try:
-            for rows in tiles(self._store.shape, self._tile_elements):
-                self._add_to_tile(rows, deltas[:, rows].T.to(inputs.dtype), inputs)
+            for rows in self._tiles:
+                total = self._store.read(rows, self._device)
+                add_matmul(total, cast(rows_of(turned, rows), total.dtype), inputs, self._is_empty)
+                self._store.write_back(rows, total)
+                del total  # Before the next tile is fetched.
         finally:
             devices.copier(self._device).finish()
         self._is_empty = False
-
-    def _add_to_tile(self, rows: slice, left: Tensor, right: Tensor) -> None:
-        total = self._store.read(rows, self._device)
-        devices.add_matmul(total.zero_() if self._is_empty else total, left, right)
-        self._store.write_back(rows, total)
 
     def write(self, rows: slice, tile: Tensor) -> None:
         self._store.write(rows, tile)
@@ -131,8 +150,10 @@ class DenseGradient(MatrixGradient, WholeGradient):
             self._is_empty = False
         return self._store.read(rows, self._device)
 
-    def bound(self) -> Tensor:
-        return self.largest(self._store.shape, self._tile_elements)
+    def bounds(self) -> Sequence[Tensor]:
+        if self._store.device == self._device:
+            return (self.tile(ALL_ROWS),)
+        return (self.largest(self._store.shape, self._tile_elements),)
 
     def clear(self) -> None:
         self._is_empty = True
@@ -145,17 +166,17 @@ class AutogradGradient(WholeGradient):
         self.leaf = store.read(ALL_ROWS, store.device).detach().requires_grad_()
 
     def tile(self, rows: slice) -> Tensor:
-        if self.leaf.grad is None:  # The loss does not depend on it.
+        if (gradient := self.leaf.grad) is None:  # The loss does not depend on it.
             return torch.zeros_like(self.leaf[rows])
-        return self.leaf.grad[rows]
+        return rows_of(gradient, rows)
 
     def write(self, rows: slice, tile: Tensor) -> None:
         if self.leaf.grad is None:
             self.leaf.grad = torch.zeros_like(self.leaf)
         self.leaf.grad[rows].copy_(tile)
 
-    def bound(self) -> Tensor:
-        return _largest_magnitude(self.tile(ALL_ROWS))
+    def bounds(self) -> Sequence[Tensor]:
+        return () if (gradient := self.leaf.grad) is None else (gradient,)
 
     def clear(self) -> None:
         self.leaf.grad = None

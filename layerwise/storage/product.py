@@ -1,89 +1,99 @@
 """The only way from a dense layer to its matrix."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import devices
-from .gradient import MatrixGradient
+from ..matmul import add_matmul, matmul, with_fixed_left
+from .gradient import MatrixGradient, cast
 from .store import Readable
-from .tiles import tiles
+from .tiles import ALL_ROWS, tiles
 
 
-@dataclass(frozen=True)
 class Matrix:
     """An (outputs, inputs) matrix, with the place where backward passes record its gradient."""
 
-    values: Readable
-    tile_elements: int
-    gradient: MatrixGradient | None = None
+    def __init__(
+        self, values: Readable, tile_elements: int, gradient: MatrixGradient | None = None
+    ) -> None:
+        self.values, self.gradient = values, gradient
+        self._tiles = tiles(values.shape, tile_elements)
 
-    def multiply(self, x: Tensor, transposed: bool) -> Tensor:
-        return _multiply(x, self, transposed)
+    def multiply(self, x: Tensor, transposed: bool, bias: Tensor | None = None) -> Tensor:
+        """Goes by tiles wherever the matrix lives, so that its place never changes a bit."""
+        if len(self._tiles) == 1:
+            weights = self._tile(ALL_ROWS, x)
+            return matmul(x, weights if transposed else weights.T, bias)
+        result = self._back_by_tiles(x) if transposed else self._forth_by_tiles(x)
+        return result if bias is None else result.add_(bias)
 
-    def anchor(self, x: Tensor) -> Tensor | None:
-        """Autograd skips a node none of whose inputs needs a gradient, as the first layer's."""
-        return None if x.requires_grad else x.new_empty(0).requires_grad_()
+    def anchor(self, x: Tensor, bias: Tensor | None) -> Tensor | None:
+        """Autograd skips a node none of whose inputs needs a gradient, as a first layer's may."""
+        is_reached = x.requires_grad or (bias is not None and bias.requires_grad)
+        return None if is_reached else x.new_empty(0).requires_grad_()
 
     def is_gradient_wanted(self, node: Any) -> bool:
         """With grad mode on, the pass is part of a loss (a derivative of the net), not its end."""
         return not torch.is_grad_enabled()
 
+    def _tile(self, rows: slice, like: Tensor) -> Tensor:
+        return cast(self.values.read(rows, like.device), like.dtype)
 
-def product(x: Tensor, matrix: Matrix, transposed: bool = False) -> Tensor:
+    def _forth_by_tiles(self, x: Tensor) -> Tensor:
+        result, x_times = x.new_empty(len(x), self.values.shape[0]), None
+        for rows in self._tiles:
+            weights = self._tile(rows, x).T
+            x_times = x_times or with_fixed_left(x, weights)
+            result[:, rows] = x_times(weights)
+            del weights  # Before the next tile is fetched.
+        return result
+
+    def _back_by_tiles(self, x: Tensor) -> Tensor:
+        """The sum over tiles is taken in full precision."""
+        total = x.new_empty((len(x), self.values.shape[1]), dtype=self.values.dtype)
+        for rows in self._tiles:
+            add_matmul(total, x[:, rows], self._tile(rows, x), is_first=not rows.start)
+        return total.to(x.dtype)
+
+
+def product(
+    x: Tensor, matrix: Matrix, transposed: bool = False, bias: Tensor | None = None
+) -> Tensor:
     """Map rows of inputs to rows of outputs, or back if ``transposed``, in the dtype of ``x``.
 
-    The backward pass gives the gradient of ``x`` and hands the matrix's two factors to
-    ``matrix.gradient``, so that no tensor of the matrix's size is ever made.
+    The backward pass gives the gradients of ``x`` and ``bias``, and hands the matrix's two factors
+    to ``matrix.gradient``, so that no tensor of the matrix's size is ever made.
     """
     if not torch.is_grad_enabled():
-        return matrix.multiply(x, transposed)
-    anchor = matrix.anchor(x)
-    result: Tensor = _Product.apply(x, anchor, matrix, transposed)  # type: ignore[no-untyped-call]
-    return result
-
-
-def _multiply(x: Tensor, matrix: Matrix, transposed: bool) -> Tensor:
-    """Goes by tiles wherever the matrix lives, so that its place never changes a bit."""
-    values = matrix.values
-    spans = tiles(values.shape, matrix.tile_elements)
-
-    def tile(rows: slice) -> Tensor:
-        return values.read(rows, x.device).to(x.dtype)
-
-    if len(spans) == 1:
-        return devices.matmul(x, tile(spans[0]) if transposed else tile(spans[0]).T)
-    if transposed:  # The sum over tiles is taken in full precision.
-        total = x.new_zeros((len(x), values.shape[1]), dtype=values.dtype)
-        for rows in spans:
-            devices.add_matmul(total, x[:, rows], tile(rows))
-        return total.to(x.dtype)
-    result = x.new_empty(len(x), values.shape[0])
-    for rows in spans:
-        weights = tile(rows).T
-        x = devices.laid_out_for(x, weights)
-        result[:, rows] = devices.matmul(x, weights)
-        del weights  # Before the next tile is fetched.
-    return result
+        return matrix.multiply(x, transposed, bias)
+    return _apply_product(x, matrix.anchor(x, bias), bias, matrix, transposed)
 
 
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, anchor: Tensor | None, matrix: Matrix, transposed: bool
+        ctx: Any,
+        x: Tensor,
+        anchor: Tensor | None,
+        bias: Tensor | None,
+        matrix: Matrix,
+        transposed: bool,
     ) -> Tensor:
         ctx.save_for_backward(x)
         ctx.matrix, ctx.transposed = matrix, transposed
-        return matrix.multiply(x, transposed)
+        return matrix.multiply(x, transposed, bias)
 
     @staticmethod
-    def backward(ctx: Any, deltas: Tensor) -> tuple[Tensor | None, None, None, None]:
-        gradient = ctx.matrix.gradient
-        if gradient is not None and ctx.matrix.is_gradient_wanted(ctx):
-            x = ctx.saved_tensors[0].detach()
-            gradient.add(*((x, deltas) if ctx.transposed else (deltas, x)))
-        if not ctx.needs_input_grad[0]:
-            return None, None, None, None
-        return product(deltas, ctx.matrix, not ctx.transposed), None, None, None
+    def backward(ctx: Any, deltas: Tensor) -> tuple[Tensor | None, ...]:
+        matrix, (needs_x, _, needs_bias, _, _) = ctx.matrix, ctx.needs_input_grad
+        if matrix.gradient is not None and matrix.is_gradient_wanted(ctx):
+            x = ctx.saved_tensors[0]
+            matrix.gradient.add(*((x, deltas) if ctx.transposed else (deltas, x)))
+        of_x = product(deltas, matrix, not ctx.transposed) if needs_x else None
+        return of_x, None, deltas.sum(0) if needs_bias else None, None, None
+
+
+# Function.apply only adds support for torch.func to this, and takes as long as a small product.
+_apply_product: Callable[..., Tensor] = super(torch.autograd.Function, _Product).apply

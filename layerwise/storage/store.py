@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from .. import devices, host
-from .tiles import tiles
+from .tiles import ALL_ROWS, tiles
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+MAX_TENSOR_AXES = 8
 # All that a store may hold. Weights are floats, and the rest are for modules' buffers.
 DTYPES = {
     dtype_name(dtype): dtype
@@ -84,9 +85,9 @@ class Store:
             self._tensor, self.place = Store.copy_of(self, place)._tensor, place
 
     def read(self, rows: slice | Tensor, device: torch.device) -> Tensor:
-        """The rows on ``device``: for a slice, a view if the store lives there. Else a copy."""
-        tile = self._tensor[rows]
-        if device == self.device:
+        """The rows on ``device``: for a slice, no copy if the store lives there."""
+        tile = self._tensor if rows is ALL_ROWS else self._tensor[rows]
+        if device == self.place.device:
             return tile
         return devices.copier(device).fetch(tile, device) if tile.is_cpu else tile.to(device)
 
@@ -95,7 +96,7 @@ class Store:
 
     def write_back(self, rows: slice, tile: Tensor) -> None:
         """Keep the changes to a tile that ``read`` gave, once the device's copier has finished."""
-        if tile.device != self.device:
+        if tile.device != self.place.device:
             devices.copier(tile.device).send(tile, self._tensor[rows])
 
     def fill(self, source: Readable) -> None:
@@ -116,10 +117,6 @@ class Store:
 
     def free(self) -> None:
         del self._tensor
-
-
-MAX_TENSOR_AXES = 8
-ALL_ROWS = slice(None)
 
 
 def nbytes(values: Readable) -> int:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 # For passes whose result does not depend on the tile size, such as copies.
 COPY_ELEMENTS = 2**18
+ALL_ROWS = slice(None)
 
 
 def spans(rows: int, most: int, first: int = 0) -> list[slice]:
@@ -30,9 +31,19 @@ def elements_per_tile(shape: tuple[int, ...], elements: int) -> int:
     return rows_per_tile(shape, elements) * math.prod(shape[1:])
 
 
+def tile_spans(shape: tuple[int, ...], elements: int = COPY_ELEMENTS) -> list[slice]:
+    return spans(shape[0], rows_per_tile(shape, elements))
+
+
 @functools.lru_cache(maxsize=256)
 def tiles(shape: tuple[int, ...], elements: int = COPY_ELEMENTS) -> tuple[slice, ...]:
-    return tuple(spans(shape[0], rows_per_tile(shape, elements)))
+    """As ``tile_spans``, but a lone tile is ``ALL_ROWS``, which costs a reader no slicing."""
+    found = tile_spans(shape, elements)
+    return tuple(found) if len(found) > 1 else (ALL_ROWS,)
+
+
+def rows_of(tensor: Tensor, rows: slice | Tensor) -> Tensor:
+    return tensor if rows is ALL_ROWS else tensor[rows]
 
 
 def from_blocks(rows: slice, total: int, size: int, block: Callable[[int], Tensor]) -> Tensor:

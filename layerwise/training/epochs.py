@@ -12,18 +12,19 @@ from ..datasets.order import order_of
 from ..datasets.sources import came_from_data
 from ..datasets.streams import Data
 from ..errors import DataError, DivergenceError, warn
-from ..network.context import Context, Tap, untapped
+from ..network.context import Tap, untapped
 from ..network.objective import Totals
 from ..optim import schedules
 from ..optim.loss_scale import LossScale
-from ..storage.store import ALL_ROWS
 from ..team import is_known_to_all
-from . import advice, exchange, sampling, step
+from . import advice, exchange, sampling
+from .evaluation import Evaluation, require_weight
 from .feed import Feed
-from .job import Event, Job
+from .job import Event, Job, Pauses
 from .progress import Progress, StageProgress
 from .recovery import Recovery
 from .shares import Balance
+from .step import Batch, step
 from .workspace import Workspace
 
 logger = logging.getLogger("layerwise")
@@ -131,14 +132,15 @@ class StageLoop:
         progress, scale, started = self.progress, self.progress.loss_scale, time.perf_counter()
         total_updates = (self.stopping.epochs or 0) * (self.batches.expected or 0)
         stepping = self.stage.options.stepping
-        batch = step.Batch(
+        batch = Batch(
             deliveries=supply.batch(progress.batches, self.train.reading),
             key=(*self.key, progress.batches),
             update=progress.updates + 1,
             learning_rate=schedules.learning_rate(stepping, progress.updates, total_updates),
             loss_scale=scale.factor if scale else 1.0,
         )
-        totals, is_sound = self.step(batch)
+        at_high_water = (lambda: None) if self.is_inside_epoch() else self.meter.sample
+        totals, is_sound = step(self.work, self.train, self.balance, batch, at_high_water)
         if totals is None:
             progress.batches = (progress.epochs + 1) * self.batches.per_epoch
             return
@@ -151,26 +153,6 @@ class StageLoop:
                 scale.note_update()
         progress.batches += 1
         progress.seconds += time.perf_counter() - started
-
-    def step(self, batch: step.Batch) -> tuple[Totals | None, bool]:
-        """The batch's sums, unless the data has ended; and False if its update overflowed."""
-        work, team, device = self.work, self.job.team, self.job.model.device
-        at_high_water = (lambda: None) if self.is_inside_epoch() else self.meter.sample
-        buffers, is_sound = work.copy_buffers(), False
-        try:
-            self.balance.start()
-            totals = step.add_gradients(work, self.train, batch, at_high_water)
-            self.balance.mark()
-            with devices.computing(device, with_gradients=False):
-                totals = exchange.share_batch(team, work, batch.update, totals)
-                self.balance.mark()
-                with exchange.beyond_retry(team, device):
-                    is_sound = not (totals and totals.weight) or step.update(work, batch, totals)
-            return totals, is_sound
-        finally:
-            work.clear_gradients()
-            for store, values in () if is_sound else buffers:
-                store.write(ALL_ROWS, values)
 
     def skip_update(self, in_gradient: bool) -> None:
         """An overflow is routine in fp16, and otherwise the end."""
@@ -202,21 +184,22 @@ class StageLoop:
         tries: list[Totals] = []
         yield from self.attempt(lambda: self.evaluate_share(tries, data, feed, count, tap))
         totals = exchange.share_validation(self.job.team, tries[-1])
-        step.require_weight(totals)
+        require_weight(totals)
         return totals
 
     def evaluate_share(
         self, tries: list[Totals], data: Data, feed: Feed, count: int | None, tap: Tap
-    ) -> Iterator[None]:
+    ) -> Pauses:
         work, totals = self.work, Totals()
         tries.append(totals)
-        evaluation = step.Evaluation(
+        evaluation = Evaluation(
             network=self.stage.validated(work.network),
             objective=self.stage.objective,
-            context=Context(work.choices.tile_elements, tap),
+            access=work.reading_access,
             device=work.model.device,
             reading=feed.reading,
             place=feed.piece,
+            tap=tap,
         )
         yield from evaluation.add_to(totals, data, count)
         totals.penalty += work.updater.penalty() * totals.weight

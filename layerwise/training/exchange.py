@@ -19,7 +19,7 @@ from ..network.objective import Totals
 from ..network.parameters import Parameter
 from ..storage.gradient import FactoredGradient, WholeGradient
 from ..storage.store import Store, host_bytes
-from ..storage.tiles import tiles
+from ..storage.tiles import tile_spans, tiles
 from ..team import Team
 from .workspace import Workspace
 
@@ -64,13 +64,17 @@ def _added(plain: Iterable[dict[str, Any]]) -> Totals:
     return totals
 
 
-@contextlib.contextmanager
-def beyond_retry(team: Team, device: torch.device) -> Iterator[None]:
+def beyond_retry(team: Team, device: torch.device) -> contextlib.AbstractContextManager[None]:
     """The others have gone on, so this process cannot start the batch again by itself."""
+    return contextlib.nullcontext() if team.is_alone else _without_retry(device)
+
+
+@contextlib.contextmanager
+def _without_retry(device: torch.device) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if team.is_alone or not devices.is_out_of_memory(error):
+        if not devices.is_out_of_memory(error):
             raise
         raise MemoryBudgetError(
             f"{device} lost memory while the processes shared an update. Free some, or give this "
@@ -114,7 +118,7 @@ def _buckets(work: Workspace, most: int) -> Iterator[list[_Tile]]:
     for param, gradient in work.gradients.items():
         if not isinstance(gradient, WholeGradient):
             continue
-        for rows in tiles(param.values.shape, most):
+        for rows in tile_spans(param.values.shape, most):
             shape = rows.stop - rows.start, *param.values.shape[1:]
             if bucket and size + math.prod(shape) > most:
                 yield bucket

@@ -1,23 +1,23 @@
 """Puts a stage's rows on its device: as they are, or as the outputs of its frozen layers."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .. import devices
-from ..datasets.deliveries import Delivery, Reading
+from ..datasets.deliveries import Delivery, Reading, Share
 from ..datasets.examples import Examples, row_count, subset
 from ..datasets.order import Portion, overview
 from ..datasets.readers import Rows
 from ..datasets.streams import Data
 from ..network.context import Context
 from ..network.objective import Piece
+from ..planning.housing import StagePlan
 from ..storage.store import Store
 from ..storage.tiles import spans
+from .job import Pauses
 from .shares import Balance
 from .workspace import Workspace
 
@@ -34,19 +34,24 @@ class Feed:
         self._cacheable = next(overview(data, count)) if is_fixed else None
         self._caches: list[Store] = []
         self._cached_rows = 0
+        self._reading: tuple[StagePlan, Share, Reading] | None = None
 
     @property
     def reading(self) -> Reading:
-        work, rows = self._work, self._work.choices.micro_batch
-        most_inputs = rows * self._row_inputs * work.plan.headroom
-        prefetch = work.stage.options.memory.prefetch
-        return Reading(rows, not self._caches, prefetch, most_inputs, self._balance.share)
+        """The same object for as long as the plan and this process's share stand."""
+        plan, share = self._work.plan, self._balance.share
+        if not (self._reading and self._reading[0] is plan and self._reading[1] is share):
+            choices, prefetch = plan.layout.choices, self._work.stage.options.memory.prefetch
+            most_inputs = choices.micro_batch * self._row_inputs * plan.headroom
+            reading = Reading(choices.micro_batch, not self._caches, prefetch, most_inputs, share)
+            self._reading = plan, share, reading
+        return self._reading[2]
 
     def piece(self, delivery: Delivery) -> Piece:
         work, piece = self._work, delivery.piece
         if work.stage.frozen:
             features = self._features(delivery)
-            piece = replace(replace(piece, inputs=[]).to(work.model.device), inputs=features)
+            piece = piece._replace(inputs=[]).to(work.model.device)._replace(inputs=features)
         else:
             piece = piece.to(work.model.device)
         if not work.stage.reconstructs:
@@ -60,7 +65,7 @@ class Feed:
             return self._look_up(delivery.rows)
         return self._compute(delivery.piece.inputs[0].to(self._work.model.device))
 
-    def fill_cache(self) -> Iterator[None]:
+    def fill_cache(self) -> Pauses:
         """If the plan wants one. It pauses after each piece, and can go on after a failure."""
         if not (self._work.choices.cached_features and self._cacheable):
             return
@@ -83,7 +88,7 @@ class Feed:
             cache.write(span, values)
 
     def _compute(self, inputs: Tensor) -> list[Tensor]:
-        frozen, context = self._work.frozen, Context(self._work.choices.tile_elements)
+        frozen, context = self._work.frozen, Context(self._work.reading_access)
         with devices.computing(self._work.model.device, with_gradients=False):
             values = frozen.forward(frozen.entering([inputs]), context)
         return [values[name] for name in frozen.outputs]

@@ -1,6 +1,6 @@
 """What a training call works on, and the events by which its loop reports."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cache, cached_property
@@ -19,6 +19,10 @@ from .advice import coupling_loss
 from .shares import given_ratios
 
 _ASSUMED_LENGTH = 100
+
+
+Pauses = Generator[None, None, None]
+"""Work that yields wherever a run may stop."""
 
 
 class Event(Enum):

@@ -6,7 +6,7 @@ from dataclasses import replace
 from .. import devices
 from ..errors import warn
 from ..optim import kernels
-from ..optim.rules import Formula
+from ..optim.formula import Formula
 from ..planning.plan import Plan
 from ..planning.stages import Stage
 from ..storage.store import Place, Store

@@ -1,7 +1,7 @@
 """Goes on with a smaller plan when the device runs out of memory after all."""
 
 import contextlib
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 
 from .. import devices
 from ..errors import Error, MemoryBudgetError, warn
@@ -9,7 +9,7 @@ from ..planning.housing import StagePlan
 from ..planning.resources import Resources
 from ..planning.search import Search
 from ..units import format_bytes
-from .job import Event, Job
+from .job import Event, Job, Pauses
 from .progress import Progress
 from .workspace import Workspace
 
@@ -19,16 +19,17 @@ class Recovery:
         self._job, self._work, self._progress = job, work, progress
         self._was_arranged = False
 
-    def attempt(self, task: Callable[[], Iterator[None] | None] = lambda: None) -> Iterator[Event]:
+    def attempt(self, task: Callable[[], Pauses | None] = lambda: None) -> Iterator[Event]:
         """Run ``task`` in an arranged workspace, pausing where it yields, and from its start again
         whenever memory runs out. It must change nothing before its last allocation."""
         while True:
             try:
                 self._work.arrange()
                 self._was_arranged = True
-                with contextlib.closing(_steps(task)) as steps:
-                    for _ in steps:
-                        yield Event.PAUSE
+                if steps := task():
+                    with contextlib.closing(steps):  # That ends its reader's thread.
+                        for _ in steps:
+                            yield Event.PAUSE
                 return
             except (RuntimeError, MemoryError) as error:
                 if not devices.is_out_of_memory(error):
@@ -64,11 +65,6 @@ class Recovery:
             f"needs at least {format_bytes(needed)}. Free some memory, and resume.",
             needed,
         )
-
-
-def _steps(task: Callable[[], Iterator[None] | None]) -> Generator[None, None, None]:
-    """Closing this closes the task, and so ends its reader's thread."""
-    yield from task() or ()
 
 
 def _describe(plan: StagePlan) -> str:

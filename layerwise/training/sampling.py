@@ -16,8 +16,8 @@ from ..errors import DataError
 from ..network.context import Context
 from ..network.layers.dense import Dense
 from ..network.parameters import Parameter
-from ..storage.store import ALL_ROWS
-from ..storage.tiles import tiles
+from ..storage.tiles import ALL_ROWS, tile_spans
+from .job import Pauses
 from .workspace import Workspace
 
 Read = Callable[[Examples, Rows], Tensor]
@@ -26,7 +26,7 @@ Read = Callable[[Examples, Rows], Tensor]
 _JITTER_OF_REPEATS = 0.05
 
 
-def sample_weights(work: Workspace, data: Data, key: seeds.Key) -> Iterator[None]:
+def sample_weights(work: Workspace, data: Data, key: seeds.Key) -> Pauses:
     """From the bottom up, so that a layer samples what those below it now give. A hidden unit
     points at one of its inputs; each input of the output layer stands for one row of targets."""
     model = work.model
@@ -39,7 +39,7 @@ def sample_weights(work: Workspace, data: Data, key: seeds.Key) -> Iterator[None
 
 
 def _output_reader(work: Workspace, name: str) -> Read:
-    below, context = work.network.giving([name]), Context(work.choices.tile_elements)
+    below, context = work.network.giving([name]), Context(work.reading_access)
     return lambda data, rows: below.forward(below.entering([data.x.read(rows)]), context)[name]
 
 
@@ -99,7 +99,7 @@ def _draws(
 def _weighted_rows(data: Examples) -> np.ndarray:
     if data.w is None:
         return np.arange(data.rows)
-    parts = (data.w.values(span) for span in tiles((data.rows, *data.w.shape)))
+    parts = (data.w.values(span) for span in tile_spans((data.rows, *data.w.shape)))
     return np.flatnonzero(
         np.concatenate([part.reshape(len(part), -1).any(axis=1) for part in parts])
     )

@@ -60,7 +60,7 @@ class Balance:
     """While ``division`` has no ratios, updates are timed, and shares follow the times so far."""
 
     def __init__(self, team: Team, division: Division | None, device: torch.device) -> None:
-        self._team, self._device = team, device
+        self.team, self._device = team, device
         self._unmeasured = division if division and division.ratios is None else None
         self._marks: list[float] = []
         self._timings: list[list[_Timing]] = []
@@ -86,11 +86,11 @@ class Balance:
             passed - started,
             updated - exchanged,
         )
-        self._timings.append([_Timing(*x) for x in self._team.gather("the time of an update", own)])
+        self._timings.append([_Timing(*x) for x in self.team.gather("the time of an update", own)])
         if not (timed := self._timings[1:]):  # The first update also warms up.
             return
         ratios = _ratios(list(zip(*timed, strict=True)))
-        self.share = Share.by(ratios, self._team.rank)
+        self.share = Share.by(ratios, self.team.rank)
         seconds = sum(max(each.passes + each.update for each in update) for update in timed)
         if len(timed) >= (
             _LEAST_TIMED_UPDATES if seconds >= _TIMED_SECONDS else _MOST_TIMED_UPDATES

@@ -9,16 +9,18 @@ from functools import partial
 import torch
 
 from .. import devices, errors
+from ..network.context import Access
 from ..network.parameters import Parameter, Role
 from ..network.state import BesideStage, ModelState
 from ..optim.kernels import Kernel
 from ..optim.state import RuleState
-from ..optim.updater import Step, Updater
+from ..optim.updater import Updater
 from ..planning.housing import StagePlan
 from ..planning.layout import Choices
 from ..planning.stages import Stage
 from ..storage.gradient import AutogradGradient, DenseGradient, FactoredGradient, Gradient
-from ..storage.store import ALL_ROWS, Place, Store, nbytes
+from ..storage.store import Place, Store, nbytes
+from ..storage.tiles import ALL_ROWS
 from ..units import format_bytes
 
 logger = logging.getLogger("layerwise")
@@ -60,6 +62,11 @@ class Workspace:
     @property
     def choices(self) -> Choices:
         return self.plan.layout.choices
+
+    @property
+    def reading_access(self) -> Access:
+        """For passes that leave no gradient, and keep full precision."""
+        return Access(self.choices.tile_elements)
 
     def __enter__(self) -> "Workspace":
         self._callers_error = sys.exc_info()[1]
@@ -123,6 +130,8 @@ class Workspace:
                 self._best[param] = self.allocate("aside", param.values.shape, param.values.dtype)
         for param in params:
             self.gradients[param] = self._gradient(param)
+        half = devices.HALF_DTYPES.get(options.shortcuts.precision)
+        self.training_access = Access(self.choices.tile_elements, self.gradients, half)
         self.updater = Updater(
             self.gradients,
             options.clipping,
@@ -162,13 +171,10 @@ class Workspace:
         what = f"{', '.join(names)} ({size:,} parameters)"
         logger.info("%s: training %s with %s", self.stage, what, self.stage.options.rule)
 
-    def steps(self, learning_rate: float, update: int) -> list[Step]:
+    def update(self, learning_rate: float, number: int) -> None:
         assert self._state is not None
-        kernel = self._kernel
-        scalars = kernel.prepare(
-            kernel.formula.scalars(self.stage.options.stepping, learning_rate, update)
-        )
-        return [Step(params, stores, kernel, scalars) for params, stores in self._state.groups]
+        update = self._kernel.update(self.stage.options.stepping, learning_rate, number)
+        self.updater.apply([(group, update) for group in self._state.groups])
 
     def copy_buffers(self) -> list[tuple[Store, torch.Tensor]]:
         """So that a batch that makes no update can be undone in the modules too."""
@@ -181,6 +187,7 @@ class Workspace:
     def _drop_gradients(self) -> None:
         self.clear_gradients()
         self.gradients.clear()
+        self.training_access = self.reading_access  # It held the gradients' leaves.
 
     def own_stores(self) -> list[Store]:
         head = [param.store for param in self._head if param.place]

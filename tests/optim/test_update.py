@@ -6,7 +6,8 @@ import torch
 
 from layerwise import ConfigurationError, TrainingWarning, devices
 from layerwise.optim import kernels
-from layerwise.optim.rules import RULES, Formula
+from layerwise.optim.formula import Formula
+from layerwise.optim.rules import RULES
 from layerwise.options.groups import Stepping
 from layerwise.planning import search
 
@@ -97,22 +98,26 @@ def test_the_tile_size_changes_nothing(rule, monkeypatch):
     assert_same_weights(ours(**options)[0], whole, 1e-12)
 
 
-def test_the_compiled_rule_agrees_with_the_eager_one_and_compiles_once():
+def test_the_compiled_rule_agrees_with_the_eager_one_for_tiles_of_any_length():
     formula = Formula.of("rmsprop", Stepping(momentum=0.9))
     if not kernels.compiled(formula, torch.float64, devices.HOST):
         pytest.skip("needs a C++ compiler")
     options = {"layers": [6, 300, 301, 3], "momentum": 0.9, "schedule": "cosine"}
-    with torch.compiler.set_stance("fail_on_recompile"):
-        compiled, _ = ours(compile=True, **options)
+    compiled, _ = ours(compile=True, **options)
     assert_same_weights(compiled, ours(compile=False, **options)[0], 1e-9)
+    w, g, *state = torch.ones(5, 1, dtype=torch.float64)
+    kernels.compiled(formula, torch.float64, devices.HOST).update(Stepping(), 0.1, 1)(w, g, state)
+    assert w.item() == pytest.approx(1 - 0.1 / 1e-8**0.5)
 
 
-def test_without_a_compiler_the_eager_rule_takes_over(monkeypatch):
-    def fail(*args, **kwargs):
-        raise RuntimeError("no compiler")
+def no_compiler(*args):
+    raise RuntimeError("no compiler")
 
-    monkeypatch.setattr(torch, "compile", lambda *args, **kwargs: fail)
-    monkeypatch.setattr(kernels, "compiled", kernels.compiled.__wrapped__)
+
+@pytest.mark.parametrize("compiler", [no_compiler, lambda *args: lambda *tiles: None])
+def test_without_a_sound_compiler_the_eager_rule_takes_over(monkeypatch, compiler):
+    monkeypatch.setattr("torch._inductor.compile", compiler)
+    monkeypatch.setattr(kernels, "_built", kernels._built.__wrapped__)
     with pytest.warns(TrainingWarning, match="cannot be compiled"):
         net, _ = ours(compile=True)
     assert_same_weights(net, ours(compile=False)[0])
@@ -124,9 +129,8 @@ def test_the_state_of_a_dead_unit_never_turns_denormal(rule):
     formula, w = Formula.of(rule, options), torch.zeros(4)
     state = [torch.zeros(4) for _ in formula.state]
     for update in range(1, 300):
-        formula.apply(
-            w, torch.full((4,), float(update == 1)), state, formula.scalars(options, 0.1, update)
-        )
+        gradient = torch.full((4,), float(update == 1))
+        kernels.Kernel(formula).update(options, 0.1, update)(w, gradient, state)
         sizes = torch.cat(state).abs()
         assert ((sizes == 0) | (sizes >= torch.finfo(torch.float32).tiny)).all()
     assert ((sizes == 0) | (sizes > 1e-20)).all()  # What decays has reached 0.

@@ -214,8 +214,8 @@ def rounding_differently(rank):
     """As on another kind of card. It notes the weights in the middle of a long epoch too."""
     net, apply, seen = regressor(WIDE), Updater._apply, []
 
-    def nudged(self, values, *more):
-        apply(self, values, *more)
+    def nudged(self, update, values, *more):
+        apply(self, update, values, *more)
         values.mul_(1 + rank * 2**-52)
 
     def schedule(updates):

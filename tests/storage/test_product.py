@@ -1,7 +1,9 @@
+import math
+
 import pytest
 import torch
 
-from layerwise import devices
+from layerwise import devices, matmul
 from layerwise.storage.gradient import DenseGradient, FactoredGradient
 from layerwise.storage.product import Matrix, product
 from layerwise.storage.store import Store
@@ -31,7 +33,8 @@ def test_a_matrix_used_both_ways_gets_autograds_gradient(form, tile_elements):
         product(product(part, matrix).tanh(), matrix, transposed=True).square().sum().backward()
     found = torch.cat([gradient.tile(rows) for rows in tiles(SHAPE, tile_elements)])
     torch.testing.assert_close(found, w.grad, rtol=0, atol=1e-10)
-    assert gradient.bound() >= found.abs().max() == gradient.largest(SHAPE, tile_elements)
+    bound = math.prod(tensor.norm() for tensor in gradient.bounds())
+    assert bound >= found.abs().max() == gradient.largest(SHAPE, tile_elements)
 
 
 def test_a_loss_on_the_nets_own_derivative_gets_autograds_gradient():
@@ -52,16 +55,15 @@ def test_a_loss_on_the_nets_own_derivative_gets_autograds_gradient():
 @pytest.mark.parametrize("capability", ["AVX2", "AVX512", "DEFAULT"])
 @pytest.mark.parametrize("rows", [1, 32, 80])
 def test_every_route_of_a_large_product_agrees_with_float64(monkeypatch, capability, rows):
-    monkeypatch.setattr(devices, "_CPU_CAPABILITY", capability)
-    monkeypatch.setattr(devices, "_ONEDNN_FROM_MULTIPLICATIONS", 1)
+    monkeypatch.setattr(matmul, "_CPU_CAPABILITY", capability)
+    monkeypatch.setattr(matmul, "_ONEDNN_FROM_MULTIPLICATIONS", 1)
     w, x = randn(300, 211).requires_grad_(), randn(rows, 211).requires_grad_()
     (x @ w.T).square().sum().backward()
     gradient, ours = (
-        FactoredGradient(SHAPE, torch.float32, devices.HOST),
+        FactoredGradient(w.shape, torch.float32, devices.HOST),
         x.detach().float().requires_grad_(),
     )
     product(ours, Matrix(Store(w.detach().float()), 2**14, gradient)).square().sum().backward()
     torch.testing.assert_close(ours.grad.double(), x.grad, rtol=1e-4, atol=1e-2)
-    torch.testing.assert_close(
-        gradient.tile(slice(0, 64)).double(), w.grad[:64], rtol=1e-4, atol=1e-2
-    )
+    found = torch.cat([gradient.tile(rows) for rows in tiles(w.shape, 2**14)])
+    torch.testing.assert_close(found.double(), w.grad, rtol=1e-4, atol=1e-2)

@@ -92,7 +92,7 @@ class Stretch(Layer):
         x, axes = inputs[0], len(self.output_shape) - 1
         if x.ndim == 2:
             x = x.view(len(x), *[1] * axes, -1)
-        for axis, length in enumerate(context.target_shapes[self.spec.partner or ""][:axes], 1):
+        for axis, length in enumerate(context.target_shape(self.spec.partner or "")[:axes], 1):
             if length != x.shape[axis]:
                 odd = torch.arange(1, 2 * length, 2, device=x.device)
                 x = x.index_select(axis, odd * x.shape[axis] // (2 * length))

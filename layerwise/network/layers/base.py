@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ... import seeds
 from ...errors import ConfigurationError
+from ...storage.gradient import cast
 from ..activations import parse_activation
 from ..context import Context, Values
 from ..parameters import Draw, Parameter, Role
@@ -30,11 +31,6 @@ class Site:
     is_output: bool = False
     below: Mapping[str, "Layer"] = field(default_factory=dict)
     module: torch.nn.Module | None = None
-
-
-def owner(output_name: str) -> str:
-    """The name of the layer that gives this output."""
-    return output_name.rpartition(":")[0]
 
 
 class Layer:
@@ -123,7 +119,9 @@ class Layer:
         return self._activate(pre, context)
 
     def _activate(self, x: Tensor, context: Context) -> Tensor:
-        learned = {name: context.tensor(param, x.device) for name, param in self.learned.items()}
+        learned = {}
+        for name, param in self.learned.items():
+            learned[name] = context.tensor(param, x.device).to(x.dtype)
         return self.activation.apply(x, learned)
 
     def _activated_units(self) -> int:
@@ -131,7 +129,7 @@ class Layer:
 
     def _widened(self, x: Tensor) -> Tensor:
         """The output layer leaves half precision, because the loss is taken in full."""
-        return x.to(self._dtype) if self._is_output else x
+        return cast(x, self._dtype) if self._is_output else x
 
     def _given_size(self) -> int:
         if self.spec.size is None:

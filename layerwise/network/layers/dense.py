@@ -14,9 +14,17 @@ from .base import Layer, Site, only
 class _Affine(Layer):
     b: Parameter
 
-    def _with_bias(self, total: Tensor, like: Tensor, context: Context) -> Tensor:
-        total = self._widened(total).add_(context.tensor(self.b, like.device))
-        return total if like.ndim == 2 else total.view(*like.shape[:-1], -1)
+    def _affine(
+        self, x: Tensor, matrix: Parameter, context: Context, transposed: bool = False
+    ) -> Tensor:
+        bias = context.tensor(self.b, x.device)
+        if context.access.half:  # The bias keeps its precision, so the product cannot add it.
+            return self._widened(context.multiply(x, matrix, transposed)).add_(bias)
+        return context.multiply(x, matrix, transposed, bias)
+
+
+def _with_axes_of(x: Tensor, rows: Tensor) -> Tensor:
+    return rows if x.ndim == 2 else rows.view(*x.shape[:-1], -1)
 
 
 class Dense(_Affine):
@@ -38,10 +46,10 @@ class Dense(_Affine):
         return *shared_axes(shapes), self._given_size()
 
     def _transform(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
-        total = context.multiply(inputs[0], self.w)
-        for x, matrix in zip(inputs[1:], self.matrices[1:], strict=True):
-            total.add_(context.multiply(x, matrix))
-        return self._with_bias(total, inputs[0], context)
+        total = self._affine(inputs[0], self.w, context)
+        for index in range(1, len(inputs)):
+            total.add_(context.multiply(inputs[index], self.matrices[index]))
+        return _with_axes_of(inputs[0], total)
 
 
 class Tied(_Affine):
@@ -92,5 +100,5 @@ class Tied(_Affine):
         return *only(shapes)[:-1], self.b.shape[0]
 
     def _transform(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
-        total = context.multiply(inputs[0], self.partner.w, transposed=True)
-        return self._with_bias(total, inputs[0], context)
+        total = self._affine(inputs[0], self.partner.w, context, transposed=True)
+        return _with_axes_of(inputs[0], total)

@@ -6,10 +6,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...errors import ConfigurationError
-from ..context import Context
+from ..context import Context, owner
 from ..parameters import Role
 from ..shapes import Shape
-from .base import Input, Layer, Site, only, owner
+from .base import Input, Layer, Site, only
 
 
 class Embedding(Layer):

@@ -15,13 +15,13 @@ from torch.nn.modules.dropout import _DropoutNd
 from ... import devices
 from ...errors import ConfigurationError, warn
 from ...storage.store import DTYPES, dtype_name
-from ..context import Context
+from ..context import Context, owner
 from ..modules.harness import Harness, Linears, seeded
 from ..modules.probing import Probe, Trial, row_shape
 from ..modules.tensors import ModuleStore
 from ..parameters import Draw, ModuleParameter, Parameter, Role
 from ..shapes import Fixed, Shape, fixed
-from .base import Input, Layer, Site, only, owner
+from .base import Input, Layer, Site, only
 
 # For an axis of any length, pairs of lengths to try. Which axes of the output follow it shows then.
 _TRIAL_LENGTHS = (16, 32), (64, 128), (256, 512), (4, 8), (2, 3)
@@ -198,7 +198,7 @@ class ModuleLayer(_Described):
         key = *(context.training_key or ()), self.name
         with contextlib.ExitStack() as stack:
             stack.enter_context(seeded(key, x.device, self._generators[is_training]))
-            half = stack.enter_context(devices.autocast(x.device, self._dtype, context.half))
+            half = stack.enter_context(devices.autocast(x.device, self._dtype, context.access.half))
             multiply = partial(self._multiply, context, half or self._dtype)
             output: Tensor = self._harness.call(
                 x,

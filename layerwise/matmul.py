@@ -1,0 +1,95 @@
+"""Matrix products, each by the fastest route that the hardware has for its shapes.
+
+Routes are chosen by shape and hardware, never by timing, so that runs repeat. oneDNN's operators
+are private, but the public route, ``to_mkldnn()``, copies both operands.
+"""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+_ONEDNN_FROM_MULTIPLICATIONS = 2**25
+_THIN = 64
+_CPU_CAPABILITY = torch.backends.cpu.get_cpu_capability()
+HAS_ONEDNN = torch.backends.mkldnn.is_available() and all(
+    hasattr(torch.ops.mkldnn, name) for name in ("_linear_pointwise", "_reorder_linear_weight")
+)
+
+Multiplier = Callable[[Tensor], Tensor]
+
+
+def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """``left @ right + bias``, in the dtype of ``left``."""
+    if _is_plain(left, right):
+        return torch.mm(left, right) if bias is None else torch.addmm(bias, left, right)
+    if left.itemsize == 2:
+        result = matmul(left.float(), right.float()).to(left.dtype)
+    elif _prefers_flipped(left, right):
+        flipped = _onednn(right.T, left.T.contiguous().T)
+        result = flipped.T.clone(memory_format=torch.contiguous_format)
+    else:
+        result = _onednn(left, right.T)
+    return result if bias is None else result.add_(bias)
+
+
+def add_matmul(total: Tensor, left: Tensor, right: Tensor, is_first: bool = False) -> None:
+    """``total += left @ right``. The first product of a sum replaces what ``total`` held."""
+    if total.dtype == left.dtype and _is_plain(left, right):
+        total.addmm_(left, right, beta=0 if is_first else 1)
+    elif is_first:
+        total.copy_(matmul(left, right))
+    else:
+        total.add_(matmul(left, right))
+
+
+def with_fixed_right(left: Tensor, right: Tensor) -> Multiplier:
+    """For the products of ``right`` with many matrices like ``left``. It may copy ``right``."""
+    if not _prefers_onednn(left, right):
+        return lambda each: matmul(each, right)
+    packed = torch.ops.mkldnn._reorder_linear_weight(right.T.contiguous(), len(left))
+    return lambda each: _onednn(each, packed)
+
+
+def with_fixed_left(left: Tensor, right: Tensor) -> Multiplier:
+    """For the products of ``left`` with many matrices like ``right``, in any layout."""
+    if not _prefers_flipped(left, right):
+        return lambda each: matmul(left, each)
+    packed = torch.ops.mkldnn._reorder_linear_weight(left.contiguous(), right.shape[1])
+    return lambda each: _onednn(each.T, packed).T
+
+
+def _onednn(left: Tensor, turned_right: Tensor) -> Tensor:
+    result: Tensor = torch.ops.mkldnn._linear_pointwise(left, turned_right, None, "none", [], "")
+    return result
+
+
+def _is_plain(left: Tensor, right: Tensor) -> bool:
+    if left.itemsize == 2:
+        return not left.is_cpu or _cpu_multiplies(left.dtype)
+    return not _prefers_onednn(left, right)
+
+
+@functools.cache
+def _cpu_multiplies(half: torch.dtype) -> bool:
+    """Without instructions for it, torch's half-precision product is tens of times slower."""
+    name = "_is_mkldnn_bf16_supported" if half == torch.bfloat16 else "_is_mkldnn_fp16_supported"
+    return HAS_ONEDNN and bool(getattr(torch.ops.mkldnn, name)())
+
+
+def _prefers_onednn(left: Tensor, right: Tensor) -> bool:
+    """MKL does not use AVX-512 on AMD processors, and oneDNN does. With AVX2, oneDNN wins only
+    the thin products of a small batch."""
+    if left.numel() * right.shape[1] < _ONEDNN_FROM_MULTIPLICATIONS:
+        return False
+    if not (HAS_ONEDNN and left.is_cpu and left.dtype == torch.float32):
+        return False
+    if _CPU_CAPABILITY == "AVX2":
+        return min(left.shape) <= _THIN
+    return _CPU_CAPABILITY == "AVX512"
+
+
+def _prefers_flipped(left: Tensor, right: Tensor) -> bool:
+    """oneDNN repacks its second operand, so a few rows are better off there than a matrix is."""
+    return len(left) <= _THIN and _prefers_onednn(left, right) and right.T.is_contiguous()
