@@ -1,6 +1,7 @@
 """Saving and resuming beside writing, reading and hashing: python -m benchmarks.saving
 
-The baseline moves as many bytes through one small buffer, and syncs what it writes, as we do.
+The baseline moves as many bytes through one small buffer, and syncs what it writes, as we do. For
+reading there is a second one, which keeps the bytes in memory, as a resumed run must.
 """
 
 import argparse
@@ -36,6 +37,10 @@ def read_and_hash(path):
             checksum.update(memoryview(BLOCK)[:count])
 
 
+def keep_and_hash(path):
+    return hashlib.sha256(whole := path.read_bytes()), whole
+
+
 def seconds(work, *args):
     started = time.perf_counter()
     kept = work(*args)  # So that freeing it is not timed.
@@ -43,7 +48,7 @@ def seconds(work, *args):
 
 
 def one_round(folder, data):
-    """Pairs of our seconds and the baseline's, with the bytes of the file."""
+    """For each task: the bytes of its file, our seconds, and those of each baseline."""
     progress, model, plain = (folder / name for name in ("progress.pkl", "net.pkl", "plain"))
     update_starts = []
 
@@ -57,10 +62,11 @@ def one_round(folder, data):
 
     def beside_writing(ours, path):
         plain.unlink(missing_ok=True)
-        return ours, seconds(write_and_hash, plain, path.stat().st_size)[0], path.stat().st_size
+        return (size := path.stat().st_size), ours, seconds(write_and_hash, plain, size)[0]
 
     def beside_reading(ours, path):
-        return ours, seconds(read_and_hash, path)[0], path.stat().st_size
+        baselines = [seconds(read, path)[0] for read in (read_and_hash, keep_and_hash)]
+        return path.stat().st_size, ours, *baselines
 
     next(first := run())
     yield "saving progress", beside_writing(seconds(first.close)[0], progress)
@@ -82,10 +88,11 @@ def main():
         with tempfile.TemporaryDirectory(dir=args.folder) as folder:
             for name, figures in one_round(Path(folder), made_up_data(REFERENCE, 64)):
                 found[name].append(figures)
-    print(f"{hardware()}\n{'':45}{'layerwise':>10}{'baseline':>10}")
+    print(f"{hardware()}; our seconds, then each baseline's, with ours over it")
     for name, rounds in found.items():
-        ours, plain, size = map(statistics.median, zip(*rounds, strict=True))
-        print(f"{name:35}{size / 2**20:6,.0f} MiB{ours:8.2f} s{plain:8.2f} s{ours / plain:7.2f} x")
+        size, ours, *baselines = map(statistics.median, zip(*rounds, strict=True))
+        ratios = "".join(f"{plain:8.2f} s{ours / plain:6.2f} x" for plain in baselines)
+        print(f"{name:35}{size / 2**20:6,.0f} MiB{ours:8.2f} s{ratios}")
 
 
 if __name__ == "__main__":

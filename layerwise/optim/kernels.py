@@ -67,7 +67,8 @@ class _CompiledKernel(Kernel):
         scalars = self._as_tensor(formula.scalars(Stepping(), 1.0, 1))
         graph = make_fx(flat, tracing_mode="symbolic")(scalars, *examples)
         inputs = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
-        self._fused = _inductor.compile(graph, inputs)
+        # torch 2.11 cannot make a cache key of such inputs. The machine code is cached regardless.
+        self._fused = _inductor.compile(graph, inputs, {"fx_graph_cache": False})
 
     def update(self, options: Stepping, learning_rate: float, number: int) -> Update:
         scalars = self._as_tensor(self.formula.scalars(options, learning_rate, number))
