@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import itertools
 import math
 import mmap
@@ -43,6 +44,7 @@ def zeros(shape: tuple[int, ...], dtype: torch.dtype, folder: Path | None = None
     return torch.frombuffer(memory, dtype=dtype, offset=offset, count=count).view(shape)
 
 
+@functools.lru_cache(maxsize=16)
 def keep_freed_memory(size: int) -> None:
     """Have malloc reuse blocks of up to ``size`` bytes, and not fault them in afresh each time.
 
@@ -57,6 +59,11 @@ def map_memory(size: int) -> mmap.mmap:
         return mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     except OSError as error:
         raise MemoryError(f"the host cannot give {format_bytes(size)}") from error
+
+
+def scratch_folder(*given: Path | None) -> Path:
+    """The first folder that is given, or else the system's temporary one."""
+    return next(filter(None, given), None) or Path(tempfile.gettempdir())
 
 
 def map_scratch_file(size: int, folder: Path) -> mmap.mmap:

@@ -17,7 +17,7 @@ from .errors import ConfigurationError, MismatchError
 from .export import formats, graph
 from .files import contents
 from .files.atomic import Destination
-from .files.contents import PathOrFile
+from .files.opening import PathOrFile, open_saved, require_binary
 from .network.graph import Network
 from .network.layers.base import Layer
 from .network.shapes import Shape, describe
@@ -25,7 +25,7 @@ from .network.state import ModelState
 from .options import checks
 from .planning.inference import plan_inference
 from .running import generation
-from .running.calls import Calls
+from .running.calls import CallOrder
 from .storage.store import Store
 from .trainable import Trainable, memory_defaults
 
@@ -52,7 +52,7 @@ class Model(Trainable):
         if isinstance(path_or_file, str | os.PathLike):
             contents.save(Destination(path_or_file), self._state)
         else:
-            contents.require_binary(path_or_file, "write")
+            require_binary(path_or_file, "write")
             contents.save(path_or_file, self._state)
 
     @_OnClassOrInstance
@@ -82,7 +82,7 @@ class Model(Trainable):
         if modules:
             raise ConfigurationError("this model has its modules already; leave out modules=.")
         # Opened first, because closing an open run may save over the same path.
-        with contents.open_saved(path_or_file, or_theanets=True) as saved:
+        with open_saved(path_or_file, or_theanets=True) as saved:
             saved.require_same_layers(self._state)
             if best:
                 saved.prefer_best_weights()
@@ -257,7 +257,7 @@ def model_from_state(state: ModelState, cls: type[Model] | None = None) -> Model
     model = object.__new__(
         cls or {kind._kind: kind for kind in (Regressor, Classifier, Autoencoder)}[state.kind]
     )
-    model._state, model._calls = state, Calls()
+    model._state, model._calls = state, CallOrder()
     return model
 
 
@@ -285,7 +285,7 @@ def load(
     """
     defaults = memory_defaults(memory_budget, scratch_dir)
     defaults["modules"] = checks.checked("modules", modules, checks.optional(_modules_by_name))
-    with contents.open_saved(path_or_file, or_theanets=True) as saved:
+    with open_saved(path_or_file, or_theanets=True) as saved:
         if best:
             saved.prefer_best_weights()
         return model_from_state(saved.new_model(device, **defaults))

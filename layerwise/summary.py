@@ -1,9 +1,9 @@
 """A model in a few lines of text."""
 
-import math
 from collections.abc import Sequence
 
 from .network.layers.base import Layer
+from .network.parameters import elements_of
 from .network.state import ModelState
 from .storage.store import dtype_name
 from .units import printable
@@ -23,7 +23,7 @@ def table(rows: Sequence[Sequence[object]], alignments: str) -> list[str]:
 
 def describe(model: ModelState, with_device: bool = True) -> str:
     layers = model.network.layers
-    total = sum(math.prod(param.shape) for param in model.network.params)
+    total = elements_of(model.network.params)
     losses = printable(" + ".join(loss.name for loss in model.losses))
     title = f"{model.kind} of {total:,} parameters: loss {losses}, {dtype_name(model.dtype)}"
     title += f" on {model.device}" * with_device + ", standardized" * model.standardize
@@ -33,7 +33,7 @@ def describe(model: ModelState, with_device: bool = True) -> str:
 
 
 def _row(layer: Layer, below: Layer) -> tuple[str, ...]:
-    spec, count = layer.spec, sum(math.prod(param.shape) for param in layer.params)
+    spec, count = layer.spec, elements_of(layer.params)
     reads = "" if layer.inputs == (below.out,) else f"reads {', '.join(layer.inputs)}"
     return (
         layer.name,

@@ -28,11 +28,11 @@ from .options.groups import RunOptions
 from .planning.inference import InferencePlan, plan_inference
 from .planning.plan import Plan
 from .planning.stages import make_stages
-from .running.calls import Calls, Epochs
+from .running.calls import CallOrder, Epochs
 from .running.inference import Inference
+from .running.planner import plan_without_data
 from .running.run import Losses, Run
 from .team import Team
-from .training.job import plan_without_data
 
 Self = TypeVar("Self", bound="Trainable")
 
@@ -70,7 +70,7 @@ class Trainable:
         if strays := [name for name in loss_options if name not in OPTION_NAMES]:
             known = [*inspect.signature(Trainable).parameters, *OPTION_NAMES]
             raise ConfigurationError(unknown("argument", strays[0], set(known) - {"loss_options"}))
-        self._calls = Calls()
+        self._calls = CallOrder()
         self._state = ModelState(
             kind=self._kind,
             network=network,

@@ -7,7 +7,8 @@ import hashlib
 
 from .errors import CheckpointError
 from .files import container
-from .files.contents import Saved, reading
+from .files.contents import Saved
+from .files.opening import reading
 from .models import Model, model_from_state
 
 _NAME = "the pickled model"

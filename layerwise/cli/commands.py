@@ -13,7 +13,8 @@ from .. import models, summary
 from ..datasets.checked import Inputs
 from ..errors import ConfigurationError
 from ..files.atomic import Destination
-from ..files.contents import Saved, open_saved
+from ..files.contents import Saved
+from ..files.opening import open_saved
 from ..team import seat
 from ..units import printable
 from . import arrays, options
@@ -160,10 +161,8 @@ def predict(given: Namespace) -> None:
     if given.proba and not isinstance(net, models.Classifier):
         raise ConfigurationError(f"--proba is for classifiers, and this is a {type(net).__name__}.")
     apply = net.predict_proba if given.proba else net.predict
-    with (
-        contextlib.ExitStack() as writing,
-        contextlib.ExitStack() as reading,
-    ):  # Windows needs this order.
+    # Windows needs the input closed before the output replaces a file.
+    with contextlib.ExitStack() as writing, contextlib.ExitStack() as reading:
         x = _read(given.x, [output], reading)
         Inputs(net._state, x)  # So that a misfit is told with the shape of all the rows.
         first = apply(x[:1])

@@ -8,7 +8,7 @@ from typing import Any
 
 from .. import old_names
 from ..errors import ConfigurationError, DataError
-from ..files.contents import PathOrFile
+from ..files.opening import PathOrFile
 from ..models import Model, load
 from ..network.losses import OPTION_NAMES
 from ..network.specs import modules_in, parse_layers

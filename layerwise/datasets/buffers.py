@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import math
 import mmap
-import tempfile
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -51,7 +50,7 @@ class Buffer:
             self._array: NDArray[Any] = np.empty(shape, dtype)
             return
         if size > room.memory_bytes:
-            self._file = host.map_scratch_file(size, room.folder or Path(tempfile.gettempdir()))
+            self._file = host.map_scratch_file(size, host.scratch_folder(room.folder))
         self._array = np.frombuffer(self._file or host.map_memory(size), dtype).reshape(shape)
 
     def __setitem__(self, index: Any, values: NDArray[Any]) -> None:

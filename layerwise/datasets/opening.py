@@ -87,10 +87,7 @@ def _learn_classes(model: ModelState, datasets: Iterable[Data]) -> None:
     if model.has_trained_output:
         raise DataError("the labels are text, but this model was trained on numbers. Give numbers.")
     model.names = model.names.with_classes(found)
-    classes, outputs = (
-        model.names.classes or (),
-        model.network.by_output[model.losses[0].output].size,
-    )
+    classes, outputs = model.names.classes or (), model.output_size
     if len(classes) != outputs:
         shown = ", ".join(repr(name[:40]) for name in classes[:12]) + ", ..." * (len(classes) > 12)
         raise DataError(

@@ -82,9 +82,11 @@ class Batches:
         else:
             size = min(options.batch_size or train.rows, train.rows)
             rows = min(size * steps, train.rows)
-        expected = (
-            -(-count // steps) if count else None if train.is_streamed else -(-train.rows // rows)
-        )
+        expected = None
+        if count:
+            expected = -(-count // steps)
+        elif not train.is_streamed:
+            expected = -(-train.rows // rows)
         is_one_pass = train.has_passes and not options.train_batches
         per_epoch = _NUMBERS_PER_PASS if is_one_pass or not expected else expected
         limit = _valid_limit(options, valid)

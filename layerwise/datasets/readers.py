@@ -3,7 +3,7 @@
 import contextlib
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -27,7 +27,6 @@ _MOST_UNWANTED_CHUNKS = 2
 _MANY_CHUNKS = 2**10
 _INDEX_CACHE_BYTES = 2**17
 _CACHE_LOCK = threading.Lock()
-_ACCEPTED = "a NumPy array, a tensor, an h5py dataset, a pandas object, a sparse matrix or lists"
 
 
 class Reader:
@@ -65,11 +64,11 @@ class Reader:
             yield (span,), self.read(rows[span])
 
 
-class _Mapped(Reader):
+class Mapped(Reader):
     is_on_disk = True
 
 
-class _Tensor(Reader):
+class TorchTensor(Reader):
     def _dtype(self) -> np.dtype[Any]:
         return as_array(self._part.new_empty(0)).dtype
 
@@ -83,12 +82,12 @@ def as_array(values: torch.Tensor) -> NDArray[Any]:
     return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
 
 
-class _Sparse(Reader):
+class Sparse(Reader):
     def read(self, rows: Rows) -> NDArray[Any]:
         return np.asarray(self._part[rows].toarray())
 
 
-class _Frame(Reader):
+class Frame(Reader):
     def __init__(self, part: Any) -> None:
         super().__init__(part)
         self.columns = tuple(map(str, part.columns))
@@ -100,7 +99,7 @@ class _Frame(Reader):
         return np.asarray(self._part.iloc[rows].to_numpy(np.float64, na_value=np.nan))
 
 
-class _Indexed(Reader):
+class Indexed(Reader):
     """Anything else with a shape. It may take only increasing indices, as h5py does."""
 
     is_slow = True
@@ -115,7 +114,7 @@ class _Indexed(Reader):
         return super().read(rows)
 
 
-class Chunked(_Indexed):
+class Chunked(Indexed):
     """An HDF5 dataset, or the like. It is read only by slices that keep within its chunks."""
 
     is_on_disk = True
@@ -192,29 +191,6 @@ def slab_rows(chunk_rows: int, row_bytes: int) -> int:
     return chunk_rows * -(-LEAST_SLAB_BYTES // (chunk_rows * row_bytes))
 
 
-def reader_for(name: str, part: Any, columns: Sequence[str] | None) -> Reader:
-    """``columns`` picks those of a DataFrame by name."""
-    if isinstance(part, Reader):
-        return part
-    refuse_closed(name, part)
-    _refuse_group(name, part)
-    if isinstance(part, list | tuple | range):
-        return Reader(_from_lists(name, part))
-    if hasattr(part, "iloc") or type(part).__module__.startswith("pandas"):
-        return _from_pandas(name, part, columns)
-    if hasattr(part, "tocsr"):
-        return _Sparse(part.tocsr())
-    if isinstance(part, torch.Tensor) and part.layout == torch.strided and not part.is_nested:
-        return _Tensor(part)
-    if isinstance(part, np.ndarray):
-        return (_Mapped if getattr(part, "filename", None) else Reader)(part)
-    is_array_like = all(hasattr(part, attribute) for attribute in ("shape", "dtype", "__getitem__"))
-    if not is_array_like or not isinstance(part.dtype, np.dtype | type | str):
-        raise DataError(f"the {name} are a {type(part).__name__}; give {_ACCEPTED}.")
-    has_chunks = hasattr(part, "chunks") and all(isinstance(n, int) for n in part.chunks or ())
-    return (Chunked if has_chunks else _Indexed)(part)
-
-
 def refuse_closed(name: str, data: Any) -> None:
     """Of one part or a list of parts. h5py raises errors of its own even for their shapes."""
     for part in data[:MOST_PARTS] if isinstance(data, tuple | list) else [data]:
@@ -222,75 +198,3 @@ def refuse_closed(name: str, data: Any) -> None:
             raise DataError(
                 f"a closed HDF5 file holds the {name}. Keep it open while it is in use."
             )
-
-
-def _refuse_group(name: str, part: Any) -> None:
-    if isinstance(part, h5py.Group):
-        raise DataError(
-            f"the {name} are an HDF5 group. Give one of its datasets: {list(part)[:20]}."
-        )
-
-
-def _from_lists(name: str, part: Sequence[Any]) -> NDArray[Any]:
-    if part and all(isinstance(row, torch.Tensor) for row in part):
-        part = [as_array(row) for row in part]
-    try:
-        values = np.asarray(part)
-        # NumPy would write numbers and NaN among text as text.
-        return np.asarray(part, object) if values.dtype.kind in "US" else values
-    except ValueError:
-        lengths = [len(row) if hasattr(row, "__len__") else 1 for row in part]
-        odd = next((n for n, length in enumerate(lengths) if length != lengths[0]), None)
-        example = f": row 0 has {lengths[0]} values and row {odd} has {lengths[odd]}" if odd else ""
-        raise DataError(
-            f"the {name} are ragged, with rows of unequal lengths{example}. Pad them to one length."
-        ) from None
-
-
-def _from_pandas(name: str, part: Any, columns: Sequence[str] | None) -> Reader:
-    if getattr(part, "ndim", 0) == 1:
-        from pandas import Series
-
-        return Reader(_column_values(Series(part)))
-    if not hasattr(part, "columns"):
-        raise DataError(f"the {name} are a {type(part).__name__}; give {_ACCEPTED}.")
-    places = {str(column): place for place, column in enumerate(part.columns)}
-    if len(places) < part.shape[1]:
-        twice = next(c for place, c in enumerate(part.columns) if places[str(c)] != place)
-        raise DataError(f"the {name} have two columns named {str(twice)!r}. Rename one.")
-    if missing := [column for column in columns or () if column not in places]:
-        raise DataError(
-            f"the {name} have no column {', '.join(map(repr, missing[:10]))}, which the model was "
-            "trained with. Add it, or give an array to go by position."
-        )
-    if columns and tuple(places) != tuple(columns):
-        part = part.iloc[:, [places[column] for column in columns]]
-    for place, dtype in enumerate(part.dtypes):
-        if dtype.kind not in "biuf" and not _holds_numbers(part.iloc[:, place]):
-            if part.shape[1] == 1 and "labels" in name:
-                return Reader(_column_values(part.iloc[:, 0]))
-            raise DataError(
-                f"the {name} have a column that is not numeric: {str(part.columns[place])!r}, of "
-                f"type {dtype}. Drop it, or encode it, as pandas.get_dummies does."
-            )
-    objects = {column: "Float64" for column, dtype in part.dtypes.items() if dtype == np.dtype("O")}
-    return _Frame(part.astype(objects) if objects else part)
-
-
-def _holds_numbers(column: Any) -> bool:
-    from pandas.api.types import infer_dtype
-
-    values = getattr(column.dtype, "categories", column)
-    return infer_dtype(values) in (
-        "integer",
-        "floating",
-        "mixed-integer-float",
-        "decimal",
-        "boolean",
-    )
-
-
-def _column_values(column: Any) -> NDArray[Any]:
-    if column.dtype.kind in "biuf" or _holds_numbers(column):
-        return np.asarray(column.astype("Float64").to_numpy(np.float64, na_value=np.nan))
-    return np.asarray(column.to_numpy(object, na_value=None))

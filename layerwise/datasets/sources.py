@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from ..errors import DataError
 from .buffers import WINDOW_BYTES, Buffer, Room
-from .readers import Chunked, Rows, reader_for, slab_rows
+from .readers import Chunked, Rows, slab_rows
+from .recognizing import reader_for
 from .selections import Indices, Selection
 
 _MOST_CACHED_BYTES = 2**30

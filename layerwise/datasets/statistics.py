@@ -33,9 +33,8 @@ class Moments:
         added = weights.sum(axis=0)
         mean = _ratio((weights * values).sum(axis=0), added)
         share, shift = _ratio(added, self.weight + added), mean - self.mean
-        self.squares += (weights * (values - mean) ** 2).sum(
-            axis=0
-        ) + shift**2 * share * self.weight
+        own_squares = (weights * (values - mean) ** 2).sum(axis=0)
+        self.squares += own_squares + shift**2 * share * self.weight
         self.mean += shift * share
         self.weight += added
 

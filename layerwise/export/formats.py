@@ -12,9 +12,9 @@ import torch
 
 from ..errors import ConfigurationError, extra, warn
 from ..files.atomic import Destination
+from ..network.parameters import bytes_of
 from ..network.shapes import Shape
 from ..network.state import ModelState
-from ..planning.workload import size_of
 from ..units import format_bytes
 from .graph import to_torch
 
@@ -24,7 +24,7 @@ _MOST_ONNX_BYTES = 2**31 - 2**24  # Protocol Buffers' limit, less room for the g
 def save_onnx(model: ModelState, path: str | os.PathLike[str], shape: Shape) -> None:
     for package in "onnx", "onnxscript":
         extra(package, "onnx")
-    if (size := size_of(model.network.used_params)) > _MOST_ONNX_BYTES:
+    if (size := bytes_of(model.network.used_params)) > _MOST_ONNX_BYTES:
         raise ConfigurationError(
             f"the model takes {format_bytes(size)}, but ONNX holds under 2 GiB. Use safetensors."
         )
@@ -75,9 +75,8 @@ def _forget_lengths(graph: Any, output_shape: Shape) -> None:
 def _example(model: ModelState, shape: Shape) -> torch.Tensor:
     network = model.network
     length = max(network.some_input_shape(1)[:-1], default=1)
-    length = max(
-        network.some_input_shape(4 * length + 1)[:-1], default=5
-    )  # torch fixes an axis of 1.
+    # torch would fix an axis whose length comes down to 1.
+    length = max(network.some_input_shape(4 * length + 1)[:-1], default=5)
     sizes = [size or length for size in shape]
     has_embedding = any(layer.spec.form == "embedding" for layer in network.layers)
     sizes = sizes[:-1] if has_embedding and sizes[-1] == 1 else sizes

@@ -3,7 +3,7 @@
 import copy
 import keyword
 from collections.abc import Sequence
-from functools import singledispatchmethod
+from functools import cache, singledispatchmethod
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from ..network.layers.convolution import Convolution
 from ..network.layers.dense import Dense, Tied
 from ..network.layers.embedding import Embedding
 from ..network.layers.module import ModuleLayer
-from ..network.layers.recurrent import Recurrent, Sweep
+from ..network.layers.recurrent import Direction, Recurrent
 from ..network.parameters import Parameter
 from ..network.shapes import Shape
 from ..storage.tiles import ALL_ROWS
@@ -29,7 +29,6 @@ _CELLS: dict[tuple[str, str], Any] = {
     ("gru", "tanh"): nn.GRU,
     ("lstm", "tanh"): nn.LSTM,
 }
-_TAKEN_NAMES = {*dir(fx.GraphModule(nn.Module(), fx.Graph())), "inputs", "targets"}
 
 
 class Builder:
@@ -133,7 +132,7 @@ class Builder:
         kind = _CELLS.get((layer.cell, layer.spec.activation))
         if kind and not (layer.cell == "rnn" and layer.pre in self._read):
             out = joined(
-                [self._by_torchs_cell(layer, n, kind, x) for n in range(len(layer.sweeps))]
+                [self._by_torchs_cell(layer, n, kind, x) for n in range(len(layer.directions))]
             )
             return out, out
         if steps is None:
@@ -142,29 +141,32 @@ class Builder:
                 "so its steps must be written out. Say how many with input_shape=(steps, ...)."
             )
         pres, outs = zip(
-            *(self._unrolled(layer, sweep, x, steps) for sweep in layer.sweeps), strict=True
+            *(self._unrolled(layer, direction, x, steps) for direction in layer.directions),
+            strict=True,
         )
         return joined(pres), joined(outs)
 
     def _by_torchs_cell(self, layer: Recurrent, number: int, kind: Any, x: Any) -> Any:
-        sweep, name = layer.sweeps[number], f"{self._names[layer.name]}{'__back' * number}"
-        cell = kind(sweep.xh.shape[0], sweep.hh.shape[0], batch_first=True, device="meta")
+        direction, name = layer.directions[number], f"{self._names[layer.name]}{'__back' * number}"
+        cell = kind(direction.xh.shape[0], direction.hh.shape[0], batch_first=True, device="meta")
         y = self._call(
             name,
             cell,
-            x.flip(1) if sweep.is_backward else x,
-            weight_ih_l0=_copied(sweep.xh),
-            weight_hh_l0=_copied(sweep.hh),
-            bias_ih_l0=(bias := _copied(sweep.b)),
+            x.flip(1) if direction.is_backward else x,
+            weight_ih_l0=_copied(direction.xh),
+            weight_hh_l0=_copied(direction.hh),
+            bias_ih_l0=(bias := _copied(direction.b)),
             bias_hh_l0=nn.Parameter(torch.zeros_like(bias)),
         )[0]
-        return y.flip(1) if sweep.is_backward else y
+        return y.flip(1) if direction.is_backward else y
 
-    def _unrolled(self, layer: Recurrent, sweep: Sweep, x: Any, steps: int) -> tuple[Any, Any]:
-        xh, hh, b = (self._own(layer, param) for param in (sweep.xh, sweep.hh, sweep.b))
+    def _unrolled(
+        self, layer: Recurrent, direction: Direction, x: Any, steps: int
+    ) -> tuple[Any, Any]:
+        xh, hh, b = (self._own(layer, param) for param in (direction.xh, direction.hh, direction.b))
         given, states = functional.linear(x, xh, b), {}
-        state: Any = (torch.zeros_like(given[:, 0, : sweep.hh.shape[0]]),) * 2
-        for step in reversed(range(steps)) if sweep.is_backward else range(steps):
+        state: Any = (torch.zeros_like(given[:, 0, : direction.hh.shape[0]]),) * 2
+        for step in reversed(range(steps)) if direction.is_backward else range(steps):
             fed_back = functional.linear(state[-1], hh)
             state = states[step] = layer.step(
                 given[:, step], fed_back, state, lambda y: self._activate(layer, y)
@@ -173,10 +175,15 @@ class Builder:
         return torch.stack(pre, dim=1), torch.stack(out, dim=1)
 
 
+@cache
+def _taken_names() -> set[str]:
+    return {*dir(fx.GraphModule(nn.Module(), fx.Graph())), "inputs", "targets"}
+
+
 def _attribute(name: str, number: int) -> str:
     """A layer's name becomes part of generated code, so only a plain word may stay."""
     is_word = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
-    is_free = name not in _TAKEN_NAMES and "__" not in name and not name.startswith("_")
+    is_free = name not in _taken_names() and "__" not in name and not name.startswith("_")
     return name if is_word and is_free else f"layer__{number}"
 
 

@@ -5,7 +5,6 @@ Because the shape is fixed, our own reader needs no unpickler, and so can run no
 ``docs/progress.rst`` has the layout.
 """
 
-import contextlib
 import gzip
 import hashlib
 import io
@@ -20,7 +19,6 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from ..datasets.buffers import Ahead
 from ..errors import CheckpointError
 from ..storage.store import DTYPES, MAX_TENSOR_AXES, Readable, dtype_name, host_bytes, nbytes
 from ..storage.tiles import COPY_ELEMENTS, from_blocks, rows_per_tile, tiles
@@ -38,8 +36,6 @@ _AFTER_DIGEST = pickle.TUPLE2 + pickle.REDUCE + pickle.STOP
 _HEADER_START = len(_MAGIC) + _FIELDS.size
 _CHUNK_OVERHEAD = _CHUNK_FIELDS.size + len(pickle.APPEND)
 _CLOSING_BYTES = len(_BEFORE_DIGEST) + 32 + len(_AFTER_DIGEST)
-_BLOCK_BYTES = 2**20
-_THREAD_FROM_BYTES = 2**26  # From here on, it pays to read the next block while one is hashed.
 
 ReadChunk = Callable[[int, int], bytearray]
 """From a chunk's offset in the file and its size, to its bytes."""
@@ -170,11 +166,10 @@ class Reader:
     def verify(self) -> None:
         self._stream.seek(self._start)
         checksum, seen, tail = hashlib.sha256(), 0, b""
-        size = self._length - _CLOSING_BYTES
-        with contextlib.closing(Ahead(self._blocks(size), size >= _THREAD_FROM_BYTES)) as blocks:
-            for tail in blocks:
-                checksum.update(tail)
-                seen += len(tail)
+        hashed = self._length - _CLOSING_BYTES
+        while seen < hashed and (block := self._stream.read(min(2**20, hashed - seen))):
+            checksum.update(block)
+            seen, tail = seen + len(block), block
         closing = self._stream.read(_CLOSING_BYTES)
         if closing == _closing(checksum.digest()):
             if isinstance(self._stream, gzip.GzipFile):
@@ -184,11 +179,6 @@ class Reader:
         if seen < self._length and not (tail + closing).endswith(_AFTER_DIGEST):
             raise CheckpointError(f"it is cut off: it has {seen:,} of its {self._length:,} bytes.")
         raise CheckpointError("it is damaged: its checksum does not match. Use another copy.")
-
-    def _blocks(self, size: int) -> Iterator[bytes]:
-        while size > 0 and (block := self._stream.read(min(_BLOCK_BYTES, size))):
-            size -= len(block)
-            yield block
 
     def contents(self) -> tuple[dict[str, Any], dict[str, SavedTensor]]:
         if self._header_bytes > min(self._length, limits.MAX_HEADER_BYTES):

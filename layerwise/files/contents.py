@@ -1,19 +1,14 @@
 """What a file says: a model, and in a progress file also the run that is training it."""
 
-import contextlib
-import gzip
-import io
-import os
-import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any
 
 import torch
 
 from .. import devices
-from ..errors import CheckpointError, ConfigurationError, MismatchError
+from ..errors import CheckpointError, MismatchError
 from ..network.graph import Network
 from ..network.losses import Loss
 from ..network.names import Names
@@ -27,12 +22,8 @@ from ..storage.tiles import ALL_ROWS
 from . import container, limits
 from .atomic import Destination
 from .saved_run import SavedRun
-from .theanets import conversion
-
-PathOrFile = str | os.PathLike[str] | IO[bytes]
 
 KINDS = "Regressor", "Classifier", "Autoencoder"
-_MALFORMED = ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError
 
 
 def save(
@@ -94,10 +85,8 @@ class Saved:
         limits.require_few_losses(len(terms))
         losses = tuple(_read_loss(loss, network) for loss in terms)
         for param in network.used_params:
-            wanted, param.values = (
-                param.values.dtype,
-                self._tensor(f"model/{param.name}", param.values.shape),
-            )
+            wanted = param.values.dtype
+            param.values = self._tensor(f"model/{param.name}", param.values.shape)
             if param.values.dtype != wanted:
                 raise ValueError(f"{param.name} is not of the model's dtype")
         return ModelState(
@@ -133,9 +122,9 @@ class Saved:
 
     def prefer_best_weights(self) -> None:
         """During a stage, the model has its latest weights and the best ones are put aside."""
-        for param in (
-            self.model.network.params if self.run and not self.run.progress.finished else ()
-        ):
+        if self.run is None or self.run.progress.finished:
+            return
+        for param in self.model.network.params:
             if f"run/spare/{param.name}" in self._tensors:
                 param.values = self._tensor(f"run/spare/{param.name}", param.values.shape)
 
@@ -219,61 +208,3 @@ def _read_loss(described: dict[str, Any], network: Network) -> Loss:
     if not described["is_custom"]:
         return Loss.parse(described["name"], options, network)
     return replace(Loss.parse("mse", options, network), name=str(described["name"]), is_custom=True)
-
-
-@contextlib.contextmanager
-def reading(name: object) -> Iterator[None]:
-    """Turns all that can go wrong in reading a file into a ``CheckpointError`` that names it."""
-    try:
-        yield
-    except CheckpointError as error:
-        raise CheckpointError(f"cannot load {name}: {error}") from None
-    except EOFError as error:
-        raise CheckpointError(f"cannot load {name}: it is cut off.") from error
-    except (gzip.BadGzipFile, zlib.error, *_MALFORMED) as error:
-        raise CheckpointError(f"cannot load {name}: it is damaged ({error}).") from error
-    except OSError as error:
-        raise CheckpointError(f"cannot load {name}: {error.strerror or error}.") from error
-
-
-@contextlib.contextmanager
-def open_saved(
-    source: PathOrFile, verify: bool = True, or_theanets: bool = False
-) -> Iterator[Saved]:
-    """Open a file, having checked all of it unless told not to."""
-    is_path = isinstance(source, str | os.PathLike)
-    if not is_path:
-        require_binary(source, "read")
-    with contextlib.ExitStack() as stack:
-        with reading(source if is_path else getattr(source, "name", "the file")):
-            stream = _byte_stream(source, stack)
-            is_old = or_theanets and container.is_other_pickle(_peek(stream, 128))
-            reader = None if is_old else container.Reader(stream)
-            if reader and verify:
-                reader.verify()
-            saved = Saved(*(reader.contents() if reader else conversion.contents(stream)))
-        yield saved
-        if reader and stream is source:
-            reader.skip_to_end()
-
-
-def _peek(stream: IO[bytes], size: int) -> bytes:
-    start = stream.tell()
-    prefix = stream.read(size)
-    stream.seek(start)
-    return prefix
-
-
-def _byte_stream(source: PathOrFile, stack: contextlib.ExitStack) -> IO[bytes]:
-    if isinstance(source, str | os.PathLike):
-        path = Path(os.path.expanduser(source))
-        source = stack.enter_context(path.open("rb"))
-    if not source.seekable():  # The checksum needs a pass of its own.
-        source = io.BytesIO(source.read())
-    is_compressed = _peek(source, 2) == b"\x1f\x8b"
-    return cast(IO[bytes], stack.enter_context(gzip.open(source))) if is_compressed else source
-
-
-def require_binary(file: object, method: str) -> None:
-    if isinstance(file, io.TextIOBase) or not hasattr(file, method):
-        raise ConfigurationError(f"expected a path or a file opened in binary mode, not {file!r}.")

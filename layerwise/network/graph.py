@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from ..errors import ConfigurationError
-from ..storage.store import Place, nbytes
+from ..storage.store import Place
 from .building import build_layers, entry
 from .context import Context, Values
 from .layers.base import Input, Layer
 from .layers.module import ModuleLayer
-from .parameters import Parameter, Role
+from .parameters import Parameter, Role, bytes_of
 from .shapes import Fixed, Shape, fixed
 from .specs import LayerSpec, blaming
 
@@ -217,7 +217,7 @@ class Network:
         return _by_name_or_index(f"parameter of {found.name}", params, key)
 
     def bytes_in(self, place: Place) -> int:
-        return sum(nbytes(param.values) for param in self.used_params if param.place == place)
+        return bytes_of(param for param in self.used_params if param.place == place)
 
 
 def trial_lengths(least: int) -> list[int]:

@@ -14,7 +14,7 @@ from .building import Stack
 from .context import Tap, Values, owner
 from .graph import Network
 from .heads import add_head_like, with_channels_last
-from .losses import Loss, as_real
+from .losses import Loss, as_real, needed_for
 from .objective import Term, weighted_sum
 from .passes import Pass, backward
 from .specs import LayerSpec
@@ -62,7 +62,7 @@ def with_local_heads(
     whole: Network, tops: Sequence[str], losses: Sequence[Loss], options: Heads, key: seeds.Key
 ) -> Network:
     """Each of ``tops`` gets a head for every loss that lies above it."""
-    network = whole.giving([name for loss in losses for name in loss.reads])
+    network = needed_for(losses, whole)
     stack, homes = Stack(network.layers, whole.dtype), _homes(network, tops)
     for number, top in enumerate(map(network.layer, tops)):
         above = [name for loss in losses if _home_of(loss, homes) > number for name in loss.reads]

@@ -1,7 +1,7 @@
 """Losses. Each gives unreduced values; the sum over a piece of a batch is taken in one place."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..errors import ConfigurationError, unknown
 from ..options import checks
-from ..storage.gradient import cast
+from ..storage.store import cast
 from .context import Values
 from .graph import Network
 from .shapes import describe
@@ -190,6 +190,11 @@ class Loss:
                 "differentiable torch operations."
             )
         return losses
+
+
+def needed_for(losses: Iterable[Loss], network: Network) -> Network:
+    """Only the layers that these losses depend on."""
+    return network.giving([name for loss in losses for name in loss.reads])
 
 
 def _checked(options: Mapping[str, Any], known: Mapping[str, checks.Check]) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """Parameters, and the recipe that stands in for their values until those are needed."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
@@ -11,7 +13,7 @@ from torch import Tensor
 
 from .. import devices, seeds
 from ..errors import ConfigurationError
-from ..storage.store import IN_MEMORY, Place, Readable, Store, dtype_name
+from ..storage.store import IN_MEMORY, Place, Readable, Store, dtype_name, nbytes
 from ..storage.tiles import ALL_ROWS, from_blocks, rows_per_tile
 from .modules.tensors import ModuleStore
 
@@ -74,6 +76,10 @@ class Parameter:
         return self.values.shape[::-1] if self.is_matrix else self.values.shape
 
     @property
+    def size(self) -> int:
+        return math.prod(self.values.shape)
+
+    @property
     def is_matrix(self) -> bool:
         return self.role is Role.MATRIX
 
@@ -134,3 +140,11 @@ class ModuleParameter(Parameter):
     def __init__(self, name: str, home: ModuleStore, role: Role) -> None:
         super().__init__(name, home, role)
         self.home = home
+
+
+def elements_of(params: Iterable[Parameter]) -> int:
+    return sum(param.size for param in params)
+
+
+def bytes_of(params: Iterable[Parameter]) -> int:
+    return sum(nbytes(param.values) for param in params)

@@ -56,6 +56,11 @@ class ModelState:
         return self.kind == "Autoencoder"
 
     @property
+    def output_size(self) -> int:
+        """The width of the output that its first loss reads."""
+        return self.network.by_output[self.losses[0].output].size
+
+    @property
     def has_trained_output(self) -> bool:
         """Its units, and what its classes stand for, are then settled."""
         return any(row.get("algo", "pretrain") != "pretrain" for row in self.history)

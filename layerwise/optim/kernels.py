@@ -89,12 +89,12 @@ def _apply_and_flush(
     formula.flush(state)
 
 
-def is_worth_compiling(parameters: int, updates: int = 0) -> bool:
+def is_worth_compiling(parameters: int, updates_per_epoch: int = 0) -> bool:
     """Compiling takes several seconds, and saves a nanosecond or two a parameter at each update.
 
-    A large net gets it for any number of updates, and a small one, whose time is calls, never.
+    The limit on epochs has no say, since a run that is extended must equal one that was not.
     """
-    return parameters >= 2**24 or (parameters >= 2**17 and parameters * updates >= 2**32)
+    return parameters >= 2**24 or (parameters >= 2**17 and parameters * updates_per_epoch >= 2**30)
 
 
 def compiled(formula: Formula, dtype: torch.dtype, device: torch.device) -> Kernel | None:

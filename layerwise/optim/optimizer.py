@@ -1,18 +1,16 @@
 """The gradient forms, rules and stores behind the interface of ``torch.optim.Optimizer``."""
 
 import math
-import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .. import devices
+from .. import devices, host
 from ..errors import ConfigurationError, DivergenceError, MismatchError, warn
 from ..network.parameters import Parameter, Role
 from ..options import checks
@@ -23,7 +21,7 @@ from ..storage.tiles import ALL_ROWS
 from ..team import seat
 from . import groups, kernels
 from .formula import Formula
-from .linears import Linears
+from .linears import Takeover
 from .loss_scale import LossScale
 from .state import BUNDLE_ELEMENTS, Group
 from .updater import Updater
@@ -58,7 +56,7 @@ class Optimizer(torch.optim.Optimizer):
         if self._compiles is None:
             self._compiles = kernels.is_worth_compiling(size)
         self._home = partial(_home, self._options.memory)
-        self._linears = Linears(module, self._home, self._tile_elements)
+        self._linears = Takeover(module, self._home, self._tile_elements)
         self._release = weakref.finalize(self, self._linears.release)
         self._loss_scale: LossScale | None = None
         self._next_norm = self._applied_scale = 0.0
@@ -308,7 +306,7 @@ def _require_module(module: object) -> None:
 
 def _home(options: Memory, device: torch.device) -> Place:
     if options.offload == "disk":
-        return Place(folder=options.scratch_dir or Path(tempfile.gettempdir()))
+        return Place(folder=host.scratch_folder(options.scratch_dir))
     return IN_MEMORY if options.offload == "cpu" else Place(device)
 
 

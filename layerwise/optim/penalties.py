@@ -22,7 +22,7 @@ class WeightPenalty:
     def __init__(self, options: Penalties, params: Sequence[Parameter]) -> None:
         self._l1, self._l2 = options.weight_l1, options.weight_l2
         matrices = [p for p in params if p.role is not Role.OTHER and (self._l1 or self._l2)]
-        self._shares = {param: 1 / (len(matrices) * math.prod(param.shape)) for param in matrices}
+        self._shares = {param: 1 / (len(matrices) * param.size) for param in matrices}
 
     def applies_to(self, param: Parameter) -> bool:
         return param in self._shares

@@ -1,10 +1,9 @@
 """A rule's state: one store per slot for each large parameter, and each bundle of small ones."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ..network.parameters import Parameter
+from ..network.parameters import Parameter, elements_of
 from ..storage.store import Store
 
 # No plan's tiles are smaller, so a bundle is always one tile.
@@ -20,11 +19,11 @@ class Group(NamedTuple):
 
 def bundle(params: Sequence[Parameter]) -> list[list[Parameter]]:
     """Groups that are updated together: one large parameter, or several small ones."""
-    large = [[param] for param in params if math.prod(param.shape) > BUNDLE_ELEMENTS]
+    large = [[param] for param in params if param.size > BUNDLE_ELEMENTS]
     small: list[list[Parameter]] = []
     room = 0
     for param in params:
-        size = math.prod(param.shape)
+        size = param.size
         if size > BUNDLE_ELEMENTS:
             continue
         if size > room:
@@ -38,7 +37,7 @@ def bundle(params: Sequence[Parameter]) -> list[list[Parameter]]:
 def group_shape(params: Sequence[Parameter]) -> tuple[int, ...]:
     if len(params) == 1:
         return params[0].values.shape
-    return (sum(math.prod(param.shape) for param in params),)
+    return (elements_of(params),)
 
 
 class RuleState:
@@ -62,5 +61,5 @@ class RuleState:
                 for param in params:
                     part = store.part(start, param.values.shape) if len(params) > 1 else store
                     named[f"{slot}/{param.name}"] = part
-                    start += math.prod(param.shape)
+                    start += param.size
         return named

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .. import devices
-from ..network.parameters import Parameter, Role
+from ..network.parameters import Parameter, Role, bytes_of
 from ..optim.state import bundle, group_shape
 from ..storage.tiles import elements_per_tile, rows_per_tile
 from .layout import DEVICE, Layout
 from .rehearsal import Products
-from .workload import Workload, size_of
+from .workload import Workload
 
 # What importing and running torch.compile adds to the process.
 _COMPILER_BYTES = 256 * 2**20
@@ -79,18 +79,18 @@ class _Reckoning:
         sizes = work.bytes_by_kind(self.choices.dense_gradients)
         held = {kind: size * (getattr(homes, kind) == DEVICE) for kind, size in sizes.items()}
         held["features"] *= self.choices.cached_features
-        vectors = size_of(work.network.params) - sizes["weights"]
-        head = size_of([p for p in work.head if not p.is_matrix or homes.weights == DEVICE])
+        vectors = bytes_of(work.network.params) - sizes["weights"]
+        head = bytes_of([p for p in work.head if not p.is_matrix or homes.weights == DEVICE])
         untrained = [param for param in work.network.active_params if not param.is_trained]
-        resident = sum(held.values()) + vectors + size_of(untrained)
+        resident = sum(held.values()) + vectors + bytes_of(untrained)
         factors = work.batches.rows * self.factor_row_bytes
         passes, update = self.passes(vectors), self.update()
         exchange = factors + max(update, self.joining(), self.summing())
         working = max(passes, vectors + exchange) + self.scalars()
-        working += size_of(p for p in untrained if p.role is Role.BUFFER)  # To undo a batch.
+        working += bytes_of(p for p in untrained if p.role is Role.BUFFER)  # To undo a batch.
         overhead = self.overhead(working)
         return Footprint(
-            weights=held["weights"] + vectors + size_of(untrained) - head,
+            weights=held["weights"] + vectors + bytes_of(untrained) - head,
             head=head,
             state=held["state"],
             gradients=held["gradients"] + vectors + factors,
@@ -139,7 +139,7 @@ class _Reckoning:
             self.choices.tile_elements * self.full,
             *(self.tile_bytes(p.values.shape) for p in whole),
         )
-        return 2 * min(most, size_of(whole))
+        return 2 * min(most, bytes_of(whole))
 
     def update(self) -> int:
         return max(self.update_of(group) for group in bundle(self.work.network.params))

@@ -9,11 +9,11 @@ from functools import partial
 from .. import devices
 from ..errors import MemoryBudgetError
 from ..network.objective import Objective
-from ..network.parameters import Parameter
+from ..network.parameters import Parameter, bytes_of
 from ..network.shapes import Fixed
 from ..network.state import BesideStage, ModelState
 from ..options.groups import Memory
-from ..storage.store import Place
+from ..storage.store import Place, move_all
 from ..storage.tiles import elements_per_tile
 from ..units import format_bytes
 from .layout import DEVICE, DISK, HOST
@@ -21,7 +21,6 @@ from .rehearsal import Products, Rehearsal
 from .resources import Resources
 from .scenes import Scene
 from .search import halvings, smallest_tile
-from .workload import size_of
 
 _MOST_ROWS = 256
 _LEAST_ROWS_BEFORE_OFFLOAD = 16
@@ -39,10 +38,8 @@ class InferencePlan:
         return self.matrices if param.is_matrix else Place(model.device)
 
     def settle(self, model: ModelState) -> None:
-        """Put the weights in place; first those that leave the device, to make room."""
-        moves = [(param, self.place_of(param, model)) for param in model.network.used_params]
-        for param, place in sorted(moves, key=lambda move: move[1] == Place(model.device)):
-            param.move(place)
+        params = model.network.used_params
+        move_all(((param, self.place_of(param, model)) for param in params), model.device)
 
 
 def plan_inference(
@@ -50,7 +47,7 @@ def plan_inference(
 ) -> InferencePlan:
     """For rows of ``shape``, or else the shortest ones, that enter above layer ``start``."""
     params = model.network.used_params
-    largest = max((math.prod(param.shape) for param in params), default=1)
+    largest = max((param.size for param in params), default=1)
     tile_sizes = halvings(devices.tile_elements(model.device, rows=1), smallest_tile(largest))
     sizes = list(itertools.product(halvings(_MOST_ROWS, 1), tile_sizes))
     if shape is None and not model.beside_stage and _has_ample_room(model, options or Memory()):
@@ -60,9 +57,9 @@ def plan_inference(
     if model.beside_stage:
         return _beside_stage(model, model.beside_stage, sizes, working)
     resources = Resources.survey(model, options or Memory())
-    weights = size_of(param for param in params if param.is_matrix)
+    weights = bytes_of(param for param in params if param.is_matrix)
     away = resources.away(weights)
-    fixed = size_of(params) - weights + devices.context_bytes(model.device)
+    fixed = bytes_of(params) - weights + devices.context_bytes(model.device)
     needs = []
     for home, least_rows in (DEVICE, _LEAST_ROWS_BEFORE_OFFLOAD), (away, 1), (DEVICE, 1):
         for rows, tile in (size for size in sizes if size[0] >= least_rows):
@@ -78,7 +75,7 @@ def _has_ample_room(model: ModelState, options: Memory) -> bool:
     """Then loading a file need not rehearse, which takes as long as the file's layers say."""
     shapes = model.network.shapes(model.network.some_input_shape(1))
     working = 64 * _LEAST_ROWS_BEFORE_OFFLOAD * sum(map(math.prod, shapes.values())) + 2**28
-    needed = size_of(model.network.used_params) + working + devices.context_bytes(model.device)
+    needed = bytes_of(model.network.used_params) + working + devices.context_bytes(model.device)
     return needed <= Resources.survey(model, options).budget_bytes
 
 

@@ -1,7 +1,6 @@
 """How much room there is: on the device, in host memory and on disk."""
 
 import shutil
-import tempfile
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -50,7 +49,7 @@ class Resources:
         on_host, on_device = (team.on_host, team.on_device) if team else (1, 1)
         free = devices.free_bytes(device) // (on_device if given == host.UNLIMITED else 1)
         ceiling = devices.context_bytes(device) + free + held[Place(device)]
-        folder = options.scratch_dir or model.scratch_dir or Path(tempfile.gettempdir())
+        folder = host.scratch_folder(options.scratch_dir, model.scratch_dir)
         return cls(
             device=device,
             budget_bytes=min(given, ceiling),

@@ -3,11 +3,11 @@
 import bisect
 import copy
 import itertools
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from .. import devices
+from ..network.parameters import elements_of
 from ..optim.kernels import is_worth_compiling
 from ..optim.state import BUNDLE_ELEMENTS
 from ..storage.store import nbytes
@@ -43,14 +43,15 @@ class Search:
 
     def __init__(self, work: Workload, resources: Resources, may_split: Callable[[], bool]) -> None:
         self.work, self.resources = work, resources
-        self._may_split: Callable[[], bool] = lambda: (
-            not work.obstacles_to_splitting and may_split()
-        )
+        self._loss_allows_splitting = may_split
         self._options = work.stage.options.memory
         self._most_rows = min(
             self._options.micro_batch or work.own_rows, work.own_rows, work.batches.rows_at_a_time
         )
         self._pinned: Choices | None = None
+
+    def _may_split(self) -> bool:
+        return not self.work.obstacles_to_splitting and self._loss_allows_splitting()
 
     def pinned_to(self, common: Choices) -> "Search":
         """A search that keeps a team's gradient forms and kernel, and its tile if that fits."""
@@ -120,7 +121,7 @@ class Search:
     def _layouts(self, least_tile: int, like: Choices | None) -> Iterator[Layout]:
         """From the cheapest in time to the dearest."""
         work = self.work
-        largest = max(math.prod(param.shape) for param in work.network.used_params)
+        largest = max(param.size for param in work.network.used_params)
         most = devices.tile_elements(self.resources.device, work.batches.rows)
         tile_sizes = halvings(
             self._pinned.tile_elements if self._pinned else most,
@@ -141,8 +142,8 @@ class Search:
             return [self._pinned.compiled]
         if self._options.compile is not None:
             return [self._options.compile]
-        size = sum(math.prod(param.shape) for param in self.work.network.params)
-        pays = is_worth_compiling(size, self.work.likely_updates)
+        size = elements_of(self.work.network.params)
+        pays = is_worth_compiling(size, self.work.batches.expected or 0)
         return [True, False] if pays and devices.may_compile(self.resources.device) else [False]
 
     def _recomputes(self) -> list[bool]:

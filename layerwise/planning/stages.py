@@ -9,7 +9,7 @@ from ..network import heads, local
 from ..network.graph import Network
 from ..network.layers.base import Layer
 from ..network.layers.dense import Dense, Tied
-from ..network.losses import Loss
+from ..network.losses import Loss, needed_for
 from ..network.noise import Noise, matching
 from ..network.objective import Objective
 from ..network.passes import Pass
@@ -94,7 +94,7 @@ def make_stages(model: ModelState, options: RunOptions) -> list[Stage]:
 
 
 def _hidden_layers(model: ModelState) -> list[Layer]:
-    trained = model.network.giving([name for loss in model.losses for name in loss.reads])
+    trained = needed_for(model.losses, model.network)
     return [layer for layer in trained.hidden if not isinstance(layer, Tied)]
 
 
@@ -110,7 +110,7 @@ def _local_tops(model: ModelState, options: StageOptions) -> tuple[str, ...]:
 
 def _added_layers(model: ModelState, algo: str) -> list[Layer]:
     whole = model.network
-    trained = whole.giving([name for loss in model.losses for name in loss.reads])
+    trained = needed_for(model.losses, whole)
     if not trained.params:
         raise ConfigurationError("no layer that the loss depends on has anything to learn.")
     if algo == "sample" and not any(isinstance(layer, Dense) for layer in trained.layers):

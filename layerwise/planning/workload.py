@@ -1,7 +1,7 @@
 """What a stage has to do, whatever its layout: its layers, its data and its rehearsals."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -10,12 +10,10 @@ from ..datasets.deliveries import Share
 from ..datasets.examples import row_count
 from ..datasets.order import Batches
 from ..network.graph import Network
-from ..network.parameters import Parameter
+from ..network.parameters import Parameter, bytes_of
 from ..network.shapes import Fixed
 from ..network.state import ModelState
 from ..optim.formula import Formula
-from ..options.groups import Stopping
-from ..storage.store import nbytes
 from ..team import Team
 from .rehearsal import Rehearsal
 from .scenes import Scene
@@ -40,13 +38,6 @@ class Workload:
     def own_rows(self) -> int:
         share = Share.by(self.ratios, self.team.rank) if self.ratios else Share()
         return max(1, row_count(share.of(self.batches.rows)))
-
-    @property
-    def likely_updates(self) -> int:
-        """All that its epochs allow or, without such a limit, the fewest that patience needs."""
-        stopping = self.stage.options.stopping
-        patience = Stopping().patience if stopping.patience is None else stopping.patience
-        return (self.batches.expected or 0) * (stopping.epochs or (patience or 0) + 1)
 
     @cached_property
     def _networks(self) -> tuple[Network, Network]:
@@ -89,17 +80,17 @@ class Workload:
 
     @cached_property
     def best_bytes(self) -> int:
-        kept = size_of(set(self.network.changing_params) - set(self.head))
+        kept = bytes_of(set(self.network.changing_params) - set(self.head))
         return kept * self.stage.options.stopping.keep_best
 
     def bytes_by_kind(self, dense_gradients: Sequence[str]) -> dict[str, int]:
         """The size of each kind of store that has a home, wherever that is."""
-        trained, dense = size_of(self.network.params), set(dense_gradients)
-        idle = size_of(set(self.model.network.used_params) - set(self.network.active_params))
+        trained, dense = bytes_of(self.network.params), set(dense_gradients)
+        idle = bytes_of(set(self.model.network.used_params) - set(self.network.active_params))
         return {
-            "weights": size_of(self.matrices),
+            "weights": bytes_of(self.matrices),
             "state": trained * len(self.formula.state),
-            "gradients": size_of([param for param in self.matrices if param.name in dense]),
+            "gradients": bytes_of([param for param in self.matrices if param.name in dense]),
             "aside": idle + self.best_bytes,
             "features": self._feature_bytes,
         }
@@ -129,9 +120,9 @@ class Workload:
     @property
     def progress_file_bytes(self) -> int:
         """The largest file that the stage writes, but for its header."""
-        state = size_of(self.network.params) * len(self.formula.state)
+        state = bytes_of(self.network.params) * len(self.formula.state)
         return (
-            size_of(self.model.network.used_params) + size_of(self.head) + state + self.best_bytes
+            bytes_of(self.model.network.used_params) + bytes_of(self.head) + state + self.best_bytes
         )
 
     def training(self, recompute: bool) -> Rehearsal:
@@ -173,7 +164,3 @@ class Workload:
             reconstructs=self.stage.reconstructs,
             fetched=() if self.model.device == devices.HOST else self.untrained,
         )
-
-
-def size_of(params: Iterable[Parameter]) -> int:
-    return sum(nbytes(param.values) for param in params)

@@ -6,7 +6,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from ..training.job import Event
+from ..training.events import Event
 from ..training.loop import Loop
 from ..units import format_bytes
 

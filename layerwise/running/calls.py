@@ -15,15 +15,15 @@ Epochs = Generator[Losses, None, None]
 
 
 @dataclass
-class Calls:
+class CallOrder:
     """``request`` is pretraining that was asked for without data. It stands until it has ended."""
 
     request: RunOptions | None = None
     has_request_begun: bool = False
     _open: "weakref.ref[Any] | None" = None
 
-    def copy(self) -> "Calls":
-        return Calls(self.request, self.has_request_begun)
+    def copy(self) -> "CallOrder":
+        return CallOrder(self.request, self.has_request_begun)
 
     def set_request(self, options: RunOptions | None) -> None:
         self.request, self.has_request_begun = options, False

@@ -33,8 +33,7 @@ class Handover:
             self._saved.load_into(model, place)
         if not team.is_alone:
             history, names = team.leaders("the history", [model.history, asdict(model.names)])
-            outputs = model.network.by_output[model.losses[0].output].size
-            model.history[:], model.names = history, Names.from_dict(names, outputs)
+            model.history[:], model.names = history, Names.from_dict(names, model.output_size)
         self.share_scaling()
         self.share_weights(place)
 

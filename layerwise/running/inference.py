@@ -18,7 +18,7 @@ from ..datasets.statistics import Moments
 from ..datasets.streams import Data
 from ..errors import DataError
 from ..network.context import Access, Context
-from ..network.objective import Objective, Totals
+from ..network.objective import Objective
 from ..network.state import ModelState
 from ..planning.inference import plan_inference
 from ..storage.store import dtype_name
@@ -78,7 +78,7 @@ class Inference:
         return 1 - residual / float(moments.squares[0])
 
     def evaluate(self, data: Data) -> dict[str, float]:
-        model, totals = self._model, Totals()
+        model = self._model
         model.require_usable_losses()
         objective = Objective(losses=model.losses, has_accuracy=model.is_classifier)
         evaluation = Evaluation(
@@ -89,8 +89,7 @@ class Inference:
             reading=Reading(self._rows, most_inputs=self._rows * math.prod(self._inputs.shape)),
             place=lambda delivery: delivery.piece.to(model.device),
         )
-        for _ in evaluation.add_to(totals, data):
-            pass
+        totals = evaluation.all_at_once(data)
         require_weight(totals)
         return totals.means(model.is_classifier)
 

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from ..errors import CheckpointError, MismatchError, warn
 from ..files.atomic import Destination
-from ..files.contents import Saved, open_saved, save
+from ..files.contents import Saved, save
+from ..files.opening import open_saved
 from ..files.saved_run import SavedRun
 from ..network.graph import Network
 from ..network.parameters import Draw, ModuleParameter
@@ -20,7 +21,8 @@ from ..options.groups import Saving
 from ..planning.housing import StagePlan
 from ..planning.plan import Plan
 from ..storage.store import Readable
-from ..training.job import Event, Job
+from ..training.events import Event
+from ..training.job import Job
 from ..training.loop import Loop
 from ..training.progress import Progress
 from ..units import format_bytes

@@ -22,13 +22,14 @@ from ..planning.stages import Stage
 from ..storage.store import Place
 from ..team import Team
 from ..training import advice
-from ..training.job import Event
+from ..training.events import Event
 from ..training.loop import Loop
 from ..training.progress import Progress, StageProgress
 from . import agreement
 from .bars import Bars
 from .handover import Handover
-from .preparation import Planner, open_job
+from .planner import Planner
+from .preparation import open_job
 from .progress_file import ProgressFile
 from .signals import Interrupts, before_termination
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import devices
 from ..matmul import Multiplier, add_matmul, matmul, with_fixed_right
-from .store import Store
+from .store import Store, cast
 from .tiles import ALL_ROWS, rows_of, tiles
 
 
@@ -16,11 +16,6 @@ def _largest_magnitude(tensor: Tensor) -> Tensor:
     """NaN if any element is. Unlike ``abs().max()``, it makes no copy."""
     least, most = torch.aminmax(tensor)
     return torch.maximum(most, least.neg())
-
-
-def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """``tensor.to(dtype)``, which takes as long as a small sum even where it does nothing."""
-    return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
 class Gradient(ABC):

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..matmul import add_matmul, matmul, with_fixed_left
-from .gradient import MatrixGradient, cast
-from .store import Readable
+from .gradient import MatrixGradient
+from .store import Readable, cast
 from .tiles import ALL_ROWS, tiles
 
 

@@ -1,7 +1,7 @@
 """The store: where every large tensor lives, to be read and written by tiles of rows."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -11,6 +11,11 @@ from torch import Tensor
 
 from .. import devices, host
 from .tiles import ALL_ROWS, tiles
+
+
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """``tensor.to(dtype)``, which takes as long as a small sum even where it does nothing."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -117,6 +122,16 @@ class Store:
 
     def free(self) -> None:
         del self._tensor
+
+
+class Movable(Protocol):
+    def move(self, place: Place) -> object: ...
+
+
+def move_all(moves: Iterable[tuple[Movable, Place]], device: torch.device) -> None:
+    """What leaves the device goes first, to make room."""
+    for movable, place in sorted(moves, key=lambda move: move[1] == Place(device)):
+        movable.move(place)
 
 
 def nbytes(values: Readable) -> int:

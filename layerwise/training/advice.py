@@ -1,17 +1,14 @@
 """Warnings about a run that goes on, but not as its owner would wish."""
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .. import devices, seeds
 from ..datasets.examples import Examples
 from ..datasets.slabs import Slabs
 from ..errors import warn
 from ..network.graph import Network
-from ..network.losses import Loss
-from ..network.shapes import Fixed
+from ..network.losses import needed_for
 from ..network.state import ModelState
 from ..planning.stages import Stage
 from ..team import Team
@@ -38,6 +35,8 @@ class DeadUnits:
 
     def share(self, team: Team) -> None:
         """A unit is alive if it has fired in any process."""
+        if team.is_alone:
+            return
         own = [np.packbits(fired).tobytes().hex() for fired in self._fired.values()]
         for theirs in team.gather("the count of dead units", own):
             for fired, packed in zip(self._fired.values(), theirs, strict=True):
@@ -80,27 +79,6 @@ def _likely_cause(stage: Stage) -> str:
     )
 
 
-def coupling_loss(model: ModelState, stage: Stage, input_shape: Fixed) -> str | None:
-    """The name of a callable loss that couples rows, found by trying it on made-up ones."""
-    for loss in (loss for loss in stage.objective.losses if loss.is_custom):
-        if _couples_rows(model, loss, model.network.shapes(input_shape)[loss.output]):
-            return loss.name
-    return None
-
-
-def _couples_rows(model: ModelState, loss: Loss, shape: Fixed) -> bool:
-    values = seeds.generator("probe").uniform(0.1, 0.9, (2, 8, *shape))
-    values[1] = values[1].round()  # 0 and 1 are targets that most losses accept.
-    output, targets = torch.from_numpy(values).to(model.dtype).to(model.device)
-    if model.is_classifier:
-        output, targets = output.softmax(dim=-1), targets.argmax(dim=-1)
-    try:
-        with devices.computing(model.device, with_gradients=False):
-            return loss.couples_rows(output, targets)
-    except Exception:  # It may reject made-up values and still be right for the real ones.
-        return False
-
-
 def warn_if_losses_do_not_fit(model: ModelState) -> None:
     network = model.network
     for loss in model.losses:
@@ -115,7 +93,7 @@ def warn_if_losses_do_not_fit(model: ModelState) -> None:
                 f"the loss 'kl' needs outputs above 0, but {loss.output} is {activation}. Use "
                 "softmax, softplus or logistic."
             )
-    used = set(network.giving([name for loss in model.losses for name in loss.reads]).layers)
+    used = set(needed_for(model.losses, network).layers)
     if idle := [layer.name for layer in network.layers if layer.params and layer not in used]:
         warn(f"no loss depends on {', '.join(idle)}, which will not be trained. Check the inputs.")
 

@@ -19,8 +19,9 @@ from ..optim.loss_scale import LossScale
 from ..team import is_known_to_all
 from . import advice, exchange, sampling
 from .evaluation import Evaluation, require_weight
+from .events import Event
 from .feed import Feed
-from .job import Event, Job, Pauses
+from .job import Job
 from .progress import Progress, StageProgress
 from .recovery import Recovery
 from .shares import Balance
@@ -181,17 +182,15 @@ class StageLoop:
         self, data: Data, feed: Feed, count: int | None, tap: Tap = untapped
     ) -> Generator[Event, None, Totals]:
         self.align_weights()
-        tries: list[Totals] = []
-        yield from self.attempt(lambda: self.evaluate_share(tries, data, feed, count, tap))
-        totals = exchange.share_validation(self.job.team, tries[-1])
+        own = yield from self.attempt(lambda: self.evaluate_share(data, feed, count, tap))
+        totals = exchange.share_validation(self.job.team, own)
         require_weight(totals)
         return totals
 
     def evaluate_share(
-        self, tries: list[Totals], data: Data, feed: Feed, count: int | None, tap: Tap
-    ) -> Pauses:
-        work, totals = self.work, Totals()
-        tries.append(totals)
+        self, data: Data, feed: Feed, count: int | None, tap: Tap
+    ) -> Generator[Event, None, Totals]:
+        work = self.work
         evaluation = Evaluation(
             network=self.stage.validated(work.network),
             objective=self.stage.objective,
@@ -201,8 +200,9 @@ class StageLoop:
             place=feed.piece,
             tap=tap,
         )
-        yield from evaluation.add_to(totals, data, count)
+        totals = yield from evaluation.over(data, count)
         totals.penalty += work.updater.penalty() * totals.weight
+        return totals
 
     def record_epoch(self) -> None:
         progress = self.progress

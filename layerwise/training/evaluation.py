@@ -1,7 +1,7 @@
 """The mean losses of a network over some data, without noise and without gradients."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -15,6 +15,7 @@ from ..network.context import Access, Tap, untapped
 from ..network.graph import Network
 from ..network.objective import Objective, Piece, Totals
 from ..network.passes import Pass
+from .events import Event
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,12 +28,23 @@ class Evaluation:
     place: Callable[[Delivery], Piece]
     tap: Tap = untapped
 
-    def add_to(self, totals: Totals, data: Data, count: int | None = None) -> Iterator[None]:
-        """For the data's overview. Pauses after each piece, so that a run can stop."""
+    def over(self, data: Data, count: int | None = None) -> Generator[Event, None, Totals]:
+        """The sums over the data's overview. Pauses after each piece, so that a run can stop."""
+        totals = Totals()
         deliveries = self.reading.deliveries(overview(data, count, ("validation",)))
         with contextlib.closing(self.reading.ahead(data, deliveries)) as ahead:
             while self._add_next(totals, ahead):
-                yield
+                yield Event.PAUSE
+        return totals
+
+    def all_at_once(self, data: Data) -> Totals:
+        events = self.over(data)
+        try:
+            while True:
+                next(events)
+        except StopIteration as end:
+            totals: Totals = end.value
+            return totals
 
     def _add_next(self, totals: Totals, deliveries: Iterator[Delivery]) -> bool:
         with devices.computing(self.device, with_gradients=False):

@@ -1,6 +1,7 @@
 """Puts a stage's rows on its device: as they are, or as the outputs of its frozen layers."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from ..network.objective import Piece
 from ..planning.housing import StagePlan
 from ..storage.store import Store
 from ..storage.tiles import spans
-from .job import Pauses
+from .events import Event
 from .shares import Balance
 from .workspace import Workspace
 
@@ -65,7 +66,7 @@ class Feed:
             return self._look_up(delivery.rows)
         return self._compute(delivery.piece.inputs[0].to(self._work.model.device))
 
-    def fill_cache(self) -> Pauses:
+    def fill_cache(self) -> Iterator[Event]:
         """If the plan wants one. It pauses after each piece, and can go on after a failure."""
         if not (self._work.choices.cached_features and self._cacheable):
             return
@@ -75,7 +76,7 @@ class Feed:
             if span.stop > self._cached_rows:
                 self._store(span, self._compute(data.x.read(subset(rows, span))))
                 self._cached_rows = span.stop
-                yield
+                yield Event.PAUSE
 
     def _allocate_caches(self, portion: Portion) -> None:
         network = self._work.network

@@ -12,7 +12,8 @@ from ..planning.stages import Stage
 from ..storage.store import Place, Store
 from . import advice
 from .epochs import SamplingLoop, StageLoop
-from .job import Event, Job
+from .events import Event
+from .job import Job
 from .progress import Progress, StageProgress
 from .recovery import Recovery
 from .workspace import Workspace
@@ -47,7 +48,7 @@ class Loop:
             )
             with Workspace(job.model, stage, progress.call, plan, kernel) as work:
                 self._work, recovery = work, Recovery(job, work, progress)
-                yield from recovery.attempt()
+                yield from recovery.arrange()
                 current = self._enter_stage(work, restore)
                 stage_loop = SamplingLoop if job.algo == "sample" else StageLoop
                 yield from stage_loop(job, work, recovery, current, progress, meter).run()

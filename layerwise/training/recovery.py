@@ -1,7 +1,7 @@
 """Goes on with a smaller plan when the device runs out of memory after all."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
 
 from .. import devices
 from ..errors import Error, MemoryBudgetError, warn
@@ -9,7 +9,8 @@ from ..planning.housing import StagePlan
 from ..planning.resources import Resources
 from ..planning.search import Search
 from ..units import format_bytes
-from .job import Event, Job, Pauses
+from .events import Event
+from .job import Job
 from .progress import Progress
 from .workspace import Workspace
 
@@ -19,18 +20,18 @@ class Recovery:
         self._job, self._work, self._progress = job, work, progress
         self._was_arranged = False
 
-    def attempt(self, task: Callable[[], Pauses | None] = lambda: None) -> Iterator[Event]:
-        """Run ``task`` in an arranged workspace, pausing where it yields, and from its start again
-        whenever memory runs out. It must change nothing before its last allocation."""
+    def arrange(self) -> Iterator[Event]:
+        return self.attempt(lambda: None)
+
+    def attempt(self, task: Callable[[], Iterator[Event] | None]) -> Generator[Event, None, Any]:
+        """Run ``task`` in an arranged workspace, and from its start again whenever memory runs out.
+        It must change nothing before its last allocation. If it is a generator, its events and its
+        result are passed on."""
         while True:
             try:
                 self._work.arrange()
                 self._was_arranged = True
-                if steps := task():
-                    with contextlib.closing(steps):  # That ends its reader's thread.
-                        for _ in steps:
-                            yield Event.PAUSE
-                return
+                return (yield from task() or ())
             except (RuntimeError, MemoryError) as error:
                 if not devices.is_out_of_memory(error):
                     raise

@@ -17,7 +17,7 @@ from ..network.context import Context
 from ..network.layers.dense import Dense
 from ..network.parameters import Parameter
 from ..storage.tiles import ALL_ROWS, tile_spans
-from .job import Pauses
+from .events import Event
 from .workspace import Workspace
 
 Read = Callable[[Examples, Rows], Tensor]
@@ -26,7 +26,7 @@ Read = Callable[[Examples, Rows], Tensor]
 _JITTER_OF_REPEATS = 0.05
 
 
-def sample_weights(work: Workspace, data: Data, key: seeds.Key) -> Pauses:
+def sample_weights(work: Workspace, data: Data, key: seeds.Key) -> Iterator[Event]:
     """From the bottom up, so that a layer samples what those below it now give. A hidden unit
     points at one of its inputs; each input of the output layer stands for one row of targets."""
     model = work.model
@@ -49,7 +49,7 @@ def _read_targets(data: Examples, rows: Rows) -> Tensor:
 
 def _fill(
     work: Workspace, matrix: Parameter, data: Data, read: Read, key: seeds.Key, axis: int
-) -> Iterator[None]:
+) -> Iterator[Event]:
     """Set each row (``axis`` 0) or column of the store to a sample of length 1."""
     store, key, done = matrix.store, (*key, matrix.name), 0
     wanted, width = store.shape[axis], store.shape[1 - axis]
@@ -61,7 +61,7 @@ def _fill(
         )
         span, done = slice(done, done + len(rows)), done + len(rows)
         store.write((ALL_ROWS, span) if axis else span, samples.T if axis else samples)
-        yield
+        yield Event.PAUSE
 
 
 def _unit_vector(steps: Tensor, is_repeat: bool, key: seeds.Key) -> Tensor:

@@ -1,7 +1,6 @@
 """All that a stage allocates, and its release on every way out."""
 
 import logging
-import math
 import sys
 from collections import defaultdict
 from functools import partial
@@ -10,7 +9,7 @@ import torch
 
 from .. import devices, errors
 from ..network.context import Access
-from ..network.parameters import Parameter, Role
+from ..network.parameters import Parameter, Role, elements_of
 from ..network.state import BesideStage, ModelState
 from ..optim.kernels import Kernel
 from ..optim.state import RuleState
@@ -19,7 +18,7 @@ from ..planning.housing import StagePlan
 from ..planning.layout import Choices
 from ..planning.stages import Stage
 from ..storage.gradient import AutogradGradient, DenseGradient, FactoredGradient, Gradient
-from ..storage.store import Place, Store, nbytes
+from ..storage.store import Place, Store, move_all, nbytes
 from ..storage.tiles import ALL_ROWS
 from ..units import format_bytes
 
@@ -90,14 +89,13 @@ class Workspace:
     def arrange(self) -> None:
         """Put everything where ``plan`` wants it, making what is missing.
 
-        What leaves the device goes first. If memory runs out, nothing is lost, and it can be
-        called again with a smaller plan.
+        If memory runs out, nothing is lost, and it can be called again with a smaller plan.
         """
         if self._arranged_for is self.plan:
             return
         self._drop_gradients()
         self._free("gradients")
-        device, trained = Place(self.model.device), set(self.network.active_params)
+        trained = set(self.network.active_params)
         moves: list[tuple[Parameter | Store, Place]] = [
             (store, self.plan.place(kind))
             for kind, stores in self._owned.items()
@@ -109,8 +107,7 @@ class Workspace:
             for param in [*self.model.network.used_params, *self._head]
             if param.place or param in needed
         ]
-        for movable, place in sorted(moves, key=lambda move: move[1] == device):
-            movable.move(place)
+        move_all(moves, self.model.device)
         self._make_missing()
         self.segments = self.stage.segments(self.network, self.plan.layout.recompute)
         self._arranged_for = self.plan
@@ -167,7 +164,7 @@ class Workspace:
         names = [layer.name for layer in self.network.layers if own.intersection(layer.params)]
         if self._head:
             names.append("temporary decoders" if self.stage.reconstructs else "a temporary head")
-        size = sum(math.prod(param.shape) for param in self.network.params)
+        size = elements_of(self.network.params)
         what = f"{', '.join(names)} ({size:,} parameters)"
         logger.info("%s: training %s with %s", self.stage, what, self.stage.options.rule)
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import layerwise
-from layerwise.files.contents import open_saved
+from layerwise.files.opening import open_saved
 from layerwise.team.groups import _name_of_this_start
 from layerwise.training import exchange
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import layerwise
-from layerwise.files.contents import open_saved
+from layerwise.files.opening import open_saved
 from layerwise.training.shares import balanced
 
 from .. import card_process

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ... import seeds
 from ...errors import ConfigurationError
-from ...storage.gradient import cast
+from ...storage.store import cast
 from ..activations import parse_activation
 from ..context import Context, Values
 from ..parameters import Draw, Parameter, Role

@@ -48,9 +48,7 @@ _CELLS = {"rnn": (_rnn, 1), "gru": (_gru, 3), "lstm": (_lstm, 4)}
 
 
 @dataclass(frozen=True)
-class Sweep:
-    """The parameters of one direction."""
-
+class Direction:
     xh: Parameter
     hh: Parameter
     b: Parameter
@@ -65,12 +63,12 @@ class Recurrent(Layer):
 
     def _set_up(self, site: Site) -> None:
         spec, inputs = self.spec, sum(map(width, site.shapes))
-        directions = {"": spec.direction == "backward"}
+        ways = {"": spec.direction == "backward"}
         if spec.form == "bidirectional":
-            directions = {"fw_": False, "bw_": True}
+            ways = {"fw_": False, "bw_": True}
         self.cell = spec.worker if spec.form == "bidirectional" else spec.form
         self.step, gates = _CELLS[self.cell]
-        self._units, odd = divmod(self._given_size(), len(directions))
+        self._units, odd = divmod(self._given_size(), len(ways))
         if odd:
             raise ConfigurationError("its size must be even, as each direction gets half.")
         if (site.shapes[0][0] or 0) > MOST_FIXED_STEPS and len(site.shapes[0]) == 2:
@@ -81,8 +79,8 @@ class Recurrent(Layer):
         rows = gates * self._units
         # At half the variance-preserving scale, the state fades and cannot explode.
         fed_back_std = 0.5 / math.sqrt(self._units * (1 - spec.sparsity))
-        self.sweeps = [
-            Sweep(
+        self.directions = [
+            Direction(
                 self._add_weights(
                     f"{way}xh", (rows, inputs), self._starting_std(inputs), Role.MATRIX
                 ),
@@ -90,12 +88,12 @@ class Recurrent(Layer):
                 self._add(f"{way}b", (rows,)),
                 is_backward,
             )
-            for way, is_backward in directions.items()
+            for way, is_backward in ways.items()
         ]
 
     @property
     def looks_ahead(self) -> bool:
-        return self.sweeps[-1].is_backward
+        return self.directions[-1].is_backward
 
     def shape_for(self, shapes: Sequence[Shape]) -> Shape:
         if len(shared_axes(shapes)) != 1:
@@ -110,22 +108,22 @@ class Recurrent(Layer):
 
     def _transform(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
         x = joined(inputs)
-        return joined([self._scan(x, sweep, context) for sweep in self.sweeps])
+        return joined([self._scan(x, direction, context) for direction in self.directions])
 
-    def _scan(self, x: Tensor, sweep: Sweep, context: Context) -> Tensor:
+    def _scan(self, x: Tensor, direction: Direction, context: Context) -> Tensor:
         """The state is kept in full precision, as its errors would add up over time."""
-        given = context.multiply(x, sweep.xh).to(self._dtype)
-        steps = given.add_(context.tensor(sweep.b, x.device)).view(*x.shape[:2], -1).unbind(1)
+        given = context.multiply(x, direction.xh).to(self._dtype)
+        steps = given.add_(context.tensor(direction.b, x.device)).view(*x.shape[:2], -1).unbind(1)
         start = (given.new_zeros(len(x), self._units),) * 2
         state: State = (context.carried or {}).get(self.name, start)
         activate, recorded = partial(self._activate, context=context), []
-        for step in reversed(steps) if sweep.is_backward else steps:
-            fed_back = context.multiply(state[-1], sweep.hh).to(self._dtype)
+        for step in reversed(steps) if direction.is_backward else steps:
+            fed_back = context.multiply(state[-1], direction.hh).to(self._dtype)
             state = self.step(step, fed_back, state, activate)
             recorded.append(state[0])
         if context.carried is not None:
             context.carried[self.name] = state
-        return torch.stack(recorded[::-1] if sweep.is_backward else recorded, dim=1)
+        return torch.stack(recorded[::-1] if direction.is_backward else recorded, dim=1)
 
     def _finish(self, pre: Tensor, context: Context) -> Tensor:
         """A gated cell has applied its activation inside."""

@@ -134,10 +134,13 @@ class Probe:
         return not torch.allclose(more[:2], few, rtol=1e-3, atol=1e-4, equal_nan=True)
 
     def needs_two_rows(self, shape: Fixed) -> bool:
+        """Whether batch norm in it cannot train on a single row."""
         try:
-            return bool(self.harness.batch_norms) and not self.run(shape, 1, is_training=True)
+            if self.harness.batch_norms:
+                self.run(shape, rows=1, is_training=True)
         except ConfigurationError:
             return True
+        return False
 
 
 def row_shape(output: object, rows: int, name: str) -> Fixed:

@@ -1,0 +1,77 @@
+"""Opens a path or a stream, gzipped or not, ours or theanets', and names what is wrong with it."""
+
+import contextlib
+import gzip
+import io
+import os
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, cast
+
+from ..errors import CheckpointError, ConfigurationError
+from . import container
+from .contents import Saved
+from .theanets import conversion
+
+PathOrFile = str | os.PathLike[str] | IO[bytes]
+
+_MALFORMED = ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError
+
+
+@contextlib.contextmanager
+def reading(name: object) -> Iterator[None]:
+    """Turns all that can go wrong in reading a file into a ``CheckpointError`` that names it."""
+    try:
+        yield
+    except CheckpointError as error:
+        raise CheckpointError(f"cannot load {name}: {error}") from None
+    except EOFError as error:
+        raise CheckpointError(f"cannot load {name}: it is cut off.") from error
+    except (gzip.BadGzipFile, zlib.error, *_MALFORMED) as error:
+        raise CheckpointError(f"cannot load {name}: it is damaged ({error}).") from error
+    except OSError as error:
+        raise CheckpointError(f"cannot load {name}: {error.strerror or error}.") from error
+
+
+@contextlib.contextmanager
+def open_saved(
+    source: PathOrFile, verify: bool = True, or_theanets: bool = False
+) -> Iterator[Saved]:
+    """Open a file, having checked all of it unless told not to."""
+    is_path = isinstance(source, str | os.PathLike)
+    if not is_path:
+        require_binary(source, "read")
+    with contextlib.ExitStack() as stack:
+        with reading(source if is_path else getattr(source, "name", "the file")):
+            stream = _byte_stream(source, stack)
+            is_old = or_theanets and container.is_other_pickle(_peek(stream, 128))
+            reader = None if is_old else container.Reader(stream)
+            if reader and verify:
+                reader.verify()
+            saved = Saved(*(reader.contents() if reader else conversion.contents(stream)))
+        yield saved
+        if reader and stream is source:
+            reader.skip_to_end()
+
+
+def _peek(stream: IO[bytes], size: int) -> bytes:
+    start = stream.tell()
+    prefix = stream.read(size)
+    stream.seek(start)
+    return prefix
+
+
+def _byte_stream(source: PathOrFile, stack: contextlib.ExitStack) -> IO[bytes]:
+    if isinstance(source, str | os.PathLike):
+        path = Path(os.path.expanduser(source))
+        source = stack.enter_context(path.open("rb"))
+    if not source.seekable():  # The checksum needs a pass of its own.
+        source = io.BytesIO(source.read())
+    is_compressed = _peek(source, 2) == b"\x1f\x8b"
+    return cast(IO[bytes], stack.enter_context(gzip.open(source))) if is_compressed else source
+
+
+def require_binary(file: object, method: str) -> None:
+    if isinstance(file, io.TextIOBase) or not hasattr(file, method):
+        raise ConfigurationError(f"expected a path or a file opened in binary mode, not {file!r}.")
