@@ -132,7 +132,8 @@ def backward(terms: Sequence[Term], scale: float) -> None:
     for total, factor in terms:
         if total.requires_grad:  # A module may have skipped all that it could learn.
             roots.append(total)
-            gradients.append(torch.full_like(total, scale * factor))
+            fits = scale * factor <= torch.finfo(total.dtype).max
+            gradients.append(torch.full_like(total, scale * factor if fits else math.inf))
     if roots:
         torch.autograd._engine_run_backward(  # type: ignore[attr-defined]
             tuple(roots), tuple(gradients), False, False, (), True, accumulate_grad=True

@@ -1,8 +1,9 @@
 """Runs a formula on tiles: eagerly, or as one fused pass made by torch's compiler."""
 
+import contextlib
 import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -65,10 +66,11 @@ class _CompiledKernel(Kernel):
         self._dtype, self._device = dtype, device
         examples = _made_up_tiles(formula, _TRACED_ELEMENTS, dtype, device)
         scalars = self._as_tensor(formula.scalars(Stepping(), 1.0, 1))
-        graph = make_fx(flat, tracing_mode="symbolic")(scalars, *examples)
-        inputs = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
-        # torch 2.11 cannot make a cache key of such inputs. The machine code is cached regardless.
-        self._fused = _inductor.compile(graph, inputs, {"fx_graph_cache": False})
+        with _as_torch_compiles():
+            graph = make_fx(flat, tracing_mode="symbolic")(scalars, *examples)
+            inputs = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
+            # torch 2.11 cannot make a cache key of such inputs. The machine code is cached anyway.
+            self._fused = _inductor.compile(graph, inputs, {"fx_graph_cache": False})
 
     def update(self, options: Stepping, learning_rate: float, number: int) -> Update:
         scalars = self._as_tensor(self.formula.scalars(options, learning_rate, number))
@@ -80,6 +82,20 @@ class _CompiledKernel(Kernel):
 
     def _as_tensor(self, scalars: Sequence[float]) -> Tensor:
         return torch.tensor(scalars, dtype=self._dtype, device=self._device)
+
+
+@contextlib.contextmanager
+def _as_torch_compiles() -> Iterator[None]:
+    """Tracing patches torch for all threads. So it takes ``torch.compile``'s lock, and sets the
+    flag by which compiled code in another thread knows that it is not the one being traced."""
+    from torch._dynamo.convert_frame import compile_lock
+
+    with compile_lock:
+        before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+        try:
+            yield
+        finally:
+            torch.compiler._is_compiling_flag = before
 
 
 def _apply_and_flush(

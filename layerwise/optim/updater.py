@@ -68,6 +68,8 @@ class Updater:
 
     def _is_sound(self, learning_rate: float, penalty: float, loss_scale: float) -> bool:
         """Rules square the gradient, so it must stay below the root of the largest float."""
+        if learning_rate > self._root_of_largest:
+            return False
         bounds = [tensor for gradient in self._gradients.values() for tensor in gradient.bounds()]
         norm = sum(torch.stack(torch._foreach_norm(bounds)).tolist()) if bounds else 0.0
         limit = self._root_of_largest / 4 / max(1.0, learning_rate)

@@ -1,10 +1,14 @@
 import math
+import threading
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 
-from layerwise import ConfigurationError, TrainingWarning, devices
+from layerwise import ConfigurationError, DivergenceError, TrainingWarning, devices
 from layerwise.optim import kernels
 from layerwise.optim.formula import Formula
 from layerwise.optim.rules import RULES
@@ -108,6 +112,64 @@ def test_the_compiled_rule_agrees_with_the_eager_one_for_tiles_of_any_length():
     w, g, *state = torch.ones(5, 1, dtype=torch.float64)
     kernels.compiled(formula, torch.float64, devices.HOST).update(Stepping(), 0.1, 1)(w, g, state)
     assert w.item() == pytest.approx(1 - 0.1 / 1e-8**0.5)
+
+
+def test_threads_compile_in_turn_and_leave_torch_as_it_was(monkeypatch):
+    def slowly(graph, inputs, options):
+        seen.append((torch.compiler.is_compiling(), turn.acquire(blocking=False)))
+        time.sleep(0.1)
+        turn.release()
+        return graph
+
+    seen, turn, call = [], threading.Semaphore(), torch.nn.Module.__call__
+    monkeypatch.setattr("torch._inductor.compile", slowly)
+    job = Formula.of("sgd", Stepping()), torch.float32, devices.HOST, 1
+    with ThreadPoolExecutor(3) as pool:
+        assert all(pool.map(lambda _: kernels._built.__wrapped__(*job), range(3)))
+    assert seen == [(True, True)] * 3
+    assert torch.nn.Module.__call__ is call and not torch.compiler.is_compiling()
+
+
+@pytest.mark.parametrize(
+    ("layers", "rows", "kernel"),
+    [
+        ([4096, 4097, 1], 32, "compiled"),
+        ([1024, 1024, 10], 60_000, "compiled"),
+        ([1024, 1024, 10], 6_000, "eager"),
+        ([12, 24, 1], 10**9, "eager"),
+    ],
+)
+def test_the_rule_is_compiled_where_it_pays_whatever_the_epochs(layers, rows, kernel):
+    for epochs in 1, 1000:
+        assert repr(regressor(layers).plan(rows=rows, epochs=epochs)).endswith(kernel)
+
+
+def test_the_eager_rule_reaches_all_of_a_tile_that_outgrows_the_cache(monkeypatch):
+    options = {"layers": [6, 3000, 7, 3], "momentum": 0.5, "epochs": 2}
+    whole, _ = ours(**options)
+    monkeypatch.setattr(kernels, "_CACHED_ELEMENTS", 5000)
+    assert_same_weights(ours(**options)[0], whole, 1e-12)
+
+
+def test_validation_counts_the_weight_penalty_once():
+    net, _ = ours(weight_l2=0.5, epochs=1, micro_batch=10)
+    squares = [np.mean(param.get_value() ** 2) for param in net.params if len(param.shape) == 2]
+    valid = net.history[-1]["valid"]
+    assert valid["loss"] - valid["err"] == pytest.approx(0.5 * np.mean(squares))
+
+
+@pytest.mark.parametrize(
+    ("size", "weight", "options"),
+    [(1e12, 1, {"micro_batch": 1}), (1, 1e-42, {}), (0, 1, {"learning_rate": 1e39})],
+    ids=["a product of sound factors", "the divisor", "the learning rate"],
+)
+def test_what_would_overflow_in_the_rule_changes_no_weight(size, weight, options):
+    net = regressor([40, 40], dtype="float32", weighted=True)
+    data = np.full((2, 40), size), np.full((2, 40), size), np.full(2, weight)
+    with warnings.catch_warnings(), pytest.raises(DivergenceError, match="at update 1"):
+        warnings.simplefilter("ignore", TrainingWarning)
+        net.finetune(data, epochs=1, keep_best=False, **options)
+    assert not net.find("out", "w").get_value().any()
 
 
 def no_compiler(*args):
