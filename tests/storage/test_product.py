@@ -1,4 +1,5 @@
 import math
+import weakref
 
 import pytest
 import torch
@@ -67,3 +68,16 @@ def test_every_route_of_a_large_product_agrees_with_float64(monkeypatch, capabil
     torch.testing.assert_close(ours.grad.double(), x.grad, rtol=1e-4, atol=1e-2)
     found = torch.cat([gradient.tile(rows) for rows in tiles(w.shape, 2**14)])
     torch.testing.assert_close(found.double(), w.grad, rtol=1e-4, atol=1e-2)
+
+
+def test_a_packed_factor_is_made_once_a_pass_and_gone_after_it(monkeypatch):
+    def packing(left, right):
+        made.append(weakref.ref(multiplier := matmul.with_fixed_right(left, right)))
+        return multiplier
+
+    made, gradient = [], new_gradient("factored", 60)
+    monkeypatch.setattr("layerwise.storage.gradient.with_fixed_right", packing)
+    gradient.add(randn(5, SHAPE[0]), randn(5, SHAPE[1]))
+    for rows in tiles(SHAPE, 60):
+        gradient.tile(rows)
+    assert [multiplier() for multiplier in made] == [None]
