@@ -20,7 +20,7 @@ from .units import format_bytes
 UNLIMITED = 2**62
 
 _MAPPED_FROM_BYTES = 2**21
-_MOST_REUSED_BYTES = 31 * 2**20  # From 32 MiB on, glibc maps each block by itself.
+_MOST_REUSED_BYTES = 2**24  # Larger tiles belong to large batches, whose time is in products.
 _mappings_made = itertools.count()
 
 

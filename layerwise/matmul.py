@@ -45,8 +45,8 @@ def add_matmul(total: Tensor, left: Tensor, right: Tensor, is_first: bool = Fals
 
 
 def with_fixed_right(left: Tensor, right: Tensor) -> Multiplier:
-    """For the products of ``right`` with many matrices like ``left``. It may copy ``right``."""
-    if not _prefers_onednn(left, right):
+    """For the products of ``right`` with many matrices like ``left``. A thin one is copied."""
+    if len(right) > _THIN or not _prefers_onednn(left, right):
         return lambda each: matmul(each, right)
     packed = torch.ops.mkldnn._reorder_linear_weight(right.T.contiguous(), len(left))
     return lambda each: _onednn(each, packed)
