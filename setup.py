@@ -31,7 +31,7 @@ setup(
             "tensorboard",
         ],
         "lint": ["ruff", "mypy", "types-tqdm", "import-linter", *FEATURES["plots"]],
-        "benchmarks": [*FEATURES["sklearn"], *FEATURES["plots"], "skorch"],
+        "benchmarks": [*FEATURES["sklearn"], *FEATURES["plots"], "skorch", "transformers"],
         "docs": ["sphinx>=7", *FEATURES["sklearn"], *FEATURES["plots"]],
     },
     entry_points={"console_scripts": ["layerwise = layerwise.cli:main"]},
