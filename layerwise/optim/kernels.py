@@ -90,12 +90,17 @@ def _as_torch_compiles() -> Iterator[None]:
     flag by which compiled code in another thread knows that it is not the one being traced."""
     from torch._dynamo.convert_frame import compile_lock
 
-    with compile_lock:
-        before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
-        try:
-            yield
-        finally:
-            torch.compiler._is_compiling_flag = before
+    with compile_lock, getattr(torch.compiler, "_compile_session_context", _session_in_2_11)():
+        yield
+
+
+@contextlib.contextmanager
+def _session_in_2_11() -> Iterator[None]:
+    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = before
 
 
 def _apply_and_flush(
