@@ -121,11 +121,13 @@ def is_worth_compiling(parameters: int, updates_per_epoch: int = 0) -> bool:
 def compiled(formula: Formula, dtype: torch.dtype, device: torch.device) -> Kernel | None:
     """The fused kernel, found to agree with the eager one; ``None`` where it cannot be built."""
     threads = torch.get_num_threads()  # They are part of the generated code.
-    return _built(formula, dtype, device, threads) if devices.may_compile(device) else None
+    return _built(formula, dtype, device, threads)
 
 
 @functools.lru_cache(maxsize=64)
 def _built(formula: Formula, dtype: torch.dtype, device: torch.device, _: int) -> Kernel | None:
+    if not devices.may_compile(device):
+        return None
     logger.info("compiling the update rule; the first time, this can take half a minute")
     try:
         with devices.computing(device, with_gradients=False):
