@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib.util
 import os
 import threading
 from collections import deque
@@ -146,12 +145,9 @@ def tile_elements(device: torch.device, rows: int) -> int:
     return 2**22 if rows >= 256 else 2**21
 
 
-def may_compile(device: torch.device) -> bool:
-    """Whether ``torch.compile`` has a back end for the device. It may still lack a compiler."""
-    if device.type == "cuda":
-        has_triton = importlib.util.find_spec("triton") is not None
-        return has_triton and torch.cuda.get_device_capability(device) >= (7, 0)
-    return device == HOST
+def has_native_kernels(device: torch.device) -> bool:
+    """Whether ``native/`` has a template for the device. The CPU may still lack a compiler."""
+    return device == HOST or (device.type == "cuda" and not torch.version.hip)
 
 
 def empty_cache(device: torch.device) -> None:
@@ -291,6 +287,17 @@ def copier(device: torch.device) -> Copier:
     if str(device) not in known:
         known[str(device)] = _CudaCopier(device) if device.type == "cuda" else _PLAIN_COPIER
     return known[str(device)]
+
+
+def staging(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Host memory for values that go to ``device``. torch reuses pinned blocks, and aligns all
+    alike, which matters since BLAS kernels round by alignment."""
+    return torch.empty(shape, dtype=dtype, device=HOST, pin_memory=device.type == "cuda")
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """On CUDA the copy runs on a stream of its own, and the host does not wait for it."""
+    return tensor if tensor.device == device else copier(device).fetch(tensor, device)
 
 
 class PeakMeter:

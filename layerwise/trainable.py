@@ -160,7 +160,9 @@ class Trainable:
         Closing the generator saves progress, frees the stage and leaves the current weights.
         """
         parsed = _parsed_by_all(algo, _THEANETS_STOPPING | options)
-        return self._calls.start(self._state, Run(self._state, parsed, train, valid), train, valid)
+        run = Run(self._state, parsed, train, valid)
+        run.is_iterated = True
+        return self._calls.start(self._state, run, train, valid)
 
     def plan(
         self,

@@ -1,6 +1,7 @@
 import gc
 import multiprocessing
 import os
+import tempfile
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
@@ -12,6 +13,14 @@ from .crew import Crew
 # Tensors are tiny, and the cores go to pytest's workers. Child processes get the same count.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
+
+
+def pytest_configure(config):
+    """A run starts with no compiled kernels. Its processes share those that it makes."""
+    if not hasattr(config, "workerinput"):
+        cache = tempfile.TemporaryDirectory(prefix="layerwise-tests-")
+        os.environ["LAYERWISE_CACHE_DIR"] = cache.name
+        config.add_cleanup(cache.cleanup)
 
 
 def pytest_collection_finish():

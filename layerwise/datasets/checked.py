@@ -9,19 +9,23 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from .. import devices
 from ..errors import ConfigurationError, DataError
 from ..network.graph import Network
 from ..network.names import as_text
 from ..network.scaling import Scale
 from ..network.shapes import Fixed, Shape, describe, fits
-from ..network.state import ModelState
+from ..network.state import MODEL_DTYPES, ModelState
 from ..storage.store import dtype_name
 from .buffers import Room
+from .gathering import Wanted
 from .items import dataset_parts, is_dataset
 from .readers import Rows
 from .sources import Source
 
 RowWeights = NDArray[np.float64] | None
+
+_LARGEST = {dtype: torch.finfo(dtype).max for dtype in MODEL_DTYPES.values()}
 
 
 class Part:
@@ -43,10 +47,20 @@ class Part:
         return self.source.shape[0]
 
     def tensor(self, values: NDArray[Any], scale: Scale | None = None) -> Tensor:
-        # Memory from torch is always aligned alike, and BLAS kernels round by alignment.
-        tensor = torch.empty(values.shape, dtype=self._model.dtype, device="cpu")
+        tensor = devices.staging(values.shape, self._model.dtype, self._model.device)
         tensor.numpy()[...] = scale.apply(values) if scale else values
         return tensor
+
+    def _gathered(self, rows: Rows, shape: Fixed, count: int | None = None) -> Tensor | None:
+        """By the short way, if that serves: finite values, or whole numbers below ``count``."""
+        model = self._model
+        if count is None:
+            limit = _LARGEST[model.dtype]
+            wanted = Wanted(model.dtype, model.device, -limit, limit)
+        else:
+            wanted = Wanted(torch.int64, model.device, 0, count - 1)
+        tensor = self.source.gather(rows, wanted)
+        return tensor if tensor is None or tensor.shape[1:] == shape else tensor.view(-1, *shape)
 
     def _read(self, rows: Rows) -> NDArray[Any]:
         values = self._as_kept(rows)
@@ -82,7 +96,7 @@ class Part:
 
     def _finite(self, values: NDArray[Any], rows: Rows) -> NDArray[Any]:
         if values.dtype.kind == "f":
-            limit = torch.finfo(self._model.dtype).max
+            limit = _LARGEST[self._model.dtype]
             if not (float(values.max()) <= limit and float(values.min()) >= -limit):
                 advice = (
                     f"Every value must be a finite {dtype_name(self._model.dtype)}; fill it in or "
@@ -148,7 +162,13 @@ class Inputs(Part):
 
     def read(self, rows: Rows) -> Tensor:
         """On the device."""
-        return self.cast(self.values(rows)).to(self._model.device)
+        return devices.upload(self.piece(rows), self._model.device)
+
+    def piece(self, rows: Rows) -> Tensor:
+        """On the host, unless the data is on the device."""
+        is_scaled = self._model.scale_of(self.network.layers[0].out)
+        gathered = None if is_scaled else self._gathered(rows, self.shape, self.network.vocabulary)
+        return self.cast(self.values(rows)) if gathered is None else gathered
 
     def cast(self, values: NDArray[Any]) -> Tensor:
         if self.network.vocabulary:

@@ -20,7 +20,7 @@ _MOST_IN_A_BURST, _BURST_ELEMENTS = 32, 2**18
 
 
 class Delivery(NamedTuple):
-    """A piece in host memory, which starts at ``first_row`` of its batch or validation.
+    """A piece, which starts at ``first_row`` of its batch or validation.
 
     ``weight`` is that of its whole batch; in a validation, its own. A batch that leaves this
     process nothing to do is one piece without rows.
@@ -69,9 +69,11 @@ class Reading:
 
     def ahead(self, data: Data, deliveries: Iterator[Delivery]) -> Ahead[Delivery]:
         """Large or slow pieces are read in a thread, and small ones several at a time."""
+        sources = data.first.sources
+        if any(source.gatherer.is_on_device for source in sources):  # The plan has room for one.
+            return Ahead(deliveries, is_threaded=False)
         if self.prefetch is not None:
             return Ahead(deliveries, self.prefetch)
-        sources = data.first.sources
         elements = self.micro_batch * sum(math.prod(source.shape[1:]) for source in sources)
         is_slow = not isinstance(data, Examples) or any(x.reader.is_slow for x in sources)
         if is_slow or elements >= _THREAD_FROM_ELEMENTS:

@@ -134,16 +134,22 @@ class Examples:
         return sum(float(self.w.values(subset(rows, span)).sum()) for span in spans)
 
     def piece(self, rows: Rows, with_inputs: bool = True) -> Piece:
-        """In host memory."""
+        """In host memory, but for parts that the caller keeps on the device."""
         weights = self.weights(rows)
         is_own_target = self._model.is_autoencoder and bool(self.targets)
-        targets = [part.values(rows, weights) for part in self.targets[int(is_own_target) :]]
-        inputs = [self.x.values(rows)] if with_inputs or is_own_target else []
-        if is_own_target:  # Read once, as a dataset may give other values each time.
-            targets.insert(0, self.targets[0].suited(inputs[0], rows, weights))
+        targets = [part.piece(rows, weights) for part in self.targets[int(is_own_target) :]]
+        own = self.targets[0].gathered(rows) if is_own_target else None
+        if (
+            is_own_target and own is None
+        ):  # Read once, as a dataset may give other values each time.
+            values = self.x.values(rows)
+            own = self.targets[0].cast(self.targets[0].suited(values, rows, weights))
+            inputs = [self.x.cast(values)] if with_inputs else []
+        else:
+            inputs = [self.x.piece(rows)] if with_inputs else []
         return Piece(
-            [self.x.cast(values) for values in inputs if with_inputs],
-            [part.cast(values) for part, values in zip(self.targets, targets, strict=True)],
+            inputs,
+            targets if own is None else [own, *targets],
             None if weights is None else self.x.tensor(weights),
         )
 

@@ -75,6 +75,7 @@ class _Items:
 
 class ItemPart(Reader):
     is_slow = True
+    in_memory = None
 
     def __init__(self, items: _Items, index: int) -> None:
         self._items, self._index = items, index

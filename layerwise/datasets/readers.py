@@ -58,6 +58,16 @@ class Reader:
             values = np.ma.filled(values.astype(object if is_text else np.float64), np.nan)
         return np.asarray(values)
 
+    @property
+    def in_memory(self) -> NDArray[Any] | torch.Tensor | None:
+        """All the values, if they lie in row order: an array on the host, or a device's tensor."""
+        part = self._part
+        return (
+            part
+            if type(part) is np.ndarray and part.flags.c_contiguous and part.flags.aligned
+            else None
+        )
+
     def blocks(self, rows: NDArray[np.int64]) -> Iterator[Block]:
         """The values of rows in increasing order, a few megabytes at a time."""
         for span in spans(len(rows), max(1, _BLOCK_BYTES // self.row_bytes)):
@@ -71,6 +81,13 @@ class Mapped(Reader):
 class TorchTensor(Reader):
     def _dtype(self) -> np.dtype[Any]:
         return as_array(self._part.new_empty(0)).dtype
+
+    @property
+    def in_memory(self) -> NDArray[Any] | torch.Tensor | None:
+        part: torch.Tensor = self._part.detach()
+        if not part.is_contiguous() or part.dtype == torch.bfloat16 or part.is_neg():
+            return None
+        return as_array(part) if part.is_cpu else part
 
     def read(self, rows: Rows) -> NDArray[Any]:
         index = rows if isinstance(rows, slice) else torch.from_numpy(rows)

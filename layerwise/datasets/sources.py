@@ -7,9 +7,11 @@ from typing import Any, NoReturn
 import h5py
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from ..errors import DataError
 from .buffers import WINDOW_BYTES, Buffer, Room
+from .gathering import Gatherer, Wanted
 from .readers import Chunked, Rows, slab_rows
 from .recognizing import reader_for
 from .selections import Indices, Selection
@@ -39,6 +41,7 @@ class Source:
                 f"the {name} are a single value; give an array with one row per example."
             )
         self._cached: tuple[slice, Buffer] | None = None
+        self.gatherer = Gatherer.of(self.reader)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -63,6 +66,10 @@ class Source:
             return self.reader.read(self.stored_rows(rows) if self.selection else rows)
         except Exception as error:
             self._fail(error)
+
+    def gather(self, rows: Rows, wanted: Wanted) -> Tensor | None:
+        """The rows as a tensor, if they need no more than a cast and have no fault."""
+        return self.gatherer.gather(self.stored_rows(rows) if self.selection else rows, wanted)
 
     def load(self, rows: Rows) -> Buffer:
         """Many rows, reading each chunk once."""

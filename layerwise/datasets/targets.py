@@ -43,6 +43,17 @@ class Targets(Part):
             values = np.where((spread_over(weights, values) == 0) & np.isnan(values), 0, values)
         return self.suited(self._finite(values, rows), rows, weights)
 
+    def piece(self, rows: Rows, weights: RowWeights) -> Tensor:
+        """On the host, unless the data is on the device."""
+        gathered = self.gathered(rows)
+        return self.cast(self.values(rows, weights)) if gathered is None else gathered
+
+    def gathered(self, rows: Rows) -> Tensor | None:
+        is_plain = self._loss_names.isdisjoint(("kl", "hinge")) and not self._model.scale_of(
+            self._output
+        )
+        return self._gathered(rows, self.shape) if is_plain else None
+
     def cast(self, values: NDArray[Any]) -> Tensor:
         return self.tensor(values, self._model.scale_of(self._output))
 
@@ -94,6 +105,9 @@ class Labels(Targets):
 
     def _patterns(self, shape: Fixed) -> list[Shape]:
         return [(*shape[:-1], 1), *[shape] * (self.source.reader.dtype.kind not in "UST")]
+
+    def gathered(self, rows: Rows) -> Tensor | None:
+        return self._gathered(rows, self.shape[:-1], self._size) if self.shape[-1] == 1 else None
 
     def cast(self, values: NDArray[Any]) -> Tensor:
         return torch.from_numpy(values)

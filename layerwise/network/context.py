@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import seeds
+from ..native.cpu import ThinProducts
 from ..storage.gradient import AutogradGradient, Gradient, MatrixGradient
 from ..storage.product import Matrix, product
 from ..storage.tiles import ALL_ROWS
@@ -40,18 +41,21 @@ class Access:
         tile_elements: int,
         gradients: Mapping[Parameter, Gradient] | None = None,
         half: torch.dtype | None = None,
+        thin: ThinProducts | None = None,
     ) -> None:
-        self.half, self._tile_elements = half, tile_elements
+        self.half, self._tile_elements, self._thin = half, tile_elements, thin
         self._leaves: dict[Parameter, Tensor] = {}
         self._matrices: dict[Parameter, Matrix] = {}
         for param, gradient in (gradients or {}).items():
             if isinstance(gradient, AutogradGradient):
                 self._leaves[param] = gradient.leaf
             elif isinstance(gradient, MatrixGradient):
-                self._matrices[param] = Matrix(param.values, tile_elements, gradient)
+                self._matrices[param] = Matrix(param.values, tile_elements, gradient, thin)
 
     def matrix(self, param: Parameter) -> Matrix:
-        return self._matrices.get(param) or Matrix(param.values, self._tile_elements)
+        return self._matrices.get(param) or Matrix(
+            param.values, self._tile_elements, None, self._thin
+        )
 
     def tensor(self, param: Parameter, device: torch.device) -> Tensor:
         leaf = self._leaves.get(param)

@@ -1,17 +1,18 @@
 """Dropout and Gaussian noise that do not depend on how a batch is split."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .. import seeds
+from .. import devices, replay, seeds
 from ..errors import ConfigurationError, unknown
 from ..options.groups import Perturbations
 from .context import Tap, untapped
@@ -57,11 +58,12 @@ class Noise:
     def apply(self, key: seeds.Key, first_row: int, name: str, value: Tensor) -> Tensor:
         """Perturb rows of the batch that ``key`` names, from ``first_row`` on, into one copy."""
         if std := self.stds.get(name):
-            normal = _normal(_bits((*key, "noise", name), first_row, value), value)
+            odd = _draw(key, ("noise", name), first_row, value, partial(_odd, value.itemsize))
+            normal = odd.mul_(2.0**-24).erfinv_().mul_(math.sqrt(2)).to(value.dtype)
+            del odd  # In half precision, it is a wider copy.
             value = normal.mul_(std).add_(value)
         if rate := self.dropouts.get(name):
-            dropped = _bits((*key, "dropout", name), first_row, value) < int(rate * 2**32)
-            mask = torch.from_numpy(dropped).to(value.device)
+            mask = _draw(key, ("dropout", name), first_row, value, lambda x: x < int(rate * 2**32))
             value = value.masked_fill_(mask, 0) if std else value.masked_fill(mask, 0)
             value.div_(1 - rate)
         return value
@@ -88,22 +90,30 @@ def matching(network: Network, pattern: str, option: str) -> list[str]:
     return names
 
 
-def signs(key: seeds.Key, first_row: int, like: Tensor) -> Tensor:
+def signs(key: seeds.Key, site: seeds.Key, first_row: int, like: Tensor) -> Tensor:
     """1 or -1 for each element, with equal odds."""
-    drawn = torch.from_numpy((_bits(key, first_row, like) >> 31).astype(np.int8) * 2 - 1)
-    return drawn.to(like.device).to(like.dtype)
+    drawn = _draw(key, site, first_row, like, lambda bits: (bits >> 31).astype(np.int8) * 2 - 1)
+    return drawn.to(like.dtype)
 
 
-def _bits(key: seeds.Key, first_row: int, like: Tensor) -> NDArray[np.uint32]:
-    """32 bits per element. Jumping ahead in the batch's stream gives each row its own."""
-    width = math.prod(like.shape[1:])
+def _draw(
+    key: seeds.Key,
+    site: seeds.Key,
+    first_row: int,
+    like: Tensor,
+    from_bits: Callable[[NDArray[np.uint32]], NDArray[Any]],
+) -> Tensor:
+    """From 32 bits per element. Jumping ahead in the batch's stream gives each row its own."""
+    shape, width = like.shape, math.prod(like.shape[1:])
     words = (width + 1) // 2
-    drawn = seeds.stream(*key).advance(first_row * words).random_raw((len(like), words))
-    return drawn.view(np.uint32)[:, :width].reshape(like.shape)
+
+    def on_host(key: seeds.Key) -> Tensor:
+        drawn = seeds.stream(*key, *site).advance(first_row * words).random_raw((shape[0], words))
+        return torch.from_numpy(from_bits(drawn.view(np.uint32)[:, :width].reshape(shape)))
+
+    return devices.upload(replay.call(on_host, key=key), like.device)
 
 
-def _normal(bits: NDArray[np.uint32], like: Tensor) -> Tensor:
-    # Odd multiples of 2^-24 are exact in float32, and lie strictly between -1 and 1.
-    odd = ((bits.view(np.int32) >> 7) | 1).astype(f"f{max(4, like.itemsize)}")
-    uniform = torch.from_numpy(odd).to(like.device).mul_(2.0**-24)
-    return uniform.erfinv_().mul_(math.sqrt(2)).to(like.dtype)
+def _odd(itemsize: int, bits: NDArray[np.uint32]) -> NDArray[Any]:
+    """Times 2^-24, these are exact in float32, and lie strictly between -1 and 1."""
+    return np.asarray((bits.view(np.int32) >> 7) | 1, f"f{max(4, itemsize)}")

@@ -1,7 +1,7 @@
 """What a pass through a network lowers and reports, and the sums in which it does so."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
@@ -26,12 +26,14 @@ class Piece(NamedTuple):
     weights: Tensor | None
 
     def to(self, device: torch.device) -> "Piece":
-        """On CUDA the copies run on a stream of their own, beside the last update's kernels."""
         if device == devices.HOST:
             return self
-        fetch = partial(devices.copier(device).fetch, device=device)
+        fetch = partial(devices.upload, device=device)
         weights = None if self.weights is None else fetch(self.weights)
         return Piece(list(map(fetch, self.inputs)), list(map(fetch, self.targets)), weights)
+
+    def tensors(self) -> list[Tensor]:
+        return [*self.inputs, *self.targets, *([] if self.weights is None else [self.weights])]
 
     def weights_for(self, hidden: Tensor) -> Tensor | None:
         """For each step or position, if the weights and this output have those; else each row."""
@@ -55,8 +57,11 @@ class Term(NamedTuple):
     total: Tensor
     factor: float
 
-    def value(self) -> float:
-        return self.total.item() * self.factor
+
+class Monitor(NamedTuple):
+    """The key of a monitor's sum in ``Stats``."""
+
+    name: str
 
 
 def weighted_sum(values: Tensor, weights: Tensor | None, factor: float = 1.0) -> Term:
@@ -116,6 +121,16 @@ class Totals:
         for name, total in other.monitors.items():
             self.monitor(name, total)
             self.monitored_weights[name] = self.monitored_weights.get(name, 0.0) + other.weight
+
+    def with_sums(self, values: Mapping[Hashable, float]) -> "Totals":
+        """Itself, after adding what passes have left in ``Stats``."""
+        self.err += values.get("err", 0.0)
+        self.penalty += values.get("penalty", 0.0)
+        self.correct += values.get("correct", 0.0)
+        for key, total in values.items():
+            if type(key) is Monitor:
+                self.monitor(key.name, total)
+        return self
 
     def monitor(self, name: str, total: float) -> None:
         self.monitors[name] = self.monitors.get(name, 0.0) + total

@@ -4,31 +4,33 @@ import itertools
 import math
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import seeds
+from .. import replay, seeds
 from ..errors import ConfigurationError
+from ..stats import Stats
 from .context import Access, Context, Tap, Values, untapped
 from .graph import Network
 from .losses import Loss
 from .noise import signs
-from .objective import Objective, Piece, Term, Totals, weighted_sum
+from .objective import Monitor, Objective, Piece, Term, weighted_sum
 
 Pairs = list[tuple[Loss, Tensor]]
 
 
 @dataclass(kw_only=True, slots=True)
 class Pass:
-    """Adds what it finds to ``totals``. The piece starts at ``first_row`` of the batch that
+    """Adds what it finds to ``stats``. The piece starts at ``first_row`` of the batch that
     ``key`` names, which is all that its random numbers depend on."""
 
     objective: Objective
     piece: Piece
     access: Access
-    totals: Totals
+    stats: Stats
     tap: Tap = untapped
     key: seeds.Key = ()
     first_row: int = 0
@@ -88,14 +90,14 @@ class Pass:
         return self._reported(pairs, values, network.dtype) + penalties
 
     def _reported(self, pairs: Pairs, values: Values, dtype: torch.dtype) -> list[Term]:
-        """The sums of these losses, which it also adds to the totals."""
+        """The sums of these losses, which it also adds to the stats."""
         terms = []
         for loss, targets in pairs:  # A closure would let a loss's exception hold values.
             terms.append(self._summed(loss, values, targets, dtype))
-            self.totals.err += terms[-1].value()
+            self.stats.add("err", *terms[-1])
             if self.objective.has_accuracy and loss is self.objective.losses[0]:
                 hits = values[loss.output].argmax(dim=-1) == targets
-                self.totals.correct += weighted_sum(hits, self.piece.weights).value()
+                self.stats.add("correct", *weighted_sum(hits, self.piece.weights))
         return terms
 
     def _summed(
@@ -132,12 +134,19 @@ def backward(terms: Sequence[Term], scale: float) -> None:
     for total, factor in terms:
         if total.requires_grad:  # A module may have skipped all that it could learn.
             roots.append(total)
-            fits = scale * factor <= torch.finfo(total.dtype).max
-            gradients.append(torch.full_like(total, scale * factor if fits else math.inf))
+            start = partial(_starting_gradient, total.dtype, total.device, factor)
+            gradients.append(replay.call(start, scale=scale))
     if roots:
         torch.autograd._engine_run_backward(  # type: ignore[attr-defined]
             tuple(roots), tuple(gradients), False, False, (), True, accumulate_grad=True
         )
+
+
+def _starting_gradient(
+    dtype: torch.dtype, device: torch.device, factor: float, scale: float
+) -> Tensor:
+    value = scale * factor if scale * factor <= torch.finfo(dtype).max else math.inf
+    return torch.full((), value, dtype=dtype, device=device)
 
 
 class _Observer:
@@ -154,12 +163,12 @@ class _Observer:
         value = self._tap(name, value)
         for level in (level for output, level in objective.monitors if output == name):
             below = weighted_sum(value < level, run.piece.weights_for(value))
-            run.totals.monitor(f"{name}<{level:.12g}", below.value())
+            run.stats.add(Monitor(f"{name}<{level:.12g}"), *below)
         if objective.hidden_l1 and name in objective.hidden:
             magnitudes = value.abs().mean(dim=-1).to(self._dtype)
             self._add(magnitudes, run.piece.weights_for(value), objective.hidden_l1)
         if objective.contractive and name in objective.hidden:
-            probe = signs((*run.key, "contractive", name), run.first_row, value)
+            probe = signs(run.key, ("contractive", name), run.first_row, value)
             self._probes.append((value * probe).sum().to(self._dtype) / math.sqrt(value[0].numel()))
         return value
 
@@ -168,7 +177,8 @@ class _Observer:
         run = self._run
         if self._probes:
             self._add(self._sensitivity(inputs), run.piece.row_weights(), run.objective.contractive)
-        run.totals.penalty += sum(term.value() for term in self._terms)
+        for term in self._terms:
+            run.stats.add("penalty", *term)
         return self._terms
 
     def _add(self, values: Tensor, weights: Tensor | None, strength: float) -> None:

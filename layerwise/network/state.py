@@ -46,6 +46,7 @@ class ModelState:
     scaling: Scaling = field(default_factory=Scaling)
     names: Names = field(default_factory=Names)
     history: list[dict[str, Any]] = field(default_factory=list)
+    inference_plans: dict[Any, Any] = field(default_factory=dict, init=False)
 
     @property
     def is_classifier(self) -> bool:

@@ -1,22 +1,26 @@
-"""The gradient that a rule sees: the batch's total, plus penalties, clipped once."""
+"""Decides how each gradient is adjusted: unscaled, with its penalty, and clipped once."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Hashable, Mapping
 
 import torch
 from torch import Tensor
 
 from ..network.parameters import Parameter, Role
 from ..options.groups import Clipping
+from ..stats import Stats
 from ..storage.gradient import Gradient
 from ..storage.tiles import ALL_ROWS, tiles
-from .penalties import WeightPenalty, sum_of_powers
+from .formula import PENALTIES, Adjustment
+from .kernels import Kernel, Tile, row_norms
+from .penalties import WeightPenalty
 
 _LEAST_WEIGHT_NORM = 1e-3  # Or weights that start at zero could never move.
 
+Values = Mapping[Hashable, float]
 
-class ClippedGradients:
+
+class Clipper:
     """Clips by element, then by unit, then by each parameter's norm, then by the norm of all."""
 
     def __init__(
@@ -24,86 +28,88 @@ class ClippedGradients:
         gradients: Mapping[Parameter, Gradient],
         penalty: WeightPenalty,
         options: Clipping,
+        kernel: Kernel,
+        device: torch.device,
         tile_elements: int,
     ) -> None:
-        self._gradients = gradients
-        self._penalty = penalty
-        self._options = options
-        self._tile_elements = tile_elements
-        self._scales: dict[Parameter, float] = {}
-        self._loss_scale = 1.0
+        self._gradients, self._penalty, self._options = gradients, penalty, options
+        self._kernel, self._device, self._tile_elements = kernel, device, tile_elements
+        is_limited = options.max_gradient_norm or options.max_global_norm
+        self._measured = [param for param in gradients if is_limited or self._is_one_unit(param)]
 
-    def measure(self, loss_scale: float) -> bool:
-        """Take the norms for this batch, if any is limited. False if one of them overflows."""
-        self._loss_scale, self._scales, options = loss_scale, {}, self._options
-        each, overall = options.max_gradient_norm, options.max_global_norm
-        measured = [
-            param
+    def measure(self, stats: Stats, loss_scale: float) -> None:
+        """Add the norms that ``adjustments`` will need."""
+        for param in self._measured:
+            square = self._squared_norm(param, self._clamped(param, loss_scale), by_unit=True)
+            stats.add(("squared norm", param), square)
+            if self._is_one_unit(param):
+                weights = param.store.read(ALL_ROWS, param.store.device)
+                stats.add(("weight norm", param), torch.linalg.vector_norm(weights))
+
+    def measure_unclipped(self, stats: Stats, loss_scale: float) -> None:
+        """Add the squared norm of each gradient with its penalty, under its parameter."""
+        for param in self._gradients:
+            adjustment = Adjustment(1 / loss_scale, *self._penalty.strengths(param))
+            stats.add(param, self._squared_norm(param, adjustment, by_unit=False))
+
+    def adjustments(
+        self, values: Values, loss_scale: float
+    ) -> dict[Parameter | None, Adjustment] | None:
+        """From what ``measure`` found. ``None`` if a norm has overflowed."""
+        if not self._kernel.formula.steps:
+            return {}
+        each, overall = self._options.max_gradient_norm, self._options.max_global_norm
+        norms = {param: math.sqrt(values["squared norm", param]) for param in self._measured}
+        if not all(map(math.isfinite, norms.values())):
+            return None
+        scales = {
+            param: min(_shrink(norm, each), _shrink(norm, self._limit_as_one_unit(param, values)))
+            for param, norm in norms.items()
+        }
+        shared = _shrink(math.hypot(*(norms[param] * scales[param] for param in norms)), overall)
+        return {
+            param: self._clamped(param, loss_scale, scales.get(param, 1.0) * shared)
             for param in self._gradients
-            if each or overall or (options.adaptive_clipping and param.role is Role.OTHER)
-        ]
-        if not measured:
-            return True
-        norms = [math.sqrt(square) for square in self._squared_norms(measured, self.tile)]
-        scales = [
-            min(_shrink(norm, each), _shrink(norm, self._limit_as_one_unit(param)))
-            for param, norm in zip(measured, norms, strict=True)
-        ]
-        total = math.hypot(*(norm * scale for norm, scale in zip(norms, scales, strict=True)))
-        for param, scale in zip(measured, scales, strict=True):
-            self._scales[param] = scale * _shrink(total, overall)
-        return all(map(math.isfinite, norms))
+        }
 
-    def unclipped_squares(self) -> dict[Parameter, float]:
-        """The squared norm of each gradient, with its penalty."""
-        params = list(self._gradients)
-        return dict(zip(params, self._squared_norms(params, self._unclipped), strict=True))
+    def clips_units(self, param: Parameter) -> bool:
+        return bool(self._options.adaptive_clipping) and param.role is not Role.OTHER
 
-    def tile(self, param: Parameter, rows: slice, weights: Tensor | None = None) -> Tensor:
-        """``weights`` saves reading those rows again, if the caller has them."""
-        tile = self._unclipped(param, rows, weights)
-        if limit := self._options.max_gradient_elem:
-            tile = tile.clamp(-limit, limit)
-        if self._options.adaptive_clipping and param.role is not Role.OTHER:
-            tile = tile * self._unit_scales(tile, _weights(param, rows, tile, weights))
-        scale = self._scales.get(param, 1.0)
-        return tile if scale == 1 else tile * scale
+    def unit_scales(self, tile: Tile, squares: Tensor) -> Tensor:
+        """A row of a store is one output unit. ``squares`` are those of the gradient's rows."""
+        assert tile.weights is not None
+        limits = row_norms(tile.weights).clamp_(min=_LEAST_WEIGHT_NORM)
+        return limits.mul_(self._options.adaptive_clipping).div_(squares.sqrt()).clamp_(max=1)
 
-    def _unclipped(self, param: Parameter, rows: slice, weights: Tensor | None = None) -> Tensor:
-        tile = self._gradients[param].tile(rows)
-        if self._loss_scale != 1:
-            tile = tile / self._loss_scale
-        if self._penalty.applies_to(param):
-            tile = self._penalty.added_to(tile, param, _weights(param, rows, tile, weights))
-        return tile
+    def _clamped(self, param: Parameter, loss_scale: float, scale: float = 1.0) -> Adjustment:
+        limit = self._options.max_gradient_elem or math.inf
+        return Adjustment(1 / loss_scale, *self._penalty.strengths(param), -limit, limit, scale)
 
-    def _unit_scales(self, tile: Tensor, weights: Tensor) -> Tensor:
-        """A row of a store is one output unit."""
-        norm = partial(torch.linalg.vector_norm, dim=tuple(range(1, tile.ndim)), keepdim=True)
-        limits = norm(weights).clamp_(min=_LEAST_WEIGHT_NORM).mul_(self._options.adaptive_clipping)
-        scales: Tensor = limits.div_(norm(tile)).clamp_(max=1)
-        return scales
-
-    def _limit_as_one_unit(self, param: Parameter) -> float:
+    def _is_one_unit(self, param: Parameter) -> bool:
         """A vector counts as one unit, as in Brock et al.'s own code."""
-        if not self._options.adaptive_clipping or param.role is not Role.OTHER:
+        return bool(self._options.adaptive_clipping) and param.role is Role.OTHER
+
+    def _limit_as_one_unit(self, param: Parameter, values: Values) -> float:
+        if not self._is_one_unit(param):
             return 0.0
-        norm = float(torch.linalg.vector_norm(param.store.read(ALL_ROWS, param.store.device)))
-        return self._options.adaptive_clipping * max(norm, _LEAST_WEIGHT_NORM)
+        norm = max(values["weight norm", param], _LEAST_WEIGHT_NORM)
+        return self._options.adaptive_clipping * norm
 
-    def _squared_norms(
-        self, params: Sequence[Parameter], tile: Callable[[Parameter, slice], Tensor]
-    ) -> list[float]:
+    def _squared_norm(self, param: Parameter, adjustment: Adjustment, by_unit: bool) -> Tensor:
         # The factors' shortcut, sum((X Xᵀ) * (D Dᵀ)), cancels and can go negative in float32.
-        def square(param: Parameter) -> Tensor:
-            spans = tiles(param.values.shape, self._tile_elements)
-            return torch.stack([sum_of_powers(tile(param, rows), 2) for rows in spans]).sum()
+        by_unit = by_unit and self.clips_units(param)
+        reads_weights = by_unit or self._kernel.formula.steps & PENALTIES
 
-        return torch.stack([square(param) for param in params]).tolist()
+        def of_tile(rows: slice) -> Tensor:
+            weights = param.values.read(rows, self._device) if reads_weights else None
+            tile = Tile(param, self._gradients[param], rows, weights)
+            squares = self._kernel.row_squares(tile, adjustment)
+            if by_unit:
+                squares *= self.unit_scales(tile, squares).square_()
+            return squares.sum()
 
-
-def _weights(param: Parameter, rows: slice, like: Tensor, at_hand: Tensor | None) -> Tensor:
-    return param.values.read(rows, like.device) if at_hand is None else at_hand
+        sums = [of_tile(rows) for rows in tiles(param.values.shape, self._tile_elements)]
+        return torch.stack(sums).sum() if len(sums) > 1 else sums[0]
 
 
 def _shrink(norm: float, limit: float) -> float:

@@ -1,67 +1,144 @@
-"""A rule with its kind of momentum: all that decides the code which updates a tile."""
+"""The whole update of one element: unscaling, penalties, clipping, the rule and momentum."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from ..options.groups import Stepping
-from .rules import RULES, Rule, Step
+from ..options.groups import Clipping, Penalties, StageOptions, Stepping
+from .expression import (
+    GRADIENT,
+    UNIT_SCALE,
+    Assignments,
+    Expr,
+    array,
+    clamp,
+    hardshrink,
+    scalar,
+    sign,
+)
+from .rules import RULES, Rule
 
 # The state that decays where the gradient is 0, and the power in which rules use it.
 _DECAYING = {"mean": 2, "square": 1, "step_square": 1, "velocity": 1}
 # Room above the denormal floats, for what decays between two flushes.
 _MARGIN = 1e4
+# A flush costs a third of the rule's time, and few values can turn denormal in between.
+FLUSH_EVERY_UPDATES = 8
+_WEIGHTS = array(0)
+
+
+class Adjustment(NamedTuple):
+    """The scalars that turn one parameter's gradient into what the rule sees. They come first
+    among a kernel's scalars, and the defaults change nothing."""
+
+    unscale: float = 1.0
+    l1: float = 0.0
+    l2: float = 0.0
+    least: float = -math.inf
+    most: float = math.inf
+    scale: float = 1.0
+
+    @property
+    def steps(self) -> frozenset[str]:
+        """The names of those that have an effect."""
+        return frozenset(
+            name for name, x in zip(self._fields, self, strict=True) if x != _NONE[name]
+        )
+
+
+_NONE = Adjustment()._asdict()
+BY_UNIT = "unit_scale"
+PENALTIES = frozenset({"l1", "l2"})
+
+
+def adjusted(steps: Collection[str]) -> Expr:
+    """The gradient after these ``steps``: fields of ``Adjustment``, or ``BY_UNIT``."""
+    g, (unscale, l1, l2, least, most, scale) = GRADIENT, map(scalar, range(len(_NONE)))
+    if "unscale" in steps:
+        g = g * unscale
+    if "l1" in steps:
+        g = g + l1 * sign(_WEIGHTS)
+    if "l2" in steps:
+        g = g + l2 * _WEIGHTS
+    if "most" in steps:
+        g = clamp(g, least, most)
+    if BY_UNIT in steps:
+        g = g * UNIT_SCALE
+    return g * scale if "scale" in steps else g
+
+
+def possible_steps(clipping: Clipping, penalties: Penalties, is_scaled: bool) -> frozenset[str]:
+    """All that these options may ask of ``adjusted``."""
+    wanted = {
+        "unscale": is_scaled,
+        "l1": penalties.weight_l1,
+        "l2": penalties.weight_l2,
+        "most": clipping.max_gradient_elem,
+        BY_UNIT: clipping.adaptive_clipping,
+        "scale": clipping.adaptive_clipping
+        or clipping.max_gradient_norm
+        or clipping.max_global_norm,
+    }
+    return frozenset(name for name, is_on in wanted.items() if is_on)
 
 
 @dataclass(frozen=True)
 class Formula:
+    """All that decides a kernel's code: a rule, its kind of momentum, and the adjustments."""
+
     rule: Rule
     has_momentum: bool
     nesterov: bool
+    steps: frozenset[str] = frozenset()
 
     @classmethod
-    def of(cls, rule: str, options: Stepping) -> "Formula":
-        return cls(RULES[rule], options.momentum > 0, options.nesterov and options.momentum > 0)
+    def of(cls, rule: str, options: Stepping, steps: frozenset[str] = frozenset()) -> "Formula":
+        has_momentum = options.momentum > 0
+        return cls(RULES[rule], has_momentum, options.nesterov and has_momentum, steps)
+
+    @classmethod
+    def of_stage(cls, options: StageOptions) -> "Formula":
+        is_scaled = options.shortcuts.precision == "fp16"
+        steps = possible_steps(options.clipping, options.penalties, is_scaled)
+        return cls.of(options.rule, options.stepping, steps)
 
     @property
     def state(self) -> tuple[str, ...]:
         return (*self.rule.state, "velocity") if self.has_momentum else self.rule.state
 
     def scalars(self, options: Stepping, learning_rate: float, update: int) -> tuple[float, ...]:
+        """Those that follow the ``Adjustment``, for the update of this number, from 1. The last
+        says whether to ``flush`` after it."""
         kept = 1 - learning_rate * options.weight_decay
-        return options.momentum, kept, *self.rule.scalars(options, learning_rate, update)
+        own = self.rule.scalars(options, learning_rate, update)
+        return options.momentum, kept, *own, float(update % FLUSH_EVERY_UPDATES == 0)
 
-    def apply(self, w: Tensor, g: Tensor, state: Sequence[Tensor], scalars: Sequence[Any]) -> None:
+    @cached_property
+    def scalar_count(self) -> int:
+        return len(_NONE) + len(self.scalars(Stepping(), 1.0, 1))
+
+    def assignments(self, g: Expr) -> Assignments:
         """``v ← μv - d``, then ``w ← w + v``; with Nesterov's momentum, ``w ← w + μv - d``."""
-        momentum, kept, *rule_scalars = scalars
-        if self.rule.decays_weights:
-            w.mul_(kept)
-        step = self.rule.step(g, *state[: len(self.rule.state)], *rule_scalars)
-        if not self.has_momentum:
-            _subtract(w, step)
-            return
-        velocity = _subtract(state[-1].mul_(momentum), step)
-        if self.nesterov:
-            _subtract(_subtract(w, step), (-momentum, velocity, None))
+        momentum, kept, *scalars = map(scalar, range(len(_NONE), self.scalar_count - 1))
+        old = [array(1 + slot) for slot in range(len(self.state))]
+        step, *new = self.rule.step(g, *old[: len(self.rule.state)], *scalars)
+        w = _WEIGHTS * kept if self.rule.decays_weights else _WEIGHTS
+        if self.has_momentum:
+            new.append(velocity := momentum * old[-1] - step)
+            w = w - step + momentum * velocity if self.nesterov else w + velocity
         else:
-            w.add_(velocity)
+            w = w - step
+        return {_WEIGHTS: w} | dict(zip(old, new, strict=True))
 
-    def flush(self, state: Sequence[Tensor]) -> None:
-        """Zero what would decay into denormal floats, on which CPUs are many times slower."""
-        for name, tile in zip(self.state, state, strict=True):
-            if name not in _DECAYING:
-                continue
-            limit = (_MARGIN * torch.finfo(tile.dtype).tiny) ** (1 / _DECAYING[name])
-            torch.hardshrink(tile, limit, out=tile)
-
-
-def _subtract(target: Tensor, step: Step) -> Tensor:
-    size, direction, scale = step
-    if isinstance(size, Tensor):  # Under the compiler, which fuses it anyway.
-        return target.sub_(size * direction if scale is None else size * direction * scale)
-    if scale is None:
-        return target.add_(direction, alpha=-size)
-    return target.addcmul_(direction, scale, value=-size)
+    def flush(self, dtype: torch.dtype) -> Assignments:
+        """Zeroes the state that would decay into denormal floats, on which CPUs are far slower."""
+        least = _MARGIN * torch.finfo(dtype).tiny
+        return {
+            array(slot): hardshrink(array(slot), least ** (1 / _DECAYING[name]))
+            for slot, name in enumerate(self.state, start=1)
+            if name in _DECAYING
+        }

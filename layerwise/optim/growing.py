@@ -52,6 +52,14 @@ class GrowingGradient(MatrixGradient):
                 dense.add(*pair)
         return dense
 
+    @property
+    def depth(self) -> int:
+        return self._form.depth if self._form and self.weight.grad is None else 0
+
+    def factors(self) -> tuple[Tensor, Tensor]:
+        assert self._form is not None
+        return self._form.factors()
+
     def tile(self, rows: slice) -> Tensor:
         assert self._form is not None
         tile, outside = self._form.tile(rows), self.weight.grad

@@ -1,153 +1,277 @@
-"""Runs a formula on tiles: eagerly, or as one fused pass made by torch's compiler."""
+"""The kernels that apply a formula to tiles, eager or native, and the choice between them."""
 
-import contextlib
 import functools
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import devices
+from .. import devices, replay
+from ..errors import warn
+from ..native.cpu import CpuRule, ThinProducts
+from ..native.cuda import CudaRule
+from ..native.templates import BuildError, Launch, NativeRule, Operands, addressable
+from ..network.parameters import Parameter
 from ..options.groups import Stepping
-from ..storage.tiles import tiles
-from .formula import Formula
+from ..storage.gradient import AutogradGradient, FactoredGradient, Gradient
+from ..storage.store import Place, Store, cast
+from ..storage.tiles import ALL_ROWS, rows_of, tiles
+from .eager import EagerProgram
+from .expression import GRADIENT, c_assignments, c_lines
+from .formula import BY_UNIT, FLUSH_EVERY_UPDATES, Adjustment, Formula, adjusted
 
 logger = logging.getLogger("layerwise")
 
-# The compiler decides from the first tile it sees whether to use threads.
-_TRACED_ELEMENTS = 2**16
 # The eager rule goes over its tensors many times, so on the CPU they should stay in the cache.
-_CACHED_ELEMENTS = 2**20
-# Eagerly, a flush costs a pass over the state, and few values can turn denormal in between.
-FLUSH_EVERY_UPDATES = 8
-
-Update = Callable[[Tensor, Tensor, Sequence[Tensor]], None]
-"""Changes a tile of weights and its tiles of state, given the tile of the gradient."""
+_CACHED_ELEMENTS = 2**18
+_UNADJUSTED = Adjustment()
 
 
-class Kernel:
-    """The eager kernel."""
+class Scalars(NamedTuple):
+    """All that differs between two updates but the gradient."""
 
-    def __init__(self, formula: Formula) -> None:
-        self.formula = formula
+    of_formula: tuple[float, ...]
+    adjustments: Mapping[Parameter | None, Adjustment]
 
-    def update(self, options: Stepping, learning_rate: float, number: int) -> Update:
-        """The update of this ``number``, counted from 1."""
-        formula, scalars = self.formula, self.formula.scalars(options, learning_rate, number)
-        apply = Formula.apply if number % FLUSH_EVERY_UPDATES else _apply_and_flush
-
-        def run(w: Tensor, g: Tensor, state: Sequence[Tensor]) -> None:
-            if w.numel() <= _CACHED_ELEMENTS or not w.is_cpu:
-                apply(formula, w, g, state, scalars)
-                return
-            for rows in tiles(tuple(w.shape), _CACHED_ELEMENTS):
-                apply(formula, w[rows], g[rows], [tile[rows] for tile in state], scalars)
-
-        return run
+    def adjustment(self, param: Parameter | None) -> Adjustment:
+        return self.adjustments.get(param, _UNADJUSTED)
 
 
-class _CompiledKernel(Kernel):
-    """Tiles are flat, of any length, and scalars come in a tensor, so that it compiles only once.
+class Tile(NamedTuple):
+    """Some rows of a parameter's gradient. ``weights`` are the same rows on the device, and may
+    be left out of a norm without penalties. ``unit_scales`` has a factor for each row."""
 
-    It goes to ``torch.compile``'s back end directly. The front end would check at each call that
-    nothing has changed, which takes as long as updating 200,000 weights.
+    param: Parameter | None
+    gradient: Gradient
+    rows: slice
+    weights: Tensor | None
+    unit_scales: Tensor | None = None
+
+
+class TileSpec(NamedTuple):
+    """A tile as the plan sees it. ``depth`` is the rows of its gradient's factors, or 0.
+
+    Forming it with torch takes ``formed_bytes``, which stay, and ``forming_bytes`` for a moment.
     """
+
+    shape: tuple[int, ...]
+    steps: frozenset[str]
+    depth: int = 0
+    formed_bytes: int = 0
+    forming_bytes: int = 0
+
+
+class Kernel(ABC):
+    """Applies a formula to tiles of one dtype. ``products`` serve the passes that go with it."""
+
+    is_native = False
+    products: ThinProducts | None = None
+
+    def __init__(self, formula: Formula, dtype: torch.dtype) -> None:
+        self.formula, self.dtype = formula, dtype
+
+    def fuses(self, depth: int) -> bool:
+        """Whether it takes factors of so many rows as they are, and stores no tile of theirs."""
+        return False
+
+    @abstractmethod
+    def update(self, tile: Tile, state: Sequence[Tensor], scalars: Scalars) -> None:
+        """Change the tile's weights and their ``state`` in place."""
+
+    @abstractmethod
+    def row_squares(self, tile: Tile, adjustment: Adjustment) -> Tensor:
+        """The squared norm of each row of the adjusted gradient. A vector is one row."""
+
+    @abstractmethod
+    def scratch_bytes(self, tile: TileSpec) -> int:
+        """The most that either call allocates at once."""
+
+
+@functools.cache
+def _adjusting(steps: frozenset[str]) -> EagerProgram:
+    return EagerProgram({}, adjusted(steps))
+
+
+class EagerKernel(Kernel):
+    """Forms each tile of the gradient, and goes over it with torch's operators."""
+
+    def __init__(self, formula: Formula, dtype: torch.dtype) -> None:
+        super().__init__(formula, dtype)
+        self._rule = EagerProgram(formula.assignments(GRADIENT))
+        self._flush = EagerProgram(formula.flush(dtype))
+
+    def adjusted(self, tile: Tile, adjustment: Adjustment) -> Tensor:
+        """The gradient as the rule sees it."""
+        gradient, unit_scales = tile.gradient.tile(tile.rows), tile.unit_scales
+        if unit_scales is not None:
+            unit_scales = unit_scales.view(-1, *[1] * (gradient.ndim - 1))
+        elif adjustment == _UNADJUSTED:
+            return gradient
+        steps = adjustment.steps if unit_scales is None else adjustment.steps | {BY_UNIT}
+        return _adjusting(steps)(gradient, [tile.weights], adjustment, unit_scales)
+
+    def update(self, tile: Tile, state: Sequence[Tensor], scalars: Scalars) -> None:
+        assert tile.weights is not None
+        gradient = self.adjusted(tile, scalars.adjustment(tile.param))
+        self.apply_rule(gradient, [tile.weights, *state], scalars)
+
+    def apply_rule(self, gradient: Tensor, arrays: Sequence[Tensor], scalars: Scalars) -> None:
+        """To a gradient that is adjusted already. ``arrays`` are the weights and their state."""
+        values = *_UNADJUSTED, *scalars.of_formula
+        for rows in tiles(gradient.shape, _CACHED_ELEMENTS) if gradient.is_cpu else [ALL_ROWS]:
+            some = [rows_of(each, rows) for each in arrays]
+            self._rule(rows_of(gradient, rows), some, values)
+            if values[-1]:
+                self._flush(gradient, some, values)
+
+    def row_squares(self, tile: Tile, adjustment: Adjustment) -> Tensor:
+        return row_norms(self.adjusted(tile, adjustment)).square_()
+
+    def scratch_bytes(self, tile: TileSpec) -> int:
+        size = math.prod(tile.shape) * self.dtype.itemsize
+        adjusting = max(tile.forming_bytes, size * _adjusting(tile.steps).temporaries)
+        gradient = size if tile.steps else tile.formed_bytes
+        return max(tile.formed_bytes + adjusting, gradient + size * self._rule.temporaries)
+
+
+def row_norms(tile: Tensor, power: int = 2) -> Tensor:
+    """Row by row, as one long float32 norm loses digits. A vector is one row."""
+    norms: Tensor = torch.linalg.vector_norm(tile, power, tuple(range(tile.ndim > 1, tile.ndim)))
+    return norms
+
+
+class NativeKernel(Kernel):
+    """The formula in C or CUDA C, in one pass that forms the gradient from its factors."""
+
+    is_native = True
 
     def __init__(self, formula: Formula, dtype: torch.dtype, device: torch.device) -> None:
-        from torch import _inductor  # It takes seconds to import.
-        from torch.fx.experimental.proxy_tensor import make_fx
+        super().__init__(formula, dtype)
+        macros = native_macros(formula, dtype)
+        self._rule: NativeRule
+        if device == devices.HOST:
+            self._rule = rule = CpuRule(dtype, macros)
+            self.products = rule.products
+        else:
+            self._rule = CudaRule(dtype, macros, device)
+        found, expected = _trial(device, self), _trial(device, eager(formula, dtype))
+        if not torch.allclose(found, expected, rtol=1e-4):
+            self._rule.discard()
+            raise BuildError("it was compiled, but gave wrong values. Try another compiler")
 
-        def flat(scalars: Tensor, w: Tensor, g: Tensor, *state: Tensor) -> None:
-            _apply_and_flush(formula, w, g, state, scalars.unbind())
+    def fuses(self, depth: int) -> bool:
+        return 0 < depth <= self._rule.most_depth
 
-        super().__init__(formula)
-        self._dtype, self._device = dtype, device
-        examples = _made_up_tiles(formula, _TRACED_ELEMENTS, dtype, device)
-        scalars = self._as_tensor(formula.scalars(Stepping(), 1.0, 1))
-        with _as_torch_compiles():
-            graph = make_fx(flat, tracing_mode="symbolic")(scalars, *examples)
-            inputs = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
-            # torch 2.11 cannot make a cache key of such inputs. The machine code is cached anyway.
-            self._fused = _inductor.compile(graph, inputs, {"fx_graph_cache": False})
+    def update(self, tile: Tile, state: Sequence[Tensor], scalars: Scalars) -> None:
+        launch = self._rule.bind(self._operands(tile, state))
+        replay.call(partial(_launch, launch, tile.param), scalars=scalars)
 
-    def update(self, options: Stepping, learning_rate: float, number: int) -> Update:
-        scalars = self._as_tensor(self.formula.scalars(options, learning_rate, number))
+    def row_squares(self, tile: Tile, adjustment: Adjustment) -> Tensor:
+        return self._rule.row_squares(self._operands(tile, ()), adjustment)
 
-        def run(w: Tensor, g: Tensor, state: Sequence[Tensor]) -> None:
-            self._fused(scalars, w.view(-1), g.contiguous().view(-1), *[s.view(-1) for s in state])
+    def _operands(self, tile: Tile, state: Sequence[Tensor]) -> Operands:
+        arrays, deltas = [] if tile.weights is None else [tile.weights, *state], None
+        if self.fuses(tile.gradient.depth):
+            deltas, inputs = tile.gradient.factors()
+            deltas = addressable(cast(deltas, self.dtype))
+            deltas = deltas if tile.rows is ALL_ROWS else deltas[:, tile.rows]
+        else:
+            inputs = tile.gradient.tile(tile.rows)
+        return Operands(deltas, addressable(cast(inputs, self.dtype)), arrays, tile.unit_scales)
 
-        return run
-
-    def _as_tensor(self, scalars: Sequence[float]) -> Tensor:
-        return torch.tensor(scalars, dtype=self._dtype, device=self._device)
-
-
-@contextlib.contextmanager
-def _as_torch_compiles() -> Iterator[None]:
-    """Tracing patches torch for all threads. So it takes ``torch.compile``'s lock, and sets the
-    flag by which compiled code in another thread knows that it is not the one being traced."""
-    from torch._dynamo.convert_frame import compile_lock
-
-    with compile_lock, getattr(torch.compiler, "_compile_session_context", _session_in_2_11)():
-        yield
-
-
-@contextlib.contextmanager
-def _session_in_2_11() -> Iterator[None]:
-    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
-    try:
-        yield
-    finally:
-        torch.compiler._is_compiling_flag = before
+    def scratch_bytes(self, tile: TileSpec) -> int:
+        rows = tile.shape[0] if len(tile.shape) > 1 else 1
+        own = self._rule.scratch_bytes(rows, math.prod(tile.shape) // rows)
+        if self.fuses(tile.depth):  # The factors may need widening, or copying into row order.
+            return own + tile.depth * sum(tile.shape) * self.dtype.itemsize
+        return own + tile.formed_bytes + tile.forming_bytes
 
 
-def _apply_and_flush(
-    formula: Formula, w: Tensor, g: Tensor, state: Sequence[Tensor], scalars: Sequence[Any]
-) -> None:
-    formula.apply(w, g, state, scalars)
-    formula.flush(state)
+def _launch(launch: Launch, param: Parameter | None, scalars: Scalars) -> None:
+    launch(scalars.adjustment(param) + scalars.of_formula)
 
 
-def is_worth_compiling(parameters: int, updates_per_epoch: int = 0) -> bool:
-    """Compiling takes several seconds, and saves a nanosecond or two a parameter at each update.
-
-    The limit on epochs has no say, since a run that is extended must equal one that was not.
-    """
-    return parameters >= 2**24 or (parameters >= 2**17 and parameters * updates_per_epoch >= 2**30)
-
-
-def compiled(formula: Formula, dtype: torch.dtype, device: torch.device) -> Kernel | None:
-    """The fused kernel, found to agree with the eager one; ``None`` where it cannot be built."""
-    threads = torch.get_num_threads()  # They are part of the generated code.
-    return _built(formula, dtype, device, threads)
+def native_macros(formula: Formula, dtype: torch.dtype) -> dict[str, object]:
+    """What the templates need to know of a formula."""
+    gradient = adjusted(formula.steps)
+    return {
+        "SCALAR_COUNT": formula.scalar_count,
+        "UPDATE": c_assignments(formula.assignments(gradient)),
+        "FLUSH": c_assignments(formula.flush(dtype)),
+        "ADJUST": c_lines({"adjusted": gradient}),
+    }
 
 
-@functools.lru_cache(maxsize=64)
-def _built(formula: Formula, dtype: torch.dtype, device: torch.device, _: int) -> Kernel | None:
-    if not devices.may_compile(device):
-        return None
-    logger.info("compiling the update rule; the first time, this can take half a minute")
+def _trial(device: torch.device, kernel: Kernel) -> Tensor:
+    """All that a kernel gives for made-up tiles: a factored one with edges, and a dense one."""
+
+    def made_up(rows: int, columns: int, least: float) -> Tensor:
+        steps = torch.arange(rows * columns, dtype=kernel.dtype, device=device) * 5 % 8
+        return (steps / 8 + least).view(rows, columns)
+
+    formula, shape, results = kernel.formula, (7, 131), []
+    factored = FactoredGradient(shape, kernel.dtype, device)
+    factored.add(made_up(3, shape[0], -0.5), made_up(3, shape[1], 0.125))
+    dense = AutogradGradient(Store(made_up(*shape, 0), Place(device)))
+    dense.write(ALL_ROWS, made_up(*shape, -0.5))
+    wanted = Adjustment(0.5, 2**-7, 2**-10, -0.25, 0.25, 0.75)._asdict()
+    wanted["least"] *= math.inf if "most" not in formula.steps else 1
+    adjustment = Adjustment(**{k: v for k, v in wanted.items() if k in {*formula.steps, "least"}})
+    options = Stepping(learning_rate=0.25, momentum=0.5, weight_decay=0.5)
+    scalars = Scalars(formula.scalars(options, 0.25, FLUSH_EVERY_UPDATES), {None: adjustment})
+    unit_scales = made_up(1, shape[0], 0.5)[0] if BY_UNIT in formula.steps else None
+    for gradient in factored, dense:
+        weights, state = made_up(*shape, 4), [made_up(*shape, 1 + 4 * n) for n in range(4)]
+        tile = Tile(None, gradient, ALL_ROWS, weights, unit_scales)
+        results.append(kernel.row_squares(tile, adjustment))
+        kernel.update(tile, state[: len(formula.state)], scalars)
+        results += [weights + 8, *state]
+    return torch.cat([result.flatten() for result in results])
+
+
+@functools.lru_cache(maxsize=256)
+def eager(formula: Formula, dtype: torch.dtype) -> EagerKernel:
+    return EagerKernel(formula, dtype)
+
+
+@functools.cache
+def _native(formula: Formula, dtype: torch.dtype, device: torch.device) -> NativeKernel | str:
+    """Or why there is none. A lack of memory is no lasting cause."""
+    if not devices.has_native_kernels(device):
+        return "only the CPU and CUDA have one. Leave out compile=True"
     try:
         with devices.computing(device, with_gradients=False):
-            kernel = _CompiledKernel(formula, dtype, device)
-            results = []
-            for each in kernel, Kernel(formula):
-                w, g, *state = _made_up_tiles(formula, 101, dtype, device)
-                each.update(Stepping(momentum=0.5), 0.5, 2)(w, g, state)
-                results.append(torch.stack([w, *state]))
-            if not torch.allclose(results[0], results[1], rtol=1e-3, atol=1e-3):
-                raise ArithmeticError("the compiled rule gives other values")
-    except Exception as error:  # Each missing tool fails in its own way.
-        logger.info("the update rule did not compile: %s", str(error).partition("\n")[0])
-        return None
-    return kernel
+            return NativeKernel(formula, dtype, device)
+    except BuildError as error:
+        return str(error)
+    except (OSError, RuntimeError, AttributeError) as error:  # Of a library or the driver.
+        if devices.is_out_of_memory(error):
+            raise
+        return f"it cannot be loaded ({error}). Pass compile=False to do without"
 
 
-def _made_up_tiles(
-    formula: Formula, length: int, dtype: torch.dtype, device: torch.device
-) -> list[Tensor]:
-    """Weights, their gradient, and their state."""
-    count = 2 + len(formula.state)
-    return [torch.linspace(0.2, 0.6, length, dtype=dtype, device=device) for _ in range(count)]
+_warned_of: set[str] = set()
+
+
+def choose(
+    formula: Formula, dtype: torch.dtype, device: torch.device, native: bool | None = None
+) -> Kernel:
+    """The native kernel, unless ``native`` is False or there is none to be had.
+
+    It then warns, once in a process, unless the device has none and none was asked for.
+    """
+    if native is None:
+        native = devices.has_native_kernels(device)
+    found = _native(formula, dtype, device) if native else None
+    if isinstance(found, str) and device.type not in _warned_of:
+        _warned_of.add(device.type)
+        warn(
+            f"the update cannot be compiled for {device}: {found}. The eager rule runs instead; it "
+            "is slower, and agrees to rounding."
+        )
+    return found if isinstance(found, Kernel) else eager(formula, dtype)

@@ -9,20 +9,29 @@ import torch
 from torch import Tensor, nn
 
 from .. import devices
+from ..native.cpu import ThinProducts
 from ..storage.product import Matrix, product
 from ..storage.store import Place, Store
 from .growing import GrowingGradient
+
+Thin = Callable[[Tensor], ThinProducts | None]
+"""Gives the thin products that serve a weight, if any do."""
 
 
 class _Weight(Matrix):
     """It records only in a backward pass that would have given the parameter a gradient, and not
     in one that asks for the input's alone."""
 
-    def __init__(self, gradient: GrowingGradient, watch: "_ResetWatch") -> None:
+    def __init__(self, gradient: GrowingGradient, watch: "_ResetWatch", thin: Thin) -> None:
         weight = self._parameter = gradient.weight
         self._watch = watch
         values = Store(weight.detach(), Place(weight.device))
-        super().__init__(values, gradient.tile_elements, gradient)
+        super().__init__(
+            values,
+            gradient.tile_elements,
+            gradient,
+            thin(weight) if weight.is_contiguous() else None,
+        )
 
     def anchor(self, x: Tensor, bias: Tensor | None) -> Tensor:
         return self._parameter.view_as(self._parameter)
@@ -99,14 +108,16 @@ def _is_replaceable(owner: nn.Module, name: str) -> bool:
 
 
 class _Forward(_Override):
-    def __init__(self, linear: nn.Linear, gradient: GrowingGradient, watch: "_ResetWatch") -> None:
+    def __init__(
+        self, linear: nn.Linear, gradient: GrowingGradient, watch: "_ResetWatch", thin: Thin
+    ) -> None:
         self.gradient = gradient
-        function = torch.compiler.disable(functools.partial(_linear, linear, gradient, watch))
+        function = torch.compiler.disable(functools.partial(_linear, linear, gradient, watch, thin))
         super().__init__(linear, "forward", function)
 
 
 def _linear(
-    linear: nn.Linear, gradient: GrowingGradient, watch: _ResetWatch, input: Tensor
+    linear: nn.Linear, gradient: GrowingGradient, watch: _ResetWatch, thin: Thin, input: Tensor
 ) -> Tensor:
     weight, half = linear.weight, devices.autocast_dtype(input.device)
     half = half if weight.dtype == torch.float32 else None
@@ -117,7 +128,7 @@ def _linear(
     fits = is_usual and input.shape[-1:] == weight.shape[1:] and input.device == weight.device
     if not (is_ours and fits and (half or input.dtype == weight.dtype)):
         return nn.Linear.forward(linear, input)  # It also has the better words for a misfit.
-    matrix = _Weight(gradient, watch)
+    matrix = _Weight(gradient, watch, thin)
     with devices.uncast(input.device):
         total = product(input.reshape(-1, weight.shape[1]).to(half or weight.dtype), matrix)
         total = total if linear.bias is None else total.add_(linear.bias)
@@ -138,8 +149,10 @@ def _zero_grad(module: nn.Module, set_to_none: bool = True) -> None:
 class Takeover:
     """It refers to no optimizer, so that dropping one can undo it."""
 
-    def __init__(self, module: nn.Module, home: Callable[[torch.device], Place], tile: int) -> None:
-        self._module, self._home, self._tile_elements = module, home, tile
+    def __init__(
+        self, module: nn.Module, home: Callable[[torch.device], Place], tile: int, thin: Thin
+    ) -> None:
+        self._module, self._home, self._tile_elements, self._thin = module, home, tile, thin
         self.gradients: dict[Tensor, GrowingGradient] = {}
         self._params: set[Tensor] = set()
         self.watch = _ResetWatch(self._params, self.gradients)
@@ -153,7 +166,9 @@ class Takeover:
             if weight is not None and weight in new and _is_replaceable(linear, "forward"):
                 gradient = GrowingGradient(weight, self._home, self._tile_elements)
                 self._forwards.append(
-                    _Forward(linear, self.gradients.setdefault(weight, gradient), self.watch)
+                    _Forward(
+                        linear, self.gradients.setdefault(weight, gradient), self.watch, self._thin
+                    )
                 )
         for part in self._module.modules():
             if _forwards_in(part) and _is_replaceable(part, "zero_grad"):

@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,18 +12,20 @@ from torch import Tensor, nn
 
 from .. import devices, host
 from ..errors import ConfigurationError, DivergenceError, MismatchError, warn
+from ..native.cpu import ThinProducts
 from ..network.parameters import Parameter, Role
 from ..options import checks
-from ..options.groups import Clipping, Memory, Penalties
+from ..options.groups import Clipping, Memory, Penalties, StageOptions, Stepping
+from ..stats import Stats
 from ..storage.gradient import AutogradGradient, Gradient
 from ..storage.store import IN_MEMORY, Place, Store
 from ..storage.tiles import ALL_ROWS
 from ..team import seat
 from . import groups, kernels
-from .formula import Formula
+from .formula import Adjustment, Formula, possible_steps
 from .linears import Takeover
 from .loss_scale import LossScale
-from .state import BUNDLE_ELEMENTS, Group
+from .state import BUNDLE_ELEMENTS, Group, RuleState
 from .updater import Updater
 
 _TILES_PER_MODULE = 128  # At least, with offload, so that they stay small beside the weights.
@@ -52,11 +54,9 @@ class Optimizer(torch.optim.Optimizer):
         self._options = groups.parse(algo, options)
         size = sum(param.numel() for param in module.parameters())
         self._tile_elements = _tile_elements(module, size, self._options.memory)
-        self._compiles = self._options.memory.compile
-        if self._compiles is None:
-            self._compiles = kernels.is_worth_compiling(size)
         self._home = partial(_home, self._options.memory)
-        self._linears = Takeover(module, self._home, self._tile_elements)
+        thin = partial(_thin_products, self._options)
+        self._linears = Takeover(module, self._home, self._tile_elements, thin)
         self._release = weakref.finalize(self, self._linears.release)
         self._loss_scale: LossScale | None = None
         self._next_norm = self._applied_scale = 0.0
@@ -102,10 +102,11 @@ class Optimizer(torch.optim.Optimizer):
         self._next_norm = (
             0.0 if max_norm == math.inf else checks.checked("max_norm", max_norm, checks.positive)
         )
-        if not (updater := self._updater(self._gradients(), Clipping(), Penalties())):
+        if not (updater := self._updater(self._gradients(), Clipping(), Penalties(), 1.0)):
             return torch.zeros(())
         with devices.computing(updater.device, with_gradients=False):
-            norm = math.sqrt(sum(updater.clipped.unclipped_squares().values()))
+            updater.clipper.measure_unclipped(stats := Stats(), 1.0)
+            norm = math.sqrt(sum(stats.read().values()))
         return torch.tensor(norm / (self._applied_scale or 1.0), dtype=torch.float64)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -118,9 +119,10 @@ class Optimizer(torch.optim.Optimizer):
         clipping = self._options.clipping
         clipping = replace(clipping, max_global_norm=self._next_norm or clipping.max_global_norm)
         gradients = self._gradients()
-        if updater := self._updater(gradients, clipping, self._options.penalties):
+        scale = self._scale_in_force() if gradients else 1.0
+        if updater := self._updater(gradients, clipping, self._options.penalties, scale):
             with devices.computing(updater.device, with_gradients=False):
-                self._update(updater, {param: pair[0] for param, pair in gradients.items()})
+                self._update(updater, {param: pair[0] for param, pair in gradients.items()}, scale)
         self.zero_grad()
         return loss
 
@@ -207,6 +209,7 @@ class Optimizer(torch.optim.Optimizer):
         gradients: Mapping[Tensor, tuple[Parameter, Gradient]],
         clipping: Clipping,
         penalties: Penalties,
+        loss_scale: float,
     ) -> Updater | None:
         kinds = {(param.device, param.dtype) for param in gradients}
         if len(kinds) > 1 or any(dtype not in (torch.float32, torch.float64) for _, dtype in kinds):
@@ -217,24 +220,32 @@ class Optimizer(torch.optim.Optimizer):
             )
         if not kinds:
             return None
+        steps = possible_steps(clipping, penalties, is_scaled=loss_scale != 1)
+        kernel = _kernel(self._options, self._options.stepping, steps, gradients)
+        device, tile_elements = kinds.pop()[0], self._tile_elements
         return Updater(
-            dict(gradients.values()), clipping, penalties, kinds.pop()[0], self._tile_elements, 0
+            dict(gradients.values()), clipping, penalties, kernel, device, tile_elements, 0
         )
 
-    def _update(self, updater: Updater, handles: Mapping[Tensor, Parameter]) -> None:
+    def _update(self, updater: Updater, handles: Mapping[Tensor, Parameter], scale: float) -> None:
         rates = [
             checks.checked("lr", float(group["lr"]), checks.non_negative)
             for group in self.param_groups
         ]
-        scale = self._scale_in_force()
-        is_sound = not getattr(self, "found_inf", 0) and updater.prepare(
-            max(rates), updater.penalty(), scale
-        )
-        self._note_outcome(is_sound)
-        if not is_sound:
+        adjustments = None
+        if not getattr(self, "found_inf", 0):
+            updater.measure(stats := Stats(), scale)
+            adjustments = updater.judge(stats.read(), max(rates), scale)
+        self._note_outcome(adjustments is not None)
+        if adjustments is None:
             return
-        groups_and_rates = zip(self.param_groups, rates, strict=True)
-        updater.apply([each for pair in groups_and_rates for each in self._updates(*pair, handles)])
+        updates = [
+            each
+            for group, rate in zip(self.param_groups, rates, strict=True)
+            for each in self._updates(group, rate, handles, updater.steps, adjustments)
+        ]
+        updater.apply(updates)
+        torch.autograd.graph.increment_version(list(handles))  # torch does not see a kernel write.
         for param, handle in handles.items():
             self.state[param]["step"] += 1
             if not param.is_contiguous():
@@ -264,21 +275,23 @@ class Optimizer(torch.optim.Optimizer):
             )
 
     def _updates(
-        self, group: dict[str, Any], rate: float, handles: Mapping[Tensor, Parameter]
-    ) -> Iterator[tuple[Group, kernels.Update]]:
+        self,
+        group: dict[str, Any],
+        rate: float,
+        handles: Mapping[Tensor, Parameter],
+        steps: frozenset[str],
+        adjustments: Mapping[Parameter | None, Adjustment],
+    ) -> Iterator[tuple[Group, kernels.Kernel, kernels.Scalars]]:
         stepping, by_number = groups.stepping_of(group), {}
-        formula = Formula.of(self._options.rule, stepping)
+        kernel = _kernel(self._options, stepping, steps, handles)
         for param in (param for param in group["params"] if param in handles):
             if (number := self.state[param].setdefault("step", 0) + 1) not in by_number:
-                by_number[number] = self._kernel(formula, param).update(stepping, rate, number)
-            state = [self._state_store(param, slot) for slot in formula.state]
-            yield Group([handles[param]], state), by_number[number]
+                of_formula = kernel.formula.scalars(stepping, rate, number)
+                by_number[number] = kernels.Scalars(of_formula, adjustments)
+            state = RuleState([handles[param]], kernel, partial(self._state_store, param))
+            yield state.groups[0], kernel, by_number[number]
 
-    def _kernel(self, formula: Formula, like: Tensor) -> kernels.Kernel:
-        fused = kernels.compiled(formula, like.dtype, like.device) if self._compiles else None
-        return fused or kernels.Kernel(formula)
-
-    def _state_store(self, param: Tensor, slot: str) -> Store:
+    def _state_store(self, param: Tensor, slot: str, shape: object = None) -> Store:
         """Made when first needed. It follows a parameter that has been moved or cast."""
         state, place = self.state[param], self._home(param.device)
         old = state.get(slot)
@@ -287,6 +300,22 @@ class Optimizer(torch.optim.Optimizer):
             if old is not None:
                 state[slot].copy_(old)
         return _store(state[slot])
+
+
+def _kernel(
+    options: StageOptions, stepping: Stepping, steps: frozenset[str], params: Collection[Tensor]
+) -> kernels.Kernel:
+    """A subclass of tensor may keep its values where no native kernel finds them."""
+    first, is_plain = next(iter(params)), all(type(x) in (Tensor, nn.Parameter) for x in params)
+    formula, native = Formula.of(options.rule, stepping, steps), is_plain and options.memory.compile
+    return kernels.choose(formula, first.dtype, first.device, native)
+
+
+def _thin_products(options: StageOptions, weight: Tensor) -> ThinProducts | None:
+    if not weight.is_cpu or weight.dtype not in (torch.float32, torch.float64):
+        return None
+    steps = possible_steps(options.clipping, options.penalties, is_scaled=False)
+    return _kernel(options, options.stepping, steps, [weight]).products
 
 
 def _require_module(module: object) -> None:

@@ -8,14 +8,11 @@ from torch import Tensor
 
 from ..network.parameters import Parameter, Role
 from ..options.groups import Penalties
+from ..stats import Stats
 from ..storage.tiles import tiles
+from .kernels import row_norms
 
-
-def sum_of_powers(tile: Tensor, power: int) -> Tensor:
-    """``Σ|tile|^power``. Row by row, as one long float32 norm loses digits and ``abs`` copies."""
-    return torch.sum(
-        torch.linalg.vector_norm(tile, power, tuple(range(tile.ndim > 1, tile.ndim))) ** power
-    )
+WEIGHT_PENALTY = "weight penalty"
 
 
 class WeightPenalty:
@@ -24,29 +21,26 @@ class WeightPenalty:
         matrices = [p for p in params if p.role is not Role.OTHER and (self._l1 or self._l2)]
         self._shares = {param: 1 / (len(matrices) * param.size) for param in matrices}
 
-    def applies_to(self, param: Parameter) -> bool:
-        return param in self._shares
-
-    def value(self, device: torch.device, tile_elements: int) -> float:
+    def measure(self, stats: Stats, device: torch.device, tile_elements: int) -> None:
+        """Add its value, under ``WEIGHT_PENALTY``."""
         terms = [
             self._of_tile(param.values.read(rows, device)) * share
             for param, share in self._shares.items()
             for rows in tiles(param.values.shape, tile_elements)
         ]
-        return float(torch.stack(terms).sum()) if terms else 0.0
+        if terms:
+            stats.add(WEIGHT_PENALTY, torch.stack(terms).sum())
 
     def _of_tile(self, weights: Tensor) -> Tensor:
         strengths = (self._l1, 1), (self._l2, 2)
-        return torch.stack([k * sum_of_powers(weights, power) for k, power in strengths if k]).sum()
+        sums = [k * (row_norms(weights, power) ** power).sum() for k, power in strengths if k]
+        return torch.stack(sums).sum()
 
     def gradient_bound(self, value: float) -> float:
         """The most that a penalty of ``value`` adds to the magnitude of a gradient's element."""
         return self._l1 + 2 * math.sqrt(self._l2 * value)
 
-    def added_to(self, gradient: Tensor, param: Parameter, weights: Tensor) -> Tensor:
-        """A new tile: ``gradient`` plus the penalty's own at ``weights``."""
-        share = self._shares[param]
-        if not self._l1:
-            return gradient.add(weights, alpha=2 * self._l2 * share)
-        total = weights.sign().mul_(self._l1 * share).add_(gradient)
-        return total.add_(weights, alpha=2 * self._l2 * share) if self._l2 else total
+    def strengths(self, param: Parameter) -> tuple[float, float]:
+        """What its gradient is, per sign of a weight and per weight."""
+        share = self._shares.get(param, 0.0)
+        return self._l1 * share, 2 * self._l2 * share

@@ -1,52 +1,44 @@
-"""Update rules: short elementwise functions, run as they stand or fused by the compiler.
+"""Update rules, each a pure expression of the gradient ``g``, its state and some scalars.
 
-Each takes the gradient ``g``, changes its state in place, and returns the step ``d`` as factors,
-which are multiplied only as they are subtracted. Scalars arrive as floats, or as 0-d tensors under
-the compiler, so they appear only where torch accepts both.
+A rule returns the step ``d``, which is subtracted from the weights, and then its new state.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
-
-import torch
-from torch import Tensor
 
 from ..options.groups import Stepping
+from .expression import Expr, clamp, lerp, maximum, minimum, sign, sqrt
 
-Step = tuple[Any, Tensor, Tensor | None]
-"""A scalar and one or two tensors."""
+StepAndState = tuple[Expr, ...]
 
 
 @dataclass(frozen=True)
 class Rule:
-    """``scalars`` maps the options, the learning rate and the update's number, from 1, to the
-    last arguments of ``step``. ``temporaries`` are the tiles that it allocates at once."""
+    """An update rule. ``scalars`` maps the options, the learning rate and the update's number,
+    from 1, to the last arguments of ``step``."""
 
-    step: Callable[..., Step]
+    step: Callable[..., StepAndState]
     state: tuple[str, ...]
     scalars: Callable[[Stepping, float, int], tuple[float, ...]]
-    temporaries: int = 1
     decays_weights: bool = False
 
 
-def _update_moments(g: Tensor, mean: Tensor, square: Tensor, rate1: Any, rate2: Any) -> None:
-    mean.lerp_(g, rate1)
-    square.lerp_(g * g, rate2)
+def _moments(g: Expr, mean: Expr, square: Expr, rate1: Expr, rate2: Expr) -> tuple[Expr, Expr]:
+    return lerp(mean, g, rate1), lerp(square, g * g, rate2)
 
 
-def _sgd(g: Tensor, learning_rate: Any) -> Step:
+def _sgd(g: Expr, learning_rate: Expr) -> StepAndState:
     """``d = ηg``"""
-    return learning_rate, g, None
+    return (learning_rate * g,)
 
 
 def _rmsprop(
-    g: Tensor, mean: Tensor, square: Tensor, learning_rate: Any, rate: Any, epsilon: Any
-) -> Step:
+    g: Expr, mean: Expr, square: Expr, learning_rate: Expr, rate: Expr, epsilon: Expr
+) -> StepAndState:
     """``d = ηg / √(s - m² + ε)``: centred, and with ε inside the root, as in theanets."""
-    _update_moments(g, mean, square, rate, rate)
-    variance = torch.addcmul(square, mean, mean, value=-1).relu_()  # It can round below 0.
-    return learning_rate, g, variance.add_(epsilon).rsqrt_()
+    mean, square = _moments(g, mean, square, rate, rate)
+    variance = maximum(square - mean * mean, 0)  # It can round below 0.
+    return learning_rate * g / sqrt(variance + epsilon), mean, square
 
 
 def _rmsprop_scalars(options: Stepping, learning_rate: float, _: int) -> tuple[float, ...]:
@@ -54,11 +46,11 @@ def _rmsprop_scalars(options: Stepping, learning_rate: float, _: int) -> tuple[f
 
 
 def _adam(
-    g: Tensor, mean: Tensor, square: Tensor, size: Any, rate1: Any, rate2: Any, epsilon: Any
-) -> Step:
+    g: Expr, mean: Expr, square: Expr, size: Expr, rate1: Expr, rate2: Expr, epsilon: Expr
+) -> StepAndState:
     """``d = η·m̂ / (√ŝ + ε)``, with both bias corrections folded into the scalars."""
-    _update_moments(g, mean, square, rate1, rate2)
-    return size, mean, square.sqrt().add_(epsilon).reciprocal_()
+    mean, square = _moments(g, mean, square, rate1, rate2)
+    return size * mean / (sqrt(square) + epsilon), mean, square
 
 
 def _adam_scalars(options: Stepping, learning_rate: float, update: int) -> tuple[float, ...]:
@@ -68,19 +60,20 @@ def _adam_scalars(options: Stepping, learning_rate: float, update: int) -> tuple
     return size, 1 - beta1, 1 - beta2, options.rms_regularizer * root
 
 
-def _adabound(g: Tensor, mean: Tensor, square: Tensor, *scalars: Any) -> Step:
+def _adabound(g: Expr, mean: Expr, square: Expr, *scalars: Expr) -> StepAndState:
     """Adam, with each weight's step size held between bounds that close in on ``final_lr``."""
-    _update_moments(g, mean, square, *scalars[:2])
-    return _bounded(mean, square, *scalars[2:])
+    mean, square = _moments(g, mean, square, *scalars[:2])
+    return _bounded(mean, square, *scalars[2:]), mean, square
 
 
-def _amsbound(g: Tensor, mean: Tensor, square: Tensor, largest: Tensor, *scalars: Any) -> Step:
-    _update_moments(g, mean, square, *scalars[:2])
-    return _bounded(mean, largest.clamp_(min=square), *scalars[2:])
+def _amsbound(g: Expr, mean: Expr, square: Expr, largest: Expr, *scalars: Expr) -> StepAndState:
+    mean, square = _moments(g, mean, square, *scalars[:2])
+    largest = maximum(largest, square)
+    return _bounded(mean, largest, *scalars[2:]), mean, square, largest
 
 
-def _bounded(mean: Tensor, square: Tensor, size: Any, epsilon: Any, least: Any, most: Any) -> Step:
-    return 1, mean, square.sqrt().add_(epsilon).reciprocal_().mul_(size).clamp_(least, most)
+def _bounded(mean: Expr, square: Expr, size: Expr, epsilon: Expr, least: Expr, most: Expr) -> Expr:
+    return mean * clamp(size / (sqrt(square) + epsilon), least, most)
 
 
 def _adabound_scalars(options: Stepping, learning_rate: float, update: int) -> tuple[float, ...]:
@@ -90,34 +83,33 @@ def _adabound_scalars(options: Stepping, learning_rate: float, update: int) -> t
     return rate1, rate2, size, options.rms_regularizer, *bounds
 
 
-def _adagrad(g: Tensor, squares: Tensor, learning_rate: Any, epsilon: Any) -> Step:
+def _adagrad(g: Expr, squares: Expr, learning_rate: Expr, epsilon: Expr) -> StepAndState:
     """``d = ηg / √(s + ε)``, where ``s`` is the sum of all squares so far."""
-    return learning_rate, g, squares.addcmul_(g, g).add(epsilon).rsqrt_()
+    squares = squares + g * g
+    return learning_rate * g / sqrt(squares + epsilon), squares
 
 
 def _adadelta(
-    g: Tensor, square: Tensor, step_square: Tensor, factor: Any, rate: Any, epsilon: Any
-) -> Step:
+    g: Expr, square: Expr, step_square: Expr, factor: Expr, rate: Expr, epsilon: Expr
+) -> StepAndState:
     """``d = g·√(x + ε) / √(s + ε)``, where ``x`` averages the squares of the steps."""
-    square.lerp_(g * g, rate)
-    step = square.add(epsilon).rsqrt_().mul_(g).mul_(step_square.add(epsilon).sqrt_())
-    step_square.lerp_(step * step, rate)
-    return factor, step, None
+    square = lerp(square, g * g, rate)
+    step = g / sqrt(square + epsilon) * sqrt(step_square + epsilon)
+    return factor * step, square, lerp(step_square, step * step, rate)
 
 
 def _adadelta_scalars(options: Stepping, learning_rate: float, update: int) -> tuple[float, ...]:
     return _scheduled(options, learning_rate), *_rmsprop_scalars(options, 0, update)[1:]
 
 
-def _rprop(g: Tensor, size: Tensor, last_sign: Tensor, *scalars: Any) -> Step:
+def _rprop(g: Expr, size: Expr, last_sign: Expr, *scalars: Expr) -> StepAndState:
     """``d = sign(g)·size``. A size grows while its sign holds; a flip shrinks it, and waits."""
     factor, start, growth, shrinkage, least, most = scalars
-    agreement = last_sign.mul_(g.sign())  # Of signs, as the gradients' product could underflow.
-    size.add_(start).mul_(agreement.clamp(min=0).mul_(growth).add_(1))
-    size.mul_(agreement.clamp(max=0).mul_(shrinkage).add_(1)).clamp_(least, most)
-    # In place, so that last_sign becomes this sign, or 0 at a flip.
-    sign = agreement.clamp_(max=0).add_(1).mul_(g.sign())
-    return factor, sign, size
+    agreement = last_sign * sign(g)  # Of signs, as the gradients' product could underflow.
+    flip = minimum(agreement, 0)
+    size = (size + start) * (growth * maximum(agreement, 0) + 1) * (shrinkage * flip + 1)
+    size, direction = clamp(size, least, most), (flip + 1) * sign(g)
+    return factor * (direction * size), size, direction
 
 
 def _rprop_scalars(options: Stepping, learning_rate: float, update: int) -> tuple[float, ...]:
@@ -146,7 +138,7 @@ def _decay(halflife: float) -> float:
     return min(float(2 ** (-1 / halflife)), 1 - 2**-53)
 
 
-_SGD = Rule(_sgd, (), lambda options, learning_rate, update: (learning_rate,), temporaries=0)
+_SGD = Rule(_sgd, (), lambda options, learning_rate, update: (learning_rate,))
 
 RULES = {
     "sgd": _SGD,
@@ -155,7 +147,7 @@ RULES = {
     "adam": Rule(_adam, ("mean", "square"), _adam_scalars),
     "adamw": Rule(_adam, ("mean", "square"), _adam_scalars, decays_weights=True),
     "adagrad": Rule(_adagrad, ("squares",), lambda o, rate, update: (rate, o.rms_regularizer)),
-    "adadelta": Rule(_adadelta, ("square", "step_square"), _adadelta_scalars, temporaries=2),
+    "adadelta": Rule(_adadelta, ("square", "step_square"), _adadelta_scalars),
     "rprop": Rule(_rprop, ("size", "last_sign"), _rprop_scalars),
     "adabound": Rule(_adabound, ("mean", "square"), _adabound_scalars),
     "amsbound": Rule(_amsbound, ("mean", "square", "largest"), _adabound_scalars),

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ..network.parameters import Parameter, elements_of
 from ..storage.store import Store
+from .kernels import Kernel
 
 # No plan's tiles are smaller, so a bundle is always one tile.
 BUNDLE_ELEMENTS = 2**14
@@ -17,8 +18,10 @@ class Group(NamedTuple):
     state: Sequence[Store]
 
 
-def bundle(params: Sequence[Parameter]) -> list[list[Parameter]]:
-    """Groups that are updated together: one large parameter, or several small ones."""
+def bundle(params: Sequence[Parameter], kernel: Kernel) -> list[list[Parameter]]:
+    """Groups that are updated together. Only the eager rule makes enough calls to gain by that."""
+    if kernel.is_native:
+        return [[param] for param in params]
     large = [[param] for param in params if param.size > BUNDLE_ELEMENTS]
     small: list[list[Parameter]] = []
     room = 0
@@ -41,15 +44,18 @@ def group_shape(params: Sequence[Parameter]) -> tuple[int, ...]:
 
 
 class RuleState:
+    """The state that ``kernel`` needs. ``store_for`` gives the store of a slot and a shape."""
+
     def __init__(
         self,
         params: Sequence[Parameter],
-        slots: Sequence[str],
-        allocate: Callable[[tuple[int, ...]], Store],
+        kernel: Kernel,
+        store_for: Callable[[str, tuple[int, ...]], Store],
     ) -> None:
-        self._slots = slots
+        self._slots = kernel.formula.state
         self.groups = [
-            Group(group, [allocate(group_shape(group)) for _ in slots]) for group in bundle(params)
+            Group(group, [store_for(slot, group_shape(group)) for slot in self._slots])
+            for group in bundle(params, kernel)
         ]
 
     def named(self) -> dict[str, Store]:

@@ -1,58 +1,73 @@
 """The update: one pass over tiles, after the whole batch's gradient is known and sound."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 import torch
-from torch import Tensor
 
 from .. import devices, host
 from ..errors import MemoryBudgetError
 from ..network.parameters import Parameter
 from ..options.groups import Clipping, Penalties
+from ..stats import Stats
 from ..storage.gradient import Gradient
-from ..storage.store import Store
 from ..storage.tiles import ALL_ROWS, elements_per_tile, tiles
-from .clipping import ClippedGradients
-from .kernels import Update
-from .penalties import WeightPenalty
+from .clipping import Clipper, Values
+from .formula import Adjustment
+from .kernels import EagerKernel, Kernel, Scalars, Tile
+from .penalties import WEIGHT_PENALTY, WeightPenalty
 from .state import Group
+
+_BOUND = "bound"
 
 
 class Updater:
-    """``working_bytes`` is the most that the pass allocates on ``device`` at once."""
+    """``measure`` and ``apply`` work on the device, and ``judge`` between them on the host.
+
+    ``kernel`` takes the norms. ``working_bytes`` is the most that ``apply`` allocates at once.
+    """
 
     def __init__(
         self,
         gradients: Mapping[Parameter, Gradient],
         clipping: Clipping,
         penalties: Penalties,
+        kernel: Kernel,
         device: torch.device,
         tile_elements: int,
         working_bytes: int,
     ) -> None:
         self._gradients = gradients
-        self.device = device
+        self.device, self.steps = device, kernel.formula.steps
         self._tile_elements = tile_elements
         self._working_bytes = working_bytes
-        dtype = next(iter(gradients)).values.dtype
         largest_tile = max(elements_per_tile(p.values.shape, tile_elements) for p in gradients)
-        host.keep_freed_memory(2 * largest_tile * dtype.itemsize)
-        self._root_of_largest = math.sqrt(torch.finfo(dtype).max)
+        host.keep_freed_memory(2 * largest_tile * kernel.dtype.itemsize)
+        self._root_of_largest = math.sqrt(torch.finfo(kernel.dtype).max)
         self._penalty = WeightPenalty(penalties, list(gradients))
-        self.clipped = ClippedGradients(gradients, self._penalty, clipping, tile_elements)
+        self.clipper = Clipper(gradients, self._penalty, clipping, kernel, device, tile_elements)
 
     def penalty(self) -> float:
-        return self._penalty.value(self.device, self._tile_elements)
+        self._penalty.measure(stats := Stats(), self.device, self._tile_elements)
+        return stats.read()[WEIGHT_PENALTY]
 
-    def prepare(self, learning_rate: float, penalty: float, loss_scale: float) -> bool:
-        """False if the update would overflow. ``penalty`` is the current value of ``penalty()``."""
-        return self._is_sound(learning_rate, penalty, loss_scale) and self.clipped.measure(
-            loss_scale
-        )
+    def measure(self, stats: Stats, loss_scale: float) -> None:
+        """Add all that ``judge`` needs, the weight penalty among it."""
+        self._penalty.measure(stats, self.device, self._tile_elements)
+        self.clipper.measure(stats, loss_scale)
+        bounds = [tensor for gradient in self._gradients.values() for tensor in gradient.bounds()]
+        for norm in torch._foreach_norm(bounds) if bounds else ():
+            stats.add(_BOUND, norm)
 
-    def apply(self, updates: Iterable[tuple[Group, Update]]) -> None:
-        """Make the prepared update. A lack of memory shows before anything has changed."""
+    def judge(
+        self, values: Values, learning_rate: float, loss_scale: float
+    ) -> dict[Parameter | None, Adjustment] | None:
+        """How to adjust each gradient, or ``None`` if the update would overflow."""
+        is_sound = self._is_sound(values, learning_rate, loss_scale)
+        return self.clipper.adjustments(values, loss_scale) if is_sound else None
+
+    def apply(self, updates: Iterable[tuple[Group, Kernel, Scalars]]) -> None:
+        """A lack of memory shows before anything has changed."""
         devices.require_room(self.device, self._working_bytes)
         try:
             self._update_all(updates)
@@ -66,49 +81,68 @@ class Updater:
         finally:
             devices.copier(self.device).finish()
 
-    def _is_sound(self, learning_rate: float, penalty: float, loss_scale: float) -> bool:
-        """Rules square the gradient, so it must stay below the root of the largest float."""
+    def _is_sound(self, values: Values, learning_rate: float, loss_scale: float) -> bool:
+        """Rules square the gradient, so it must stay below the root of the largest float.
+
+        The cheap bound settles that for all but huge gradients, which cost a pass and more reads.
+        """
         if learning_rate > self._root_of_largest:
             return False
-        bounds = [tensor for gradient in self._gradients.values() for tensor in gradient.bounds()]
-        norm = sum(torch.stack(torch._foreach_norm(bounds)).tolist()) if bounds else 0.0
-        limit = self._root_of_largest / 4 / max(1.0, learning_rate)
-        limit = (limit - self._penalty.gradient_bound(penalty)) * loss_scale
+        norm, limit = values[_BOUND], self._root_of_largest / 4 / max(1.0, learning_rate)
+        limit = (limit - self._penalty.gradient_bound(values[WEIGHT_PENALTY])) * loss_scale
         return norm * (1 + norm) <= limit or all(
             float(gradient.largest(param.values.shape, self._tile_elements)) <= limit
             for param, gradient in self._gradients.items()
         )
 
-    def _update_all(self, updates: Iterable[tuple[Group, Update]]) -> None:
-        for group, update in updates:
+    def _update_all(self, updates: Iterable[tuple[Group, Kernel, Scalars]]) -> None:
+        for group, kernel, scalars in updates:
             if len(group.params) > 1:
-                self._update_bundle(group, update)
+                assert isinstance(kernel, EagerKernel)
+                self._update_bundle(group, kernel, scalars)
                 continue
-            for rows in tiles(group.params[0].values.shape, self._tile_elements):
-                self._update_tile(group, update, rows)
+            for rows in self._tiles(group, kernel):
+                self._update_tile(group, kernel, scalars, rows)
 
-    def _update_tile(self, group: Group, update: Update, rows: slice) -> None:
+    def _tiles(self, group: Group, kernel: Kernel) -> tuple[slice, ...]:
+        """A kernel that stores no gradient takes the whole matrix, unless that must be fetched."""
+        (param,), stores = group.params, [group.params[0].store, *group.state]
+        is_at_hand = all(store.device == self.device for store in stores)
+        is_fused = kernel.fuses(self._gradients[param].depth)
+        if is_at_hand and is_fused and not self.clipper.clips_units(param):
+            return (ALL_ROWS,)
+        return tiles(param.values.shape, self._tile_elements)
+
+    def _tile(self, param: Parameter, rows: slice, kernel: Kernel, scalars: Scalars) -> Tile:
+        tile = Tile(param, self._gradients[param], rows, param.store.read(rows, self.device))
+        if not self.clipper.clips_units(param):
+            return tile
+        squares = kernel.row_squares(tile, scalars.adjustment(param)._replace(scale=1.0))
+        return tile._replace(unit_scales=self.clipper.unit_scales(tile, squares))
+
+    def _update_tile(self, group: Group, kernel: Kernel, scalars: Scalars, rows: slice) -> None:
         (param,) = group.params
-        weights = param.store.read(rows, self.device)
-        self._apply(update, weights, self.clipped.tile(param, rows, weights), group.state, rows)
-        param.store.write_back(rows, weights)
+        tile = self._tile(param, rows, kernel, scalars)
+        slots = [store.read(rows, self.device) for store in group.state]
+        kernel.update(tile, slots, scalars)
+        for store, changed in zip([param.store, *group.state], [tile.weights, *slots], strict=True):
+            assert changed is not None
+            store.write_back(rows, changed)
 
-    def _update_bundle(self, group: Group, update: Update) -> None:
-        """Small parameters cost calls, not bytes, so they go through the rule as one tile."""
-        stores = [param.store for param in group.params]
-        gradient = torch.cat([self.clipped.tile(p, ALL_ROWS).flatten() for p in group.params])
-        own = [store.read(ALL_ROWS, self.device) for store in stores]
-        parts = [tile.flatten() for tile in own]
+    def _update_bundle(self, group: Group, kernel: EagerKernel, scalars: Scalars) -> None:
+        """Small parameters cost calls, not bytes, so they go through the eager rule as one tile."""
+        own, gradients = [], []
+        for param in group.params:
+            tile = self._tile(param, ALL_ROWS, kernel, scalars)
+            assert tile.weights is not None
+            own.append(tile.weights)
+            gradients.append(kernel.adjusted(tile, scalars.adjustment(param)).flatten())
+        gradient, parts = torch.cat(gradients), [weights.flatten() for weights in own]
+        del gradients, tile
         weights = torch.cat(parts)
-        self._apply(update, weights, gradient, group.state, ALL_ROWS)
+        slots = [store.read(ALL_ROWS, self.device) for store in group.state]
+        kernel.apply_rule(gradient, [weights, *slots], scalars)
         torch.split_with_sizes_copy(weights, [part.numel() for part in parts], out=parts)
-        for store, tile in zip(stores, own, strict=True):
-            store.write_back(ALL_ROWS, tile)
-
-    def _apply(
-        self, update: Update, weights: Tensor, gradient: Tensor, state: Sequence[Store], rows: slice
-    ) -> None:
-        slots = [store.read(rows, self.device) for store in state]
-        update(weights, gradient, slots)
-        for store, tile in zip(state, slots, strict=True):
-            store.write_back(rows, tile)
+        stores = [*(param.store for param in group.params), *group.state]
+        for store, changed in zip(stores, [*own, *slots], strict=True):
+            store.write_back(ALL_ROWS, changed)

@@ -5,14 +5,15 @@ from dataclasses import dataclass
 
 from .. import devices
 from ..network.parameters import Parameter, Role, bytes_of
+from ..optim.formula import BY_UNIT, PENALTIES
+from ..optim.kernels import TileSpec
 from ..optim.state import bundle, group_shape
 from ..storage.tiles import elements_per_tile, rows_per_tile
 from .layout import DEVICE, Layout
 from .rehearsal import Products
 from .workload import Workload
 
-# What importing and running torch.compile adds to the process.
-_COMPILER_BYTES = 256 * 2**20
+MOST_RECORDINGS = 2  # For a full batch, and for the short one that ends an epoch.
 # Reading a row can take two float64 copies of it, and is done while the last piece is in use.
 _STAGING_BYTES_PER_ELEMENT = 24
 # The similarity loss has a value for each pair of rows, which a rehearsal cannot extrapolate.
@@ -45,12 +46,26 @@ def footprint(work: Workload, layout: Layout) -> Footprint:
     return _Reckoning(work, layout).total()
 
 
+def recording_bytes(work: Workload, layout: Layout) -> int:
+    """A recorded step keeps all its tensors, and for each an operator with its arguments."""
+    training, rows = work.training(layout.recompute), work.batches.rows
+    # Each piece of a factor is joined, and norms of adjusted gradients may form each tile twice.
+    joined = sum(x.held_bytes for x in training.factors.values() if x.records > 1)
+    takes_norms = work.formula.steps or work.stage.options.monitoring.monitor_gradients
+    is_fused = work.stage.kernel(work.model, layout.choices.compiled).fuses(
+        rows * max((factors.rows for factors in training.factors.values()), default=1)
+    )
+    tiles = 0 if is_fused else bytes_of(work.network.params) * (8 if takes_norms else 1)
+    return training.total_bytes(rows) + rows * joined + tiles + 4 * training.graph_bytes
+
+
 class _Reckoning:
     def __init__(self, work: Workload, layout: Layout) -> None:
         self.work, self.layout, self.choices = work, layout, layout.choices
         self.model, self.full = work.model, work.model.dtype.itemsize
         self.options = work.stage.options
         self.is_cpu = work.model.device == devices.HOST
+        self.kernel = work.stage.kernel(work.model, layout.choices.compiled)
         self.training = work.training(layout.recompute)
         self.dense = frozenset(layout.choices.dense_gradients)
         self.factored = {
@@ -85,7 +100,7 @@ class _Reckoning:
         resident = sum(held.values()) + vectors + bytes_of(untrained)
         factors = work.batches.rows * self.factor_row_bytes
         passes, update = self.passes(vectors), self.update()
-        exchange = factors + max(update, self.joining(), self.summing())
+        exchange = factors + max(update, self.packing(), self.joining(), self.summing())
         working = max(passes, vectors + exchange) + self.scalars()
         working += bytes_of(p for p in untrained if p.role is Role.BUFFER)  # To undo a batch.
         overhead = self.overhead(working)
@@ -96,7 +111,7 @@ class _Reckoning:
             gradients=held["gradients"] + vectors + factors,
             activations=max(0, passes - vectors - factors),
             tiles=update,
-            aside=held["aside"] + held["features"],
+            aside=held["aside"] + held["best"] + held["features"],
             overhead=overhead,
             resident=resident,
             exchange=exchange,
@@ -142,47 +157,37 @@ class _Reckoning:
         return 2 * min(most, bytes_of(whole))
 
     def update(self) -> int:
-        return max(self.update_of(group) for group in bundle(self.work.network.params))
+        return max(self.update_of(group) for group in bundle(self.work.network.params, self.kernel))
 
     def update_of(self, group: Sequence[Parameter]) -> int:
-        homes, formula, first = self.layout.homes, self.work.formula, group[0]
+        homes, first = self.layout.homes, group[0]
         tile = self.tile_bytes(group_shape(group))
-        rule = tile * (formula.rule.temporaries + len(formula.state) * self.is_fetched(homes.state))
-        making = max(self.widened(param) + self.row_norms(param) for param in group)
-        if any(map(self.is_altered, group)):  # Each change makes a new tile from the last.
-            making = max(making, tile)
-        if self.options.clipping.adaptive_clipping:  # The units' scales, and the scaled tile.
-            making = max(making, tile + max(map(self.row_norms, group)))
-        if len(group) > 1:
-            fetching = tile * self.is_fetched(homes.weights)
-            return tile + max(tile + fetching + rule, making)
-        weights = tile * (first.is_matrix and self.is_fetched(homes.weights))
-        return weights + tile * self.is_copied(first) + max(rule, making)
+        state = tile * len(self.kernel.formula.state) * self.is_fetched(homes.state)
+        making = max(self.kernel.scratch_bytes(self.spec(p)) + self.row_norms(p) for p in group)
+        if len(group) == 1:
+            return tile * (first.is_matrix and self.is_fetched(homes.weights)) + state + making
+        fetched = bytes_of(p for p in group if p.is_matrix) * self.is_fetched(homes.weights)
+        rule = self.kernel.scratch_bytes(TileSpec(group_shape(group), frozenset()))
+        before = tile - min(self.tile_bytes(param.values.shape) for param in group)
+        return fetched + max(before + making, 2 * tile + state + rule)
 
-    @property
-    def is_clipped(self) -> bool:
-        return any(vars(self.options.clipping).values())
-
-    def is_penalized(self, param: Parameter) -> bool:
-        penalties = self.options.penalties
-        return param.role is not Role.OTHER and bool(penalties.weight_l1 or penalties.weight_l2)
-
-    def is_altered(self, param: Parameter) -> bool:
-        is_scaled = self.options.shortcuts.precision == "fp16"
-        return self.is_clipped or self.is_penalized(param) or is_scaled
-
-    def is_copied(self, param: Parameter) -> bool:
-        """Whether a tile of the gradient is a new tensor, and not a view."""
-        if self.is_altered(param):
-            return True
+    def spec(self, param: Parameter) -> TileSpec:
+        shape, factors = param.values.shape, self.factored.get(param.name)
+        steps = self.kernel.formula.steps
+        steps -= {*PENALTIES, BY_UNIT} if param.role is Role.OTHER else set()
+        depth = self.work.batches.rows * factors.rows if factors else 0
+        if not self.kernel.fuses(depth):
+            shape = rows_per_tile(shape, self.choices.tile_elements), *shape[1:]
         is_fetched = self.is_fetched(self.layout.homes.gradients)
-        return param.is_matrix and (param.name not in self.dense or is_fetched)
+        is_formed = param.is_matrix and (param.name not in self.dense or is_fetched)
+        formed = self.tile_bytes(param.values.shape) * is_formed
+        return TileSpec(shape, steps, depth, formed, self.widened(param))
 
     def row_norms(self, param: Parameter) -> int:
-        is_monitored = self.options.monitoring.monitor_gradients
-        rows = rows_per_tile(param.values.shape, self.choices.tile_elements)
-        takes_norms = self.is_clipped or is_monitored or self.is_penalized(param)
-        return 2 * rows * self.full * (takes_norms and len(param.shape) > 1)
+        steps, rows = self.kernel.formula.steps, param.values.shape
+        takes_norms = steps - {"unscale"} or self.options.monitoring.monitor_gradients
+        count = rows_per_tile(rows, self.choices.tile_elements) * (len(param.shape) > 1)
+        return (2 + (BY_UNIT in steps)) * count * self.full * bool(takes_norms)
 
     def widened(self, param: Parameter) -> int:
         factors = self.factored.get(param.name)
@@ -194,10 +199,21 @@ class _Reckoning:
         return elements_per_tile(shape, self.choices.tile_elements) * self.full
 
     def scalars(self) -> int:
-        """Norms and bounds: a few for each parameter, and for each of its tiles."""
+        """Those that wait for the read: the passes' sums, and norms of parameters and tiles."""
         shapes = [param.values.shape for param in self.work.network.params]
         count = sum(-(-s[0] // rows_per_tile(s, self.choices.tile_elements)) for s in shapes)
-        return (4 + len(shapes) + 2 * count) * self.full
+        return (4 + self.norms() + 2 * count) * self.full + 16 * self.training.scalars
+
+    def norms(self) -> int:
+        is_monitored = self.options.monitoring.monitor_gradients
+        each = 1 + ("scale" in self.kernel.formula.steps) + is_monitored
+        return each * len(self.work.network.params)
+
+    def packing(self) -> int:
+        """The bounds join them, and all are gathered: after several pieces, in float64."""
+        count = self.training.scalars + 2 * self.norms() + 1
+        is_split = self.choices.micro_batch < self.work.own_rows
+        return count * (2 * self.full + 16 * is_split)
 
     def overhead(self, working: int) -> int:
         work, device = self.work, self.model.device
@@ -213,5 +229,6 @@ class _Reckoning:
             rows, windows = work.batches.train.rows, work.batches.train.windows
             overhead += 16 * max(0, (rows if windows == 1 else 4 * rows // windows) - 2**17)
             overhead += self.training.graph_bytes
-            overhead += _COMPILER_BYTES * self.choices.compiled
+            if self.layout.replays:
+                overhead += MOST_RECORDINGS * recording_bytes(work, self.layout)
         return overhead

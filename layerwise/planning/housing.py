@@ -7,10 +7,14 @@ from ..errors import ConfigurationError
 from ..network.parameters import Parameter
 from ..storage.store import Place
 from ..units import format_bytes
-from .footprint import Footprint, footprint
+from .footprint import Footprint, footprint, recording_bytes
 from .layout import AWAY, DEVICE, DISK, HOST, Homes, Layout
 from .resources import Resources
 from .workload import Workload
+
+_BEST_ON_DISK_FROM_BYTES = 2**26
+# A larger step spends its time in its operators, and gains more from reusing memory.
+_MOST_RECORDED_BYTES = 2**23
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +60,8 @@ def house(
         if homes[kind] == AWAY:
             homes[kind] = resources.away(used[HOST] + sizes[kind])
         used[homes[kind]] += sizes[kind]
+    if homes["best"] == DEVICE and _keeps_best_on_disk(work, resources, used[DISK]):
+        homes["best"], used[DISK] = DISK, used[DISK] + sizes["best"]
     _require_room(work, resources, used)
     layout = replace(layout, homes=Homes(**homes))
     if features and (_is_worth_caching(work) if cached is None else cached):
@@ -65,6 +71,7 @@ def house(
     if cached and not layout.choices.cached_features:
         return None
     used[layout.homes.features] += features * layout.choices.cached_features
+    layout = _with_replay(work, resources, layout)
     return StagePlan(
         number=work.stage.number,
         layer=work.stage.layer,
@@ -85,6 +92,24 @@ def _require_room(work: Workload, resources: Resources, used: dict[str, int]) ->
             "the plan."
         )
     resources.require_disk(work.stage, used[DISK])
+
+
+def _keeps_best_on_disk(work: Workload, resources: Resources, on_disk: int) -> bool:
+    """They are written once a validation at most, so without a budget to spend, a large copy goes
+    to a disk that has room for it and for progress files."""
+    if resources.is_budget_given or work.best_bytes < _BEST_ON_DISK_FROM_BYTES:
+        return False
+    return resources.has_disk(on_disk + work.best_bytes + 2 * work.progress_file_bytes)
+
+
+def _with_replay(work: Workload, resources: Resources, layout: Layout) -> Layout:
+    """Where the step is small, a batch is one piece, and the budget has room to spare."""
+    if not work.may_replay or layout.choices.micro_batch < work.batches.rows:
+        return layout
+    replaying = replace(layout, replays=True)
+    is_small = recording_bytes(work, layout) <= _MOST_RECORDED_BYTES
+    fits = is_small and footprint(work, replaying).peak <= resources.budget_bytes
+    return replaying if fits else layout
 
 
 def _is_worth_caching(work: Workload) -> bool:

@@ -24,13 +24,19 @@ from .search import halvings, smallest_tile
 
 _MOST_ROWS = 256
 _LEAST_ROWS_BEFORE_OFFLOAD = 16
+_MOST_REMEMBERED = 256
+# On the host, asking what is free takes longer than applying a net that needs less than this.
+_ALWAYS_FREE_BYTES = 2**27
 
 
 @dataclass(frozen=True)
 class InferencePlan:
+    """It allocates up to ``working_bytes`` on the device."""
+
     rows: int
     tile_elements: int
     matrices: Place
+    working_bytes: int = 0
 
     def place_of(self, param: Parameter, model: ModelState) -> Place:
         if model.beside_stage:
@@ -38,8 +44,35 @@ class InferencePlan:
         return self.matrices if param.is_matrix else Place(model.device)
 
     def settle(self, model: ModelState) -> None:
-        params = model.network.used_params
-        move_all(((param, self.place_of(param, model)) for param in params), model.device)
+        homes = ((param, self.place_of(param, model)) for param in model.network.used_params)
+        if moves := [(param, home) for param, home in homes if param.place != home]:
+            move_all(moves, model.device)
+
+
+def remembered_plan(model: ModelState, shape: Fixed, start: int) -> InferencePlan:
+    """As ``plan_inference``, but kept for as long as its settings stand and its room lasts."""
+    settings = model.device, model.memory_budget, model.scratch_dir, model.network, model.losses
+    plans = model.inference_plans
+    earlier, plan = plans.get((shape, start), (None, None))
+    if earlier == settings and not model.beside_stage and _is_still_good(model, plan):
+        found: InferencePlan = plan
+        return found
+    plan = plan_inference(model, shape=shape, start=start)
+    if not model.beside_stage:
+        if len(plans) >= _MOST_REMEMBERED:
+            plans.clear()
+        plans[shape, start] = settings, plan
+    return plan
+
+
+def _is_still_good(model: ModelState, plan: InferencePlan) -> bool:
+    """A plan that was cramped by other programs, not by a budget, may have more room by now."""
+    if plan.matrices != Place(model.device) and not model.memory_budget:
+        return False
+    if any(param.place != plan.place_of(param, model) for param in model.network.used_params):
+        return False
+    is_slight = model.device == devices.HOST and plan.working_bytes < _ALWAYS_FREE_BYTES
+    return is_slight or plan.working_bytes <= devices.free_bytes(model.device)
 
 
 def plan_inference(
@@ -63,10 +96,10 @@ def plan_inference(
     needs = []
     for home, least_rows in (DEVICE, _LEAST_ROWS_BEFORE_OFFLOAD), (away, 1), (DEVICE, 1):
         for rows, tile in (size for size in sizes if size[0] >= least_rows):
-            needs.append(fixed + weights * (home == DEVICE) + working(rows, tile, home))
+            needs.append(fixed + weights * (home == DEVICE) + (own := working(rows, tile, home)))
             if needs[-1] <= resources.budget_bytes:
                 resources.require_disk("the model", weights * (home == DISK))
-                return InferencePlan(rows, tile, resources.place(home))
+                return InferencePlan(rows, tile, resources.place(home), own)
     parts = f"{format_bytes(fixed)} of it fixed"
     raise resources.refusal("applying the model", min(needs), parts, "narrow the widest layer")
 

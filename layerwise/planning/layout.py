@@ -22,18 +22,22 @@ class Homes:
     """Where each kind of store lives: on the device, in host memory or on disk.
 
     ``weights`` are the matrices that the stage trains, and ``gradients`` the dense ones. ``aside``
-    are the best weights and the layers that it does not train. On the CPU, the host is the device.
+    are the layers that it does not train. On the CPU, the host is the device.
     """
 
     weights: str = DEVICE
     state: str = DEVICE
     gradients: str = DEVICE
     aside: str = DEVICE
+    best: str = DEVICE
     features: str = DEVICE
 
 
 @dataclass(frozen=True)
 class Layout:
+    """If it ``replays``, the stage records its step, which changes no bit."""
+
     choices: Choices
     homes: Homes
     recompute: bool
+    replays: bool = False

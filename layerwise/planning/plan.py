@@ -73,7 +73,7 @@ def _column(stage: StagePlan) -> dict[str, str]:
         "dense gradients": f"{dense} on {_HOME_NAMES[homes.gradients]}" if dense else "none",
         "features on": _HOME_NAMES[homes.features] if choices.cached_features else "-",
         "tile elements": f"2^{choices.tile_elements.bit_length() - 1}",
-        "update": "compiled" if choices.compiled else "eager",
+        "update": "native" if choices.compiled else "eager",
     }
 
 

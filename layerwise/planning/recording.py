@@ -13,6 +13,7 @@ from torch import Tensor
 from ..network.context import Access
 from ..network.modules.outlining import Outlining, tensors_in, untouched_zeros
 from ..network.parameters import Parameter
+from ..stats import Stats
 from ..storage.gradient import MatrixGradient
 from ..storage.product import Matrix
 from ..storage.tiles import COPY_ELEMENTS
@@ -49,6 +50,7 @@ class Recording(Outlining):
         self.changes: list[tuple[int, int]] = []
         self.uses: defaultdict[Use, list[tuple[int, int]]] = defaultdict(list)
         self.factors: defaultdict[tuple[str, int], set[int]] = defaultdict(set)
+        self.stats = Stats()
         self._live: dict[int, tuple[int, object]] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -131,6 +133,7 @@ class StandIns(Access):
     ) -> None:
         super().__init__(COPY_ELEMENTS, half=half)
         self._recording, self._trained, self._fetched = recording, trained, fetched
+        self.stats = recording.stats
 
     def matrix(self, param: Parameter) -> Matrix:
         return _NotedMatrix(self._recording, param, param in self._trained)

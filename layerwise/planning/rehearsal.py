@@ -97,6 +97,7 @@ class Rehearsal:
             for use, notes in few.uses.items()
             if use.work is Work.GRADIENT
         }
+        self.scalars = len(few.stats)
         self.graph_bytes = int(len(few.sizes) * stretch * _GRAPH_BYTES_PER_TENSOR)
 
     def _stretched(self, fixed_sizes: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -117,6 +118,11 @@ class Rehearsal:
             rows=math.ceil(self._stretch * products),
             records=len(notes),
         )
+
+    def total_bytes(self, rows: int) -> int:
+        """Of all the tensors that the pass makes, if none were freed."""
+        fixed, per_row = self._sizes.sum(axis=1)
+        return int(fixed + rows * self._stretch * per_row)
 
     def peak(self, rows: int, products: Products) -> int:
         """With the factors and the gradients under autograd that the pass leaves."""

@@ -1,5 +1,6 @@
 """How much room there is: on the device, in host memory and on disk."""
 
+import os
 import shutil
 from collections import Counter
 from collections.abc import Iterable
@@ -79,6 +80,9 @@ class Resources:
             raise ConfigurationError(
                 f"scratch_dir {self.scratch_dir} cannot be used: {error.strerror}. Choose another."
             ) from error
+
+    def has_disk(self, size: int) -> bool:
+        return os.access(self.scratch_dir, os.W_OK) and size <= self.disk_bytes()
 
     def require_disk(self, what: object, size: int) -> None:
         if size and size > (free := self.disk_bytes()):

@@ -20,7 +20,7 @@ from ..network.layers.arranging import Flat, Reshape
 from ..network.layers.module import ModuleLayer
 from ..network.layers.recurrent import Recurrent
 from ..network.noise import Noise
-from ..network.objective import Objective, Piece, Totals
+from ..network.objective import Objective, Piece
 from ..network.parameters import Parameter
 from ..network.passes import Pass
 from ..network.shapes import Fixed
@@ -50,20 +50,20 @@ class Scene:
         return self._remembered(run, trained=(), how="inference")
 
     def evaluation(self) -> Rehearsal:
-        def run(piece: Piece, access: Access) -> None:
+        def run(piece: Piece, access: StandIns) -> None:
             self._pass(piece, access).evaluate(self.network)
 
         return self._remembered(run, trained=(), how="evaluation")
 
     def training(self, segments: Sequence[Network], kind: type[Pass]) -> Rehearsal:
-        def run(piece: Piece, access: Access) -> None:
+        def run(piece: Piece, access: StandIns) -> None:
             self._pass(piece, access, kind).train(segments, 1.0, lambda: None)
 
         how = kind, tuple(segment.outputs for segment in segments)
         return self._remembered(run, set(self.network.params), how)
 
     def _remembered(
-        self, run: Callable[[Piece, Access], None], trained: Collection[Parameter], how: object
+        self, run: Callable[[Piece, StandIns], None], trained: Collection[Parameter], how: object
     ) -> Rehearsal:
         """Models of the same plain layers share a rehearsal, and its key keeps none alive."""
         kept = _slot(
@@ -78,14 +78,14 @@ class Scene:
             kept.append(self._rehearse(run, trained))
         return kept[0]
 
-    def _pass(self, piece: Piece, access: Access, kind: type[Pass] = Pass) -> Pass:
+    def _pass(self, piece: Piece, access: StandIns, kind: type[Pass] = Pass) -> Pass:
         assert self.objective is not None
         objective = without_callers_code(self.objective).under(self.noise)
         tap = self.noise.tap((), 0)
-        return kind(objective=objective, piece=piece, access=access, totals=Totals(), tap=tap)
+        return kind(objective=objective, piece=piece, access=access, stats=access.stats, tap=tap)
 
     def _rehearse(
-        self, run: Callable[[Piece, Access], None], trained: Collection[Parameter]
+        self, run: Callable[[Piece, StandIns], None], trained: Collection[Parameter]
     ) -> Rehearsal:
         real, shapes = self.whole.shapes(self.shape), self.whole.shapes(self._shortened())
 

@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from .. import devices
-from ..network.parameters import elements_of
-from ..optim.kernels import is_worth_compiling
 from ..optim.state import BUNDLE_ELEMENTS
 from ..storage.store import nbytes
 from ..units import format_bytes
@@ -68,7 +66,8 @@ class Search:
         is_split_as_asked = choices.micro_batch == self._most_rows or (
             choices.micro_batch < self._most_rows and not options.micro_batch
         )
-        if not is_split_as_asked or options.compile not in (None, choices.compiled):
+        is_kernel_as_asked = options.compile is None or choices.compiled == self._is_native()
+        if not (is_split_as_asked and is_kernel_as_asked):
             return None
         bare = replace(choices, cached_features=False)
         for homes, recompute in itertools.product(self._homes(), self._recomputes()):
@@ -127,8 +126,9 @@ class Search:
             self._pinned.tile_elements if self._pinned else most,
             max(least_tile, smallest_tile(largest)),
         )
-        kernels = [like.compiled] if like else self._kernels()
-        for compiled, homes in itertools.product(kernels, self._homes()):
+        earlier = like or self._pinned
+        compiled = earlier.compiled if earlier else self._is_native()
+        for homes in self._homes():
             for dense, recompute, tile in itertools.product(
                 self._forms(homes), self._recomputes(), tile_sizes
             ):
@@ -137,14 +137,8 @@ class Search:
                 )
                 yield Layout(choices, homes, recompute)
 
-    def _kernels(self) -> list[bool]:
-        if self._pinned:
-            return [self._pinned.compiled]
-        if self._options.compile is not None:
-            return [self._options.compile]
-        size = elements_of(self.work.network.params)
-        pays = is_worth_compiling(size, self.work.batches.expected or 0)
-        return [True, False] if pays and devices.may_compile(self.resources.device) else [False]
+    def _is_native(self) -> bool:
+        return self.work.stage.kernel(self.work.model, self._options.compile).is_native
 
     def _recomputes(self) -> list[bool]:
         given = self._options.recompute if self.work.stage.may_recompute else False
@@ -177,7 +171,7 @@ class Search:
             homes |= {kind: home for kind, home in given.items() if home}
             if "gradients" in homes:
                 homes["gradients"] = homes["state"]
-            ladder.append(Homes(**homes))
+            ladder.append(Homes(**homes, best=homes.get("aside", DEVICE)))
         return list(dict.fromkeys(ladder))
 
     def _with_most_rows(self, layout: Layout, most: int, least: int) -> Layout | None:

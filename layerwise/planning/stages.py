@@ -14,6 +14,8 @@ from ..network.noise import Noise, matching
 from ..network.objective import Objective
 from ..network.passes import Pass
 from ..network.state import ModelState
+from ..optim import kernels
+from ..optim.formula import Formula
 from ..options.groups import RunOptions, StageOptions
 
 
@@ -57,6 +59,9 @@ class Stage:
 
     def validated(self, network: Network) -> Network:
         return network.giving(self.objective.reads) if self.local_tops else network
+
+    def kernel(self, model: ModelState, native: bool | None) -> kernels.Kernel:
+        return kernels.choose(Formula.of_stage(self.options), model.dtype, model.device, native)
 
     def key(self, model: ModelState, call: int) -> seeds.Key:
         return model.seed, call, self.number

@@ -72,7 +72,16 @@ class Workload:
 
     @cached_property
     def formula(self) -> Formula:
-        return Formula.of(self.stage.options.rule, self.stage.options.stepping)
+        return Formula.of_stage(self.stage.options)
+
+    @property
+    def may_replay(self) -> bool:
+        """The caller's code may do anything at each call, and a team changes gradients midway."""
+        has_code = self.network.module_layers or any(
+            x.is_custom for x in self.stage.objective.losses
+        )
+        is_full = self.stage.options.shortcuts.precision == "full"
+        return self.model.device == devices.HOST and self.team.is_alone and is_full and not has_code
 
     @cached_property
     def head(self) -> list[Parameter]:
@@ -91,7 +100,8 @@ class Workload:
             "weights": bytes_of(self.matrices),
             "state": trained * len(self.formula.state),
             "gradients": bytes_of([param for param in self.matrices if param.name in dense]),
-            "aside": idle + self.best_bytes,
+            "aside": idle,
+            "best": self.best_bytes,
             "features": self._feature_bytes,
         }
 

@@ -20,7 +20,7 @@ from ..errors import DataError
 from ..network.context import Access, Context
 from ..network.objective import Objective
 from ..network.state import ModelState
-from ..planning.inference import plan_inference
+from ..planning.inference import remembered_plan
 from ..storage.store import dtype_name
 from ..storage.tiles import spans
 from ..training.evaluation import Evaluation, require_weight
@@ -32,7 +32,7 @@ class Inference:
 
     def __init__(self, model: ModelState, inputs: Inputs, start: int = 0) -> None:
         model.network.require_unchanged_modules()
-        plan = plan_inference(model, shape=inputs.shape, start=start)
+        plan = remembered_plan(model, inputs.shape, start)
         plan.settle(model)
         self._model, self._inputs = model, inputs
         self._rows, self.context = plan.rows, Context(Access(plan.tile_elements))

@@ -14,7 +14,7 @@ from ..planning.coupling import coupling_loss
 from ..planning.layout import Choices
 from ..planning.plan import Plan, make_plan, make_searches
 from ..planning.search import Search
-from ..planning.stages import make_stages
+from ..planning.stages import Stage, make_stages
 from ..planning.workload import Workload
 from ..team import Team
 from ..training.job import Job
@@ -39,7 +39,8 @@ class Planner:
     def plan(self, progress: Progress) -> Plan:
         """For the stages that ``progress`` has left, and with its choices where they still fit."""
         is_resumed, searches = bool(progress.choices), self._searches(progress.stage)
-        kept = self._earlier_choices(progress)[progress.stage :]
+        earlier = self._earlier_choices(progress)[progress.stage :]
+        kept = list(map(self._with_kernel_at_hand, self._job.stages[progress.stage :], earlier))
         plans = [search.keeping(choices) for search, choices in zip(searches, kept, strict=False)]
         plan = agreement.common_plan(self._job.team, searches, make_plan(searches, plans))
         self._require_room(plan)
@@ -53,6 +54,12 @@ class Planner:
             )
         self._warn_of_split_batches(searches, plan)
         return plan
+
+    def _with_kernel_at_hand(self, stage: Stage, choices: Choices) -> Choices:
+        """A run may have begun with a native kernel that cannot be had here."""
+        if not choices.compiled or stage.options.memory.compile is False:
+            return choices
+        return replace(choices, compiled=stage.kernel(self._job.model, True).is_native)
 
     def _searches(self, first_stage: int) -> list[Search]:
         job = self._job

@@ -60,6 +60,7 @@ class Run:
         self._is_saved = False
         self._has_updated = False
         self.latest: Losses = {}, {}
+        self.is_iterated = False  # By the caller, whose code then runs between the epochs.
 
     def check_memory(self) -> None:
         """Raise now if the run could not be planned."""
@@ -161,6 +162,8 @@ class Run:
             self._save(loop)
         if event is Event.EPOCH_DONE and current:
             self._note_latest(current)
+            if self.is_iterated:
+                self._forget_checks()
             with self._callers_turn(loop):
                 yield self.latest
         elif self._interrupts.pending:
@@ -170,6 +173,7 @@ class Run:
     def _is_stop_requested(self, loop: Loop) -> bool:
         verdict = False
         if callback := self._reporting.callback:
+            self._forget_checks()
             with self._callers_turn(loop, deliver=False):
                 verdict = bool(callback(copy.deepcopy(self._job.model.history[-1])))
         try:
@@ -177,6 +181,11 @@ class Run:
         except Exception:
             self._save(loop)
             raise
+
+    def _forget_checks(self) -> None:
+        """The caller's code is about to run, and may change the data."""
+        for source in *self._job.train.first.sources, *self._job.valid.first.sources:
+            source.gatherer.forget_checks()
 
     def _note_latest(self, current: StageProgress) -> None:
         history = self._job.model.history  # The caller may have edited it.

@@ -19,6 +19,15 @@ def _largest_magnitude(tensor: Tensor) -> Tensor:
 
 
 class Gradient(ABC):
+    @property
+    def depth(self) -> int:
+        """The rows of its ``factors``, or 0 if it has none."""
+        return 0
+
+    def factors(self) -> tuple[Tensor, Tensor]:
+        """The deltas and the inputs, in the precision of the passes."""
+        raise TypeError("this gradient has no factors")
+
     @abstractmethod
     def tile(self, rows: slice) -> Tensor:
         """These rows of the gradient, in full precision. The caller must not change them."""
@@ -72,15 +81,15 @@ class FactoredGradient(MatrixGradient):
         return self._deltas, self._inputs
 
     @property
-    def rows(self) -> int:
-        return sum(map(len, self._inputs))
+    def depth(self) -> int:
+        return sum([piece.shape[0] for piece in self._inputs])
 
     @property
     def nbytes(self) -> int:
         return sum(piece.nbytes for pieces in self.pieces for piece in pieces)
 
     def tile(self, rows: slice) -> Tensor:
-        deltas, inputs = self._factors()
+        deltas, inputs = self.factors()
         left = cast(rows_of(deltas.T, rows), self._dtype)
         if rows is ALL_ROWS or inputs.dtype != self._dtype:  # A widened copy is never kept.
             return matmul(left, cast(inputs, self._dtype))
@@ -92,7 +101,7 @@ class FactoredGradient(MatrixGradient):
         return tile
 
     def bounds(self) -> Sequence[Tensor]:
-        deltas, inputs = self._factors()
+        deltas, inputs = self.factors()
         if inputs.dtype == self._dtype:
             return deltas, inputs
         # A norm in half precision would overflow.
@@ -102,7 +111,7 @@ class FactoredGradient(MatrixGradient):
     def clear(self) -> None:
         self._deltas, self._inputs, self._times_inputs = [], [], None
 
-    def _factors(self) -> tuple[Tensor, Tensor]:
+    def factors(self) -> tuple[Tensor, Tensor]:
         if not any(map(Tensor.numel, self._inputs)):  # A module has left the matrix out.
             deltas, inputs = (
                 torch.zeros(1, n, dtype=self._dtype, device=self._device) for n in self._shape

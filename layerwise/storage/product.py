@@ -7,22 +7,32 @@ import torch
 from torch import Tensor
 
 from ..matmul import add_matmul, matmul, with_fixed_left
+from ..native.cpu import ThinProducts
 from .gradient import MatrixGradient
 from .store import Readable, cast
 from .tiles import ALL_ROWS, tiles
 
 
 class Matrix:
-    """An (outputs, inputs) matrix, with the place where backward passes record its gradient."""
+    """An (outputs, inputs) matrix, with the place where backward passes record its gradient.
+
+    Given ``thin`` products, it takes those where they suit.
+    """
 
     def __init__(
-        self, values: Readable, tile_elements: int, gradient: MatrixGradient | None = None
+        self,
+        values: Readable,
+        tile_elements: int,
+        gradient: MatrixGradient | None = None,
+        thin: ThinProducts | None = None,
     ) -> None:
-        self.values, self.gradient = values, gradient
+        self.values, self.gradient, self._thin = values, gradient, thin
         self._tiles = tiles(values.shape, tile_elements)
 
     def multiply(self, x: Tensor, transposed: bool, bias: Tensor | None = None) -> Tensor:
-        """Goes by tiles wherever the matrix lives, so that its place never changes a bit."""
+        """It goes the same way wherever the matrix lives, so that its place never changes a bit."""
+        if self._thin and self._thin.suits(x, self.values.shape):
+            return self._thin.multiply(x, self.values.read(ALL_ROWS, x.device), transposed, bias)
         if len(self._tiles) == 1:
             weights = self._tile(ALL_ROWS, x)
             return matmul(x, weights if transposed else weights.T, bias)

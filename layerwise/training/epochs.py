@@ -18,6 +18,7 @@ from ..optim import schedules
 from ..optim.loss_scale import LossScale
 from ..team import is_known_to_all
 from . import advice, exchange, sampling
+from .batch import Batch, train_batch
 from .evaluation import Evaluation, require_weight
 from .events import Event
 from .feed import Feed
@@ -25,7 +26,6 @@ from .job import Job
 from .progress import Progress, StageProgress
 from .recovery import Recovery
 from .shares import Balance
-from .step import Batch, step
 from .workspace import Workspace
 
 logger = logging.getLogger("layerwise")
@@ -141,7 +141,7 @@ class StageLoop:
             loss_scale=scale.factor if scale else 1.0,
         )
         at_high_water = (lambda: None) if self.is_inside_epoch() else self.meter.sample
-        totals, is_sound = step(self.work, self.train, self.balance, batch, at_high_water)
+        totals, is_sound = train_batch(self.work, self.train, self.balance, batch, at_high_water)
         if totals is None:
             progress.batches = (progress.epochs + 1) * self.batches.per_epoch
             return
@@ -201,7 +201,7 @@ class StageLoop:
             tap=tap,
         )
         totals = yield from evaluation.over(data, count)
-        totals.penalty += work.updater.penalty() * totals.weight
+        totals.penalty += work.step.updater.penalty() * totals.weight
         return totals
 
     def record_epoch(self) -> None:

@@ -15,6 +15,7 @@ from ..network.context import Access, Tap, untapped
 from ..network.graph import Network
 from ..network.objective import Objective, Piece, Totals
 from ..network.passes import Pass
+from ..stats import Stats
 from .events import Event
 
 
@@ -49,15 +50,16 @@ class Evaluation:
     def _add_next(self, totals: Totals, deliveries: Iterator[Delivery]) -> bool:
         with devices.computing(self.device, with_gradients=False):
             if delivery := next(deliveries, None):
-                totals.weight += delivery.weight
+                stats = Stats()
                 Pass(
                     objective=self.objective,
                     piece=self.place(delivery),
                     access=self.access,
-                    totals=totals,
+                    stats=stats,
                     tap=self.tap,
                     first_row=delivery.first_row,
                 ).evaluate(self.network)
+                totals.with_sums(stats.read()).weight += delivery.weight
         return delivery is not None
 
 

@@ -33,12 +33,10 @@ def share_batch(team: Team, work: Workspace, update: int, own: Totals | None) ->
 
     ``None`` where the data has ended. Only before the meeting can a lack of memory be retried.
     """
-    if team.is_alone:
-        return own
-    factored = {p: g for p, g in work.gradients.items() if isinstance(g, FactoredGradient)}
+    factored = {p: g for p, g in work.step.gradients.items() if isinstance(g, FactoredGradient)}
     held = sum(gradient.nbytes for gradient in factored.values())
     devices.require_room(work.model.device, max(0, work.plan.footprint.exchange - held))
-    rows = [gradient.rows for gradient in factored.values()]
+    rows = [gradient.depth for gradient in factored.values()]
     message = own and {"sums": asdict(own), "rows": rows, "tile": work.choices.tile_elements}
     messages = team.gather(f"update {update} of {work.stage}", message)
     if None in messages:
@@ -115,7 +113,7 @@ def _buckets(work: Workspace, most: int) -> Iterator[list[_Tile]]:
     """Small tiles travel together, since each message costs a round trip."""
     bucket: list[_Tile] = []
     size = 0
-    for param, gradient in work.gradients.items():
+    for param, gradient in work.step.gradients.items():
         if not isinstance(gradient, WholeGradient):
             continue
         for rows in tile_spans(param.values.shape, most):

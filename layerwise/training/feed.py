@@ -48,6 +48,13 @@ class Feed:
             self._reading = plan, share, reading
         return self._reading[2]
 
+    def may_replay(self, delivery: Delivery) -> bool:
+        """Whether it is a whole batch, of a size for which the plan has room to record a step."""
+        layout, inputs = self._work.plan.layout, delivery.piece.inputs
+        is_whole = layout.replays and delivery.is_last and not delivery.first_row
+        most_inputs = layout.choices.micro_batch * self._row_inputs
+        return is_whole and (not inputs or inputs[0].numel() <= most_inputs)
+
     def piece(self, delivery: Delivery) -> Piece:
         work, piece = self._work, delivery.piece
         if work.stage.frozen:

@@ -1,14 +1,9 @@
 """The one training loop. It yields at every point where a run can be saved and later resumed."""
 
 from collections.abc import Callable, Generator, Mapping
-from dataclasses import replace
 
 from .. import devices
-from ..errors import warn
-from ..optim import kernels
-from ..optim.formula import Formula
 from ..planning.plan import Plan
-from ..planning.stages import Stage
 from ..storage.store import Place, Store
 from . import advice
 from .epochs import SamplingLoop, StageLoop
@@ -41,12 +36,8 @@ class Loop:
     def events(self, restore: Restore) -> Generator[Event, None, None]:
         job, progress = self.job, self.progress
         for stage, plan in zip(job.stages[progress.stage :], self._plan.stages, strict=True):
-            kernel = self._kernel(stage)
             meter = self._meter = devices.PeakMeter(job.model.device, self._baseline_bytes)
-            plan = replace(
-                plan, layout=replace(plan.layout, choices=progress.choices[progress.stage])
-            )
-            with Workspace(job.model, stage, progress.call, plan, kernel) as work:
+            with Workspace(job.model, stage, progress.call, plan) as work:
                 self._work, recovery = work, Recovery(job, work, progress)
                 yield from recovery.arrange()
                 current = self._enter_stage(work, restore)
@@ -84,19 +75,3 @@ class Loop:
             work.exchange_with_best()
         self.progress.finished = False
         return current
-
-    def _kernel(self, stage: Stage) -> kernels.Kernel:
-        formula = Formula.of(stage.options.rule, stage.options.stepping)
-        model, choices = self.job.model, self.progress.choices[self.progress.stage]
-        if not choices.compiled:
-            return kernels.Kernel(formula)
-        fused = kernels.compiled(formula, model.dtype, model.device)
-        if all(self.job.team.gather("the choice of a kernel", bool(fused))) and fused:
-            return fused
-        if stage.options.memory.compile or self.progress.current:
-            warn(
-                f"{stage}: the update rule cannot be compiled for {model.device} here, which needs "
-                "a C++ compiler or Triton. The eager rule is slower, and agrees to rounding."
-            )
-        self.progress.choices[self.progress.stage] = replace(choices, compiled=False)
-        return kernels.Kernel(formula)

@@ -1,85 +1,68 @@
-"""One batch: the passes over its pieces, the exchange between processes, and the update."""
+"""A step is two functions of tensors, with one read from the device between them.
 
-import math
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+``backward`` over each piece and then ``measure`` make up the first, and ``apply`` is the second.
+Neither waits for the device, so both can be recorded and replayed.
+"""
 
-from .. import devices, seeds
-from ..datasets.deliveries import Delivery
-from ..network.objective import Totals
-from ..storage.tiles import ALL_ROWS
-from . import exchange
-from .feed import Feed
-from .shares import Balance
-from .workspace import Workspace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
-
-class Batch(NamedTuple):
-    """``key`` seeds its noise, and ``update`` is the number, from 1, of the update it makes."""
-
-    deliveries: Iterable[Delivery]
-    key: seeds.Key
-    update: int
-    learning_rate: float
-    loss_scale: float
+from .. import seeds
+from ..network.context import Access
+from ..network.graph import Network
+from ..network.objective import Objective, Piece
+from ..network.parameters import Parameter
+from ..optim.kernels import Kernel, Scalars
+from ..optim.state import Group
+from ..optim.updater import Updater
+from ..planning.stages import Stage
+from ..stats import Stats
+from ..storage.gradient import Gradient
 
 
-def step(
-    work: Workspace, feed: Feed, balance: Balance, batch: Batch, at_high_water: Callable[[], None]
-) -> tuple[Totals | None, bool]:
-    """The batch's sums, unless the data has ended; and False if its update overflowed."""
-    team, device = balance.team, work.model.device
-    buffers, is_sound = work.copy_buffers(), False
-    try:
-        balance.start()
-        with devices.computing(device, with_gradients=True):
-            totals = _add_gradients(work, feed, batch, at_high_water)
-        balance.mark()
-        with devices.computing(device, with_gradients=False):
-            totals = exchange.share_batch(team, work, batch.update, totals)
-            balance.mark()
-            with exchange.beyond_retry(team, device):
-                is_sound = not (totals and totals.weight) or _update(work, batch, totals)
-        return totals, is_sound
-    finally:
-        work.clear_gradients()
-        for store, values in () if is_sound else buffers:
-            store.write(ALL_ROWS, values)
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """A stage's step, on one set of ``gradients``, which ``access`` and ``updater`` share."""
 
+    stage: Stage
+    objective: Objective
+    segments: Sequence[Network]
+    gradients: dict[Parameter, Gradient]
+    access: Access
+    updater: Updater
+    kernel: Kernel
+    groups: Sequence[Group]
 
-def _add_gradients(
-    work: Workspace, feed: Feed, batch: Batch, at_high_water: Callable[[], None]
-) -> Totals | None:
-    """The passes over this process's pieces of the batch. ``None`` if there was no batch left."""
-    totals = None
-    for delivery in batch.deliveries:
-        totals = totals or Totals(delivery.weight)
-        if delivery.is_empty:
-            break
-        # Divided by the weight of the whole batch, the pieces' gradients simply add up.
-        work.stage.kind_of_pass(
-            objective=work.noisy_objective,
-            piece=feed.piece(delivery),
-            access=work.training_access,
-            totals=totals,
-            tap=work.stage.noise.tap(batch.key, delivery.first_row),
-            key=batch.key,
-            first_row=delivery.first_row,
-        ).train(work.segments, batch.loss_scale / totals.weight, at_high_water)
-        del delivery  # Before the one after the next is read.
-    return totals
+    def backward(
+        self,
+        piece: Piece,
+        stats: Stats,
+        key: seeds.Key,
+        scale: float,
+        first_row: int = 0,
+        at_high_water: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Add the piece's sums to ``stats``, and ``scale`` times its gradient to ``gradients``."""
+        self.stage.kind_of_pass(
+            objective=self.objective,
+            piece=piece,
+            access=self.access,
+            stats=stats,
+            tap=self.stage.noise.tap(key, first_row),
+            key=key,
+            first_row=first_row,
+        ).train(self.segments, scale, at_high_water)
 
+    def measure(self, stats: Stats, loss_scale: float) -> None:
+        """Add all that the host must know of the whole batch's gradient."""
+        self.updater.measure(stats, loss_scale)
+        if self.stage.options.monitoring.monitor_gradients:
+            self.updater.clipper.measure_unclipped(stats, loss_scale)
+        stats.pack()
 
-def _update(work: Workspace, batch: Batch, totals: Totals) -> bool:
-    """If the loss or the gradient overflows, change nothing and say False."""
-    penalty = work.updater.penalty()
-    totals.penalty += penalty * totals.weight
-    if not math.isfinite(totals.err + totals.penalty):
-        return False
-    if not work.updater.prepare(batch.learning_rate, penalty, batch.loss_scale):
-        return False
-    if work.stage.options.monitoring.monitor_gradients:
-        for param, square in work.updater.clipped.unclipped_squares().items():
-            totals.monitor(f"grad({param.name})", square * totals.weight)
-    work.update(batch.learning_rate, batch.update)
-    return True
+    def apply(self, scalars: Scalars) -> None:
+        self.updater.apply([(group, self.kernel, scalars) for group in self.groups])
+
+    def clear(self) -> None:
+        for gradient in self.gradients.values():
+            gradient.clear()

@@ -11,7 +11,6 @@ from .. import devices, errors
 from ..network.context import Access
 from ..network.parameters import Parameter, Role, elements_of
 from ..network.state import BesideStage, ModelState
-from ..optim.kernels import Kernel
 from ..optim.state import RuleState
 from ..optim.updater import Updater
 from ..planning.housing import StagePlan
@@ -21,6 +20,8 @@ from ..storage.gradient import AutogradGradient, DenseGradient, FactoredGradient
 from ..storage.store import Place, Store, move_all, nbytes
 from ..storage.tiles import ALL_ROWS
 from ..units import format_bytes
+from .recorded_step import RecordedSteps
+from .step import Step
 
 logger = logging.getLogger("layerwise")
 
@@ -29,7 +30,7 @@ _PURPOSES = {
     "head": "head",
     "state": "optimizer state",
     "gradients": "gradient buffers",
-    "aside": "best weights",
+    "best": "best weights",
     "features": "cached features",
 }
 
@@ -41,16 +42,15 @@ class Workspace:
     who else still refers to the workspace.
     """
 
-    def __init__(
-        self, model: ModelState, stage: Stage, call: int, plan: StagePlan, kernel: Kernel
-    ) -> None:
+    def __init__(self, model: ModelState, stage: Stage, call: int, plan: StagePlan) -> None:
         self.model = model
         self.stage = stage
         self.plan = plan
         self.frozen, self.network = stage.networks(model, call)
-        self.noisy_objective = stage.objective.under(stage.noise)
-        self.gradients: dict[Parameter, Gradient] = {}
-        self._kernel = kernel
+        self.recorded_steps = RecordedSteps()
+        self._step: Step | None = None
+        self._kernel = stage.kernel(model, plan.layout.choices.compiled)
+        self._dense: dict[Parameter, Store] = {}
         self._head = self.network.params_outside(model.network)
         self._buffers = [p for p in self.network.active_params if p.role is Role.BUFFER]
         self._state: RuleState | None = None
@@ -65,7 +65,13 @@ class Workspace:
     @property
     def reading_access(self) -> Access:
         """For passes that leave no gradient, and keep full precision."""
-        return Access(self.choices.tile_elements)
+        return Access(self.choices.tile_elements, thin=self._kernel.products)
+
+    @property
+    def step(self) -> Step:
+        """The one that runs directly."""
+        assert self._step is not None
+        return self._step
 
     def __enter__(self) -> "Workspace":
         self._callers_error = sys.exc_info()[1]
@@ -109,7 +115,7 @@ class Workspace:
         ]
         move_all(moves, self.model.device)
         self._make_missing()
-        self.segments = self.stage.segments(self.network, self.plan.layout.recompute)
+        self._step = self.new_step()
         self._arranged_for = self.plan
         held = self.plan.footprint.resident + devices.context_bytes(self.model.device)
         budget = self.plan.resources.budget_bytes
@@ -119,23 +125,37 @@ class Workspace:
         params, options = self.network.params, self.stage.options
         if self._state is None:
             self._free("state")
-            self._state = RuleState(
-                params, self._kernel.formula.state, partial(self.allocate, "state")
-            )
+            allocate = partial(self.allocate, "state")
+            self._state = RuleState(params, self._kernel, lambda slot, shape: allocate(shape))
         for param in self.network.changing_params if options.stopping.keep_best else ():
             if param not in self._head and param not in self._best:
-                self._best[param] = self.allocate("aside", param.values.shape, param.values.dtype)
-        for param in params:
-            self.gradients[param] = self._gradient(param)
+                self._best[param] = self.allocate("best", param.values.shape, param.values.dtype)
+        for param in (param for param in params if param.name in self.choices.dense_gradients):
+            self._dense[param] = self.allocate("gradients", param.values.shape)
+
+    def new_step(self) -> Step:
+        """With gradients of its own, but for the stores of dense ones."""
+        assert self._state is not None
+        stage, options, tile_elements = self.stage, self.stage.options, self.choices.tile_elements
+        gradients = {param: self._gradient(param) for param in self.network.params}
         half = devices.HALF_DTYPES.get(options.shortcuts.precision)
-        self.training_access = Access(self.choices.tile_elements, self.gradients, half)
-        self.updater = Updater(
-            self.gradients,
-            options.clipping,
-            options.penalties,
-            self.model.device,
-            self.choices.tile_elements,
-            self.plan.footprint.tiles,
+        return Step(
+            stage=stage,
+            objective=stage.objective.under(stage.noise),
+            segments=stage.segments(self.network, self.plan.layout.recompute),
+            gradients=gradients,
+            access=Access(tile_elements, gradients, half, self._kernel.products),
+            updater=Updater(
+                gradients,
+                options.clipping,
+                options.penalties,
+                self._kernel,
+                self.model.device,
+                tile_elements,
+                self.plan.footprint.tiles,
+            ),
+            kernel=self._kernel,
+            groups=self._state.groups,
         )
 
     def allocate(
@@ -154,10 +174,9 @@ class Workspace:
     def _gradient(self, param: Parameter) -> Gradient:
         if not param.is_matrix:
             return AutogradGradient(param.store)
-        if param.name not in self.choices.dense_gradients:
+        if param not in self._dense:
             return FactoredGradient(param.values.shape, self.model.dtype, self.model.device)
-        store = self.allocate("gradients", param.values.shape)
-        return DenseGradient(store, self.model.device, self.choices.tile_elements)
+        return DenseGradient(self._dense[param], self.model.device, self.choices.tile_elements)
 
     def _log_start(self) -> None:
         own = set(self.network.params) - set(self._head)
@@ -168,23 +187,18 @@ class Workspace:
         what = f"{', '.join(names)} ({size:,} parameters)"
         logger.info("%s: training %s with %s", self.stage, what, self.stage.options.rule)
 
-    def update(self, learning_rate: float, number: int) -> None:
-        assert self._state is not None
-        update = self._kernel.update(self.stage.options.stepping, learning_rate, number)
-        self.updater.apply([(group, update) for group in self._state.groups])
-
     def copy_buffers(self) -> list[tuple[Store, torch.Tensor]]:
         """So that a batch that makes no update can be undone in the modules too."""
         return [(p.store, p.store.read(ALL_ROWS, p.store.device).clone()) for p in self._buffers]
 
     def clear_gradients(self) -> None:
-        for gradient in self.gradients.values():
-            gradient.clear()
+        if self._step:
+            self._step.clear()
 
     def _drop_gradients(self) -> None:
+        """Steps hold their gradients' leaves, and recorded ones every tensor that they use."""
         self.clear_gradients()
-        self.gradients.clear()
-        self.training_access = self.reading_access  # It held the gradients' leaves.
+        self._step, self._dense, self.recorded_steps = None, {}, RecordedSteps()
 
     def own_stores(self) -> list[Store]:
         head = [param.store for param in self._head if param.place]

@@ -212,18 +212,19 @@ def test_loaders_that_shuffle_differently_warn_and_keep_one_set_of_weights(crews
 
 def rounding_differently(rank):
     """As on another kind of card. It notes the weights in the middle of a long epoch too."""
-    net, apply, seen = regressor(WIDE), Updater._apply, []
+    net, apply, seen = regressor(WIDE), Updater._update_all, []
 
-    def nudged(self, update, values, *more):
-        apply(self, update, values, *more)
-        values.mul_(1 + rank * 2**-52)
+    def nudged(self, updates):
+        apply(self, updates)
+        for param in net.params:
+            param.set_value(param.get_value() * (1 + rank * 2**-52))
 
     def schedule(updates):
         seen.append(net.find("hid1", "w").get_value().tobytes())
         return 1.0
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Updater, "_apply", nudged)
+        patch.setattr(Updater, "_update_all", nudged)
         patch.setattr(epochs, "_ALIGNED_EVERY_BATCHES", 3)
         net.finetune(regression(80, 40), epochs=1, batch_size=16, schedule=schedule)
     return weights(net), seen

@@ -94,7 +94,7 @@ def with_one_failure(card, allocation, options):
 @pytest.mark.parametrize(
     "options",
     [
-        {"epochs": 1, "batch_size": 64},
+        {"epochs": 2, "batch_size": 64, "max_global_norm": 0.1},
         {"epochs": 1, "batch_size": 64, "algo": "layerwise", "freeze": True},
     ],
     ids=["whole", "frozen"],
@@ -141,7 +141,7 @@ def test_a_shrinking_card_offloads_or_else_saves_and_says_what_it_needs(
 
 
 def test_running_out_inside_an_update_is_never_retried_or_saved(path, monkeypatch):
-    monkeypatch.setattr(Updater, "_update_bundle", mock.Mock(side_effect=MemoryError))
+    monkeypatch.setattr(Updater, "_update_tile", mock.Mock(side_effect=MemoryError))
     with pytest.raises(MemoryBudgetError, match="middle of an update"):
         undisturbed(save_progress=path)
     assert not path.exists()

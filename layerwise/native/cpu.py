@@ -1,0 +1,145 @@
+"""Calls ``cpu.c``: the thin products, and the update with a compiled formula."""
+
+import ctypes
+import functools
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import c_double, c_longlong, c_void_p
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import replay
+from . import compiler
+from .templates import MOST_ARRAYS, BuildError, Launch, Operands, addressable, source
+
+MOST_ROWS = 128  # As in cpu.c.
+_SCRATCH_BYTES = 800 * 1024  # For each thread, as in cpu.c.
+# Below this much work, in multiplications, waking a second thread takes longer than it saves.
+_THREADED_FROM = 2**19
+_RULE_MULTIPLICATIONS = 16
+
+TEMPLATE_FLAGS = "-O2", "-ffp-contract=fast"
+RULE_FLAGS = "-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"
+
+
+class _Product(ctypes.Structure):
+    _fields_ = (
+        *((name, c_longlong) for name in ("rows", "outputs", "inputs")),
+        *((name, c_void_p) for name in ("x", "weights", "bias", "result")),
+    )
+
+
+class _Update(ctypes.Structure):
+    _fields_ = (
+        *((name, c_longlong) for name in ("rows", "columns", "depth", "stride", "array_count")),
+        *((name, c_void_p) for name in ("deltas", "inputs", "unit_scales")),
+        *((f"array{index}", c_void_p) for index in range(MOST_ARRAYS)),
+        *((name, c_void_p) for name in ("scalars", "squares", "ending")),
+    )
+
+
+def _openmp_entries() -> list[c_void_p | None]:
+    """GNU's and LLVM's, as far as torch's runtime has them. Windows finds no symbol through the
+    libraries that another one depends on, so there it is named."""
+    runtime = ctypes.CDLL("libiomp5md.dll" if sys.platform == "win32" else torch._C.__file__)
+    entries = (getattr(runtime, name, None) for name in ("GOMP_parallel", "__kmpc_fork_call"))
+    return [entry and ctypes.cast(entry, c_void_p) for entry in entries]
+
+
+def _run(function: Any, job: ctypes.Structure, multiplications: int, held: object) -> None:
+    """``held`` keeps the memory that the job points to."""
+    if not function(job, torch.get_num_threads() if multiplications >= _THREADED_FROM else 1):
+        raise MemoryError
+
+
+class ThinProducts:
+    """Products of a few rows with a matrix, which BLAS would first copy into its own layout."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        self.library = library = compiler.load(source("cpu.c", dtype, {}), TEMPLATE_FLAGS)
+        library.set_runtime(*_openmp_entries())
+        jobs = (library.forward, _Product), (library.backward, _Product), (library.update, _Update)
+        for function, job in jobs:
+            function.argtypes = ctypes.POINTER(job), c_longlong
+        self._require_right_results()
+
+    def suits(self, x: Tensor, shape: tuple[int, ...]) -> bool:
+        """Whether it beats BLAS for ``x`` and a matrix of this shape."""
+        is_plain = type(x) is Tensor and x.is_cpu and torch._C._has_storage(x)
+        if not (is_plain and x.dtype == self.dtype):
+            return False
+        return 4 <= x.shape[0] <= MOST_ROWS and min(shape) >= 32
+
+    def multiply(self, x: Tensor, weights: Tensor, transposed: bool, bias: Tensor | None) -> Tensor:
+        """``x @ weights.T + bias``, or ``x @ weights + bias`` if ``transposed``."""
+        (rows, width), shape = x.shape, weights.shape
+        fits = bias is None or (bias.shape, bias.dtype) == ((shape[transposed],), x.dtype)
+        if not fits or (width, x.dtype) != (shape[not transposed], weights.dtype):
+            raise RuntimeError(f"shapes {tuple(x.shape)} and {tuple(shape)} cannot be multiplied")
+        result = x.new_empty((rows, shape[transposed]))
+        held = [each if each is None else addressable(each) for each in (x, weights, bias, result)]
+        job = _Product(rows, *shape, *(each if each is None else each.data_ptr() for each in held))
+        function = self.library.backward if transposed else self.library.forward
+        replay.call(partial(_run, function, job, rows * weights.numel(), held))
+        return result
+
+    def _require_right_results(self) -> None:
+        """Small whole numbers have exact products."""
+        values = torch.arange(71 * 71, dtype=self.dtype, device="cpu").view(71, 71) * 5 % 13 - 6
+        for transposed, weights in (False, values[:67]), (True, values[:, :67]):
+            x, bias = values[:39], values[1, :67]
+            expected = (x[:, :, None] * (weights if transposed else weights.T)).sum(1) + bias
+            if not torch.equal(self.multiply(x, weights, transposed, bias), expected):
+                compiler.discard(self.library)
+                raise BuildError("the C compiler's products are wrong. Name another compiler in CC")
+
+
+thin_products: Callable[[torch.dtype], ThinProducts] = functools.cache(ThinProducts)
+
+
+class CpuRule:
+    """A formula's two endings, which ``cpu.c`` calls. Each formula has only those to compile."""
+
+    most_depth = MOST_ROWS
+
+    def __init__(self, dtype: torch.dtype, macros: Mapping[str, Any]) -> None:
+        with ThreadPoolExecutor(1) as pool:  # Both compile at once.
+            endings = pool.submit(compiler.load, source("cpu_rule.c", dtype, macros), RULE_FLAGS)
+            self.products = thin_products(dtype)
+        self._library = endings.result()
+        self._scalars = c_double * macros["SCALAR_COUNT"]
+        self._apply_rule = ctypes.cast(self._library.apply_rule, c_void_p)
+        self._sum_squares = ctypes.cast(self._library.sum_squares, c_void_p)
+
+    def bind(self, operands: Operands) -> Launch:
+        return self._bind(operands, self._apply_rule, None)
+
+    def row_squares(self, operands: Operands, scalars: Sequence[float]) -> Tensor:
+        squares = operands.inputs.new_zeros(operands.sizes()[0], dtype=torch.float64)
+        replay.call(partial(self._bind(operands, self._sum_squares, squares), scalars))
+        return squares.to(operands.inputs.dtype)
+
+    def _bind(self, operands: Operands, ending: c_void_p, squares: Tensor | None) -> Launch:
+        rows, columns, depth, _ = sizes = operands.sizes()
+        scalars, update = self._scalars(), self.products.library.update
+        results = ctypes.addressof(scalars), None if squares is None else squares.data_ptr()
+        job = _Update(*sizes, len(operands.arrays), *operands.addresses(), *results, ending)
+        multiplications = rows * columns * (depth + _RULE_MULTIPLICATIONS)
+
+        def launch(given: Sequence[float]) -> None:
+            scalars[: len(given)] = given
+            _run(update, job, multiplications, (operands, squares))
+
+        return launch
+
+    def scratch_bytes(self, rows: int, columns: int) -> int:
+        return torch.get_num_threads() * _SCRATCH_BYTES + 16 * rows
+
+    def discard(self) -> None:
+        compiler.discard(self._library)
+        compiler.discard(self.products.library)

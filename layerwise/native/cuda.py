@@ -1,0 +1,149 @@
+"""Compiles ``cuda.cu`` with NVRTC, which torch's CUDA builds bring, and launches it by the driver.
+
+So it needs no toolkit, host compiler or other package.
+"""
+
+import contextlib
+import ctypes
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from ctypes import byref, c_char_p, c_int, c_longlong, c_size_t, c_void_p
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .templates import MOST_ARRAYS, BuildError, Launch, Operands, source
+
+_WARP, _ROWS = 32, 4  # As in cuda.cu.
+_BLOCK_THREADS = 128
+_UPDATE_SPAN, _SQUARES_SPAN = 128, 1024
+_REALS = {torch.float32: ctypes.c_float, torch.float64: ctypes.c_double}
+_OUT_OF_MEMORY = 2
+
+
+def load_nvrtc(major: int) -> ctypes.CDLL:
+    """torch has loaded its own on import, so the name is enough."""
+    return ctypes.CDLL(
+        f"nvrtc64_{major}0_0.dll" if sys.platform == "win32" else f"libnvrtc.so.{major}"
+    )
+
+
+def compile_cubin(nvrtc: ctypes.CDLL, text: str, architecture: str) -> bytes:
+    """Machine code, since PTX would need a driver that is as new as NVRTC."""
+    program, size = c_void_p(), c_size_t()
+    # Unfused, an element rounds alike in every variant of a formula, and as on the CPU.
+    options = f"--gpu-architecture={architecture}".encode(), b"--fmad=false"
+    if nvrtc.nvrtcCreateProgram(byref(program), text.encode(), b"cuda.cu", 0, None, None):
+        raise BuildError("NVRTC could not start. Reinstall PyTorch")
+    try:
+        if nvrtc.nvrtcCompileProgram(program, len(options), (c_char_p * len(options))(*options)):
+            nvrtc.nvrtcGetProgramLogSize(program, byref(size))
+            nvrtc.nvrtcGetProgramLog(program, log := ctypes.create_string_buffer(size.value))
+            raise BuildError(
+                f"NVRTC failed for {architecture} ({log.value[:200]!r}). Install a build of "
+                "PyTorch that supports this card"
+            )
+        nvrtc.nvrtcGetCUBINSize(program, byref(size))
+        nvrtc.nvrtcGetCUBIN(program, cubin := ctypes.create_string_buffer(size.value))
+        return cubin.raw
+    finally:
+        nvrtc.nvrtcDestroyProgram(byref(program))
+
+
+class Module:
+    """Compiled source in the context that torch uses on a card."""
+
+    def __init__(self, text: str, device: torch.device) -> None:
+        if not torch.version.cuda:
+            raise BuildError("this build of PyTorch is not for NVIDIA's CUDA. Pass compile=False")
+        architecture = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
+        cubin = compile_cubin(load_nvrtc(int(torch.version.cuda.split(".")[0])), text, architecture)
+        self._driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        self._device, card = device, c_int()
+        self._context, self._module = c_void_p(), c_void_p()
+        self._call("cuInit", 0)
+        self._call("cuDeviceGet", byref(card), device.index)
+        self._call("cuDevicePrimaryCtxRetain", byref(self._context), card)
+        with self._in_context():
+            self._call("cuModuleLoadData", byref(self._module), cubin)
+
+    def function(self, name: str) -> c_void_p:
+        function = c_void_p()
+        with self._in_context():
+            self._call("cuModuleGetFunction", byref(function), self._module, name.encode())
+        return function
+
+    def launch(self, function: c_void_p, blocks: int, argument: ctypes.Structure) -> None:
+        """On torch's current stream. The driver copies the argument before it returns."""
+        stream = c_void_p(torch.cuda.current_stream(self._device).cuda_stream)
+        sizes, arguments = (
+            (blocks, 1, 1, _BLOCK_THREADS, 1, 1),
+            c_void_p(ctypes.addressof(argument)),
+        )
+        with self._in_context():
+            self._call("cuLaunchKernel", function, *sizes, 0, stream, byref(arguments), None)
+
+    @contextlib.contextmanager
+    def _in_context(self) -> Iterator[None]:
+        """This thread's current context may be another card's, or none."""
+        self._call("cuCtxPushCurrent_v2", self._context)
+        try:
+            yield
+        finally:
+            self._call("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+    def _call(self, name: str, *arguments: Any) -> None:
+        if code := getattr(self._driver, name)(*arguments):
+            cause = ": out of memory" * (code == _OUT_OF_MEMORY)
+            raise RuntimeError(f"{name} gave CUDA error {code}{cause}")
+
+
+class CudaRule:
+    """A formula's two kernels."""
+
+    most_depth = 64  # Beyond it, the time goes into products, at which cuBLAS is better.
+
+    def __init__(self, dtype: torch.dtype, macros: Mapping[str, Any], device: torch.device) -> None:
+        class Update(ctypes.Structure):
+            _fields_ = (
+                *((name, c_longlong) for name in ("rows", "columns", "depth", "stride", "span")),
+                *((name, c_void_p) for name in ("deltas", "inputs", "unit_scales")),
+                *((f"array{index}", c_void_p) for index in range(MOST_ARRAYS)),
+                ("squares", c_void_p),
+                ("scalars", _REALS[dtype] * macros["SCALAR_COUNT"]),
+            )
+
+        self._update, self._itemsize = Update, dtype.itemsize
+        self._module = Module(source("cuda.cu", dtype, macros), device)
+        self._apply_rule = self._module.function("apply_rule")
+        self._sum_squares = self._module.function("sum_squares")
+
+    def bind(self, operands: Operands) -> Launch:
+        return partial(self._launch, self._apply_rule, operands, _UPDATE_SPAN, None)
+
+    def row_squares(self, operands: Operands, scalars: Sequence[float]) -> Tensor:
+        rows, columns, *_ = operands.sizes()
+        partial_sums = operands.inputs.new_empty((rows, _WARP * -(-columns // _SQUARES_SPAN)))
+        self._launch(self._sum_squares, operands, _SQUARES_SPAN, partial_sums.data_ptr(), scalars)
+        return partial_sums.sum(dim=1)
+
+    def _launch(
+        self,
+        function: c_void_p,
+        operands: Operands,
+        span: int,
+        squares: int | None,
+        scalars: Sequence[float],
+    ) -> None:
+        rows, columns, *_ = sizes = operands.sizes()
+        argument = self._update(*sizes, span, *operands.addresses(), squares, tuple(scalars))
+        threads = _WARP * -(-rows // _ROWS) * -(-columns // span)
+        self._module.launch(function, -(-threads // _BLOCK_THREADS), argument)
+
+    def scratch_bytes(self, rows: int, columns: int) -> int:
+        return rows * (1 + _WARP * -(-columns // _SQUARES_SPAN)) * self._itemsize
+
+    def discard(self) -> None:
+        pass  # Nothing is cached on disk.

@@ -1,0 +1,83 @@
+"""What the native back ends share: their source text, and the operands of an update."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+MOST_ARRAYS = 5  # As in common.h.
+C_TYPES = {torch.float32: "float", torch.float64: "double"}
+
+Launch = Callable[[Sequence[float]], None]
+"""Runs a kernel on the tensors that it was bound to, with these scalars."""
+
+
+class BuildError(Exception):
+    """A native kernel cannot be had. The text says why, and what to do."""
+
+
+def source(template: str, dtype: torch.dtype, macros: Mapping[str, object]) -> str:
+    lines = [f"typedef {C_TYPES[dtype]} real;", *(f"#define {k} {v}" for k, v in macros.items())]
+    files = (Path(__file__).with_name(name).read_text("utf-8") for name in ("common.h", template))
+    return "\n".join([*lines, *files])
+
+
+def addressable(tensor: Tensor) -> Tensor:
+    """With its values in memory, in row order. torch may hold zeros and negations as flags."""
+    if tensor.is_contiguous() and tensor.data_ptr() and not tensor.is_neg():
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+class Operands(NamedTuple):
+    """One tile. Its gradient is ``deltas.T @ inputs``, or without ``deltas`` just ``inputs``.
+
+    ``arrays`` are the weights and their state. A vector counts as one row.
+    """
+
+    deltas: Tensor | None
+    inputs: Tensor
+    arrays: Sequence[Tensor]
+    unit_scales: Tensor | None = None
+
+    def sizes(self) -> tuple[int, int, int, int]:
+        """Rows, columns, depth and the stride of ``deltas``. C would not notice a misfit."""
+        deltas, inputs, arrays, unit_scales = self
+        rows = inputs.shape[0] if inputs.ndim > 1 else 1
+        columns, depth, stride = inputs.numel() // rows, 0, 0
+        if deltas is not None:
+            (depth, rows), stride = deltas.shape, deltas.stride(0)
+        sizes = [(each, rows * columns) for each in arrays]
+        for tensor, size in sizes if unit_scales is None else [*sizes, (unit_scales, rows)]:
+            found = tensor.numel(), tensor.dtype, tensor.device, tensor.is_contiguous()
+            if found != (size, inputs.dtype, inputs.device, True):
+                raise ValueError(
+                    f"a {tensor.dtype} tensor of shape {tuple(tensor.shape)} on {tensor.device} "
+                    f"does not fit its gradient of {rows} x {columns}"
+                )
+        return rows, columns, depth, stride
+
+    def addresses(self) -> list[int]:
+        """As both templates list them. Arrays that are missing are never touched."""
+        spare = [self.inputs] * (MOST_ARRAYS - len(self.arrays))
+        tensors = self.deltas, self.inputs, self.unit_scales, *self.arrays, *spare
+        return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+
+
+class NativeRule(Protocol):
+    """A formula, compiled for a device. It takes factors of up to ``most_depth`` rows."""
+
+    most_depth: int
+
+    def bind(self, operands: Operands) -> Launch: ...
+
+    def row_squares(self, operands: Operands, scalars: Sequence[float]) -> Tensor:
+        """The squared norm of each row of the adjusted gradient."""
+
+    def scratch_bytes(self, rows: int, columns: int) -> int:
+        """The most that either call takes for such a tile."""
+
+    def discard(self) -> None:
+        """It has given a wrong result, so no cache may keep it."""

@@ -1,0 +1,153 @@
+"""Records the operators that a function runs on the CPU, and replays them without its Python.
+
+A recording keeps every tensor that the function made. A replay computes into those same tensors, so
+it allocates nothing, makes no views and needs no autograd graph.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+Result = TypeVar("Result", bound=Tensor | None)
+
+_aten = torch.ops.aten
+# Their results, or the shapes of those, would differ in a replay.
+_UNREPEATABLE_TAGS = {
+    torch.Tag.data_dependent_output,
+    torch.Tag.dynamic_output_shape,
+    torch.Tag.nondeterministic_seeded,
+}
+_WITHOUT_VALUES = {_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty}
+_OF_A_NEW_TENSOR = {"dtype", "layout", "device", "pin_memory"}
+
+
+class _Current(threading.local):
+    recording: "Recording | None" = None
+
+
+_current = _Current()
+
+
+def call(function: Callable[..., Result], **variables: Any) -> Result:
+    """``function(**variables)``, for work that torch does not see, as in C or NumPy.
+
+    A replay calls it again, with its own values for variables of those names.
+    """
+    if (recording := _current.recording) is None:
+        return function(**variables)
+    return recording.add_call(function, variables)
+
+
+class Recording(TorchDispatchMode):
+    """The operators that run inside ``capturing``. Only if it ``is_complete`` can it replay."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.is_complete = True
+        self._steps: list[Callable[[], object]] = []
+        self._variables: dict[str, Any] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Or the first use would import the compiler, which takes seconds.
+
+    @contextmanager
+    def capturing(self) -> Iterator[None]:
+        with self, _as_current(self):
+            yield
+
+    def replay(self, **variables: Any) -> None:
+        self._variables.update(variables)
+        for step in self._steps:
+            step()
+
+    def add_call(self, function: Callable[..., Result], variables: Mapping[str, Any]) -> Result:
+        with _as_current(None):
+            result = function(**variables)
+        again = partial(_with_variables, function, tuple(variables), self._variables)
+        step = again if variables else function
+        self._steps.append(step if result is None else partial(_into, _alias(result), step))
+        return result
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        if _current.recording is self:
+            self._add_operator(op, *tree_map_only(Tensor, _alias, (args, kwargs or {}, result)))
+        return result
+
+    def _add_operator(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        if _UNREPEATABLE_TAGS.intersection(op.tags):
+            self.is_complete = False
+        elif op.overloadpacket in _WITHOUT_VALUES or torch.Tag.inplace_view in op.tags:
+            pass
+        elif op._schema.is_mutable:
+            self._steps.append(partial(op._op, *args, **kwargs))
+        elif not _storages(result) <= _storages((args, kwargs)):  # Or it only made views.
+            self._steps.append(_recomputing(op, args, kwargs, result))
+
+
+@contextmanager
+def _as_current(recording: Recording | None) -> Iterator[None]:
+    before, _current.recording = _current.recording, recording
+    try:
+        yield
+    finally:
+        _current.recording = before
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    """It keeps the memory, but not autograd's graph."""
+    with _as_current(None):
+        return tensor.detach()
+
+
+def _storages(values: Any) -> set[int]:
+    tensors = (x for x in tree_leaves(values) if isinstance(x, Tensor) and x.numel())
+    return {tensor.untyped_storage().data_ptr() for tensor in tensors}
+
+
+def _recomputing(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Callable[[], object]:
+    if isinstance(result, Tensor) and (found := _out_variant(op)):
+        variant, out, names = found
+        given = {name: value for name, value in kwargs.items() if name in names}
+        return partial(variant._op, *args, **given, **{out: result})
+    return partial(_into, result, partial(op._op, *args, **kwargs))
+
+
+@functools.cache
+def _out_variant(op: Any) -> tuple[Any, str, set[str]] | None:
+    """The overload that writes into a given tensor, its name for that, and its other arguments."""
+
+    def signature(schema: Any) -> list[tuple[str, str]]:
+        arguments = (x for x in schema.arguments if not x.is_out)
+        return [(x.name, str(x.type)) for x in arguments if x.name not in _OF_A_NEW_TENSOR]
+
+    for name in op.overloadpacket.overloads():
+        variant = getattr(op.overloadpacket, name)
+        outs = [x.name for x in variant._schema.arguments if x.is_out]
+        if len(outs) == 1 and signature(variant._schema) == signature(op._schema):
+            return variant, outs[0], {x.name for x in variant._schema.arguments}
+    return None
+
+
+def _with_variables(
+    function: Callable[..., Any], names: tuple[str, ...], variables: Mapping[str, Any]
+) -> Any:
+    return function(**{name: variables[name] for name in names})
+
+
+def _into(kept: Any, compute: Callable[[], Any]) -> None:
+    found = compute()
+    for target, source in (
+        [(kept, found)] if isinstance(kept, Tensor) else zip(kept, found, strict=True)
+    ):
+        if target is not None:
+            target.copy_(source)
