@@ -7,8 +7,9 @@ import argparse
 import gc
 import itertools
 import multiprocessing
+import threading
 import warnings
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -49,17 +50,28 @@ def resident_bytes(field):
 
 
 def peak_bytes(job, batch_size, device):
-    """On the CPU, the growth of the process's resident memory, which only Linux reports."""
+    """On the CPU, the growth of the memory that no file backs, and of all that is resident."""
     warnings.simplefilter("ignore", layerwise.TrainingWarning)  # The data is noise.
     if device == "card":
         simulated_card.install(capacity=8 * 2**30)
     data = made_up_data(REFERENCE, max(256, batch_size))
-    before = resident_bytes("VmRSS") if device == "cpu" else 0
     gc.disable()
-    job(data, batch_size, device)
-    if device == "cpu":
-        return resident_bytes("VmHWM") - before
-    return torch.get_device_module(device).max_memory_allocated()
+    if device != "cpu":
+        job(data, batch_size, device)
+        return [torch.get_device_module(device).max_memory_allocated()]
+    before, done = [resident_bytes(field) for field in ("RssAnon", "VmRSS")], threading.Event()
+
+    def largest_sample():  # Linux keeps a peak only of all resident memory.
+        samples = iter(lambda: done.wait(0.001) or resident_bytes("RssAnon"), True)
+        return max(samples)
+
+    with ThreadPoolExecutor(1) as pool:
+        anonymous = pool.submit(largest_sample)
+        try:
+            job(data, batch_size, device)
+        finally:
+            done.set()
+    return [anonymous.result() - before[0], resident_bytes("VmHWM") - before[1]]
 
 
 def in_new_process(function, *args):
@@ -79,13 +91,16 @@ def main():
         ("layerwise, 16 x 256 rows", 4096, partial(ours, pretrain=True, accum_steps=16)),
     ]
     print(f"{hardware(device)}; the reference net on {device}")
+    if device == "cpu":
+        print("Growth of RssAnon, sampled each millisecond, and of the resident peak")
     baselines = {}
     for name, batch_size, job in cases:
         if device == "card" and "compiled" in name:
             continue  # The simulated card has no compiler.
-        peak = in_new_process(peak_bytes, job, batch_size, device)
-        share = peak / baselines.setdefault(batch_size, peak)
-        print(f"{name:36} batch {batch_size:<6}{peak / 2**20:8,.0f} MiB{share:7.2f} x", flush=True)
+        peaks = in_new_process(peak_bytes, job, batch_size, device)
+        pairs = zip(peaks, baselines.setdefault(batch_size, peaks), strict=True)
+        figures = "".join(f"{peak / 2**20:8,.0f} MiB{peak / plain:6.2f} x" for peak, plain in pairs)
+        print(f"{name:36} batch {batch_size:<6}{figures}", flush=True)
 
 
 if __name__ == "__main__":

@@ -152,7 +152,9 @@ def has_native_kernels(device: torch.device) -> bool:
 
 def empty_cache(device: torch.device) -> None:
     module = torch.get_device_module(device)
-    if hasattr(module, "empty_cache"):
+    if device == HOST:
+        host.release_freed_memory()
+    elif hasattr(module, "empty_cache"):
         module.empty_cache()
 
 

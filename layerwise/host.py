@@ -1,12 +1,14 @@
 """The host's memory and disk: large allocations, scratch files, and how much room there is."""
 
 import contextlib
+import ctypes
 import errno
 import functools
 import itertools
 import math
 import mmap
 import os
+import sys
 import tempfile
 from pathlib import Path
 from typing import IO
@@ -52,6 +54,12 @@ def keep_freed_memory(size: int) -> None:
     one is never touched, so it costs nothing.
     """
     torch.empty(min(size, _MOST_REUSED_BYTES), dtype=torch.uint8, device="cpu")
+
+
+def release_freed_memory() -> None:
+    """Give the gaps in malloc's heap back to the system. Only glibc has this call."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def map_memory(size: int) -> mmap.mmap:

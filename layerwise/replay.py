@@ -7,7 +7,7 @@ it allocates nothing, makes no views and needs no autograd graph.
 import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -89,7 +89,9 @@ class Recording(TorchDispatchMode):
         elif op.overloadpacket in _WITHOUT_VALUES or torch.Tag.inplace_view in op.tags:
             pass
         elif op._schema.is_mutable:
-            self._steps.append(partial(op._op, *args, **kwargs))
+            name = op.overloadpacket.__name__
+            in_place = getattr(Tensor, name, None) if name.endswith("_") else None
+            self._steps.append(partial(in_place or op._op, *args, **kwargs))
         elif not _storages(result) <= _storages((args, kwargs)):  # Or it only made views.
             self._steps.append(_recomputing(op, args, kwargs, result))
 
@@ -118,6 +120,12 @@ def _recomputing(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Cal
     if isinstance(result, Tensor) and (found := _out_variant(op)):
         variant, out, names = found
         given = {name: value for name, value in kwargs.items() if name in names}
+        # torch's own function, where it takes these arguments, is called in a third of the time.
+        for bindings in torch._C._VariableFunctions, torch._C._nn:
+            with suppress(AttributeError, TypeError):
+                function = getattr(bindings, op.overloadpacket.__name__)
+                function(*args, **given, out=result)
+                return partial(function, *args, **given, out=result)
         return partial(variant._op, *args, **given, **{out: result})
     return partial(_into, result, partial(op._op, *args, **kwargs))
 
@@ -146,8 +154,8 @@ def _with_variables(
 
 def _into(kept: Any, compute: Callable[[], Any]) -> None:
     found = compute()
-    for target, source in (
-        [(kept, found)] if isinstance(kept, Tensor) else zip(kept, found, strict=True)
-    ):
-        if target is not None:
-            target.copy_(source)
+    if isinstance(kept, Tensor):
+        kept.copy_(found)
+    else:
+        pairs = [pair for pair in zip(kept, found, strict=True) if pair[0] is not None]
+        torch._foreach_copy_(*zip(*pairs, strict=True))

@@ -4,12 +4,14 @@
 // threads, on tiles or on alignment. Vectors are those of the compiler's flags, through the vector
 // extensions of GCC and Clang.
 
+#ifndef VECTOR_BYTES  // The tests try every machine's sizes on one.
 #if defined(__AVX512F__)
 #define VECTOR_BYTES 64
 #elif defined(__AVX__)
 #define VECTOR_BYTES 32
 #else
 #define VECTOR_BYTES 16
+#endif
 #endif
 
 typedef real vector __attribute__((vector_size(VECTOR_BYTES)));
@@ -156,7 +158,7 @@ INLINE void forward_block(int rows, int width, count depth, const real *w, count
   store_sums(sums, rows, width, y, y_stride);
 }
 
-enum { FORWARD_PACKED = 192 * KIB, FORWARD_SUMS = 128 * KIB };
+enum { FORWARD_PACKED = 256 * KIB, FORWARD_SUMS = 256 * KIB };
 
 static void forward_outputs(const void *job, count first, count stop, real *scratch) {
   const Product *p = job;

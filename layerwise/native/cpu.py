@@ -73,13 +73,17 @@ class ThinProducts:
         is_plain = type(x) is Tensor and x.is_cpu and torch._C._has_storage(x)
         if not (is_plain and x.dtype == self.dtype):
             return False
-        return 4 <= x.shape[0] <= MOST_ROWS and min(shape) >= 32
+        return 4 <= x.shape[0] <= 64 and min(shape) >= 32 and shape[0] * shape[1] >= 2**17
 
     def multiply(self, x: Tensor, weights: Tensor, transposed: bool, bias: Tensor | None) -> Tensor:
         """``x @ weights.T + bias``, or ``x @ weights + bias`` if ``transposed``."""
         (rows, width), shape = x.shape, weights.shape
         fits = bias is None or (bias.shape, bias.dtype) == ((shape[transposed],), x.dtype)
-        if not fits or (width, x.dtype) != (shape[not transposed], weights.dtype):
+        if (
+            not fits
+            or rows > MOST_ROWS
+            or (width, x.dtype) != (shape[not transposed], weights.dtype)
+        ):
             raise RuntimeError(f"shapes {tuple(x.shape)} and {tuple(shape)} cannot be multiplied")
         result = x.new_empty((rows, shape[transposed]))
         held = [each if each is None else addressable(each) for each in (x, weights, bias, result)]

@@ -1,10 +1,9 @@
 """The kernels that apply a formula to tiles, eager or native, and the choice between them."""
 
 import functools
-import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -20,12 +19,10 @@ from ..network.parameters import Parameter
 from ..options.groups import Stepping
 from ..storage.gradient import AutogradGradient, FactoredGradient, Gradient
 from ..storage.store import Place, Store, cast
-from ..storage.tiles import ALL_ROWS, rows_of, tiles
+from ..storage.tiles import ALL_ROWS, rows_per_tile
 from .eager import EagerProgram
 from .expression import GRADIENT, c_assignments, c_lines
 from .formula import BY_UNIT, FLUSH_EVERY_UPDATES, Adjustment, Formula, adjusted
-
-logger = logging.getLogger("layerwise")
 
 # The eager rule goes over its tensors many times, so on the CPU they should stay in the cache.
 _CACHED_ELEMENTS = 2**18
@@ -123,11 +120,16 @@ class EagerKernel(Kernel):
     def apply_rule(self, gradient: Tensor, arrays: Sequence[Tensor], scalars: Scalars) -> None:
         """To a gradient that is adjusted already. ``arrays`` are the weights and their state."""
         values = *_UNADJUSTED, *scalars.of_formula
-        for rows in tiles(gradient.shape, _CACHED_ELEMENTS) if gradient.is_cpu else [ALL_ROWS]:
-            some = [rows_of(each, rows) for each in arrays]
-            self._rule(rows_of(gradient, rows), some, values)
+        operands = [gradient, *arrays]
+        parts: Iterable[Sequence[Tensor]] = [operands]
+        if gradient.is_cpu and gradient.numel() > _CACHED_ELEMENTS:
+            parts = zip(
+                *(x.split(rows_per_tile(x.shape, _CACHED_ELEMENTS)) for x in operands), strict=True
+            )
+        for part, *some in parts:
+            self._rule(part, some, values)
             if values[-1]:
-                self._flush(gradient, some, values)
+                self._flush(part, some, values)
 
     def row_squares(self, tile: Tile, adjustment: Adjustment) -> Tensor:
         return row_norms(self.adjusted(tile, adjustment)).square_()

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from .. import devices, seeds
+from .. import devices, host, seeds
 from ..datasets.deliveries import Delivery
 from ..network.objective import Totals
 from ..optim.kernels import Scalars
@@ -75,6 +75,8 @@ def _gradients(
             stats.fold()
             work.step.backward(piece, stats, batch.key, scale, delivery.first_row, at_high_water)
         del delivery, piece  # Before the one after the next is read.
+        if work.leaves_large_gaps:
+            host.release_freed_memory()
     return totals, stats, recorded
 
 

@@ -25,6 +25,7 @@ from .step import Step
 
 logger = logging.getLogger("layerwise")
 
+_LARGE_ACTIVATIONS = 2**24
 # By the names of their homes in the plan.
 _PURPOSES = {
     "head": "head",
@@ -66,6 +67,17 @@ class Workspace:
     def reading_access(self) -> Access:
         """For passes that leave no gradient, and keep full precision."""
         return Access(self.choices.tile_elements, thin=self._kernel.products)
+
+    @property
+    def leaves_large_gaps(self) -> bool:
+        """Whether a piece leaves the host's heap with gaps that are worth the time to give back:
+        the faults that fill them again are slight beside the products of so large a net."""
+        footprint = self.plan.footprint
+        is_large = (
+            footprint.activations >= _LARGE_ACTIVATIONS
+            and footprint.resident >= 16 * footprint.activations
+        )
+        return is_large and self.model.device == devices.HOST
 
     @property
     def step(self) -> Step:
