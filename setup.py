@@ -29,6 +29,7 @@ setup(
             "pandas",
             "onnxruntime",
             "tensorboard",
+            "nvidia-cuda-nvrtc-cu12; sys_platform == 'linux'",
         ],
         "lint": ["ruff", "mypy", "types-tqdm", "import-linter", *FEATURES["plots"]],
         "benchmarks": [*FEATURES["sklearn"], *FEATURES["plots"], "skorch", "transformers"],

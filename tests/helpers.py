@@ -1,5 +1,6 @@
 import itertools
 import math
+import shutil
 
 import numpy as np
 import pytest
@@ -12,6 +13,8 @@ LAYERS = [6, 9, (8, "tanh"), 7, 3]
 ignore_advice = pytest.mark.filterwarnings(
     "ignore:.*(no better than its start|most units are dead):layerwise.TrainingWarning"
 )
+
+needs_compiler = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 
 
 def regression(rows=103, inputs=6, outputs=3, seed=0):

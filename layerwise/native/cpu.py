@@ -141,8 +141,8 @@ class CpuRule:
 
         return launch
 
-    def scratch_bytes(self, rows: int, columns: int) -> int:
-        return torch.get_num_threads() * _SCRATCH_BYTES + 16 * rows
+    def scratch_bytes(self, rows: int, columns: int, takes_norms: bool) -> int:
+        return torch.get_num_threads() * _SCRATCH_BYTES + 16 * rows * takes_norms
 
     def discard(self) -> None:
         compiler.discard(self._library)

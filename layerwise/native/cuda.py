@@ -30,6 +30,10 @@ def load_nvrtc(major: int) -> ctypes.CDLL:
     )
 
 
+def load_driver() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
 def compile_cubin(nvrtc: ctypes.CDLL, text: str, architecture: str) -> bytes:
     """Machine code, since PTX would need a driver that is as new as NVRTC."""
     program, size = c_void_p(), c_size_t()
@@ -60,7 +64,7 @@ class Module:
             raise BuildError("this build of PyTorch is not for NVIDIA's CUDA. Pass compile=False")
         architecture = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
         cubin = compile_cubin(load_nvrtc(int(torch.version.cuda.split(".")[0])), text, architecture)
-        self._driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        self._driver = load_driver()
         self._device, card = device, c_int()
         self._context, self._module = c_void_p(), c_void_p()
         self._call("cuInit", 0)
@@ -142,8 +146,8 @@ class CudaRule:
         threads = _WARP * -(-rows // _ROWS) * -(-columns // span)
         self._module.launch(function, -(-threads // _BLOCK_THREADS), argument)
 
-    def scratch_bytes(self, rows: int, columns: int) -> int:
-        return rows * (1 + _WARP * -(-columns // _SQUARES_SPAN)) * self._itemsize
+    def scratch_bytes(self, rows: int, columns: int, takes_norms: bool) -> int:
+        return rows * (1 + _WARP * -(-columns // _SQUARES_SPAN)) * self._itemsize * takes_norms
 
     def discard(self) -> None:
         pass  # Nothing is cached on disk.

@@ -76,8 +76,8 @@ class NativeRule(Protocol):
     def row_squares(self, operands: Operands, scalars: Sequence[float]) -> Tensor:
         """The squared norm of each row of the adjusted gradient."""
 
-    def scratch_bytes(self, rows: int, columns: int) -> int:
-        """The most that either call takes for such a tile."""
+    def scratch_bytes(self, rows: int, columns: int, takes_norms: bool) -> int:
+        """The most that it allocates for such a tile."""
 
     def discard(self) -> None:
         """It has given a wrong result, so no cache may keep it."""

@@ -61,6 +61,7 @@ class TileSpec(NamedTuple):
     depth: int = 0
     formed_bytes: int = 0
     forming_bytes: int = 0
+    takes_norms: bool = False
 
 
 class Kernel(ABC):
@@ -188,7 +189,7 @@ class NativeKernel(Kernel):
 
     def scratch_bytes(self, tile: TileSpec) -> int:
         rows = tile.shape[0] if len(tile.shape) > 1 else 1
-        own = self._rule.scratch_bytes(rows, math.prod(tile.shape) // rows)
+        own = self._rule.scratch_bytes(rows, math.prod(tile.shape) // rows, tile.takes_norms)
         if self.fuses(tile.depth):  # The factors may need widening, or copying into row order.
             return own + tile.depth * sum(tile.shape) * self.dtype.itemsize
         return own + tile.formed_bytes + tile.forming_bytes

@@ -181,13 +181,17 @@ class _Reckoning:
         is_fetched = self.is_fetched(self.layout.homes.gradients)
         is_formed = param.is_matrix and (param.name not in self.dense or is_fetched)
         formed = self.tile_bytes(param.values.shape) * is_formed
-        return TileSpec(shape, steps, depth, formed, self.widened(param))
+        return TileSpec(shape, steps, depth, formed, self.widened(param), self.takes_norms)
+
+    @property
+    def takes_norms(self) -> bool:
+        return "scale" in self.kernel.formula.steps or self.options.monitoring.monitor_gradients
 
     def row_norms(self, param: Parameter) -> int:
-        steps, rows = self.kernel.formula.steps, param.values.shape
-        takes_norms = steps - {"unscale"} or self.options.monitoring.monitor_gradients
-        count = rows_per_tile(rows, self.choices.tile_elements) * (len(param.shape) > 1)
-        return (2 + (BY_UNIT in steps)) * count * self.full * bool(takes_norms)
+        steps = self.kernel.formula.steps
+        rows = rows_per_tile(param.values.shape, self.choices.tile_elements)
+        is_taken = len(param.shape) > 1 and bool(self.takes_norms or steps & PENALTIES)
+        return (2 + (BY_UNIT in steps)) * rows * self.full * is_taken
 
     def widened(self, param: Parameter) -> int:
         factors = self.factored.get(param.name)

@@ -90,7 +90,7 @@ class Recording(Outlining):
 class _NotedMatrix(Matrix):
     def __init__(self, recording: Recording, param: Parameter, is_trained: bool) -> None:
         gradient = _NotedGradient(recording, param) if is_trained else None
-        super().__init__(param.values, COPY_ELEMENTS, gradient)
+        super().__init__(param.values, param.size, gradient)
         self._recording, self._name = recording, param.name
 
     def multiply(self, x: Tensor, transposed: bool, bias: Tensor | None = None) -> Tensor:

@@ -13,7 +13,7 @@ from torch import nn
 import layerwise
 from layerwise.files import container
 
-from ..helpers import ignore_advice
+from ..helpers import ignore_advice, needs_compiler
 
 FORMATS = Path(__file__).parents[1] / "data/formats"
 VERSIONS = range(1, container.VERSION + 1)
@@ -136,3 +136,15 @@ def test_old_files_give_their_modules_and_go_on(folder, expected, path):
     np.testing.assert_allclose(net.predict(X[:5]), expected["module"], atol=1e-12)
     net = with_a_module(shutil.copy(folder / "module.pkl", path), epochs=4)
     np.testing.assert_allclose(net.predict(X[:5]), expected["extended"], atol=1e-6)
+
+
+@needs_compiler
+@pytest.mark.parametrize("compile", [True, None])
+def test_a_run_whose_rule_torch_had_compiled_goes_on(path, compile):
+    net, folder = new_regressor(), FORMATS / "3"
+    options = {"epochs": 4, "batch_size": 16, "shuffle": False, "validate_every": 1}
+    options |= {"learning_rate": 0.01, "momentum": 0.5, "compile": compile, "resume": True}
+    saved = shutil.copy(folder / "compiled.pkl", path)
+    assert len(list(net.itertrain((X, Y), save_progress=saved, **options))) == 2
+    expected = json.loads((folder / "compiled.json").read_text())
+    np.testing.assert_allclose(net.predict(X[:5]), expected, atol=1e-10)

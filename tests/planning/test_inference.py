@@ -7,6 +7,7 @@ import pytest
 
 import layerwise
 from layerwise import MemoryBudgetError
+from layerwise.planning import inference
 
 from ..helpers import (
     assert_same_weights,
@@ -95,3 +96,29 @@ def test_layers_made_for_a_prediction_during_a_run_go_where_its_plan_keeps_them(
     assert net.find("hid3", "w").place.folder
     with pytest.warns(layerwise.TrainingWarning, match="never trained"):
         epochs.close()
+
+
+def test_predict_plans_once_for_a_shape_and_again_when_its_settings_change(monkeypatch):
+    def counting(model, shape, start):
+        planned.append(shape)
+        return plan(model, shape=shape, start=start)
+
+    planned, plan = [], inference.plan_inference
+    monkeypatch.setattr(inference, "plan_inference", counting)
+    net = layerwise.Regressor([16, 64, 1], device="cpu")
+    for shape in (1, 16), (500, 16), (3, 7, 16), (1, 16), (1, 7, 16):
+        net.predict(np.ones(shape))
+    assert planned == [(16,), (7, 16)]
+    net.to("cpu", memory_budget="1GB").predict(np.ones((1, 16)))
+    assert planned[2:] == [(16,)]
+
+
+def predicted_on_a_shrinking_card(card):
+    net, x = layerwise.Regressor([50, 3000, 50], device="card"), np.ones((256, 50))
+    expected = randomized(net).predict(x)
+    card.capacity = card.memory_allocated() + 500_000
+    return net.predict(x), expected
+
+
+def test_a_kept_plan_gives_way_when_its_room_is_gone(on_card):
+    np.testing.assert_allclose(*on_card(predicted_on_a_shrinking_card), atol=1e-5)

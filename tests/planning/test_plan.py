@@ -1,5 +1,7 @@
 import itertools
 import shutil
+import warnings
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -142,18 +144,39 @@ def test_a_gpus_context_counts(on_card):
     assert on_card(peak_with_context, 500) == on_card(peak_with_context, 0) + 500
 
 
-def refused_then_met(card, device, options):
-    net = layerwise.Regressor(LAYERS, device=device)
+def refused_then_met(net, data, options):
     with pytest.raises(
         MemoryBudgetError, match=r"stage \d/\d needs at least.*memory_budget is 1 B"
     ) as caught:
-        net.finetune(DATA, memory_budget=1, **options)
+        net.finetune(data, memory_budget=1, **options)
     needed = caught.value.needed_bytes
     with pytest.raises(MemoryBudgetError):
-        net.finetune(DATA, memory_budget=needed - 1, **options)
-    assert (net.history, card.max_memory_allocated()) == ([], 0)
-    assert len(net.finetune(DATA, memory_budget=needed, **options).history) >= 1
+        net.finetune(data, memory_budget=needed - 1, **options)
+    assert net.history == [] and not any(param.place for param in net.params)
+    assert len(net.finetune(data, memory_budget=needed, **options).history) >= 1
+    return needed
+
+
+def peak_and_needed_on_card(card, options):
+    needed = refused_then_met(layerwise.Regressor(LAYERS, device="card"), DATA, options)
     return card.max_memory_allocated(), needed
+
+
+def growth_and_needed_on_cpu(options):
+    """The net's weights and state are several times what the plan adds for malloc."""
+    data, samples = regression(32, 3000, 10), []
+
+    def sampling_loss(output, target):
+        samples.append(host.anonymous_bytes())
+        return (output - target).square()
+
+    warnings.simplefilter("ignore", layerwise.TrainingWarning)
+    layerwise.Regressor(LAYERS, sampling_loss, device="cpu").finetune(DATA, **options)  # Imports.
+    net = layerwise.Regressor([3000, 2000, 1000, 10], sampling_loss, device="cpu")
+    net.plan(**options)
+    before, samples[:] = host.anonymous_bytes(), []
+    needed = refused_then_met(net, data, options | {"batch_size": 4})
+    return max(samples) - before, needed
 
 
 @pytest.mark.parametrize("device", ["card", "cpu"])
@@ -167,11 +190,26 @@ def refused_then_met(card, device, options):
     ],
     ids=str,
 )
-def test_needed_bytes_is_the_smallest_budget_that_works(on_card, device, options):
-    peak, needed = on_card(
-        refused_then_met, device, OPTIONS | options | {"train_batches": 1, "valid_batches": 1}
-    )
+def test_needed_bytes_is_the_smallest_budget_that_works(on_card, processes, device, options):
+    options = OPTIONS | options | {"train_batches": 1, "valid_batches": 1}
+    if device == "card":
+        peak, needed = on_card(peak_and_needed_on_card, options)
+    elif not host.anonymous_bytes():
+        pytest.skip("only Linux tells a process's memory")
+    else:
+        with ProcessPoolExecutor(1, processes) as pool:
+            peak, needed = pool.submit(growth_and_needed_on_cpu, options).result()
     assert peak <= needed
+
+
+def test_without_a_budget_large_best_weights_go_to_a_disk_that_has_room(monkeypatch):
+    net, size = layerwise.Regressor(REFERENCE, device="cpu"), weight_bytes(REFERENCE)
+    monkeypatch.setattr(host, "free_bytes", lambda: 2**34)
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=2**34))
+    assert (net.plan().scratch_bytes, net.plan(memory_budget="8GB").scratch_bytes) == (size, 0)
+    assert regressor(LAYERS).plan().scratch_bytes == 0
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=2 * size))
+    assert net.plan().scratch_bytes == 0
 
 
 def test_a_later_call_that_cannot_fit_fails_before_the_requested_pretraining():
