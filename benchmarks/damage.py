@@ -122,7 +122,7 @@ def with_forged_header(file, draw):
     weights = [4 if part == ("run", "progress") else 1 for part in parts]
     path, holder = draw.choice(draw.choices(list(parts.values()), weights)[0])
     key, chance = path[-1], draw.random()
-    if chance < 0.15 or key == "compiled":  # True is sound, and would start a slow compiler.
+    if chance < 0.15:
         edit = "removed"
         del holder[key]
     elif chance < 0.2 and isinstance(holder, list):

@@ -11,7 +11,7 @@ from .contenders import hardware, layerwise_loop, made_up_data, median_seconds, 
 LAYERS, BATCH_SIZE, UPDATES = [2048, 1024, 256, 10], 32, 3000
 LOOPS = {
     "plain loop": plain_loop,
-    "layerwise, compile=True": functools.partial(layerwise_loop, compile=True),
+    "layerwise": layerwise_loop,
     "layerwise, compile=False": functools.partial(layerwise_loop, compile=False),
 }
 

@@ -121,7 +121,6 @@ def follow_recipe(name, folder, device, progress_file):
         learning_rate=5e-4,
         schedule=lambda n: 0.25 ** sum(n >= len(batches) * end for end in (100, 150, 175, 188)),
         hidden_dropout=0.025,
-        compile=True,
         save_progress=progress_file,
         save_every=10,
         resume=True,

@@ -46,6 +46,11 @@ def call(function: Callable[..., Result], **variables: Any) -> Result:
     return recording.add_call(function, variables)
 
 
+def is_unobserved() -> bool:
+    """Whether no tracer or counter of the caller's would miss the work of a ``call``."""
+    return torch._C._len_torch_dispatch_stack() == (_current.recording is not None)
+
+
 class Recording(TorchDispatchMode):
     """The operators that run inside ``capturing``. Only if it ``is_complete`` can it replay."""
 
@@ -158,4 +163,4 @@ def _into(kept: Any, compute: Callable[[], Any]) -> None:
         kept.copy_(found)
     else:
         pairs = [pair for pair in zip(kept, found, strict=True) if pair[0] is not None]
-        torch._foreach_copy_(*zip(*pairs, strict=True))
+        torch._foreach_copy_([pair[0] for pair in pairs], [pair[1] for pair in pairs])

@@ -8,6 +8,7 @@ import torch
 
 import layerwise
 from layerwise import devices
+from layerwise.optim.rules import RULES
 from layerwise.team.groups import groups
 
 from .crew import Crew
@@ -40,11 +41,33 @@ def test_every_form_agrees_with_the_cpu_and_repeats_exactly(name):
     assert_same_weights(first, second)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("rule", RULES)
+def test_every_rule_has_a_native_kernel_that_agrees_with_the_eager_one(rule, dtype):
+    options = OPTIONS | {"algo": rule, "weight_l2": 0.1, "max_global_norm": 0.1}
+    nets = [layerwise.Regressor(LAYERS, device="cuda", dtype=dtype) for _ in range(2)]
+    assert repr(nets[0].plan(**options)).endswith("native")
+    for net, compile in zip(nets, (True, False), strict=True):
+        net.finetune(DATA, compile=compile, rms_regularizer=1e-4, **options)
+    assert_same_weights(*nets, 1e-3 if dtype == "float32" else 1e-9)
+
+
+def test_data_on_the_card_gives_the_same_bits():
+    on_card = [torch.from_numpy(part).cuda() for part in DATA]
+    nets = (
+        layerwise.Regressor(LAYERS, device="cuda").finetune(x, **OPTIONS) for x in (DATA, on_card)
+    )
+    assert_same_weights(*nets)
+
+
+@pytest.mark.parametrize("compile", [False, True])
 @pytest.mark.parametrize("home", ["cpu", "disk"])
-def test_overlapped_copies_change_no_bit(home):
+def test_overlapped_copies_change_no_bit(home, compile):
     layers, data = [4096, 4096, 2048, 16], regression(128, 4096, 16)
     resident, offloaded = (
-        layerwise.Regressor(layers, device="cuda").finetune(data, compile=False, **OPTIONS | where)
+        layerwise.Regressor(layers, device="cuda").finetune(
+            data, compile=compile, **OPTIONS | where
+        )
         for where in [{}, {"offload": home, "offload_weights": home}]
     )
     assert_same_weights(offloaded, resident)

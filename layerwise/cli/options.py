@@ -83,7 +83,7 @@ _HELP = {
         "scratch_dir": "the folder for what goes to disk",
         "recompute": "compute activations again in the backward pass",
         "prefetch": "read ahead in a thread",
-        "compile": "fuse the update rule",
+        "compile": "run the update rule as native code",
     },
     groups.Saving: {
         "save_progress": "the progress file",

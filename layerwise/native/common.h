@@ -8,6 +8,9 @@ typedef long long count;
 #define ABS fabs
 #define MULADD fma
 #else
+#if defined(_WIN64) && !defined(__clang__)
+#error "Use Clang: under Windows, GCC does not align vectors on the stack."
+#endif
 #define INLINE static inline __attribute__((always_inline))
 #define ROOT(x) (sizeof(real) == 4 ? __builtin_sqrtf(x) : (real)__builtin_sqrt(x))
 #define ABS(x) (sizeof(real) == 4 ? __builtin_fabsf(x) : (real)__builtin_fabs(x))

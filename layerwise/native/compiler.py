@@ -31,7 +31,7 @@ _SUFFIX = ".dll" if sys.platform == "win32" else ".so"
 _MOST_SECONDS = 120
 _ADVICE = {
     "darwin": "Install Apple's with xcode-select --install",
-    "win32": "Install GCC or Clang for MinGW-w64 and put it on the PATH",
+    "win32": "Install Clang for MinGW-w64 (llvm-mingw) and put it on the PATH",
 }.get(sys.platform, "Install gcc or clang")
 
 
@@ -101,17 +101,24 @@ def _build(source: str, flags: Sequence[str], folder: Path, key: str) -> Path:
 def _compiler() -> list[str]:
     given = os.environ.get("CC", "").strip()
     if not given:
-        commands = [["cc"], ["gcc"], ["clang"]]
+        commands = [["clang"]] if sys.platform == "win32" else [["cc"], ["gcc"], ["clang"]]
     else:
         try:
             commands = [[given] if shutil.which(given) else shlex.split(given)]
         except ValueError as error:
             raise BuildError(f"CC={given!r} is no command ({error}). Correct it") from error
     for name, *arguments in commands:
-        if path := shutil.which(name):
+        if (path := shutil.which(name)) and not _is_apples_stub(path):
             return [os.path.abspath(path), *arguments]
     where = f"at CC={given!r}" if given else "on the PATH"
     raise BuildError(f"there is no C compiler {where}. {_ADVICE}, or name one in CC")
+
+
+def _is_apples_stub(path: str) -> bool:
+    """Until Apple's tools are installed, running it opens a dialog."""
+    if sys.platform != "darwin" or not path.startswith("/usr/bin/"):
+        return False
+    return subprocess.run(["/usr/bin/xcode-select", "-p"], capture_output=True).returncode != 0
 
 
 def _run(command: list[str], folder: str) -> None:

@@ -33,7 +33,6 @@ enum {
   SCRATCH = 800 * KIB,  // For each thread.
 };
 
-#define ALIGNED __attribute__((aligned(64)))
 #ifdef __clang__
 #define UNROLLED _Pragma("clang loop unroll(full)")
 #else
@@ -66,7 +65,8 @@ static void take_tasks(void *shared) {
   Tasks *t = shared;
   char *memory = malloc(SCRATCH * sizeof(real) + 64);
   while (memory) {
-    count task = __atomic_fetch_add(&t->next, 1, __ATOMIC_RELAXED), before = least(task, t->long_tasks);
+    count task = __atomic_fetch_add(&t->next, 1, __ATOMIC_RELAXED),
+          before = least(task, t->long_tasks);
     count first = before * t->size + (task - before) * t->short_size;
     if (first >= t->total) break;
     count stop = least(t->total, first + (task < t->long_tasks ? t->size : t->short_size));
@@ -81,7 +81,10 @@ static void take_tasks_for_llvm(int *thread, int *bound, void *shared) { take_ta
 // Gives 0, having done nothing, if no thread could get its scratch memory.
 static int parallel_for(Work *work, const void *job, count total, count unit, count most,
                         count threads) {
-  static const struct { int flags[4]; const char *source; } place = {{0, 2}, ";;;0;0;;"};
+  static const struct {
+    int flags[4];
+    const char *source;
+  } place = {{0, 2}, ";;;0;0;;"};
   count rounds = parts(total, threads * most), units = parts(parts(total, unit), threads * rounds);
   count short_units = rounds > 1 && threads > 1 ? parts(units, 3) : units;
   Tasks tasks = {work, job, total, units * unit, (rounds - 1) * threads, short_units * unit, 0};
@@ -101,7 +104,8 @@ INLINE count block_size(count total, count unit, count most) {
 
 // Blocks ----------------------------------------------------------------------------------------
 
-// Adds one outer product to the sums: of `rows` scalars that lie `stride` apart, and `width` vectors.
+// Adds one outer product to the sums: of `rows` scalars that lie `stride` apart, and `width`
+// vectors.
 INLINE void add_outer(vector sums[MR][NV], int rows, int width, const real *a, count stride,
                       const real *b) {
   vector row[NV];
@@ -160,12 +164,13 @@ INLINE void forward_block(int rows, int width, count depth, const real *w, count
 
 enum { FORWARD_PACKED = 256 * KIB, FORWARD_SUMS = 256 * KIB };
 
+// `x` and `y` are held transposed. Spare lanes repeat the last row, and are dropped at the end.
 static void forward_outputs(const void *job, count first, count stop, real *scratch) {
   const Product *p = job;
   real *x = scratch, *y = x + FORWARD_PACKED;
   count strips = parts(p->rows, NR), lanes = strips * NR, inputs = p->inputs;
   count most_depth = block_size(inputs, LINE, FORWARD_PACKED / lanes / LINE * LINE);
-  count ahead_rows = parts(MR, strips);
+  count ahead_rows = parts(MR, strips);  // Each strip fetches its share of the next MR rows.
   for (count start = 0; start < inputs; start += most_depth) {
     count depth = least(most_depth, inputs - start);
     for (count k = 0; k < depth; k += LINE)
@@ -178,9 +183,10 @@ static void forward_outputs(const void *job, count first, count stop, real *scra
       rows = stop - o >= MR ? MR : 1;
       const real *w = p->weights + o * inputs + start;
       for (count s = 0; s < strips; s++) {
-#define BLOCK(rows, width)                                                                       \
-  forward_block(rows, width, depth, w, inputs, x + s * NR * depth, y + (o - first) * lanes + s * NR, \
-                lanes, !start, w + (MR + s * ahead_rows) * inputs, ahead_rows)
+#define BLOCK(rows, width)                                         \
+  forward_block(rows, width, depth, w, inputs, x + s * NR * depth, \
+                y + (o - first) * lanes + s * NR, lanes, !start,   \
+                w + (MR + s * ahead_rows) * inputs, ahead_rows)
         if (rows == 1)
           BLOCK(1, NV);
         else if (p->rows - s * NR <= NR / 2)
@@ -217,10 +223,13 @@ enum { BACKWARD_DEPTH = 32, BACKWARD_WIDTH = 4 * KIB };
 // Here the inputs lie in the lanes. While one slab of the weights is used, the next is fetched.
 static void backward_inputs(const void *job, count first, count stop, real *scratch) {
   const Product *p = job;
-  real *w = scratch, *d = w + BACKWARD_DEPTH * BACKWARD_WIDTH, *c = d + 2 * MOST_ROWS * BACKWARD_DEPTH;
+  real *w = scratch, *d = w + BACKWARD_DEPTH * BACKWARD_WIDTH,
+       *c = d + 2 * MOST_ROWS * BACKWARD_DEPTH;
   count width = stop - first, strips = parts(width, NR), groups = parts(p->rows, MR);
   count lines = parts(width, LINE) + 1, padded_rows = p->rows + p->rows % 2;
-  count ahead_lines = parts(lines, strips * groups < BACKWARD_DEPTH ? 1 : strips * groups / BACKWARD_DEPTH);
+  // The next slab's lines are shared out among this one's blocks.
+  count ahead_lines =
+      parts(lines, strips * groups < BACKWARD_DEPTH ? 1 : strips * groups / BACKWARD_DEPTH);
   for (count start = 0; start < p->outputs; start += BACKWARD_DEPTH) {
     count depth = least(BACKWARD_DEPTH, p->outputs - start), ahead_line = 0;
     const real *slab = p->weights + start * p->inputs + first, *ahead = slab + depth * p->inputs;
@@ -235,8 +244,8 @@ static void backward_inputs(const void *job, count first, count stop, real *scra
       for (count m = 0; m < padded_rows; m += MR) {
         count fetched = ahead_rows ? least(ahead_lines, lines - ahead_line) : 0;
 #define BLOCK(rows)                                                                              \
-  backward_block(rows, depth, d + m * depth, w + s * NR * depth, c + (s * padded_rows + m) * NR, NR, \
-                 !start, ahead + ahead_line * LINE, fetched)
+  backward_block(rows, depth, d + m * depth, w + s * NR * depth, c + (s * padded_rows + m) * NR, \
+                 NR, !start, ahead + ahead_line * LINE, fetched)
         if (padded_rows - m >= MR)
           BLOCK(MR);
         else if (padded_rows - m == 4)
@@ -307,10 +316,12 @@ static void finish_chunk(const Update *u, Panel *panel, count stride) {
 static void factored_rows(const void *job, count first, count stop, real *scratch) {
   const Update *u = job;
   count depth = u->depth, turn = 0, lines = u->array_count * (CHUNK / LINE);
-  count stride = block_size(u->columns, CHUNK, least(PANEL_WIDTH, FACTOR_PACKED / depth / CHUNK * CHUNK));
+  count stride =
+      block_size(u->columns, CHUNK, least(PANEL_WIDTH, FACTOR_PACKED / depth / CHUNK * CHUNK));
   real *d = scratch, *panels = d + MOST_ROWS * MR, *x = panels + 2 * MR * stride;
   const real *streams[MOST_ARRAYS * CHUNK / LINE];
-  for (count n = 0; n < lines; n++) streams[n] = u->arrays[n % u->array_count] + n / u->array_count * LINE;
+  for (count n = 0; n < lines; n++)
+    streams[n] = u->arrays[n % u->array_count] + n / u->array_count * LINE;
   Panel last = {0};
   for (count start = 0; start < u->columns; start += stride) {
     count width = least(stride, u->columns - start);
@@ -333,7 +344,8 @@ static void factored_rows(const void *job, count first, count stop, real *scratc
           add_outer(sums, MR, NV, d + k * MR, 1, strip + k * NR);
         }
         for (count n = k; n < lines; n++) __builtin_prefetch(streams[n] + at, 0, 2);
-        _Pragma("GCC unroll 4") for (; k < depth; k++) add_outer(sums, MR, NV, d + k * MR, 1, strip + k * NR);
+        _Pragma("GCC unroll 4") for (; k < depth; k++)
+          add_outer(sums, MR, NV, d + k * MR, 1, strip + k * NR);
         store_sums(sums, MR, NV, values + j, stride);
         if (last.row < last.rows) finish_chunk(u, &last, stride);
       }
@@ -356,6 +368,10 @@ int update(const Update *u, count threads) {
   return parallel_for(factored_rows, u, u->rows, MR, 100 * MR, threads);
 }
 
-_Static_assert(FORWARD_PACKED + FORWARD_SUMS <= SCRATCH, "");
-_Static_assert((BACKWARD_DEPTH + MOST_ROWS) * BACKWARD_WIDTH + 2 * MOST_ROWS * BACKWARD_DEPTH <= SCRATCH, "");
-_Static_assert(MOST_ROWS * MR + 2 * MR * PANEL_WIDTH + FACTOR_PACKED <= SCRATCH, "");
+enum {
+  FORWARD_SCRATCH = FORWARD_PACKED + FORWARD_SUMS,
+  BACKWARD_SCRATCH = (BACKWARD_DEPTH + MOST_ROWS) * BACKWARD_WIDTH + 2 * MOST_ROWS * BACKWARD_DEPTH,
+  UPDATE_SCRATCH = MOST_ROWS * MR + 2 * MR * PANEL_WIDTH + FACTOR_PACKED,
+};
+_Static_assert(FORWARD_SCRATCH <= SCRATCH && BACKWARD_SCRATCH <= SCRATCH, "too little scratch");
+_Static_assert(UPDATE_SCRATCH <= SCRATCH, "too little scratch");

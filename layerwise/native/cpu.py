@@ -4,7 +4,6 @@ import ctypes
 import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_double, c_longlong, c_void_p
 from functools import partial
 from typing import Any
@@ -14,7 +13,7 @@ from torch import Tensor
 
 from .. import replay
 from . import compiler
-from .templates import MOST_ARRAYS, BuildError, Launch, Operands, addressable, source
+from .templates import MOST_ARRAYS, BuildError, Launch, Operands, addressable, is_plain, source
 
 MOST_ROWS = 128  # As in cpu.c.
 _SCRATCH_BYTES = 800 * 1024  # For each thread, as in cpu.c.
@@ -70,8 +69,7 @@ class ThinProducts:
 
     def suits(self, x: Tensor, shape: tuple[int, ...]) -> bool:
         """Whether it beats BLAS for ``x`` and a matrix of this shape."""
-        is_plain = type(x) is Tensor and x.is_cpu and torch._C._has_storage(x)
-        if not (is_plain and x.dtype == self.dtype):
+        if not (x.dtype == self.dtype and x.is_cpu and is_plain(x) and replay.is_unobserved()):
             return False
         return 4 <= x.shape[0] <= 64 and min(shape) >= 32 and shape[0] * shape[1] >= 2**17
 
@@ -112,10 +110,8 @@ class CpuRule:
     most_depth = MOST_ROWS
 
     def __init__(self, dtype: torch.dtype, macros: Mapping[str, Any]) -> None:
-        with ThreadPoolExecutor(1) as pool:  # Both compile at once.
-            endings = pool.submit(compiler.load, source("cpu_rule.c", dtype, macros), RULE_FLAGS)
-            self.products = thin_products(dtype)
-        self._library = endings.result()
+        self.products = thin_products(dtype)
+        self._library = compiler.load(source("cpu_rule.c", dtype, macros), RULE_FLAGS)
         self._scalars = c_double * macros["SCALAR_COUNT"]
         self._apply_rule = ctypes.cast(self._library.apply_rule, c_void_p)
         self._sum_squares = ctypes.cast(self._library.sum_squares, c_void_p)

@@ -59,8 +59,12 @@ INLINE void pass(const Update &u, real *__restrict__ array0, real *__restrict__ 
       const real gradient = gradients[r][c];
       const real unit_scale = u.unit_scales ? u.unit_scales[row + r] : 1;
       if (is_update) {
-        { UPDATE }
-        if (scalars[SCALAR_COUNT - 1]) { FLUSH }
+        {
+          UPDATE
+        }
+        if (scalars[SCALAR_COUNT - 1]) {
+          FLUSH
+        }
       } else {
         ADJUST
         sums[r] += adjusted * adjusted;
@@ -69,7 +73,8 @@ INLINE void pass(const Update &u, real *__restrict__ array0, real *__restrict__ 
   }
 #pragma unroll
   for (int r = 0; r < ROWS; r++)
-    if (!is_update && row + r < u.rows) u.squares[((row + r) * spans + span) * WARP + lane] = sums[r];
+    if (!is_update && row + r < u.rows)
+      u.squares[((row + r) * spans + span) * WARP + lane] = sums[r];
 }
 
 extern "C" __global__ void apply_rule(const Update u) {

@@ -24,6 +24,11 @@ def source(template: str, dtype: torch.dtype, macros: Mapping[str, object]) -> s
     return "\n".join([*lines, *files])
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """A subclass, or a tensor of ``torch.vmap``, may keep its values where no pointer leads."""
+    return type(tensor) is Tensor and torch._C._has_storage(tensor)
+
+
 def addressable(tensor: Tensor) -> Tensor:
     """With its values in memory, in row order. torch may hold zeros and negations as flags."""
     if tensor.is_contiguous() and tensor.data_ptr() and not tensor.is_neg():

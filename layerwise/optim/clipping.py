@@ -11,8 +11,9 @@ from ..options.groups import Clipping
 from ..stats import Stats
 from ..storage.gradient import Gradient
 from ..storage.tiles import ALL_ROWS, tiles
+from .eager_kernel import row_norms
 from .formula import PENALTIES, Adjustment
-from .kernels import Kernel, Tile, row_norms
+from .kernel import Kernel, Tile
 from .penalties import WeightPenalty
 
 _LEAST_WEIGHT_NORM = 1e-3  # Or weights that start at zero could never move.

@@ -26,12 +26,7 @@ class _Weight(Matrix):
         weight = self._parameter = gradient.weight
         self._watch = watch
         values = Store(weight.detach(), Place(weight.device))
-        super().__init__(
-            values,
-            gradient.tile_elements,
-            gradient,
-            thin(weight) if weight.is_contiguous() else None,
-        )
+        super().__init__(values, gradient.tile_elements, gradient, thin(weight))
 
     def anchor(self, x: Tensor, bias: Tensor | None) -> Tensor:
         return self._parameter.view_as(self._parameter)

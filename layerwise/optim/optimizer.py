@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import devices, host
+from .. import devices, host, replay
 from ..errors import ConfigurationError, DivergenceError, MismatchError, warn
 from ..native.cpu import ThinProducts
+from ..native.templates import C_TYPES, is_plain
 from ..network.parameters import Parameter, Role
 from ..options import checks
 from ..options.groups import Clipping, Memory, Penalties, StageOptions, Stepping
@@ -23,6 +24,7 @@ from ..storage.tiles import ALL_ROWS
 from ..team import seat
 from . import groups, kernels
 from .formula import Adjustment, Formula, possible_steps
+from .kernel import Kernel, Scalars
 from .linears import Takeover
 from .loss_scale import LossScale
 from .state import BUNDLE_ELEMENTS, Group, RuleState
@@ -212,7 +214,7 @@ class Optimizer(torch.optim.Optimizer):
         loss_scale: float,
     ) -> Updater | None:
         kinds = {(param.device, param.dtype) for param in gradients}
-        if len(kinds) > 1 or any(dtype not in (torch.float32, torch.float64) for _, dtype in kinds):
+        if len(kinds) > 1 or any(dtype not in C_TYPES for _, dtype in kinds):
             found = " and ".join(sorted(f"{dtype} on {device}" for device, dtype in kinds))
             raise ConfigurationError(
                 f"the parameters are {found}, but Optimizer needs them on one device, in float32 "
@@ -221,7 +223,7 @@ class Optimizer(torch.optim.Optimizer):
         if not kinds:
             return None
         steps = possible_steps(clipping, penalties, is_scaled=loss_scale != 1)
-        kernel = _kernel(self._options, self._options.stepping, steps, gradients)
+        kernel = _kernel(self._options, self._options.stepping, steps, next(iter(gradients)))
         device, tile_elements = kinds.pop()[0], self._tile_elements
         return Updater(
             dict(gradients.values()), clipping, penalties, kernel, device, tile_elements, 0
@@ -281,13 +283,13 @@ class Optimizer(torch.optim.Optimizer):
         handles: Mapping[Tensor, Parameter],
         steps: frozenset[str],
         adjustments: Mapping[Parameter | None, Adjustment],
-    ) -> Iterator[tuple[Group, kernels.Kernel, kernels.Scalars]]:
+    ) -> Iterator[tuple[Group, Kernel, Scalars]]:
         stepping, by_number = groups.stepping_of(group), {}
-        kernel = _kernel(self._options, stepping, steps, handles)
+        kernel = _kernel(self._options, stepping, steps, next(iter(handles)))
         for param in (param for param in group["params"] if param in handles):
             if (number := self.state[param].setdefault("step", 0) + 1) not in by_number:
                 of_formula = kernel.formula.scalars(stepping, rate, number)
-                by_number[number] = kernels.Scalars(of_formula, adjustments)
+                by_number[number] = Scalars(of_formula, adjustments)
             state = RuleState([handles[param]], kernel, partial(self._state_store, param))
             yield state.groups[0], kernel, by_number[number]
 
@@ -303,19 +305,18 @@ class Optimizer(torch.optim.Optimizer):
 
 
 def _kernel(
-    options: StageOptions, stepping: Stepping, steps: frozenset[str], params: Collection[Tensor]
-) -> kernels.Kernel:
-    """A subclass of tensor may keep its values where no native kernel finds them."""
-    first, is_plain = next(iter(params)), all(type(x) in (Tensor, nn.Parameter) for x in params)
-    formula, native = Formula.of(options.rule, stepping, steps), is_plain and options.memory.compile
-    return kernels.choose(formula, first.dtype, first.device, native)
+    options: StageOptions, stepping: Stepping, steps: frozenset[str], like: Tensor
+) -> Kernel:
+    formula = Formula.of(options.rule, stepping, steps)
+    return kernels.choose(formula, like.dtype, like.device, options.memory.compile)
 
 
 def _thin_products(options: StageOptions, weight: Tensor) -> ThinProducts | None:
-    if not weight.is_cpu or weight.dtype not in (torch.float32, torch.float64):
+    is_served = weight.is_cpu and weight.dtype in C_TYPES and replay.is_unobserved()
+    if not (is_served and weight.is_contiguous() and is_plain(weight.detach())):
         return None
     steps = possible_steps(options.clipping, options.penalties, is_scaled=False)
-    return _kernel(options, options.stepping, steps, [weight]).products
+    return _kernel(options, options.stepping, steps, weight).products
 
 
 def _require_module(module: object) -> None:

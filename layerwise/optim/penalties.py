@@ -10,7 +10,7 @@ from ..network.parameters import Parameter, Role
 from ..options.groups import Penalties
 from ..stats import Stats
 from ..storage.tiles import tiles
-from .kernels import row_norms
+from .eager_kernel import row_norms
 
 WEIGHT_PENALTY = "weight penalty"
 

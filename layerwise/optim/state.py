@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..network.parameters import Parameter, elements_of
 from ..storage.store import Store
-from .kernels import Kernel
+from .kernel import Kernel
 
 # No plan's tiles are smaller, so a bundle is always one tile.
 BUNDLE_ELEMENTS = 2**14

@@ -13,8 +13,9 @@ from ..stats import Stats
 from ..storage.gradient import Gradient
 from ..storage.tiles import ALL_ROWS, elements_per_tile, tiles
 from .clipping import Clipper, Values
+from .eager_kernel import EagerKernel
 from .formula import Adjustment
-from .kernels import EagerKernel, Kernel, Scalars, Tile
+from .kernel import Kernel, Scalars, Tile
 from .penalties import WEIGHT_PENALTY, WeightPenalty
 from .state import Group
 

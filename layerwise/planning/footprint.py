@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from .. import devices
 from ..network.parameters import Parameter, Role, bytes_of
 from ..optim.formula import BY_UNIT, PENALTIES
-from ..optim.kernels import TileSpec
+from ..optim.kernel import TileSpec
 from ..optim.state import bundle, group_shape
 from ..storage.tiles import elements_per_tile, rows_per_tile
 from .layout import DEVICE, Layout

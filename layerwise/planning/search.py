@@ -93,7 +93,8 @@ class Search:
         """What the most frugal layout that the options allow would hold."""
         is_fixed = bool(self._options.micro_batch) or not self._may_split()
         sizes = {self._most_rows} if is_fixed else {self._most_rows, 1}
-        layouts = itertools.product(self._layouts(least_tile=1, like=None), sizes)
+        every = (x for compiled in self._kernels(None) for x in self._layouts(1, compiled))
+        layouts = itertools.product(every, sizes)
         found = (footprint(self.work, _with_rows(layout, rows)) for layout, rows in layouts)
         return min(found, key=lambda candidate: candidate.peak)
 
@@ -110,14 +111,14 @@ class Search:
 
     def _first(self, rows: int, is_fixed: bool, like: Choices | None = None) -> StagePlan | None:
         cached = like.cached_features if like else None
-        for least_rows, least_tile in _ROUNDS:
-            for layout in self._layouts(least_tile, like):
+        for compiled, (least_rows, least_tile) in itertools.product(self._kernels(like), _ROUNDS):
+            for layout in self._layouts(least_tile, compiled):
                 fitted = self._with_most_rows(layout, rows, rows if is_fixed else least_rows)
                 if fitted and (plan := house(self.work, self.resources, fitted, cached)):
                     return plan
         return None
 
-    def _layouts(self, least_tile: int, like: Choices | None) -> Iterator[Layout]:
+    def _layouts(self, least_tile: int, compiled: bool) -> Iterator[Layout]:
         """From the cheapest in time to the dearest."""
         work = self.work
         largest = max(param.size for param in work.network.used_params)
@@ -126,8 +127,6 @@ class Search:
             self._pinned.tile_elements if self._pinned else most,
             max(least_tile, smallest_tile(largest)),
         )
-        earlier = like or self._pinned
-        compiled = earlier.compiled if earlier else self._is_native()
         for homes in self._homes():
             for dense, recompute, tile in itertools.product(
                 self._forms(homes), self._recomputes(), tile_sizes
@@ -136,6 +135,13 @@ class Search:
                     micro_batch=1, dense_gradients=dense, tile_elements=tile, compiled=compiled
                 )
                 yield Layout(choices, homes, recompute)
+
+    def _kernels(self, like: Choices | None) -> list[bool]:
+        """The native one's scratch grows with the threads, so the eager one is the last remedy."""
+        if earlier := like or self._pinned:
+            return [earlier.compiled]
+        is_native = self._is_native()
+        return [True, False] if is_native and self._options.compile is None else [is_native]
 
     def _is_native(self) -> bool:
         return self.work.stage.kernel(self.work.model, self._options.compile).is_native

@@ -16,6 +16,7 @@ from ..network.passes import Pass
 from ..network.state import ModelState
 from ..optim import kernels
 from ..optim.formula import Formula
+from ..optim.kernel import Kernel
 from ..options.groups import RunOptions, StageOptions
 
 
@@ -60,7 +61,7 @@ class Stage:
     def validated(self, network: Network) -> Network:
         return network.giving(self.objective.reads) if self.local_tops else network
 
-    def kernel(self, model: ModelState, native: bool | None) -> kernels.Kernel:
+    def kernel(self, model: ModelState, native: bool | None) -> Kernel:
         return kernels.choose(Formula.of_stage(self.options), model.dtype, model.device, native)
 
     def key(self, model: ModelState, call: int) -> seeds.Key:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from .. import devices, host, seeds
 from ..datasets.deliveries import Delivery
 from ..network.objective import Totals
-from ..optim.kernels import Scalars
+from ..optim.kernel import Scalars
 from ..optim.penalties import WEIGHT_PENALTY
 from ..stats import Stats
 from ..storage.tiles import ALL_ROWS

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import devices, seeds
 from ..network.objective import Piece
-from ..optim.kernels import Scalars
+from ..optim.kernel import Scalars
 from ..planning.footprint import MOST_RECORDINGS
 from ..replay import Recording
 from ..stats import Stats

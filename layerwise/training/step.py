@@ -12,7 +12,7 @@ from ..network.context import Access
 from ..network.graph import Network
 from ..network.objective import Objective, Piece
 from ..network.parameters import Parameter
-from ..optim.kernels import Kernel, Scalars
+from ..optim.kernel import Kernel, Scalars
 from ..optim.state import Group
 from ..optim.updater import Updater
 from ..planning.stages import Stage

@@ -2,12 +2,15 @@
 
 import logging
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
 
 from .. import devices, errors
+from ..errors import ConfigurationError
 from ..network.context import Access
 from ..network.parameters import Parameter, Role, elements_of
 from ..network.state import BesideStage, ModelState
@@ -55,7 +58,9 @@ class Workspace:
         self._head = self.network.params_outside(model.network)
         self._buffers = [p for p in self.network.active_params if p.role is Role.BUFFER]
         self._state: RuleState | None = None
-        self._best: dict[Parameter, Store] = {}
+        kept = self.network.changing_params if stage.options.stopping.keep_best else []
+        self._kept = [param for param in kept if param not in self._head]
+        self._best: dict[torch.dtype, Store] = {}
         self._owned: defaultdict[str, list[Store]] = defaultdict(list)
         self._arranged_for: StagePlan | None = None
 
@@ -134,16 +139,36 @@ class Workspace:
         self.model.beside_stage = BesideStage(budget, held, self.plan.place("aside"))
 
     def _make_missing(self) -> None:
-        params, options = self.network.params, self.stage.options
+        params = self.network.params
         if self._state is None:
             self._free("state")
             allocate = partial(self.allocate, "state")
             self._state = RuleState(params, self._kernel, lambda slot, shape: allocate(shape))
-        for param in self.network.changing_params if options.stopping.keep_best else ():
-            if param not in self._head and param not in self._best:
-                self._best[param] = self.allocate("best", param.values.shape, param.values.dtype)
+        for dtype in {param.values.dtype for param in self._kept} - self._best.keys():
+            size = elements_of(param for param in self._kept if param.values.dtype == dtype)
+            self._best[dtype] = self._allocate_best(size, dtype)
         for param in (param for param in params if param.name in self.choices.dense_gradients):
             self._dense[param] = self.allocate("gradients", param.values.shape)
+
+    def _allocate_best(self, size: int, dtype: torch.dtype) -> Store:
+        """One store for all, as a scratch file takes a descriptor. If the plan has put them on disk
+        only to spare memory, a disk that refuses them is no reason to stop."""
+        try:
+            return self.allocate("best", (size,), dtype)
+        except ConfigurationError:
+            homes = self.plan.layout.homes
+            if homes.best == homes.aside:
+                raise
+            layout = replace(self.plan.layout, homes=replace(homes, best=homes.aside))
+            self.plan = replace(self.plan, layout=layout)
+            return self.allocate("best", (size,), dtype)
+
+    def _best_weights(self) -> Iterator[tuple[Parameter, Store]]:
+        starts = Counter[torch.dtype]()
+        for param in self._kept:
+            dtype = param.values.dtype
+            yield param, self._best[dtype].part(starts[dtype], param.values.shape)
+            starts[dtype] += param.size
 
     def new_step(self) -> Step:
         """With gradients of its own, but for the stores of dense ones."""
@@ -217,12 +242,12 @@ class Workspace:
         return head + [store for stores in self._owned.values() for store in stores]
 
     def keep_as_best(self) -> None:
-        for param, best in self._best.items():
+        for param, best in self._best_weights():
             best.fill(param.store)
 
     def exchange_with_best(self) -> None:
         """Put the best weights in the model and the latest aside; a second call undoes it."""
-        for param, best in self._best.items():
+        for param, best in self._best_weights():
             param.store.exchange(best)
 
     def stores(self, with_spare: bool) -> dict[str, Store]:
@@ -231,5 +256,5 @@ class Workspace:
         stores = {f"head/{param.name}": param.store for param in self._head}
         stores |= {f"state/{name}": store for name, store in self._state.named().items()}
         if with_spare:
-            stores |= {f"spare/{param.name}": store for param, store in self._best.items()}
+            stores |= {f"spare/{param.name}": store for param, store in self._best_weights()}
         return stores

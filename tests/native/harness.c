@@ -9,20 +9,22 @@ static real *filled(count size, int seed) {  // With small whole numbers, whose 
   return values;
 }
 
-static real add_gradient(count n, const real *g, count at, real *const *arrays, const double *unused,
-                         real scale) {
+static real add_gradient(count n, const real *g, count at, real *const *arrays,
+                         const double *unused, real scale) {
   for (count i = 0; i < n; i++) arrays[0][at + i] += scale * g[i];
   return n;
 }
 
 static int wrong_values(count rows, count outputs, count inputs) {
-  real *x = filled(rows * inputs, 1), *d = filled(rows * outputs, 2), *w = filled(outputs * inputs, 3);
+  real *x = filled(rows * inputs, 1), *d = filled(rows * outputs, 2),
+       *w = filled(outputs * inputs, 3);
   real *bias = filled(outputs, 5), *y = filled(rows * outputs, 0), *back = filled(rows * inputs, 0);
   real *updated = filled(outputs * inputs, 3);
   double *seen = __builtin_memset(malloc(outputs * sizeof(double)), 0, outputs * sizeof(double));
   forward(&(Product){rows, outputs, inputs, x, w, bias, y}, 3);
   backward(&(Product){rows, outputs, inputs, d, w, 0, back}, 3);
-  update(&(Update){outputs, inputs, rows, outputs, 1, d, x, bias, {updated}, 0, seen, add_gradient}, 3);
+  update(&(Update){outputs, inputs, rows, outputs, 1, d, x, bias, {updated}, 0, seen, add_gradient},
+         3);
   int wrong = 0;
   for (count o = 0; o < outputs; o++)
     for (count i = 0; i < inputs; i++)

@@ -13,7 +13,7 @@ import layerwise
 from layerwise.native import cuda
 from layerwise.native.templates import BuildError, source
 from layerwise.optim.formula import BY_UNIT, Adjustment, Formula
-from layerwise.optim.kernels import native_macros
+from layerwise.optim.native_kernel import native_macros
 from layerwise.optim.rules import RULES
 from layerwise.options.groups import Stepping
 
@@ -117,7 +117,7 @@ def falling_back(card, fault):
     def compile_cubin(nvrtc, text, architecture):
         if fault == "no library":
             raise OSError("libnvrtc.so.12: cannot open shared object file")
-        return text.replace("{ UPDATE }", "").encode()
+        return text.replace("#define UPDATE ", "#define UPDATE //").encode()
 
     with emulated(compile_cubin), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -7,13 +7,16 @@ import itertools
 import numpy as np
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
+from torch.utils.flop_counter import FlopCounterMode
 
 import layerwise
 from layerwise import devices
-from layerwise.optim import kernels
+from layerwise.optim import eager_kernel, kernels
 from layerwise.optim.eager import EagerProgram
 from layerwise.optim.expression import GRADIENT, array, sqrt
 from layerwise.optim.formula import Formula
+from layerwise.optim.kernel import Scalars, Tile
 from layerwise.optim.rules import RULES
 from layerwise.options.groups import Stepping
 from layerwise.storage.gradient import AutogradGradient
@@ -137,8 +140,8 @@ def states_of(rule, options, native, gradients, learning_rate):
     gradient = AutogradGradient(Store(torch.zeros(size)))
     for update, values in enumerate(gradients, start=1):
         gradient.write(ALL_ROWS, values)
-        scalars = kernels.Scalars(formula.scalars(options, learning_rate, update), {})
-        kernel.update(kernels.Tile(None, gradient, ALL_ROWS, weights), state, scalars)
+        scalars = Scalars(formula.scalars(options, learning_rate, update), {})
+        kernel.update(Tile(None, gradient, ALL_ROWS, weights), state, scalars)
         yield arrays
 
 
@@ -164,7 +167,7 @@ def test_rmsprop_survives_a_variance_that_rounds_below_zero(native):
 
 def test_the_eager_rule_reaches_all_of_a_tile_that_outgrows_the_cache(monkeypatch):
     whole = trained(compile=False, momentum=0.5)
-    monkeypatch.setattr(kernels, "_CACHED_ELEMENTS", 5000)
+    monkeypatch.setattr(eager_kernel, "_CACHED_ELEMENTS", 5000)
     assert_same_weights(trained(compile=False, momentum=0.5), whole, 1e-12)
 
 
@@ -174,3 +177,50 @@ def test_an_eager_program_reads_old_values_and_spares_the_gradient():
     gradient, first, second = torch.tensor([[5.0], [2.0], [4.0]])
     program(gradient, [first, second], ())
     assert (gradient.item(), first.item(), second.item()) == (5, 6, -6)
+
+
+class Wrapped(torch.Tensor):
+    """Keeps its values in another tensor, as distributed and quantized tensors do."""
+
+    @staticmethod
+    def __new__(cls, inner):
+        tensor = torch.Tensor._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype)
+        tensor.inner = inner
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+        result = op(*tree_map_only(cls, lambda x: x.inner, args), **kwargs or {})
+        return cls(result) if op.is_view or op is torch.ops.aten.clone.default else result
+
+
+@pytest.mark.parametrize("odd", ["gradient", "weights"])
+def test_tensors_that_only_torch_can_read_are_updated_rightly(odd):
+    weights = torch._neg_view(torch.ones(5, 3)) if odd == "weights" else -torch.ones(5, 3)
+    module = torch.nn.ParameterList([weights])
+    module[0].grad = Wrapped(torch.ones(5, 3)) if odd == "gradient" else torch.ones(5, 3)
+    layerwise.Optimizer(module, "sgd", lr=0.5, max_global_norm=100.0).step()
+    assert (module[0] == -1.5).all()
+
+
+def test_a_tracer_of_the_callers_sees_the_products():
+    module, x = torch.nn.Linear(512, 512), torch.ones(8, 512)
+    with layerwise.Optimizer(module, "sgd"):
+        with FlopCounterMode(display=False) as counter:
+            module(x)
+        outside = module(x.requires_grad_()).sum()
+        with FlopCounterMode(display=False) as backward:
+            outside.backward()
+    assert counter.get_total_flops() == backward.get_total_flops() == 2 * 8 * 512 * 512
+
+
+@needs_compiler
+def test_the_tightest_budget_does_without_the_threads_scratch(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
+    needed = {}
+    for compile in None, True, False:
+        with pytest.raises(layerwise.MemoryBudgetError) as caught:
+            regressor([64, 32, 1]).plan(memory_budget=1, compile=compile)
+        needed[compile] = caught.value.needed_bytes
+    assert needed[None] == needed[False] < needed[True]
+    assert repr(regressor([64, 32, 1]).plan(memory_budget=needed[None])).endswith("eager")

@@ -1,5 +1,10 @@
+import errno
+
 import numpy as np
 import pytest
+
+from layerwise import host
+from layerwise.planning import housing
 
 from ..helpers import (
     Watched,
@@ -117,3 +122,24 @@ def test_valid_batches_takes_the_same_rows_from_all_over():
         DATA, (x, Watched(y, reads.append)), epochs=1, batch_size=4, valid_batches=1
     )
     assert [rows.tolist() for rows in reads] == [[0, 25, 51, 77]] * 2
+
+
+@ignore_advice
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_best_weights_take_one_scratch_file_or_else_memory(monkeypatch, is_refused):
+    def train():
+        x, y = regression()
+        return regressor().finetune((x, y), (x, y / 2), epochs=12, learning_rate=0.002)
+
+    def reserving(file, size):
+        sizes.append(size)
+        if is_refused:
+            raise OSError(errno.EDQUOT, "Disk quota exceeded")
+        reserve(file, size)
+
+    expected, sizes, reserve = train(), [], host.reserve
+    monkeypatch.setattr(housing, "_BEST_ON_DISK_FROM_BYTES", 1)
+    monkeypatch.setattr(host, "reserve", reserving)
+    assert_same_weights(train(), expected)
+    assert sizes == [8 * sum(param.size for param in expected.params)]
+    assert not expected.history[-1]["best"] and any(row["best"] for row in expected.history)

@@ -1,0 +1,115 @@
+"""The kernel in C or CUDA C, and the trial that it must pass before its first use."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .. import devices, replay
+from ..native.cpu import CpuRule
+from ..native.cuda import CudaRule
+from ..native.templates import BuildError, Launch, NativeRule, Operands, addressable, is_plain
+from ..network.parameters import Parameter
+from ..options.groups import Stepping
+from ..storage.gradient import AutogradGradient, FactoredGradient
+from ..storage.store import Place, Store, cast
+from ..storage.tiles import ALL_ROWS, rows_of
+from .eager_kernel import eager
+from .expression import c_assignments, c_lines
+from .formula import BY_UNIT, FLUSH_EVERY_UPDATES, Adjustment, Formula, adjusted
+from .kernel import Kernel, Scalars, Tile, TileSpec
+
+
+class NativeKernel(Kernel):
+    """The formula in C or CUDA C, in one pass that forms the gradient from its factors."""
+
+    is_native = True
+
+    def __init__(self, formula: Formula, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__(formula, dtype)
+        macros, self._eager = native_macros(formula, dtype), eager(formula, dtype)
+        self._rule: NativeRule
+        if device == devices.HOST:
+            self._rule = rule = CpuRule(dtype, macros)
+            self.products = rule.products
+        else:
+            self._rule = CudaRule(dtype, macros, device)
+        found, expected = _trial(device, self), _trial(device, self._eager)
+        if not torch.allclose(found, expected, rtol=1e-4):
+            self._rule.discard()
+            raise BuildError("it was compiled, but gave wrong values. Try another compiler")
+
+    def fuses(self, depth: int) -> bool:
+        return 0 < depth <= self._rule.most_depth
+
+    def update(self, tile: Tile, state: Sequence[Tensor], scalars: Scalars) -> None:
+        if operands := self._operands(tile, state):
+            replay.call(partial(_launch, self._rule.bind(operands), tile.param), scalars=scalars)
+        else:
+            self._eager.update(tile, state, scalars)
+
+    def row_squares(self, tile: Tile, adjustment: Adjustment) -> Tensor:
+        if operands := self._operands(tile, ()):
+            return self._rule.row_squares(operands, adjustment)
+        return self._eager.row_squares(tile, adjustment)
+
+    def _operands(self, tile: Tile, state: Sequence[Tensor]) -> Operands | None:
+        """``None`` for tensors that only torch can read, as a caller's may be in ``Optimizer``."""
+        arrays, gradient = [] if tile.weights is None else [tile.weights, *state], tile.gradient
+        given = gradient.factors() if self.fuses(gradient.depth) else [gradient.tile(tile.rows)]
+        if not all(map(is_plain, [*given, *arrays])) or any(map(Tensor.is_neg, arrays)):
+            return None
+        *factor, inputs = (addressable(cast(each, self.dtype)) for each in given)
+        deltas = rows_of(factor[0].T, tile.rows).T if factor else None
+        return Operands(deltas, inputs, arrays, tile.unit_scales)
+
+    def scratch_bytes(self, tile: TileSpec) -> int:
+        rows = tile.shape[0] if len(tile.shape) > 1 else 1
+        own = self._rule.scratch_bytes(rows, math.prod(tile.shape) // rows, tile.takes_norms)
+        if self.fuses(tile.depth):  # The factors may need widening, or copying into row order.
+            return own + tile.depth * sum(tile.shape) * self.dtype.itemsize
+        return own + tile.formed_bytes + tile.forming_bytes
+
+
+def _launch(launch: Launch, param: Parameter | None, scalars: Scalars) -> None:
+    launch(scalars.adjustment(param) + scalars.of_formula)
+
+
+def native_macros(formula: Formula, dtype: torch.dtype) -> dict[str, object]:
+    """What the templates need to know of a formula."""
+    gradient = adjusted(formula.steps)
+    return {
+        "SCALAR_COUNT": formula.scalar_count,
+        "UPDATE": c_assignments(formula.assignments(gradient)),
+        "FLUSH": c_assignments(formula.flush(dtype)),
+        "ADJUST": c_lines({"adjusted": gradient}),
+    }
+
+
+def _trial(device: torch.device, kernel: Kernel) -> Tensor:
+    """All that a kernel gives for made-up tiles: a factored one with edges, and a dense one."""
+
+    def made_up(rows: int, columns: int, least: float) -> Tensor:
+        steps = torch.arange(rows * columns, dtype=kernel.dtype, device=device) * 5 % 8
+        return (steps / 8 + least).view(rows, columns)
+
+    formula, shape, results = kernel.formula, (7, 131), []
+    factored = FactoredGradient(shape, kernel.dtype, device)
+    factored.add(made_up(3, shape[0], -0.5), made_up(3, shape[1], 0.125))
+    dense = AutogradGradient(Store(made_up(*shape, 0), Place(device)))
+    dense.write(ALL_ROWS, made_up(*shape, -0.5))
+    wanted = Adjustment(0.5, 2**-7, 2**-10, -0.25, 0.25, 0.75)._asdict()
+    wanted["least"] *= math.inf if "most" not in formula.steps else 1
+    adjustment = Adjustment(**{k: v for k, v in wanted.items() if k in {*formula.steps, "least"}})
+    options = Stepping(learning_rate=0.25, momentum=0.5, weight_decay=0.5)
+    scalars = Scalars(formula.scalars(options, 0.25, FLUSH_EVERY_UPDATES), {None: adjustment})
+    unit_scales = made_up(1, shape[0], 0.5)[0] if BY_UNIT in formula.steps else None
+    for gradient in factored, dense:
+        weights, state = made_up(*shape, 4), [made_up(*shape, 1 + 4 * n) for n in range(4)]
+        tile = Tile(None, gradient, ALL_ROWS, weights, unit_scales)
+        results.append(kernel.row_squares(tile, adjustment))
+        kernel.update(tile, state[: len(formula.state)], scalars)
+        results += [weights + 8, *state]
+    return torch.cat([result.flatten() for result in results])
