@@ -37,8 +37,8 @@ def _rmsprop(
 ) -> StepAndState:
     """``d = ηg / √(s - m² + ε)``: centred, and with ε inside the root, as in theanets."""
     mean, square = _moments(g, mean, square, rate, rate)
-    variance = maximum(square - mean * mean, 0)  # It can round below 0.
-    return learning_rate * g / sqrt(variance + epsilon), mean, square
+    spread = sqrt(maximum(square - mean * mean + epsilon, epsilon))  # s - m² can round below 0.
+    return learning_rate * g / spread, mean, square
 
 
 def _rmsprop_scalars(options: Stepping, learning_rate: float, _: int) -> tuple[float, ...]:
