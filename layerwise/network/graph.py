@@ -142,6 +142,16 @@ class Network:
                 layers.append(layer)
         return replace(self, layers=tuple(layers[::-1]), outputs=tuple(dict.fromkeys(outputs)))
 
+    def tapped_for(self, outputs: tuple[str, ...]) -> "Network":
+        """As ``giving``, for a tap that takes the outputs: it keeps none of them itself."""
+        if outputs not in self._tapped:
+            self._tapped[outputs] = replace(self.giving(outputs), outputs=())
+        return self._tapped[outputs]
+
+    @cached_property
+    def _tapped(self) -> dict[tuple[str, ...], "Network"]:
+        return {}
+
     def split(self, count: int) -> tuple["Network", "Network"]:
         """The first ``count`` layers; and the rest, into which the outputs of those enter."""
         lower = replace(self, layers=self.layers[:count], outputs=self._crossing(count))
@@ -177,7 +187,7 @@ class Network:
             name for layer in self.layers[:count] for name in layer.output_names if name in wanted
         )
 
-    @property
+    @cached_property
     def input_patterns(self) -> list[Shape]:
         """What a row may look like. Layers that treat each step alone take sequences too."""
         shape = self.layers[0].output_shape

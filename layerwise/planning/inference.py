@@ -44,13 +44,13 @@ class InferencePlan:
         return self.matrices if param.is_matrix else Place(model.device)
 
     def settle(self, model: ModelState) -> None:
-        homes = ((param, self.place_of(param, model)) for param in model.network.used_params)
-        if moves := [(param, home) for param, home in homes if param.place != home]:
-            move_all(moves, model.device)
+        params = model.network.used_params
+        move_all(((param, self.place_of(param, model)) for param in params), model.device)
 
 
-def remembered_plan(model: ModelState, shape: Fixed, start: int) -> InferencePlan:
-    """As ``plan_inference``, but kept for as long as its settings stand and its room lasts."""
+def settled_plan(model: ModelState, shape: Fixed, start: int) -> InferencePlan:
+    """A plan, with the weights where it wants them. It is kept for later calls, for as long as its
+    settings stand and its room lasts."""
     settings = model.device, model.memory_budget, model.scratch_dir, model.network, model.losses
     plans = model.inference_plans
     earlier, plan = plans.get((shape, start), (None, None))
@@ -58,6 +58,7 @@ def remembered_plan(model: ModelState, shape: Fixed, start: int) -> InferencePla
         found: InferencePlan = plan
         return found
     plan = plan_inference(model, shape=shape, start=start)
+    plan.settle(model)
     if not model.beside_stage:
         if len(plans) >= _MOST_REMEMBERED:
             plans.clear()

@@ -20,7 +20,7 @@ from ..errors import DataError
 from ..network.context import Access, Context
 from ..network.objective import Objective
 from ..network.state import ModelState
-from ..planning.inference import remembered_plan
+from ..planning.inference import settled_plan
 from ..storage.store import dtype_name
 from ..storage.tiles import spans
 from ..training.evaluation import Evaluation, require_weight
@@ -32,8 +32,7 @@ class Inference:
 
     def __init__(self, model: ModelState, inputs: Inputs, start: int = 0) -> None:
         model.network.require_unchanged_modules()
-        plan = remembered_plan(model, inputs.shape, start)
-        plan.settle(model)
+        plan = settled_plan(model, inputs.shape, start)
         self._model, self._inputs = model, inputs
         self._rows, self.context = plan.rows, Context(Access(plan.tile_elements))
 
@@ -105,7 +104,7 @@ class Inference:
 
     def _passes(self, names: Sequence[str]) -> Iterator[tuple[slice, dict[str, NDArray[Any]]]]:
         """Each output leaves the device as soon as it is made."""
-        network, found = replace(self._inputs.network.giving(names), outputs=()), {}
+        network, found = self._inputs.network.tapped_for(tuple(names)), {}
 
         def take(name: str, value: Tensor) -> Tensor:
             if name in names:
