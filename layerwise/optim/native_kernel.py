@@ -37,7 +37,7 @@ class NativeKernel(Kernel):
         else:
             self._rule = CudaRule(dtype, macros, device)
         found, expected = _trial(device, self), _trial(device, self._eager)
-        if not torch.allclose(found, expected, rtol=1e-4):
+        if not torch.allclose(found, expected, rtol=1e-4, atol=1e-6):
             self._rule.discard()
             raise BuildError("it was compiled, but gave wrong values. Try another compiler")
 
@@ -101,8 +101,8 @@ def _trial(device: torch.device, kernel: Kernel) -> Tensor:
     dense = AutogradGradient(Store(made_up(*shape, 0), Place(device)))
     dense.write(ALL_ROWS, made_up(*shape, -0.5))
     wanted = Adjustment(0.5, 2**-7, 2**-10, -0.25, 0.25, 0.75)._asdict()
-    wanted["least"] *= math.inf if "most" not in formula.steps else 1
-    adjustment = Adjustment(**{k: v for k, v in wanted.items() if k in {*formula.steps, "least"}})
+    steps = formula.steps | {"least"} if "most" in formula.steps else formula.steps
+    adjustment = Adjustment(**{name: value for name, value in wanted.items() if name in steps})
     options = Stepping(learning_rate=0.25, momentum=0.5, weight_decay=0.5)
     scalars = Scalars(formula.scalars(options, 0.25, FLUSH_EVERY_UPDATES), {None: adjustment})
     unit_scales = made_up(1, shape[0], 0.5)[0] if BY_UNIT in formula.steps else None

@@ -293,7 +293,7 @@ class Optimizer(torch.optim.Optimizer):
             state = RuleState([handles[param]], kernel, partial(self._state_store, param))
             yield state.groups[0], kernel, by_number[number]
 
-    def _state_store(self, param: Tensor, slot: str, shape: object = None) -> Store:
+    def _state_store(self, param: Tensor, slot: str, _: tuple[int, ...] = ()) -> Store:
         """Made when first needed. It follows a parameter that has been moved or cast."""
         state, place = self.state[param], self._home(param.device)
         old = state.get(slot)

@@ -128,6 +128,8 @@ class _Reckoning:
             for done, rows in pieces
         )
         validation = self.work.validation.peak(micro, self.products)
+        # The watch for dead units takes each one's largest output.
+        validation += max((x.size for x in self.work.network.hidden), default=0) * self.full
         return max(training, validation, self.frozen_pass(micro))
 
     def piece(self, rows: int) -> int:

@@ -26,7 +26,7 @@ DATA = regression(70, 300, 10)
 OPTIONS = {"epochs": 1, "momentum": 0.9}
 
 
-@pytest.mark.parametrize("seed", range(28))
+@pytest.mark.parametrize("seed", [*range(28), 119])
 def test_the_planned_peak_is_just_above_the_measured_one(on_card, seed):
     planned, measured, budget = on_card(cases.planned_and_measured, seed)
     assert measured <= planned <= min(budget, 1.05 * measured)
