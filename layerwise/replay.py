@@ -1,7 +1,7 @@
 """Records the operators that a function runs on the CPU, and replays them without its Python.
 
 A recording keeps every tensor that the function made. A replay computes into those same tensors, so
-it allocates nothing, makes no views and needs no autograd graph.
+it makes no views and needs no autograd graph.
 """
 
 import functools

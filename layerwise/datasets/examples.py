@@ -139,9 +139,8 @@ class Examples:
         is_own_target = self._model.is_autoencoder and bool(self.targets)
         targets = [part.piece(rows, weights) for part in self.targets[int(is_own_target) :]]
         own = self.targets[0].gathered(rows) if is_own_target else None
-        if (
-            is_own_target and own is None
-        ):  # Read once, as a dataset may give other values each time.
+        if is_own_target and own is None:
+            # Read once, as a dataset may give other values each time.
             values = self.x.values(rows)
             own = self.targets[0].cast(self.targets[0].suited(values, rows, weights))
             inputs = [self.x.cast(values)] if with_inputs else []

@@ -10,12 +10,11 @@ from torch import Tensor
 from ..storage.tiles import rows_per_tile
 from .eager import EagerProgram
 from .expression import GRADIENT
-from .formula import BY_UNIT, Adjustment, Formula, adjusted
+from .formula import BY_UNIT, UNADJUSTED, Adjustment, Formula, adjusted
 from .kernel import Kernel, Scalars, Tile, TileSpec
 
 # The eager rule goes over its tensors many times, so on the CPU they should stay in the cache.
 _CACHED_ELEMENTS = 2**18
-_UNADJUSTED = Adjustment()
 
 
 @functools.cache
@@ -36,7 +35,7 @@ class EagerKernel(Kernel):
         gradient, unit_scales = tile.gradient.tile(tile.rows), tile.unit_scales
         if unit_scales is not None:
             unit_scales = unit_scales.view(-1, *[1] * (gradient.ndim - 1))
-        elif adjustment == _UNADJUSTED:
+        elif adjustment == UNADJUSTED:
             return gradient
         steps = adjustment.steps if unit_scales is None else adjustment.steps | {BY_UNIT}
         return _adjusting(steps)(gradient, [tile.weights], adjustment, unit_scales)
@@ -48,7 +47,7 @@ class EagerKernel(Kernel):
 
     def apply_rule(self, gradient: Tensor, arrays: Sequence[Tensor], scalars: Scalars) -> None:
         """To a gradient that is adjusted already. ``arrays`` are the weights and their state."""
-        values = *_UNADJUSTED, *scalars.of_formula
+        values = *UNADJUSTED, *scalars.of_formula
         operands = [gradient, *arrays]
         parts: Iterable[Sequence[Tensor]] = [operands]
         if gradient.is_cpu and gradient.numel() > _CACHED_ELEMENTS:

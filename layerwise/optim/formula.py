@@ -45,19 +45,18 @@ class Adjustment(NamedTuple):
     @property
     def steps(self) -> frozenset[str]:
         """The names of those that have an effect."""
-        return frozenset(
-            name for name, x in zip(self._fields, self, strict=True) if x != _NONE[name]
-        )
+        pairs = zip(self._fields, self, UNADJUSTED, strict=True)
+        return frozenset(name for name, own, neutral in pairs if own != neutral)
 
 
-_NONE = Adjustment()._asdict()
+UNADJUSTED = Adjustment()
 BY_UNIT = "unit_scale"
 PENALTIES = frozenset({"l1", "l2"})
 
 
 def adjusted(steps: Collection[str]) -> Expr:
     """The gradient after these ``steps``: fields of ``Adjustment``, or ``BY_UNIT``."""
-    g, (unscale, l1, l2, least, most, scale) = GRADIENT, map(scalar, range(len(_NONE)))
+    g, (unscale, l1, l2, least, most, scale) = GRADIENT, map(scalar, range(len(UNADJUSTED)))
     if "unscale" in steps:
         g = g * unscale
     if "l1" in steps:
@@ -119,11 +118,11 @@ class Formula:
 
     @cached_property
     def scalar_count(self) -> int:
-        return len(_NONE) + len(self.scalars(Stepping(), 1.0, 1))
+        return len(UNADJUSTED) + len(self.scalars(Stepping(), 1.0, 1))
 
     def assignments(self, g: Expr) -> Assignments:
         """``v ← μv - d``, then ``w ← w + v``; with Nesterov's momentum, ``w ← w + μv - d``."""
-        momentum, kept, *scalars = map(scalar, range(len(_NONE), self.scalar_count - 1))
+        momentum, kept, *scalars = map(scalar, range(len(UNADJUSTED), self.scalar_count - 1))
         old = [array(1 + slot) for slot in range(len(self.state))]
         step, *new = self.rule.step(g, *old[: len(self.rule.state)], *scalars)
         w = _WEIGHTS * kept if self.rule.decays_weights else _WEIGHTS

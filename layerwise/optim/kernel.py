@@ -10,9 +10,7 @@ from torch import Tensor
 from ..native.cpu import ThinProducts
 from ..network.parameters import Parameter
 from ..storage.gradient import Gradient
-from .formula import Adjustment, Formula
-
-_UNADJUSTED = Adjustment()
+from .formula import UNADJUSTED, Adjustment, Formula
 
 
 class Scalars(NamedTuple):
@@ -22,7 +20,7 @@ class Scalars(NamedTuple):
     adjustments: Mapping[Parameter | None, Adjustment]
 
     def adjustment(self, param: Parameter | None) -> Adjustment:
-        return self.adjustments.get(param, _UNADJUSTED)
+        return self.adjustments.get(param, UNADJUSTED)
 
 
 class Tile(NamedTuple):
