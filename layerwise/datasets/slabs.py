@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import seeds
+from ..serialization import saved_as
 from .buffers import WINDOW_BYTES, Ahead, Buffer
 from .readers import Rows, slab_rows
 from .selections import Indices
@@ -28,8 +29,8 @@ _INDEX_BYTES = 16  # For each row of a window: its place in the file, and in the
 class Slabs:
     """With the seed, this decides the order. A resumed run keeps it, so it is file format."""
 
-    rows: int
-    windows: int
+    rows: int = saved_as("rows")
+    windows: int = saved_as("windows")
 
     def __post_init__(self) -> None:
         if not all(

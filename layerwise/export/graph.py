@@ -11,6 +11,7 @@ from ..network.shapes import Shape, describe, fits, fixed
 from ..network.specs import MAX_WIDTH, checked_shape
 from ..network.state import ModelState
 from ..options import checks
+from ..serialization import by_key
 from .forms import Builder
 
 
@@ -52,4 +53,4 @@ def to_torch(model: ModelState, shape: Shape) -> fx.GraphModule:
 
 
 def _constants(builder: Builder, owner: str, scale: Scale) -> list[Any]:
-    return [builder.constant(owner, name, torch.tensor(x)) for name, x in vars(scale).items()]
+    return [builder.constant(owner, name, torch.tensor(x)) for name, x in by_key(scale).items()]

@@ -1,7 +1,7 @@
 """What a file says: a model, and in a progress file also the run that is training it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,6 +17,7 @@ from ..network.scaling import Scale, Scaling
 from ..network.specs import LayerSpec, parse_layers
 from ..network.state import MODEL_DTYPES, ModelState
 from ..planning.inference import plan_inference
+from ..serialization import by_key, from_plain, to_plain
 from ..storage.store import Place, Readable, Store, dtype_name
 from ..storage.tiles import ALL_ROWS
 from . import container, limits
@@ -35,10 +36,10 @@ def save(
     limits.require_few_losses(len(model.losses))
     for layer in model.network.module_layers:
         layer.warn_of_unkept_state()
-    header = {"model": _describe(model), "run": run and asdict(run)}
+    header = {"model": _describe(model), "run": to_plain(run)}
     tensors = {f"model/{name}": values for name, values in model.weights.items()}
-    for side, scale in vars(model.scaling).items():
-        for name, values in vars(scale).items() if scale else ():
+    for side, scale in by_key(model.scaling).items():
+        for name, values in by_key(scale).items() if scale else ():
             tensors[f"scaling/{side}.{name}"] = Store(torch.from_numpy(values))
     tensors |= {f"run/{name}": store for name, store in (stage_stores or {}).items()}
     if isinstance(target, Destination):
@@ -63,7 +64,7 @@ def _describe(model: ModelState) -> dict[str, Any]:
         "seed": model.seed,
         "dtype": dtype_name(model.dtype),
         "standardize": model.standardize,
-        "names": asdict(model.names),
+        "names": to_plain(model.names),
         "history": model.history,
     }
 
@@ -89,13 +90,14 @@ class Saved:
             param.values = self._tensor(f"model/{param.name}", param.values.shape)
             if param.values.dtype != wanted:
                 raise ValueError(f"{param.name} is not of the model's dtype")
+        names = from_plain(Names, described.get("names", {}))
+        if names.classes and len(names.classes) != network.by_output[losses[0].output].size:
+            raise ValueError("its classes do not fit its output layer")
         return ModelState(
             kind=described["kind"],
             network=network,
             losses=losses,
-            names=Names.from_dict(
-                described.get("names", {}), network.by_output[losses[0].output].size
-            ),
+            names=names,
             weighted=bool(described["weighted"]),
             seed=seed,
             dtype=dtype,

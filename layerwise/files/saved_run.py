@@ -1,30 +1,25 @@
 """The run in a progress file, and the checks that a loop could have been in that state."""
 
-import dataclasses
-import functools
 import math
-import types
 from dataclasses import dataclass
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any
 
+from ..serialization import from_plain, saved_as
 from ..training.progress import Progress, StageProgress
-
-_field_types = functools.cache(get_type_hints)
 
 
 @dataclass(frozen=True)
 class SavedRun:
     """``settings`` is what a resumed call must repeat; ``start`` identifies the first weights."""
 
-    progress: Progress
-    settings: dict[str, Any]
-    start: str | None
+    progress: Progress = saved_as("progress")
+    settings: dict[str, Any] = saved_as("settings")
+    start: str | None = saved_as("start")
 
     @classmethod
     def from_dict(cls, plain: dict[str, Any]) -> "SavedRun":
         """Raises ``ValueError`` and its kin for what no run would have saved."""
-        run = cls(Progress.from_dict(plain["progress"]), plain["settings"], plain["start"])
-        _require(_is_a(run, cls), "has a value of the wrong type or range")
+        run = from_plain(cls, plain)
         _check_settings(run.settings)
         _check_position(run.progress, len(run.settings["stages"]))
         if run.progress.current:
@@ -37,26 +32,13 @@ def _require(holds: bool, otherwise: str) -> None:
         raise ValueError(f"its progress {otherwise}")
 
 
-def _is_a(value: Any, kind: Any) -> bool:
-    """By the annotations, so that a new field is checked too. Every ``int`` is a count."""
-    origin, parts = get_origin(kind), get_args(kind)
-    if origin is types.UnionType:
-        return any(_is_a(value, part) for part in parts)
-    if origin in (list, dict) and isinstance(value, origin):
-        items = value.values() if isinstance(value, dict) else value
-        return all(_is_a(item, parts[-1]) for item in items)
-    if dataclasses.is_dataclass(value) and isinstance(kind, type) and isinstance(value, kind):
-        return all(_is_a(getattr(value, name), part) for name, part in _field_types(kind).items())
-    if kind in (int, float) and type(value) is int:
-        return 0 <= value < 2**63
-    return kind is Any or type(value) is kind
-
-
 def _check_settings(settings: dict[str, Any]) -> None:
     """Their values are only ever compared, so their outline is all that matters."""
-    _require(_is_a(settings["stages"], list[dict[str, Any]]), "has no list of stages")
+    stages = settings["stages"]
+    is_list = isinstance(stages, list) and all(isinstance(stage, dict) for stage in stages)
+    _require(is_list, "has no list of stages")
     for name in "training data", "validation data":
-        _require(_is_a(settings[name]["rows"], int | None), f"does not describe the {name}")
+        _require(isinstance(settings[name]["rows"], int | None), f"does not describe the {name}")
 
 
 def _check_position(progress: Progress, stages: int) -> None:

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..serialization import saved_as
+
 
 def as_text(label: str | bytes) -> str:
     return label.decode("utf-8", "surrogateescape") if isinstance(label, bytes) else str(label)
@@ -14,12 +16,12 @@ def as_text(label: str | bytes) -> str:
 
 @dataclass(frozen=True)
 class Names:
-    """Its fields are file format. Classes that came as bytes are given back as bytes."""
+    """Column and class names. Classes that came as bytes are given back as bytes."""
 
-    inputs: tuple[str, ...] | None = None
-    targets: tuple[str, ...] | None = None
-    classes: tuple[str, ...] | None = None
-    classes_are_bytes: bool = False
+    inputs: tuple[str, ...] | None = saved_as("inputs", None)
+    targets: tuple[str, ...] | None = saved_as("targets", None)
+    classes: tuple[str, ...] | None = saved_as("classes", None)
+    classes_are_bytes: bool = saved_as("classes_are_bytes", False)
 
     def with_classes(self, labels: Collection[str | bytes]) -> "Names":
         are_bytes = all(isinstance(label, bytes) for label in labels)
@@ -34,16 +36,3 @@ class Names:
         if self.classes_are_bytes:
             return np.array([name.encode("utf-8", "surrogateescape") for name in self.classes])
         return np.array(self.classes)
-
-    @classmethod
-    def from_dict(cls, plain: dict[str, Any], outputs: int) -> "Names":
-        """Raises ``ValueError`` unless they fit a net with so many outputs."""
-        lists = {key: plain.get(key) for key in ("inputs", "targets", "classes")}
-        for key, names in lists.items():
-            is_texts = isinstance(names, list) and all(isinstance(name, str) for name in names)
-            if names is not None and not is_texts:
-                raise ValueError(f"the names of its {key} are not text")
-        if lists["classes"] is not None and len(lists["classes"]) != outputs:
-            raise ValueError("its classes do not fit its output layer")
-        as_tuples = {key: tuple(names) if names else None for key, names in lists.items()}
-        return cls(**as_tuples, classes_are_bytes=bool(plain.get("classes_are_bytes")))

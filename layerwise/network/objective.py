@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import devices
+from ..serialization import saved_as
 from .losses import Loss
 from .noise import Noise
 
@@ -101,17 +102,17 @@ class Objective:
 
 @dataclass
 class Totals:
-    """Sums over rows, each counted by its weight. Its fields are file format.
+    """Sums over rows, each counted by its weight.
 
     A resumed call may add a monitor in the middle of an epoch, so each has a weight of its own.
     """
 
-    weight: float = 0.0
-    err: float = 0.0
-    penalty: float = 0.0
-    correct: float = 0.0
-    monitors: dict[str, float] = field(default_factory=dict)
-    monitored_weights: dict[str, float] = field(default_factory=dict)
+    weight: float = saved_as("weight", 0.0)
+    err: float = saved_as("err", 0.0)
+    penalty: float = saved_as("penalty", 0.0)
+    correct: float = saved_as("correct", 0.0)
+    monitors: dict[str, float] = saved_as("monitors", default_factory=dict)
+    monitored_weights: dict[str, float] = saved_as("monitored_weights", default_factory=dict)
 
     def add(self, other: "Totals") -> None:
         self.weight += other.weight

@@ -6,13 +6,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..serialization import saved_as
+
 
 @dataclass(frozen=True, eq=False)
 class Scale:
     """Per column, in float64, so that a large offset does not swallow a small spread."""
 
-    mean: NDArray[np.float64]
-    spread: NDArray[np.float64]
+    mean: NDArray[np.float64] = saved_as("mean")
+    spread: NDArray[np.float64] = saved_as("spread")
 
     def apply(self, values: NDArray[Any]) -> NDArray[np.float64]:
         result: NDArray[np.float64] = values - self.mean
@@ -25,5 +27,5 @@ class Scale:
 
 @dataclass(frozen=True)
 class Scaling:
-    inputs: Scale | None = None
-    targets: Scale | None = None
+    inputs: Scale | None = saved_as("inputs", None)
+    targets: Scale | None = saved_as("targets", None)

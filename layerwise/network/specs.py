@@ -4,7 +4,7 @@ import contextlib
 import math
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import nn
 
 from ..errors import ConfigurationError, unknown, warn
 from ..options import checks
+from ..serialization import by_key, saved_as, saved_fields
 from ..storage.store import DTYPES
 from . import activations
 from .shapes import Shape
@@ -52,35 +53,35 @@ _OWN_ACTIVATIONS = dict.fromkeys(["gru", "lstm"], "tanh") | dict.fromkeys(
 
 @dataclass(frozen=True, kw_only=True)
 class LayerSpec:
-    """One layer, as it was asked for. Its fields are file format.
+    """One layer, as it was asked for. Its keys are those of a layer given as a dict.
 
     ``mean``, ``std`` and ``sparsity`` describe the draw of its starting weights. Of a module it
     knows the ``kind``, the ``shape`` of its output, and each tensor's name, shape and dtype.
     """
 
-    name: str
-    form: str
-    size: int | None = None
-    activation: str = "linear"
-    mean: float = 0.0
-    std: float | None = None
-    sparsity: float = 0.0
-    inputs: tuple[str, ...] = ()
-    partner: str | None = None
-    shape: Shape = ()
-    filter_size: tuple[int, ...] = ()
-    stride: tuple[int, ...] = (1,)
-    border_mode: str | tuple[int, ...] = "valid"
-    direction: str = "forward"
-    worker: str = "rnn"
-    vocabulary: int | None = None
-    kind: str = ""
-    tensors: tuple[tuple[str, tuple[int, ...], str], ...] = ()
+    name: str = saved_as("name")
+    form: str = saved_as("form")
+    size: int | None = saved_as("size", None)
+    activation: str = saved_as("activation", "linear")
+    mean: float = saved_as("mean", 0.0)
+    std: float | None = saved_as("std", None)
+    sparsity: float = saved_as("sparsity", 0.0)
+    inputs: tuple[str, ...] = saved_as("inputs", ())
+    partner: str | None = saved_as("partner", None)
+    shape: Shape = saved_as("shape", ())
+    filter_size: tuple[int, ...] = saved_as("filter_size", ())
+    stride: tuple[int, ...] = saved_as("stride", (1,))
+    border_mode: str | tuple[int, ...] = saved_as("border_mode", "valid")
+    direction: str = saved_as("direction", "forward")
+    worker: str = saved_as("worker", "rnn")
+    vocabulary: int | None = saved_as("vocabulary", None)
+    kind: str = saved_as("kind", "")
+    tensors: tuple[tuple[str, tuple[int, ...], str], ...] = saved_as("tensors", ())
 
     def as_dict(self) -> dict[str, Any]:
         """What ``parse_layers`` needs to give this spec again."""
-        defaults = {field.name: field.default for field in fields(self)} | {"activation": None}
-        return {key: value for key, value in asdict(self).items() if value != defaults[key]}
+        defaults = by_key(LayerSpec(name="", form="")) | {"activation": None}
+        return {key: value for key, value in by_key(self).items() if value != defaults[key]}
 
 
 def parse_layers(
@@ -173,12 +174,12 @@ def _check(given: dict[str, Any], usual_activation: str, is_input: bool) -> Laye
     form = values["form"]
     cell = values.get("worker") if form == "bidirectional" else form
     values.setdefault("activation", _OWN_ACTIVATIONS.get(cell or "", usual_activation))
-    spec = LayerSpec(**values)
+    spec = LayerSpec(**{saved_fields(LayerSpec)[key][0]: value for key, value in values.items()})
     if is_input != (form == "input"):
         raise ConfigurationError("the first layer is the input, and no other layer is.")
-    plain = LayerSpec(name=spec.name, form=form)
-    for key in values:
-        if key not in FORMS[form] and getattr(spec, key) != getattr(plain, key):
+    plain = by_key(LayerSpec(name=spec.name, form=form))
+    for key, value in values.items():
+        if key not in FORMS[form] and value != plain[key]:
             what = "the first layer is the input, and" if is_input else f"the form {form!r}"
             raise ConfigurationError(f"{what} takes no {key}, only {', '.join(FORMS[form])}.")
     return spec

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from ..serialization import saved_as
+
 _GROWTH_INTERVAL = 2000
 _LARGEST = 2.0**24
 _MOST_SKIPS_IN_A_ROW = 25  # Enough for the factor to fall from the largest to 1.
@@ -9,9 +11,9 @@ _MOST_SKIPS_IN_A_ROW = 25  # Enough for the factor to fall from the largest to 1
 
 @dataclass
 class LossScale:
-    factor: float
-    updates_in_a_row: int = 0
-    skips_in_a_row: int = 0
+    factor: float = saved_as("factor")
+    updates_in_a_row: int = saved_as("updates_in_a_row", 0)
+    skips_in_a_row: int = saved_as("skips_in_a_row", 0)
 
     @classmethod
     def for_batch(cls, output_elements: int) -> "LossScale":

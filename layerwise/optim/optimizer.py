@@ -17,6 +17,7 @@ from ..native.templates import C_TYPES, is_plain
 from ..network.parameters import Parameter, Role
 from ..options import checks
 from ..options.groups import Clipping, Memory, Penalties, StageOptions, Stepping
+from ..serialization import from_plain, to_plain
 from ..stats import Stats
 from ..storage.gradient import AutogradGradient, Gradient
 from ..storage.store import IN_MEMORY, Place, Store
@@ -154,7 +155,7 @@ class Optimizer(torch.optim.Optimizer):
         )
 
     def state_dict(self) -> dict[str, Any]:
-        scale = self._loss_scale and vars(self._loss_scale).copy()
+        scale = to_plain(self._loss_scale)
         return super().state_dict() | {"algo": self._options.rule, "loss_scale": scale}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -177,7 +178,9 @@ class Optimizer(torch.optim.Optimizer):
             self.state[param] = {"step": int(state["step"])}
             for slot in state.keys() - {"step"}:
                 self._state_store(param, slot).fill(_store(state[slot]))
-        self._loss_scale = state_dict["loss_scale"] and LossScale(**state_dict["loss_scale"])
+        self._loss_scale = state_dict["loss_scale"] and from_plain(
+            LossScale, state_dict["loss_scale"]
+        )
 
     def _params(self) -> Iterator[Tensor]:
         return (param for group in self.param_groups for param in group["params"])

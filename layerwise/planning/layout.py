@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from ..serialization import saved_as
+
 DEVICE, HOST, DISK = "device", "cpu", "disk"
 AWAY = "away"  # During the search only: in host memory if there is room, else on disk.
 
@@ -10,11 +12,11 @@ AWAY = "away"  # During the search only: in host memory if there is room, else o
 class Choices:
     """The decisions that affect rounding. A resumed run keeps them, so they are file format."""
 
-    micro_batch: int
-    dense_gradients: list[str]
-    tile_elements: int
-    compiled: bool
-    cached_features: bool = False
+    micro_batch: int = saved_as("micro_batch")
+    dense_gradients: list[str] = saved_as("dense_gradients")
+    tile_elements: int = saved_as("tile_elements")
+    compiled: bool = saved_as("compiled")
+    cached_features: bool = saved_as("cached_features", False)
 
 
 @dataclass(frozen=True, kw_only=True)

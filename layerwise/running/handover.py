@@ -1,7 +1,6 @@
 """Brings every process to where process 0 starts. Only that one needs the progress file."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from ..network.names import Names
 from ..network.parameters import Parameter
 from ..network.scaling import Scale, Scaling
 from ..network.state import ModelState
+from ..serialization import from_plain, to_plain
 from ..storage.store import Place, Store
 from ..team import Team
 from ..training.exchange import align
@@ -22,9 +22,9 @@ class Handover:
     def __init__(self, team: Team, model: ModelState, saved: Saved | None) -> None:
         self._team, self._model, self._saved = team, model, saved
         self.progress = saved.run.progress if saved and saved.run else None
-        plain = team.leaders("the progress file", self.progress and asdict(self.progress))
+        plain = team.leaders("the progress file", to_plain(self.progress))
         if plain and not team.leads:
-            self.progress = Progress.from_dict(plain)
+            self.progress = from_plain(Progress, plain)
 
     def load(self, place: Callable[[Parameter], Place]) -> None:
         """Give the model what the saved one has learned. Unmade weights are made in ``place``."""
@@ -32,8 +32,8 @@ class Handover:
         if self._saved:
             self._saved.load_into(model, place)
         if not team.is_alone:
-            history, names = team.leaders("the history", [model.history, asdict(model.names)])
-            model.history[:], model.names = history, Names.from_dict(names, model.output_size)
+            history, names = team.leaders("the history", [model.history, to_plain(model.names)])
+            model.history[:], model.names = history, from_plain(Names, names)
         self.share_scaling()
         self.share_weights(place)
 

@@ -1,27 +1,27 @@
-"""``Progress``: with the stage's tensors, all that resuming needs. Its fields are file format."""
+"""``Progress``: with the stage's tensors, all that resuming needs."""
 
 import math
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 from ..datasets.slabs import Slabs
 from ..network.objective import Totals
 from ..optim.loss_scale import LossScale
 from ..options.groups import Stopping
 from ..planning.layout import Choices
+from ..serialization import saved_as
 
 
 @dataclass
 class Validations:
     """What a stage's validations have shown. Times are counted in batches."""
 
-    latest: dict[str, float] = field(default_factory=dict)
-    latest_at: int | None = None
-    first_loss: float = math.inf
-    best_loss: float = math.inf
-    best_at: int | None = None
-    loss_to_beat: float = math.inf
-    misses: int = 0
+    latest: dict[str, float] = saved_as("latest", default_factory=dict)
+    latest_at: int | None = saved_as("latest_at", None)
+    first_loss: float = saved_as("first_loss", math.inf)
+    best_loss: float = saved_as("best_loss", math.inf)
+    best_at: int | None = saved_as("best_at", None)
+    loss_to_beat: float = saved_as("loss_to_beat", math.inf)
+    misses: int = saved_as("misses", 0)
 
     def record(self, result: dict[str, float], batches: int) -> None:
         loss = result["loss"]
@@ -44,14 +44,14 @@ class StageProgress:
     """``totals`` and ``seconds`` belong to the epoch under way. ``updates`` falls behind
     ``batches`` where a batch has no weight, or overflows in fp16."""
 
-    epochs: int = 0
-    batches: int = 0
-    updates: int = 0
-    totals: Totals = field(default_factory=Totals)
-    seconds: float = 0.0
-    validations: Validations = field(default_factory=Validations)
-    stop_requested: bool = False
-    loss_scale: LossScale | None = None
+    epochs: int = saved_as("epochs", 0)
+    batches: int = saved_as("batches", 0)
+    updates: int = saved_as("updates", 0)
+    totals: Totals = saved_as("totals", default_factory=Totals)
+    seconds: float = saved_as("seconds", 0.0)
+    validations: Validations = saved_as("validations", default_factory=Validations)
+    stop_requested: bool = saved_as("stop_requested", False)
+    loss_scale: LossScale | None = saved_as("loss_scale", None)
 
     def has_ended(self, options: Stopping) -> bool:
         return (
@@ -70,9 +70,9 @@ class Division:
     """How several processes share the run: the ``choices`` of each, and their ratios, which are
     ``None`` until they have been measured."""
 
-    choices: list[list[Choices]]
-    ratios: list[float] | None
-    is_measured: bool
+    choices: list[list[Choices]] = saved_as("choices")
+    ratios: list[float] | None = saved_as("ratios")
+    is_measured: bool = saved_as("is_measured")
 
 
 @dataclass
@@ -82,32 +82,13 @@ class Progress:
     A finished run keeps its last stage's progress, so that raised limits can extend it.
     """
 
-    call: int
-    choices: list[Choices]
-    stage: int = 0
-    current: StageProgress | None = None
-    finished: bool = False
-    slabs: Slabs | None = None
-    division: Division | None = None
+    call: int = saved_as("call")
+    choices: list[Choices] = saved_as("choices")
+    stage: int = saved_as("stage", 0)
+    current: StageProgress | None = saved_as("current", None)
+    finished: bool = saved_as("finished", False)
+    slabs: Slabs | None = saved_as("slabs", None)
+    division: Division | None = saved_as("division", None)
 
     def leaves_nothing_to_do(self, last_stage: Stopping) -> bool:
         return self.finished and self.current is not None and self.current.has_ended(last_stage)
-
-    @classmethod
-    def from_dict(cls, plain: dict[str, Any]) -> "Progress":
-        """The reverse of ``dataclasses.asdict``."""
-        current = plain["current"]
-        if current is not None:
-            nested = {
-                "totals": Totals(**current["totals"]),
-                "validations": Validations(**current["validations"]),
-                "loss_scale": current["loss_scale"] and LossScale(**current["loss_scale"]),
-            }
-            current = StageProgress(**current | nested)
-        choices = [Choices(**chosen) for chosen in plain["choices"]]
-        slabs = Slabs(**plain["slabs"]) if plain.get("slabs") else None
-        if division := plain.get("division"):
-            of_each = [[Choices(**chosen) for chosen in own] for own in division["choices"]]
-            division = Division(**division | {"choices": of_each})
-        position = plain["stage"], current, plain["finished"]
-        return cls(plain["call"], choices, *position, slabs, division or None)

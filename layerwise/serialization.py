@@ -1,0 +1,60 @@
+"""Turns dataclasses into JSON values and back, under keys that their fields declare.
+
+The keys are file format and never change. The names of the fields are free to.
+"""
+
+import dataclasses
+import functools
+import types
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+
+Record = TypeVar("Record")
+
+
+def saved_as(key: str, default: Any = dataclasses.MISSING, **more: Any) -> Any:
+    """A dataclass field that is saved under ``key``. With a default, older files may lack it."""
+    return dataclasses.field(default=default, metadata={"key": key}, **more)
+
+
+@functools.cache
+def saved_fields(kind: type) -> dict[str, tuple[str, Any]]:
+    """The name and the type of each field, by its key."""
+    hints = get_type_hints(kind)
+    return {x.metadata["key"]: (x.name, hints[x.name]) for x in dataclasses.fields(kind)}
+
+
+def by_key(record: Any) -> dict[str, Any]:
+    """The values of a dataclass's fields, by their keys."""
+    kind: type = type(record)
+    return {key: getattr(record, name) for key, (name, _) in saved_fields(kind).items()}
+
+
+def to_plain(value: Any) -> Any:
+    """``value``, with a dict in place of each dataclass in it."""
+    if dataclasses.is_dataclass(value):
+        return {key: to_plain(item) for key, item in by_key(value).items()}
+    return [to_plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def from_plain(kind: type[Record], plain: Any) -> Record:
+    """The reverse of ``to_plain``. Raises ``ValueError`` or ``TypeError`` if ``plain`` does not fit
+    the annotations. Every ``int`` is a count."""
+    record: Record = _decoded(kind, plain, kind.__name__)
+    return record
+
+
+def _decoded(kind: Any, plain: Any, key: str) -> Any:
+    origin, parts = get_origin(kind), get_args(kind)
+    if origin is types.UnionType:  # Always ``X | None``.
+        return None if plain is None else _decoded(parts[0], plain, key)
+    if origin in (list, tuple) and isinstance(plain, list):
+        return origin(_decoded(parts[0], item, key) for item in plain)
+    if origin is dict and isinstance(plain, dict):
+        return {name: _decoded(parts[1], item, name) for name, item in plain.items()}
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(plain, dict):
+        known = saved_fields(kind)
+        return kind(**{known[k][0]: _decoded(known[k][1], item, k) for k, item in plain.items()})
+    is_count = kind in (int, float) and type(plain) is int and 0 <= plain < 2**63
+    if kind is Any or is_count or (type(plain) is kind is not int):
+        return plain
+    raise ValueError(f"{key!r} has a value of the wrong type or range")
