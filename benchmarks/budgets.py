@@ -61,7 +61,7 @@ def whole_job(folder, device, batch_size, budget=None):
 def frozen(folder, device):
     net = layerwise.Regressor(REFERENCE, device=device)
     plan = net.plan("layerwise", rows=96, freeze=True, **OPTIONS)
-    assert all(stage.layout.homes.weights == "device" for stage in plan.stages)
+    assert all(stage.layout.placement.weights == "device" for stage in plan.stages)
     net.pretrain(made_up_data(REFERENCE, 96), freeze=True, **OPTIONS)
     return plan.peak_bytes
 

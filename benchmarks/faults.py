@@ -51,7 +51,7 @@ class Tally:
     failures: list = field(default_factory=list)
 
 
-class Harness:
+class ModuleRunner:
     """``prepare`` is called in each process before it trains: a way to break the library."""
 
     def __init__(self, processes, root, seed=0, prepare=None):
@@ -109,7 +109,7 @@ class Harness:
         for offload, kind in itertools.islice(cases, count):
             # A stage's last epoch, so that there is a previous file from within that stage.
             epoch = EPOCHS * self.random.randint(1, len(STAGES))
-            room = self.random.randrange(victim.LEAST_FILE_BYTES)
+            room = self.random.randrange(victim.MIN_FILE_BYTES)
             self.run([Shortage(kind, epoch, room)], offload)
 
     def run(self, faults, offload):
@@ -195,7 +195,7 @@ def main():
     processes.set_forkserver_preload([victim.__name__])
     started = time.monotonic()
     with tempfile.TemporaryDirectory() as root:
-        harness = Harness(processes, Path(root), arguments.seed)
+        harness = ModuleRunner(processes, Path(root), arguments.seed)
         harness.kill(arguments.kills)
         harness.starve(arguments.shortages)
     print(f"{hardware()}; {time.monotonic() - started:.0f} s")

@@ -145,7 +145,7 @@ def main():
     parser.add_argument("--only", choices=["traffic", "balance"])
     only, alone, crew.SECONDS = parser.parse_args().only, {}, 3600
     print(hardware())
-    with crew.Crew(multiprocessing.get_context("spawn"), 2) as pair:
+    with crew.WorkerPool(multiprocessing.get_context("spawn"), 2) as pair:
         pair.results(join)
         for batch_size, rounds in () if only == "balance" else ((32, 5), (512, 3)):
             results = pair.results(traffic, batch_size, rounds)[0]

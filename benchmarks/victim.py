@@ -23,20 +23,20 @@ import numpy as np
 import torch
 
 import layerwise
-from layerwise.datasets import readers, slabs
-from layerwise.running.progress_file import ProgressFile
-from layerwise.training.epochs import StageLoop
+from layerwise.data import readers, slabs
+from layerwise.training.progress_file import ProgressFile
+from layerwise.training.stage import StageTrainer
 
 LAYERS = [12, 48, 40, 32, 4]
 EPOCHS = 2
 STAGES = "pretrain 1", "pretrain 2", "pretrain 3", "finetune 1"
 FILES = "pretrain.pkl", "finetune.pkl"
-LEAST_FILE_BYTES = 4 * 48 * 40
+MIN_FILE_BYTES = 4 * 48 * 40
 INTERRUPTED = 130
 
 _PHASES = {
-    StageLoop.train_batch.__code__: "updating",
-    StageLoop.validate.__code__: "validating",
+    StageTrainer.train_batch.__code__: "updating",
+    StageTrainer.validate.__code__: "validating",
     ProgressFile.save.__code__: "saving",
 }
 _TICK_SECONDS = 0.0004
@@ -182,7 +182,7 @@ def attempt(pipe, data, folder, options, fault, prepare):
     warnings.simplefilter("ignore", layerwise.TrainingWarning)  # So few updates learn little.
     signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs ignore it.
     # So that this small file is shuffled as a large one is: in windows, loaded by a thread.
-    slabs.WINDOW_BYTES, slabs.LEAST_SLABS, readers.LEAST_SLAB_BYTES = 1, 2, 1
+    slabs.WINDOW_BYTES, slabs.MIN_SLABS, readers.MIN_SLAB_BYTES = 1, 2, 1
     if prepare:
         prepare()
     try:

@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 
 from .compat import Experiment, Network, convolution, feedforward, graph, main, recurrent
-from .datasets.subsets import rows
+from .data.subsets import rows
 from .errors import (
     CheckpointError,
     ConfigurationError,

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from . import host
-from .errors import ConfigurationError
-from .matmul import HAS_ONEDNN
+from .errors import ConfigurationError, MemoryBudgetError
+from .torch_internals import HAS_ONEDNN
 
 HOST = torch.device("cpu")
 
@@ -211,6 +211,17 @@ def is_out_of_memory(error: BaseException) -> bool:
         return True
     phrases = "out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED"
     return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
+
+
+@contextlib.contextmanager
+def out_of_memory_as(message: str) -> Iterator[None]:
+    """Turns a lack of memory into a ``MemoryBudgetError``, in work that cannot be tried again."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise MemoryBudgetError(message) from error
 
 
 def require_room(device: torch.device, size: int) -> None:

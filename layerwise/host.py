@@ -22,7 +22,7 @@ from .units import format_bytes
 UNLIMITED = 2**62
 
 _MAPPED_FROM_BYTES = 2**21
-_MOST_REUSED_BYTES = 2**24  # Larger tiles belong to large batches, whose time is in products.
+_MAX_REUSED_BYTES = 2**24  # Larger tiles belong to large batches, whose time is in products.
 _mappings_made = itertools.count()
 
 
@@ -53,7 +53,7 @@ def keep_freed_memory(size: int) -> None:
     glibc does so, and keeps up to twice as much, once a block of that size has been freed. This
     one is never touched, so it costs nothing.
     """
-    torch.empty(min(size, _MOST_REUSED_BYTES), dtype=torch.uint8, device="cpu")
+    torch.empty(min(size, _MAX_REUSED_BYTES), dtype=torch.uint8, device="cpu")
 
 
 def release_freed_memory() -> None:

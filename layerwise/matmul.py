@@ -1,7 +1,6 @@
 """Matrix products, each by the fastest route that the hardware has for its shapes.
 
-Routes are chosen by shape and hardware, never by timing, so that runs repeat. oneDNN's operators
-are private, but the public route, ``to_mkldnn()``, copies both operands.
+Routes are chosen by shape and hardware, never by timing, so that runs repeat.
 """
 
 import functools
@@ -10,12 +9,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from .torch_internals import HAS_ONEDNN, onednn_linear, onednn_pack, onednn_supports
+
 _ONEDNN_FROM_MULTIPLICATIONS = 2**25
 _THIN = 64
 _CPU_CAPABILITY = torch.backends.cpu.get_cpu_capability()
-HAS_ONEDNN = torch.backends.mkldnn.is_available() and all(
-    hasattr(torch.ops.mkldnn, name) for name in ("_linear_pointwise", "_reorder_linear_weight")
-)
+_cpu_multiplies = functools.cache(onednn_supports)
 
 Multiplier = Callable[[Tensor], Tensor]
 
@@ -27,10 +26,10 @@ def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     if left.itemsize == 2:
         result = matmul(left.float(), right.float()).to(left.dtype)
     elif _prefers_flipped(left, right):
-        flipped = _onednn(right.T, left.T.contiguous().T)
+        flipped = onednn_linear(right.T, left.T.contiguous().T)
         result = flipped.T.clone(memory_format=torch.contiguous_format)
     else:
-        result = _onednn(left, right.T)
+        result = onednn_linear(left, right.T)
     return result if bias is None else result.add_(bias)
 
 
@@ -48,34 +47,23 @@ def with_fixed_right(left: Tensor, right: Tensor) -> Multiplier:
     """For the products of ``right`` with many matrices like ``left``. A thin one is copied."""
     if len(right) > _THIN or not _prefers_onednn(left, right):
         return lambda each: matmul(each, right)
-    packed = torch.ops.mkldnn._reorder_linear_weight(right.T.contiguous(), len(left))
-    return lambda each: _onednn(each, packed)
+    packed = onednn_pack(right.T, len(left))
+    return lambda each: onednn_linear(each, packed)
 
 
 def with_fixed_left(left: Tensor, right: Tensor) -> Multiplier:
     """For the products of ``left`` with many matrices like ``right``, in any layout."""
     if not _prefers_flipped(left, right):
         return lambda each: matmul(left, each)
-    packed = torch.ops.mkldnn._reorder_linear_weight(left.contiguous(), right.shape[1])
-    return lambda each: _onednn(each.T, packed).T
-
-
-def _onednn(left: Tensor, turned_right: Tensor) -> Tensor:
-    result: Tensor = torch.ops.mkldnn._linear_pointwise(left, turned_right, None, "none", [], "")
-    return result
+    packed = onednn_pack(left, right.shape[1])
+    return lambda each: onednn_linear(each.T, packed).T
 
 
 def _is_plain(left: Tensor, right: Tensor) -> bool:
     if left.itemsize == 2:
+        # Without instructions for it, torch's half-precision product is tens of times slower.
         return not left.is_cpu or _cpu_multiplies(left.dtype)
     return not _prefers_onednn(left, right)
-
-
-@functools.cache
-def _cpu_multiplies(half: torch.dtype) -> bool:
-    """Without instructions for it, torch's half-precision product is tens of times slower."""
-    name = "_is_mkldnn_bf16_supported" if half == torch.bfloat16 else "_is_mkldnn_fp16_supported"
-    return HAS_ONEDNN and bool(getattr(torch.ops.mkldnn, name)())
 
 
 def _prefers_onednn(left: Tensor, right: Tensor) -> bool:

@@ -12,20 +12,19 @@ import torch
 from numpy.typing import NDArray
 
 from . import seeds, summary
-from .datasets.checked import Inputs
+from .data.fields import Inputs
 from .errors import ConfigurationError, MismatchError
 from .export import formats, graph
 from .files import contents
 from .files.atomic import Destination
 from .files.opening import PathOrFile, open_saved, require_binary
+from .inference import generation
 from .network.graph import Network
 from .network.layers.base import Layer
 from .network.shapes import Shape, describe
 from .network.state import ModelState
 from .options import checks
 from .planning.inference import plan_inference
-from .running import generation
-from .running.calls import CallOrder
 from .storage.store import Store
 from .trainable import Trainable, memory_defaults
 
@@ -47,7 +46,7 @@ class Model(Trainable):
 
     def save(self, path_or_file: PathOrFile) -> None:
         """Write a model file. A name that ends in ``.gz`` is compressed."""
-        self._calls.require_no_waiting_request()
+        self._state.require_no_deferred_pretraining()
         self._state.network.require_unchanged_modules()
         if isinstance(path_or_file, str | os.PathLike):
             contents.save(Destination(path_or_file), self._state)
@@ -88,7 +87,7 @@ class Model(Trainable):
                 saved.prefer_best_weights()
             plan = self._relocate(device, memory_budget, scratch_dir)
             saved.load_into(self._state, lambda param: plan.place_of(param, self._state))
-        self._calls.set_request(None)
+        self._state.defer_pretraining(None)
         return cast(Model, self)
 
     def to_torch(self, input_shape: Shape | None = None) -> torch.nn.Module:
@@ -97,12 +96,12 @@ class Model(Trainable):
         It needs only torch, and the classes of any modules of yours. ``input_shape``, that of one
         row, is for a recurrent layer that torch has no cell for.
         """
-        self._calls.require_no_waiting_request()
+        self._state.require_no_deferred_pretraining()
         return graph.to_torch(self._state, graph.row_shape(self._state, input_shape))
 
     def export(self, path: str | os.PathLike[str], input_shape: Shape | None = None) -> None:
         """Write what :meth:`to_torch` gives as ``NAME.onnx`` or ``NAME.safetensors``."""
-        self._calls.require_no_waiting_request()
+        self._state.require_no_deferred_pretraining()
         suffix = os.path.splitext(checks.checked("path", path, checks.path))[1].lower()
         if suffix not in (".onnx", ".safetensors"):
             raise ConfigurationError(f"end the name in .onnx or .safetensors, not in {suffix!r}.")
@@ -122,10 +121,10 @@ class Model(Trainable):
     def __deepcopy__(self: Self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = object.__new__(type(self))
         for name, value in vars(self).items():
-            if name not in ("_state", "_calls"):
+            if name != "_state":
                 setattr(twin, name, copy.deepcopy(value, memo))
         modules = copy.deepcopy(self._state.network.modules, memo)
-        twin._state, twin._calls = self._state.unmade_copy(modules), self._calls.copy()
+        twin._state = self._state.uninitialized_copy(modules)
         plan = plan_inference(twin._state)
         originals = {param.name: param for param in self._state.network.used_params}
         for theirs in twin._state.network.used_params:
@@ -238,7 +237,7 @@ class Classifier(Model):
 
         With several ``streams``, each goes its own way, and a step is a list with a label for each.
         """
-        self._calls.require_no_waiting_request()
+        self._state.require_no_deferred_pretraining()
         start = generation.checked_labels(self._state, labels)
         steps = checks.checked("steps", steps, checks.whole(0))
         streams = checks.checked("streams", streams, checks.whole(1))
@@ -257,7 +256,7 @@ def model_from_state(state: ModelState, cls: type[Model] | None = None) -> Model
     model = object.__new__(
         cls or {kind._kind: kind for kind in (Regressor, Classifier, Autoencoder)}[state.kind]
     )
-    model._state, model._calls = state, CallOrder()
+    model._state = state
     return model
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .errors import ConfigurationError
-from .network.specs import blaming
+from .network.specs import naming_layer
 
 _OPTIONS = {
     "optimize": "algo",
@@ -82,7 +82,7 @@ def layers(given: Any) -> Any:
         return given
     result = []
     for index, layer in enumerate(given):
-        with blaming(index, "out" if index == len(given) - 1 else f"hid{index}"):
+        with naming_layer(index, "out" if index == len(given) - 1 else f"hid{index}"):
             result.append(_layer(layer))
     return result
 

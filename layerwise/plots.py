@@ -13,7 +13,6 @@ from .models import Model
 from .network.parameters import Role
 from .network.specs import checked_shape
 from .options import checks
-from .planning.footprint import KINDS
 from .planning.plan import Plan
 
 if TYPE_CHECKING:
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
 __all__ = ["filters", "history", "plan"]
 
 _pyplot = extra("matplotlib.pyplot", "plots")
-_MOST_NAMED_STAGES = 24
+_MAX_NAMED_STAGES = 24
 _MIB = 2**20
 
 
@@ -108,7 +107,7 @@ def _mark_stages(axes: "Axes", rows: Sequence[dict[str, Any]]) -> None:
     for number, (first, own) in enumerate(stages):
         if number % 2:
             axes.axvspan(first - 0.5, first + len(own) - 0.5, color="0.94", linewidth=0, zorder=0)
-        if len(stages) <= _MOST_NAMED_STAGES:
+        if len(stages) <= _MAX_NAMED_STAGES:
             is_staged = own[0].get("algo") in ("layerwise", "pretrain")
             axes.text(
                 first + (len(own) - 1) / 2,
@@ -131,8 +130,8 @@ def plan(plan: Plan) -> "Figure":
         raise ConfigurationError(f"give the result of net.plan(...), not a {type(plan).__name__}.")
     figure, axes = _figure(8, 4)
     places, below = np.arange(len(plan.stages)), np.zeros(len(plan.stages))
-    for number, kind in enumerate(KINDS):
-        sizes = np.array([getattr(stage.footprint, kind) for stage in plan.stages]) / _MIB
+    for number, kind in enumerate(plan.stages[0].footprint.by_label()):
+        sizes = np.array([stage.footprint.by_label()[kind] for stage in plan.stages]) / _MIB
         if sizes.any():
             axes.bar(places, sizes, 0.6, below, color=f"C{number}", label=kind)
         below = below + sizes

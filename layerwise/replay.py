@@ -13,8 +13,17 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .torch_internals import (
+    FUNCTION_TABLES,
+    DispatchMode,
+    dispatch_mode_count,
+    foreach_copy_,
+    schema_of,
+    tree_leaves,
+    tree_map_only,
+    unwrapped,
+)
 
 Result = TypeVar("Result", bound=Tensor | None)
 
@@ -36,49 +45,45 @@ class _Current(threading.local):
 _current = _Current()
 
 
-def call(function: Callable[..., Result], **variables: Any) -> Result:
-    """``function(**variables)``, for work that torch does not see, as in C or NumPy.
+def call(function: Callable[..., Result], variables: Mapping[Any, Any] | None = None) -> Result:
+    """``function(*variables.values())``, for work that torch does not see, as in C or NumPy.
 
-    A replay calls it again, with its own values for variables of those names.
+    A replay calls it again, with its own values for variables of those keys.
     """
     if (recording := _current.recording) is None:
-        return function(**variables)
-    return recording.add_call(function, variables)
+        return function(*variables.values()) if variables else function()
+    return recording.add_call(function, variables or {})
 
 
 def is_unobserved() -> bool:
     """Whether no tracer or counter of the caller's would miss the work of a ``call``."""
-    return torch._C._len_torch_dispatch_stack() == (_current.recording is not None)
+    return dispatch_mode_count() == (_current.recording is not None)
 
 
-class Recording(TorchDispatchMode):
+class Recording(DispatchMode):
     """The operators that run inside ``capturing``. Only if it ``is_complete`` can it replay."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.is_complete = True
         self._steps: list[Callable[[], object]] = []
-        self._variables: dict[str, Any] = {}
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Or the first use would import the compiler, which takes seconds.
+        self._variables: dict[Any, Any] = {}
 
     @contextmanager
     def capturing(self) -> Iterator[None]:
         with self, _as_current(self):
             yield
 
-    def replay(self, **variables: Any) -> None:
+    def replay(self, variables: Mapping[Any, Any]) -> None:
         self._variables.update(variables)
         for step in self._steps:
             step()
 
-    def add_call(self, function: Callable[..., Result], variables: Mapping[str, Any]) -> Result:
+    def add_call(self, function: Callable[..., Result], variables: Mapping[Any, Any]) -> Result:
         with _as_current(None):
-            result = function(**variables)
-        again = partial(_with_variables, function, tuple(variables), self._variables)
-        step = again if variables else function
+            result = function(*variables.values())
+        keys, look_up = tuple(variables), self._variables.__getitem__
+        step = (lambda: function(*map(look_up, keys))) if keys else function
         self._steps.append(step if result is None else partial(_into, _alias(result), step))
         return result
 
@@ -93,10 +98,10 @@ class Recording(TorchDispatchMode):
             self.is_complete = False
         elif op.overloadpacket in _WITHOUT_VALUES or torch.Tag.inplace_view in op.tags:
             pass
-        elif op._schema.is_mutable:
+        elif schema_of(op).is_mutable:
             name = op.overloadpacket.__name__
             in_place = getattr(Tensor, name, None) if name.endswith("_") else None
-            self._steps.append(partial(in_place or op._op, *args, **kwargs))
+            self._steps.append(partial(in_place or unwrapped(op), *args, **kwargs))
         elif not _storages(result) <= _storages((args, kwargs)):  # Or it only made views.
             self._steps.append(_recomputing(op, args, kwargs, result))
 
@@ -125,14 +130,13 @@ def _recomputing(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Cal
     if isinstance(result, Tensor) and (found := _out_variant(op)):
         variant, out, names = found
         given = {name: value for name, value in kwargs.items() if name in names}
-        # torch's own function, where it takes these arguments, is called in a third of the time.
-        for bindings in torch._C._VariableFunctions, torch._C._nn:
+        for bindings in FUNCTION_TABLES:
             with suppress(AttributeError, TypeError):
                 function = getattr(bindings, op.overloadpacket.__name__)
                 function(*args, **given, out=result)
                 return partial(function, *args, **given, out=result)
-        return partial(variant._op, *args, **given, **{out: result})
-    return partial(_into, result, partial(op._op, *args, **kwargs))
+        return partial(unwrapped(variant), *args, **given, **{out: result})
+    return partial(_into, result, partial(unwrapped(op), *args, **kwargs))
 
 
 @functools.cache
@@ -145,16 +149,10 @@ def _out_variant(op: Any) -> tuple[Any, str, set[str]] | None:
 
     for name in op.overloadpacket.overloads():
         variant = getattr(op.overloadpacket, name)
-        outs = [x.name for x in variant._schema.arguments if x.is_out]
-        if len(outs) == 1 and signature(variant._schema) == signature(op._schema):
-            return variant, outs[0], {x.name for x in variant._schema.arguments}
+        outs = [x.name for x in schema_of(variant).arguments if x.is_out]
+        if len(outs) == 1 and signature(schema_of(variant)) == signature(schema_of(op)):
+            return variant, outs[0], {x.name for x in schema_of(variant).arguments}
     return None
-
-
-def _with_variables(
-    function: Callable[..., Any], names: tuple[str, ...], variables: Mapping[str, Any]
-) -> Any:
-    return function(**{name: variables[name] for name in names})
 
 
 def _into(kept: Any, compute: Callable[[], Any]) -> None:
@@ -163,4 +161,4 @@ def _into(kept: Any, compute: Callable[[], Any]) -> None:
         kept.copy_(found)
     else:
         pairs = [pair for pair in zip(kept, found, strict=True) if pair[0] is not None]
-        torch._foreach_copy_([pair[0] for pair in pairs], [pair[1] for pair in pairs])
+        foreach_copy_([pair[0] for pair in pairs], [pair[1] for pair in pairs])

@@ -24,7 +24,7 @@ _BATCH_SIZE, _USUAL_UPDATES = 200, 2000
 _STAGED = checks.one_of("layerwise", "supervised", "pretrain", "unsupervised", "local")
 _OF_STAGES = "subalgo", "stage_options", "freeze", "head", "similarity"
 _OF_SAVING = "save_progress", "save_every", "resume"
-_FEWEST_EPOCHS, _MOST_EPOCHS = 20, 200
+_FEWEST_EPOCHS, _MAX_EPOCHS = 20, 200
 _EPOCHS_PER_STAGE_EPOCH = 5
 
 
@@ -97,7 +97,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         given, count = dict(self.options or {}), checks.optional(checks.whole(1))
         size = _BATCH_SIZE if self.batch_size == "auto" else self.batch_size
         size = checks.checked("batch_size", size, checks.whole(0)) or rows
-        usual = min(max(_USUAL_UPDATES // -(-rows // size), _FEWEST_EPOCHS), _MOST_EPOCHS)
+        usual = min(max(_USUAL_UPDATES // -(-rows // size), _FEWEST_EPOCHS), _MAX_EPOCHS)
         epochs = checks.checked("epochs", self.epochs, count) or usual
         epochs = checks.checked(
             "epochs", given.pop("epochs", given.pop("max_updates", epochs)), count
@@ -205,8 +205,8 @@ class LayerwiseClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
     def predict_proba(self, X: Any) -> NDArray[Any]:
         """(rows, classes), in the order of ``classes_``."""
         x = self._checked(X)
-        odds: NDArray[Any] = self.net_.predict_proba(x)
-        return odds
+        probabilities: NDArray[Any] = self.net_.predict_proba(x)
+        return probabilities
 
     def predict_log_proba(self, X: Any) -> NDArray[Any]:
         """The logarithm of ``predict_proba``, finite even where that rounds to 0."""

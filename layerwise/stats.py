@@ -1,10 +1,15 @@
 """Scalars that stay on the device until one read brings all of them to the host."""
 
+import math
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from .serialization import saved_as
 
 _Term = tuple[Hashable, float]
 
@@ -58,3 +63,54 @@ class Stats:
         twin = Stats()
         twin._terms, twin._packed = self._terms, self._packed
         return twin
+
+
+class Monitor(NamedTuple):
+    """The key of a monitor's sum in ``Stats``."""
+
+    name: str
+
+
+@dataclass
+class MetricSums:
+    """Sums over rows, each counted by its weight.
+
+    A resumed call may add a monitor in the middle of an epoch, so each has a weight of its own.
+    """
+
+    weight: float = saved_as("weight", 0.0)
+    err: float = saved_as("err", 0.0)
+    penalty: float = saved_as("penalty", 0.0)
+    correct: float = saved_as("correct", 0.0)
+    monitors: dict[str, float] = saved_as("monitors", default_factory=dict)
+    monitored_weights: dict[str, float] = saved_as("monitored_weights", default_factory=dict)
+
+    def add(self, other: "MetricSums") -> None:
+        self.weight += other.weight
+        self.err += other.err
+        self.penalty += other.penalty
+        self.correct += other.correct
+        for name, total in other.monitors.items():
+            self.monitor(name, total)
+            self.monitored_weights[name] = self.monitored_weights.get(name, 0.0) + other.weight
+
+    def with_sums(self, values: Mapping[Hashable, float]) -> "MetricSums":
+        """Itself, after adding what passes have left in ``Stats``."""
+        self.err += values.get("err", 0.0)
+        self.penalty += values.get("penalty", 0.0)
+        self.correct += values.get("correct", 0.0)
+        for key, total in values.items():
+            if type(key) is Monitor:
+                self.monitor(key.name, total)
+        return self
+
+    def monitor(self, name: str, total: float) -> None:
+        self.monitors[name] = self.monitors.get(name, 0.0) + total
+
+    def means(self, with_accuracy: bool) -> dict[str, float]:
+        weight = self.weight or math.nan
+        means = {"loss": (self.err + self.penalty) / weight, "err": self.err / weight}
+        if with_accuracy:
+            means["acc"] = self.correct / weight
+        weights = self.monitored_weights
+        return means | {x: total / weights.get(x, weight) for x, total in self.monitors.items()}

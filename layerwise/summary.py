@@ -8,13 +8,13 @@ from .network.state import ModelState
 from .storage.store import dtype_name
 from .units import printable
 
-_MOST_ROWS = 40
+_MAX_ROWS = 40
 
 
 def table(rows: Sequence[Sequence[object]], alignments: str) -> list[str]:
     """``alignments`` has ``<`` or ``>`` for each column. A long table loses its middle."""
-    if len(rows) > _MOST_ROWS:
-        rows = [*rows[: _MOST_ROWS // 2], ["..."] * len(alignments), *rows[1 - _MOST_ROWS // 2 :]]
+    if len(rows) > _MAX_ROWS:
+        rows = [*rows[: _MAX_ROWS // 2], ["..."] * len(alignments), *rows[1 - _MAX_ROWS // 2 :]]
     cells = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     formats = [f"{side}{width}" for side, width in zip(alignments, widths, strict=True)]

@@ -10,11 +10,13 @@ import torch
 from numpy.typing import NDArray
 
 from . import devices, old_names
-from .datasets.buffers import Room
-from .datasets.checked import Inputs
-from .datasets.examples import Examples, Purpose
-from .datasets.opening import open_data
+from .data.buffers import BufferConfig
+from .data.examples import DataSpec, Examples
+from .data.fields import Inputs
+from .data.opening import open_data
+from .distributed.group import ProcessGroup
 from .errors import ConfigurationError, DataError, unknown
+from .inference.predictor import Predictor
 from .network.graph import Network
 from .network.layers.base import Layer
 from .network.losses import OPTION_NAMES, Loss, LossFunction
@@ -27,12 +29,10 @@ from .options import checks, parsing
 from .options.groups import RunOptions
 from .planning.inference import InferencePlan, plan_inference
 from .planning.plan import Plan
+from .planning.planner import plan_without_data
 from .planning.stages import make_stages
-from .running.calls import CallOrder, Epochs
-from .running.inference import Inference
-from .running.planner import plan_without_data
-from .running.run import Losses, Run
-from .team import Team
+from .training import calls
+from .training.run import Epochs, Losses, Run
 
 Self = TypeVar("Self", bound="Trainable")
 
@@ -70,7 +70,6 @@ class Trainable:
         if strays := [name for name in loss_options if name not in OPTION_NAMES]:
             known = [*inspect.signature(Trainable).parameters, *OPTION_NAMES]
             raise ConfigurationError(unknown("argument", strays[0], set(known) - {"loss_options"}))
-        self._calls = CallOrder()
         self._state = ModelState(
             kind=self._kind,
             network=network,
@@ -129,26 +128,26 @@ class Trainable:
         """Train stage by stage. Without data, do so first in the next training call."""
         parsed = _parsed(algo, options) if train is None else _parsed_by_all(algo, options)
         if train is not None:
-            if self._calls.has_request_begun:  # It failed, and this call takes its place.
-                self._calls.set_request(None)
-            self._calls.train(self._state, parsed, train, valid)
+            if self._state.has_deferred_begun:  # It failed, and this call takes its place.
+                self._state.defer_pretraining(None)
+            calls.train_to_end(self._state, parsed, train, valid)
         elif valid is not None:
             raise DataError("pretrain was given validation data but no training data.")
         else:
             make_stages(self._state, parsed)  # So that mistakes show at this call.
-            self._calls.set_request(parsed)
+            self._state.defer_pretraining(parsed)
         return self
 
     def finetune(
         self: Self, train: Any, valid: Any = None, algo: str = "rmsprop", **options: Any
     ) -> Self:
         """Train the whole net."""
-        self._calls.train(self._state, _parsed_by_all(algo, options), train, valid)
+        calls.train_to_end(self._state, _parsed_by_all(algo, options), train, valid)
         return self
 
     def train(self, train: Any, valid: Any = None, algo: str = "rmsprop", **options: Any) -> Losses:
         """Train with any ``algo``, and return the last training and validation losses."""
-        return self._calls.train(
+        return calls.train_to_end(
             self._state, _parsed_by_all(algo, _THEANETS_STOPPING | options), train, valid
         )
 
@@ -162,7 +161,7 @@ class Trainable:
         parsed = _parsed_by_all(algo, _THEANETS_STOPPING | options)
         run = Run(self._state, parsed, train, valid)
         run.is_iterated = True
-        return self._calls.start(self._state, run, train, valid)
+        return calls.start(self._state, run, train, valid)
 
     def plan(
         self,
@@ -182,7 +181,7 @@ class Trainable:
 
     def evaluate(self, data: Any) -> dict[str, float]:
         """The validation losses of the current weights."""
-        checked = open_data(self._purpose(self._state.losses, self._state.weighted), data)
+        checked = open_data(self._spec(self._state.losses, self._state.weighted), data)
         return self._inference(checked.first.x).evaluate(checked)
 
     def feed_forward(self, x: Any) -> dict[str, NDArray[Any]]:
@@ -192,17 +191,17 @@ class Trainable:
     def _output(self, x: Any, name: str | None = None, out: Any = None) -> Any:
         return self._inference(Inputs(self._state, x)).output(name or self.layers[-1].out, out)
 
-    def _inference(self, inputs: Inputs, start: int = 0) -> Inference:
-        self._calls.require_no_waiting_request()
-        return Inference(self._state, inputs, start)
+    def _inference(self, inputs: Inputs, start: int = 0) -> Predictor:
+        self._state.require_no_deferred_pretraining()
+        return Predictor(self._state, inputs, start)
 
-    def _purpose(self, losses: Sequence[Loss], weighted: bool) -> Purpose:
-        return Purpose(self._state, losses, weighted, Room.of(self._state))
+    def _spec(self, losses: Sequence[Loss], weighted: bool) -> DataSpec:
+        return DataSpec(self._state, losses, weighted, BufferConfig.of(self._state))
 
-    def _scored(self, parts: list[Any], w: Any) -> tuple[Inference, Examples]:
+    def _scored(self, parts: list[Any], w: Any) -> tuple[Predictor, Examples]:
         """Whatever its losses, a model is scored on its last output."""
         plain = [Loss(name="mse", output=self.layers[-1].out)]
-        data = Examples(self._purpose(plain, w is not None), parts if w is None else [*parts, w])
+        data = Examples(self._spec(plain, w is not None), parts if w is None else [*parts, w])
         return self._inference(data.x), data
 
     def to(self: Self, device: str | torch.device, memory_budget: int | str | None = None) -> Self:
@@ -215,7 +214,7 @@ class Trainable:
         state, previous = self._state, self._state.device
         changes = {k: v for k, v in memory_defaults(memory_budget, scratch_dir).items() if v}
         changes["device"] = devices.resolve(device or previous, state.dtype)
-        self._calls.close_open_run()
+        calls.close_open_run(state)
         plan = plan_inference(replace(state, **changes))
         vars(state).update(changes)
         if any(param.place for param in state.network.used_params):
@@ -234,7 +233,7 @@ def memory_defaults(memory_budget: object, scratch_dir: object) -> dict[str, Any
 
 def _parsed_by_all(algo: object, keywords: dict[str, Any]) -> RunOptions:
     """The other processes are about to train, and would wait for one whose options are bad."""
-    with Team(keywords.get("distributed", True) is True).reporting():
+    with ProcessGroup(keywords.get("distributed", True) is True).propagating_errors():
         return _parsed(algo, keywords)
 
 

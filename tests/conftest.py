@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from . import card_process
-from .crew import Crew
+from .worker_pool import WorkerPool
 
 # Tensors are tiny, and the cores go to pytest's workers. Child processes get the same count.
 torch.set_num_threads(1)
@@ -47,9 +47,9 @@ def processes():
 
 
 @pytest.fixture(scope="session")
-def crews(processes):
+def worker_pools(processes):
     """Two and three processes that have joined up as under torchrun, by their number."""
-    with Crew(processes, 2) as two, Crew(processes, 3) as three:
+    with WorkerPool(processes, 2) as two, WorkerPool(processes, 3) as three:
         yield {2: two, 3: three}
 
 

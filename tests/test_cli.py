@@ -9,9 +9,9 @@ from torch import nn
 
 import layerwise
 from layerwise.cli import arguments, arrays, main, options
+from layerwise.inference.predictor import Predictor
 from layerwise.options import parsing
-from layerwise.running.inference import Inference
-from layerwise.training.epochs import StageLoop
+from layerwise.training.stage import StageTrainer
 
 from .helpers import assert_same_weights, classification, ignore_advice, regression
 
@@ -94,7 +94,10 @@ def test_the_targets_decide_the_kind(run):
 
 
 def test_a_stopped_run_is_described_and_resumes(run, monkeypatch):
-    line, record = f"{TRAIN} --layers 6,9,8,3 --algo layerwise --epochs 2", StageLoop.record_epoch
+    line, record = (
+        f"{TRAIN} --layers 6,9,8,3 --algo layerwise --epochs 2",
+        StageTrainer._record_epoch,
+    )
     run(line, "--output", "unbroken.pkl")
 
     def stop(self):
@@ -103,7 +106,7 @@ def test_a_stopped_run_is_described_and_resumes(run, monkeypatch):
         record(self)
 
     with monkeypatch.context() as patch:
-        patch.setattr(StageLoop, "record_epoch", stop)
+        patch.setattr(StageTrainer, "_record_epoch", stop)
         assert "interrupted" in run(f"{line} --resume --save-every 1", status=130)
     assert "unfinished run of layerwise, in stage 2 of 2, after 1 epoch" in run(
         "info net-progress.pkl"
@@ -188,7 +191,7 @@ def test_bad_input_is_one_line_and_changes_no_file(line, words, capsys, folder):
 def test_an_output_is_never_left_half_written(run, monkeypatch, folder, output):
     np.save("x2.npy", X)
     np.save("long.npy", np.ones((600, 6)))
-    before, values = {file: file.read_bytes() for file in folder.iterdir()}, Inference._values
+    before, values = {file: file.read_bytes() for file in folder.iterdir()}, Predictor._values
 
     def filling_the_disk(self, name):
         for rows, found in values(self, name):
@@ -196,7 +199,7 @@ def test_an_output_is_never_left_half_written(run, monkeypatch, folder, output):
                 raise OSError(errno.ENOSPC, "No space left on device")
             yield rows, found
 
-    monkeypatch.setattr(Inference, "_values", filling_the_disk)
+    monkeypatch.setattr(Predictor, "_values", filling_the_disk)
     assert "disk is full" in run(f"predict plain.pkl --x long.npy --output {output}", status=1)
     assert {file: file.read_bytes() for file in folder.iterdir()} == before
 

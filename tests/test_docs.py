@@ -16,7 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import layerwise
 from layerwise.cli import main
-from layerwise.training.progress import StageProgress
+from layerwise.progress import StageProgress
 
 from .helpers import classification, ignore_advice, regression
 

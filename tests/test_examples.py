@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from .crew import free_port
+from .worker_pool import free_port
 
 ROOT = Path(__file__).parents[1]
 

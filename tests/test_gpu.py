@@ -8,13 +8,13 @@ import torch
 
 import layerwise
 from layerwise import devices
+from layerwise.distributed.rendezvous import groups
 from layerwise.optim.rules import RULES
-from layerwise.team.groups import groups
 
-from .crew import Crew
 from .helpers import assert_same_weights, ignore_advice, regression, weight_bytes, weights
 from .network import test_modules
 from .optim import test_optimizer
+from .worker_pool import WorkerPool
 from .zoo import ZOO
 
 pytestmark = [pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"), ignore_advice]
@@ -112,7 +112,7 @@ def shared(rank, kinds, as_other_machines):
 )
 def test_two_processes_agree_with_one(processes, kinds, apart, backends):
     alone = layerwise.Regressor(LAYERS, device="cpu", dtype="float64").pretrain(DATA, **OPTIONS)
-    with Crew(processes, 2) as crew:
+    with WorkerPool(processes, 2) as crew:
         (first, used), (second, _) = crew.results(shared, kinds, apart)
     assert_same_weights(first, second)
     assert_same_weights(first, alone, 1e-9)

@@ -20,7 +20,7 @@ from ..files.atomic import Destination
 
 _HDF5_SUFFIXES = ".h5", ".hdf5", ".hdf"
 _NAMED = re.compile(r"(.*?\.(?:h5|hdf5|hdf|npz|npy)):(.*)", re.IGNORECASE | re.DOTALL)
-_MOST_LISTED = 30
+_MAX_LISTED = 30
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ def _reason(error: Exception) -> str:
 def _chosen(address: Address, names: Sequence[str]) -> str:
     if address.name in names or (address.name is None and len(names) == 1):
         return address.name or names[0]
-    listed = ", ".join(names[:_MOST_LISTED]) + ", ..." * (len(names) > _MOST_LISTED) or "none"
+    listed = ", ".join(names[:_MAX_LISTED]) + ", ..." * (len(names) > _MAX_LISTED) or "none"
     wanted = (
         f"has no dataset {address.name!r}"
         if address.name

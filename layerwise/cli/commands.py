@@ -10,12 +10,12 @@ from typing import Any
 from tqdm import tqdm
 
 from .. import models, summary
-from ..datasets.checked import Inputs
+from ..data.fields import Inputs
+from ..distributed.rendezvous import rank_and_size
 from ..errors import ConfigurationError
 from ..files.atomic import Destination
 from ..files.contents import Saved
 from ..files.opening import open_saved
-from ..team import seat
 from ..units import printable
 from . import arrays, options
 from .arrays import Address
@@ -63,7 +63,7 @@ def train(given: Namespace) -> None:
         if valid and given.valid is not None:
             raise ConfigurationError("give --valid or --valid-x, not both.")
         net = _starting_model(given, data, wanted)
-        if is_writer := seat()[0] == 0 or wanted.get("distributed") is False:
+        if is_writer := rank_and_size()[0] == 0 or wanted.get("distributed") is False:
             output.check()
         net.finetune(
             tuple(data.values()), tuple(valid.values()) or given.valid, given.algo, **wanted
@@ -227,8 +227,8 @@ def _state(saved: Saved) -> str:
         if current
         else f"before {stage}"
     )
-    team = f" by {len(progress.division.choices)} processes" if progress.division else ""
-    run = f"run of {printable(settings.get('algo'))}{team}"
+    group = f" by {len(progress.sharding.choices)} processes" if progress.sharding else ""
+    run = f"run of {printable(settings.get('algo'))}{group}"
     return (
         f"State: a finished {run}, which ended {where}."
         if progress.finished

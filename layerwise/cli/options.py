@@ -23,7 +23,7 @@ _HELP = {
         "min_improvement": "the relative gain that counts as one",
         "keep_best": "end each stage with its best weights",
     },
-    groups.Stepping: {
+    groups.OptimizerOptions: {
         "learning_rate": "the size of a step",
         "momentum": "from 0 to below 1",
         "nesterov": "Nesterov's momentum",

@@ -12,7 +12,7 @@ from ..files.opening import PathOrFile
 from ..models import Model, load
 from ..network.losses import OPTION_NAMES
 from ..network.specs import modules_in, parse_layers
-from ..running.run import Losses
+from ..training.run import Losses
 
 _MODEL_ARGUMENTS = {*inspect.signature(Model).parameters, *OPTION_NAMES}
 _LOADING_ARGUMENTS = {"device", "memory_budget", "scratch_dir"}

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import seeds
-from ..datasets.sources import Source
-from ..datasets.streams import Replayable
+from ..data.sources import Source
+from ..data.streams import Replayable
 from ..errors import ConfigurationError, DataError
 from ..options import checks
 

@@ -18,13 +18,13 @@ from ..network.state import ModelState
 from ..units import format_bytes
 from .graph import to_torch
 
-_MOST_ONNX_BYTES = 2**31 - 2**24  # Protocol Buffers' limit, less room for the graph.
+_MAX_ONNX_BYTES = 2**31 - 2**24  # Protocol Buffers' limit, less room for the graph.
 
 
 def save_onnx(model: ModelState, path: str | os.PathLike[str], shape: Shape) -> None:
     for package in "onnx", "onnxscript":
         extra(package, "onnx")
-    if (size := bytes_of(model.network.used_params)) > _MOST_ONNX_BYTES:
+    if (size := bytes_of(model.network.used_params)) > _MAX_ONNX_BYTES:
         raise ConfigurationError(
             f"the model takes {format_bytes(size)}, but ONNX holds under 2 GiB. Use safetensors."
         )

@@ -126,7 +126,7 @@ class Builder:
             self._names[layer.name], module, inputs[0].clone() if layer.changes_input else inputs[0]
         )
         y = y.reshape(-1, 1) if layer.output_shape == (1,) else y
-        return y.clamp(min=1e-37).log() if layer.gives_odds else y
+        return y.clamp(min=1e-37).log() if layer.outputs_probabilities else y
 
     def _recurrent(self, layer: Recurrent, x: Any, steps: int | None) -> tuple[Any, Any]:
         kind = _CELLS.get((layer.cell, layer.spec.activation))

@@ -30,7 +30,7 @@ def row_shape(model: ModelState, given: object) -> Shape:
 
 def to_torch(model: ModelState, shape: Shape) -> fx.GraphModule:
     model.network.require_unchanged_modules()
-    network = model.network.giving(model.network.outputs)
+    network = model.network.subgraph(model.network.outputs)
     shapes: dict[str, Shape] = {name: x.output_shape for name, x in network.by_output.items()}
     if None not in shape:
         shapes.update(network.shapes(fixed(shape)))

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, cast
 
+from ..distributed.rendezvous import rank_and_size
 from ..errors import CheckpointError
-from ..team import seat
 
 
 class Destination:
@@ -23,7 +23,9 @@ class Destination:
         self._is_compressed = given.suffix.lower() == ".gz"
         self.path = Path(os.path.realpath(given))  # A link stays one, and a chdir changes nothing.
         tag = hashlib.sha256(os.fsencode(family or self.path.name)).hexdigest()[:12]
-        rank = seat()[0]  # Processes that save to one path must not clear up each other's files.
+        rank = rank_and_size()[
+            0
+        ]  # Processes that save to one path must not clear up each other's files.
         self._partial_prefix = f".layerwise-{tag}{rank or ''}-"
 
     def check(self) -> None:

@@ -165,7 +165,7 @@ class Saved:
             raise MismatchError(f"the file has no module {strays[0]!r}; it has {list(kinds)}.")
         if not modules:
             return self.model
-        model = self.model.unmade_copy(modules)
+        model = self.model.uninitialized_copy(modules)
         self.require_same_layers(model)
         return model
 

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from ..progress import Progress, StageProgress
 from ..serialization import from_plain, saved_as
-from ..training.progress import Progress, StageProgress
 
 
 @dataclass(frozen=True)
@@ -45,17 +45,17 @@ def _check_position(progress: Progress, stages: int) -> None:
     _require(progress.stage < len(progress.choices) == stages, "is in a stage that it lacks")
     is_in_last_stage = progress.stage == stages - 1 and progress.current is not None
     _require(is_in_last_stage or not progress.finished, "is finished before its last stage")
-    division = progress.division
-    for plan in progress.choices, *(division.choices if division else ()):
+    sharding = progress.sharding
+    for plan in progress.choices, *(sharding.choices if sharding else ()):
         _require(len(plan) == stages, "has a plan for other stages")
         _require(all(x.micro_batch and x.tile_elements for x in plan), "has empty pieces")
-    if division and (ratios := division.ratios) is not None:
+    if sharding and (ratios := sharding.ratios) is not None:
         is_usable = all(0 <= ratio < math.inf for ratio in ratios) and any(ratios)
-        _require(is_usable and len(ratios) == len(division.choices), "has impossible ratios")
+        _require(is_usable and len(ratios) == len(sharding.choices), "has impossible ratios")
 
 
 def _check_stage(current: StageProgress) -> None:
-    seen, totals, scale = current.validations, current.totals, current.loss_scale
+    seen, sums, scale = current.validations, current.sums, current.loss_scale
     _require(
         max(current.epochs, current.updates) <= current.batches
         and (seen.best_at or 0) <= (seen.latest_at or 0) <= current.batches,
@@ -63,7 +63,7 @@ def _check_stage(current: StageProgress) -> None:
     )
     _require(seen.latest_at is None or "loss" in seen.latest, "has a validation without a loss")
     _require(
-        totals.weight >= 0 and all(weight > 0 for weight in totals.monitored_weights.values()),
+        sums.weight >= 0 and all(weight > 0 for weight in sums.monitored_weights.values()),
         "has sums without their weights",
     )
     _require(scale is None or scale.factor >= 1, "has an impossible loss scale")

@@ -28,7 +28,7 @@ _VECTOR_FLAGS = {
     "AVX512": ["-mavx512f", "-mavx512vl", "-mavx512dq", "-mfma"],
 }
 _SUFFIX = ".dll" if sys.platform == "win32" else ".so"
-_MOST_SECONDS = 120
+_MAX_SECONDS = 120
 _ADVICE = {
     "darwin": "Install Apple's with xcode-select --install",
     "win32": "Install Clang for MinGW-w64 (llvm-mingw) and put it on the PATH",
@@ -130,7 +130,7 @@ def _run(command: list[str], folder: str) -> None:
             stdin=subprocess.DEVNULL,
             capture_output=True,
             errors="replace",
-            timeout=_MOST_SECONDS,
+            timeout=_MAX_SECONDS,
             check=True,
         )
     except (OSError, subprocess.SubprocessError) as error:
@@ -144,5 +144,5 @@ def _remove_abandoned_builds(folder: Path) -> None:
     """Those of processes that were killed."""
     for build in folder.glob("layerwise-build-*"):
         with contextlib.suppress(OSError):
-            if time.time() - build.stat().st_mtime > 2 * _MOST_SECONDS:
+            if time.time() - build.stat().st_mtime > 2 * _MAX_SECONDS:
                 shutil.rmtree(build)

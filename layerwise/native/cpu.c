@@ -29,7 +29,7 @@ enum {
   NR = NV * LANES,
   LINE = 64 / sizeof(real),
   KIB = 1024 / sizeof(real),
-  MOST_ROWS = 128,      // Of a batch. Larger ones belong to BLAS.
+  MAX_ROWS = 128,      // Of a batch. Larger ones belong to BLAS.
   SCRATCH = 800 * KIB,  // For each thread.
 };
 
@@ -139,7 +139,7 @@ static void pack_strips(real *packed, const real *from, count stride, count dept
 
 // Products --------------------------------------------------------------------------------------
 
-// `x` has up to MOST_ROWS rows, and the weights are (outputs, inputs). All are contiguous.
+// `x` has up to MAX_ROWS rows, and the weights are (outputs, inputs). All are contiguous.
 typedef struct {
   count rows, outputs, inputs;
   const real *x, *weights, *bias;
@@ -224,7 +224,7 @@ enum { BACKWARD_DEPTH = 32, BACKWARD_WIDTH = 4 * KIB };
 static void backward_inputs(const void *job, count first, count stop, real *scratch) {
   const Product *p = job;
   real *w = scratch, *d = w + BACKWARD_DEPTH * BACKWARD_WIDTH,
-       *c = d + 2 * MOST_ROWS * BACKWARD_DEPTH;
+       *c = d + 2 * MAX_ROWS * BACKWARD_DEPTH;
   count width = stop - first, strips = parts(width, NR), groups = parts(p->rows, MR);
   count lines = parts(width, LINE) + 1, padded_rows = p->rows + p->rows % 2;
   // The next slab's lines are shared out among this one's blocks.
@@ -278,7 +278,7 @@ typedef real Ending(count n, const real *gradient, count at, real *const *arrays
 typedef struct {
   count rows, columns, depth, deltas_stride, array_count;
   const real *deltas, *inputs, *unit_scales;
-  real *arrays[MOST_ARRAYS];
+  real *arrays[MAX_ARRAYS];
   const double *scalars;
   double *squares;
   Ending *ending;
@@ -318,8 +318,8 @@ static void factored_rows(const void *job, count first, count stop, real *scratc
   count depth = u->depth, turn = 0, lines = u->array_count * (CHUNK / LINE);
   count stride =
       block_size(u->columns, CHUNK, least(PANEL_WIDTH, FACTOR_PACKED / depth / CHUNK * CHUNK));
-  real *d = scratch, *panels = d + MOST_ROWS * MR, *x = panels + 2 * MR * stride;
-  const real *streams[MOST_ARRAYS * CHUNK / LINE];
+  real *d = scratch, *panels = d + MAX_ROWS * MR, *x = panels + 2 * MR * stride;
+  const real *streams[MAX_ARRAYS * CHUNK / LINE];
   for (count n = 0; n < lines; n++)
     streams[n] = u->arrays[n % u->array_count] + n / u->array_count * LINE;
   Panel last = {0};
@@ -370,8 +370,8 @@ int update(const Update *u, count threads) {
 
 enum {
   FORWARD_SCRATCH = FORWARD_PACKED + FORWARD_SUMS,
-  BACKWARD_SCRATCH = (BACKWARD_DEPTH + MOST_ROWS) * BACKWARD_WIDTH + 2 * MOST_ROWS * BACKWARD_DEPTH,
-  UPDATE_SCRATCH = MOST_ROWS * MR + 2 * MR * PANEL_WIDTH + FACTOR_PACKED,
+  BACKWARD_SCRATCH = (BACKWARD_DEPTH + MAX_ROWS) * BACKWARD_WIDTH + 2 * MAX_ROWS * BACKWARD_DEPTH,
+  UPDATE_SCRATCH = MAX_ROWS * MR + 2 * MR * PANEL_WIDTH + FACTOR_PACKED,
 };
 _Static_assert(FORWARD_SCRATCH <= SCRATCH && BACKWARD_SCRATCH <= SCRATCH, "too little scratch");
 _Static_assert(UPDATE_SCRATCH <= SCRATCH, "too little scratch");

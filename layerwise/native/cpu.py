@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from .. import replay
+from ..torch_internals import EXTENSION_PATH
 from . import compiler
-from .templates import MOST_ARRAYS, BuildError, Launch, Operands, addressable, is_plain, source
+from .templates import MAX_ARRAYS, BuildError, Launch, Operands, addressable, is_plain, source
 
-MOST_ROWS = 128  # As in cpu.c.
+MAX_ROWS = 128  # As in cpu.c.
 _SCRATCH_BYTES = 800 * 1024  # For each thread, as in cpu.c.
 # Below this much work, in multiplications, waking a second thread takes longer than it saves.
 _THREADED_FROM = 2**19
@@ -36,7 +37,7 @@ class _Update(ctypes.Structure):
     _fields_ = (
         *((name, c_longlong) for name in ("rows", "columns", "depth", "stride", "array_count")),
         *((name, c_void_p) for name in ("deltas", "inputs", "unit_scales")),
-        *((f"array{index}", c_void_p) for index in range(MOST_ARRAYS)),
+        *((f"array{index}", c_void_p) for index in range(MAX_ARRAYS)),
         *((name, c_void_p) for name in ("scalars", "squares", "ending")),
     )
 
@@ -44,7 +45,7 @@ class _Update(ctypes.Structure):
 def _openmp_entries() -> list[c_void_p | None]:
     """GNU's and LLVM's, as far as torch's runtime has them. Windows finds no symbol through the
     libraries that another one depends on, so there it is named."""
-    runtime = ctypes.CDLL("libiomp5md.dll" if sys.platform == "win32" else torch._C.__file__)
+    runtime = ctypes.CDLL("libiomp5md.dll" if sys.platform == "win32" else EXTENSION_PATH)
     entries = (getattr(runtime, name, None) for name in ("GOMP_parallel", "__kmpc_fork_call"))
     return [entry and ctypes.cast(entry, c_void_p) for entry in entries]
 
@@ -79,7 +80,7 @@ class ThinProducts:
         fits = bias is None or (bias.shape, bias.dtype) == ((shape[transposed],), x.dtype)
         if (
             not fits
-            or rows > MOST_ROWS
+            or rows > MAX_ROWS
             or (width, x.dtype) != (shape[not transposed], weights.dtype)
         ):
             raise RuntimeError(f"shapes {tuple(x.shape)} and {tuple(shape)} cannot be multiplied")
@@ -107,7 +108,7 @@ thin_products: Callable[[torch.dtype], ThinProducts] = functools.cache(ThinProdu
 class CpuRule:
     """A formula's two endings, which ``cpu.c`` calls. Each formula has only those to compile."""
 
-    most_depth = MOST_ROWS
+    max_depth = MAX_ROWS
 
     def __init__(self, dtype: torch.dtype, macros: Mapping[str, Any]) -> None:
         self.products = thin_products(dtype)

@@ -13,7 +13,7 @@ enum { WARP = 32, ROWS = 4, COLUMNS = 4 };
 struct Update {
   count rows, columns, depth, deltas_stride, span;
   const real *deltas, *inputs, *unit_scales;
-  real *arrays[MOST_ARRAYS];
+  real *arrays[MAX_ARRAYS];
   real *squares;  // For each row, a partial sum from each thread that went along it.
   real scalars[SCALAR_COUNT];
 };

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .templates import MOST_ARRAYS, BuildError, Launch, Operands, source
+from .templates import MAX_ARRAYS, BuildError, Launch, Operands, source
 
 _WARP, _ROWS = 32, 4  # As in cuda.cu.
 _BLOCK_THREADS = 128
@@ -107,14 +107,14 @@ class Module:
 class CudaRule:
     """A formula's two kernels."""
 
-    most_depth = 64  # Beyond it, the time goes into products, at which cuBLAS is better.
+    max_depth = 64  # Beyond it, the time goes into products, at which cuBLAS is better.
 
     def __init__(self, dtype: torch.dtype, macros: Mapping[str, Any], device: torch.device) -> None:
         class Update(ctypes.Structure):
             _fields_ = (
                 *((name, c_longlong) for name in ("rows", "columns", "depth", "stride", "span")),
                 *((name, c_void_p) for name in ("deltas", "inputs", "unit_scales")),
-                *((f"array{index}", c_void_p) for index in range(MOST_ARRAYS)),
+                *((f"array{index}", c_void_p) for index in range(MAX_ARRAYS)),
                 ("squares", c_void_p),
                 ("scalars", _REALS[dtype] * macros["SCALAR_COUNT"]),
             )

@@ -7,7 +7,9 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-MOST_ARRAYS = 5  # As in common.h.
+from ..torch_internals import has_storage
+
+MAX_ARRAYS = 5  # As in common.h.
 C_TYPES = {torch.float32: "float", torch.float64: "double"}
 
 Launch = Callable[[Sequence[float]], None]
@@ -26,7 +28,7 @@ def source(template: str, dtype: torch.dtype, macros: Mapping[str, object]) -> s
 
 def is_plain(tensor: Tensor) -> bool:
     """A subclass, or a tensor of ``torch.vmap``, may keep its values where no pointer leads."""
-    return type(tensor) is Tensor and torch._C._has_storage(tensor)
+    return type(tensor) is Tensor and has_storage(tensor)
 
 
 def addressable(tensor: Tensor) -> Tensor:
@@ -66,15 +68,15 @@ class Operands(NamedTuple):
 
     def addresses(self) -> list[int]:
         """As both templates list them. Arrays that are missing are never touched."""
-        spare = [self.inputs] * (MOST_ARRAYS - len(self.arrays))
+        spare = [self.inputs] * (MAX_ARRAYS - len(self.arrays))
         tensors = self.deltas, self.inputs, self.unit_scales, *self.arrays, *spare
         return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
 
 
 class NativeRule(Protocol):
-    """A formula, compiled for a device. It takes factors of up to ``most_depth`` rows."""
+    """A formula, compiled for a device. It takes factors of up to ``max_depth`` rows."""
 
-    most_depth: int
+    max_depth: int
 
     def bind(self, operands: Operands) -> Launch: ...
 

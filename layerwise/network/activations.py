@@ -11,8 +11,8 @@ from torch.nn import functional
 
 from ..errors import ConfigurationError, unknown
 
-MOST_LINES = 1024
-MOST_CHAINED = 16
+MAX_LINES = 1024
+MAX_CHAINED = 16
 
 _EPSILON = 1e-8
 _MAXOUT = re.compile(r"maxout:([1-9][0-9]{0,8})")
@@ -110,7 +110,7 @@ class Activation:
 
 @functools.lru_cache(maxsize=256)
 def parse_activation(text: str) -> Activation:
-    given = text.split("+", MOST_CHAINED - 1)
+    given = text.split("+", MAX_CHAINED - 1)
     names = [ALIASES.get(name := part.strip().lower(), name) for part in given]
     activation = Activation("+".join(names), tuple(map(_function, names)))
     if len({learned.name for learned in activation.learned}) < len(activation.learned):
@@ -124,9 +124,9 @@ def _function(name: str) -> Function:
     if not name.startswith("maxout"):
         raise ConfigurationError(unknown("activation", name, NAMES))
     match = _MAXOUT.fullmatch(name)
-    if not match or int(match[1]) > MOST_LINES:
+    if not match or int(match[1]) > MAX_LINES:
         raise ConfigurationError(
-            f"maxout needs its number of lines, from 1 to {MOST_LINES}, as in 'maxout:3', not "
+            f"maxout needs its number of lines, from 1 to {MAX_LINES}, as in 'maxout:3', not "
             f"{name!r}."
         )
     lines = (int(match[1]),)

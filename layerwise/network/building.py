@@ -9,10 +9,10 @@ from .. import seeds
 from ..errors import ConfigurationError, unknown
 from .context import owner
 from .layers import CLASSES
-from .layers.base import Input, Layer, Site
+from .layers.base import BuildContext, Input, Layer
 from .layers.module import ModuleLayer
 from .shapes import Shape, describe
-from .specs import MAX_WIDTH, LayerSpec, blaming
+from .specs import MAX_WIDTH, LayerSpec, naming_layer
 
 MAX_ROW_ELEMENTS = 4 * MAX_WIDTH
 
@@ -37,7 +37,7 @@ class Stack:
     ) -> Layer:
         """It reads the last layer, unless its spec names inputs."""
         inputs = spec.inputs or (next(reversed(self.by_name.values())).out,)
-        site = Site(
+        build = BuildContext(
             inputs=inputs,
             shapes=tuple(map(self._shape, inputs)),
             dtype=self._dtype,
@@ -47,7 +47,7 @@ class Stack:
             module=module,
         )
         kind = CLASSES[spec.form] if module is None else ModuleLayer
-        layer = self.by_name[spec.name] = kind(spec, site)
+        layer = self.by_name[spec.name] = kind(spec, build)
         return layer
 
     def _shape(self, name: str) -> Shape:
@@ -61,7 +61,7 @@ class Stack:
 def entry(name: str, shape: Shape, dtype: torch.dtype, spec: LayerSpec | None = None) -> Input:
     """The layer through which the output ``name`` enters a network."""
     spec = spec or LayerSpec(name=owner(name), form="input")
-    return Input(spec, Site(inputs=(name,), shapes=(shape,), dtype=dtype))
+    return Input(spec, BuildContext(inputs=(name,), shapes=(shape,), dtype=dtype))
 
 
 def build_layers(
@@ -70,12 +70,12 @@ def build_layers(
     seed: int,
     modules: Mapping[str, torch.nn.Module],
 ) -> tuple[Layer, ...]:
-    with blaming(0, specs[0].name):
+    with naming_layer(0, specs[0].name):
         first = entry(f"{specs[0].name}:out", _input_shape(specs), dtype, specs[0])
         _require_bounded(first)
     stack, readers = Stack([first], dtype), set()
     for index, spec in enumerate(specs[1:], start=1):
-        with blaming(index, spec.name):
+        with naming_layer(index, spec.name):
             is_output = index == len(specs) - 1
             layer = stack.add(spec, (seed, "weights", index), is_output, modules.get(spec.name))
             _require_bounded(layer)

@@ -17,7 +17,7 @@ from .shapes import Fixed
 Values = dict[str, Tensor]
 """Outputs by name, such as ``hid1:out``."""
 
-Tap = Callable[[str, Tensor], Tensor]
+Hook = Callable[[str, Tensor], Tensor]
 """Sees each output under its name, and returns it or a replacement."""
 
 
@@ -26,11 +26,11 @@ def owner(output_name: str) -> str:
     return output_name.rpartition(":")[0]
 
 
-def untapped(name: str, value: Tensor) -> Tensor:
+def identity_hook(name: str, value: Tensor) -> Tensor:
     return value
 
 
-class Access:
+class ParameterAccess:
     """How passes reach parameters: by which tiles, in which precision, and where their gradients
     go. One serves all the passes of a stage."""
 
@@ -72,8 +72,8 @@ class Context:
     leave theirs there.
     """
 
-    access: Access
-    tap: Tap = untapped
+    access: ParameterAccess
+    hook: Hook = identity_hook
     targets: Mapping[str, Tensor] | None = None
     training_key: seeds.Key | None = None
     will_repeat: bool = False

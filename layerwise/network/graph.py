@@ -18,11 +18,11 @@ from .layers.base import Input, Layer
 from .layers.module import ModuleLayer
 from .parameters import Parameter, Role, bytes_of
 from .shapes import Fixed, Shape, fixed
-from .specs import LayerSpec, blaming
+from .specs import LayerSpec, naming_layer
 
 Item = TypeVar("Item")
 
-_MOST_DOUBLINGS = 17
+_MAX_DOUBLINGS = 17
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class Network:
                 del values[name]
         return values
 
-    def entering(self, inputs: Sequence[Tensor]) -> Values:
+    def bind_inputs(self, inputs: Sequence[Tensor]) -> Values:
         return {layer.out: value for layer, value in zip(self.entries, inputs, strict=True)}
 
     @cached_property
@@ -133,7 +133,7 @@ class Network:
             spent[last_use[name]].append(name)
         return spent
 
-    def giving(self, outputs: Collection[str]) -> "Network":
+    def subgraph(self, outputs: Collection[str]) -> "Network":
         """Only the layers that these outputs depend on."""
         needed, layers = set(outputs), []
         for layer in reversed(self.layers):
@@ -142,14 +142,14 @@ class Network:
                 layers.append(layer)
         return replace(self, layers=tuple(layers[::-1]), outputs=tuple(dict.fromkeys(outputs)))
 
-    def tapped_for(self, outputs: tuple[str, ...]) -> "Network":
-        """As ``giving``, for a tap that takes the outputs: it keeps none of them itself."""
-        if outputs not in self._tapped:
-            self._tapped[outputs] = replace(self.giving(outputs), outputs=())
-        return self._tapped[outputs]
+    def pruned_for_hook(self, outputs: tuple[str, ...]) -> "Network":
+        """As ``subgraph``, for a tap that takes the outputs: it keeps none of them itself."""
+        if outputs not in self._pruned:
+            self._pruned[outputs] = replace(self.subgraph(outputs), outputs=())
+        return self._pruned[outputs]
 
     @cached_property
-    def _tapped(self) -> dict[tuple[str, ...], "Network"]:
+    def _pruned(self) -> dict[tuple[str, ...], "Network"]:
         return {}
 
     def split(self, count: int) -> tuple["Network", "Network"]:
@@ -160,7 +160,7 @@ class Network:
 
     def above(self, index: int) -> "Network":
         """The layers that lead from that layer's output, and nothing else, to the outputs."""
-        upper, name = self.split(index + 1)[1].giving(self.outputs), self.layers[index].out
+        upper, name = self.split(index + 1)[1].subgraph(self.outputs), self.layers[index].out
         if [layer.out for layer in upper.entries] != [name]:
             others = " and ".join(layer.out for layer in upper.entries if layer.out != name)
             raise ConfigurationError(
@@ -191,14 +191,16 @@ class Network:
     def input_patterns(self) -> list[Shape]:
         """What a row may look like. Layers that treat each step alone take sequences too."""
         shape = self.layers[0].output_shape
-        is_local = all(layer.is_local and len(layer.output_shape) == 1 for layer in self.layers)
-        return [shape, (None, *shape)] if is_local else [shape]
+        is_pointwise = all(
+            layer.is_pointwise and len(layer.output_shape) == 1 for layer in self.layers
+        )
+        return [shape, (None, *shape)] if is_pointwise else [shape]
 
     def shapes(self, input_shape: Fixed) -> dict[str, Fixed]:
         """Each output's shape for such an input. Raises if a layer cannot take what it gets."""
         shapes = {self.layers[0].out: input_shape}
         for index, layer in enumerate(self.layers[1:], start=1):
-            with blaming(index, layer.name):
+            with naming_layer(index, layer.name):
                 shape = fixed(layer.shape_for([shapes[name] for name in layer.inputs]))
             shapes.update(dict.fromkeys(layer.output_names, shape))
         return shapes
@@ -232,7 +234,7 @@ class Network:
 
 def trial_lengths(least: int) -> list[int]:
     """In increasing order: doublings, and the few after each, since strides may need odd ones."""
-    doublings = (least << power for power in range(_MOST_DOUBLINGS))
+    doublings = (least << power for power in range(_MAX_DOUBLINGS))
     return sorted({length + more for length in doublings for more in range(8)})
 
 

@@ -17,14 +17,14 @@ from .graph import Network
 from .layers.arranging import Flat
 from .layers.base import Layer
 from .layers.dense import Dense, Tied
-from .modules.harness import GENERATORS, seeded
+from .modules.runner import GENERATORS, seeded
 from .shapes import Shape, describe, elements, width
 from .specs import LayerSpec
 
 DECODED = "input:decoded"  # No name of the caller's has a colon.
 
 # Flattening keeps where things are, which pooling loses; but its head grows with the image.
-_MOST_FLATTENED_WEIGHTS = 2**24
+_MAX_FLATTENED_WEIGHTS = 2**24
 
 
 def with_heads(
@@ -38,7 +38,7 @@ def with_heads(
     missing = dict.fromkeys(whole.by_output[x] for x in outputs if owner(x) not in stack.by_name)
     for number, like in enumerate(missing):
         add_head_like(stack, top, like, like.name, options, (*key, number) if number else key)
-    return replace(whole, layers=stack.layers).giving(outputs)
+    return replace(whole, layers=stack.layers).subgraph(outputs)
 
 
 def _with_own_decoders(
@@ -50,7 +50,7 @@ def _with_own_decoders(
             moved = copy.copy(layer)
             moved.inputs = (below[-1].out,)
             grown = replace(whole, layers=(*below, moved, *whole.layers[index + 1 :]))
-            grown = grown.giving(outputs)
+            grown = grown.subgraph(outputs)
             read = {*outputs, *(name for each in grown.layers for name in each.inputs)}
             has_same_axes = layer.output_shape[:-1] == below[-1].output_shape[:-1]
             owned = {param for each in grown.layers for param in each.params}
@@ -82,7 +82,7 @@ def with_decoders(
     if not way_back:
         spec = LayerSpec(name=DECODED, form="ff")
         _add_head(stack, top, spec, whole.by_output[source].output_shape, options, key)
-    return replace(whole, layers=stack.layers).giving([f"{DECODED}:out"])
+    return replace(whole, layers=stack.layers).subgraph([f"{DECODED}:out"])
 
 
 def _dense_way_back(whole: Network, layer: Layer, source: str) -> list[Layer]:
@@ -150,9 +150,9 @@ def _add_head(
 
     if len(given) > 1 and len(given) != len(shape):
         weights = math.prod(size or math.inf for size in (*given, *shape))
-        if weights > _MOST_FLATTENED_WEIGHTS:
+        if weights > _MAX_FLATTENED_WEIGHTS:
             below = with_channels_last(stack, top, spec.name)
-        below = add("flat" if weights <= _MOST_FLATTENED_WEIGHTS else "pool")
+        below = add("flat" if weights <= _MAX_FLATTENED_WEIGHTS else "pool")
     if len(below.output_shape) < len(shape) and None not in shape:
         below = add("ff", is_output=True, size=elements(shape))
         stack.add(replace(spec, form="reshape", shape=shape), (*key, "reshape"), is_output=True)

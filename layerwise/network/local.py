@@ -11,7 +11,7 @@ from torch.nn import functional
 from .. import seeds
 from ..options.groups import Heads
 from .building import Stack
-from .context import Tap, Values, owner
+from .context import Hook, Values, owner
 from .graph import Network
 from .heads import add_head_like, with_channels_last
 from .losses import Loss, as_real, needed_for
@@ -44,18 +44,18 @@ def _similarity_name(top: str) -> str:
     return f"{top}:similarity"
 
 
-def _homes(network: Network, tops: Sequence[str]) -> dict[str, int]:
+def _block_numbers(network: Network, tops: Sequence[str]) -> dict[str, int]:
     """The number of each layer's block: the first whose top needs it, or else the last."""
-    homes = {name: number for number, name in enumerate(tops)}
+    numbers = {name: number for number, name in enumerate(tops)}
     for layer in reversed(network.layers):
-        home = homes.setdefault(layer.name, homes.get(layer.name.partition(":")[0], len(tops)))
+        block = numbers.setdefault(layer.name, numbers.get(layer.name.partition(":")[0], len(tops)))
         for below in map(owner, layer.inputs):
-            homes[below] = min(homes.get(below, home), home)
-    return homes
+            numbers[below] = min(numbers.get(below, block), block)
+    return numbers
 
 
-def _home_of(loss: Loss, homes: Mapping[str, int]) -> int:
-    return max(homes[owner(name)] for name in loss.reads)
+def _block_of(loss: Loss, numbers: Mapping[str, int]) -> int:
+    return max(numbers[owner(name)] for name in loss.reads)
 
 
 def with_local_heads(
@@ -63,9 +63,11 @@ def with_local_heads(
 ) -> Network:
     """Each of ``tops`` gets a head for every loss that lies above it."""
     network = needed_for(losses, whole)
-    stack, homes = Stack(network.layers, whole.dtype), _homes(network, tops)
+    stack, numbers = Stack(network.layers, whole.dtype), _block_numbers(network, tops)
     for number, top in enumerate(map(network.layer, tops)):
-        above = [name for loss in losses if _home_of(loss, homes) > number for name in loss.reads]
+        above = [
+            name for loss in losses if _block_of(loss, numbers) > number for name in loss.reads
+        ]
         for index, like in enumerate(dict.fromkeys(whole.by_output[name] for name in above)):
             name = _head_name(top.name, like.name)
             add_head_like(stack, top, like, name, options, (*key, number, index))
@@ -80,18 +82,18 @@ def with_local_heads(
 def blocks(
     network: Network, tops: Sequence[str], losses: Sequence[Loss], similarity: float
 ) -> list[Block]:
-    homes, found = _homes(network, tops), []
+    numbers, found = _block_numbers(network, tops), []
     wanted: set[str] = set()
     for number, top in reversed(list(enumerate([*tops, None]))):
-        layers = tuple(layer for layer in network.layers if homes[layer.name] == number)
-        real = [n for n, loss in enumerate(losses) if _home_of(loss, homes) == number]
-        headed = [n for n, loss in enumerate(losses) if _home_of(loss, homes) > number]
+        layers = tuple(layer for layer in network.layers if numbers[layer.name] == number)
+        real = [n for n, loss in enumerate(losses) if _block_of(loss, numbers) == number]
+        headed = [n for n, loss in enumerate(losses) if _block_of(loss, numbers) > number]
         renamed: dict[str | None, str] = {
             name: f"{_head_name(str(top), owner(name))}:{name.rpartition(':')[2]}"
             for n in headed
             for name in losses[n].reads
         }
-        passed = sorted(name for name in wanted if homes[owner(name)] <= number)
+        passed = sorted(name for name in wanted if numbers[owner(name)] <= number)
         reads = [name for n in real for name in losses[n].reads]
         compared = [f"{_similarity_name(top)}:out"] if top and similarity and headed else []
         found.append(
@@ -115,23 +117,23 @@ class LocalPass(Pass):
     """The sums that it reports are those of the model's own outputs, not of the heads."""
 
     def train(
-        self, segments: Sequence[Network], scale: float, at_high_water: Callable[[], None]
+        self, segments: Sequence[Network], scale: float, on_peak_memory: Callable[[], None]
     ) -> None:
         values = self._entering(segments[0])
         for block in segments:
             assert isinstance(block, Block)
-            self._learn(block, values, scale, at_high_water)
+            self._learn(block, values, scale, on_peak_memory)
             if (top := f"{block.top}:out") in values:  # Its head has read it without noise.
-                values[top] = self.tap(top, values[top])
+                values[top] = self.hook(top, values[top])
 
     def _learn(
-        self, block: Block, values: Values, scale: float, at_high_water: Callable[[], None]
+        self, block: Block, values: Values, scale: float, on_peak_memory: Callable[[], None]
     ) -> None:
         """Leaves in ``values`` what later blocks read, cut off from this one's graph."""
         pairs = self._pairs()
         on_heads = [(_on_heads(pairs[n][0], block.renamed), pairs[n][1]) for n in block.headed]
-        tap = partial(_sparing, f"{block.top}:out", self.tap)
-        terms = self._forward(block, values, tap, pairs + on_heads, is_training=True)
+        hook = partial(_sparing, f"{block.top}:out", self.hook)
+        terms = self._forward(block, values, hook, pairs + on_heads, is_training=True)
         terms += self._reported([pairs[n] for n in block.real], values, block.dtype)
         for loss, targets in on_heads:
             terms.append(self._summed(loss, values, targets, block.dtype, 1 - block.similarity))
@@ -140,7 +142,7 @@ class LocalPass(Pass):
         passed = {name: values[name].detach() for name in block.passed}
         values.clear()
         values.update(passed)
-        at_high_water()
+        on_peak_memory()
         backward(terms, scale)
 
     def _unlikeness(self, block: Block, values: Values, loss: Loss, targets: Tensor) -> Term:
@@ -156,7 +158,7 @@ class LocalPass(Pass):
             )
         targets = as_real(targets, values[loss.output]).to(block.dtype)
         squares = (_correlations(features) - _correlations(targets)).square()
-        if (weights := self.piece.row_weights()) is None:
+        if (weights := self.batch.row_weights()) is None:
             return weighted_sum(squares, None, block.similarity)
         total = weights.sum().clamp(min=torch.finfo(weights.dtype).tiny)
         return weighted_sum(squares @ weights / total, weights, block.similarity)
@@ -177,5 +179,5 @@ def _on_heads(loss: Loss, renamed: Mapping[str | None, str]) -> Loss:
     )
 
 
-def _sparing(spared: str, tap: Tap, name: str, value: Tensor) -> Tensor:
-    return value if name == spared else tap(name, value)
+def _sparing(spared: str, hook: Hook, name: str, value: Tensor) -> Tensor:
+    return value if name == spared else hook(name, value)

@@ -18,7 +18,7 @@ from .specs import output_name
 
 LossFunction = Callable[[Tensor, Tensor], Tensor]
 
-_LEAST_OUTPUT = 1e-8
+_MIN_OUTPUT = 1e-8
 _ON_LOGITS = "xe", "kl", "hinge"
 _MSE_LOSS, _UNREDUCED = torch.ops.aten.mse_loss.default, 0
 
@@ -33,7 +33,7 @@ class _Output(NamedTuple):
     def log(self) -> Tensor:
         if self.logits is not None:
             return torch.log_softmax(self.logits, dim=-1)
-        return self.value.clamp(min=_LEAST_OUTPUT).log()
+        return self.value.clamp(min=_MIN_OUTPUT).log()
 
 
 def as_real(targets: Tensor, output: Tensor) -> Tensor:
@@ -60,7 +60,7 @@ def _divergence(output: _Output, targets: Tensor) -> Tensor:
     """``t·log(t/y) - t + y``, which is least at ``y = t`` whatever the two sum to."""
     targets, value = as_real(targets, output.value), output.value
     if output.logits is None:  # Mirrored at the floor, so that an output below it is pulled up.
-        value = (value - _LEAST_OUTPUT).abs() + _LEAST_OUTPUT
+        value = (value - _MIN_OUTPUT).abs() + _MIN_OUTPUT
     return torch.xlogy(targets, targets) - targets * (output.log() + 1) + value
 
 
@@ -109,7 +109,7 @@ class Loss:
     weight: float = 1.0
     logits: str | None = None
     variance: str | None = None
-    least_variance: float = 0.0
+    min_variance: float = 0.0
     is_custom: bool = False
     function: LossFunction | None = None
 
@@ -130,7 +130,7 @@ class Loss:
             return replace(loss, is_custom=True, function=form)
         if is_gaussian:
             variance = _variance(network, output, given.get("covar_name"))
-            return replace(loss, variance=variance, least_variance=given.get("covar_eps", 1e-3))
+            return replace(loss, variance=variance, min_variance=given.get("covar_eps", 1e-3))
         layer = network.by_output[output]
         is_softmax = output == layer.out and layer.spec.activation == "softmax"
         return (
@@ -141,7 +141,7 @@ class Loss:
     def options(self) -> dict[str, Any]:
         """What ``parse`` needs besides the form."""
         options = {"weight": self.weight, "output_name": self.output}
-        gaussian = {"covar_name": self.variance, "covar_eps": self.least_variance}
+        gaussian = {"covar_name": self.variance, "covar_eps": self.min_variance}
         return options | gaussian if self.variance else options
 
     @property
@@ -160,7 +160,7 @@ class Loss:
         variance = None
         if self.variance:  # Below the floor it keeps its gradient, and so can rise again.
             raw = values[self.variance].to(dtype)
-            variance = raw.detach().clamp(min=self.least_variance) + (raw - raw.detach())
+            variance = raw.detach().clamp(min=self.min_variance) + (raw - raw.detach())
         return _BUILT_IN[self.name](_Output(value, logits, variance), targets)
 
     def couples_rows(self, outputs: Tensor, targets: Tensor) -> bool:
@@ -194,7 +194,7 @@ class Loss:
 
 def needed_for(losses: Iterable[Loss], network: Network) -> Network:
     """Only the layers that these losses depend on."""
-    return network.giving([name for loss in losses for name in loss.reads])
+    return network.subgraph([name for loss in losses for name in loss.reads])
 
 
 def _checked(options: Mapping[str, Any], known: Mapping[str, checks.Check]) -> dict[str, Any]:

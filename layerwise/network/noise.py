@@ -15,7 +15,7 @@ from torch import Tensor
 from .. import devices, replay, seeds
 from ..errors import ConfigurationError, unknown
 from ..options.groups import Perturbations
-from .context import Tap, untapped
+from .context import Hook, identity_hook
 from .graph import Network
 from .layers.base import Layer
 from .specs import output_name
@@ -52,8 +52,8 @@ class Noise:
     def touches(self, name: str) -> bool:
         return name in self.stds or name in self.dropouts
 
-    def tap(self, key: seeds.Key, first_row: int) -> Tap:
-        return partial(self.apply, key, first_row) if self.stds or self.dropouts else untapped
+    def hook(self, key: seeds.Key, first_row: int) -> Hook:
+        return partial(self.apply, key, first_row) if self.stds or self.dropouts else identity_hook
 
     def apply(self, key: seeds.Key, first_row: int, name: str, value: Tensor) -> Tensor:
         """Perturb rows of the batch that ``key`` names, from ``first_row`` on, into one copy."""
@@ -111,7 +111,7 @@ def _draw(
         drawn = seeds.stream(*key, *site).advance(first_row * words).random_raw((shape[0], words))
         return torch.from_numpy(from_bits(drawn.view(np.uint32)[:, :width].reshape(shape)))
 
-    return devices.upload(replay.call(on_host, key=key), like.device)
+    return devices.upload(replay.call(on_host, {"key": key}), like.device)
 
 
 def _odd(itemsize: int, bits: NDArray[np.uint32]) -> NDArray[Any]:

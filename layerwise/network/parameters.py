@@ -22,7 +22,7 @@ _BLOCK_ELEMENTS = 2**18
 
 
 @dataclass(frozen=True, kw_only=True)
-class Draw:
+class Initializer:
     """Normal values, seeded per block of rows, so that any rows can be made on their own."""
 
     shape: tuple[int, ...]
@@ -97,9 +97,9 @@ class Parameter:
         return self.values.place if isinstance(self.values, Store) else None
 
     @property
-    def recipe(self) -> str | None:
+    def initializer_key(self) -> str | None:
         """What decides the values, as long as they are unmade."""
-        return repr(self.values.key) if isinstance(self.values, Draw) else None
+        return repr(self.values.key) if isinstance(self.values, Initializer) else None
 
     def move(self, place: Place) -> Store:
         """Put the values in ``place``, making them if they did not exist yet."""
@@ -135,11 +135,11 @@ class Parameter:
 
 
 class ModuleParameter(Parameter):
-    """A tensor of a caller's module. Its values are always those in the module: its ``home``."""
+    """A tensor of a caller's module. Its values are always those in the module."""
 
-    def __init__(self, name: str, home: ModuleStore, role: Role) -> None:
-        super().__init__(name, home, role)
-        self.home = home
+    def __init__(self, name: str, module_store: ModuleStore, role: Role) -> None:
+        super().__init__(name, module_store, role)
+        self.module_store = module_store
 
 
 def elements_of(params: Iterable[Parameter]) -> int:

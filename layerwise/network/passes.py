@@ -12,35 +12,36 @@ from torch import Tensor
 
 from .. import replay, seeds
 from ..errors import ConfigurationError
-from ..stats import Stats
-from .context import Access, Context, Tap, Values, untapped
+from ..stats import Monitor, Stats
+from ..torch_internals import run_backward
+from .context import Context, Hook, ParameterAccess, Values, identity_hook
 from .graph import Network
 from .losses import Loss
+from .micro_batch import MicroBatch
 from .noise import signs
-from .objective import Monitor, Objective, Piece, Term, weighted_sum
+from .objective import Objective, Term, weighted_sum
 
 Pairs = list[tuple[Loss, Tensor]]
 
 
-@dataclass(kw_only=True, slots=True)
+@dataclass(slots=True)
 class Pass:
     """Adds what it finds to ``stats``. The piece starts at ``first_row`` of the batch that
     ``key`` names, which is all that its random numbers depend on."""
 
     objective: Objective
-    piece: Piece
-    access: Access
+    batch: MicroBatch
+    access: ParameterAccess
     stats: Stats
-    tap: Tap = untapped
+    hook: Hook = identity_hook
     key: seeds.Key = ()
-    first_row: int = 0
 
     def evaluate(self, network: Network) -> None:
         with torch.set_grad_enabled(self.objective.contractive > 0):
             self._terms(network, self._entering(network), is_training=False)
 
     def train(
-        self, segments: Sequence[Network], scale: float, at_high_water: Callable[[], None]
+        self, segments: Sequence[Network], scale: float, on_peak_memory: Callable[[], None]
     ) -> None:
         """Add the gradient of ``scale`` times the summed loss to the gradients of ``access``.
 
@@ -49,12 +50,12 @@ class Pass:
         *lower, top = segments
         starts = [self._entering(segments[0])]
         for segment in lower:
-            context = self._context(self.tap, self._pairs(), is_training=True)
+            context = self._context(self.hook, self._pairs(), is_training=True)
             context.will_repeat = True
             with torch.no_grad():
                 starts.append(_as_leaves(segment.forward(dict(starts[-1]), context), starts[0]))
         terms = self._terms(top, starts[-1], is_training=True)
-        at_high_water()
+        on_peak_memory()
         backward(terms, scale)
         del terms  # Their graph holds the segment's inputs, and their gradients.
         for segment in reversed(lower):
@@ -62,31 +63,31 @@ class Pass:
             self._backward_through(segment, starts[-1], gradients, scale)
 
     def _entering(self, network: Network) -> Values:
-        values = network.entering(self.piece.inputs)
+        values = network.bind_inputs(self.batch.inputs)
         return _as_leaves(values, ()) if self.objective.contractive else values
 
-    def _context(self, tap: Tap, pairs: Pairs, is_training: bool) -> Context:
-        key = (*self.key, self.first_row) if is_training else None
-        return Context(self.access, tap, {loss.output: y for loss, y in pairs}, key)
+    def _context(self, hook: Hook, pairs: Pairs, is_training: bool) -> Context:
+        key = (*self.key, self.batch.first_row) if is_training else None
+        return Context(self.access, hook, {loss.output: y for loss, y in pairs}, key)
 
     def _pairs(self) -> Pairs:
-        return list(zip(self.objective.losses, itertools.cycle(self.piece.targets)))
+        return list(zip(self.objective.losses, itertools.cycle(self.batch.targets)))
 
     def _forward(
-        self, network: Network, values: Values, tap: Tap, pairs: Pairs, is_training: bool
+        self, network: Network, values: Values, hook: Hook, pairs: Pairs, is_training: bool
     ) -> list[Term]:
         """Turns ``values`` into the network's outputs, and gives the penalties on the way."""
         if not self.objective.reads_hidden_outputs:
-            network.forward(values, self._context(tap, pairs, is_training))
+            network.forward(values, self._context(hook, pairs, is_training))
             return []
         inputs = list(values.values()) if self.objective.contractive else []
-        observer = _Observer(self, network.dtype, is_training, tap)
+        observer = _Observer(self, network.dtype, is_training, hook)
         network.forward(values, self._context(observer, pairs, is_training))
         return observer.penalties(inputs)
 
     def _terms(self, network: Network, start: Values, is_training: bool) -> list[Term]:
         values, pairs = dict(start), self._pairs()
-        penalties = self._forward(network, values, self.tap, pairs, is_training)
+        penalties = self._forward(network, values, self.hook, pairs, is_training)
         return self._reported(pairs, values, network.dtype) + penalties
 
     def _reported(self, pairs: Pairs, values: Values, dtype: torch.dtype) -> list[Term]:
@@ -97,29 +98,29 @@ class Pass:
             self.stats.add("err", *terms[-1])
             if self.objective.has_accuracy and loss is self.objective.losses[0]:
                 hits = values[loss.output].argmax(dim=-1) == targets
-                self.stats.add("correct", *weighted_sum(hits, self.piece.weights))
+                self.stats.add("correct", *weighted_sum(hits, self.batch.weights))
         return terms
 
     def _summed(
         self, loss: Loss, values: Values, targets: Tensor, dtype: torch.dtype, share: float = 1.0
     ) -> Term:
-        losses, weights = loss.unreduced(values, targets, dtype), self.piece.weights
+        losses, weights = loss.unreduced(values, targets, dtype), self.batch.weights
         if weights is not None and weights.shape != losses.shape[: weights.ndim]:
             if loss is self.objective.losses[0]:
                 raise ConfigurationError(
                     f"the loss {loss.name!r} gives shape {tuple(losses.shape)}, which weights of "
                     f"shape {tuple(weights.shape)} do not fit. Give one weight per row."
                 )
-            weights = self.piece.row_weights()
+            weights = self.batch.row_weights()
         return weighted_sum(losses, weights, loss.weight * share)
 
     def _backward_through(
         self, segment: Network, start: Values, gradients: Values, scale: float
     ) -> None:
         values = dict(start)
-        terms = self._forward(segment, values, self.tap, self._pairs(), is_training=True)
+        terms = self._forward(segment, values, self.hook, self._pairs(), is_training=True)
         roots = [
-            _Handover.apply(values[name], [gradients.pop(name)])  # type: ignore[no-untyped-call]
+            _InjectGradient.apply(values[name], [gradients.pop(name)])  # type: ignore[no-untyped-call]
             for name in list(gradients)
             if values[name].requires_grad
         ]
@@ -128,18 +129,15 @@ class Pass:
 
 
 def backward(terms: Sequence[Term], scale: float) -> None:
-    """``(scale * sum(terms)).backward()``, but started with the factors as gradients. The public
-    way to do that imports SymPy, and its checks take as long as a small layer."""
+    """``(scale * sum(terms)).backward()``, but started with the factors as gradients."""
     roots, gradients = [], []
     for total, factor in terms:
         if total.requires_grad:  # A module may have skipped all that it could learn.
             roots.append(total)
             start = partial(_starting_gradient, total.dtype, total.device, factor)
-            gradients.append(replay.call(start, scale=scale))
+            gradients.append(replay.call(start, {"scale": scale}))
     if roots:
-        torch.autograd._engine_run_backward(  # type: ignore[attr-defined]
-            tuple(roots), tuple(gradients), False, False, (), True, accumulate_grad=True
-        )
+        run_backward(roots, gradients)
 
 
 def _starting_gradient(
@@ -152,23 +150,23 @@ def _starting_gradient(
 class _Observer:
     """A tap that gathers monitors and the penalties on hidden outputs, after any noise."""
 
-    def __init__(self, run: Pass, dtype: torch.dtype, is_training: bool, tap: Tap) -> None:
-        self._run, self._dtype, self._is_training, self._tap = run, dtype, is_training, tap
+    def __init__(self, run: Pass, dtype: torch.dtype, is_training: bool, hook: Hook) -> None:
+        self._run, self._dtype, self._is_training, self._hook = run, dtype, is_training, hook
         self._objective = run.objective
         self._terms: list[Term] = []
         self._probes: list[Tensor] = []
 
     def __call__(self, name: str, value: Tensor) -> Tensor:
         run, objective = self._run, self._objective
-        value = self._tap(name, value)
+        value = self._hook(name, value)
         for level in (level for output, level in objective.monitors if output == name):
-            below = weighted_sum(value < level, run.piece.weights_for(value))
+            below = weighted_sum(value < level, run.batch.weights_for(value))
             run.stats.add(Monitor(f"{name}<{level:.12g}"), *below)
         if objective.hidden_l1 and name in objective.hidden:
             magnitudes = value.abs().mean(dim=-1).to(self._dtype)
-            self._add(magnitudes, run.piece.weights_for(value), objective.hidden_l1)
+            self._add(magnitudes, run.batch.weights_for(value), objective.hidden_l1)
         if objective.contractive and name in objective.hidden:
-            probe = signs(run.key, ("contractive", name), run.first_row, value)
+            probe = signs(run.key, ("contractive", name), run.batch.first_row, value)
             self._probes.append((value * probe).sum().to(self._dtype) / math.sqrt(value[0].numel()))
         return value
 
@@ -176,7 +174,7 @@ class _Observer:
         """Summed over the rows, as losses are."""
         run = self._run
         if self._probes:
-            self._add(self._sensitivity(inputs), run.piece.row_weights(), run.objective.contractive)
+            self._add(self._sensitivity(inputs), run.batch.row_weights(), run.objective.contractive)
         for term in self._terms:
             run.stats.add("penalty", *term)
         return self._terms
@@ -206,7 +204,7 @@ def _as_leaves(values: Values, constants: Container[str]) -> Values:
     }
 
 
-class _Handover(torch.autograd.Function):
+class _InjectGradient(torch.autograd.Function):
     """Starts a backward pass from a gradient, which it takes out of a list so that autograd can
     free it. Given to ``backward``, it would be held to the end."""
 

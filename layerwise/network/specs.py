@@ -104,7 +104,7 @@ def parse_layers(
     for index, layer in enumerate(layers):
         is_output = index == len(layers) - 1
         name = "in" if not index else "out" if is_output else f"hid{index}"
-        with blaming(index, name):
+        with naming_layer(index, name):
             given = {"name": name, "form": "ff" if index else "input"} | _as_dict(layer, index)
             usual = output_activation if is_output else hidden_activation
             if given.pop("module", None) is not None:
@@ -131,7 +131,7 @@ def modules_in(layers: Sequence[Any], specs: Sequence[LayerSpec]) -> dict[str, n
 
 
 @contextlib.contextmanager
-def blaming(index: int, name: str) -> Iterator[None]:
+def naming_layer(index: int, name: str) -> Iterator[None]:
     try:
         yield
     except ConfigurationError as error:

@@ -1,6 +1,7 @@
 """Everything that makes up a model, behind its public class."""
 
 import hashlib
+import weakref
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
@@ -9,7 +10,8 @@ from typing import Any
 
 import torch
 
-from ..errors import ConfigurationError, unknown
+from ..errors import ConfigurationError, DataError, unknown
+from ..options.groups import RunOptions
 from ..storage.store import Place, Readable, dtype_name, host_bytes
 from .graph import Network
 from .losses import Loss
@@ -20,7 +22,7 @@ MODEL_DTYPES = {"float32": torch.float32, "float64": torch.float64}
 
 
 @dataclass(frozen=True)
-class BesideStage:
+class RunningStage:
     """While a stage holds the weights where it needs them: its budget, what it holds between
     batches, and its place for the layers that it does not train."""
 
@@ -42,10 +44,14 @@ class ModelState:
     device: torch.device
     memory_budget: int | None = None
     scratch_dir: Path | None = None
-    beside_stage: BesideStage | None = None
+    running_stage: RunningStage | None = None
     scaling: Scaling = field(default_factory=Scaling)
     names: Names = field(default_factory=Names)
     history: list[dict[str, Any]] = field(default_factory=list)
+    # From ``pretrain()`` without data. The next training call runs it first.
+    deferred_pretraining: RunOptions | None = None
+    has_deferred_begun: bool = False
+    open_run: "weakref.ref[Any] | None" = field(default=None, init=False)
     inference_plans: dict[Any, Any] = field(default_factory=dict, init=False)
 
     @property
@@ -65,6 +71,16 @@ class ModelState:
     def has_trained_output(self) -> bool:
         """Its units, and what its classes stand for, are then settled."""
         return any(row.get("algo", "pretrain") != "pretrain" for row in self.history)
+
+    def defer_pretraining(self, options: RunOptions | None) -> None:
+        self.deferred_pretraining, self.has_deferred_begun = options, False
+
+    def require_no_deferred_pretraining(self) -> None:
+        if self.deferred_pretraining and not self.has_deferred_begun:
+            raise DataError(
+                "pretrain() was called without data and has not run yet. Call finetune or train "
+                "with data first."
+            )
 
     def require_usable_losses(self) -> None:
         for loss in self.losses:
@@ -96,10 +112,10 @@ class ModelState:
         pairs = zip(layers[:1] + layers, layers, strict=False)
         return f"{self.kind}({', '.join(layer.outline(below.out) for below, layer in pairs)})"
 
-    def unmade_copy(self, modules: Mapping[str, torch.nn.Module]) -> "ModelState":
+    def uninitialized_copy(self, modules: Mapping[str, torch.nn.Module]) -> "ModelState":
         """Shares nothing that can change. Its weights are those of the seed and the ``modules``."""
         network = Network.build(self.network.specs, self.dtype, self.seed, modules)
-        return replace(self, network=network, history=deepcopy(self.history), beside_stage=None)
+        return replace(self, network=network, history=deepcopy(self.history), running_stage=None)
 
 
 def parse_dtype(dtype: Any) -> torch.dtype:

@@ -10,13 +10,13 @@ from ..network.parameters import Parameter, Role
 from ..options.groups import Clipping
 from ..stats import Stats
 from ..storage.gradient import Gradient
-from ..storage.tiles import ALL_ROWS, tiles
+from ..storage.tiles import ALL_ROWS, rows_per_tile, tiles
 from .eager_kernel import row_norms
-from .formula import PENALTIES, Adjustment
-from .kernel import Kernel, Tile
+from .formula import BY_UNIT, PENALTIES, Adjustment
+from .kernel import Kernel, Tile, TileSpec
 from .penalties import WeightPenalty
 
-_LEAST_WEIGHT_NORM = 1e-3  # Or weights that start at zero could never move.
+_MIN_WEIGHT_NORM = 1e-3  # Or weights that start at zero could never move.
 
 Values = Mapping[Hashable, float]
 
@@ -53,12 +53,8 @@ class Clipper:
             adjustment = Adjustment(1 / loss_scale, *self._penalty.strengths(param))
             stats.add(param, self._squared_norm(param, adjustment, by_unit=False))
 
-    def adjustments(
-        self, values: Values, loss_scale: float
-    ) -> dict[Parameter | None, Adjustment] | None:
+    def adjustments(self, values: Values, loss_scale: float) -> dict[Parameter, Adjustment] | None:
         """From what ``measure`` found. ``None`` if a norm has overflowed."""
-        if not self._kernel.formula.steps:
-            return {}
         each, overall = self._options.max_gradient_norm, self._options.max_global_norm
         norms = {param: math.sqrt(values["squared norm", param]) for param in self._measured}
         if not all(map(math.isfinite, norms.values())):
@@ -79,7 +75,7 @@ class Clipper:
     def unit_scales(self, tile: Tile, squares: Tensor) -> Tensor:
         """A row of a store is one output unit. ``squares`` are those of the gradient's rows."""
         assert tile.weights is not None
-        limits = row_norms(tile.weights).clamp_(min=_LEAST_WEIGHT_NORM)
+        limits = row_norms(tile.weights).clamp_(min=_MIN_WEIGHT_NORM)
         return limits.mul_(self._options.adaptive_clipping).div_(squares.sqrt()).clamp_(max=1)
 
     def _clamped(self, param: Parameter, loss_scale: float, scale: float = 1.0) -> Adjustment:
@@ -93,7 +89,7 @@ class Clipper:
     def _limit_as_one_unit(self, param: Parameter, values: Values) -> float:
         if not self._is_one_unit(param):
             return 0.0
-        norm = max(values["weight norm", param], _LEAST_WEIGHT_NORM)
+        norm = max(values["weight norm", param], _MIN_WEIGHT_NORM)
         return self._options.adaptive_clipping * norm
 
     def _squared_norm(self, param: Parameter, adjustment: Adjustment, by_unit: bool) -> Tensor:
@@ -111,6 +107,13 @@ class Clipper:
 
         sums = [of_tile(rows) for rows in tiles(param.values.shape, self._tile_elements)]
         return torch.stack(sums).sum() if len(sums) > 1 else sums[0]
+
+
+def norm_bytes(param: Parameter, kernel: Kernel, tile: TileSpec, tile_elements: int) -> int:
+    """What the norms of one tile's rows take, for the plan."""
+    steps, rows = kernel.formula.steps, rows_per_tile(param.values.shape, tile_elements)
+    is_taken = len(param.shape) > 1 and bool(tile.takes_norms or steps & PENALTIES)
+    return (2 + (BY_UNIT in steps)) * rows * kernel.dtype.itemsize * is_taken
 
 
 def _shrink(norm: float, limit: float) -> float:

@@ -56,12 +56,12 @@ class EagerProgram:
             for turn, call in enumerate(self._calls.values())
             for operand in call.operands
         }
-        homes = self._in_place_homes(assignments)
+        buffers = self._in_place_buffers(assignments)
         self._last_use |= dict.fromkeys([*assignments.values(), result], len(self._calls))
-        self.temporaries = self._add_temporary_homes(homes)
+        self.temporaries = self._add_temporary_buffers(buffers)
         leaves = [node for node in (*assignments, *self._last_use) if not node.args]
-        self._places = list(dict.fromkeys([*leaves, *homes.values()]))
-        number = {node: self._places.index(homes.get(node, node)) for node in (*leaves, *homes)}
+        self._places = list(dict.fromkeys([*leaves, *buffers.values()]))
+        number = {node: self._places.index(buffers.get(node, node)) for node in (*leaves, *buffers)}
         self._steps = [
             (call.operator, [number[operand] for operand in call.operands], number[node])
             for node, call in self._calls.items()
@@ -119,25 +119,25 @@ class EagerProgram:
             return node.args[1], node.args[0]
         return _ONE, node
 
-    def _in_place_homes(self, assignments: Assignments) -> dict[Expr, Expr]:
+    def _in_place_buffers(self, assignments: Assignments) -> dict[Expr, Expr]:
         """An array takes its new value, and what leads up to it, once its old one is spent."""
-        turns, homes = {node: turn for turn, node in enumerate(self._calls)}, {}
+        turns, buffers = {node: turn for turn, node in enumerate(self._calls)}, {}
         for target, last in assignments.items():
             node: Expr | None = last
             while node in turns and node and turns[node] >= self._last_use.get(target, 0):
-                homes[node] = target
-                spent = (x for x in self._spent_by(node, turns[node]) if x not in homes)
+                buffers[node] = target
+                spent = (x for x in self._spent_by(node, turns[node]) if x not in buffers)
                 node = next((x for x in spent if x not in assignments.values()), None)
-        return homes
+        return buffers
 
-    def _add_temporary_homes(self, homes: dict[Expr, Expr]) -> int:
+    def _add_temporary_buffers(self, buffers: dict[Expr, Expr]) -> int:
         free: list[Expr] = []
         count = 0
         for turn, node in enumerate(self._calls):
-            free += [homes[x] for x in self._spent_by(node, turn) if homes[x].op == "temporary"]
-            if node not in homes:
+            free += [buffers[x] for x in self._spent_by(node, turn) if buffers[x].op == "temporary"]
+            if node not in buffers:
                 count += not free
-                homes[node] = free.pop() if free else Expr("temporary", value=count - 1)
+                buffers[node] = free.pop() if free else Expr("temporary", value=count - 1)
         return count
 
     def _spent_by(self, node: Expr, turn: int) -> list[Expr]:

@@ -42,12 +42,11 @@ class EagerKernel(Kernel):
 
     def update(self, tile: Tile, state: Sequence[Tensor], scalars: Scalars) -> None:
         assert tile.weights is not None
-        gradient = self.adjusted(tile, scalars.adjustment(tile.param))
+        gradient = self.adjusted(tile, Adjustment.among(scalars))
         self.apply_rule(gradient, [tile.weights, *state], scalars)
 
     def apply_rule(self, gradient: Tensor, arrays: Sequence[Tensor], scalars: Scalars) -> None:
         """To a gradient that is adjusted already. ``arrays`` are the weights and their state."""
-        values = *UNADJUSTED, *scalars.of_formula
         operands = [gradient, *arrays]
         parts: Iterable[Sequence[Tensor]] = [operands]
         if gradient.is_cpu and gradient.numel() > _CACHED_ELEMENTS:
@@ -55,9 +54,9 @@ class EagerKernel(Kernel):
                 *(x.split(rows_per_tile(x.shape, _CACHED_ELEMENTS)) for x in operands), strict=True
             )
         for part, *some in parts:
-            self._rule(part, some, values)
-            if values[-1]:
-                self._flush(part, some, values)
+            self._rule(part, some, scalars)
+            if scalars[-1]:
+                self._flush(part, some, scalars)
 
     def row_squares(self, tile: Tile, adjustment: Adjustment) -> Tensor:
         return row_norms(self.adjusted(tile, adjustment)).square_()

@@ -1,14 +1,14 @@
 """The whole update of one element: unscaling, penalties, clipping, the rule and momentum."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import torch
 
-from ..options.groups import Clipping, Penalties, StageOptions, Stepping
+from ..options.groups import Clipping, OptimizerOptions, Penalties, StageOptions
 from .expression import (
     GRADIENT,
     UNIT_SCALE,
@@ -41,6 +41,10 @@ class Adjustment(NamedTuple):
     least: float = -math.inf
     most: float = math.inf
     scale: float = 1.0
+
+    @classmethod
+    def among(cls, scalars: Sequence[float]) -> "Adjustment":
+        return cls(*scalars[: len(cls._fields)])
 
     @property
     def steps(self) -> frozenset[str]:
@@ -95,7 +99,9 @@ class Formula:
     steps: frozenset[str] = frozenset()
 
     @classmethod
-    def of(cls, rule: str, options: Stepping, steps: frozenset[str] = frozenset()) -> "Formula":
+    def of(
+        cls, rule: str, options: OptimizerOptions, steps: frozenset[str] = frozenset()
+    ) -> "Formula":
         has_momentum = options.momentum > 0
         return cls(RULES[rule], has_momentum, options.nesterov and has_momentum, steps)
 
@@ -103,13 +109,15 @@ class Formula:
     def of_stage(cls, options: StageOptions) -> "Formula":
         is_scaled = options.shortcuts.precision == "fp16"
         steps = possible_steps(options.clipping, options.penalties, is_scaled)
-        return cls.of(options.rule, options.stepping, steps)
+        return cls.of(options.rule, options.optimizer, steps)
 
     @property
     def state(self) -> tuple[str, ...]:
         return (*self.rule.state, "velocity") if self.has_momentum else self.rule.state
 
-    def scalars(self, options: Stepping, learning_rate: float, update: int) -> tuple[float, ...]:
+    def scalars(
+        self, options: OptimizerOptions, learning_rate: float, update: int
+    ) -> tuple[float, ...]:
         """Those that follow the ``Adjustment``, for the update of this number, from 1. The last
         says whether to ``flush`` after it."""
         kept = 1 - learning_rate * options.weight_decay
@@ -118,7 +126,7 @@ class Formula:
 
     @cached_property
     def scalar_count(self) -> int:
-        return len(UNADJUSTED) + len(self.scalars(Stepping(), 1.0, 1))
+        return len(UNADJUSTED) + len(self.scalars(OptimizerOptions(), 1.0, 1))
 
     def assignments(self, g: Expr) -> Assignments:
         """``v ← μv - d``, then ``w ← w + v``; with Nesterov's momentum, ``w ← w + μv - d``."""

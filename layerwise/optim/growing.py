@@ -6,18 +6,17 @@ import torch
 from torch import Tensor
 
 from .. import devices
-from ..storage.gradient import DenseGradient, FactoredGradient, MatrixGradient
+from ..storage.gradient import DenseGradient, FactoredGradient, MatrixGradient, is_factored_smaller
 from ..storage.store import Place, Store
-
-# With offload, memory counts for more than the copies to and from a dense gradient.
-_OFFLOADED_SHARE_OF_MATRIX = 0.25
 
 
 class GrowingGradient(MatrixGradient):
     """Factors while those are the smaller form, and then dense."""
 
-    def __init__(self, weight: Tensor, home: Callable[[torch.device], Place], tile: int) -> None:
-        self.weight, self._home, self.tile_elements = weight, home, tile
+    def __init__(
+        self, weight: Tensor, place_for: Callable[[torch.device], Place], tile: int
+    ) -> None:
+        self.weight, self._place_for, self.tile_elements = weight, place_for, tile
         self._offloaded: Store | None = None
         self._form: FactoredGradient | DenseGradient | None = None
 
@@ -29,11 +28,9 @@ class GrowingGradient(MatrixGradient):
         weight, deltas, inputs = self.weight, deltas.detach(), inputs.detach()
         form = self._form or FactoredGradient(tuple(weight.shape), weight.dtype, weight.device)
         if isinstance(form, FactoredGradient):
-            place = self._home(weight.device)
-            most = weight.nbytes * (
-                1 if place == Place(weight.device) else _OFFLOADED_SHARE_OF_MATRIX
-            )
-            if form.nbytes + deltas.nbytes + inputs.nbytes < most:
+            place = self._place_for(weight.device)
+            size = form.nbytes + deltas.nbytes + inputs.nbytes
+            if is_factored_smaller(size, weight.nbytes, place != Place(weight.device)):
                 deltas, inputs = deltas.clone(), inputs.clone()  # The caller may refill its own.
             else:
                 form = self._multiplied_out(form, place)

@@ -1,7 +1,7 @@
 """What every kernel does: it applies a formula to tiles, and tells the plan what that takes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,17 +10,10 @@ from torch import Tensor
 from ..native.cpu import ThinProducts
 from ..network.parameters import Parameter
 from ..storage.gradient import Gradient
-from .formula import UNADJUSTED, Adjustment, Formula
+from .formula import Adjustment, Formula
 
-
-class Scalars(NamedTuple):
-    """All that differs between two updates but the gradient."""
-
-    of_formula: tuple[float, ...]
-    adjustments: Mapping[Parameter | None, Adjustment]
-
-    def adjustment(self, param: Parameter | None) -> Adjustment:
-        return self.adjustments.get(param, UNADJUSTED)
+Scalars = tuple[float, ...]
+"""All that differs between two updates but the gradient: an ``Adjustment``, then the formula's."""
 
 
 class Tile(NamedTuple):

@@ -10,8 +10,15 @@ from torch import Tensor, nn
 
 from .. import devices
 from ..native.cpu import ThinProducts
-from ..storage.product import Matrix, product
+from ..network.modules.linear import can_factor, factored_linear, linear_weight
+from ..storage.product import Matrix
 from ..storage.store import Place, Store
+from ..torch_internals import (
+    after_this_backward,
+    current_backward_id,
+    has_accumulation_hooks,
+    will_backward_reach,
+)
 from .growing import GrowingGradient
 
 Thin = Callable[[Tensor], ThinProducts | None]
@@ -32,7 +39,7 @@ class _Weight(Matrix):
         return self._parameter.view_as(self._parameter)
 
     def is_gradient_wanted(self, node: Any) -> bool:
-        is_wanted: bool = torch._C._will_engine_execute_node(node.next_functions[1][0])
+        is_wanted: bool = will_backward_reach(node.next_functions[1][0])
         if is_wanted := is_wanted and self._parameter.requires_grad:
             self._watch.before_recording()
         return is_wanted
@@ -52,12 +59,12 @@ class _ResetWatch:
         self._task: int | None = None
 
     def before_recording(self) -> None:
-        if (task := torch._C._current_graph_task_id()) != self._task:
+        if (task := current_backward_id()) != self._task:
             self._task = task
             self._clear_if(
                 param.grad is None or param.grad is not old() for param, old in self._seen
             )
-            torch.autograd.Variable._execution_engine.queue_callback(self._note_gradients)
+            after_this_backward(self._note_gradients)
 
     def before_step(self) -> None:
         self._clear_if(param.grad is None for param, _ in self._seen)
@@ -104,7 +111,7 @@ def _is_replaceable(owner: nn.Module, name: str) -> bool:
 
 class _Forward(_Override):
     def __init__(
-        self, linear: nn.Linear, gradient: GrowingGradient, watch: "_ResetWatch", thin: Thin
+        self, linear: Any, gradient: GrowingGradient, watch: "_ResetWatch", thin: Thin
     ) -> None:
         self.gradient = gradient
         function = torch.compiler.disable(functools.partial(_linear, linear, gradient, watch, thin))
@@ -116,18 +123,14 @@ def _linear(
 ) -> Tensor:
     weight, half = linear.weight, devices.autocast_dtype(input.device)
     half = half if weight.dtype == torch.float32 else None
-    is_ours = weight is gradient.weight and weight.requires_grad and torch.is_grad_enabled()
-    is_ours &= not (weight._backward_hooks or weight._post_accumulate_grad_hooks)
-    is_ours &= not (torch.jit.is_tracing() or torch._C._are_functorch_transforms_active())  # type: ignore[attr-defined, no-untyped-call]
+    is_ours = weight is gradient.weight and torch.is_grad_enabled() and can_factor(weight)
+    is_ours &= not has_accumulation_hooks(weight)
     is_usual = input.layout == torch.strided and not input.is_nested and input.numel() > 0
     fits = is_usual and input.shape[-1:] == weight.shape[1:] and input.device == weight.device
     if not (is_ours and fits and (half or input.dtype == weight.dtype)):
         return nn.Linear.forward(linear, input)  # It also has the better words for a misfit.
-    matrix = _Weight(gradient, watch, thin)
-    with devices.uncast(input.device):
-        total = product(input.reshape(-1, weight.shape[1]).to(half or weight.dtype), matrix)
-        total = total if linear.bias is None else total.add_(linear.bias)
-    return total.view(*input.shape[:-1], len(weight))
+    dtype = half or weight.dtype
+    return factored_linear(input, _Weight(gradient, watch, thin), linear.bias, dtype, dtype)
 
 
 def _forwards_in(module: nn.Module) -> list[_Forward]:
@@ -141,13 +144,18 @@ def _zero_grad(module: nn.Module, set_to_none: bool = True) -> None:
         forward.gradient.clear()
 
 
-class Takeover:
+class LinearPatcher:
     """It refers to no optimizer, so that dropping one can undo it."""
 
     def __init__(
-        self, module: nn.Module, home: Callable[[torch.device], Place], tile: int, thin: Thin
+        self, module: nn.Module, place_for: Callable[[torch.device], Place], tile: int, thin: Thin
     ) -> None:
-        self._module, self._home, self._tile_elements, self._thin = module, home, tile, thin
+        self._module, self._place_for, self._tile_elements, self._thin = (
+            module,
+            place_for,
+            tile,
+            thin,
+        )
         self.gradients: dict[Tensor, GrowingGradient] = {}
         self._params: set[Tensor] = set()
         self.watch = _ResetWatch(self._params, self.gradients)
@@ -156,10 +164,10 @@ class Takeover:
     def take(self, params: Collection[Tensor]) -> None:
         self._params.update(params)
         new = set(params) - self.gradients.keys()
-        for linear in (part for part in self._module.modules() if type(part) is nn.Linear):
-            weight = linear._parameters.get("weight")
+        for linear in self._module.modules():
+            weight = linear_weight(linear)
             if weight is not None and weight in new and _is_replaceable(linear, "forward"):
-                gradient = GrowingGradient(weight, self._home, self._tile_elements)
+                gradient = GrowingGradient(weight, self._place_for, self._tile_elements)
                 self._forwards.append(
                     _Forward(
                         linear, self.gradients.setdefault(weight, gradient), self.watch, self._thin

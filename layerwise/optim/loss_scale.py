@@ -6,7 +6,7 @@ from ..serialization import saved_as
 
 _GROWTH_INTERVAL = 2000
 _LARGEST = 2.0**24
-_MOST_SKIPS_IN_A_ROW = 25  # Enough for the factor to fall from the largest to 1.
+_MAX_SKIPS_IN_A_ROW = 25  # Enough for the factor to fall from the largest to 1.
 
 
 @dataclass
@@ -20,15 +20,17 @@ class LossScale:
         """Undoes the division by the batch's size, so that the first updates are not skipped."""
         return cls(2.0 ** min(16, output_elements.bit_length() + 3))
 
-    def note_update(self) -> None:
-        self.updates_in_a_row, self.skips_in_a_row = self.updates_in_a_row + 1, 0
-        if self.updates_in_a_row % _GROWTH_INTERVAL == 0:
-            self.factor = min(2 * self.factor, _LARGEST)
+    def update(self, is_finite: bool, is_loss_finite: bool = True) -> bool:
+        """Adapt to a batch's outcome, and say whether another batch is worth trying.
 
-    def note_overflow(self, in_gradient: bool) -> bool:
-        """Say whether another batch is worth trying. The factor cannot mend a forward pass, and
-        below 1 it would only flush the other batches' gradients to zero."""
-        self.skips_in_a_row += 1
-        if in_gradient:
+        The factor cannot mend a forward pass, and below 1 it would only flush the other batches'
+        gradients to zero.
+        """
+        self.skips_in_a_row = 0 if is_finite else self.skips_in_a_row + 1
+        if is_finite:
+            self.updates_in_a_row += 1
+            if self.updates_in_a_row % _GROWTH_INTERVAL == 0:
+                self.factor = min(2 * self.factor, _LARGEST)
+        elif is_loss_finite:
             self.factor, self.updates_in_a_row = max(1.0, self.factor / 2), 0
-        return self.skips_in_a_row <= _MOST_SKIPS_IN_A_ROW
+        return self.skips_in_a_row <= _MAX_SKIPS_IN_A_ROW

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,9 +9,8 @@ from torch import Tensor
 from .. import devices, replay
 from ..native.cpu import CpuRule
 from ..native.cuda import CudaRule
-from ..native.templates import BuildError, Launch, NativeRule, Operands, addressable, is_plain
-from ..network.parameters import Parameter
-from ..options.groups import Stepping
+from ..native.templates import BuildError, NativeRule, Operands, addressable, is_plain
+from ..options.groups import OptimizerOptions
 from ..storage.gradient import AutogradGradient, FactoredGradient
 from ..storage.store import Place, Store, cast
 from ..storage.tiles import ALL_ROWS, rows_of
@@ -42,11 +40,11 @@ class NativeKernel(Kernel):
             raise BuildError("it was compiled, but gave wrong values. Try another compiler")
 
     def fuses(self, depth: int) -> bool:
-        return 0 < depth <= self._rule.most_depth
+        return 0 < depth <= self._rule.max_depth
 
     def update(self, tile: Tile, state: Sequence[Tensor], scalars: Scalars) -> None:
         if operands := self._operands(tile, state):
-            replay.call(partial(_launch, self._rule.bind(operands), tile.param), scalars=scalars)
+            replay.call(self._rule.bind(operands), {tile.param: scalars})
         else:
             self._eager.update(tile, state, scalars)
 
@@ -73,10 +71,6 @@ class NativeKernel(Kernel):
         return own + tile.formed_bytes + tile.forming_bytes
 
 
-def _launch(launch: Launch, param: Parameter | None, scalars: Scalars) -> None:
-    launch(scalars.adjustment(param) + scalars.of_formula)
-
-
 def native_macros(formula: Formula, dtype: torch.dtype) -> dict[str, object]:
     """What the templates need to know of a formula."""
     gradient = adjusted(formula.steps)
@@ -91,23 +85,23 @@ def native_macros(formula: Formula, dtype: torch.dtype) -> dict[str, object]:
 def _trial(device: torch.device, kernel: Kernel) -> Tensor:
     """All that a kernel gives for made-up tiles: a factored one with edges, and a dense one."""
 
-    def made_up(rows: int, columns: int, least: float) -> Tensor:
+    def dummy(rows: int, columns: int, least: float) -> Tensor:
         steps = torch.arange(rows * columns, dtype=kernel.dtype, device=device) * 5 % 8
         return (steps / 8 + least).view(rows, columns)
 
     formula, shape, results = kernel.formula, (7, 131), []
     factored = FactoredGradient(shape, kernel.dtype, device)
-    factored.add(made_up(3, shape[0], -0.5), made_up(3, shape[1], 0.125))
-    dense = AutogradGradient(Store(made_up(*shape, 0), Place(device)))
-    dense.write(ALL_ROWS, made_up(*shape, -0.5))
+    factored.add(dummy(3, shape[0], -0.5), dummy(3, shape[1], 0.125))
+    dense = AutogradGradient(Store(dummy(*shape, 0), Place(device)))
+    dense.write(ALL_ROWS, dummy(*shape, -0.5))
     wanted = Adjustment(0.5, 2**-7, 2**-10, -0.25, 0.25, 0.75)._asdict()
     steps = formula.steps | {"least"} if "most" in formula.steps else formula.steps
     adjustment = Adjustment(**{name: value for name, value in wanted.items() if name in steps})
-    options = Stepping(learning_rate=0.25, momentum=0.5, weight_decay=0.5)
-    scalars = Scalars(formula.scalars(options, 0.25, FLUSH_EVERY_UPDATES), {None: adjustment})
-    unit_scales = made_up(1, shape[0], 0.5)[0] if BY_UNIT in formula.steps else None
+    options = OptimizerOptions(learning_rate=0.25, momentum=0.5, weight_decay=0.5)
+    scalars = adjustment + formula.scalars(options, 0.25, FLUSH_EVERY_UPDATES)
+    unit_scales = dummy(1, shape[0], 0.5)[0] if BY_UNIT in formula.steps else None
     for gradient in factored, dense:
-        weights, state = made_up(*shape, 4), [made_up(*shape, 1 + 4 * n) for n in range(4)]
+        weights, state = dummy(*shape, 4), [dummy(*shape, 1 + 4 * n) for n in range(4)]
         tile = Tile(None, gradient, ALL_ROWS, weights, unit_scales)
         results.append(kernel.row_squares(tile, adjustment))
         kernel.update(tile, state[: len(formula.state)], scalars)

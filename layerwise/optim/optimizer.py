@@ -1,5 +1,6 @@
 """The gradient forms, rules and stores behind the interface of ``torch.optim.Optimizer``."""
 
+import functools
 import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -10,40 +11,39 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import devices, host, replay
+from .. import devices, replay
+from ..distributed.rendezvous import rank_and_size
 from ..errors import ConfigurationError, DivergenceError, MismatchError, warn
 from ..native.cpu import ThinProducts
 from ..native.templates import C_TYPES, is_plain
 from ..network.parameters import Parameter, Role
 from ..options import checks
-from ..options.groups import Clipping, Memory, Penalties, StageOptions, Stepping
+from ..options.groups import Clipping, Memory, OptimizerOptions, Penalties, StageOptions
 from ..serialization import from_plain, to_plain
 from ..stats import Stats
 from ..storage.gradient import AutogradGradient, Gradient
-from ..storage.store import IN_MEMORY, Place, Store
+from ..storage.store import Place, Store
 from ..storage.tiles import ALL_ROWS
-from ..team import seat
-from . import groups, kernels
-from .formula import Adjustment, Formula, possible_steps
-from .kernel import Kernel, Scalars
-from .linears import Takeover
+from ..torch_internals import UnscalingOptimizer
+from . import kernels
+from .formula import Formula, possible_steps
+from .kernel import Kernel
+from .linears import LinearPatcher
 from .loss_scale import LossScale
-from .state import BUNDLE_ELEMENTS, Group, RuleState
+from .param_groups import as_group, checked_group, options_of, parse_options
+from .state import BUNDLE_ELEMENTS, RuleState
 from .updater import Updater
 
 _TILES_PER_MODULE = 128  # At least, with offload, so that they stay small beside the weights.
 
 
-class Optimizer(torch.optim.Optimizer):
+class Optimizer(UnscalingOptimizer):
     """For a training loop of your own. ``docs/optimizer.rst`` has the options.
 
     The weights of the module's plain ``nn.Linear`` children get no ``.grad``, so torch's
     ``clip_grad_norm_``, ``GradScaler.unscale_`` and ``DistributedDataParallel`` cannot see their
     gradients. Use :meth:`clip_grad_norm_` or ``max_global_norm``, and :meth:`scale`.
     """
-
-    # A GradScaler then leaves the gradients scaled, and sets grad_scale and found_inf for a step.
-    _step_supports_amp_scaling = True
 
     def __init__(
         self,
@@ -54,16 +54,16 @@ class Optimizer(torch.optim.Optimizer):
         **options: Any,
     ) -> None:
         _require_module(module)
-        self._options = groups.parse(algo, options)
+        self._options = parse_options(algo, options)
         size = sum(param.numel() for param in module.parameters())
         self._tile_elements = _tile_elements(module, size, self._options.memory)
-        self._home = partial(_home, self._options.memory)
+        self._place_for = partial(_place_for, self._options.memory)
         thin = partial(_thin_products, self._options)
-        self._linears = Takeover(module, self._home, self._tile_elements, thin)
+        self._linears = LinearPatcher(module, self._place_for, self._tile_elements, thin)
         self._release = weakref.finalize(self, self._linears.release)
         self._loss_scale: LossScale | None = None
         self._next_norm = self._applied_scale = 0.0
-        defaults = groups.as_group(self._options.rule, self._options.stepping)
+        defaults = as_group(self._options.rule, self._options.optimizer)
         self._has_implicit_group = False
         try:
             super().__init__(
@@ -77,7 +77,7 @@ class Optimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Without ``param_groups``, parameters leave the first group for the new one."""
         self._require_open()
-        group = groups.checked_group(self._options.rule, self._options.stepping, param_group)
+        group = checked_group(self._options.rule, self._options.optimizer, param_group)
         given = (
             group["params"].parameters()
             if isinstance(group["params"], nn.Module)
@@ -226,7 +226,7 @@ class Optimizer(torch.optim.Optimizer):
         if not kinds:
             return None
         steps = possible_steps(clipping, penalties, is_scaled=loss_scale != 1)
-        kernel = _kernel(self._options, self._options.stepping, steps, next(iter(gradients)))
+        kernel = _kernel(self._options, self._options.optimizer, steps, next(iter(gradients)))
         device, tile_elements = kinds.pop()[0], self._tile_elements
         return Updater(
             dict(gradients.values()), clipping, penalties, kernel, device, tile_elements, 0
@@ -240,16 +240,21 @@ class Optimizer(torch.optim.Optimizer):
         adjustments = None
         if not getattr(self, "found_inf", 0):
             updater.measure(stats := Stats(), scale)
-            adjustments = updater.judge(stats.read(), max(rates), scale)
+            adjustments = updater.check(stats.read(), max(rates), scale)
         self._note_outcome(adjustments is not None)
         if adjustments is None:
             return
-        updates = [
-            each
-            for group, rate in zip(self.param_groups, rates, strict=True)
-            for each in self._updates(group, rate, handles, updater.steps, adjustments)
-        ]
-        updater.apply(updates)
+        groups, scalars = [], {}
+        for group, rate in zip(self.param_groups, rates, strict=True):
+            options, like = options_of(group), next(iter(handles))
+            kernel = _kernel(self._options, options, updater.steps, like)
+            of_formula = functools.cache(partial(kernel.formula.scalars, options, rate))
+            for param, handle in ((p, handles[p]) for p in group["params"] if p in handles):
+                number = self.state[param].setdefault("step", 0) + 1
+                scalars[handle] = adjustments[handle] + of_formula(number)
+                state = RuleState([handle], kernel, partial(self._state_store, param))
+                groups.append((state.groups[0], kernel))
+        updater.apply(groups, scalars)
         torch.autograd.graph.increment_version(list(handles))  # torch does not see a kernel write.
         for param, handle in handles.items():
             self.state[param]["step"] += 1
@@ -266,39 +271,21 @@ class Optimizer(torch.optim.Optimizer):
             )
         return float(scale)
 
-    def _note_outcome(self, is_sound: bool) -> None:
-        """An overflow is routine under a loss scale, and otherwise the end."""
-        is_scaled = self._applied_scale or hasattr(self, "found_inf")
-        scale = self._loss_scale = self._loss_scale or (LossScale(2.0**16) if is_scaled else None)
-        if is_sound and scale:
-            scale.note_update()
-        elif not is_sound and not (is_scaled and scale and scale.note_overflow(in_gradient=True)):
+    def _note_outcome(self, is_finite: bool) -> None:
+        may_continue = is_finite
+        if self._applied_scale or hasattr(self, "found_inf"):
+            self._loss_scale = self._loss_scale or LossScale(2.0**16)
+            may_continue = self._loss_scale.update(is_finite)
+        if not may_continue:
             self.zero_grad()
             raise DivergenceError(
                 "a gradient overflowed or is NaN, so no weight was changed. Lower the learning "
                 "rate, or under fp16 call optimizer.scale(loss).backward()."
             )
 
-    def _updates(
-        self,
-        group: dict[str, Any],
-        rate: float,
-        handles: Mapping[Tensor, Parameter],
-        steps: frozenset[str],
-        adjustments: Mapping[Parameter | None, Adjustment],
-    ) -> Iterator[tuple[Group, Kernel, Scalars]]:
-        stepping, by_number = groups.stepping_of(group), {}
-        kernel = _kernel(self._options, stepping, steps, next(iter(handles)))
-        for param in (param for param in group["params"] if param in handles):
-            if (number := self.state[param].setdefault("step", 0) + 1) not in by_number:
-                of_formula = kernel.formula.scalars(stepping, rate, number)
-                by_number[number] = Scalars(of_formula, adjustments)
-            state = RuleState([handles[param]], kernel, partial(self._state_store, param))
-            yield state.groups[0], kernel, by_number[number]
-
     def _state_store(self, param: Tensor, slot: str, _: tuple[int, ...] = ()) -> Store:
         """Made when first needed. It follows a parameter that has been moved or cast."""
-        state, place = self.state[param], self._home(param.device)
+        state, place = self.state[param], self._place_for(param.device)
         old = state.get(slot)
         if old is None or (old.device, old.dtype) != (place.device, param.dtype):
             state[slot] = place.zeros(tuple(param.shape), param.dtype)
@@ -308,9 +295,9 @@ class Optimizer(torch.optim.Optimizer):
 
 
 def _kernel(
-    options: StageOptions, stepping: Stepping, steps: frozenset[str], like: Tensor
+    options: StageOptions, rule_options: OptimizerOptions, steps: frozenset[str], like: Tensor
 ) -> Kernel:
-    formula = Formula.of(options.rule, stepping, steps)
+    formula = Formula.of(options.rule, rule_options, steps)
     return kernels.choose(formula, like.dtype, like.device, options.memory.compile)
 
 
@@ -319,7 +306,7 @@ def _thin_products(options: StageOptions, weight: Tensor) -> ThinProducts | None
     if not (is_served and weight.is_contiguous() and is_plain(weight.detach())):
         return None
     steps = possible_steps(options.clipping, options.penalties, is_scaled=False)
-    return _kernel(options, options.stepping, steps, weight).products
+    return _kernel(options, options.optimizer, steps, weight).products
 
 
 def _require_module(module: object) -> None:
@@ -333,20 +320,18 @@ def _require_module(module: object) -> None:
             f"{type(module).__name__} cannot see the gradients of nn.Linear weights. For several "
             "devices, make the module a layer of a Regressor or Classifier, under torchrun."
         )
-    if seat()[1] > 1:
+    if rank_and_size()[1] > 1:
         warn("Optimizer shares no gradients between processes, and DistributedDataParallel cannot.")
 
 
-def _home(options: Memory, device: torch.device) -> Place:
-    if options.offload == "disk":
-        return Place(folder=host.scratch_folder(options.scratch_dir))
-    return IN_MEMORY if options.offload == "cpu" else Place(device)
+def _place_for(options: Memory, device: torch.device) -> Place:
+    return Place.named(options.offload, device, options.scratch_dir)
 
 
 def _tile_elements(module: nn.Module, size: int, options: Memory) -> int:
     device = next((param.device for param in module.parameters()), devices.HOST)
     most = devices.tile_elements(device, rows=1)
-    is_offloaded = _home(options, device) != Place(device)
+    is_offloaded = _place_for(options, device) != Place(device)
     return max(BUNDLE_ELEMENTS, min(most, size // _TILES_PER_MODULE)) if is_offloaded else most
 
 

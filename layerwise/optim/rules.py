@@ -6,7 +6,7 @@ A rule returns the step ``d``, which is subtracted from the weights, and then it
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..options.groups import Stepping
+from ..options.groups import OptimizerOptions
 from .expression import Expr, clamp, lerp, maximum, minimum, sign, sqrt
 
 StepAndState = tuple[Expr, ...]
@@ -19,7 +19,7 @@ class Rule:
 
     step: Callable[..., StepAndState]
     state: tuple[str, ...]
-    scalars: Callable[[Stepping, float, int], tuple[float, ...]]
+    scalars: Callable[[OptimizerOptions, float, int], tuple[float, ...]]
     decays_weights: bool = False
 
 
@@ -41,7 +41,7 @@ def _rmsprop(
     return learning_rate * g / spread, mean, square
 
 
-def _rmsprop_scalars(options: Stepping, learning_rate: float, _: int) -> tuple[float, ...]:
+def _rmsprop_scalars(options: OptimizerOptions, learning_rate: float, _: int) -> tuple[float, ...]:
     return learning_rate, 1 - _decay(options.rms_halflife), options.rms_regularizer
 
 
@@ -53,7 +53,9 @@ def _adam(
     return size * mean / (sqrt(square) + epsilon), mean, square
 
 
-def _adam_scalars(options: Stepping, learning_rate: float, update: int) -> tuple[float, ...]:
+def _adam_scalars(
+    options: OptimizerOptions, learning_rate: float, update: int
+) -> tuple[float, ...]:
     beta1, beta2 = betas_of(options)
     root = (1 - beta2**update) ** 0.5
     size = learning_rate * root / (1 - beta1**update)
@@ -76,7 +78,9 @@ def _bounded(mean: Expr, square: Expr, size: Expr, epsilon: Expr, least: Expr, m
     return mean * clamp(size / (sqrt(square) + epsilon), least, most)
 
 
-def _adabound_scalars(options: Stepping, learning_rate: float, update: int) -> tuple[float, ...]:
+def _adabound_scalars(
+    options: OptimizerOptions, learning_rate: float, update: int
+) -> tuple[float, ...]:
     size, rate1, rate2, _ = _adam_scalars(options, learning_rate, update)
     final, closing = options.final_lr * _scheduled(options, learning_rate), options.gamma * update
     bounds = final * (1 - 1 / (closing + 1)), min(final * (1 + 1 / closing), 1e30)
@@ -98,7 +102,9 @@ def _adadelta(
     return factor * step, square, lerp(step_square, step * step, rate)
 
 
-def _adadelta_scalars(options: Stepping, learning_rate: float, update: int) -> tuple[float, ...]:
+def _adadelta_scalars(
+    options: OptimizerOptions, learning_rate: float, update: int
+) -> tuple[float, ...]:
     return _scheduled(options, learning_rate), *_rmsprop_scalars(options, 0, update)[1:]
 
 
@@ -112,7 +118,9 @@ def _rprop(g: Expr, size: Expr, last_sign: Expr, *scalars: Expr) -> StepAndState
     return factor * (direction * size), size, direction
 
 
-def _rprop_scalars(options: Stepping, learning_rate: float, update: int) -> tuple[float, ...]:
+def _rprop_scalars(
+    options: OptimizerOptions, learning_rate: float, update: int
+) -> tuple[float, ...]:
     start = options.learning_rate * (update == 1)  # State begins at zero.
     changes = options.rprop_increase - 1, 1 - options.rprop_decrease
     least = max(options.rprop_min_step, min(options.learning_rate, 1e-30))  # Never denormal.
@@ -125,12 +133,12 @@ def _rprop_scalars(options: Stepping, learning_rate: float, update: int) -> tupl
     )
 
 
-def _scheduled(options: Stepping, learning_rate: float) -> float:
+def _scheduled(options: OptimizerOptions, learning_rate: float) -> float:
     """The factor of the schedule and the warm-up."""
     return learning_rate / options.learning_rate if options.learning_rate else 0.0
 
 
-def betas_of(options: Stepping) -> tuple[float, float]:
+def betas_of(options: OptimizerOptions) -> tuple[float, float]:
     return options.betas or (_decay(options.beta1_halflife), _decay(options.beta2_halflife))
 
 

@@ -3,15 +3,15 @@
 import math
 
 from ..errors import ConfigurationError
-from ..options.groups import Stepping
+from ..options.groups import OptimizerOptions
 
 
-def learning_rate(options: Stepping, updates_done: int, total_updates: int | None) -> float:
+def learning_rate(options: OptimizerOptions, updates_done: int, total_updates: int | None) -> float:
     warmup = min(1.0, (updates_done + 1) / options.warmup_steps) if options.warmup_steps else 1.0
     return options.learning_rate * warmup * _factor(options, updates_done, total_updates)
 
 
-def _factor(options: Stepping, updates_done: int, total_updates: int | None) -> float:
+def _factor(options: OptimizerOptions, updates_done: int, total_updates: int | None) -> float:
     if options.schedule is None:
         return 1.0
     if isinstance(options.schedule, str):

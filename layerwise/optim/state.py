@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ..network.parameters import Parameter, elements_of
+from ..network.parameters import Parameter, bytes_of, elements_of
 from ..storage.store import Store
+from .formula import Formula
 from .kernel import Kernel
 
 # No plan's tiles are smaller, so a bundle is always one tile.
@@ -41,6 +42,11 @@ def group_shape(params: Sequence[Parameter]) -> tuple[int, ...]:
     if len(params) == 1:
         return params[0].values.shape
     return (elements_of(params),)
+
+
+def state_bytes(params: Sequence[Parameter], formula: Formula) -> int:
+    """The size of the ``RuleState`` of these parameters."""
+    return bytes_of(params) * len(formula.state)
 
 
 class RuleState:

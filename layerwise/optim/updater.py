@@ -6,24 +6,52 @@ from collections.abc import Iterable, Mapping
 import torch
 
 from .. import devices, host
-from ..errors import MemoryBudgetError
 from ..network.parameters import Parameter
 from ..options.groups import Clipping, Penalties
 from ..stats import Stats
 from ..storage.gradient import Gradient
+from ..storage.store import Store
 from ..storage.tiles import ALL_ROWS, elements_per_tile, tiles
-from .clipping import Clipper, Values
+from ..torch_internals import foreach_norm
+from .clipping import Clipper, Values, norm_bytes
 from .eager_kernel import EagerKernel
-from .formula import Adjustment
-from .kernel import Kernel, Scalars, Tile
+from .formula import BY_UNIT, PENALTIES, UNADJUSTED, Adjustment
+from .kernel import Kernel, Scalars, Tile, TileSpec
 from .penalties import WEIGHT_PENALTY, WeightPenalty
-from .state import Group
+from .state import Group, bundle, group_shape
 
 _BOUND = "bound"
 
 
+def update_bytes(
+    specs: Mapping[Parameter, TileSpec],
+    kernel: Kernel,
+    tile_elements: int,
+    *,
+    fetches_weights: bool,
+    fetches_state: bool,
+) -> int:
+    """The most that an ``Updater`` of these parameters allocates at once, for the plan."""
+    itemsize, needs = kernel.dtype.itemsize, []
+    for group in bundle(list(specs), kernel):
+        tile = elements_per_tile(group_shape(group), tile_elements) * itemsize
+        own = [elements_per_tile(p.values.shape, tile_elements) * itemsize for p in group]
+        weights = sum(size for p, size in zip(group, own, strict=True) if p.is_matrix)
+        state = tile * len(kernel.formula.state) * fetches_state
+        making = max(
+            kernel.scratch_bytes(specs[p]) + norm_bytes(p, kernel, specs[p], tile_elements)
+            for p in group
+        )
+        working = state + making
+        if len(group) > 1:  # The gradients are joined, and then the weights.
+            rule = kernel.scratch_bytes(TileSpec(group_shape(group), frozenset()))
+            working = max(tile - min(own) + making, 2 * tile + state + rule)
+        needs.append(weights * fetches_weights + working)
+    return max(needs)
+
+
 class Updater:
-    """``measure`` and ``apply`` work on the device, and ``judge`` between them on the host.
+    """``measure`` and ``apply`` work on the device, and ``check`` between them on the host.
 
     ``kernel`` takes the norms. ``working_bytes`` is the most that ``apply`` allocates at once.
     """
@@ -42,6 +70,11 @@ class Updater:
         self.device, self.steps = device, kernel.formula.steps
         self._tile_elements = tile_elements
         self._working_bytes = working_bytes
+        self._unadjusted = dict.fromkeys(gradients, UNADJUSTED)
+        self._lost_memory = (
+            f"{device} lost memory in the middle of an update, which cannot be redone. Free some, "
+            "and resume from the progress file on a new model."
+        )
         largest_tile = max(elements_per_tile(p.values.shape, tile_elements) for p in gradients)
         host.keep_freed_memory(2 * largest_tile * kernel.dtype.itemsize)
         self._root_of_largest = math.sqrt(torch.finfo(kernel.dtype).max)
@@ -53,36 +86,34 @@ class Updater:
         return stats.read()[WEIGHT_PENALTY]
 
     def measure(self, stats: Stats, loss_scale: float) -> None:
-        """Add all that ``judge`` needs, the weight penalty among it."""
-        self._penalty.measure(stats, self.device, self._tile_elements)
-        self.clipper.measure(stats, loss_scale)
+        """Add all that ``check`` needs, the weight penalty among it."""
+        if self.steps:
+            self._penalty.measure(stats, self.device, self._tile_elements)
+            self.clipper.measure(stats, loss_scale)
         bounds = [tensor for gradient in self._gradients.values() for tensor in gradient.bounds()]
-        for norm in torch._foreach_norm(bounds) if bounds else ():
+        for norm in foreach_norm(bounds) if bounds else ():
             stats.add(_BOUND, norm)
 
-    def judge(
+    def check(
         self, values: Values, learning_rate: float, loss_scale: float
-    ) -> dict[Parameter | None, Adjustment] | None:
+    ) -> Mapping[Parameter, Adjustment] | None:
         """How to adjust each gradient, or ``None`` if the update would overflow."""
-        is_sound = self._is_sound(values, learning_rate, loss_scale)
-        return self.clipper.adjustments(values, loss_scale) if is_sound else None
+        if not self._is_safe(values, learning_rate, loss_scale):
+            return None
+        return self.clipper.adjustments(values, loss_scale) if self.steps else self._unadjusted
 
-    def apply(self, updates: Iterable[tuple[Group, Kernel, Scalars]]) -> None:
-        """A lack of memory shows before anything has changed."""
+    def apply(
+        self, groups: Iterable[tuple[Group, Kernel]], scalars: Mapping[Parameter, Scalars]
+    ) -> None:
+        """Update the weights and their state. A lack of memory shows before anything changes."""
         devices.require_room(self.device, self._working_bytes)
         try:
-            self._update_all(updates)
-        except (RuntimeError, MemoryError) as error:
-            if not devices.is_out_of_memory(error):
-                raise
-            raise MemoryBudgetError(
-                f"{self.device} lost memory in the middle of an update, which cannot be redone. "
-                "Free some, and resume from the progress file on a new model."
-            ) from error
+            with devices.out_of_memory_as(self._lost_memory):
+                self._update_all(groups, scalars)
         finally:
             devices.copier(self.device).finish()
 
-    def _is_sound(self, values: Values, learning_rate: float, loss_scale: float) -> bool:
+    def _is_safe(self, values: Values, learning_rate: float, loss_scale: float) -> bool:
         """Rules square the gradient, so it must stay below the root of the largest float.
 
         The cheap bound settles that for all but huge gradients, which cost a pass and more reads.
@@ -90,59 +121,70 @@ class Updater:
         if learning_rate > self._root_of_largest:
             return False
         norm, limit = values[_BOUND], self._root_of_largest / 4 / max(1.0, learning_rate)
-        limit = (limit - self._penalty.gradient_bound(values[WEIGHT_PENALTY])) * loss_scale
+        if self.steps & PENALTIES:
+            limit -= self._penalty.gradient_bound(values[WEIGHT_PENALTY])
+        limit *= loss_scale
         return norm * (1 + norm) <= limit or all(
             float(gradient.largest(param.values.shape, self._tile_elements)) <= limit
             for param, gradient in self._gradients.items()
         )
 
-    def _update_all(self, updates: Iterable[tuple[Group, Kernel, Scalars]]) -> None:
-        for group, kernel, scalars in updates:
+    def _update_all(
+        self, groups: Iterable[tuple[Group, Kernel]], scalars: Mapping[Parameter, Scalars]
+    ) -> None:
+        for group, kernel in groups:
             if len(group.params) > 1:
                 assert isinstance(kernel, EagerKernel)
                 self._update_bundle(group, kernel, scalars)
                 continue
-            for rows in self._tiles(group, kernel):
-                self._update_tile(group, kernel, scalars, rows)
+            (param,) = group.params
+            stores = [param.store, *group.state]
+            for rows in self._tiles(param, stores, kernel):
+                self._update_tile(param, stores, rows, kernel, scalars[param])
 
-    def _tiles(self, group: Group, kernel: Kernel) -> tuple[slice, ...]:
+    def _tiles(self, param: Parameter, stores: list[Store], kernel: Kernel) -> tuple[slice, ...]:
         """A kernel that stores no gradient takes the whole matrix, unless that must be fetched."""
-        (param,), stores = group.params, [group.params[0].store, *group.state]
-        is_at_hand = all(store.device == self.device for store in stores)
+        is_resident = all(store.device == self.device for store in stores)
         is_fused = kernel.fuses(self._gradients[param].depth)
-        if is_at_hand and is_fused and not self.clipper.clips_units(param):
+        if is_resident and is_fused and not self._clips_units(param):
             return (ALL_ROWS,)
         return tiles(param.values.shape, self._tile_elements)
 
+    def _clips_units(self, param: Parameter) -> bool:
+        return BY_UNIT in self.steps and self.clipper.clips_units(param)
+
     def _tile(self, param: Parameter, rows: slice, kernel: Kernel, scalars: Scalars) -> Tile:
-        tile = Tile(param, self._gradients[param], rows, param.store.read(rows, self.device))
-        if not self.clipper.clips_units(param):
+        tile = Tile(param, self._gradients[param], rows, param.values.read(rows, self.device))
+        if not self._clips_units(param):
             return tile
-        squares = kernel.row_squares(tile, scalars.adjustment(param)._replace(scale=1.0))
+        squares = kernel.row_squares(tile, Adjustment.among(scalars)._replace(scale=1.0))
         return tile._replace(unit_scales=self.clipper.unit_scales(tile, squares))
 
-    def _update_tile(self, group: Group, kernel: Kernel, scalars: Scalars, rows: slice) -> None:
-        (param,) = group.params
+    def _update_tile(
+        self, param: Parameter, stores: list[Store], rows: slice, kernel: Kernel, scalars: Scalars
+    ) -> None:
         tile = self._tile(param, rows, kernel, scalars)
-        slots = [store.read(rows, self.device) for store in group.state]
+        slots = [store.read(rows, self.device) for store in stores[1:]]
         kernel.update(tile, slots, scalars)
-        for store, changed in zip([param.store, *group.state], [tile.weights, *slots], strict=True):
+        for store, changed in zip(stores, [tile.weights, *slots], strict=True):
             assert changed is not None
             store.write_back(rows, changed)
 
-    def _update_bundle(self, group: Group, kernel: EagerKernel, scalars: Scalars) -> None:
+    def _update_bundle(
+        self, group: Group, kernel: EagerKernel, scalars: Mapping[Parameter, Scalars]
+    ) -> None:
         """Small parameters cost calls, not bytes, so they go through the eager rule as one tile."""
         own, gradients = [], []
         for param in group.params:
-            tile = self._tile(param, ALL_ROWS, kernel, scalars)
+            tile = self._tile(param, ALL_ROWS, kernel, scalars[param])
             assert tile.weights is not None
             own.append(tile.weights)
-            gradients.append(kernel.adjusted(tile, scalars.adjustment(param)).flatten())
+            gradients.append(kernel.adjusted(tile, Adjustment.among(scalars[param])).flatten())
         gradient, parts = torch.cat(gradients), [weights.flatten() for weights in own]
         del gradients, tile
         weights = torch.cat(parts)
         slots = [store.read(ALL_ROWS, self.device) for store in group.state]
-        kernel.apply_rule(gradient, [weights, *slots], scalars)
+        kernel.apply_rule(gradient, [weights, *slots], scalars[group.params[0]])
         torch.split_with_sizes_copy(weights, [part.numel() for part in parts], out=parts)
         stores = [*(param.store for param in group.params), *group.state]
         for store, changed in zip(stores, [*own, *slots], strict=True):

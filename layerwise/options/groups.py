@@ -32,7 +32,7 @@ class Stopping:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Stepping:
+class OptimizerOptions:
     learning_rate: float = option(1e-4, checks.non_negative)
     momentum: float = option(0.0, checks.fraction)
     nesterov: bool = option(False, checks.flag)
@@ -139,7 +139,7 @@ class StageOptions:
     rule: str
     batching: Batching
     stopping: Stopping
-    stepping: Stepping
+    optimizer: OptimizerOptions
     clipping: Clipping
     penalties: Penalties
     perturbations: Perturbations
@@ -153,7 +153,7 @@ class StageOptions:
         """The groups that decide what is learned from a given sequence of batches."""
         return (
             self.stopping,
-            self.stepping,
+            self.optimizer,
             self.clipping,
             self.penalties,
             self.perturbations,

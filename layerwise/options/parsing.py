@@ -143,7 +143,7 @@ class _Parser:
             self.problems.append(
                 "contractive needs a gradient through all layers, which algo='local' has not."
             )
-        if options.stepping.rprop_min_step > options.stepping.rprop_max_step:
+        if options.optimizer.rprop_min_step > options.optimizer.rprop_max_step:
             self.problems.append("rprop_min_step cannot be above rprop_max_step.")
         if options.penalties.contractive and options.memory.recompute:
             warn("recompute=True has no effect: contractive needs every layer's activations.")

@@ -1,19 +1,19 @@
 """The bytes that a stage holds under a given layout."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .. import devices
 from ..network.parameters import Parameter, Role, bytes_of
 from ..optim.formula import BY_UNIT, PENALTIES
 from ..optim.kernel import TileSpec
-from ..optim.state import bundle, group_shape
+from ..optim.updater import update_bytes
+from ..storage.store import DEVICE
 from ..storage.tiles import elements_per_tile, rows_per_tile
-from .layout import DEVICE, Layout
-from .rehearsal import Products
+from .layout import Layout
+from .memory_profile import ProductConfig
 from .workload import Workload
 
-MOST_RECORDINGS = 2  # For a full batch, and for the short one that ends an epoch.
+MAX_RECORDINGS = 2  # For a full batch, and for the short one that ends an epoch.
 # Reading a row can take two float64 copies of it, and is done while the last piece is in use.
 _STAGING_BYTES_PER_ELEMENT = 24
 # The similarity loss has a value for each pair of rows, which a rehearsal cannot extrapolate.
@@ -32,41 +32,49 @@ class Footprint:
     gradients: int
     activations: int
     tiles: int
-    aside: int
+    idle: int
     overhead: int
     resident: int
     exchange: int
     peak: int
 
-
-KINDS = "weights", "head", "state", "gradients", "activations", "tiles", "aside", "overhead"
-
-
-def footprint(work: Workload, layout: Layout) -> Footprint:
-    return _Reckoning(work, layout).total()
+    def by_label(self) -> dict[str, int]:
+        return {label: getattr(self, kind) for label, kind in _LABELS.items()}
 
 
-def recording_bytes(work: Workload, layout: Layout) -> int:
+# The labels under which the plan shows them.
+_LABELS = {
+    **{kind: kind for kind in ("weights", "head", "state", "gradients", "activations", "tiles")},
+    "aside": "idle",
+    "overhead": "overhead",
+}
+
+
+def footprint(workload: Workload, layout: Layout) -> Footprint:
+    return _Estimator(workload, layout).total()
+
+
+def recording_bytes(workload: Workload, layout: Layout) -> int:
     """A recorded step keeps all its tensors, and for each an operator with its arguments."""
-    training, rows = work.training(layout.recompute), work.batches.rows
+    training, rows = workload.training(layout.recompute), workload.batches.rows
     # Each piece of a factor is joined, and norms of adjusted gradients may form each tile twice.
     joined = sum(x.held_bytes for x in training.factors.values() if x.records > 1)
-    takes_norms = work.formula.steps or work.stage.options.monitoring.monitor_gradients
-    is_fused = work.stage.kernel(work.model, layout.choices.compiled).fuses(
+    takes_norms = workload.formula.steps or workload.stage.options.monitoring.monitor_gradients
+    is_fused = workload.kernel(layout.choices.is_native).fuses(
         rows * max((factors.rows for factors in training.factors.values()), default=1)
     )
-    tiles = 0 if is_fused else bytes_of(work.network.params) * (8 if takes_norms else 1)
+    tiles = 0 if is_fused else bytes_of(workload.network.params) * (8 if takes_norms else 1)
     return training.total_bytes(rows) + rows * joined + tiles + 4 * training.graph_bytes
 
 
-class _Reckoning:
-    def __init__(self, work: Workload, layout: Layout) -> None:
-        self.work, self.layout, self.choices = work, layout, layout.choices
-        self.model, self.full = work.model, work.model.dtype.itemsize
-        self.options = work.stage.options
-        self.is_cpu = work.model.device == devices.HOST
-        self.kernel = work.stage.kernel(work.model, layout.choices.compiled)
-        self.training = work.training(layout.recompute)
+class _Estimator:
+    def __init__(self, workload: Workload, layout: Layout) -> None:
+        self.workload, self.layout, self.choices = workload, layout, layout.choices
+        self.model, self.full = workload.model, workload.model.dtype.itemsize
+        self.options = workload.stage.options
+        self.is_cpu = workload.model.device == devices.HOST
+        self.kernel = workload.kernel(layout.choices.is_native)
+        self.training = workload.training(layout.recompute)
         self.dense = frozenset(layout.choices.dense_gradients)
         self.factored = {
             name: factors
@@ -74,31 +82,33 @@ class _Reckoning:
             if name not in self.dense
         }
         self.factor_row_bytes = sum(factors.held_bytes for factors in self.factored.values())
-        fetched = [*work.matrices] * self.is_fetched(layout.homes.weights)
-        fetched += [*work.untrained] * self.is_fetched(layout.homes.aside)
-        self.products = Products(
+        fetched = [*workload.matrices] * self.is_fetched(layout.placement.weights)
+        fetched += [*workload.untrained] * self.is_fetched(layout.placement.idle)
+        self.products = ProductConfig(
             tile_elements=layout.choices.tile_elements,
-            device=work.model.device,
-            dtype=work.model.dtype,
+            device=workload.model.device,
+            dtype=workload.model.dtype,
             fetched={param.name for param in fetched},
             dense_gradients=self.dense,
-            fetches_gradients=self.is_fetched(layout.homes.gradients),
+            fetches_gradients=self.is_fetched(layout.placement.gradients),
         )
 
-    def is_fetched(self, home: str) -> bool:
+    def is_fetched(self, location: str) -> bool:
         """The CPU works on a mapped file in place."""
-        return home != DEVICE and not self.is_cpu
+        return location != DEVICE and not self.is_cpu
 
     def total(self) -> Footprint:
-        work, homes = self.work, self.layout.homes
-        sizes = work.bytes_by_kind(self.choices.dense_gradients)
-        held = {kind: size * (getattr(homes, kind) == DEVICE) for kind, size in sizes.items()}
+        workload, placement = self.workload, self.layout.placement
+        sizes = workload.bytes_by_kind(self.choices.dense_gradients)
+        held = {kind: size * (getattr(placement, kind) == DEVICE) for kind, size in sizes.items()}
         held["features"] *= self.choices.cached_features
-        vectors = bytes_of(work.network.params) - sizes["weights"]
-        head = bytes_of([p for p in work.head if not p.is_matrix or homes.weights == DEVICE])
-        untrained = [param for param in work.network.active_params if not param.is_trained]
+        vectors = bytes_of(workload.network.params) - sizes["weights"]
+        head = bytes_of(
+            [p for p in workload.head if not p.is_matrix or placement.weights == DEVICE]
+        )
+        untrained = [param for param in workload.network.active_params if not param.is_trained]
         resident = sum(held.values()) + vectors + bytes_of(untrained)
-        factors = work.batches.rows * self.factor_row_bytes
+        factors = workload.batches.rows * self.factor_row_bytes
         passes, update = self.passes(vectors), self.update()
         exchange = factors + max(update, self.packing(), self.joining(), self.summing())
         working = max(passes, vectors + exchange) + self.scalars()
@@ -111,7 +121,7 @@ class _Reckoning:
             gradients=held["gradients"] + vectors + factors,
             activations=max(0, passes - vectors - factors),
             tiles=update,
-            aside=held["aside"] + held["best"] + held["features"],
+            idle=held["idle"] + held["best"] + held["features"],
             overhead=overhead,
             resident=resident,
             exchange=exchange,
@@ -121,36 +131,38 @@ class _Reckoning:
     def passes(self, vector_gradients: int) -> int:
         """The peak of the forward and backward passes, with what earlier pieces have left."""
         micro = self.choices.micro_batch
-        whole, rest = divmod(self.work.own_rows, micro)
+        whole, rest = divmod(self.workload.own_rows, micro)
         pieces = [((whole - 1) * micro, micro)] + [(whole * micro, rest)] * bool(rest)
         training = max(
             done * self.factor_row_bytes + bool(done) * vector_gradients + self.piece(rows)
             for done, rows in pieces
         )
-        validation = self.work.validation.peak(micro, self.products)
+        validation = self.workload.validation.peak(micro, self.products)
         # The watch for dead units takes each one's largest output.
-        validation += max((x.size for x in self.work.network.hidden), default=0) * self.full
+        validation += max((x.size for x in self.workload.network.hidden), default=0) * self.full
         return max(training, validation, self.frozen_pass(micro))
 
     def piece(self, rows: int) -> int:
         trained = self.training.peak(rows, self.products)
-        trained += _TABLES_OF_PAIRS * rows**2 * self.full * self.work.compares_rows
+        trained += _TABLES_OF_PAIRS * rows**2 * self.full * self.workload.compares_rows
         return trained if self.choices.cached_features else max(trained, self.frozen_pass(rows))
 
     def frozen_pass(self, rows: int) -> int:
-        return max((each.peak(rows, self.products) for each in self.work.frozen_passes), default=0)
+        return max(
+            (each.peak(rows, self.products) for each in self.workload.frozen_passes), default=0
+        )
 
     def joining(self) -> int:
         """The pieces of each factor are joined into one tensor, a factor at a time."""
-        rows = self.work.batches.rows
-        is_split = self.choices.micro_batch < rows or not self.work.team.is_alone
+        rows = self.workload.batches.rows
+        is_split = self.choices.micro_batch < rows or not self.workload.group.is_single_process
         joined = [x.larger_bytes for x in self.factored.values() if is_split or x.records > 1]
         return rows * max(joined, default=0)
 
     def summing(self) -> int:
         """A bucket of the gradients that a team adds up, and the tiles that it is made from."""
-        whole = [p for p in self.work.network.params if p.name not in self.factored]
-        if self.work.team.is_alone or not whole:
+        whole = [p for p in self.workload.network.params if p.name not in self.factored]
+        if self.workload.group.is_single_process or not whole:
             return 0
         most = max(
             self.choices.tile_elements * self.full,
@@ -159,28 +171,22 @@ class _Reckoning:
         return 2 * min(most, bytes_of(whole))
 
     def update(self) -> int:
-        return max(self.update_of(group) for group in bundle(self.work.network.params, self.kernel))
-
-    def update_of(self, group: Sequence[Parameter]) -> int:
-        homes, first = self.layout.homes, group[0]
-        tile = self.tile_bytes(group_shape(group))
-        state = tile * len(self.kernel.formula.state) * self.is_fetched(homes.state)
-        making = max(self.kernel.scratch_bytes(self.spec(p)) + self.row_norms(p) for p in group)
-        if len(group) == 1:
-            return tile * (first.is_matrix and self.is_fetched(homes.weights)) + state + making
-        fetched = bytes_of(p for p in group if p.is_matrix) * self.is_fetched(homes.weights)
-        rule = self.kernel.scratch_bytes(TileSpec(group_shape(group), frozenset()))
-        before = tile - min(self.tile_bytes(param.values.shape) for param in group)
-        return fetched + max(before + making, 2 * tile + state + rule)
+        return update_bytes(
+            {param: self.spec(param) for param in self.workload.network.params},
+            self.kernel,
+            self.choices.tile_elements,
+            fetches_weights=self.is_fetched(self.layout.placement.weights),
+            fetches_state=self.is_fetched(self.layout.placement.state),
+        )
 
     def spec(self, param: Parameter) -> TileSpec:
         shape, factors = param.values.shape, self.factored.get(param.name)
         steps = self.kernel.formula.steps
         steps -= {*PENALTIES, BY_UNIT} if param.role is Role.OTHER else set()
-        depth = self.work.batches.rows * factors.rows if factors else 0
+        depth = self.workload.batches.rows * factors.rows if factors else 0
         if not self.kernel.fuses(depth):
             shape = rows_per_tile(shape, self.choices.tile_elements), *shape[1:]
-        is_fetched = self.is_fetched(self.layout.homes.gradients)
+        is_fetched = self.is_fetched(self.layout.placement.gradients)
         is_formed = param.is_matrix and (param.name not in self.dense or is_fetched)
         formed = self.tile_bytes(param.values.shape) * is_formed
         return TileSpec(shape, steps, depth, formed, self.widened(param), self.takes_norms)
@@ -189,52 +195,46 @@ class _Reckoning:
     def takes_norms(self) -> bool:
         return "scale" in self.kernel.formula.steps or self.options.monitoring.monitor_gradients
 
-    def row_norms(self, param: Parameter) -> int:
-        steps = self.kernel.formula.steps
-        rows = rows_per_tile(param.values.shape, self.choices.tile_elements)
-        is_taken = len(param.shape) > 1 and bool(self.takes_norms or steps & PENALTIES)
-        return (2 + (BY_UNIT in steps)) * rows * self.full * is_taken
-
     def widened(self, param: Parameter) -> int:
         factors = self.factored.get(param.name)
         if factors is None:
             return 0
-        return self.products.widened(factors.use, self.work.batches.rows * factors.rows)
+        return self.products.widened(factors.use, self.workload.batches.rows * factors.rows)
 
     def tile_bytes(self, shape: tuple[int, ...]) -> int:
         return elements_per_tile(shape, self.choices.tile_elements) * self.full
 
     def scalars(self) -> int:
         """Those that wait for the read: the passes' sums, and norms of parameters and tiles."""
-        shapes = [param.values.shape for param in self.work.network.params]
+        shapes = [param.values.shape for param in self.workload.network.params]
         count = sum(-(-s[0] // rows_per_tile(s, self.choices.tile_elements)) for s in shapes)
         return (4 + self.norms() + 2 * count) * self.full + 16 * self.training.scalars
 
     def norms(self) -> int:
         is_monitored = self.options.monitoring.monitor_gradients
         each = 1 + ("scale" in self.kernel.formula.steps) + is_monitored
-        return each * len(self.work.network.params)
+        return each * len(self.workload.network.params)
 
     def packing(self) -> int:
         """The bounds join them, and all are gathered: after several pieces, in float64."""
         count = self.training.scalars + 2 * self.norms() + 1
-        is_split = self.choices.micro_batch < self.work.own_rows
+        is_split = self.choices.micro_batch < self.workload.own_rows
         return count * (2 * self.full + 16 * is_split)
 
     def overhead(self, working: int) -> int:
-        work, device = self.work, self.model.device
-        tile = max(self.tile_bytes(param.values.shape) for param in work.network.used_params)
+        workload, device = self.workload, self.model.device
+        tile = max(self.tile_bytes(param.values.shape) for param in workload.network.used_params)
         overhead = devices.context_bytes(device) + devices.allocator_slack(device, working, tile)
         if self.is_cpu:
-            noise, sizes = work.stage.noise, work.row_elements
+            noise, sizes = workload.stage.noise, workload.row_elements
             read = [self.model.network.layers[0].out, *(x.output for x in self.model.losses)]
-            is_random = noise.stds or noise.dropouts or work.stage.objective.contractive
+            is_random = noise.stds or noise.dropouts or workload.stage.objective.contractive
             elements = sum(sizes[name] for name in read) + bool(is_random) * max(sizes.values())
             overhead += self.choices.micro_batch * elements * _STAGING_BYTES_PER_ELEMENT
             # The order of this pass and the last. The slack covers that of smaller data.
-            rows, windows = work.batches.train.rows, work.batches.train.windows
+            rows, windows = workload.batches.train.rows, workload.batches.train.windows
             overhead += 16 * max(0, (rows if windows == 1 else 4 * rows // windows) - 2**17)
             overhead += self.training.graph_bytes
             if self.layout.replays:
-                overhead += MOST_RECORDINGS * recording_bytes(work, self.layout)
+                overhead += MAX_RECORDINGS * recording_bytes(workload, self.layout)
         return overhead

@@ -11,20 +11,19 @@ from ..errors import MemoryBudgetError
 from ..network.objective import Objective
 from ..network.parameters import Parameter, bytes_of
 from ..network.shapes import Fixed
-from ..network.state import BesideStage, ModelState
+from ..network.state import ModelState, RunningStage
 from ..options.groups import Memory
-from ..storage.store import Place, move_all
+from ..storage.store import DEVICE, DISK, HOST, Place, move_all
 from ..storage.tiles import elements_per_tile
 from ..units import format_bytes
-from .layout import DEVICE, DISK, HOST
-from .rehearsal import Products, Rehearsal
+from .memory_profile import MemoryProfile, ProductConfig
 from .resources import Resources
-from .scenes import Scene
 from .search import halvings, smallest_tile
+from .tracing import TraceSpec
 
-_MOST_ROWS = 256
-_LEAST_ROWS_BEFORE_OFFLOAD = 16
-_MOST_REMEMBERED = 256
+_MAX_ROWS = 256
+_MIN_ROWS_BEFORE_OFFLOAD = 16
+_MAX_REMEMBERED = 256
 # On the host, asking what is free takes longer than applying a net that needs less than this.
 _ALWAYS_FREE_BYTES = 2**27
 
@@ -39,7 +38,7 @@ class InferencePlan:
     working_bytes: int = 0
 
     def place_of(self, param: Parameter, model: ModelState) -> Place:
-        if model.beside_stage:
+        if model.running_stage:
             return param.place or self.matrices
         return self.matrices if param.is_matrix else Place(model.device)
 
@@ -54,13 +53,13 @@ def settled_plan(model: ModelState, shape: Fixed, start: int) -> InferencePlan:
     settings = model.device, model.memory_budget, model.scratch_dir, model.network, model.losses
     plans = model.inference_plans
     earlier, plan = plans.get((shape, start), (None, None))
-    if earlier == settings and not model.beside_stage and _is_still_good(model, plan):
+    if earlier == settings and not model.running_stage and _is_still_good(model, plan):
         found: InferencePlan = plan
         return found
     plan = plan_inference(model, shape=shape, start=start)
     plan.settle(model)
-    if not model.beside_stage:
-        if len(plans) >= _MOST_REMEMBERED:
+    if not model.running_stage:
+        if len(plans) >= _MAX_REMEMBERED:
             plans.clear()
         plans[shape, start] = settings, plan
     return plan
@@ -83,24 +82,30 @@ def plan_inference(
     params = model.network.used_params
     largest = max((param.size for param in params), default=1)
     tile_sizes = halvings(devices.tile_elements(model.device, rows=1), smallest_tile(largest))
-    sizes = list(itertools.product(halvings(_MOST_ROWS, 1), tile_sizes))
-    if shape is None and not model.beside_stage and _has_ample_room(model, options or Memory()):
+    sizes = list(itertools.product(halvings(_MAX_ROWS, 1), tile_sizes))
+    if shape is None and not model.running_stage and _has_ample_room(model, options or Memory()):
         return InferencePlan(*sizes[0], Place(model.device))
-    rehearsal = _rehearsal(model, shape or model.network.some_input_shape(1), start)
-    working = partial(_working_bytes, model, rehearsal)
-    if model.beside_stage:
-        return _beside_stage(model, model.beside_stage, sizes, working)
+    profile = _memory_profile(model, shape or model.network.some_input_shape(1), start)
+    working = partial(_working_bytes, model, profile)
+    if model.running_stage:
+        return _during_stage(model, model.running_stage, sizes, working)
     resources = Resources.survey(model, options or Memory())
     weights = bytes_of(param for param in params if param.is_matrix)
-    away = resources.away(weights)
+    offload_location = resources.offload_location(weights)
     fixed = bytes_of(params) - weights + devices.context_bytes(model.device)
     needs = []
-    for home, least_rows in (DEVICE, _LEAST_ROWS_BEFORE_OFFLOAD), (away, 1), (DEVICE, 1):
-        for rows, tile in (size for size in sizes if size[0] >= least_rows):
-            needs.append(fixed + weights * (home == DEVICE) + (own := working(rows, tile, home)))
+    for location, min_rows in (
+        (DEVICE, _MIN_ROWS_BEFORE_OFFLOAD),
+        (offload_location, 1),
+        (DEVICE, 1),
+    ):
+        for rows, tile in (size for size in sizes if size[0] >= min_rows):
+            needs.append(
+                fixed + weights * (location == DEVICE) + (own := working(rows, tile, location))
+            )
             if needs[-1] <= resources.budget_bytes:
-                resources.require_disk("the model", weights * (home == DISK))
-                return InferencePlan(rows, tile, resources.place(home), own)
+                resources.require_disk("the model", weights * (location == DISK))
+                return InferencePlan(rows, tile, resources.place(location), own)
     parts = f"{format_bytes(fixed)} of it fixed"
     raise resources.refusal("applying the model", min(needs), parts, "narrow the widest layer")
 
@@ -108,17 +113,19 @@ def plan_inference(
 def _has_ample_room(model: ModelState, options: Memory) -> bool:
     """Then loading a file need not rehearse, which takes as long as the file's layers say."""
     shapes = model.network.shapes(model.network.some_input_shape(1))
-    working = 64 * _LEAST_ROWS_BEFORE_OFFLOAD * sum(map(math.prod, shapes.values())) + 2**28
+    working = 64 * _MIN_ROWS_BEFORE_OFFLOAD * sum(map(math.prod, shapes.values())) + 2**28
     needed = bytes_of(model.network.used_params) + working + devices.context_bytes(model.device)
     return needed <= Resources.survey(model, options).budget_bytes
 
 
-def _rehearsal(model: ModelState, shape: Fixed, start: int) -> Rehearsal:
-    network, is_fetched = model.network, bool(model.beside_stage) and model.device != devices.HOST
+def _memory_profile(model: ModelState, shape: Fixed, start: int) -> MemoryProfile:
+    network, is_fetched = model.network, bool(model.running_stage) and model.device != devices.HOST
     if start:
-        return Scene(whole=(upper := network.above(start)), network=upper, shape=shape).inference()
+        return TraceSpec(
+            whole=(upper := network.above(start)), network=upper, shape=shape
+        ).inference()
     objective = Objective(losses=model.losses, has_accuracy=model.is_classifier)
-    return Scene(
+    return TraceSpec(
         whole=network,
         network=replace(network, outputs=(*network.outputs, *objective.reads)),
         shape=shape,
@@ -128,9 +135,9 @@ def _rehearsal(model: ModelState, shape: Fixed, start: int) -> Rehearsal:
     ).evaluation()
 
 
-def _beside_stage(
+def _during_stage(
     model: ModelState,
-    stage: BesideStage,
+    stage: RunningStage,
     sizes: list[tuple[int, int]],
     working: Callable[[int, int, str], int],
 ) -> InferencePlan:
@@ -146,16 +153,16 @@ def _beside_stage(
 
 
 def _working_bytes(
-    model: ModelState, rehearsal: Rehearsal, rows: int, tile_elements: int, home: str
+    model: ModelState, profile: MemoryProfile, rows: int, tile_elements: int, location: str
 ) -> int:
-    is_fetched, itemsize = home != DEVICE and model.device != devices.HOST, model.dtype.itemsize
-    products = Products(
+    is_fetched, itemsize = location != DEVICE and model.device != devices.HOST, model.dtype.itemsize
+    products = ProductConfig(
         tile_elements=tile_elements,
         device=model.device,
         dtype=model.dtype,
         fetched=model.weights if is_fetched else (),
     )
-    working = rehearsal.peak(rows, products)
+    working = profile.peak(rows, products)
     tile = itemsize * max(
         (elements_per_tile(x.shape, tile_elements) for x in model.weights.values()), default=0
     )

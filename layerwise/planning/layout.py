@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from ..serialization import saved_as
+from ..storage.store import DEVICE
 
-DEVICE, HOST, DISK = "device", "cpu", "disk"
-AWAY = "away"  # During the search only: in host memory if there is room, else on disk.
+OFFLOADED = "away"  # During the search only: in host memory if there is room, else on disk.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,22 +15,22 @@ class Choices:
     micro_batch: int = saved_as("micro_batch")
     dense_gradients: list[str] = saved_as("dense_gradients")
     tile_elements: int = saved_as("tile_elements")
-    compiled: bool = saved_as("compiled")
+    is_native: bool = saved_as("compiled")
     cached_features: bool = saved_as("cached_features", False)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Homes:
+class Placement:
     """Where each kind of store lives: on the device, in host memory or on disk.
 
-    ``weights`` are the matrices that the stage trains, and ``gradients`` the dense ones. ``aside``
+    ``weights`` are the matrices that the stage trains, and ``gradients`` the dense ones. ``idle``
     are the layers that it does not train. On the CPU, the host is the device.
     """
 
     weights: str = DEVICE
     state: str = DEVICE
     gradients: str = DEVICE
-    aside: str = DEVICE
+    idle: str = DEVICE
     best: str = DEVICE
     features: str = DEVICE
 
@@ -40,6 +40,16 @@ class Layout:
     """If it ``replays``, the stage records its step, which changes no bit."""
 
     choices: Choices
-    homes: Homes
+    placement: Placement
     recompute: bool
     replays: bool = False
+
+
+@dataclass
+class Sharding:
+    """How several processes share the run: the ``choices`` of each, and their ratios, which are
+    ``None`` until they have been measured."""
+
+    choices: list[list[Choices]] = saved_as("choices")
+    ratios: list[float] | None = saved_as("ratios")
+    is_measured: bool = saved_as("is_measured")

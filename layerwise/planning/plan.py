@@ -3,15 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from ..storage.store import DEVICE, DISK, HOST
 from ..units import format_bytes, printable
-from .footprint import KINDS
-from .housing import StagePlan
-from .layout import DEVICE, DISK, HOST
+from .placement import StagePlan
 from .resources import Resources
 from .search import Search
 from .workload import Workload
 
-_HOME_NAMES = {DEVICE: "device", HOST: "host", DISK: "disk"}
+_LOCATION_NAMES = {DEVICE: "device", HOST: "host", DISK: "disk"}
 
 
 @dataclass(frozen=True)
@@ -55,8 +54,8 @@ class Plan:
 
 
 def _column(stage: StagePlan) -> dict[str, str]:
-    choices, homes = stage.layout.choices, stage.layout.homes
-    sizes = {kind: getattr(stage.footprint, kind) for kind in KINDS} | {
+    choices, placement = stage.layout.choices, stage.layout.placement
+    sizes = stage.footprint.by_label() | {
         "peak": stage.peak_bytes,
         "host": stage.host_bytes,
         "scratch": stage.scratch_bytes,
@@ -68,20 +67,25 @@ def _column(stage: StagePlan) -> dict[str, str]:
         **{name: f"{max(size / 2**20, 0.1):,.1f}" if size else "-" for name, size in sizes.items()},
         "micro-batch": str(choices.micro_batch),
         "recompute": "yes" if stage.layout.recompute else "no",
-        "weights on": _HOME_NAMES[homes.weights],
-        "state on": _HOME_NAMES[homes.state],
-        "dense gradients": f"{dense} on {_HOME_NAMES[homes.gradients]}" if dense else "none",
-        "features on": _HOME_NAMES[homes.features] if choices.cached_features else "-",
+        "weights on": _LOCATION_NAMES[placement.weights],
+        "state on": _LOCATION_NAMES[placement.state],
+        "dense gradients": f"{dense} on {_LOCATION_NAMES[placement.gradients]}"
+        if dense
+        else "none",
+        "features on": _LOCATION_NAMES[placement.features] if choices.cached_features else "-",
         "tile elements": f"2^{choices.tile_elements.bit_length() - 1}",
-        "update": "native" if choices.compiled else "eager",
+        "update": "native" if choices.is_native else "eager",
     }
 
 
 def make_searches(workloads: Sequence[Workload], may_split: Callable[[], bool]) -> list[Search]:
-    options = dict.fromkeys(work.stage.options.memory for work in workloads)
-    model, team = workloads[0].model, workloads[0].team
-    surveys = {memory: Resources.survey(model, memory, team=team) for memory in options}
-    return [Search(work, surveys[work.stage.options.memory], may_split) for work in workloads]
+    options = dict.fromkeys(workload.stage.options.memory for workload in workloads)
+    model, group = workloads[0].model, workloads[0].group
+    surveys = {memory: Resources.survey(model, memory, group=group) for memory in options}
+    return [
+        Search(workload, surveys[workload.stage.options.memory], may_split)
+        for workload in workloads
+    ]
 
 
 def make_plan(searches: Sequence[Search], kept: Sequence[StagePlan | None] = ()) -> Plan:

@@ -10,13 +10,12 @@ from pathlib import Path
 import torch
 
 from .. import devices, host
+from ..distributed.group import ProcessGroup
 from ..errors import ConfigurationError, MemoryBudgetError
 from ..network.state import ModelState
 from ..options.groups import Memory
-from ..storage.store import IN_MEMORY, Place, Store, nbytes
-from ..team import Team
+from ..storage.store import DISK, HOST, IN_MEMORY, Place, Store, nbytes
 from ..units import format_bytes
-from .layout import DEVICE, DISK, HOST
 
 # The rest is for the caller's data, and for the page cache that keeps scratch files fast.
 _SHARE_OF_HOST = 0.8
@@ -37,17 +36,17 @@ class Resources:
         model: ModelState,
         options: Memory,
         stage_stores: Iterable[Store] = (),
-        team: Team | None = None,
+        group: ProcessGroup | None = None,
     ) -> "Resources":
         """What the weights and ``stage_stores`` take counts as free: a plan may rearrange them.
 
-        Without a budget, the processes of a ``team`` take equal parts of what they share.
+        Without a budget, the processes of a ``group`` take equal parts of what they share.
         """
         device, held = model.device, Counter[Place]()
         for store in (*stage_stores, *(p.store for p in model.network.used_params if p.place)):
             held[store.place] += nbytes(store)
         given = options.memory_budget or model.memory_budget or host.UNLIMITED
-        on_host, on_device = (team.on_host, team.on_device) if team else (1, 1)
+        on_host, on_device = (group.on_host, group.on_device) if group else (1, 1)
         free = devices.free_bytes(device) // (on_device if given == host.UNLIMITED else 1)
         ceiling = devices.context_bytes(device) + free + held[Place(device)]
         folder = host.scratch_folder(options.scratch_dir, model.scratch_dir)
@@ -64,14 +63,12 @@ class Resources:
     def is_cpu(self) -> bool:
         return self.device == devices.HOST
 
-    def away(self, host_bytes: int) -> str:
+    def offload_location(self, host_bytes: int) -> str:
         """The home off the device for something that would bring the host's load to this."""
         return DISK if self.is_cpu or host_bytes > self.host_bytes else HOST
 
-    def place(self, home: str) -> Place:
-        if home == DISK:
-            return Place(folder=self.scratch_dir)
-        return Place(self.device) if home == DEVICE else IN_MEMORY
+    def place(self, location: str) -> Place:
+        return Place.named(location, self.device, self.scratch_dir)
 
     def disk_bytes(self) -> int:
         try:

@@ -59,7 +59,7 @@ class Stage:
         return local.blocks(network, self.local_tops, self.objective.losses, similarity)
 
     def validated(self, network: Network) -> Network:
-        return network.giving(self.objective.reads) if self.local_tops else network
+        return network.subgraph(self.objective.reads) if self.local_tops else network
 
     def kernel(self, model: ModelState, native: bool | None) -> Kernel:
         return kernels.choose(Formula.of_stage(self.options), model.dtype, model.device, native)
@@ -78,7 +78,7 @@ class Stage:
                 whole, self.local_tops, self.objective.losses, options, key
             )
         elif self.is_last:
-            network = whole.giving(self.objective.reads)
+            network = whole.subgraph(self.objective.reads)
         else:
             network = heads.with_heads(whole, top, self.objective.reads, options, key)
         frozen = {whole.layers[0], *(x for x in whole.layers if x.name in self.frozen)}
@@ -135,11 +135,11 @@ def _added_layers(model: ModelState, algo: str) -> list[Layer]:
 
 def _stage(model: ModelState, run: RunOptions, added: list[Layer], index: int) -> Stage:
     whole, layer, options = model.network, added[index], run.for_stage(index)
-    if options.stepping.schedule == "cosine" and options.stopping.epochs is None:
+    if options.optimizer.schedule == "cosine" and options.stopping.epochs is None:
         raise ConfigurationError("schedule='cosine' needs epochs, to know where it ends.")
     frozen: frozenset[str] = frozenset()
     if options.shortcuts.freeze and index:
-        below = whole.giving([*layer.inputs, *(earlier.out for earlier in added[:index])])
+        below = whole.subgraph([*layer.inputs, *(earlier.out for earlier in added[:index])])
         frozen = frozenset(each.name for each in below.layers)
     reconstructs = None
     if run.algo == "pretrain":

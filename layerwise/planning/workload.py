@@ -6,38 +6,39 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from .. import devices
-from ..datasets.deliveries import Share
-from ..datasets.examples import row_count
-from ..datasets.order import Batches
+from ..data.order import BatchSchedule
+from ..distributed.balancing import Shard
+from ..distributed.group import ProcessGroup
 from ..network.graph import Network
 from ..network.parameters import Parameter, bytes_of
 from ..network.shapes import Fixed
 from ..network.state import ModelState
 from ..optim.formula import Formula
-from ..team import Team
-from .rehearsal import Rehearsal
-from .scenes import Scene
+from ..optim.kernel import Kernel
+from ..optim.state import state_bytes
+from .memory_profile import MemoryProfile
 from .stages import Stage
+from .tracing import TraceSpec
 
 
 @dataclass(frozen=True)
 class Workload:
     """A stage and the size of its data. ``shares_data`` if it validates on what it trains.
 
-    ``ratios`` are those of the ``team``; while they are unknown, any share may fall to a process.
+    ``ratios`` are those of the ``group``; while they are unknown, any share may fall to a process.
     """
 
     model: ModelState
     stage: Stage
-    batches: Batches
+    batches: BatchSchedule
     shares_data: bool
-    team: Team
+    group: ProcessGroup
     ratios: Sequence[float] | None
 
     @cached_property
     def own_rows(self) -> int:
-        share = Share.by(self.ratios, self.team.rank) if self.ratios else Share()
-        return max(1, row_count(share.of(self.batches.rows)))
+        shard = Shard.by(self.ratios, self.group.rank) if self.ratios else Shard()
+        return max(1, len(range(*shard.of(self.batches.rows))))
 
     @cached_property
     def _networks(self) -> tuple[Network, Network]:
@@ -74,6 +75,9 @@ class Workload:
     def formula(self) -> Formula:
         return Formula.of_stage(self.stage.options)
 
+    def kernel(self, native: bool | None) -> Kernel:
+        return self.stage.kernel(self.model, native)
+
     @property
     def may_replay(self) -> bool:
         """The caller's code may do anything at each call, and a team changes gradients midway."""
@@ -81,7 +85,12 @@ class Workload:
             x.is_custom for x in self.stage.objective.losses
         )
         is_full = self.stage.options.shortcuts.precision == "full"
-        return self.model.device == devices.HOST and self.team.is_alone and is_full and not has_code
+        return (
+            self.model.device == devices.HOST
+            and self.group.is_single_process
+            and is_full
+            and not has_code
+        )
 
     @cached_property
     def head(self) -> list[Parameter]:
@@ -94,13 +103,13 @@ class Workload:
 
     def bytes_by_kind(self, dense_gradients: Sequence[str]) -> dict[str, int]:
         """The size of each kind of store that has a home, wherever that is."""
-        trained, dense = bytes_of(self.network.params), set(dense_gradients)
+        dense = set(dense_gradients)
         idle = bytes_of(set(self.model.network.used_params) - set(self.network.active_params))
         return {
             "weights": bytes_of(self.matrices),
-            "state": trained * len(self.formula.state),
+            "state": state_bytes(self.network.params, self.formula),
             "gradients": bytes_of([param for param in self.matrices if param.name in dense]),
-            "aside": idle,
+            "idle": idle,
             "best": self.best_bytes,
             "features": self._feature_bytes,
         }
@@ -130,42 +139,42 @@ class Workload:
     @property
     def progress_file_bytes(self) -> int:
         """The largest file that the stage writes, but for its header."""
-        state = bytes_of(self.network.params) * len(self.formula.state)
+        state = state_bytes(self.network.params, self.formula)
         return (
             bytes_of(self.model.network.used_params) + bytes_of(self.head) + state + self.best_bytes
         )
 
-    def training(self, recompute: bool) -> Rehearsal:
+    def training(self, recompute: bool) -> MemoryProfile:
         return self._recomputing if recompute and self.stage.may_recompute else self._keeping
 
     @cached_property
-    def _keeping(self) -> Rehearsal:
+    def _keeping(self) -> MemoryProfile:
         return self._training(recompute=False)
 
     @cached_property
-    def _recomputing(self) -> Rehearsal:
+    def _recomputing(self) -> MemoryProfile:
         return self._training(recompute=True)
 
     @cached_property
-    def validation(self) -> Rehearsal:
-        return self._scene(
+    def validation(self) -> MemoryProfile:
+        return self._trace_spec(
             self.stage.validated(self.network), self.batches.valid.shape
         ).evaluation()
 
     @cached_property
-    def frozen_passes(self) -> list[Rehearsal]:
+    def frozen_passes(self) -> list[MemoryProfile]:
         shapes = {self.batches.train.shape, self.batches.valid.shape} if self.stage.frozen else ()
-        scenes = (self._scene(self._networks[0], shape) for shape in shapes)
-        return [replace(scene, objective=None).inference() for scene in scenes]
+        specs = (self._trace_spec(self._networks[0], shape) for shape in shapes)
+        return [replace(spec, objective=None).inference() for spec in specs]
 
-    def _training(self, recompute: bool) -> Rehearsal:
+    def _training(self, recompute: bool) -> MemoryProfile:
         half = devices.HALF_DTYPES.get(self.stage.options.shortcuts.precision)
-        scene = self._scene(self.network, self.batches.train.shape)
-        scene = replace(scene, noise=self.stage.noise, half=half)
-        return scene.training(self.stage.segments(self.network, recompute), self.stage.kind_of_pass)
+        spec = self._trace_spec(self.network, self.batches.train.shape)
+        spec = replace(spec, noise=self.stage.noise, half=half)
+        return spec.training(self.stage.segments(self.network, recompute), self.stage.kind_of_pass)
 
-    def _scene(self, network: Network, shape: Fixed) -> Scene:
-        return Scene(
+    def _trace_spec(self, network: Network, shape: Fixed) -> TraceSpec:
+        return TraceSpec(
             whole=self.model.network,
             network=network,
             shape=shape,

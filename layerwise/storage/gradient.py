@@ -9,13 +9,33 @@ from torch import Tensor
 from .. import devices
 from ..matmul import Multiplier, add_matmul, matmul, with_fixed_right
 from .store import Store, cast
-from .tiles import ALL_ROWS, rows_of, tiles
+from .tiles import ALL_ROWS, elements_per_tile, rows_of, tiles
 
 
 def _largest_magnitude(tensor: Tensor) -> Tensor:
     """NaN if any element is. Unlike ``abs().max()``, it makes no copy."""
     least, most = torch.aminmax(tensor)
     return torch.maximum(most, least.neg())
+
+
+def is_factored_smaller(factor_bytes: int, matrix_bytes: int, is_offloaded: bool = False) -> bool:
+    """Whether factors of this size are worth keeping in place of a dense gradient.
+
+    If that would be offloaded, memory counts for more than the copies to and from it.
+    """
+    return factor_bytes < matrix_bytes * (0.25 if is_offloaded else 1)
+
+
+def widening_bytes(
+    shape: tuple[int, ...], depth: int, tile_elements: int, itemsizes: tuple[int, int]
+) -> int:
+    """The full-precision copies that make a tile from half-precision factors of ``depth`` rows.
+
+    ``itemsizes`` are those of the matrix and of the factors.
+    """
+    inputs, (full, half) = shape[1], itemsizes
+    elements = depth * (inputs + elements_per_tile(shape, tile_elements) // inputs)
+    return elements * full * (half != full)
 
 
 class Gradient(ABC):

@@ -1,6 +1,5 @@
 """The only way from a dense layer to its matrix."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,9 +7,10 @@ from torch import Tensor
 
 from ..matmul import add_matmul, matmul, with_fixed_left
 from ..native.cpu import ThinProducts
+from ..torch_internals import fast_apply
 from .gradient import MatrixGradient
 from .store import Readable, cast
-from .tiles import ALL_ROWS, tiles
+from .tiles import ALL_ROWS, elements_per_tile, tiles
 
 
 class Matrix:
@@ -68,6 +68,31 @@ class Matrix:
         return total.to(x.dtype)
 
 
+def product_bytes(
+    shape: tuple[int, ...],
+    rows: int,
+    tile_elements: int,
+    itemsizes: tuple[int, int],
+    *,
+    transposed: bool,
+    is_fetched: bool,
+) -> int:
+    """The most that ``Matrix.multiply`` holds at once for so many rows, with its result.
+
+    ``itemsizes`` are those of the matrix and of ``x``. A fetched matrix lives off the device.
+    """
+    (outputs, inputs), (full, half) = shape, itemsizes
+    tile, is_cast = elements_per_tile(shape, tile_elements), half != full
+    fetching = tile * (full * is_fetched + half * is_cast)
+    copy = tile * half * (is_cast or is_fetched)
+    result = rows * (inputs if transposed else outputs) * half
+    if tile == inputs * outputs:
+        return max(fetching, copy + result)
+    if transposed:
+        return rows * inputs * full + max(fetching, copy + result * is_cast)
+    return result + max(fetching, copy + rows * tile // inputs * half)
+
+
 def product(
     x: Tensor, matrix: Matrix, transposed: bool = False, bias: Tensor | None = None
 ) -> Tensor:
@@ -105,5 +130,4 @@ class _Product(torch.autograd.Function):
         return of_x, None, deltas.sum(0) if needs_bias else None, None, None
 
 
-# Function.apply only adds support for torch.func to this, and takes as long as a small product.
-_apply_product: Callable[..., Tensor] = super(torch.autograd.Function, _Product).apply
+_apply_product = fast_apply(_Product)

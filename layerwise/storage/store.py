@@ -22,6 +22,7 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+DEVICE, HOST, DISK = "device", "cpu", "disk"
 MAX_TENSOR_AXES = 8
 # All that a store may hold. Weights are floats, and the rest are for modules' buffers.
 DTYPES = {
@@ -51,6 +52,13 @@ class Place:
 
     device: torch.device = devices.HOST
     folder: Path | None = None
+
+    @classmethod
+    def named(cls, location: str | None, device: torch.device, folder: Path | None) -> "Place":
+        """The place that an offload option names. Any but the host and the disk is the device."""
+        if location == DISK:
+            return cls(folder=host.scratch_folder(folder))
+        return cls() if location == HOST else cls(device)
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         with torch.inference_mode(False):

@@ -1,1 +1,1 @@
-"""Stages, the plan and the loop. Nothing here knows of files, bars or signals."""
+"""Carries out a plan. ``run.py`` goes through the stages, and ``stage.py`` through the batches."""

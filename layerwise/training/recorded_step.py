@@ -2,15 +2,16 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 
 import torch
 from torch import Tensor
 
 from .. import devices, seeds
-from ..network.objective import Piece
+from ..network.micro_batch import MicroBatch
+from ..network.parameters import Parameter
 from ..optim.kernel import Scalars
-from ..planning.footprint import MOST_RECORDINGS
+from ..planning.footprint import MAX_RECORDINGS
 from ..replay import Recording
 from ..stats import Stats
 from .step import Step
@@ -24,26 +25,26 @@ RECORDED_FROM_BATCHES = 16
 class RecordedStep:
     """``step``, for batches of one piece like this one. Its gradients serve nothing else."""
 
-    def __init__(self, step: Step, like: Piece) -> None:
+    def __init__(self, step: Step, like: MicroBatch) -> None:
         self.step, self._stats = step, Stats()
         inputs, targets = ([torch.zeros_like(x) for x in part] for part in like[:2])
         weights = None if like.weights is None else torch.zeros_like(like.weights)
-        self._inputs = (piece := Piece(inputs, targets, weights)).tensors()
+        self._inputs = _tensors(batch := MicroBatch(inputs, targets, weights))
         self._gradients = Recording()
         self._apply: Recording | None = None
         with self._gradients.capturing():
-            _run(step, piece, self._stats, (), 1.0)
+            _run(step, batch, self._stats, (), 1.0)
 
-    def gradients(self, piece: Piece, key: seeds.Key, scale: float) -> Stats:
+    def gradients(self, batch: MicroBatch, key: seeds.Key, scale: float) -> Stats:
         """As ``backward`` and then ``measure``."""
-        for kept, given in zip(self._inputs, piece.tensors(), strict=True):
+        for kept, given in zip(self._inputs, _tensors(batch), strict=True):
             kept.copy_(given)
-        self._gradients.replay(key=key, scale=scale)
+        self._gradients.replay({"key": key, "scale": scale})
         return self._stats.copy()
 
-    def apply(self, scalars: Scalars) -> None:
+    def apply(self, scalars: Mapping[Parameter, Scalars]) -> None:
         if self._apply:
-            self._apply.replay(scalars=scalars)
+            self._apply.replay(scalars)
         elif self.step.kernel.is_native:
             with (recording := Recording()).capturing():
                 self.step.apply(scalars)
@@ -51,21 +52,25 @@ class RecordedStep:
         else:  # The eager rule's scalars would be baked in.
             self.step.apply(scalars)
 
-    def equals(self, direct: Step, piece: Piece, key: seeds.Key, scale: float) -> bool:
+    def equals(self, direct: Step, batch: MicroBatch, key: seeds.Key, scale: float) -> bool:
         """Whether a replay gives the direct step's bits. It was recorded on other values, so this
         shows anything that the recording has baked in."""
         if not self._gradients.is_complete:
             return False
-        _run(direct, piece, stats := Stats(), key, scale)
+        _run(direct, batch, stats := Stats(), key, scale)
         expected = [tensor.clone() for tensor in _contents(direct)]
         direct.clear()
-        is_same = self.gradients(piece, key, scale).read() == stats.read()
+        is_same = self.gradients(batch, key, scale).read() == stats.read()
         return is_same and all(map(torch.equal, _contents(self.step), expected))
 
 
-def _run(step: Step, piece: Piece, stats: Stats, key: seeds.Key, scale: float) -> None:
+def _tensors(batch: MicroBatch) -> list[Tensor]:
+    return [*batch.inputs, *batch.targets, *([] if batch.weights is None else [batch.weights])]
+
+
+def _run(step: Step, batch: MicroBatch, stats: Stats, key: seeds.Key, scale: float) -> None:
     with devices.computing(devices.HOST, with_gradients=True):
-        step.backward(piece, stats, key, scale)
+        step.backward(batch, stats, key, scale)
     with devices.computing(devices.HOST, with_gradients=False):
         step.measure(stats, 1.0)
 
@@ -82,23 +87,23 @@ class RecordedSteps:
         self._steps: dict[Hashable, RecordedStep | None] = {}
 
     def find(
-        self, piece: Piece, key: seeds.Key, scale: float, new_step: Callable[[], Step]
+        self, batch: MicroBatch, key: seeds.Key, scale: float, new_step: Callable[[], Step]
     ) -> RecordedStep | None:
-        shapes = tuple([tensor.shape for tensor in piece.tensors()])
-        if shapes not in self._steps and len(self._steps) < MOST_RECORDINGS:
+        shapes = tuple([tensor.shape for tensor in _tensors(batch)])
+        if shapes not in self._steps and len(self._steps) < MAX_RECORDINGS:
             self._seen[shapes] += 1
             if self._seen[shapes] >= RECORDED_FROM_BATCHES:
-                self._steps[shapes] = _record(piece, key, scale, new_step)
+                self._steps[shapes] = _record(batch, key, scale, new_step)
         return self._steps.get(shapes)
 
 
 def _record(
-    piece: Piece, key: seeds.Key, scale: float, new_step: Callable[[], Step]
+    batch: MicroBatch, key: seeds.Key, scale: float, new_step: Callable[[], Step]
 ) -> RecordedStep | None:
     try:
-        recorded = RecordedStep(new_step(), piece)
-        if recorded.equals(new_step(), piece, key, scale):
-            logger.debug("recorded the step for batches of %d rows", len(piece.inputs[0]))
+        recorded = RecordedStep(new_step(), batch)
+        if recorded.equals(new_step(), batch, key, scale):
+            logger.debug("recorded the step for batches of %d rows", len(batch.inputs[0]))
             return recorded
         cause = "a replay gave other bits"
     except (RuntimeError, TypeError) as error:  # A fault of the step itself comes up again.

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from .. import devices, seeds
-from ..datasets.examples import Examples
-from ..datasets.order import overview
-from ..datasets.readers import Rows
-from ..datasets.streams import Data
+from ..data.examples import Examples
+from ..data.order import representative_rows
+from ..data.readers import Rows
+from ..data.streams import Data
 from ..errors import DataError
 from ..network.context import Context
 from ..network.layers.dense import Dense
@@ -26,35 +26,37 @@ Read = Callable[[Examples, Rows], Tensor]
 _JITTER_OF_REPEATS = 0.05
 
 
-def sample_weights(work: Workspace, data: Data, key: seeds.Key) -> Iterator[Event]:
+def sample_weights(workspace: Workspace, data: Data, key: seeds.Key) -> Iterator[Event]:
     """From the bottom up, so that a layer samples what those below it now give. A hidden unit
     points at one of its inputs; each input of the output layer stands for one row of targets."""
-    model = work.model
-    for layer in (layer for layer in work.network.layers if isinstance(layer, Dense)):
+    model = workspace.model
+    for layer in (layer for layer in workspace.network.layers if isinstance(layer, Dense)):
         for name, matrix in zip(layer.inputs, layer.matrices, strict=True):
             if layer is not model.network.layers[-1]:
-                yield from _fill(work, matrix, data, _output_reader(work, name), key, axis=0)
+                yield from _fill(
+                    workspace, matrix, data, _output_reader(workspace, name), key, axis=0
+                )
             elif model.losses[0].output == layer.out and not model.is_classifier:
-                yield from _fill(work, matrix, data, _read_targets, key, axis=1)
+                yield from _fill(workspace, matrix, data, _read_targets, key, axis=1)
 
 
-def _output_reader(work: Workspace, name: str) -> Read:
-    below, context = work.network.giving([name]), Context(work.reading_access)
-    return lambda data, rows: below.forward(below.entering([data.x.read(rows)]), context)[name]
+def _output_reader(workspace: Workspace, name: str) -> Read:
+    below, context = workspace.network.subgraph([name]), Context(workspace.eval_access)
+    return lambda data, rows: below.forward(below.bind_inputs([data.x.read(rows)]), context)[name]
 
 
 def _read_targets(data: Examples, rows: Rows) -> Tensor:
-    return data.piece(rows).targets[0]
+    return data.targets[0].loader()(rows, data.weights(rows))
 
 
 def _fill(
-    work: Workspace, matrix: Parameter, data: Data, read: Read, key: seeds.Key, axis: int
+    workspace: Workspace, matrix: Parameter, data: Data, read: Read, key: seeds.Key, axis: int
 ) -> Iterator[Event]:
     """Set each row (``axis`` 0) or column of the store to a sample of length 1."""
     store, key, done = matrix.store, (*key, matrix.name), 0
     wanted, width = store.shape[axis], store.shape[1 - axis]
-    for part, rows, is_repeat in _draws(data, wanted, work.choices.micro_batch, key):
-        with devices.computing(work.model.device, with_gradients=False):
+    for part, rows, is_repeat in _draws(data, wanted, workspace.choices.micro_batch, key):
+        with devices.computing(workspace.model.device, with_gradients=False):
             values = read(part, rows).cpu().view(len(rows), -1, width)
         samples = torch.stack(
             [_unit_vector(row, is_repeat, (*key, done + n)) for n, row in enumerate(values)]
@@ -79,15 +81,15 @@ def _normalized(vector: Tensor) -> Tensor:
 
 
 def _draws(
-    data: Data, count: int, most_rows: int, key: seeds.Key
+    data: Data, count: int, max_rows: int, key: seeds.Key
 ) -> Iterator[tuple[Examples, np.ndarray, bool]]:
     """``count`` random rows whose weight is not 0, none twice until all have been used."""
     for turn in itertools.count():
         before = count
-        for part, _ in overview(data, key=(*key, turn)):
+        for part, *_ in representative_rows(data, key=(*key, turn)):
             usable = seeds.generator(*key, turn, count).permutation(_weighted_rows(part))[:count]
-            for start in range(0, len(usable), most_rows):
-                yield part, usable[start : start + most_rows], turn > 0
+            for start in range(0, len(usable), max_rows):
+                yield part, usable[start : start + max_rows], turn > 0
             if not (count := count - len(usable)):
                 return
         if count == before:

@@ -4,13 +4,14 @@
 Neither waits for the device, so both can be recorded and replayed.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from .. import seeds
-from ..network.context import Access
+from ..network.context import ParameterAccess
 from ..network.graph import Network
-from ..network.objective import Objective, Piece
+from ..network.micro_batch import MicroBatch
+from ..network.objective import Objective
 from ..network.parameters import Parameter
 from ..optim.kernel import Kernel, Scalars
 from ..optim.state import Group
@@ -28,30 +29,23 @@ class Step:
     objective: Objective
     segments: Sequence[Network]
     gradients: dict[Parameter, Gradient]
-    access: Access
+    access: ParameterAccess
     updater: Updater
     kernel: Kernel
-    groups: Sequence[Group]
+    groups: Sequence[tuple[Group, Kernel]]
 
     def backward(
         self,
-        piece: Piece,
+        batch: MicroBatch,
         stats: Stats,
         key: seeds.Key,
         scale: float,
-        first_row: int = 0,
-        at_high_water: Callable[[], None] = lambda: None,
+        on_peak_memory: Callable[[], None] = lambda: None,
     ) -> None:
         """Add the piece's sums to ``stats``, and ``scale`` times its gradient to ``gradients``."""
-        self.stage.kind_of_pass(
-            objective=self.objective,
-            piece=piece,
-            access=self.access,
-            stats=stats,
-            tap=self.stage.noise.tap(key, first_row),
-            key=key,
-            first_row=first_row,
-        ).train(self.segments, scale, at_high_water)
+        hook = self.stage.noise.hook(key, batch.first_row)
+        passes = self.stage.kind_of_pass(self.objective, batch, self.access, stats, hook, key)
+        passes.train(self.segments, scale, on_peak_memory)
 
     def measure(self, stats: Stats, loss_scale: float) -> None:
         """Add all that the host must know of the whole batch's gradient."""
@@ -60,8 +54,8 @@ class Step:
             self.updater.clipper.measure_unclipped(stats, loss_scale)
         stats.pack()
 
-    def apply(self, scalars: Scalars) -> None:
-        self.updater.apply([(group, self.kernel, scalars) for group in self.groups])
+    def apply(self, scalars: Mapping[Parameter, Scalars]) -> None:
+        self.updater.apply(self.groups, scalars)
 
     def clear(self) -> None:
         for gradient in self.gradients.values():

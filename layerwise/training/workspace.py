@@ -4,31 +4,28 @@ import logging
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 
 import torch
 
 from .. import devices, errors
 from ..errors import ConfigurationError
-from ..network.context import Access
+from ..network.context import ParameterAccess
 from ..network.parameters import Parameter, Role, elements_of
-from ..network.state import BesideStage, ModelState
+from ..network.state import ModelState, RunningStage
 from ..optim.state import RuleState
 from ..optim.updater import Updater
-from ..planning.housing import StagePlan
 from ..planning.layout import Choices
+from ..planning.placement import StagePlan
 from ..planning.stages import Stage
 from ..storage.gradient import AutogradGradient, DenseGradient, FactoredGradient, Gradient
 from ..storage.store import Place, Store, move_all, nbytes
-from ..storage.tiles import ALL_ROWS
 from ..units import format_bytes
 from .recorded_step import RecordedSteps
 from .step import Step
 
 logger = logging.getLogger("layerwise")
 
-_LARGE_ACTIVATIONS = 2**24
 # By the names of their homes in the plan.
 _PURPOSES = {
     "head": "head",
@@ -52,43 +49,25 @@ class Workspace:
         self.plan = plan
         self.frozen, self.network = stage.networks(model, call)
         self.recorded_steps = RecordedSteps()
-        self._step: Step | None = None
-        self._kernel = stage.kernel(model, plan.layout.choices.compiled)
+        self.step: Step | None = None  # The one that runs directly. It is made by ``arrange``.
+        self._kernel = stage.kernel(model, plan.layout.choices.is_native)
         self._dense: dict[Parameter, Store] = {}
         self._head = self.network.params_outside(model.network)
-        self._buffers = [p for p in self.network.active_params if p.role is Role.BUFFER]
+        self.buffers = [p for p in self.network.active_params if p.role is Role.BUFFER]
         self._state: RuleState | None = None
         kept = self.network.changing_params if stage.options.stopping.keep_best else []
         self._kept = [param for param in kept if param not in self._head]
         self._best: dict[torch.dtype, Store] = {}
         self._owned: defaultdict[str, list[Store]] = defaultdict(list)
-        self._arranged_for: StagePlan | None = None
 
     @property
     def choices(self) -> Choices:
         return self.plan.layout.choices
 
     @property
-    def reading_access(self) -> Access:
+    def eval_access(self) -> ParameterAccess:
         """For passes that leave no gradient, and keep full precision."""
-        return Access(self.choices.tile_elements, thin=self._kernel.products)
-
-    @property
-    def leaves_large_gaps(self) -> bool:
-        """Whether a piece leaves the host's heap with gaps that are worth the time to give back:
-        the faults that fill them again are slight beside the products of so large a net."""
-        footprint = self.plan.footprint
-        is_large = (
-            footprint.activations >= _LARGE_ACTIVATIONS
-            and footprint.resident >= 16 * footprint.activations
-        )
-        return is_large and self.model.device == devices.HOST
-
-    @property
-    def step(self) -> Step:
-        """The one that runs directly."""
-        assert self._step is not None
-        return self._step
+        return ParameterAccess(self.choices.tile_elements, thin=self._kernel.products)
 
     def __enter__(self) -> "Workspace":
         self._callers_error = sys.exc_info()[1]
@@ -97,10 +76,10 @@ class Workspace:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self.drop_frames(error)
-        self._drop_gradients()
+        self.drop_steps()
         self._owned["head"] = [param.store for param in self._head if param.place]
-        freed = {purpose: self._free(kind) for kind, purpose in _PURPOSES.items()}
-        self.model.beside_stage = None
+        freed = {spec: self._free(kind) for kind, spec in _PURPOSES.items()}
+        self.model.running_stage = None
         devices.empty_cache(self.model.device)
         parts = ", ".join(f"{name} {format_bytes(size)}" for name, size in freed.items() if size)
         logger.info("%s: freed %s", self.stage, parts or "its buffers")
@@ -114,9 +93,7 @@ class Workspace:
 
         If memory runs out, nothing is lost, and it can be called again with a smaller plan.
         """
-        if self._arranged_for is self.plan:
-            return
-        self._drop_gradients()
+        self.drop_steps()
         self._free("gradients")
         trained = set(self.network.active_params)
         moves: list[tuple[Parameter | Store, Place]] = [
@@ -132,11 +109,10 @@ class Workspace:
         ]
         move_all(moves, self.model.device)
         self._make_missing()
-        self._step = self.new_step()
-        self._arranged_for = self.plan
+        self.step = self.new_step()
         held = self.plan.footprint.resident + devices.context_bytes(self.model.device)
         budget = self.plan.resources.budget_bytes
-        self.model.beside_stage = BesideStage(budget, held, self.plan.place("aside"))
+        self.model.running_stage = RunningStage(budget, held, self.plan.place("idle"))
 
     def _make_missing(self) -> None:
         params = self.network.params
@@ -156,11 +132,9 @@ class Workspace:
         try:
             return self.allocate("best", (size,), dtype)
         except ConfigurationError:
-            homes = self.plan.layout.homes
-            if homes.best == homes.aside:
+            if (fallback := self.plan.without_best_on_disk()) is None:
                 raise
-            layout = replace(self.plan.layout, homes=replace(homes, best=homes.aside))
-            self.plan = replace(self.plan, layout=layout)
+            self.plan = fallback
             return self.allocate("best", (size,), dtype)
 
     def _best_weights(self) -> Iterator[tuple[Parameter, Store]]:
@@ -181,7 +155,7 @@ class Workspace:
             objective=stage.objective.under(stage.noise),
             segments=stage.segments(self.network, self.plan.layout.recompute),
             gradients=gradients,
-            access=Access(tile_elements, gradients, half, self._kernel.products),
+            access=ParameterAccess(tile_elements, gradients, half, self._kernel.products),
             updater=Updater(
                 gradients,
                 options.clipping,
@@ -192,7 +166,7 @@ class Workspace:
                 self.plan.footprint.tiles,
             ),
             kernel=self._kernel,
-            groups=self._state.groups,
+            groups=[(group, self._kernel) for group in self._state.groups],
         )
 
     def allocate(
@@ -224,18 +198,11 @@ class Workspace:
         what = f"{', '.join(names)} ({size:,} parameters)"
         logger.info("%s: training %s with %s", self.stage, what, self.stage.options.rule)
 
-    def copy_buffers(self) -> list[tuple[Store, torch.Tensor]]:
-        """So that a batch that makes no update can be undone in the modules too."""
-        return [(p.store, p.store.read(ALL_ROWS, p.store.device).clone()) for p in self._buffers]
-
-    def clear_gradients(self) -> None:
-        if self._step:
-            self._step.clear()
-
-    def _drop_gradients(self) -> None:
-        """Steps hold their gradients' leaves, and recorded ones every tensor that they use."""
-        self.clear_gradients()
-        self._step, self._dense, self.recorded_steps = None, {}, RecordedSteps()
+    def drop_steps(self) -> None:
+        """Free the gradients, and the tensors that recorded steps keep."""
+        if self.step:
+            self.step.clear()
+        self.step, self._dense, self.recorded_steps = None, {}, RecordedSteps()
 
     def own_stores(self) -> list[Store]:
         head = [param.store for param in self._head if param.place]

@@ -10,7 +10,7 @@ import pytest
 
 import layerwise
 from layerwise import DataError, TrainingWarning
-from layerwise.datasets import buffers, readers, slabs
+from layerwise.data import buffers, readers, slabs
 
 from ..helpers import (
     Watched,
@@ -42,8 +42,8 @@ CHUNKS = {
 def small_windows(monkeypatch):
     """The data is then six windows long."""
     monkeypatch.setattr(slabs, "WINDOW_BYTES", 2**17)
-    monkeypatch.setattr(slabs, "LEAST_SLABS", 8)
-    monkeypatch.setattr(readers, "LEAST_SLAB_BYTES", 2**11)
+    monkeypatch.setattr(slabs, "MIN_SLABS", 8)
+    monkeypatch.setattr(readers, "MIN_SLAB_BYTES", 2**11)
     monkeypatch.setattr(readers, "_BLOCK_BYTES", 2**11)
 
 
@@ -124,7 +124,7 @@ def test_reading_in_order_reads_each_chunk_once_whatever_its_shape(stored):
 
 
 def test_chunks_of_whole_columns_work_and_draw_advice(stored, monkeypatch):
-    monkeypatch.setattr(slabs, "MOST_WINDOW_BYTES", 2**17)
+    monkeypatch.setattr(slabs, "MAX_WINDOW_BYTES", 2**17)
     with pytest.warns(TrainingWarning, match="chunks of 6,001 rows.*about 4 times"):
         seen = batches_seen(stored("tiles", chunks=(ROWS, 1))[0])
     assert (np.sort(np.concatenate(seen)) == NUMBERS).all()

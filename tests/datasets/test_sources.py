@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 import layerwise
 from layerwise import ConfigurationError, DataError
-from layerwise.datasets.selections import hold_out
+from layerwise.data.selections import hold_out
 
 from ..helpers import (
     Watched,

@@ -73,7 +73,7 @@ def test_a_repaired_compiler_does_not_meet_its_wrong_library(cache, monkeypatch,
 
 def test_a_compiler_that_hangs_is_given_up(cache, monkeypatch, tmp_path):
     monkeypatch.setenv("CC", script(tmp_path, "exec sleep 60"))
-    monkeypatch.setattr(compiler, "_MOST_SECONDS", 0.1)
+    monkeypatch.setattr(compiler, "_MAX_SECONDS", 0.1)
     assert "TimeoutExpired" in trained()[1][0]
 
 

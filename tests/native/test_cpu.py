@@ -14,7 +14,7 @@ from layerwise.native import compiler, cpu
 from layerwise.native.templates import Operands, source
 from layerwise.optim import kernels
 from layerwise.optim.formula import Formula
-from layerwise.options.groups import Stepping
+from layerwise.options.groups import OptimizerOptions
 
 from ..helpers import assert_same_weights, ignore_advice, needs_compiler, randomized, regression
 
@@ -78,7 +78,7 @@ def trained(threads, **options):
 def products_on(threads, thin):
     generator, before = torch.Generator().manual_seed(0), torch.get_num_threads()
     x, weights = (torch.randn(rows, 700, generator=generator) for rows in (19, 700))
-    kernel = kernels.choose(Formula.of("sgd", Stepping()), torch.float32, devices.HOST)
+    kernel = kernels.choose(Formula.of("sgd", OptimizerOptions()), torch.float32, devices.HOST)
     torch.set_num_threads(threads)
     try:
         results = [thin.multiply(x, weights, transposed, None) for transposed in (False, True)]

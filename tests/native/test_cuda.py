@@ -15,7 +15,7 @@ from layerwise.native.templates import BuildError, source
 from layerwise.optim.formula import BY_UNIT, Adjustment, Formula
 from layerwise.optim.native_kernel import native_macros
 from layerwise.optim.rules import RULES
-from layerwise.options.groups import Stepping
+from layerwise.options.groups import OptimizerOptions
 
 from ..helpers import assert_same_weights, randomized, regression, regressor, weights
 from ..optim.test_kernels import ADJUSTED, LAYERS
@@ -42,7 +42,7 @@ def test_every_rule_compiles_with_nvrtc(nvrtc, architecture):
     for number, rule in enumerate(RULES, start=architecture):
         steps = frozenset([*Adjustment._fields, BY_UNIT] if number % 3 else [])
         dtype = torch.float32 if number % 2 else torch.float64
-        macros = native_macros(Formula.of(rule, Stepping(momentum=0.5), steps), dtype)
+        macros = native_macros(Formula.of(rule, OptimizerOptions(momentum=0.5), steps), dtype)
         cubin = cuda.compile_cubin(nvrtc, source("cuda.cu", dtype, macros), f"sm_{architecture}")
         assert cubin.startswith(b"\x7fELF") and b"apply_rule" in cubin and b"sum_squares" in cubin
 

@@ -16,9 +16,9 @@ from layerwise.optim import eager_kernel, kernels
 from layerwise.optim.eager import EagerProgram
 from layerwise.optim.expression import GRADIENT, array, sqrt
 from layerwise.optim.formula import Formula
-from layerwise.optim.kernel import Scalars, Tile
+from layerwise.optim.kernel import Tile
 from layerwise.optim.rules import RULES
-from layerwise.options.groups import Stepping
+from layerwise.options.groups import OptimizerOptions
 from layerwise.storage.gradient import AutogradGradient
 from layerwise.storage.store import Store
 from layerwise.storage.tiles import ALL_ROWS
@@ -140,7 +140,7 @@ def states_of(rule, options, native, gradients, learning_rate):
     gradient = AutogradGradient(Store(torch.zeros(size)))
     for update, values in enumerate(gradients, start=1):
         gradient.write(ALL_ROWS, values)
-        scalars = Scalars(formula.scalars(options, learning_rate, update), {})
+        scalars = Adjustment() + formula.scalars(options, learning_rate, update)
         kernel.update(Tile(None, gradient, ALL_ROWS, weights), state, scalars)
         yield arrays
 
@@ -148,7 +148,7 @@ def states_of(rule, options, native, gradients, learning_rate):
 @pytest.mark.parametrize("native", [NATIVE, False])
 @pytest.mark.parametrize("rule", RULES)
 def test_the_state_of_a_dead_unit_never_turns_denormal(rule, native):
-    options = Stepping(momentum=0.6, rms_halflife=1.0, betas=(0.6, 0.6))
+    options = OptimizerOptions(momentum=0.6, rms_halflife=1.0, betas=(0.6, 0.6))
     for arrays in states_of(rule, options, native, [torch.ones(4), *torch.zeros(298, 4)], 0.1):
         sizes = arrays[1:].abs()
         assert ((sizes == 0) | (sizes >= torch.finfo(torch.float32).tiny)).all()
@@ -159,7 +159,7 @@ def test_the_state_of_a_dead_unit_never_turns_denormal(rule, native):
 def test_rmsprop_survives_a_variance_that_rounds_below_zero(native):
     gradients = [torch.linspace(1, 100, 1000)] * 99
     *_, (w, mean, square) = states_of(
-        "rmsprop", Stepping(rms_halflife=2.0), native, gradients, 1e-4
+        "rmsprop", OptimizerOptions(rms_halflife=2.0), native, gradients, 1e-4
     )
     assert (square.double() - mean.double() ** 2).min() < -1e-8
     assert w.isfinite().all()

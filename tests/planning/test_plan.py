@@ -10,8 +10,8 @@ import pytest
 
 import layerwise
 from layerwise import CheckpointError, ConfigurationError, MemoryBudgetError, host
-from layerwise.network.modules import outlining
-from layerwise.planning import scenes
+from layerwise.network.modules import shape_only
+from layerwise.planning import tracing
 
 from ..helpers import assert_same_weights, ignore_advice, regression, regressor, weight_bytes
 from ..zoo import ZOO, conv
@@ -46,8 +46,8 @@ def test_a_rehearsal_that_computes_nothing_finds_the_same_peak(name, monkeypatch
         return net.plan(input_shape=shape, batch_size=500, hidden_dropout=0.1).stages[0].footprint
 
     computed = peak()
-    monkeypatch.setattr(outlining, "MOST_COMPUTED_ELEMENTS", 1)
-    monkeypatch.setattr(scenes, "_slot", lambda *key: [])
+    monkeypatch.setattr(shape_only, "MAX_COMPUTED_ELEMENTS", 1)
+    monkeypatch.setattr(tracing, "_slot", lambda *key: [])
     assert computed.activations <= peak().activations <= 1.3 * computed.activations
 
 
@@ -86,7 +86,7 @@ def test_the_plan_takes_the_cheapest_remedies_that_fit(
     on_card, mib, options, state, gradients, weights
 ):
     plan = on_card(reference_plan, mib * MIB, options)
-    homes = plan.stages[0].layout.homes
+    homes = plan.stages[0].layout.placement
     assert (homes.state, homes.gradients, homes.weights) == (state, gradients, weights)
     assert plan.peak_bytes <= mib * MIB
 
@@ -98,7 +98,7 @@ def test_the_batch_is_cut_up_before_anything_is_offloaded(on_card):
         == 4096
         > cut.stages[0].layout.choices.micro_batch
     )
-    assert cut.stages[0].layout.homes == whole.stages[0].layout.homes
+    assert cut.stages[0].layout.placement == whole.stages[0].layout.placement
 
 
 def test_the_table_gives_bytes_by_kind_and_the_choices(on_card):

@@ -96,11 +96,11 @@ def test_overflowing_for_good_is_a_divergence():
 
 def test_the_scale_grows_again_after_a_calm_stretch():
     scale = LossScale(8.0)
-    assert scale.note_overflow(in_gradient=True)
+    assert scale.update(is_finite=False)
     for _ in range(1999):
-        scale.note_update()
+        scale.update(is_finite=True)
     assert scale.factor == 4
-    scale.note_update()
+    scale.update(is_finite=True)
     assert scale.factor == 8
 
 

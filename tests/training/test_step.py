@@ -158,8 +158,8 @@ def test_other_steps_run_directly(both_ways, arguments, options):
 def test_a_recording_that_has_baked_in_a_mask_is_not_used(both_ways, monkeypatch):
     class Unseen:
         @staticmethod
-        def call(function, **variables):
-            return function(**variables)
+        def call(function, variables):
+            return function(*variables.values())
 
     monkeypatch.setattr(noise, "replay", Unseen)
     options = OPTIONS | {"hidden_dropout": 0.3}

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from layerwise import host
-from layerwise.planning import housing
+from layerwise.planning import placement
 
 from ..helpers import (
     Watched,
@@ -138,7 +138,7 @@ def test_best_weights_take_one_scratch_file_or_else_memory(monkeypatch, is_refus
         reserve(file, size)
 
     expected, sizes, reserve = train(), [], host.reserve
-    monkeypatch.setattr(housing, "_BEST_ON_DISK_FROM_BYTES", 1)
+    monkeypatch.setattr(placement, "_BEST_ON_DISK_FROM_BYTES", 1)
     monkeypatch.setattr(host, "reserve", reserving)
     assert_same_weights(train(), expected)
     assert sizes == [8 * sum(param.size for param in expected.params)]

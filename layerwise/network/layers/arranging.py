@@ -9,7 +9,7 @@ from torch import Tensor
 from ...errors import ConfigurationError
 from ..context import Context
 from ..shapes import Shape, describe, elements, fixed, shared_axes, width
-from .base import Layer, Site, joined, only
+from .base import BuildContext, Layer, joined, only
 
 
 class Arranging(Layer):
@@ -23,7 +23,7 @@ class Arranging(Layer):
 
 
 class Flat(Arranging):
-    is_local = False
+    is_pointwise = False
 
     def shape_for(self, shapes: Sequence[Shape]) -> Shape:
         return (elements(only(shapes)),)
@@ -33,7 +33,7 @@ class Flat(Arranging):
 
 
 class Reshape(Arranging):
-    is_local = False
+    is_pointwise = False
 
     def shape_for(self, shapes: Sequence[Shape]) -> Shape:
         given, wanted = only(shapes), self.spec.shape
@@ -54,10 +54,10 @@ class Pool(Arranging):
     """The mean over time or space."""
 
     needed_axes = 1
-    is_local = False
+    is_pointwise = False
 
-    def _set_up(self, site: Site) -> None:
-        self._axes = tuple(range(1, len(site.shapes[0])))
+    def _set_up(self, build: BuildContext) -> None:
+        self._axes = tuple(range(1, len(build.shapes[0])))
 
     def shape_for(self, shapes: Sequence[Shape]) -> Shape:
         if len(only(shapes)) < 2:

@@ -13,7 +13,7 @@ from ...errors import ConfigurationError
 from ...storage.store import cast
 from ..activations import parse_activation
 from ..context import Context, Values
-from ..parameters import Draw, Parameter, Role
+from ..parameters import Initializer, Parameter, Role
 from ..shapes import Fixed, Shape, describe, width
 from ..specs import LayerSpec
 
@@ -21,7 +21,7 @@ _STRUCTURE = "filter_size", "stride", "border_mode", "direction", "worker", "voc
 
 
 @dataclass(frozen=True, kw_only=True)
-class Site:
+class BuildContext:
     """Where a layer stands: the outputs that it reads, their shapes, and the layers below it."""
 
     inputs: tuple[str, ...]
@@ -39,7 +39,7 @@ class Layer:
     needed_axes: ClassVar[int] = 0
     """The axes, of time or space, that it needs before the last."""
 
-    is_local: ClassVar[bool] = True
+    is_pointwise: ClassVar[bool] = True
     """Whether it treats each time step on its own, and so takes any number of them."""
 
     vocabulary: int | None = None
@@ -50,17 +50,17 @@ class Layer:
 
     has_channels_first = False
 
-    def __init__(self, spec: LayerSpec, site: Site) -> None:
-        self.spec, self.name, self.inputs = spec, spec.name, site.inputs
-        self._dtype, self._key, self._is_output = site.dtype, site.key, site.is_output
+    def __init__(self, spec: LayerSpec, build: BuildContext) -> None:
+        self.spec, self.name, self.inputs = spec, spec.name, build.inputs
+        self._dtype, self._key, self._is_output = build.dtype, build.key, build.is_output
         self.activation = parse_activation(spec.activation)
         self.params: list[Parameter] = []
-        self._set_up(site)
-        self.output_shape = self.shape_for(site.shapes)
+        self._set_up(build)
+        self.output_shape = self.shape_for(build.shapes)
         self.size = width(self.output_shape)
         if spec.size not in (None, self.size):
             raise ConfigurationError(
-                f"its size is {spec.size}, but from {', '.join(map(describe, site.shapes))} it "
+                f"its size is {spec.size}, but from {', '.join(map(describe, build.shapes))} it "
                 f"gives {describe(self.output_shape)}. Correct the size, or leave it out."
             )
         self.learned = {
@@ -105,11 +105,11 @@ class Layer:
         """Add its outputs to ``values``."""
         x = self._widened(self._transform([values[name] for name in self.inputs], context))
         if self.pre:
-            x = values[self.pre] = context.tap(self.pre, x)
+            x = values[self.pre] = context.hook(self.pre, x)
             x = self._finish(x, context)
-        values[self.out] = context.tap(self.out, x)
+        values[self.out] = context.hook(self.out, x)
 
-    def _set_up(self, site: Site) -> None:
+    def _set_up(self, build: BuildContext) -> None:
         pass
 
     def _transform(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
@@ -137,14 +137,16 @@ class Layer:
         return self.spec.size
 
     def _add(self, name: str, shape: Fixed, mean: float = 0.0, std: float = 0.0) -> Parameter:
-        draw = Draw(shape=shape, dtype=self._dtype, key=(*self._key, name), mean=mean, std=std)
+        draw = Initializer(
+            shape=shape, dtype=self._dtype, key=(*self._key, name), mean=mean, std=std
+        )
         self.params.append(Parameter(f"{self.name}.{name}", draw))
         return self.params[-1]
 
     def _add_weights(self, name: str, shape: Fixed, std: float, role: Role) -> Parameter:
         """``std`` serves unless the spec has its own."""
         spec = self.spec
-        draw = Draw(
+        draw = Initializer(
             shape=shape,
             dtype=self._dtype,
             key=(*self._key, name) if self.params else self._key,
@@ -163,11 +165,11 @@ class Layer:
 
 
 class Input(Layer):
-    """Takes the value that ``site`` names from outside the network, and gives it that name."""
+    """Takes the value that ``build`` names from outside the network, and gives it that name."""
 
-    def __init__(self, spec: LayerSpec, site: Site) -> None:
-        super().__init__(spec, site)
-        (self.out,) = site.inputs
+    def __init__(self, spec: LayerSpec, build: BuildContext) -> None:
+        super().__init__(spec, build)
+        (self.out,) = build.inputs
 
     def shape_for(self, shapes: Sequence[Shape]) -> Shape:
         return shapes[0]

@@ -11,19 +11,19 @@ from ...errors import ConfigurationError
 from ..context import Context
 from ..parameters import Role
 from ..shapes import Shape, describe, shared_axes, width
-from .base import Layer, Site, joined
+from .base import BuildContext, Layer, joined
 
 
 class Convolution(Layer):
     """``w`` is (outputs, inputs, *filter_size), as in ``torch.nn``."""
 
-    is_local = False
+    is_pointwise = False
 
-    def _set_up(self, site: Site) -> None:
+    def _set_up(self, build: BuildContext) -> None:
         self._filter = self._per_axis("filter_size", self.spec.filter_size)
         self.stride = self._per_axis("stride", self.spec.stride)
         self.borders = self._padding()
-        shape = self._given_size(), sum(map(width, site.shapes)), *self._filter
+        shape = self._given_size(), sum(map(width, build.shapes)), *self._filter
         std = self._starting_std(math.prod(shape[1:]))
         self.w = self._add_weights("w", shape, std, Role.WEIGHTS)
         self.b = self._add("b", shape[:1])

@@ -8,7 +8,7 @@ from ...errors import ConfigurationError, unknown
 from ..context import Context
 from ..parameters import Parameter, Role
 from ..shapes import Shape, shared_axes, width
-from .base import Layer, Site, only
+from .base import BuildContext, Layer, only
 
 
 class _Affine(Layer):
@@ -30,9 +30,9 @@ def _with_axes_of(x: Tensor, rows: Tensor) -> Tensor:
 class Dense(_Affine):
     """With several inputs it has a matrix for each, named after it, and adds up the products."""
 
-    def _set_up(self, site: Site) -> None:
-        size, widths = self._given_size(), [width(shape) for shape in site.shapes]
-        names = [f"w_{name}" for name in site.inputs] if len(widths) > 1 else ["w"]
+    def _set_up(self, build: BuildContext) -> None:
+        size, widths = self._given_size(), [width(shape) for shape in build.shapes]
+        names = [f"w_{name}" for name in build.inputs] if len(widths) > 1 else ["w"]
         if len(set(names)) < len(names):
             raise ConfigurationError("it lists an input twice; list each once.")
         std = self._starting_std(sum(widths))
@@ -55,9 +55,9 @@ class Dense(_Affine):
 class Tied(_Affine):
     """Maps back through its partner's matrix, transposed. Only its bias is its own."""
 
-    def _set_up(self, site: Site) -> None:
-        inputs = width(only(site.shapes))
-        self.partner = self._named_partner(site) or self._nearest_partner(site, inputs)
+    def _set_up(self, build: BuildContext) -> None:
+        inputs = width(only(build.shapes))
+        self.partner = self._named_partner(build) or self._nearest_partner(build, inputs)
         if self.partner.size != inputs:
             raise ConfigurationError(
                 f"it reads {inputs} values, but its partner {self.partner.name} gives "
@@ -65,21 +65,21 @@ class Tied(_Affine):
             )
         self.b = self._add("b", self.partner.w.shape[:1])
 
-    def _named_partner(self, site: Site) -> Dense | None:
+    def _named_partner(self, build: BuildContext) -> Dense | None:
         name = self.spec.partner
         if name is None:
             return None
-        if name not in site.below:
-            raise ConfigurationError(unknown("partner", name, site.below))
-        partner = site.below[name]
+        if name not in build.below:
+            raise ConfigurationError(unknown("partner", name, build.below))
+        partner = build.below[name]
         if not isinstance(partner, Dense) or len(partner.inputs) > 1:
             raise ConfigurationError(f"its partner {name} must be an 'ff' layer with one input.")
         return partner
 
-    def _nearest_partner(self, site: Site, inputs: int) -> Dense:
+    def _nearest_partner(self, build: BuildContext, inputs: int) -> Dense:
         """The last one that fits and is still free, so that pairs nest like brackets."""
-        taken = {layer.partner for layer in site.below.values() if isinstance(layer, Tied)}
-        dense = [layer for layer in site.below.values() if isinstance(layer, Dense)]
+        taken = {layer.partner for layer in build.below.values() if isinstance(layer, Tied)}
+        dense = [layer for layer in build.below.values() if isinstance(layer, Dense)]
         for layer in reversed(dense):
             is_free = len(layer.inputs) == 1 and layer not in taken
             if is_free and layer.w.shape == (self.spec.size or layer.w.shape[0], inputs):

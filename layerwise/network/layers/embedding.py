@@ -9,16 +9,16 @@ from ...errors import ConfigurationError
 from ..context import Context, owner
 from ..parameters import Role
 from ..shapes import Shape
-from .base import Input, Layer, Site, only
+from .base import BuildContext, Input, Layer, only
 
 
 class Embedding(Layer):
     """Reads ids. A last axis of 1 gives way to the vector; any other becomes a time axis."""
 
-    def _set_up(self, site: Site) -> None:
+    def _set_up(self, build: BuildContext) -> None:
         if self.spec.vocabulary is None:
             raise ConfigurationError("an embedding needs a vocabulary: how many ids there are.")
-        if not isinstance(site.below[owner(site.inputs[0])], Input):
+        if not isinstance(build.below[owner(build.inputs[0])], Input):
             raise ConfigurationError(
                 "an embedding reads ids, so its input must be the first layer."
             )

@@ -9,19 +9,19 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.conv import _ConvNd
-from torch.nn.modules.dropout import _DropoutNd
 
 from ... import devices
 from ...errors import ConfigurationError, warn
 from ...storage.store import DTYPES, dtype_name
+from ...torch_internals import ConvNd, DropoutNd, backward_hooks
 from ..context import Context, owner
-from ..modules.harness import Harness, Linears, seeded
+from ..modules.linear import LinearMode, can_factor, factored_linear
 from ..modules.probing import Probe, Trial, row_shape
+from ..modules.runner import ModuleRunner, seeded
 from ..modules.tensors import ModuleStore
-from ..parameters import Draw, ModuleParameter, Parameter, Role
+from ..parameters import Initializer, ModuleParameter, Parameter, Role
 from ..shapes import Fixed, Shape, fixed
-from .base import Input, Layer, Site, only
+from .base import BuildContext, Input, Layer, only
 
 # For an axis of any length, pairs of lengths to try. Which axes of the output follow it shows then.
 _TRIAL_LENGTHS = (16, 32), (64, 128), (256, 512), (4, 8), (2, 3)
@@ -30,7 +30,7 @@ _TRIAL_LENGTHS = (16, 32), (64, 128), (256, 512), (4, 8), (2, 3)
 class _Described(Layer):
     """Its spec lists its own tensors, which is all that a file knows of a module."""
 
-    is_local = False
+    is_pointwise = False
 
     def _links(self) -> dict[str, object]:
         shapes = repr([(name, shape) for name, shape, _ in self.spec.tensors])
@@ -40,12 +40,12 @@ class _Described(Layer):
 class AbsentModule(_Described):
     """It holds a module's tensors, but cannot compute."""
 
-    def _set_up(self, site: Site) -> None:
+    def _set_up(self, build: BuildContext) -> None:
         if not self.spec.shape:
             raise ConfigurationError("the form 'module' needs one, as in dict(module=nn.GELU()).")
         self.vocabulary = self.spec.vocabulary
         for name, shape, dtype in self.spec.tensors:
-            draw = Draw(shape=shape, dtype=DTYPES[dtype])
+            draw = Initializer(shape=shape, dtype=DTYPES[dtype])
             self.params.append(Parameter(f"{self.name}.{name}", draw))
 
     def shape_for(self, shapes: Sequence[Shape]) -> Shape:
@@ -55,15 +55,15 @@ class AbsentModule(_Described):
 class ModuleLayer(_Described):
     """The weights of plain ``nn.Linear`` children are matrices, unless used in some other way."""
 
-    def _set_up(self, site: Site) -> None:
-        assert site.module is not None
-        self.module, self._harness = site.module, Harness(site.module)
+    def _set_up(self, build: BuildContext) -> None:
+        assert build.module is not None
+        self.module, self._runner = build.module, ModuleRunner(build.module)
         self._shapes: dict[Shape, Shape] = {}
-        shape = self._find_input(site)
+        shape = self._find_input(build)
         training, applying = self._probe.run(shape, is_training=True), self._probe.run(shape)
         self._generators = {True: training.generators, False: applying.generators}
         parts = list(self.module.modules())
-        if any(isinstance(part, _DropoutNd) for part in parts):  # Its rate may be raised later.
+        if any(isinstance(part, DropoutNd) for part in parts):  # Its rate may be raised later.
             self._generators[True] = training.generators | {"torch"}
         reads_time_first = any(getattr(part, "batch_first", None) is False for part in parts)
         if reads_time_first and self._probe.couples_rows(shape, applying, is_training=False):
@@ -71,30 +71,30 @@ class ModuleLayer(_Described):
                 f"the module {self.name} mixes the rows of a batch. Build it with batch_first=True."
             )
         self.changes_input = training.changes_input or applying.changes_input
-        self.gives_odds = applying.ends_in_softmax and self.spec.activation == "softmax"
+        self.outputs_probabilities = applying.ends_in_softmax and self.spec.activation == "softmax"
         self._needs_two_rows = self._probe.needs_two_rows(shape)
-        if self._harness.batch_norms or self._probe.couples_rows(shape, training, is_training=True):
+        if self._runner.batch_norms or self._probe.couples_rows(shape, training, is_training=True):
             self.obstacle_to_splitting = "couples rows"
         elif training.generators:
             self.obstacle_to_splitting = "draws random numbers"
         self._adopt_tensors(
-            site, training.multiplied - training.used_otherwise - applying.used_otherwise
+            build, training.multiplied - training.used_otherwise - applying.used_otherwise
         )
-        self._describe(self.shape_for(site.shapes), applying)
+        self._describe(self.shape_for(build.shapes), applying)
 
-    def _find_input(self, site: Site) -> Fixed:
+    def _find_input(self, build: BuildContext) -> Fixed:
         """A shape that the module takes. One with a table may take ids from the input layer."""
-        pattern = only(site.shapes)
+        pattern = only(build.shapes)
         tables = [
             x.num_embeddings
             for x in self.module.modules()
             if isinstance(x, nn.Embedding | nn.EmbeddingBag)
         ]
-        self._probe = Probe(self._harness, self._dtype)
+        self._probe = Probe(self._runner, self._dtype)
         try:
             return self._trial_inputs(pattern)[0]
         except ConfigurationError:
-            if not (tables and isinstance(site.below[owner(site.inputs[0])], Input)):
+            if not (tables and isinstance(build.below[owner(build.inputs[0])], Input)):
                 raise
         self._probe, self.vocabulary = replace(self._probe, reads_ids=True), max(tables)
         return self._trial_inputs(pattern)[0]
@@ -128,21 +128,19 @@ class ModuleLayer(_Described):
             )
         return tuple(a if a == b else None for a, b in zip(short, long, strict=True))
 
-    def _adopt_tensors(self, site: Site, matrices: set[str]) -> None:
+    def _adopt_tensors(self, build: BuildContext, matrices: set[str]) -> None:
         """One that an earlier layer has too is that layer's."""
         earlier = {
-            id(param.home.source): param
-            for layer in site.below.values()
+            id(param.module_store.source): param
+            for layer in build.below.values()
             if isinstance(layer, ModuleLayer)
             for param in layer._tensors.values()
         }
         self._tensors: dict[str, ModuleParameter] = {}
         self._own: dict[str, ModuleParameter] = {}
-        for name, slots in self._harness.slots.items():
+        for name, slots in self._runner.slots.items():
             role = _role(
-                slots.get(),
-                slots.is_parameter,
-                name in matrices and not slots.get()._backward_hooks,
+                slots.get(), slots.is_parameter, name in matrices and can_factor(slots.get())
             )
             param = earlier.get(id(slots.get()))
             if param is None:
@@ -162,25 +160,25 @@ class ModuleLayer(_Described):
         self.spec = replace(
             self.spec, shape=shape, kind=kind, tensors=tensors, vocabulary=self.vocabulary
         )
-        filters = [x.weight.shape for x in self.module.modules() if isinstance(x, _ConvNd)]
-        channels = [x.out_channels for x in self.module.modules() if isinstance(x, _ConvNd)]
+        filters = [x.weight.shape for x in self.module.modules() if isinstance(x, ConvNd)]
+        channels = [x.out_channels for x in self.module.modules() if isinstance(x, ConvNd)]
         has_positions = bool(filters) and len(trial.shape) == len(filters[-1]) - 1
         self.has_channels_first = has_positions and trial.shape[0] in channels
 
     def conform(self) -> None:
         """Give the module the model's dtype, once the whole network is known to be sound."""
         for param in self._own.values():
-            param.home.conform()
+            param.module_store.conform()
 
     def require_unchanged(self, for_training: bool) -> None:
-        if change := self._harness.change(with_freezing=for_training):
+        if change := self._runner.change(with_freezing=for_training):
             raise ConfigurationError(
                 f"in the module {self.name}, {change} since the model was built. Build a new "
                 "model around it; it keeps its weights."
             )
 
     def warn_of_unkept_state(self) -> None:
-        if names := self._harness.unkept_state():
+        if names := self._runner.unkept_state():
             warn(
                 f"the file will lack {', '.join(names[:5])} of the module {self.name}. It holds "
                 "the parameters and buffers that the module had when the model was built."
@@ -200,10 +198,10 @@ class ModuleLayer(_Described):
             stack.enter_context(seeded(key, x.device, self._generators[is_training]))
             half = stack.enter_context(devices.autocast(x.device, self._dtype, context.access.half))
             multiply = partial(self._multiply, context, half or self._dtype)
-            output: Tensor = self._harness.call(
+            output: Tensor = self._runner.call(
                 x,
                 tensors,
-                linears=Linears(weights, multiply, self._refuse_other_use) if weights else None,
+                linears=LinearMode(weights, multiply, self._refuse_other_use) if weights else None,
                 dtype=self._dtype,
                 is_training=is_training,
                 keeps_changes=context.keeps_changes,
@@ -211,7 +209,7 @@ class ModuleLayer(_Described):
             )
         output = output.reshape(len(x), *row_shape(output, len(x), self.spec.kind))
         output = output if output.dtype == half else output.to(self._dtype)
-        if self.gives_odds:  # The layer's own softmax gives them back.
+        if self.outputs_probabilities:  # The layer's own softmax gives them back.
             return output.to(self._dtype).clamp(min=torch.finfo(self._dtype).tiny).log()
         return output
 
@@ -221,21 +219,19 @@ class ModuleLayer(_Described):
             return torch.full((), math.nan, dtype=self._dtype, device=device).expand(
                 param.values.shape
             )
-        tensor = context.tensor(param, device).view(param.home.own_shape)
+        tensor = context.tensor(param, device).view(param.module_store.own_shape)
         if tensor.requires_grad and context.keeps_changes:
-            for hook in (param.home.source._backward_hooks or {}).values():
+            for hook in backward_hooks(param.module_store.source):
                 tensor.register_hook(hook)
         is_spared = param.role is Role.BUFFER and not context.keeps_changes
         # cuDNN would move a recurrent module's tensors into a buffer of its own.
-        return tensor.clone() if is_spared or self._harness.slots[name].is_recurrent else tensor
+        return tensor.clone() if is_spared or self._runner.slots[name].is_recurrent else tensor
 
     def _multiply(
         self, context: Context, dtype: torch.dtype, name: str, x: Tensor, bias: Tensor | None
     ) -> Tensor:
-        with devices.uncast(x.device):
-            total = context.multiply(torch.atleast_2d(x), self._tensors[name]).to(dtype)
-            total = total if bias is None else total.add_(bias)
-        return total.view(*x.shape[:-1], total.shape[-1])
+        matrix = context.access.matrix(self._tensors[name])
+        return factored_linear(x, matrix, bias, context.access.half or x.dtype, dtype)
 
     def _refuse_other_use(self, name: str) -> None:
         raise ConfigurationError(

@@ -15,9 +15,9 @@ from ...errors import ConfigurationError
 from ..context import Context
 from ..parameters import Parameter, Role
 from ..shapes import Shape, describe, shared_axes, width
-from .base import Layer, Site, joined
+from .base import BuildContext, Layer, joined
 
-MOST_FIXED_STEPS = 2**14
+MAX_FIXED_STEPS = 2**14
 
 State = tuple[Tensor, ...]
 """What a step hands on. The first is what it records, and the last is fed back."""
@@ -59,10 +59,10 @@ class Recurrent(Layer):
     """A bidirectional layer gives half its units to each direction, the forward ones first."""
 
     needed_axes = 1
-    is_local = False
+    is_pointwise = False
 
-    def _set_up(self, site: Site) -> None:
-        spec, inputs = self.spec, sum(map(width, site.shapes))
+    def _set_up(self, build: BuildContext) -> None:
+        spec, inputs = self.spec, sum(map(width, build.shapes))
         ways = {"": spec.direction == "backward"}
         if spec.form == "bidirectional":
             ways = {"fw_": False, "bw_": True}
@@ -71,9 +71,9 @@ class Recurrent(Layer):
         self._units, odd = divmod(self._given_size(), len(ways))
         if odd:
             raise ConfigurationError("its size must be even, as each direction gets half.")
-        if (site.shapes[0][0] or 0) > MOST_FIXED_STEPS and len(site.shapes[0]) == 2:
+        if (build.shapes[0][0] or 0) > MAX_FIXED_STEPS and len(build.shapes[0]) == 2:
             raise ConfigurationError(
-                f"its input has a fixed length of more than {MOST_FIXED_STEPS:,} steps. Leave the "
+                f"its input has a fixed length of more than {MAX_FIXED_STEPS:,} steps. Leave the "
                 "length open, by giving the first layer only its width."
             )
         rows = gates * self._units

@@ -13,11 +13,13 @@ from torch.nn import functional
 
 from ... import devices, seeds
 from ...errors import ConfigurationError
+from ...torch_internals import SOFTMAX_OPERATOR, are_functorch_transforms_active, version_of
 from ..shapes import Fixed, describe
-from .harness import GENERATORS, Harness, Linears, seeded
-from .outlining import MOST_COMPUTED_ELEMENTS, Outlining, tensors_in, untouched_zeros
+from .linear import LinearMode
+from .runner import GENERATORS, ModuleRunner, seeded
+from .shape_only import MAX_COMPUTED_ELEMENTS, ShapeOnlyMode, tensors_in, untouched_zeros
 
-_MOST_ROWS = 4
+_MAX_ROWS = 4
 
 
 @dataclass
@@ -33,9 +35,9 @@ class Trial:
     ends_in_softmax: bool = False
 
 
-class _Watch(Outlining):
+class _Watch(ShapeOnlyMode):
     def __init__(self, trial: Trial, computes_all: bool, real: Collection[Tensor]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._trial, self._computes_all, self._real = trial, computes_all, set(map(id, real))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -43,7 +45,7 @@ class _Watch(Outlining):
         if torch.Tag.nondeterministic_seeded in op.tags and "attention" not in op.name():
             self._trial.generators.add("torch")
         if not op.is_view:
-            self._trial.ends_in_softmax = op is torch.ops.aten._softmax.default
+            self._trial.ends_in_softmax = op is SOFTMAX_OPERATOR
         if any(id(tensor) in self._real for tensor in tensors_in(args)):
             raise ValueError("it reaches a parameter through a list or an alias; use its attribute")
         return op(*args, **kwargs or {}) if self._computes_all else self.run(op, args, kwargs or {})
@@ -53,21 +55,21 @@ class _Watch(Outlining):
 class Probe:
     """Trials change neither the module nor the global generators."""
 
-    harness: Harness
+    runner: ModuleRunner
     dtype: torch.dtype
     reads_ids: bool = False
     computes_all: bool = False
 
     def run(self, shape: Fixed, rows: int = 2, is_training: bool = False) -> Trial:
         """Raises ``ConfigurationError`` unless the module gives a tensor with the same rows."""
-        trial, name = Trial(), type(self.harness.module).__name__
+        trial, name = Trial(), type(self.runner.module).__name__
         try:
             with seeded(("probe",), devices.HOST, GENERATORS):
                 before = _other_generators()
                 with devices.computing(
                     devices.HOST, with_gradients=is_training and not self.computes_all
                 ):
-                    output = self._call(trial, self._made_up(shape, rows), is_training)
+                    output = self._call(trial, self._dummy_input(shape, rows), is_training)
                 trial.generators |= {
                     k for k, now in _other_generators().items() if now != before[k]
                 }
@@ -81,20 +83,20 @@ class Probe:
         return trial
 
     def _call(self, trial: Trial, x: Tensor, is_training: bool) -> Any:
-        slots, version = self.harness.slots, x._version
-        tensors = {name: self._stand_in(each.get()) for name, each in slots.items()}
+        slots, version = self.runner.slots, version_of(x)
+        tensors = {name: self._fake(each.get()) for name, each in slots.items()}
         weights = {name: tensors[name] for name, each in slots.items() if each.is_linear_weight}
 
         def multiply(name: str, given: Tensor, bias: Tensor | None) -> Tensor:
             is_recorded = torch.is_grad_enabled() or not is_training
-            is_recorded &= not torch._C._are_functorch_transforms_active()
+            is_recorded &= not are_functorch_transforms_active()
             (trial.multiplied if is_recorded else trial.used_otherwise).add(name)
             return functional.linear(given, weights[name], bias)
 
         real = [each.get() for each in slots.values() if each.get().requires_grad]
-        linears = Linears(weights, multiply, trial.used_otherwise.add)
+        linears = LinearMode(weights, multiply, trial.used_otherwise.add)
         with _Watch(trial, self.computes_all, real):
-            output = self.harness.call(
+            output = self.runner.call(
                 x,
                 tensors,
                 linears=linears,
@@ -102,41 +104,41 @@ class Probe:
                 is_training=is_training,
                 keeps_changes=False,
             )
-        trial.changes_input = x._version != version
+        trial.changes_input = version_of(x) != version
         if self.computes_all and isinstance(output, Tensor):
             trial.output = output.detach()
         return output
 
-    def _stand_in(self, own: Tensor) -> Tensor:
+    def _fake(self, own: Tensor) -> Tensor:
         dtype = self.dtype if own.is_floating_point() else own.dtype
-        if own.numel() > MOST_COMPUTED_ELEMENTS and self.computes_all:
+        if own.numel() > MAX_COMPUTED_ELEMENTS and self.computes_all:
             return own.detach().to(devices.HOST, dtype)
-        if own.numel() > MOST_COMPUTED_ELEMENTS:
+        if own.numel() > MAX_COMPUTED_ELEMENTS:
             return untouched_zeros(tuple(own.shape), dtype).requires_grad_(own.requires_grad)
         return own.detach().to(devices.HOST, dtype, copy=True).requires_grad_(own.requires_grad)
 
-    def _made_up(self, shape: Fixed, rows: int) -> Tensor:
+    def _dummy_input(self, shape: Fixed, rows: int) -> Tensor:
         """Fewer rows are the first of more."""
         dtype = torch.int64 if self.reads_ids else self.dtype
-        if math.prod(shape) * _MOST_ROWS > MOST_COMPUTED_ELEMENTS:
+        if math.prod(shape) * _MAX_ROWS > MAX_COMPUTED_ELEMENTS:
             return untouched_zeros((rows, *shape), dtype)
         values = seeds.generator("probe").uniform(0.1, 1.9, (rows, *shape))
         return torch.from_numpy(values).to(dtype)
 
     def couples_rows(self, shape: Fixed, two_rows: Trial, is_training: bool) -> bool:
         """By its real weights. Random draws hide it, and rows too large to compute do."""
-        largest = max(map(math.prod, (shape, two_rows.shape))) * _MOST_ROWS
-        if two_rows.generators or largest > MOST_COMPUTED_ELEMENTS:
+        largest = max(map(math.prod, (shape, two_rows.shape))) * _MAX_ROWS
+        if two_rows.generators or largest > MAX_COMPUTED_ELEMENTS:
             return False
         exact = replace(self, computes_all=True)
-        few, more = (exact.run(shape, rows, is_training).output for rows in (2, _MOST_ROWS))
+        few, more = (exact.run(shape, rows, is_training).output for rows in (2, _MAX_ROWS))
         assert few is not None and more is not None
         return not torch.allclose(more[:2], few, rtol=1e-3, atol=1e-4, equal_nan=True)
 
     def needs_two_rows(self, shape: Fixed) -> bool:
         """Whether batch norm in it cannot train on a single row."""
         try:
-            if self.harness.batch_norms:
+            if self.runner.batch_norms:
                 self.run(shape, rows=1, is_training=True)
         except ConfigurationError:
             return True

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from ... import devices
 from ...errors import ConfigurationError
 from ...storage.store import DTYPES, IN_MEMORY, MAX_TENSOR_AXES, Place, Store
+from ...torch_internals import buffer_table, can_take_data_of, parameter_table, unsaved_buffer_names
+from .linear import linear_weight
 
 LOCK = threading.RLock()
 """Held while a module has stand-ins in its slots, and while the global generators are ours."""
@@ -38,17 +40,17 @@ def slots_of(module: nn.Module) -> dict[str, Slots]:
     """By their names in ``state_dict``. Tensors without elements are left to the module."""
     by_tensor: dict[int, tuple[str, Slots]] = {}
     for prefix, owner in module.named_modules():
-        for table in owner._parameters, owner._buffers:
+        for table in parameter_table(owner), buffer_table(owner):
             for key, tensor in table.items():
                 name = f"{prefix}.{key}".lstrip(".")
-                if tensor is None or key in owner._non_persistent_buffers_set:
+                if tensor is None or key in unsaved_buffer_names(owner):
                     continue
                 _require_usable(name, tensor)
                 if tensor.numel():
                     slots = by_tensor.setdefault(id(tensor), (name, Slots()))[1]
                     slots.places.append((table, key))
-                    slots.is_parameter |= table is owner._parameters
-                    slots.is_linear_weight |= type(owner) is nn.Linear and key == "weight"
+                    slots.is_parameter |= table is parameter_table(owner)
+                    slots.is_linear_weight |= tensor is linear_weight(owner)
                     slots.is_recurrent |= isinstance(owner, nn.RNNBase)
     return dict(by_tensor.values())
 
@@ -108,7 +110,7 @@ class ModuleStore(Store):
         with LOCK, torch.inference_mode(False):
             if parameter is None:
                 self._slots.put(tensor)
-            elif torch._has_compatible_shallow_copy_type(parameter, tensor):  # As Module.to does.
+            elif can_take_data_of(parameter, tensor):  # As Module.to does.
                 parameter.grad, parameter.data = None, tensor
             else:
                 torch.utils.swap_tensors(parameter, nn.Parameter(tensor, parameter.requires_grad))

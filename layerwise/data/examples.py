@@ -1,0 +1,224 @@
+"""Inputs with their targets and weights, read a piece at a time."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from ..errors import DataError
+from ..network.losses import Loss
+from ..network.specs import MAX_AXES
+from ..network.state import ModelState
+from ..storage.tiles import tile_spans
+from .buffers import BufferConfig
+from .fields import Field, Inputs, RowWeights, Weights
+from .gathering import Load
+from .readers import Rows
+from .selections import Selection
+from .sources import Source
+from .targets import Labels, Targets
+from .torch_datasets import ItemPart, dataset_parts, is_dataset
+
+SomeField = TypeVar("SomeField", bound=Field)
+
+
+@dataclass(frozen=True)
+class DataSpec:
+    """What data is for. Without ``losses`` it needs no targets, and any that it has are unread.
+
+    A pass of unknown length may never end, so a look at all of it stops after ``max_batches``.
+    """
+
+    model: ModelState
+    losses: Sequence[Loss]
+    weighted: bool
+    buffering: BufferConfig
+    role: str = ""
+    max_batches: int | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.role} data".strip()
+
+
+class Examples:
+    def __init__(self, spec: DataSpec, data: Any) -> None:
+        model, losses, role = spec.model, spec.losses, spec.role
+        self._model, self._buffering = model, spec.buffering
+        if is_dataset(data):
+            data = dataset_parts(spec.name, data)
+        x, targets, w = _parts(spec, data)
+        self.x = Inputs(model, x, role, buffering=spec.buffering)
+        self.targets = self._targets(targets, role, list(losses)) if losses else []
+        self.w: Weights | None = None
+        if w:
+            within = self.x.output_shapes[(losses or model.losses)[0].output]
+            source = self._source(f"{role} weights", w[0])
+            self.w = Weights(model, source, within[:-1] if model.is_classifier else within)
+        if not self.rows:
+            raise DataError(f"the {self.x.source.name} have no rows.")
+
+    @property
+    def rows(self) -> int:
+        return self.x.rows
+
+    @property
+    def sources(self) -> list[Source]:
+        parts = [self.x, *self.targets, *([self.w] if self.w else [])]
+        return list(dict.fromkeys(part.source for part in parts))
+
+    @property
+    def may_vary(self) -> bool:
+        """A ``Dataset`` may augment its items at random."""
+        return isinstance(self.x.source.reader, ItemPart)
+
+    def selecting(self, selection: Selection) -> "Examples":
+        return self.with_sources(lambda source: source.selecting(selection))
+
+    def with_sources(self, replacement: Callable[[Source], Source]) -> "Examples":
+        replaced, twin = {source: replacement(source) for source in self.sources}, copy.copy(self)
+
+        def moved(part: SomeField) -> SomeField:
+            part = copy.copy(part)
+            part.source = replaced[part.source]
+            return part
+
+        twin.x, twin.targets = moved(self.x), [moved(part) for part in self.targets]
+        twin.w = moved(self.w) if self.w else None
+        return twin
+
+    @property
+    def first(self) -> "Examples":
+        """What stands for the data where only its shapes, or a few rows, are needed."""
+        return self
+
+    def _targets(self, parts: list[Any], role: str, losses: list[Loss]) -> list[Targets]:
+        model, shapes = self._model, [self.x.output_shapes[loss.output] for loss in losses]
+        if len(parts) == 1 and len(set(shapes)) > 1:
+            raise DataError(
+                f"the losses read outputs of shapes {' and '.join(map(str, shapes))}, so they "
+                "cannot share their targets. Give targets for each loss, in order."
+            )
+        targets = []
+        for index, (part, shape) in enumerate(zip(parts, shapes, strict=False)):
+            name = "labels" if model.is_classifier and not index else "targets"
+            if index:
+                source = self._source(f"{role} {name} of loss {index + 1}", part)
+            elif model.is_autoencoder:
+                source = self.x.source
+            else:
+                source = self._source(f"{role} {name}", part, model.names.targets)
+            its_losses = losses if len(parts) == 1 else [losses[index]]
+            is_labels = _holds_labels(model, source, shape, losses[index], index)
+            targets.append((Labels if is_labels else Targets)(model, source, shape, its_losses))
+        return targets
+
+    def _source(self, name: str, part: Any, columns: Sequence[str] | None = None) -> Source:
+        source, inputs = Source(name.strip(), part, columns, self._buffering), self.x.source
+        if source.shape[0] != self.rows or not self.rows:
+            raise DataError(
+                f"the {inputs.name} have shape {inputs.shape} and the {source.name} have "
+                f"shape {source.shape}. They need the same number of rows, and at least one."
+            )
+        return source
+
+    def weights(self, rows: Rows) -> RowWeights:
+        return self.w.values(rows) if self.w else None
+
+    def total_weight(self, rows: Rows) -> float:
+        """What the summed loss of these rows is divided by."""
+        count = row_count(rows)
+        if self.w is None:
+            return float(count)
+        spans = tile_spans((count, *self.w.shape))
+        return sum(float(self.w.values(subset(rows, span)).sum()) for span in spans)
+
+    def loaders(self, with_inputs: bool = True) -> tuple[list[Load], list[Load]]:
+        """The functions that load the inputs, and those that load the targets, which come first."""
+        inputs, targets = [self.x.loader()] * with_inputs, [y.loader() for y in self.targets]
+        is_gathered = self.x.source.reader.in_memory is not None and not self._model.standardize
+        if is_gathered or not (self._model.is_autoencoder and targets and with_inputs):
+            return inputs, targets
+        # An autoencoder's rows are read once, as a dataset may give other values each time.
+        own, read = self.targets[0], []
+
+        def load_target(rows: Rows, weights: RowWeights) -> Tensor:
+            read.append(self.x.values(rows))
+            return own.cast(own.suited(read[-1], rows, weights))
+
+        return [lambda rows, weights: self.x.cast(read.pop())], [load_target, *targets[1:]]
+
+
+def row_count(rows: Rows) -> int:
+    return int(rows.stop - rows.start) if isinstance(rows, slice) else len(rows)
+
+
+def subset(rows: Rows, span: slice) -> Rows:
+    if isinstance(rows, slice):
+        return slice(rows.start + span.start, rows.start + span.stop)
+    return rows[span]
+
+
+def _holds_labels(
+    model: ModelState, source: Source, shape: tuple[int, ...], loss: Loss, index: int
+) -> bool:
+    if not index:
+        return model.is_classifier
+    takes_labels = model.is_classifier or loss.is_one_of("xe", "hinge")
+    return takes_labels and source.shape[1:] != shape and shape[-1] > 1
+
+
+def _parts(spec: DataSpec, data: Any) -> tuple[Any, list[Any], list[Any]]:
+    """The inputs, the targets, and a list that holds the weights if there are any."""
+    model, losses = spec.model, spec.losses
+    parts = list(data) if isinstance(data, tuple | list) else None
+    if (model.is_autoencoder or not losses) and not (parts and starts_with_inputs(model, data)):
+        parts = [data]
+    if parts and not losses and len(parts) == 1:
+        return parts[0], [], []
+    x, *targets = parts or [None]
+    weights = [targets.pop()] if spec.weighted and targets else []
+    if model.is_autoencoder:
+        targets.insert(0, x)
+    if bool(weights) == spec.weighted and len(targets) in (1, len(losses or model.losses)):
+        return x, targets, weights
+    raise DataError(f"the {spec.name} must be {_wanted(model, spec.weighted, parts or data)}")
+
+
+def starts_with_inputs(model: ModelState, data: Sequence[Any]) -> bool:
+    """Whether this is a list of parts, and not the inputs themselves as a list of rows."""
+    if not 0 < len(data) <= 2 + len(model.losses):
+        return False
+    if isinstance(data, tuple) and len(getattr(data[0], "shape", None) or ()) > 1:
+        return True
+    first, row = _nested_shape(data[0]), model.network.layers[0].output_shape
+    if row[-1] == 1 and first[-1:] != (1,):  # That axis may be left out.
+        row = row[:-1]
+    return len(first) > len(row)
+
+
+def _nested_shape(value: Any) -> tuple[int, ...]:
+    """Judged by the first element of each list."""
+    shape: list[int] = []
+    while isinstance(value, tuple | list) and value and len(shape) <= MAX_AXES:
+        shape.append(len(value))
+        value = value[0]
+    return *shape, *(getattr(value, "shape", None) or ())
+
+
+def _wanted(model: ModelState, weighted: bool, data: Any) -> str:
+    is_list, is_autoencoder = isinstance(data, tuple | list), model.is_autoencoder
+    parts = ["x", *["y"] * (not is_autoencoder), *["weights"] * weighted]
+    wanted = f"({', '.join(parts)})" if len(parts) > 1 else "x or [x]"
+    wanted += ", as the model is weighted" * weighted
+    wanted += ", or the same with targets for each loss" * (len(model.losses) > 1)
+    advice = ""
+    if is_list and len(data) == len(parts) + 1 and not weighted:
+        advice = " For weights, build the model with weighted=True."
+        advice += " For targets other than the inputs, use a Regressor." * is_autoencoder
+    if not is_list and len(parts) > 1:
+        advice = f" Pass them as one tuple, as in finetune(({', '.join(parts)}))."
+    given = f"{len(data)} parts" if is_list else f"a {type(data).__name__}"
+    return f"{wanted}, not {given}.{advice}"

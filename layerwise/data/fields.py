@@ -1,0 +1,208 @@
+"""Inputs and weights, checked against the shape and the values that the model needs."""
+
+import numbers
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from .. import devices
+from ..errors import ConfigurationError, DataError
+from ..network.graph import Network
+from ..network.names import as_text
+from ..network.scaling import Scale
+from ..network.shapes import Fixed, Shape, describe, fits
+from ..network.state import MODEL_DTYPES, ModelState
+from ..storage.store import dtype_name
+from .buffers import BufferConfig
+from .gathering import Load, TensorSpec
+from .readers import Rows
+from .sources import Source
+from .torch_datasets import dataset_parts, is_dataset
+
+RowWeights = NDArray[np.float64] | None
+
+_LARGEST = {dtype: torch.finfo(dtype).max for dtype in MODEL_DTYPES.values()}
+
+
+class Field:
+    """``shape`` is that of one row. A last axis of 1 may be left out of the data."""
+
+    shape: Fixed
+    _kinds = "biufO"
+
+    def __init__(self, model: ModelState, source: Source) -> None:
+        self._model, self.source = model, source
+        if source.reader.dtype.kind not in self._kinds:
+            dtype = source.reader.dtype
+            what = "are text" if dtype.kind in "UST" else f"have dtype {dtype}"
+            advice = " Pick one field, as dataset.fields(name) does." * bool(dtype.names)
+            raise DataError(f"the {source.name} {what}; they must be real numbers.{advice}")
+
+    @property
+    def rows(self) -> int:
+        return self.source.shape[0]
+
+    def tensor(self, values: NDArray[Any], scale: Scale | None = None) -> Tensor:
+        tensor = devices.staging(values.shape, self._model.dtype, self._model.device)
+        tensor.numpy()[...] = scale.apply(values) if scale else values
+        return tensor
+
+    def _gathering(self, fallback: Load, shape: Fixed, count: int | None = None) -> Load:
+        """Loads finite values, or whole numbers below ``count``, by one copy where it can."""
+        model, selection = self._model, self.source.selection
+        limit, stored = _LARGEST[model.dtype], selection.rows if selection else None
+        spec = TensorSpec(model.dtype, model.device, shape, -limit, limit)
+        if count is not None:
+            spec = TensorSpec(torch.int64, model.device, shape, 0, count - 1)
+        return self.source.gatherer.loader(spec, stored, fallback)
+
+    def _read(self, rows: Rows) -> NDArray[Any]:
+        values = self._as_kept(rows)
+        if values.dtype.kind in "biuf":
+            return values
+        values = np.where(_are_missing(values), np.nan, values.astype(object))
+        is_number = np.vectorize(lambda x: isinstance(x, numbers.Real | Decimal | np.bool_), "?")
+        self._refuse(values, rows, ~is_number(values), "They must be real numbers, not text.")
+        return values.astype(np.float64)
+
+    def _as_kept(self, rows: Rows) -> NDArray[Any]:
+        values = self.source.read(rows)
+        return values.reshape(len(values), *self.shape)
+
+    def _fitting(self, *patterns: Shape) -> Fixed:
+        given = self.source.shape[1:]
+        for shape in given, (*given, 1):
+            if any(fits(shape, pattern) for pattern in patterns):
+                return shape
+        raise self._misfit(*patterns)
+
+    def _misfit(self, *patterns: Shape) -> DataError:
+        shape = self.source.shape
+        wanted = " or ".join(describe(() if each == (1,) else each) for each in patterns)
+        advice = ""
+        if (shape[0],) in patterns and shape[0] > 1 and len(shape) <= 2:
+            advice = " Transpose them." if len(shape) == 2 else " Give one row as [row]."
+        elif any(fits(shape, pattern) for pattern in patterns if len(pattern) == len(shape) > 1):
+            advice = " If this is one row, give it as [row]."
+        return DataError(
+            f"the {self.source.name} have shape {shape}, but the model needs {wanted}.{advice}"
+        )
+
+    def _finite(self, values: NDArray[Any], rows: Rows) -> NDArray[Any]:
+        if values.dtype.kind == "f":
+            limit = _LARGEST[self._model.dtype]
+            if not (float(values.max()) <= limit and float(values.min()) >= -limit):
+                advice = (
+                    f"Every value must be a finite {dtype_name(self._model.dtype)}; fill it in or "
+                    "drop the row."
+                )
+                self._refuse(values, rows, ~(np.abs(values.astype(np.float64)) <= limit), advice)
+        return values
+
+    def _indices(self, values: NDArray[Any], rows: Rows, count: int, advice: str) -> NDArray[Any]:
+        self._refuse(values, rows, (values < 0) | (values >= count) | (values % 1 != 0), advice)
+        return values.astype(np.int64)
+
+    def _refuse(self, values: NDArray[Any], rows: Rows, is_bad: NDArray[Any], advice: str) -> None:
+        if not is_bad.any():
+            return
+        position, *rest = map(int, np.unravel_index(is_bad.argmax(), is_bad.shape))
+        row, names = self.source.stored_rows(rows)[position], self.source.reader.columns
+        column = repr(names[sum(rest)]) if names else sum(rest)
+        where = f"position {tuple(rest)}" if len(rest) > 1 else f"column {column}"
+        value = values[(position, *rest)]
+        shown = repr(as_text(value)[:80]) if isinstance(value, str | bytes) else str(value)[:80]
+        shown = "NaN" if shown == "nan" else shown
+        raise DataError(f"the {self.source.name} hold {shown} in row {row}, {where}. {advice}")
+
+
+class Inputs(Field):
+    """The rows that a network is applied to: the model's, unless an upper part of it is given."""
+
+    def __init__(
+        self,
+        model: ModelState,
+        x: Any,
+        role: str = "",
+        network: Network | None = None,
+        buffering: BufferConfig | None = None,
+    ) -> None:
+        name, columns = f"{role} inputs".strip(), None if network else model.names.inputs
+        x = dataset_parts("data", x)[0] if is_dataset(x) else x
+        super().__init__(model, Source(name, x, columns, buffering or BufferConfig.of(model)))
+        self.network = network or model.network
+        self.shape = self._fitting_input()
+        try:
+            self.output_shapes = self.network.shapes(self.shape)
+        except ConfigurationError as error:
+            raise DataError(
+                f"the {self.source.name} have shape {self.source.shape}, which does not fit {error}"
+            ) from None
+
+    def _fitting_input(self) -> Fixed:
+        patterns, given = self.network.input_patterns, self.source.shape[1:]
+        if self.network.vocabulary or given in [(), *patterns[:1]] or len(patterns) == 1:
+            return self._fitting(*patterns)
+        if not fits(given, patterns[1]):  # Too many columns are not a sequence of single values.
+            raise self._misfit(patterns[0])
+        return given
+
+    def values(self, rows: Rows) -> NDArray[Any]:
+        values = self._finite(self._read(rows), rows)
+        if (count := self.network.vocabulary) is None:
+            return values
+        advice = f"With a vocabulary of {count}, ids are the whole numbers from 0 to {count - 1}."
+        return self._indices(values, rows, count, advice)
+
+    def read(self, rows: Rows) -> Tensor:
+        """On the device."""
+        return devices.upload(self.loader()(rows, None), self._model.device)
+
+    def loader(self) -> Load:
+        def load(rows: Rows, weights: RowWeights) -> Tensor:
+            return self.cast(self.values(rows))
+
+        is_scaled = self._model.scale_of(self.network.layers[0].out)
+        return load if is_scaled else self._gathering(load, self.shape, self.network.vocabulary)
+
+    def cast(self, values: NDArray[Any]) -> Tensor:
+        if self.network.vocabulary:
+            return torch.from_numpy(values)
+        return self.tensor(values, self._model.scale_of(self.network.layers[0].out))
+
+
+class Weights(Field):
+    """One for each row, or for each step or output within it: any leading axes of ``within``."""
+
+    def __init__(self, model: ModelState, source: Source, within: Fixed) -> None:
+        super().__init__(model, source)
+        self.shape = source.shape[1:]
+        while self.shape[-1:] == (1,):
+            self.shape = self.shape[:-1]
+        if self.shape != within[: len(self.shape)]:
+            raise self._misfit(*(within[:axes] for axes in range(len(within) + 1)))
+
+    def values(self, rows: Rows) -> NDArray[np.float64]:
+        weights = self._finite(self._read(rows), rows)
+        self._refuse(weights, rows, weights < 0, "A weight cannot be negative.")
+        return weights.astype(np.float64)
+
+
+def _are_missing(values: NDArray[Any]) -> NDArray[Any]:
+    return np.asarray(
+        np.vectorize(lambda x: x is None or type(x).__name__ == "NAType", "?")(values)
+    )
+
+
+def spread_over(weights: RowWeights, values: NDArray[Any]) -> NDArray[Any]:
+    """A weight for each element. Weights for some other shape count by their row's mean."""
+    if weights is None:
+        return np.broadcast_to(1.0, values.shape)
+    if weights.shape != values.shape[: weights.ndim]:
+        weights = weights.reshape(len(weights), -1).mean(axis=1)
+    padded = weights.reshape(*weights.shape, *[1] * (values.ndim - weights.ndim))
+    return np.broadcast_to(padded, values.shape)

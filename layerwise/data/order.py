@@ -1,0 +1,216 @@
+"""Which rows make up each batch. A batch's number alone says so, which makes resuming exact."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import seeds
+from ..network.shapes import Fixed
+from ..options.groups import Batching
+from .examples import Examples
+from .readers import Chunked, Rows
+from .slabs import Grid, PassOrder, Slabs, Windowed
+from .sources import Source
+from .streams import STREAMED_BATCHES, Data, Stream
+
+# An epoch of a re-iterable ends when that does, so its batches get numbers to spare.
+_NUMBERS_PER_PASS = 2**32
+
+
+class RowSet(NamedTuple):
+    """``size`` rows of some data."""
+
+    data: Examples
+    rows: Rows
+    size: int
+
+
+@dataclass(frozen=True)
+class DataSize:
+    """How much data there is: its rows, or those of one batch of a stream; and a row's shape.
+
+    A stream that ``has_passes`` may know their ``length`` in batches.
+    """
+
+    rows: int
+    shape: Fixed
+    windows: int = 1
+    may_vary: bool = False
+    is_streamed: bool = False
+    has_passes: bool = False
+    length: int | None = None
+
+    @classmethod
+    def of(cls, data: Data) -> "DataSize":
+        rows, shape = data.rows, data.first.x.shape
+        if isinstance(data, Stream):
+            return cls(
+                rows,
+                shape,
+                may_vary=True,
+                is_streamed=True,
+                has_passes=data.has_passes,
+                length=data.length,
+            )
+        slabs = Slabs.of(data.sources)
+        return cls(rows, shape, slabs.windows if slabs else 1, data.may_vary)
+
+
+@dataclass(frozen=True)
+class BatchSchedule:
+    """The batching options, worked out for given data. Here a batch is the rows of one update.
+
+    An epoch has ``per_epoch`` numbers for its batches, and is ``expected`` to use so many of them.
+    Validation takes ``valid_limit`` rows, or the data's own overview.
+    """
+
+    train: DataSize
+    valid: DataSize
+    rows: int
+    rows_at_a_time: int
+    per_epoch: int
+    expected: int | None
+    valid_limit: int | None
+    shuffle: bool
+
+    @classmethod
+    def of(cls, options: Batching, train: DataSize, valid: DataSize) -> "BatchSchedule":
+        steps, count = options.accum_steps, options.train_batches
+        if train.is_streamed:
+            size, rows = train.rows, train.rows * steps
+            count = count or (train.length if train.has_passes else STREAMED_BATCHES)
+        else:
+            size = min(options.batch_size or train.rows, train.rows)
+            rows = min(size * steps, train.rows)
+        expected = None
+        if count:
+            expected = -(-count // steps)
+        elif not train.is_streamed:
+            expected = -(-train.rows // rows)
+        is_one_pass = train.has_passes and not options.train_batches
+        per_epoch = _NUMBERS_PER_PASS if is_one_pass or not expected else expected
+        limit = _valid_limit(options, valid)
+        return cls(train, valid, rows, size, per_epoch, expected, limit, options.shuffle)
+
+    @property
+    def valid_rows(self) -> int:
+        """For a stream, an estimate."""
+        batches = (self.valid.length or STREAMED_BATCHES) if self.valid.is_streamed else 1
+        return self.valid_limit or batches * self.valid.rows
+
+    @property
+    def is_one_pass(self) -> bool:
+        return self.per_epoch == _NUMBERS_PER_PASS
+
+
+def _valid_limit(options: Batching, valid: DataSize) -> int | None:
+    count = options.valid_batches
+    if valid.is_streamed:
+        return count and count * valid.rows
+    rows = (count or 0) * options.batch_size
+    return rows if 0 < rows < valid.rows else None
+
+
+class RowOrder:
+    """Endless passes over rows, each in its own order. A pass may end in a short batch."""
+
+    def __init__(
+        self, data: Examples, batches: BatchSchedule, key: seeds.Key, slabs: Slabs | None
+    ) -> None:
+        self._batches, self._key, self._slabs = batches, key, slabs
+        self._passes: int | None = None
+        self._rows_at: Callable[[slice], Rows] = lambda span: span
+        self._windowed: list[Windowed] = []
+        self._grid, self._data = None, data
+        if batches.shuffle:
+            lead = max(data.sources, key=lambda x: (x.reader.is_on_disk, x.reader.row_bytes))
+            self._grid = Grid(lead, slabs.rows) if slabs else None
+            self._data = data.with_sources(self._buffered)
+
+    def _buffered(self, source: Source) -> Source:
+        """A small memmap needs no buffer, as the system's cache is one."""
+        reader, fits = source.reader, self._batches.train.windows == 1
+        if not (reader.is_on_disk if self._slabs else isinstance(reader, Chunked) and fits):
+            return source
+        self._windowed.append(Windowed(source))
+        return self._windowed[-1]
+
+    def batch(self, number: int) -> list[RowSet]:
+        size, total = self._batches.rows, self._batches.train.rows
+        passes, position = divmod(number, -(-total // size))
+        span = slice(position * size, min((position + 1) * size, total))
+        if self._batches.shuffle and passes != self._passes:
+            self._shuffle(passes)
+        return [RowSet(self._data, self._rows_at(span), span.stop - span.start)]
+
+    def _shuffle(self, passes: int) -> None:
+        windows, total = self._slabs.windows if self._slabs else 1, self._data.rows
+        order = PassOrder(total, self._grid, windows, (*self._key, passes))
+        for source in self._windowed:
+            source.follow(order)
+        self._rows_at = order.rows if self._grid else order.rows(slice(0, total)).__getitem__
+        self._passes = passes
+
+    def close(self) -> None:
+        for source in self._windowed:
+            source.close()
+
+
+class StreamOrder:
+    """A stream's batches, as many to an update as accumulate."""
+
+    def __init__(self, data: Stream, batches: BatchSchedule, key: seeds.Key) -> None:
+        self._data, self._batches, self._key = data, batches, key
+        self._coming: Iterator[Examples] = iter(())
+        self._latest: dict[int, list[RowSet]] = {}
+
+    def batch(self, number: int) -> list[RowSet]:
+        """Empty at the end of a pass. The last two can be had again, as after a lack of memory."""
+        steps = self._batches.rows // self._data.rows
+        if number in self._latest:
+            return self._latest[number]
+        if number - 1 not in self._latest:
+            read = self._data.batches if self._batches.is_one_pass else self._data.endless
+            done = number % _NUMBERS_PER_PASS
+            self._coming = read(self._key, done * steps)
+        kept = {n: row_sets for n, row_sets in self._latest.items() if n == number - 1}
+        self._latest = {}  # A reader that fails is at its end, and must be started again.
+        self._latest = kept | {number: list(map(_whole, itertools.islice(self._coming, steps)))}
+        return self._latest[number]
+
+    def close(self) -> None:
+        self._coming, self._latest = iter(()), {}
+
+
+Order = RowOrder | StreamOrder
+
+
+def order_of(data: Data, batches: BatchSchedule, key: seeds.Key, slabs: Slabs | None) -> Order:
+    if isinstance(data, Stream):
+        return StreamOrder(data, batches, key)
+    return RowOrder(data, batches, key, slabs)
+
+
+def representative_rows(
+    data: Data, count: int | None = None, key: seeds.Key = ()
+) -> Iterator[RowSet]:
+    """About ``count`` rows that stand for the data: by default all, or 100 calls of a callable."""
+    if isinstance(data, Examples):
+        size = min(count or data.rows, data.rows)
+        return iter([RowSet(data, spread_evenly(size, data.rows), size)])
+    batches = -(-count // data.rows) if count else data.representative_batches
+    return map(_whole, itertools.islice(data.batches(key), batches))
+
+
+def _whole(batch: Examples) -> RowSet:
+    return RowSet(batch, slice(0, batch.rows), batch.rows)
+
+
+def spread_evenly(count: int, rows: int) -> Rows:
+    """At most ``count`` fixed rows from all over the data, which may be sorted."""
+    if count >= rows:
+        return slice(0, rows)
+    return np.arange(count, dtype=np.int64) * rows // count

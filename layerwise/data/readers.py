@@ -1,0 +1,217 @@
+"""One reader for each form in which people keep a part of their data. None loads the whole."""
+
+import contextlib
+import math
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import h5py
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ..errors import DataError
+from ..storage.tiles import spans
+
+Rows = slice | NDArray[np.int64]
+Block = tuple[tuple[slice, ...], NDArray[Any]]
+"""Some of the values that were asked for, with their place in the result."""
+
+MIN_SLAB_BYTES = 2**17  # Smaller reads spend their time in calls and seeks.
+MAX_PARTS = 4
+_BLOCK_BYTES = 2**22
+_MAX_UNWANTED_CHUNKS = 2
+_MANY_CHUNKS = 2**10
+_INDEX_CACHE_BYTES = 2**17
+_CACHE_LOCK = threading.Lock()
+
+
+class Reader:
+    """By itself, for arrays in memory. ``chunk_rows`` are stored, and so read, together."""
+
+    is_on_disk = False
+    is_slow = False
+    chunk_rows = 1
+    columns: tuple[str, ...] | None = None
+
+    def __init__(self, part: Any) -> None:
+        self._part = part
+        element = self._dtype()  # In HDF5, an element can be a whole array.
+        self.shape: tuple[int, ...] = (*(part.shape or ()), *element.shape)
+        self.dtype: np.dtype[Any] = element.base
+
+    def _dtype(self) -> np.dtype[Any]:
+        dtype: np.dtype[Any] = np.dtype(self._part.dtype)
+        return dtype
+
+    @property
+    def row_bytes(self) -> int:
+        return max(1, math.prod(self.shape[1:]) * self.dtype.itemsize)
+
+    def read(self, rows: Rows) -> NDArray[Any]:
+        values = self._part[rows]
+        if type(values) is not np.ndarray and np.ma.is_masked(values):
+            is_text = self.dtype.kind not in "biuf"
+            values = np.ma.filled(values.astype(object if is_text else np.float64), np.nan)
+        return np.asarray(values)
+
+    @property
+    def in_memory(self) -> NDArray[Any] | torch.Tensor | None:
+        """All the values, if they lie in row order: an array on the host, or a device's tensor."""
+        part = self._part
+        return (
+            part
+            if type(part) is np.ndarray and part.flags.c_contiguous and part.flags.aligned
+            else None
+        )
+
+    def blocks(self, rows: NDArray[np.int64]) -> Iterator[Block]:
+        """The values of rows in increasing order, a few megabytes at a time."""
+        for span in spans(len(rows), max(1, _BLOCK_BYTES // self.row_bytes)):
+            yield (span,), self.read(rows[span])
+
+
+class Mapped(Reader):
+    is_on_disk = True
+
+
+class TorchTensor(Reader):
+    def _dtype(self) -> np.dtype[Any]:
+        return as_array(self._part.new_empty(0)).dtype
+
+    @property
+    def in_memory(self) -> NDArray[Any] | torch.Tensor | None:
+        part: torch.Tensor = self._part.detach()
+        if not part.is_contiguous() or part.dtype == torch.bfloat16 or part.is_neg():
+            return None
+        return as_array(part) if part.is_cpu else part
+
+    def read(self, rows: Rows) -> NDArray[Any]:
+        index = rows if isinstance(rows, slice) else torch.from_numpy(rows)
+        return as_array(self._part.detach()[index])
+
+
+def as_array(values: torch.Tensor) -> NDArray[Any]:
+    """NumPy has no bfloat16."""
+    return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+
+
+class Sparse(Reader):
+    def read(self, rows: Rows) -> NDArray[Any]:
+        return np.asarray(self._part[rows].toarray())
+
+
+class Frame(Reader):
+    def __init__(self, part: Any) -> None:
+        super().__init__(part)
+        self.columns = tuple(map(str, part.columns))
+
+    def _dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.float64)
+
+    def read(self, rows: Rows) -> NDArray[Any]:
+        return np.asarray(self._part.iloc[rows].to_numpy(np.float64, na_value=np.nan))
+
+
+class Indexed(Reader):
+    """Anything else with a shape. It may take only increasing indices, as h5py does."""
+
+    is_slow = True
+
+    def read(self, rows: Rows) -> NDArray[Any]:
+        if isinstance(rows, slice):
+            return super().read(rows)
+        distinct, places = np.unique(rows, return_inverse=True)
+        return self._read_increasing(distinct)[places]
+
+    def _read_increasing(self, rows: NDArray[np.int64]) -> NDArray[Any]:
+        return super().read(rows)
+
+
+class Chunked(Indexed):
+    """An HDF5 dataset, or the like. It is read only by slices that keep within its chunks."""
+
+    is_on_disk = True
+    is_slow = False  # Since it is read through a buffer.
+
+    def __init__(self, part: Any) -> None:
+        super().__init__(part)
+        self._chunks = tuple(part.chunks or (1, *part.shape[1:]))
+        self.chunk_rows, self._has_chunks = self._chunks[0], bool(part.chunks)
+        text = h5py.check_string_dtype(self.dtype) if isinstance(part, h5py.Dataset) else None
+        self._index_cache: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
+        if (
+            isinstance(part, h5py.Dataset)
+            and part.chunks
+            and part.size > _MANY_CHUNKS * math.prod(part.chunks)
+        ):
+            self._index_cache = partial(_small_index_cache, part.file.id)
+        if text and text.length is None:
+            self._part = part.asstr("utf-8", "surrogateescape")
+
+    def read(self, rows: Rows) -> NDArray[Any]:
+        if not isinstance(rows, slice):
+            return super().read(rows)
+        with self._index_cache():
+            return np.asarray(self._part[rows])
+
+    def _read_increasing(self, rows: NDArray[np.int64]) -> NDArray[Any]:
+        result = np.empty((len(rows), *self.shape[1:]), self.dtype)
+        for place, values in self.blocks(rows):
+            result[place] = values
+        return result
+
+    def blocks(self, rows: NDArray[np.int64]) -> Iterator[Block]:
+        slabs = rows // slab_rows(self.chunk_rows, self.row_bytes)
+        is_break = np.diff(slabs) > 0
+        if self._has_chunks:  # Unpacking a few unwanted chunks costs as much as another read.
+            is_break |= np.diff(rows // self.chunk_rows) > _MAX_UNWANTED_CHUNKS + 1
+        edges = [0, *(np.flatnonzero(is_break) + 1), len(rows)]
+        for span in map(slice, edges, edges[1:]):
+            first, stop = int(rows[span.start]), int(rows[span.stop - 1]) + 1
+            for columns in self._column_groups(stop - first):
+                with self._index_cache():
+                    index = slice(first, stop), *columns
+                    values = np.asarray(self._part[index if columns else index[0]])
+                for strip in spans(span.stop - span.start, max(1, _BLOCK_BYTES // self.row_bytes)):
+                    some = slice(span.start + strip.start, span.start + strip.stop)
+                    yield (some, *columns), values[rows[some] - first]
+
+    def _column_groups(self, rows: int) -> list[tuple[slice, ...]]:
+        """Tall, narrow chunks are read a few columns of them at a time."""
+        if rows * self.row_bytes <= _BLOCK_BYTES or len(self._chunks) == 1:
+            return [()]
+        fitting = _BLOCK_BYTES * self.shape[1] // (rows * self.row_bytes * self._chunks[1])
+        return [(span,) for span in spans(self.shape[1], max(1, fitting) * self._chunks[1])]
+
+
+@contextlib.contextmanager
+def _small_index_cache(file: Any) -> Iterator[None]:
+    """HDF5 keeps the index of each chunk that it has read, at twenty times the size that it counts,
+    so memory would grow with the file. The caller's setting is back after each read."""
+    with _CACHE_LOCK:
+        theirs, ours = file.get_mdc_config(), file.get_mdc_config()
+        ours.min_size = ours.initial_size = ours.max_size = _INDEX_CACHE_BYTES
+        ours.set_initial_size = theirs.set_initial_size = True
+        file.set_mdc_config(ours)
+        try:
+            yield
+        finally:
+            file.set_mdc_config(theirs)
+
+
+def slab_rows(chunk_rows: int, row_bytes: int) -> int:
+    """The rows of the fewest whole chunks that make a read worth while."""
+    return chunk_rows * -(-MIN_SLAB_BYTES // (chunk_rows * row_bytes))
+
+
+def refuse_closed(name: str, data: Any) -> None:
+    """Of one part or a list of parts. h5py raises errors of its own even for their shapes."""
+    for part in data[:MAX_PARTS] if isinstance(data, tuple | list) else [data]:
+        if isinstance(part, h5py.HLObject) and not part:
+            raise DataError(
+                f"a closed HDF5 file holds the {name}. Keep it open while it is in use."
+            )

@@ -1,0 +1,129 @@
+"""What is learned by looking at the data itself: its scale, and its fingerprint."""
+
+import hashlib
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import warn
+from ..network.scaling import Scale, Scaling
+from ..network.state import ModelState
+from ..storage.tiles import tile_spans
+from .examples import Examples, subset
+from .fields import RowWeights, spread_over
+from .order import representative_rows, spread_evenly
+from .streams import Data
+
+_SAMPLED_ROWS = 16
+
+
+class Moments:
+    """The weighted mean and squared deviation of each column, gathered piece by piece."""
+
+    def __init__(self, columns: int) -> None:
+        self.weight = np.zeros(columns)
+        self.mean = np.zeros(columns)
+        self.squares = np.zeros(columns)
+
+    def add(self, values: NDArray[Any], given: RowWeights) -> None:
+        weights = spread_over(given, values).reshape(-1, len(self.mean))
+        values = np.ascontiguousarray(values, np.float64).reshape(weights.shape)
+        added = weights.sum(axis=0)
+        mean = _ratio((weights * values).sum(axis=0), added)
+        share, shift = _ratio(added, self.weight + added), mean - self.mean
+        own_squares = (weights * (values - mean) ** 2).sum(axis=0)
+        self.squares += own_squares + shift**2 * share * self.weight
+        self.mean += shift * share
+        self.weight += added
+
+    def is_constant(self) -> NDArray[np.bool_]:
+        """Whether a column's spread is no more than the rounding of its mean."""
+        return self._spread() <= 1e-13 * np.abs(self.mean)
+
+    def scale(self) -> Scale:
+        return Scale(self.mean, np.where(self.is_constant(), 1.0, self._spread()))
+
+    def _spread(self) -> NDArray[np.float64]:
+        return np.asarray(np.sqrt(_ratio(self.squares, self.weight)))
+
+
+def _ratio(top: NDArray[Any], bottom: NDArray[Any]) -> NDArray[Any]:
+    return np.asarray(top / np.where(bottom > 0, bottom, 1))
+
+
+def learn_scaling(model: ModelState, data: Data) -> Scaling:
+    """Of each feature or channel, over all rows, steps and positions. What is known is kept."""
+    first, last, known = model.network.layers[0], model.network.layers[-1], model.scaling
+    inputs = None if known.inputs or model.network.vocabulary else Moments(first.size)
+    scales_targets = _has_targets_to_scale(model)
+    targets = Moments(last.size) if scales_targets and data.first.targets else None
+    for part, rows, size in (
+        representative_rows(data, key=("scaling",)) if inputs or targets else ()
+    ):
+        widest = max(math.prod(each.shape) for each in (part.x, *part.targets))
+        for span in tile_spans((size, widest)):
+            weights = part.weights(subset(rows, span))
+            if targets:
+                targets.add(part.targets[0].values(subset(rows, span), weights), weights)
+            if inputs:
+                values = part.x.values(subset(rows, span))
+                inputs.add(values, _without_outputs(weights, values.ndim))
+    of_inputs = inputs.scale() if inputs else known.inputs
+    if scales_targets and model.is_autoencoder and not targets:  # A tied decoder learns unasked.
+        return Scaling(of_inputs, of_inputs)
+    return Scaling(of_inputs, targets.scale() if targets else known.targets)
+
+
+def _without_outputs(weights: RowWeights, axes: int) -> RowWeights:
+    """A weight for each output says nothing of the input in the same column."""
+    return weights.mean(axis=-1) if weights is not None and weights.ndim == axes else weights
+
+
+def _has_targets_to_scale(model: ModelState) -> bool:
+    """A bounded output could not reach standardized targets, and distributions and signs must
+    stay such."""
+    last = model.network.layers[-1]
+    return (
+        not (model.scaling.targets or model.is_classifier)
+        and not model.has_trained_output
+        and model.losses[0].output == last.out
+        and last.spec.activation == "linear"
+        and not any(loss.is_one_of("xe", "kl", "hinge") for loss in model.losses)
+    )
+
+
+def warn_if_badly_scaled(data: Examples) -> None:
+    if data.x.network.vocabulary:
+        return
+    sample = data.x.values(spread_evenly(_SAMPLED_ROWS, data.rows)).astype(np.float64)
+    typical = float(np.abs(sample).reshape(-1, sample.shape[-1]).mean(axis=0).max())
+    if typical > 20 or 0 < typical < 1e-3:
+        warn(
+            f"the inputs are badly scaled: their largest column is around {typical:.3g}, and "
+            "training works best near 1. Build the model with standardize=True, or scale them."
+        )
+
+
+def fingerprint(data: Data) -> dict[str, Any]:
+    """The number of rows and a hash of some, the same in whatever form they are kept.
+
+    Most streams have no hash, and nor has a dataset that augments its items at random.
+    """
+    if not isinstance(data, Examples):
+        return {"rows": None, "sample": hashed_sample(data.first) if data.is_replayable else None}
+    sample = hashed_sample(data)
+    is_random = data.may_vary and sample != hashed_sample(data)
+    return {"rows": data.rows, "sample": None if is_random else sample}
+
+
+def hashed_sample(data: Examples) -> str:
+    rows = spread_evenly(_SAMPLED_ROWS, data.rows)
+    weights = data.weights(rows)
+    checksum = hashlib.sha256()
+    for part in data.x.values(rows), *(y.values(rows, weights) for y in data.targets), weights:
+        if part is not None:
+            with np.errstate(over="ignore"):
+                checksum.update(part.astype("<f4").tobytes())
+    return checksum.hexdigest()

@@ -1,0 +1,138 @@
+"""Data that comes in batches: from a callable, or from a ``DataLoader`` or other re-iterable."""
+
+import contextlib
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterable, Iterator, Sized
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from .. import seeds
+from ..errors import DataError
+from .examples import DataSpec, Examples
+from .sources import mark_data_error
+
+STREAMED_BATCHES = 100
+
+
+class Replayable(ABC):
+    """A callable that can also give the batch that belongs to a key, so runs resume exactly."""
+
+    @abstractmethod
+    def __call__(self) -> Any: ...
+
+    @abstractmethod
+    def batch(self, key: seeds.Key) -> Any: ...
+
+
+class Stream(ABC):
+    """``first`` is read at once, to check it and to plan for batches like it. ``length`` is the
+    number of batches in a pass, where there are passes and that is known."""
+
+    has_passes = is_replayable = False
+    length: int | None = None
+    representative_batches: int | None = STREAMED_BATCHES
+    first: Examples
+
+    def __init__(self, spec: DataSpec) -> None:
+        self._spec = spec
+
+    @property
+    def rows(self) -> int:
+        return self.first.rows
+
+    @abstractmethod
+    def batches(self, key: seeds.Key, start: int = 0) -> Iterator[Examples]:
+        """Those from number ``start`` on, to the end of a pass if there is one."""
+
+    def endless(self, key: seeds.Key, start: int) -> Iterator[Examples]:
+        return self.batches(key, start)
+
+    def _checked(self, batch: Any, number: int) -> Examples:
+        role = f"{self._spec.role} batch {number}'s".strip()
+        return Examples(replace(self._spec, role=role), _copied(batch))
+
+
+class CallableStream(Stream):
+    def __init__(self, spec: DataSpec, draw: Any) -> None:
+        super().__init__(spec)
+        self._draw, self.is_replayable = draw, isinstance(draw, Replayable)
+        self.first = self._checked(self._call(("first",)), 0)
+        self._unused = [] if self.is_replayable else [self.first]
+
+    def batches(self, key: seeds.Key, start: int = 0) -> Iterator[Examples]:
+        for number in itertools.count(start):
+            yield (
+                self._unused.pop()
+                if self._unused
+                else self._checked(self._call((*key, number)), number)
+            )
+
+    def _call(self, key: seeds.Key) -> Any:
+        try:
+            return self._draw.batch(key) if self.is_replayable else self._draw()
+        except StopIteration as error:
+            message = f"the {self._spec.name} ran out of batches. A callable must never end."
+            raise DataError(message) from error
+        except Exception as error:
+            raise mark_data_error(error) from error.__cause__
+
+
+class IterableStream(Stream):
+    has_passes = True
+
+    def __init__(self, spec: DataSpec, batches: Iterable[Any]) -> None:
+        super().__init__(spec)
+        if isinstance(batches, Iterator):
+            raise DataError(
+                f"the {spec.name} is a {type(batches).__name__}, which can be read only once. "
+                "Give a list, a DataLoader, or a callable that returns one batch."
+            )
+        self._batches = batches
+        with contextlib.suppress(TypeError):  # A DataLoader has a length only if its dataset has.
+            self.length = len(batches) if isinstance(batches, Sized) else None
+        self._counted = self.length
+        self._openings: dict[int, object] = {}
+        self.representative_batches = None if self.length else spec.max_batches
+        self.first = next(self.batches(()))
+
+    def endless(self, key: seeds.Key, start: int) -> Iterator[Examples]:
+        while True:
+            start = start % self._counted if self._counted else start
+            yield from self.batches(key, start)
+            start = start if start > (self._counted or 0) else 0  # It lay beyond this pass.
+
+    def batches(self, key: seeds.Key, start: int = 0) -> Iterator[Examples]:
+        try:
+            while (stopped_at := (yield from self._until_reset(start))) is not None:
+                start = stopped_at
+        except Exception as error:
+            raise mark_data_error(error) from error.__cause__
+
+    def _until_reset(self, start: int) -> Generator[Examples, None, int | None]:
+        """A loader with persistent workers has one iterator, which a validation would reset."""
+        iterator, number = iter(self._batches), -1
+        opening = self._openings[id(iterator)] = object()
+        while (batch := next(iterator, opening)) is not opening:
+            if (number := number + 1) >= start:
+                yield self._checked(batch, number)
+                if self._openings[id(iterator)] is not opening:
+                    return number + 1
+        if number < 0:
+            raise DataError(f"the {self._spec.name} gave no batches. Each pass must start anew.")
+        self._counted = number + 1
+        return None
+
+
+def _copied(batch: Any) -> Any:
+    """A reader may fill the same arrays again, while an update still needs the last batch."""
+    if isinstance(batch, tuple | list):
+        return [_copied(part) if hasattr(part, "shape") else part for part in batch]
+    if isinstance(batch, torch.Tensor):
+        return batch.clone()
+    return batch.copy() if hasattr(type(batch), "copy") and hasattr(batch, "shape") else batch
+
+
+Data = Examples | Stream

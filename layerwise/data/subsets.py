@@ -1,0 +1,76 @@
+"""``layerwise.rows``: a subset of the data that is not read until it is used."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ..errors import DataError
+from .readers import MAX_PARTS, refuse_closed
+from .selections import select
+from .sources import Selected, Source
+from .torch_datasets import is_dataset
+
+
+class Subset(Selected):
+    """Some rows of an array, a table or a file. They are read only when they are asked for."""
+
+    def __init__(self, whole: Any, index: Any) -> None:
+        source = Source("values", whole)
+        self._source = source.selecting(select(index, source.shape[0]))
+        self.whole = whole.whole if isinstance(whole, Subset) else whole
+        self.selection = self._source.selection
+        self.shape, self.dtype = self._source.shape, source.reader.dtype
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} rows of a {type(self.whole).__name__}, shape {self.shape}>"
+
+    def __getitem__(self, index: Any) -> Any:
+        first, *rest = index if isinstance(index, tuple) else (index,)
+        if isinstance(first, int | np.integer):
+            return self[[range(len(self))[first]]][(0, *rest)]
+        chosen = select(slice(None) if first is Ellipsis else first, len(self))
+        if not chosen.count:
+            return np.empty((0, *self.shape[1:]), self.dtype)[(first, *rest)]
+        values = self._source.read(chosen.rows(np.arange(chosen.count)))
+        return values[(first if first is Ellipsis else slice(None), *rest)]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.asarray(self[:], dtype)
+
+
+def rows(data: Any, index: Any) -> Any:
+    """The rows of ``data`` that a slice, an array or a mask selects, without reading them.
+
+    ``data`` is one part, such as an HDF5 dataset, or several, as in ``(x, y)``, or a ``Dataset``.
+    """
+    refuse_closed("data", data)
+    if is_dataset(data):
+        chosen = select(index, len(data))
+        return torch.utils.data.Subset(data, chosen.rows(np.arange(chosen.count)).tolist())
+    if hasattr(data, "iloc"):  # Its columns are matched and checked where it is used.
+        chosen = select(index, len(data))
+        return data.iloc[
+            index if isinstance(index, slice) else chosen.rows(np.arange(chosen.count))
+        ]
+    if not _lists_parts(data):
+        return Subset(data, index)
+    lengths = [
+        len(part) if hasattr(part, "iloc") else Source("values", part).shape[0] for part in data
+    ]
+    if len(set(lengths)) > 1:
+        raise DataError(f"the parts have {lengths} rows. They need the same number.")
+    return (list if isinstance(data, list) else tuple)(rows(part, index) for part in data)
+
+
+def _lists_parts(data: Any) -> bool:
+    """As against rows: a tuple of arrays, or a short list that starts with a matrix."""
+    if not isinstance(data, tuple | list) or not data:
+        return False
+    if isinstance(data, tuple):
+        return hasattr(data[0], "__len__") or hasattr(data[0], "shape")
+    return len(data) <= MAX_PARTS and len(getattr(data[0], "shape", ())) > 1

@@ -1,0 +1,135 @@
+"""Targets and labels, checked against an output and the losses that read it."""
+
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..errors import DataError
+from ..network.losses import Loss
+from ..network.names import as_text
+from ..network.shapes import Fixed, Shape
+from ..network.state import ModelState
+from .fields import Field, RowWeights, spread_over
+from .gathering import Load
+from .readers import Rows
+from .sources import Source
+
+
+class Targets(Field):
+    """Real values of the shape of an output, which ``losses`` compare with it."""
+
+    def __init__(self, model: ModelState, source: Source, shape: Fixed, losses: list[Loss]) -> None:
+        super().__init__(model, source)
+        self._output, self._size = losses[0].output, shape[-1]
+        self._loss_names = {loss.name for loss in losses if not loss.is_custom}
+        self.shape = self._fitting(*self._patterns(shape))
+
+    def _patterns(self, shape: Fixed) -> list[Shape]:
+        return [shape]
+
+    def _misfit(self, *patterns: Shape) -> DataError:
+        error = super()._misfit(*patterns)
+        if len(patterns[-1]) > 1 and self.source.shape[1:] in [(), (1,), (self._size,)]:
+            return DataError(f"{error} For one target per row, add a 'pool' or 'flat' layer.")
+        return error
+
+    def values(self, rows: Rows, weights: RowWeights) -> NDArray[Any]:
+        """Missing values, whose weight is 0, become 0."""
+        values = self._read(rows)
+        if weights is not None and values.dtype.kind == "f":
+            values = np.where((spread_over(weights, values) == 0) & np.isnan(values), 0, values)
+        return self.suited(self._finite(values, rows), rows, weights)
+
+    def loader(self) -> Load:
+        has_own_checks = not self._loss_names.isdisjoint(("kl", "hinge"))
+        is_plain = not (has_own_checks or self._model.scale_of(self._output))
+        return self._gathering(self._load, self.shape) if is_plain else self._load
+
+    def _load(self, rows: Rows, weights: RowWeights) -> Tensor:
+        return self.cast(self.values(rows, weights))
+
+    def cast(self, values: NDArray[Any]) -> Tensor:
+        return self.tensor(values, self._model.scale_of(self._output))
+
+    def suited(self, values: NDArray[Any], rows: Rows, weights: RowWeights) -> NDArray[Any]:
+        if "kl" in self._loss_names:
+            self._refuse(values, rows, values < 0, "The loss 'kl' needs targets of 0 or more.")
+        if "hinge" in self._loss_names:
+            advice = "The loss 'hinge' needs targets of -1 or 1; for labels, use a Classifier."
+            self._refuse(values, rows, _where_weighted(np.abs(values) != 1, weights), advice)
+        return values
+
+
+class Labels(Targets):
+    """Whole numbers, one-hot rows or text, given back as the first."""
+
+    _kinds = "biufOUST"
+
+    @cached_property
+    def is_text(self) -> bool:
+        kind = self.source.reader.dtype.kind
+        if kind != "O":
+            return kind in "UST"
+        some = self._as_kept(np.unique(np.linspace(0, self.rows - 1, 256, dtype=np.int64)))
+        return any(isinstance(label, str | bytes) for label in some.flat)
+
+    def texts(self, rows: Rows, weights: RowWeights) -> set[str | bytes]:
+        """The labels of these rows, less those of weight 0."""
+        values = self._as_kept(rows)
+        is_text = np.vectorize(lambda label: isinstance(label, str | bytes), "?")(values)
+        is_counted = spread_over(weights, values) > 0
+        advice = "Each label must be text; fill it in or drop the row."
+        self._refuse(values, rows, is_counted & ~is_text, advice)
+        return set(values[is_counted].tolist())
+
+    def values(self, rows: Rows, weights: RowWeights) -> NDArray[Any]:
+        if not self.is_text:
+            return super().values(rows, weights)
+        if (classes := self._model.names.classes) is None:
+            raise DataError(
+                f"the {self.source.name} are text, but the model knows no classes by name."
+            )
+        values, numbers = self._as_kept(rows), _numbered(classes)
+        found = np.array(
+            [numbers.get(as_text(x), -1) if isinstance(x, str | bytes) else -1 for x in values.flat]
+        ).reshape(values.shape)
+        advice = f"The model's classes are {list(classes[:12])}{', ...' * (len(classes) > 12)}."
+        self._refuse(values, rows, _where_weighted(found < 0, weights), advice)
+        return np.asarray(np.maximum(found, 0), np.int64)[..., 0]
+
+    def _patterns(self, shape: Fixed) -> list[Shape]:
+        return [(*shape[:-1], 1), *[shape] * (self.source.reader.dtype.kind not in "UST")]
+
+    def loader(self) -> Load:
+        if self.shape[-1] != 1:
+            return self._load
+        return self._gathering(self._load, self.shape[:-1], self._size)
+
+    def cast(self, values: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(values)
+
+    def suited(self, values: NDArray[Any], rows: Rows, weights: RowWeights) -> NDArray[Any]:
+        count = self._size
+        if self.shape[-1] == 1:
+            advice = (
+                f"With {count} outputs, labels are the whole numbers from 0 to {count - 1}. "
+                "Renumber them, or widen the output layer."
+            )
+            return self._indices(values, rows, count, advice)[..., 0]
+        labels: NDArray[np.int64] = values.argmax(axis=-1).astype(np.int64)
+        is_bad = _where_weighted(values != (labels[..., None] == np.arange(count)), weights)
+        self._refuse(values, rows, is_bad, "A one-hot row has one 1 among zeros.")
+        return labels
+
+
+@lru_cache(maxsize=4)
+def _numbered(classes: tuple[str, ...]) -> dict[str, int]:
+    return {name: number for number, name in enumerate(classes)}
+
+
+def _where_weighted(flags: NDArray[Any], weights: RowWeights) -> NDArray[Any]:
+    return flags if weights is None else flags & (spread_over(weights, flags) > 0)

@@ -1,1 +1,0 @@
-"""Sources of rows, their checks and their order."""

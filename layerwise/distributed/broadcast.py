@@ -1,0 +1,77 @@
+"""Gives every process the model of process 0, so that only that one needs the progress file."""
+
+import logging
+import zlib
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from .. import devices
+from ..network.names import Names
+from ..network.parameters import Parameter
+from ..network.scaling import Scale, Scaling
+from ..network.state import ModelState
+from ..serialization import from_plain, to_plain
+from ..storage.store import Place, Store, host_bytes
+from ..storage.tiles import tiles
+from .group import ProcessGroup
+
+logger = logging.getLogger("layerwise")
+
+
+def broadcast_history(group: ProcessGroup, model: ModelState) -> None:
+    """Share the history, and the names of columns and classes."""
+    if not group.is_single_process:
+        history, names = group.from_main("the history", [model.history, to_plain(model.names)])
+        model.history[:], model.names = history, from_plain(Names, names)
+
+
+def broadcast_scaling(group: ProcessGroup, model: ModelState) -> None:
+    if not group.is_single_process:
+        scales = model.scaling.inputs, model.scaling.targets
+        plain = [scale and [scale.mean.tolist(), scale.spread.tolist()] for scale in scales]
+        taken = group.from_main("the scaling", plain)
+        model.scaling = Scaling(*(pair and Scale(*map(np.array, pair)) for pair in taken))
+
+
+def broadcast_weights(
+    group: ProcessGroup, model: ModelState, place: Callable[[Parameter], Place]
+) -> None:
+    """Share the weights, but for those that every process will initialize from the same seed."""
+    if group.is_single_process:
+        return
+    params = model.network.used_params
+    keys = group.all_gather("the weights", [param.initializer_key for param in params])
+    stores = {
+        param.name: param.store if param.place else param.move(place(param))
+        for param, *found in zip(params, *keys, strict=True)
+        if None in found or len(set(found)) > 1
+    }
+    broadcast_stores(group, stores)
+
+
+def broadcast_stores(group: ProcessGroup, stores: Mapping[str, Store]) -> None:
+    """Give every process the values of process 0, wherever their checksums differ.
+
+    Unlike hardware rounds the same update differently, and a resumed run has one reader.
+    """
+    if group.is_single_process:
+        return
+    checksums = group.all_gather("a comparison of weights", list(map(_checksum, stores.values())))
+    by_store = zip(stores, zip(*checksums, strict=True), strict=True)
+    differing = [name for name, found in by_store if len(set(found)) > 1]
+    with group.aborting_on_error():
+        for store in (stores[name] for name in differing):
+            for rows in tiles(store.shape):
+                tile = store.read(rows, devices.HOST)
+                group.broadcast(tile)
+                store.write(rows, tile)
+    if differing:
+        logger.debug("sent process 0's %s to the others", ", ".join(differing))
+
+
+def _checksum(store: Store) -> int:
+    checksum = 0
+    for tile in host_bytes(store):
+        checksum = zlib.crc32(tile, checksum)
+    return checksum

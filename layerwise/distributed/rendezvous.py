@@ -1,0 +1,110 @@
+"""The process groups: the caller's, or else one that starts from torchrun's environment."""
+
+import atexit
+import contextlib
+import logging
+import os
+import secrets
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from ..errors import ProcessError
+
+logger = logging.getLogger("layerwise")
+
+# Long enough for process 0 to save, or to learn the scale of a large file.
+_PATIENCE = timedelta(hours=1)
+_QUIET_SECONDS = 20
+
+
+class _Groups:
+    """Groups of our own, so that the caller's messages never mix with ours."""
+
+    def __init__(self) -> None:
+        self._world: Any = None
+        self._made: dict[str, Any] = {}
+        self._is_broken = False
+
+    def of(self, backend: str) -> Any:
+        if dist.is_initialized() and dist.group.WORLD is not self._world:
+            self._world, self._made, self._is_broken = dist.group.WORLD, {}, False
+        if self._is_broken:
+            raise ProcessError("the processes lost contact earlier. Start them again, and resume.")
+        if not dist.is_initialized():
+            _start_from_environment()
+            self._world, self._made = dist.group.WORLD, {}
+            atexit.register(self._shut_down)
+        if backend not in self._made:
+            self._made[backend] = dist.new_group(backend=backend, timeout=_PATIENCE)
+        return self._made[backend]
+
+    def abort(self) -> None:
+        """Closes the connections, which ends the wait of all who are on them."""
+        self._is_broken = True
+        with contextlib.suppress(RuntimeError, ValueError, KeyError):
+            dist.destroy_process_group(self._made.pop("gloo"))
+
+    def _shut_down(self) -> None:
+        self._is_broken, self._made = True, {}
+        if dist.is_initialized() and dist.group.WORLD is self._world:
+            dist.destroy_process_group()
+        self._world = None
+
+
+groups = _Groups()
+
+
+def _start_from_environment() -> None:
+    distributed: Any = dist  # It exports these names only in builds that have them.
+    store, rank, size = next(distributed.rendezvous("env://", timeout=_PATIENCE))
+    store = distributed.PrefixStore("layerwise", store)
+    store = distributed.PrefixStore(_restart_token(store, rank, size), store)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_PATIENCE)
+
+
+def _restart_token(store: Any, rank: int, size: int) -> str:
+    """After a restart, torchrun's store still holds the addresses of the dead processes.
+
+    So each process leaves a new token, process 0 answers those that it finds with its own, and
+    the living confirm that one.
+    """
+    token, others = secrets.token_hex(8), range(1, size)
+    store.set(f"token of {rank}", token)
+    if rank:
+        _wait_until(lambda: store.check([token]), rank)
+        store.set(f"{(name := store.get(token).decode())} by {rank}", "")
+        return str(name)
+
+    def have_all_confirmed() -> bool:
+        for key in (f"token of {other}" for other in others):
+            if store.check([key]):
+                store.set(store.get(key).decode(), token)
+        return bool(store.check([f"{token} by {other}" for other in others]))
+
+    _wait_until(have_all_confirmed, rank)
+    return token
+
+
+def _wait_until(has_happened: Callable[[], bool], rank: int) -> None:
+    started, advice = time.monotonic(), "To train in one process alone, pass distributed=False."
+    for limit in _QUIET_SECONDS, _PATIENCE.total_seconds():
+        while time.monotonic() - started < limit:
+            if has_happened():
+                return
+            time.sleep(0.02)
+        if limit == _QUIET_SECONDS:
+            logger.warning("process %d is waiting for the others to train. %s", rank, advice)
+    raise ProcessError(f"the other processes never made a training call. {advice}")
+
+
+def rank_and_size() -> tuple[int, int]:
+    """This process's number, and how many there are. It asks no other process."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    if dist.is_available() and {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
+        return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    return 0, 1

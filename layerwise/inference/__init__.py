@@ -1,0 +1,1 @@
+"""Applies a model without training it: predictions, scores and mean losses."""

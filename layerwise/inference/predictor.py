@@ -1,0 +1,123 @@
+"""Applies a model to any number of rows, a bounded number at a time."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from .. import devices
+from ..data.batches import Loader
+from ..data.buffers import BufferConfig
+from ..data.examples import Examples
+from ..data.fields import Inputs, spread_over
+from ..data.statistics import Moments
+from ..data.streams import Data
+from ..errors import DataError
+from ..network.context import Context, ParameterAccess
+from ..network.evaluation import evaluate, require_weight
+from ..network.objective import Objective
+from ..network.state import ModelState
+from ..planning.inference import settled_plan
+from ..stats import MetricSums
+from ..storage.store import dtype_name
+from ..storage.tiles import spans
+from .outputs import Chunks, collect
+
+
+class Predictor:
+    """``inputs`` enter above layer ``start``. What it gives is in the caller's units."""
+
+    def __init__(self, model: ModelState, inputs: Inputs, start: int = 0) -> None:
+        model.network.require_unchanged_modules()
+        plan = settled_plan(model, inputs.shape, start)
+        self._model, self._inputs = model, inputs
+        self._rows, self.context = plan.rows, Context(ParameterAccess(plan.tile_elements))
+
+    def output(self, name: str, out: Any = None) -> Any:
+        dtype, buffering = dtype_name(self._model.dtype), BufferConfig.of(self._model)
+        return collect(self._values(name), self._shape(name), dtype, out, buffering)
+
+    def all_outputs(self) -> dict[str, NDArray[Any]]:
+        names, dtype = list(self._model.network.by_output), dtype_name(self._model.dtype)
+        results = {name: np.empty(self._shape(name), dtype) for name in names}
+        for rows, found in self._passes(names):
+            for name, values in found.items():
+                results[name][rows] = values
+        return results
+
+    def labels(self, out: Any = None) -> Any:
+        *shape, count = self._shape(self._model.network.outputs[0])
+        classes = self._model.names.labels(count)
+        chunks = ((rows, classes[numbers]) for rows, numbers in self._labels())
+        return collect(chunks, tuple(shape), classes.dtype, out, BufferConfig.of(self._model))
+
+    def accuracy(self, data: Examples) -> float:
+        correct, total = 0.0, 0.0
+        for rows, labels in self._labels():
+            given = data.weights(rows)
+            weights = spread_over(given, labels)
+            correct += float(weights[labels == data.targets[0].values(rows, given)].sum())
+            total += float(weights.sum())
+        return correct / _positive(total)
+
+    def r_squared(self, data: Examples) -> float:
+        """About the mean of all the targets, not of each column."""
+        residual, moments = 0.0, Moments(1)
+        for rows, predicted in self._values(self._model.network.outputs[0]):
+            given = data.weights(rows)
+            targets = data.targets[0].values(rows, given).astype(np.float64)
+            residual += float((spread_over(given, targets) * (targets - predicted) ** 2).sum())
+            moments.add(targets, given)
+        _positive(float(moments.weight[0]))
+        if moments.is_constant()[0]:
+            return float(residual == 0)
+        return 1 - residual / float(moments.squares[0])
+
+    def evaluate(self, data: Data) -> dict[str, float]:
+        model = self._model
+        model.require_usable_losses()
+        objective = Objective(losses=model.losses, has_accuracy=model.is_classifier)
+        network, sums = model.network.subgraph(objective.reads), MetricSums()
+        loader = Loader(self._rows, math.prod(self._inputs.shape))
+        with contextlib.closing(loader.for_evaluation(data)) as batches:
+            for _ in evaluate(sums, batches, network, objective, self.context.access, model.device):
+                pass
+        require_weight(sums)
+        return sums.means(model.is_classifier)
+
+    def _shape(self, name: str) -> tuple[int, ...]:
+        return self._inputs.rows, *self._inputs.output_shapes[name]
+
+    def _labels(self) -> Chunks:
+        values = self._values(self._model.network.outputs[0])
+        return ((rows, scores.argmax(axis=-1)) for rows, scores in values)
+
+    def _values(self, name: str) -> Chunks:
+        return ((rows, found[name]) for rows, found in self._passes([name]))
+
+    def _passes(self, names: Sequence[str]) -> Iterator[tuple[slice, dict[str, NDArray[Any]]]]:
+        """Each output leaves the device as soon as it is made."""
+        network, found = self._inputs.network.pruned_for_hook(tuple(names)), {}
+
+        def take(name: str, value: Tensor) -> Tensor:
+            if name in names:
+                values, scale = value.cpu().numpy(), self._model.scale_of(name)
+                found[name] = scale.invert(values) if scale else values
+            return value
+
+        for rows in spans(self._inputs.rows, self._rows):
+            with devices.computing(self._model.device, with_gradients=False):
+                entering = network.bind_inputs([self._inputs.read(rows)])
+                network.forward(entering, replace(self.context, hook=take))
+            yield rows, found
+
+
+def _positive(total_weight: float) -> float:
+    if not total_weight:
+        raise DataError("every weight is 0, so there is nothing to score.")
+    return total_weight

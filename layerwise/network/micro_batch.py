@@ -1,0 +1,54 @@
+"""The rows that go through the network at one time."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from .. import devices
+
+
+class MicroBatch(NamedTuple):
+    """Some rows of a batch, as tensors in the network's units.
+
+    It has an input for each entry of the network, and either one set of targets for all the
+    losses or one for each. Targets are real values, or int64 labels.
+    """
+
+    inputs: Sequence[Tensor]
+    targets: Sequence[Tensor] = ()
+    weights: Tensor | None = None
+    rows: slice | NDArray[np.int64] | None = None  # In the data. None if it is empty.
+    first_row: int = 0  # In its batch, or in the validation.
+    total_weight: float = 0.0  # Of its whole batch; in a validation, its own.
+    is_last: bool = False  # Of its batch.
+    is_replayable: bool = False  # It is a whole batch, and no larger than planned.
+
+    def to(self, device: torch.device) -> "MicroBatch":
+        if device == devices.HOST:
+            return self
+        upload = partial(devices.upload, device=device)
+        return self._replace(
+            weights=None if self.weights is None else upload(self.weights),
+            inputs=list(map(upload, self.inputs)),
+            targets=list(map(upload, self.targets)),
+        )
+
+    def weights_for(self, hidden: Tensor) -> Tensor | None:
+        """For each step or position, if the weights and this output have those; else each row."""
+        if self.weights is None:
+            return None
+        targets = self.targets[0]
+        axes = self.weights.shape[: targets.ndim - targets.is_floating_point()]
+        if hidden.shape[:-1][: len(axes)] != axes:
+            return self.row_weights()
+        return self.weights.reshape(*axes, -1).sum(dim=-1)
+
+    def row_weights(self) -> Tensor | None:
+        if self.weights is None or self.weights.ndim == 1:
+            return self.weights
+        return self.weights.flatten(start_dim=1).sum(dim=1)

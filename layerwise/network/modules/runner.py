@@ -1,0 +1,157 @@
+"""Calls a module with other tensors in its slots, and leaves it as it was."""
+
+import contextlib
+import random
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ... import devices, seeds
+from ...errors import ConfigurationError
+from ...torch_internals import BatchNorm, buffer_table, is_compiler_loaded, unsaved_buffer_names
+from .linear import LinearMode
+from .tensors import LOCK, slots_of
+
+GENERATORS = "torch", "random", "numpy"
+
+
+class ModuleRunner:
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self._parts = module, list(module.modules())
+        _require_supported(self._parts)
+        self.slots, self._parameters = slots_of(module), list(module.parameters())
+        self._trained = [param.requires_grad for param in self._parameters]
+        self._frozen_for_eval = {
+            x for part in self._parts if _is_frozen_for_eval(part) for x in part.modules()
+        }
+        self.batch_norms = [
+            x for x in self._parts if isinstance(x, BatchNorm) and x not in self._frozen_for_eval
+        ]
+
+    def change(self, with_freezing: bool) -> str | None:
+        """What has been done to the module since, of the things that a model cannot follow."""
+        now = [*self.module.modules(), *self.module.parameters()]
+        if list(map(id, now)) != list(map(id, [*self._parts, *self._parameters])):
+            return "a child or a parameter has been added or replaced"
+        if with_freezing and self._trained != [param.requires_grad for param in self._parameters]:
+            return "requires_grad has changed"
+        return None
+
+    def unkept_state(self) -> list[str]:
+        """What torch would save of it, but has no slot: extra state, or a buffer made later."""
+        kept = {id(table[key]) for slots in self.slots.values() for table, key in slots.places}
+        return [
+            name
+            for name, value in self.module.state_dict(keep_vars=True).items()
+            if id(value) not in kept and not (isinstance(value, Tensor) and not value.numel())
+        ]
+
+    def call(
+        self,
+        x: Tensor,
+        tensors: Mapping[str, Tensor],
+        *,
+        linears: LinearMode | None,
+        dtype: torch.dtype,
+        is_training: bool,
+        keeps_changes: bool,
+        with_batch_statistics: bool = True,
+    ) -> Any:
+        """Without ``keeps_changes``, what it notes in its attributes is forgotten again."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(LOCK)
+            stack.enter_context(self._in_mode(is_training))
+            if not keeps_changes:
+                stack.enter_context(self._unchanged())
+                if is_compiler_loaded():  # A compiled part would compile for nothing.
+                    stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(self._holding(tensors, keeps_changes))
+            self._place_loose_buffers(x.device, dtype, keeps_changes)
+            for norm in () if with_batch_statistics else self.batch_norms:
+                norm.training = False
+            with linears or contextlib.nullcontext():
+                return self.module(x)
+
+    @contextlib.contextmanager
+    def _in_mode(self, is_training: bool) -> Iterator[None]:
+        before = [part.training for part in self._parts]
+        try:
+            self.module.train(is_training)
+            for part in self._frozen_for_eval:
+                part.training = False
+            yield
+        finally:
+            for part, was_training in zip(self._parts, before, strict=True):
+                vars(part)["training"] = was_training
+
+    @contextlib.contextmanager
+    def _unchanged(self) -> Iterator[None]:
+        tables = [table for part in self._parts for table in (vars(part), buffer_table(part))]
+        before = [dict(table) for table in tables]
+        try:
+            yield
+        finally:
+            for table, entries in zip(tables, before, strict=True):
+                for key in table.keys() - entries.keys():
+                    del table[key]
+                table.update(entries)
+
+    @contextlib.contextmanager
+    def _holding(self, tensors: Mapping[str, Tensor], keeps_changes: bool) -> Iterator[None]:
+        own = {name: slots.get() for name, slots in self.slots.items()}
+        storages = {name: tensor.data for name, tensor in tensors.items()}
+        try:
+            for name, slots in self.slots.items():
+                slots.put(tensors[name])
+            yield
+            for name, slots in self.slots.items() if keeps_changes else ():
+                # As after ``self.count = self.count + 1``, or ``self.weight.data = ...``.
+                if slots.get().data_ptr() != storages[name].data_ptr():
+                    storages[name].copy_(slots.get().detach())
+        finally:
+            for name, slots in self.slots.items():
+                slots.put(own[name])
+
+    def _place_loose_buffers(
+        self, device: torch.device, dtype: torch.dtype, keeps_changes: bool
+    ) -> None:
+        """Those that torch does not save may change their shape, so they stay the module's own."""
+        for part in self._parts:
+            for key in unsaved_buffer_names(part):
+                if (tensor := buffer_table(part).get(key)) is not None:
+                    wanted = dtype if tensor.is_floating_point() else tensor.dtype
+                    buffer_table(part)[key] = tensor.to(device, wanted, copy=not keeps_changes)
+
+
+def _is_frozen_for_eval(part: nn.Module) -> bool:
+    """Frozen and in evaluation mode, as a pretrained backbone is kept."""
+    trained = [param.requires_grad for param in part.parameters()]
+    return not part.training and bool(trained) and not any(trained)
+
+
+def _require_supported(parts: list[nn.Module]) -> None:
+    if any(isinstance(part, torch.jit.ScriptModule) for part in parts):
+        raise ConfigurationError("its module is scripted or traced. Give the Python module itself.")
+    if any(isinstance(part, nn.Embedding | nn.EmbeddingBag) and part.sparse for part in parts):
+        raise ConfigurationError("its module has sparse gradients. Build it with sparse=False.")
+
+
+@contextlib.contextmanager
+def seeded(key: seeds.Key, device: torch.device, kinds: Collection[str]) -> Iterator[None]:
+    """These ``GENERATORS`` give what belongs to ``key``, and are then put back as they were."""
+    with contextlib.ExitStack() as stack:
+        if kinds:
+            stack.enter_context(LOCK)
+            seed = int(seeds.stream(*key).random_raw()) % 2**32
+        if "torch" in kinds:
+            stack.enter_context(devices.seeded(device, seed))
+        if "random" in kinds:
+            stack.callback(random.setstate, random.getstate())
+            random.seed(seed)
+        if "numpy" in kinds:
+            stack.callback(np.random.set_state, np.random.get_state())
+            np.random.seed(seed)
+        yield

@@ -1,0 +1,75 @@
+"""The keywords of ``Optimizer``, and its parameter groups in the form that schedulers expect."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, fields
+from typing import Any
+
+from ..errors import ConfigurationError, unknown
+from ..options import parsing
+from ..options.groups import Clipping, OptimizerOptions, StageOptions
+from .rules import RULES, betas_of
+
+_TORCHS_NAMES = {"lr": "learning_rate", "eps": "rms_regularizer"}
+_OF_A_GROUP = {field.name for field in fields(OptimizerOptions)} - {"schedule", "warmup_steps"}
+_OF_THE_WHOLE = {field.name for field in fields(Clipping)} | {
+    "weight_l1",
+    "weight_l2",
+    "offload",
+    "scratch_dir",
+    "compile",
+}
+_RULES_WITH_BETAS = "adam", "adamw", "adabound", "amsbound"
+_HALFLIVES = {"beta1_halflife", "beta2_halflife"}
+_FIRST_RATE = "first_learning_rate"
+
+
+def _under_our_names(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    for theirs, ours in _TORCHS_NAMES.items():
+        if theirs in keywords and ours in keywords:
+            raise ConfigurationError(f"{theirs} is another name for {ours}; give only one of them.")
+    return {_TORCHS_NAMES.get(name, name): value for name, value in keywords.items()}
+
+
+def parse_options(algo: object, keywords: Mapping[str, Any]) -> StageOptions:
+    if str(algo).lower() not in RULES:
+        raise ConfigurationError(unknown("algo", algo, RULES))
+    given = _under_our_names(keywords)
+    for name in (name for name in given if name not in _OF_A_GROUP | _OF_THE_WHOLE):
+        if name in ("schedule", "warmup_steps"):
+            raise ConfigurationError(f"Optimizer takes no {name}; use a torch.optim.lr_scheduler.")
+        known = [*_OF_A_GROUP, *_OF_THE_WHOLE, *_TORCHS_NAMES, "param_groups"]
+        raise ConfigurationError(unknown("option", name, known))
+    return parsing.parse(algo, given, RULES).default_stage
+
+
+def as_group(rule: str, rule_options: OptimizerOptions) -> dict[str, Any]:
+    """A scheduler that cycles momentum changes ``betas`` if there are any, else ``momentum``."""
+    group = {
+        k: v for k, v in asdict(rule_options).items() if k in _OF_A_GROUP - _HALFLIVES - {"betas"}
+    }
+    group["lr"] = group[_FIRST_RATE] = group.pop("learning_rate")
+    return group | ({"betas": betas_of(rule_options)} if rule in _RULES_WITH_BETAS else {})
+
+
+def checked_group(
+    rule: str, defaults: OptimizerOptions, group: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Keys that mean nothing to a rule, such as a name, are kept as they are."""
+    given = _under_our_names(group)
+    own = {name: given.pop(name) for name in _OF_A_GROUP & given.keys()}
+    if rule != "adamw" and own.pop("weight_decay", 0):
+        raise ConfigurationError("a group can have a weight_decay of its own only under 'adamw'.")
+    if shared := _OF_THE_WHOLE & given.keys():
+        raise ConfigurationError(
+            f"{min(shared)} holds for all groups; give it to Optimizer itself."
+        )
+    inherited = {name: value for name, value in asdict(defaults).items() if name in _OF_A_GROUP}
+    if rule != "adamw":
+        del inherited["weight_decay"]
+    return given | as_group(rule, parse_options(rule, inherited | own).optimizer)
+
+
+def options_of(group: Mapping[str, Any]) -> OptimizerOptions:
+    """Its learning rate is the group's first, by which some rules measure a schedule's factor."""
+    current = {name: group[name] for name in _OF_A_GROUP & group.keys()}
+    return OptimizerOptions(**current | {"learning_rate": group[_FIRST_RATE]})

@@ -1,0 +1,82 @@
+"""What a training call works on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ..data.buffers import BufferConfig
+from ..data.examples import DataSpec
+from ..data.opening import open_for_training
+from ..data.order import BatchSchedule, DataSize
+from ..data.streams import STREAMED_BATCHES, Data
+from ..distributed import agreement
+from ..distributed.balancing import given_ratios
+from ..distributed.group import ProcessGroup
+from ..errors import ConfigurationError
+from ..network.state import ModelState
+from ..options.groups import RunOptions
+from .coupling import coupling_loss
+from .stages import Stage, make_stages
+from .workload import Workload
+
+
+@dataclass(frozen=True)
+class Job:
+    """``ratios`` are those of the ``group``, or ``None`` if they are to be measured."""
+
+    model: ModelState
+    algo: str
+    stages: Sequence[Stage]
+    train: Data
+    valid: Data
+    group: ProcessGroup
+    ratios: list[float] | None
+
+    def __post_init__(self) -> None:
+        for stage in self.stages:
+            if stage.options.optimizer.schedule == "cosine" and not self.batches(stage).expected:
+                raise ConfigurationError(
+                    "schedule='cosine' needs to know the batches of an epoch, and the training "
+                    "data has no length. Give train_batches."
+                )
+
+    def batches(self, stage: Stage) -> BatchSchedule:
+        return BatchSchedule.of(
+            stage.options.batching, DataSize.of(self.train), DataSize.of(self.valid)
+        )
+
+    def workload(self, stage: Stage) -> Workload:
+        batches, shares_data = self.batches(stage), self.valid is self.train
+        return Workload(self.model, stage, batches, shares_data, self.group, self.ratios)
+
+    def may_split(self) -> bool:
+        return not self.coupling_loss
+
+    @cached_property
+    def coupling_loss(self) -> str | None:
+        return coupling_loss(self.model, self.stages[0], self.train.first.x.shape)
+
+
+def open_job(
+    model: ModelState, options: RunOptions, group: ProcessGroup, train: Any, valid: Any
+) -> Job:
+    model.network.require_unchanged_modules(for_training=True)
+    stages, ratios = make_stages(model, options), given_ratios(options.sharing, group)
+    losses = () if stages[0].reconstructs else model.losses
+    if losses:
+        model.require_usable_losses()
+    agreement.refuse_presplit(group, train, valid)
+    group.connect(model.device)
+    seed = group.from_main("the seed", model.seed)
+    if model.is_seed_random:
+        model.seed = seed
+    buffering = BufferConfig.of(model, [stage.options.memory for stage in stages])
+    spec = DataSpec(model, losses, model.weighted, buffering, "training", _max_batches(stages))
+    return Job(model, options.algo, stages, *open_for_training(spec, train, valid), group, ratios)
+
+
+def _max_batches(stages: list[Stage]) -> int | None:
+    """Whoever limits the batches of an epoch may have data without an end."""
+    longest = max(stage.options.batching.train_batches or 0 for stage in stages)
+    return max(longest, STREAMED_BATCHES) if longest else None

@@ -1,0 +1,145 @@
+"""The memory of a pass over any number of rows, from two runs of the real code over a few.
+
+Every tensor's size is some bytes plus some bytes per row, and two runs tell both. Products are
+left out of the runs and reckoned here, since their memory is all that a layout changes.
+"""
+
+import math
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from .. import devices
+from ..storage.gradient import widening_bytes
+from ..storage.product import product_bytes
+from ..storage.tiles import elements_per_tile
+from .memory_trace import MemoryTrace, Use, Work
+
+_ROWS = 2, 3  # With one row, torch skips some copies.
+TRACED_STEPS = 48
+# In host memory, whatever the device: a tensor's Python object, and its node in autograd's graph.
+_GRAPH_BYTES_PER_TENSOR = 600
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProductConfig:
+    """How a layout treats matrices, by name. Fetched ones are copied to the device by tiles."""
+
+    tile_elements: int
+    device: torch.device
+    dtype: torch.dtype
+    fetched: Collection[str] = ()
+    dense_gradients: frozenset[str] = frozenset()
+    fetches_gradients: bool = False
+
+    def working_bytes(self, use: Use, rows: int) -> int:
+        """The most that the work holds at once. For a product, that includes its result."""
+        if use.work is Work.CONVOLUTION:
+            is_unfolded = devices.unfolds_convolutions(self.device, use.itemsize)
+            return rows * use.shape[1] * use.itemsize * is_unfolded
+        if use.work is Work.GRADIENT:
+            tile = elements_per_tile(use.shape, self.tile_elements) * self.dtype.itemsize
+            adding = tile * self.fetches_gradients + self.widened(use, rows)
+            return adding * (use.name in self.dense_gradients)
+        return product_bytes(
+            use.shape,
+            rows,
+            self.tile_elements,
+            (self.dtype.itemsize, use.itemsize),
+            transposed=use.work is Work.TRANSPOSED_PRODUCT,
+            is_fetched=use.name in self.fetched,
+        )
+
+    def widened(self, use: Use, rows: int) -> int:
+        itemsizes = self.dtype.itemsize, use.itemsize
+        return widening_bytes(use.shape, rows, self.tile_elements, itemsizes)
+
+
+@dataclass(frozen=True)
+class Factors:
+    """For each row of a batch: what a matrix's factored gradient holds, the larger factor of it,
+    and the rows of each factor."""
+
+    use: Use
+    held_bytes: int
+    larger_bytes: int
+    rows: int
+    records: int
+
+
+class MemoryProfile:
+    """``stretch`` is how many times longer the real sequences are than the rehearsed ones."""
+
+    def __init__(self, record: Callable[[int], MemoryTrace], stretch: float) -> None:
+        # The first step and the last hold less than the others, so the rest must stretch further.
+        self._stretch = (stretch * TRACED_STEPS - 2) / (TRACED_STEPS - 2)
+        few, more = map(record, _ROWS)
+        per_row = -(-np.array(few.sizes) // _ROWS[0])  # If a module's steps depend on the rows.
+        if len(more.sizes) == len(few.sizes):
+            per_row = np.maximum(0, np.subtract(more.sizes, few.sizes))
+        self._sizes = np.stack(
+            [self._stretched(np.maximum(0, few.sizes - _ROWS[0] * per_row)), per_row]
+        )
+        self._numbers, self._signs = np.array(few.changes).T
+        self._kept = dict(few.factors)
+        self._places: dict[tuple[Use, int], list[int]] = {}
+        for use, notes in few.uses.items():
+            for place, rows in notes:
+                self._places.setdefault((use, rows // _ROWS[0]), []).append(place)
+        self._live: dict[frozenset[str], NDArray[np.int64]] = {}
+        self.factors = {
+            use.name: self._factors(use, notes)
+            for use, notes in few.uses.items()
+            if use.work is Work.GRADIENT
+        }
+        self.scalars = len(few.stats)
+        self.graph_bytes = int(len(few.sizes) * stretch * _GRAPH_BYTES_PER_TENSOR)
+
+    def _stretched(self, fixed_sizes: NDArray[np.int64]) -> NDArray[np.int64]:
+        """A size that comes up at every time step comes up more often in a longer sequence."""
+        _, kinds, counts = np.unique(fixed_sizes, return_inverse=True, return_counts=True)
+        factors = np.where(counts[kinds] >= TRACED_STEPS, self._stretch, 1)
+        return np.ceil(fixed_sizes * factors).astype(np.int64)
+
+    def _factors(self, use: Use, notes: list[tuple[int, int]]) -> Factors:
+        products = sum(count for _, count in notes) // _ROWS[0]
+        joined = [products * width * use.itemsize for width in use.shape]
+        # A factor may be a view, which keeps the whole of a larger tensor.
+        kept = [int(self._sizes[1, list(self._kept[use.name, side])].sum()) for side in (0, 1)]
+        return Factors(
+            use=use,
+            held_bytes=math.ceil(self._stretch * sum(map(max, joined, kept))),
+            larger_bytes=math.ceil(self._stretch * max(joined)),
+            rows=math.ceil(self._stretch * products),
+            records=len(notes),
+        )
+
+    def total_bytes(self, rows: int) -> int:
+        """Of all the tensors that the pass makes, if none were freed."""
+        fixed, per_row = self._sizes.sum(axis=1)
+        return int(fixed + rows * self._stretch * per_row)
+
+    def peak(self, rows: int, products: ProductConfig) -> int:
+        """With the factors and the gradients under autograd that the pass leaves."""
+        stretched = rows * self._stretch
+        fixed, per_row = self._live_bytes(products.dense_gradients)
+        live = fixed + np.ceil(stretched * per_row)
+        peaks = [
+            int(live[places].max()) + products.working_bytes(use, math.ceil(stretched * count))
+            for (use, count), places in self._places.items()
+        ]
+        return max(int(live.max()), *peaks, 0)
+
+    def _live_bytes(self, dense_gradients: frozenset[str]) -> NDArray[np.int64]:
+        """Before each change, and after the last. Factors are never freed."""
+        if dense_gradients not in self._live:
+            is_kept = np.zeros(self._sizes.shape[1], bool)
+            for (name, _), numbers in self._kept.items():
+                is_kept[list(numbers)] |= name not in dense_gradients
+            signs = np.where(is_kept[self._numbers], np.maximum(self._signs, 0), self._signs)
+            steps = np.pad(self._sizes[:, self._numbers] * signs, ((0, 0), (1, 0)))
+            self._live[dense_gradients] = steps.cumsum(axis=1)
+        return self._live[dense_gradients]

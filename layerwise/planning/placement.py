@@ -1,0 +1,148 @@
+"""Completes a layout that fits the device, by finding room for all that it keeps elsewhere."""
+
+from dataclasses import dataclass, replace
+
+from .. import devices
+from ..errors import ConfigurationError
+from ..network.parameters import Parameter
+from ..storage.store import DEVICE, DISK, HOST, Place
+from ..units import format_bytes
+from .footprint import Footprint, footprint, recording_bytes
+from .layout import OFFLOADED, Layout, Placement
+from .resources import Resources
+from .workload import Workload
+
+_BEST_ON_DISK_FROM_BYTES = 2**26
+# A larger step spends its time in its operators, and gains more from reusing memory.
+_MAX_RECORDED_BYTES = 2**23
+_LARGE_ACTIVATIONS = 2**24
+
+
+@dataclass(frozen=True, kw_only=True)
+class StagePlan:
+    """``host_bytes`` and ``scratch_bytes`` are what the stage keeps off the device."""
+
+    number: int
+    layer: str
+    layout: Layout
+    footprint: Footprint
+    resources: Resources
+    host_bytes: int
+    scratch_bytes: int
+    progress_file_bytes: int
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.footprint.peak
+
+    @property
+    def headroom(self) -> float:
+        """How many times the work on a batch would fit in the budget."""
+        fixed = self.footprint.resident + devices.context_bytes(self.resources.device)
+        return max(1.0, (self.resources.budget_bytes - fixed) / (self.peak_bytes - fixed))
+
+    @property
+    def trims_heap(self) -> bool:
+        """Whether to give the gaps in the host's heap back after each micro-batch. The page faults
+        that fill them again are slight only beside the products of a large net."""
+        activations, resident = self.footprint.activations, self.footprint.resident
+        return self.resources.is_cpu and _LARGE_ACTIVATIONS <= activations <= resident / 16
+
+    def without_best_on_disk(self) -> "StagePlan | None":
+        """The plan to fall back on if the disk refuses the best weights, if there is one."""
+        placement = replace(self.layout.placement, best=self.layout.placement.idle)
+        fallback = replace(self, layout=replace(self.layout, placement=placement))
+        return fallback if placement != self.layout.placement else None
+
+    def place(self, kind: str) -> Place:
+        return self.resources.place(getattr(self.layout.placement, kind))
+
+    def place_of(self, param: Parameter, is_trained: bool) -> Place:
+        if is_trained and not param.is_matrix:
+            return Place(self.resources.device)
+        return self.place("weights" if is_trained else "idle")
+
+
+def place_stage(
+    workload: Workload, resources: Resources, layout: Layout, cached: bool | None
+) -> StagePlan | None:
+    """``cached`` pins whether features are cached. If there is then no room, there is no plan."""
+    sizes = workload.bytes_by_kind(layout.choices.dense_gradients)
+    features = sizes.pop("features")
+    placement, used = vars(layout.placement).copy(), dict.fromkeys([DEVICE, HOST, DISK], 0)
+    # What the options have placed comes first.
+    for kind in sorted(sizes, key=lambda kind: placement[kind] == OFFLOADED):
+        if placement[kind] == OFFLOADED:
+            placement[kind] = resources.offload_location(used[HOST] + sizes[kind])
+        used[placement[kind]] += sizes[kind]
+    if placement["best"] == DEVICE and _keeps_best_on_disk(workload, resources, used[DISK]):
+        placement["best"], used[DISK] = DISK, used[DISK] + sizes["best"]
+    _require_room(workload, resources, used)
+    layout = replace(layout, placement=Placement(**placement))
+    if features and (_is_worth_caching(workload) if cached is None else cached):
+        needed = {location: size + features for location, size in used.items()}
+        layout = _with_cache(workload, resources, layout, needed)
+    if cached and not layout.choices.cached_features:
+        return None
+    used[layout.placement.features] += features * layout.choices.cached_features
+    layout = _with_replay(workload, resources, layout)
+    return StagePlan(
+        number=workload.stage.number,
+        layer=workload.stage.layer,
+        layout=layout,
+        footprint=footprint(workload, layout),
+        resources=resources,
+        host_bytes=used[HOST],
+        scratch_bytes=used[DISK],
+        progress_file_bytes=workload.progress_file_bytes,
+    )
+
+
+def _require_room(workload: Workload, resources: Resources, used: dict[str, int]) -> None:
+    if used[HOST] > resources.host_bytes:
+        raise ConfigurationError(
+            f"{workload.stage} would offload {format_bytes(used[HOST])} to 'cpu', but the host has "
+            f"{format_bytes(resources.host_bytes)} to spare. Offload to 'disk', or leave it to "
+            "the plan."
+        )
+    resources.require_disk(workload.stage, used[DISK])
+
+
+def _keeps_best_on_disk(workload: Workload, resources: Resources, on_disk: int) -> bool:
+    """They are written once a validation at most, so without a budget to spend, a large copy goes
+    to a disk that has room for it and for progress files."""
+    if resources.is_budget_given or workload.best_bytes < _BEST_ON_DISK_FROM_BYTES:
+        return False
+    return resources.has_disk(on_disk + workload.best_bytes + 2 * workload.progress_file_bytes)
+
+
+def _with_replay(workload: Workload, resources: Resources, layout: Layout) -> Layout:
+    """Where the step is small, a batch is one piece, and the budget has room to spare."""
+    if not workload.may_replay or layout.choices.micro_batch < workload.batches.rows:
+        return layout
+    replaying = replace(layout, replays=True)
+    is_small = recording_bytes(workload, layout) <= _MAX_RECORDED_BYTES
+    fits = is_small and footprint(workload, replaying).peak <= resources.budget_bytes
+    return replaying if fits else layout
+
+
+def _is_worth_caching(workload: Workload) -> bool:
+    """Not if the stage will see only some of the rows, once."""
+    epochs, batches = workload.stage.options.stopping.epochs, workload.batches
+    return epochs is None or epochs * batches.per_epoch * batches.rows >= batches.train.rows
+
+
+def _with_cache(
+    workload: Workload, resources: Resources, layout: Layout, needed: dict[str, int]
+) -> Layout:
+    """In memory, else on disk, else not at all. ``needed`` is each home's load with the cache."""
+    choices = replace(layout.choices, cached_features=True)
+    location = DEVICE if resources.is_cpu else resources.offload_location(needed[HOST])
+    cached = replace(
+        layout, choices=choices, placement=replace(layout.placement, features=location)
+    )
+    if location != DISK and footprint(workload, cached).peak <= resources.budget_bytes:
+        return cached
+    if needed[DISK] <= resources.disk_bytes():
+        return replace(cached, placement=replace(layout.placement, features=DISK))
+    return layout

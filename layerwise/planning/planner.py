@@ -1,0 +1,164 @@
+"""Makes every plan of a training call: the first, a resumed run's, and a smaller one."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cache
+
+from ..data.order import BatchSchedule, DataSize
+from ..distributed.balancing import given_ratios
+from ..distributed.group import ProcessGroup
+from ..errors import ConfigurationError, MemoryBudgetError, warn
+from ..network.shapes import Fixed, describe, fits
+from ..network.state import ModelState
+from ..options.groups import RunOptions
+from ..serialization import from_plain, to_plain
+from ..storage.store import Store
+from ..units import format_bytes
+from .coupling import coupling_loss
+from .job import Job
+from .layout import Choices, Sharding
+from .placement import StagePlan
+from .plan import Plan, make_plan, make_searches
+from .resources import Resources
+from .search import Search
+from .stages import Stage, make_stages
+from .workload import Workload
+
+logger = logging.getLogger("layerwise")
+
+_ASSUMED_LENGTH = 100
+
+
+def plan_alone(job: Job) -> Plan:
+    """Plan all stages without asking the other processes, to learn early whether they fit."""
+    return make_plan(make_searches(list(map(job.workload, job.stages)), job.may_split))
+
+
+def plan_job(job: Job, first: int, saved: Sequence[Choices], sharding: Sharding | None) -> Plan:
+    """Plan the stages from ``first`` on, with a ``saved`` run's choices where they still fit."""
+    stages = job.stages[first:]
+    searches = make_searches(list(map(job.workload, stages)), job.may_split)
+    earlier = zip(searches, _own_choices(job, saved, sharding)[first:], strict=False)
+    kept = {search: search.with_available_kernel(choices) for search, choices in earlier}
+    plan = make_plan(searches, [search.keeping(choices) for search, choices in kept.items()])
+    if not job.group.is_single_process:
+        plan = _common_plan(job.group, searches, plan)
+    logger.debug("%s", plan)
+    if saved and list(kept.values()) != [stage.layout.choices for stage in plan.stages]:
+        warn(
+            "the saved run's plan does not fit this call's memory, options or processes, so it "
+            "was planned again. The result will agree with an unbroken run's to rounding."
+        )
+    _warn_of_split_batches(job, searches, plan)
+    return plan
+
+
+def plan_sharding(job: Job, own: Sequence[Choices], earlier: Sharding | None) -> Sharding | None:
+    """Gather every process's choices, and keep the ``earlier`` ratios if they still apply."""
+    if job.group.is_single_process:
+        return None
+    return Sharding(
+        choices=_all_gather(job.group, "the plans", own),
+        ratios=earlier.ratios if earlier and _is_sharded_as(job, earlier) else job.ratios,
+        is_measured=job.ratios is None,
+    )
+
+
+def plan_smaller(job: Job, stage: Stage, failed: StagePlan, held: Iterable[Store]) -> StagePlan:
+    """Plan a stage again after it ran out of memory. What it has ``held`` so far may be moved."""
+    resources = Resources.survey(job.model, stage.options.memory, held, job.group)
+    search = Search(job.workload(stage), resources, job.may_split)
+    if not job.group.is_single_process:
+        search = search.pinned_to(failed.layout.choices)
+    if smaller := search.smaller(failed):
+        return smaller
+    needed = search.least().peak
+    raise MemoryBudgetError(
+        f"{stage} ran out of memory on {job.model.device}, and no smaller plan is left. It needs "
+        f"at least {format_bytes(needed)}. Free some memory, and resume.",
+        needed,
+    )
+
+
+def _is_sharded_as(job: Job, earlier: Sharding) -> bool:
+    has_same_ratios = earlier.ratios == job.ratios if job.ratios else earlier.is_measured
+    return len(earlier.choices) == job.group.size and has_same_ratios
+
+
+def _own_choices(
+    job: Job, saved: Sequence[Choices], sharding: Sharding | None
+) -> Sequence[Choices]:
+    """This process's choices in the saved run; none if that had other processes or ratios."""
+    if sharding is None:
+        return saved if job.group.is_single_process else []
+    if not _is_sharded_as(job, sharding):
+        return []
+    return saved if job.group.is_main else sharding.choices[job.group.rank]
+
+
+def _all_gather(group: ProcessGroup, topic: str, own: Sequence[Choices]) -> list[list[Choices]]:
+    gathered = group.all_gather(topic, to_plain(own))
+    return [[from_plain(Choices, plain) for plain in theirs] for theirs in gathered]
+
+
+def _common_plan(group: ProcessGroup, searches: Sequence[Search], own: Plan) -> Plan:
+    """Plan again around the most frugal choices that any process has made.
+
+    Gradients must have one form to be shared, and updates one kernel and tile to round alike.
+    """
+    proposals = _all_gather(group, "the plan", [stage.layout.choices for stage in own.stages])
+    pinned, kept = [], []
+    for search, stage, *proposed in zip(searches, own.stages, *proposals, strict=True):
+        dense = {name for each in proposed for name in each.dense_gradients}
+        common = replace(
+            stage.layout.choices,
+            dense_gradients=[p.name for p in search.workload.matrices if p.name in dense],
+            tile_elements=min(each.tile_elements for each in proposed),
+            is_native=all(each.is_native for each in proposed),
+        )
+        pinned.append(search.pinned_to(common))
+        kept.append(stage if common == stage.layout.choices else None)
+    return make_plan(pinned, kept)
+
+
+def _warn_of_split_batches(job: Job, searches: Sequence[Search], plan: Plan) -> None:
+    causes = []
+    for search, stage in zip(searches, plan.stages, strict=True):
+        is_split = stage.layout.choices.micro_batch < search.workload.batches.rows
+        if is_split or not job.group.is_single_process:
+            causes += search.workload.obstacles_to_splitting
+            causes += [f"the loss {job.coupling_loss!r} couples rows"] * (not job.may_split())
+    if causes:
+        cause = " and ".join(list(dict.fromkeys(causes))[:3])
+        warn(
+            f"{cause}, so splitting a batch changes the result. For that of the whole batch, "
+            "train in one process, without accum_steps and micro_batch."
+        )
+
+
+def plan_without_data(
+    model: ModelState, options: RunOptions, rows: int | None, input_shape: Fixed | None
+) -> Plan:
+    """Without ``rows``, the data is taken to be one batch long."""
+    network, stages, workloads = model.network, make_stages(model, options), []
+    shape = input_shape or network.some_input_shape(_ASSUMED_LENGTH)
+    if not any(fits(shape, pattern) for pattern in network.input_patterns):
+        wanted = describe(network.input_patterns[0])
+        raise ConfigurationError(f"input_shape is {shape}, but the model reads {wanted}.")
+    group = ProcessGroup(options.sharing.distributed)
+    ratios = given_ratios(options.sharing, group)
+    for stage in stages:
+        batching = stage.options.batching
+        if not (rows or batching.batch_size):
+            raise ConfigurationError("batch_size=0 means all rows; tell plan how many with rows=.")
+        extent = DataSize(rows or batching.batch_size * batching.accum_steps, shape)
+        batches = BatchSchedule.of(batching, extent, extent)
+        workloads.append(
+            Workload(model, stage, batches, shares_data=True, group=group, ratios=ratios)
+        )
+    may_split = cache(lambda: not coupling_loss(model, stages[0], shape))
+    plan = make_plan(make_searches(workloads, may_split))
+    if input_shape or None not in network.layers[0].output_shape:
+        return plan
+    return replace(plan, assumption=f"\nIt assumes input_shape={shape}; give the data's own.")

@@ -1,0 +1,171 @@
+"""Sets up the passes of a stage, or of applying a model, for rehearsal."""
+
+import contextlib
+import itertools
+import math
+import weakref
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import devices
+from ..errors import ConfigurationError
+from ..network.context import Context, ParameterAccess
+from ..network.graph import Network, trial_lengths
+from ..network.layers.arranging import Flat, Reshape
+from ..network.layers.module import ModuleLayer
+from ..network.layers.recurrent import Recurrent
+from ..network.micro_batch import MicroBatch
+from ..network.noise import Noise
+from ..network.objective import Objective
+from ..network.parameters import Parameter
+from ..network.passes import Pass
+from ..network.shapes import Fixed
+from .memory_profile import TRACED_STEPS, MemoryProfile
+from .memory_trace import FakeParameters, MemoryTrace
+
+
+@dataclass(frozen=True, kw_only=True)
+class TraceSpec:
+    """A pass to rehearse. ``shape`` is that of a row of the input of ``whole``, which ``network``
+    is part of. ``reconstructs`` names an entry that serves as the targets."""
+
+    whole: Network
+    network: Network
+    shape: Fixed
+    objective: Objective | None = None
+    weighted: bool = False
+    reconstructs: str | None = None
+    fetched: Collection[Parameter] = ()
+    noise: Noise = field(default_factory=lambda: Noise({}, {}))
+    half: torch.dtype | None = None
+
+    def inference(self) -> MemoryProfile:
+        def run(batch: MicroBatch, access: ParameterAccess) -> None:
+            self.network.forward(self.network.bind_inputs(batch.inputs), Context(access))
+
+        return self._remembered(run, trained=(), how="inference")
+
+    def evaluation(self) -> MemoryProfile:
+        def run(batch: MicroBatch, access: FakeParameters) -> None:
+            self._pass(batch, access).evaluate(self.network)
+
+        return self._remembered(run, trained=(), how="evaluation")
+
+    def training(self, segments: Sequence[Network], kind: type[Pass]) -> MemoryProfile:
+        def run(batch: MicroBatch, access: FakeParameters) -> None:
+            self._pass(batch, access, kind).train(segments, 1.0, lambda: None)
+
+        how = kind, tuple(segment.outputs for segment in segments)
+        return self._remembered(run, set(self.network.params), how)
+
+    def _remembered(
+        self,
+        run: Callable[[MicroBatch, FakeParameters], None],
+        trained: Collection[Parameter],
+        how: object,
+    ) -> MemoryProfile:
+        """Models of the same plain layers share a rehearsal, and its key keeps none alive."""
+        kept = _slot(
+            how,
+            *(_outline(network) for network in (self.whole, self.network)),
+            *(frozenset(param.name for param in some) for some in (trained, self.fetched)),
+            *(frozenset(levels.items()) for levels in (self.noise.stds, self.noise.dropouts)),
+            self.objective and without_custom_losses(self.objective),
+            (self.shape, self.weighted, self.reconstructs, self.half),
+        )
+        if not kept:
+            kept.append(self._profile(run, trained))
+        return kept[0]
+
+    def _pass(self, batch: MicroBatch, access: FakeParameters, kind: type[Pass] = Pass) -> Pass:
+        assert self.objective is not None
+        objective = without_custom_losses(self.objective).under(self.noise)
+        hook = self.noise.hook((), 0)
+        return kind(objective=objective, batch=batch, access=access, stats=access.stats, hook=hook)
+
+    def _profile(
+        self, run: Callable[[MicroBatch, FakeParameters], None], trained: Collection[Parameter]
+    ) -> MemoryProfile:
+        real, shapes = self.whole.shapes(self.shape), self.whole.shapes(self._shortened())
+
+        def record(rows: int) -> MemoryTrace:
+            trace = MemoryTrace()
+            access = FakeParameters(trace, trained, self.fetched, self.half)
+            with devices.computing(devices.HOST, with_gradients=bool(trained)):
+                access.prepare(self.network.used_params)
+                with trace:
+                    run(self._dummy_batch(rows, shapes), access)
+            trace.close()
+            return trace
+
+        return MemoryProfile(record, _stretch(real, shapes))
+
+    def _shortened(self) -> Fixed:
+        """A recurrent layer takes time for each step, so a long sequence is rehearsed by a short
+        one, of a length at which all layers shrink about alike."""
+        layers, (steps, *rest) = (*self.whole.layers, *self.network.layers), self.shape
+        has_steps = len(rest) == 1 and any(isinstance(layer, Recurrent) for layer in layers)
+        if not has_steps or any(
+            isinstance(layer, Flat | Reshape | ModuleLayer) for layer in layers
+        ):
+            return self.shape
+        real = self.whole.shapes(self.shape)
+        for length in itertools.takewhile(lambda n: n < steps, trial_lengths(TRACED_STEPS)):
+            with contextlib.suppress(ConfigurationError):
+                short = self.whole.shapes((length, *rest))
+                if _stretch(real, short) <= 1.05 * steps / length:
+                    return length, *rest
+        return self.shape
+
+    def _dummy_batch(self, rows: int, shapes: Mapping[str, Fixed]) -> MicroBatch:
+        """With the most that data can have, so that a plan made without data is the run's own."""
+
+        def zeros(shape: Fixed, dtype: torch.dtype = self.whole.dtype) -> Tensor:
+            return torch.zeros((rows, *shape), dtype=dtype, device=devices.HOST)
+
+        network = self.network
+        inputs = {x.out: zeros(shapes[x.out], network.dtype_of(x)) for x in network.entries}
+        if self.objective is None:
+            return MicroBatch(list(inputs.values()))
+        if self.reconstructs:
+            targets, weighed = [inputs[self.reconstructs]], shapes[self.reconstructs]
+        else:
+            first, *others = self.objective.losses
+            shape, has_labels = shapes[first.output], self.objective.has_accuracy
+            targets = [zeros(shape[:-1], torch.int64) if has_labels else zeros(shape)]
+            targets += [zeros(shapes[loss.output]) for loss in others]
+            weighed = shape[:-1] if has_labels or first.is_one_of("xe") else shape
+        return MicroBatch(list(inputs.values()), targets, zeros(weighed) if self.weighted else None)
+
+
+@lru_cache(maxsize=128)
+def _slot(*key: Any) -> list[MemoryProfile]:
+    return []
+
+
+def _outline(network: Network) -> object:
+    layers = tuple(
+        (x.spec, x.inputs, x.output_shape, weakref.ref(x) if isinstance(x, ModuleLayer) else None)
+        for x in network.layers
+    )
+    return layers, network.outputs, network.dtype
+
+
+def _stretch(real: Mapping[str, Fixed], short: Mapping[str, Fixed]) -> float:
+    return max(math.prod(real[name]) / math.prod(short[name]) for name in real)
+
+
+def without_custom_losses(objective: Objective) -> Objective:
+    """A callable loss may reject made-up values, or hold tensors on its own device."""
+    losses = (replace(x, function=_guess) if x.is_custom else x for x in objective.losses)
+    return replace(objective, losses=tuple(losses))
+
+
+def _guess(output: Tensor, targets: Tensor) -> Tensor:
+    """Holds up to six tensors of the output's size, and keeps three."""
+    return (output.tanh() * output.cos() + output.sin()).tanh()

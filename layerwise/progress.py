@@ -1,0 +1,92 @@
+"""``Progress``: with the stage's tensors, all that resuming needs."""
+
+import math
+from dataclasses import dataclass
+
+from .data.slabs import Slabs
+from .optim.loss_scale import LossScale
+from .options.groups import Stopping
+from .planning.layout import Choices, Sharding
+from .serialization import saved_as
+from .stats import MetricSums
+
+
+@dataclass
+class Validations:
+    """What a stage's validations have shown. Times are counted in batches."""
+
+    latest: dict[str, float] = saved_as("latest", default_factory=dict)
+    latest_at: int | None = saved_as("latest_at", None)
+    first_loss: float = saved_as("first_loss", math.inf)
+    best_loss: float = saved_as("best_loss", math.inf)
+    best_at: int | None = saved_as("best_at", None)
+    loss_to_beat: float = saved_as("loss_to_beat", math.inf)
+    misses: int = saved_as("misses", 0)
+
+    def record(self, result: dict[str, float], batches: int) -> None:
+        loss = result["loss"]
+        if self.latest_at is None:
+            self.first_loss = self.loss_to_beat = loss
+        if loss < self.best_loss:
+            self.best_loss, self.best_at = loss, batches
+        self.latest, self.latest_at = result, batches
+
+    def count_against_patience(self, min_improvement: float) -> None:
+        loss = self.latest["loss"]
+        if self.loss_to_beat - loss > min_improvement * abs(self.loss_to_beat):
+            self.loss_to_beat, self.misses = loss, 0
+        else:
+            self.misses += 1
+
+
+@dataclass
+class StageProgress:
+    """``sums`` and ``seconds`` belong to the epoch under way. ``updates`` falls behind
+    ``batches`` where a batch has no weight, or overflows in fp16."""
+
+    epochs: int = saved_as("epochs", 0)
+    batches: int = saved_as("batches", 0)
+    updates: int = saved_as("updates", 0)
+    sums: MetricSums = saved_as("totals", default_factory=MetricSums)
+    seconds: float = saved_as("seconds", 0.0)
+    validations: Validations = saved_as("validations", default_factory=Validations)
+    stop_requested: bool = saved_as("stop_requested", False)
+    loss_scale: LossScale | None = saved_as("loss_scale", None)
+
+    def has_ended(self, options: Stopping) -> bool:
+        return (
+            self.stop_requested
+            or (options.epochs is not None and self.epochs >= options.epochs)
+            or (options.patience is not None and self.validations.misses > options.patience)
+        )
+
+    def validation_columns(self) -> dict[str, object]:
+        """For the history's row of the epoch that has just ended."""
+        is_fresh = self.validations.latest_at == self.batches
+        return {
+            "valid": dict(self.validations.latest) if is_fresh else None,
+            "best": self.is_at_best,
+        }
+
+    @property
+    def is_at_best(self) -> bool:
+        return self.validations.best_at == self.batches
+
+
+@dataclass
+class Progress:
+    """``stage`` counts from 0, and ``current`` is ``None`` until that stage begins.
+
+    A finished run keeps its last stage's progress, so that raised limits can extend it.
+    """
+
+    call: int = saved_as("call")
+    choices: list[Choices] = saved_as("choices")
+    stage: int = saved_as("stage", 0)
+    current: StageProgress | None = saved_as("current", None)
+    finished: bool = saved_as("finished", False)
+    slabs: Slabs | None = saved_as("slabs", None)
+    sharding: Sharding | None = saved_as("division", None)
+
+    def is_complete(self, last_stage: Stopping) -> bool:
+        return self.finished and self.current is not None and self.current.has_ended(last_stage)

@@ -1,1 +1,0 @@
-"""Drives the loop: writes files, draws bars and owns signals."""

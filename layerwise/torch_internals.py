@@ -1,0 +1,126 @@
+"""Every private name of torch that the package uses. Look here first when torch is upgraded."""
+
+import sys
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.conv import _ConvNd
+from torch.nn.modules.dropout import _DropoutNd
+from torch.utils import _python_dispatch, _pytree
+
+BatchNorm, ConvNd, DropoutNd = _BatchNorm, _ConvNd, _DropoutNd
+
+tree_leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
+tree_map_only: Callable[..., Any] = _pytree.tree_map_only
+foreach_norm, foreach_copy_ = torch._foreach_norm, torch._foreach_copy_
+has_storage = torch._C._has_storage
+can_take_data_of = torch._has_compatible_shallow_copy_type
+dispatch_mode_count = torch._C._len_torch_dispatch_stack
+are_functorch_transforms_active = torch._C._are_functorch_transforms_active
+current_backward_id = torch._C._current_graph_task_id
+will_backward_reach = torch._C._will_engine_execute_node
+
+SOFTMAX_OPERATOR = torch.ops.aten._softmax.default
+# The tables of torch's own functions, which are called in a third of an operator's time.
+FUNCTION_TABLES = torch._C._VariableFunctions, torch._C._nn
+# It links to torch's OpenMP runtime.
+EXTENSION_PATH = torch._C.__file__
+
+# The public way to oneDNN, ``to_mkldnn()``, copies both operands.
+_onednn = torch.ops.mkldnn
+HAS_ONEDNN = torch.backends.mkldnn.is_available() and all(
+    hasattr(_onednn, name) for name in ("_linear_pointwise", "_reorder_linear_weight")
+)
+
+
+def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """``x @ weight.T``. The weight may be packed."""
+    result: Tensor = _onednn._linear_pointwise(x, weight, None, "none", [], "")
+    return result
+
+
+def onednn_pack(weight: Tensor, rows: int) -> Tensor:
+    """A copy in oneDNN's own layout, for products with so many rows."""
+    packed: Tensor = _onednn._reorder_linear_weight(weight.contiguous(), rows)
+    return packed
+
+
+def onednn_supports(half: torch.dtype) -> bool:
+    name = "_is_mkldnn_bf16_supported" if half == torch.bfloat16 else "_is_mkldnn_fp16_supported"
+    return HAS_ONEDNN and bool(getattr(_onednn, name)())
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    """A dispatch mode whose first use does not import the compiler, which takes seconds."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+class UnscalingOptimizer(torch.optim.Optimizer):
+    """A ``GradScaler`` leaves its gradients scaled, and sets ``grad_scale`` and ``found_inf``."""
+
+    _step_supports_amp_scaling = True
+
+
+def is_compiler_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+def schema_of(operator: Any) -> Any:
+    return operator._schema
+
+
+def unwrapped(operator: Any) -> Any:
+    """The operator without its Python wrapper."""
+    return operator._op
+
+
+def fast_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
+    """``function.apply`` without support for ``torch.func``, which costs as much as a product."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
+
+
+def run_backward(roots: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
+    """``torch.autograd.backward``, which imports SymPy and checks for as long as a layer takes."""
+    torch.autograd._engine_run_backward(  # type: ignore[attr-defined]
+        tuple(roots), tuple(gradients), False, False, (), True, accumulate_grad=True
+    )
+
+
+def after_this_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def version_of(tensor: Tensor) -> int:
+    """It rises at each change in place."""
+    return tensor._version
+
+
+def backward_hooks(tensor: Tensor) -> Collection[Any]:
+    return (tensor._backward_hooks or {}).values()
+
+
+def has_accumulation_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._post_accumulate_grad_hooks)
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    """The dict in which the module keeps its own parameters."""
+    return module._parameters
+
+
+def buffer_table(module: nn.Module) -> dict[str, Any]:
+    """The dict in which the module keeps its own buffers."""
+    return module._buffers
+
+
+def unsaved_buffer_names(module: nn.Module) -> set[str]:
+    return module._non_persistent_buffers_set

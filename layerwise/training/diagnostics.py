@@ -1,0 +1,154 @@
+"""The warnings and errors of a run that does not learn as it should."""
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..data.examples import Examples
+from ..data.order import BatchSchedule
+from ..data.slabs import Slabs
+from ..distributed.group import ProcessGroup
+from ..errors import DataError, DivergenceError, warn
+from ..network.graph import Network
+from ..network.losses import needed_for
+from ..network.state import ModelState
+from ..planning.job import Job
+from ..planning.placement import StagePlan
+from ..planning.stages import Stage
+from ..progress import StageProgress
+from ..units import format_bytes
+
+# A healthy unit is silent on half of the rows, so a few rows prove nothing.
+_ROWS_TO_JUDGE = 16
+_FP16_ADVICE = "fp16 holds no value above 65,504: try standardize=True or precision='bf16'."
+
+
+class DeadUnits:
+    """A tap that notes which relu units ever fire during one validation."""
+
+    def __init__(self, network: Network) -> None:
+        self._fired: dict[str, NDArray[np.bool_]] = {
+            layer.out: np.zeros(layer.size, bool)
+            for layer in network.hidden
+            if layer.spec.activation == "relu" and ":" not in layer.name
+        }
+
+    def __call__(self, name: str, value: Tensor) -> Tensor:
+        if name in self._fired:
+            self._fired[name] |= value.detach().flatten(end_dim=-2).amax(dim=0).cpu().numpy() > 0
+        return value
+
+    def share(self, group: ProcessGroup) -> None:
+        """A unit is alive if it has fired in any process."""
+        if group.is_single_process:
+            return
+        own = [np.packbits(fired).tobytes().hex() for fired in self._fired.values()]
+        for theirs in group.all_gather("the count of dead units", own):
+            for fired, packed in zip(self._fired.values(), theirs, strict=True):
+                bits = np.frombuffer(bytes.fromhex(packed), np.uint8)
+                fired |= np.unpackbits(bits, count=len(fired)).view(bool)
+
+    def warn(self, stage: Stage, rows: int) -> bool:
+        """Warn of layers in which most units are dead, and say whether there were any."""
+        shares = {name: 1 - float(fired.mean()) for name, fired in self._fired.items()}
+        dead = [
+            f"{share:.0%} of {name.removesuffix(':out')}"
+            for name, share in shares.items()
+            if share > 0.5 and rows >= _ROWS_TO_JUDGE
+        ]
+        if dead:
+            warn(
+                f"{stage}: most units are dead ({', '.join(dead)}): they give 0 for every "
+                f"validation row. {_likely_cause(stage)}"
+            )
+        return bool(dead)
+
+
+def warn_if_no_better(stage: Stage, progress: StageProgress) -> None:
+    seen = progress.validations
+    keeps_best = stage.options.stopping.keep_best
+    if (seen.best_loss if keeps_best else seen.latest["loss"]) >= seen.first_loss:
+        outcome = ", so it keeps its starting weights" if keeps_best else ""
+        warn(
+            f"{stage} ended no better than its start (validation loss {seen.first_loss:.4g}, "
+            f"then {seen.latest['loss']:.4g}){outcome}. {_likely_cause(stage)}"
+        )
+
+
+def warn_of_smaller_plan(stage: Stage, plan: StagePlan) -> None:
+    layout = plan.layout
+    warn(
+        f"{stage} ran out of memory on {plan.resources.device}. No update is lost: it goes on in "
+        f"{format_bytes(plan.peak_bytes)}, with {layout.choices.micro_batch} rows at a time, state "
+        f"on {layout.placement.state} and weights on {layout.placement.weights}."
+    )
+
+
+def explain_empty_epoch(stage: Stage, progress: StageProgress, batches: BatchSchedule) -> None:
+    """Warn or raise after an epoch without an update, unless the next may bring other rows."""
+    if progress.loss_scale and progress.loss_scale.skips_in_a_row:
+        warn(f"{stage}: every batch of an epoch overflowed and was skipped. {_FP16_ADVICE}")
+    elif not (stage.options.batching.train_batches or batches.train.is_streamed):
+        raise DataError("every weight in the training data is 0, so there is nothing to learn.")
+
+
+def divergence(stage: Stage, where: str, has_best: bool) -> DivergenceError:
+    kept = "its last finite weights"
+    if has_best:
+        kept = "the stage's best weights, as load(path, best=True) has from a progress file"
+    return DivergenceError(
+        f"{stage} diverged {where} overflowed or is NaN. The model has {kept}. Lower learning_rate "
+        f"(now {stage.options.optimizer.learning_rate:g}), set max_global_norm, or build the model "
+        "with standardize=True."
+        + f" {_FP16_ADVICE}"
+        * (stage.options.shortcuts.precision == "fp16")
+    )
+
+
+def _likely_cause(stage: Stage) -> str:
+    optimizer = stage.options.optimizer
+    momentum = f" with momentum={optimizer.momentum:g}" if optimizer.momentum else ""
+    return (
+        f"The likely cause is learning_rate={optimizer.learning_rate:g}{momentum}, or unscaled "
+        "data: try a tenth of that rate, or standardize=True."
+    )
+
+
+def warn_if_losses_do_not_fit(model: ModelState) -> None:
+    network = model.network
+    for loss in model.losses:
+        activation = network.by_output[loss.output].spec.activation
+        if loss.is_one_of("xe") and not activation.endswith("softmax"):
+            warn(
+                f"the loss 'xe' needs outputs that sum to 1, but {loss.output} is {activation}, "
+                "which can lower it by raising them all. Use softmax, or another loss."
+            )
+        if loss.is_one_of("kl") and activation in ("linear", "tanh"):
+            warn(
+                f"the loss 'kl' needs outputs above 0, but {loss.output} is {activation}. Use "
+                "softmax, softplus or logistic."
+            )
+    used = set(needed_for(model.losses, network).layers)
+    if idle := [layer.name for layer in network.layers if layer.params and layer not in used]:
+        warn(f"no loss depends on {', '.join(idle)}, which will not be trained. Check the inputs.")
+
+
+def warn_of_tall_chunks(data: Examples, slabs: Slabs) -> None:
+    reader = data.x.source.reader
+    if (reads := min(slabs.windows, reader.chunk_rows // slabs.rows)) > 2:
+        warn(
+            f"the {data.x.source.name} are stored in chunks of {reader.chunk_rows:,} rows, so an "
+            f"epoch reads each about {reads} times. Store them in chunks of a few whole rows."
+        )
+
+
+def warn_of_untrained_layers(job: Job, closed_in: Stage) -> None:
+    if closed_in.is_last:
+        return
+    done, planned = (
+        {param for stage in some for param in stage.networks(job.model)[1].params}
+        for some in (job.stages[: closed_in.number], job.stages)
+    )
+    left = planned - done
+    names = ", ".join(x.name for x in job.model.network.layers if left.intersection(x.params))
+    warn(f"training was closed in {closed_in}, so this run never trained {names}.")

@@ -1,0 +1,191 @@
+"""A run's progress file: whether to go on from it, when to write it, and what to put in."""
+
+import contextlib
+import itertools
+import logging
+import os
+import shutil
+import time
+from collections.abc import Mapping
+from datetime import datetime
+from pathlib import Path
+
+from ..errors import CheckpointError, MismatchError, warn
+from ..files.atomic import Destination
+from ..files.contents import Saved, save
+from ..files.opening import open_saved
+from ..files.saved_run import SavedRun
+from ..network.graph import Network
+from ..network.parameters import Initializer, ModuleParameter
+from ..network.state import ModelState, digest
+from ..options.groups import Saving
+from ..planning.job import Job
+from ..planning.placement import StagePlan
+from ..planning.plan import Plan
+from ..progress import Progress
+from ..storage.store import Readable, Store
+from ..units import format_bytes
+from . import settings
+from .events import Event
+
+logger = logging.getLogger("layerwise")
+
+_DEFAULT_MINUTES = 10.0
+
+
+class ProgressFile:
+    """Made before anything is trained, so that a path that cannot be written fails first."""
+
+    def __init__(self, options: Saving, job: Job) -> None:
+        path = str(options.save_progress)
+        template = Path(os.path.expanduser(path))
+        if "{}" in str(template.parent):
+            raise CheckpointError(f"cannot write {path}: {{}} may stand only in the file's name.")
+        self._template = template.absolute()
+        self._resume = options.resume
+        self._every = _DEFAULT_MINUTES if options.save_every is None else options.save_every
+        self._job, self._model = job, job.model
+        self._destination().check()
+        self._settings = settings.describe(job)
+        self._start: str | None = None
+        self._note_file()
+
+    def _note_file(self) -> None:
+        self._saved_at, self._stamp = time.monotonic(), self._current_stamp()
+
+    def _current_stamp(self) -> tuple[int, int] | None:
+        path = self._destination().path
+        return (path.stat().st_ino, path.stat().st_mtime_ns) if path.exists() else None
+
+    def was_replaced(self) -> bool:
+        """Whether someone else has written the file since this run last did."""
+        return self._current_stamp() not in (None, self._stamp)
+
+    def _destination(self) -> Destination:
+        now = datetime.now().strftime("%Y%m%d-%H%M%S-%f")
+        name = self._template.name
+        return Destination(self._template.parent / name.replace("{}", now), family=name)
+
+    def open(self, stack: contextlib.ExitStack) -> Saved | None:
+        """The file to go on from, checked to fit this call; ``None`` for a fresh run."""
+        path = self._destination().path
+        saved = None
+        if path.exists() and self._resume:
+            saved = stack.enter_context(open_saved(path))
+            self._start = self._require_same_run(saved, path).start
+        else:
+            _move_aside_if_unfinished(path)
+            self._start = None if _is_uninitialized(self._model) else digest(self._model.weights)
+        self._note_file()
+        return saved
+
+    def _require_same_run(self, saved: Saved, path: Path) -> SavedRun:
+        if saved.run is None:
+            raise MismatchError(
+                f"cannot resume from {path}: it holds a model, but no progress. Load it and train, "
+                "with another path for save_progress."
+            )
+        saved.require_same_layers(self._model)
+        settings.require_same(saved.run.settings, self._settings, path)
+        if not _fits(saved.run.progress, self._job):
+            raise CheckpointError(f"cannot resume from {path}: its counts of batches are damaged.")
+        if not self._has_weights_of(saved, saved.run.start):
+            raise MismatchError(
+                f"cannot resume from {path}: this model's weights are neither those that the run "
+                "started from nor the file's own, and resuming would overwrite them. Repeat the "
+                "calls that led to this run on a new model, or load the file first."
+            )
+        return saved.run
+
+    def _has_weights_of(self, saved: Saved, start: str | None) -> bool:
+        """A ``start`` of ``None`` stands for the weights that the layers and the seed give."""
+        model, specs = self._model, saved.model.network.specs
+        if start is None and _is_uninitialized(model) and model.network.specs == specs:
+            return True
+        ours = digest(model.weights)
+        if ours == start or ours == digest(saved.model.weights):
+            return True
+        if start is not None or _has_trained_modules(model):
+            return False
+        drawn = _drawn(model)
+        fresh = Network.build(specs, model.dtype, model.seed).used_params
+        expected = digest({param.name: param.values for param in fresh if param.name in drawn})
+        return digest(drawn) == expected
+
+    def require_room(self, plan: Plan) -> None:
+        """Raise now if the files will not fit: each is written beside the one before."""
+        path, size = self._destination().path, plan.progress_file_bytes
+        earlier = path.stat().st_size if path.exists() else 0
+        needed = max(size, 2 * size - earlier) if self._every else size
+        needed += max(_new_scratch_bytes(stage, path.parent) for stage in plan.stages)
+        if needed > (free := shutil.disk_usage(path.parent).free):
+            raise CheckpointError(
+                f"cannot write {path}: saving progress needs {format_bytes(needed)} of disk, but "
+                f"{format_bytes(free)} is free. Free space, or use another disk."
+            )
+
+    def is_due(self, event: Event, epochs: int) -> bool:
+        if event in (Event.STAGE_DONE, Event.FAILING):
+            return True
+        if isinstance(self._every, float) and event is not Event.PAUSE:
+            return 0 < 60 * self._every <= time.monotonic() - self._saved_at
+        return event is Event.EPOCH_DONE and bool(self._every) and epochs % self._every == 0
+
+    def save(self, progress: Progress, stores: Mapping[str, Store]) -> None:
+        destination = self._destination()
+        run = SavedRun(progress, self._settings, self._start)
+        save(destination, self._model, run, stores)
+        self._note_file()
+        logger.info("saved progress to %s", destination.path)
+
+
+def _fits(progress: Progress, job: Job) -> bool:
+    if (current := progress.current) is None:
+        return True
+    per_epoch = job.batches(job.stages[progress.stage]).per_epoch
+    in_epoch = current.batches - current.epochs * per_epoch
+    lacks_sums = in_epoch and current.updates == current.batches and not current.sums.weight
+    return 0 <= in_epoch <= per_epoch and not lacks_sums
+
+
+def _new_scratch_bytes(stage: StagePlan, folder: Path) -> int:
+    """What the stage will take from the disk that holds ``folder``."""
+    resources = stage.resources
+    if not stage.scratch_bytes or resources.scratch_dir.stat().st_dev != folder.stat().st_dev:
+        return 0
+    return max(0, stage.scratch_bytes - resources.held_on_disk)
+
+
+def _drawn(model: ModelState) -> dict[str, Readable]:
+    params = model.network.used_params
+    return {p.name: p.values for p in params if not isinstance(p, ModuleParameter)}
+
+
+def _has_trained_modules(model: ModelState) -> bool:
+    return bool(model.network.modules and model.history)
+
+
+def _is_uninitialized(model: ModelState) -> bool:
+    """A script that does not seed torch gives its modules other weights at every start."""
+    is_drawn_later = all(isinstance(values, Initializer) for values in _drawn(model).values())
+    return is_drawn_later and not _has_trained_modules(model)
+
+
+def _move_aside_if_unfinished(path: Path) -> None:
+    if not path.exists() or not path.stat().st_size:
+        return
+    try:
+        with open_saved(path, verify=False) as saved:
+            if saved.run is None or saved.run.progress.finished:
+                return
+        reason = "holds an unfinished run, which resume=True would continue"
+    except CheckpointError:
+        reason = "is not a file that this version can read"
+    stem, dot, suffixes = path.name.partition(".")
+    names = (path.with_name(f"{stem}-unfinished-{n}{dot}{suffixes}") for n in itertools.count(1))
+    idle = next(name for name in names if not name.exists())
+    try:
+        path.rename(idle)
+    except OSError as error:
+        raise CheckpointError(f"cannot move {path} aside: {error.strerror}.") from error
+    warn(f"{path} {reason}. It was moved to {idle.name}.")

@@ -1,0 +1,270 @@
+"""The driver of one training call: it goes through the stages, and saves, draws and stops."""
+
+import contextlib
+import copy
+import logging
+from collections.abc import Callable, Generator, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from .. import devices
+from ..data import statistics
+from ..data.examples import Examples
+from ..data.slabs import Slabs
+from ..data.sources import is_data_error
+from ..distributed import broadcast
+from ..distributed.group import ProcessGroup
+from ..errors import warn
+from ..files.contents import Saved
+from ..network.parameters import Parameter
+from ..network.state import ModelState
+from ..options.groups import RunOptions
+from ..planning import planner
+from ..planning.inference import plan_inference
+from ..planning.job import open_job
+from ..planning.plan import Plan
+from ..progress import Progress
+from ..serialization import from_plain, to_plain
+from ..storage.store import Place, Store
+from . import diagnostics, settings
+from .bars import ProgressBar
+from .events import Event
+from .progress_file import ProgressFile
+from .signals import Interrupts, before_termination
+from .stage import StageTrainer
+
+logger = logging.getLogger("layerwise")
+
+Losses = tuple[dict[str, float], dict[str, float]]
+Epochs = Generator[Losses, None, None]
+
+
+class Run:
+    """One training call. Making it checks all that can be checked; ``epochs`` carries it out."""
+
+    def __init__(self, model: ModelState, options: RunOptions, train: Any, valid: Any) -> None:
+        group = self.group = ProcessGroup(options.sharing.distributed)
+        path, self._names_before = options.saving.save_progress, model.names
+        try:
+            with group.propagating_errors():
+                job = self._job = open_job(model, options, group, train, valid)
+                is_saved = path and group.is_main
+                self._file = ProgressFile(options.saving, job) if is_saved else None
+                if not group.is_single_process:
+                    settings.require_same_in_all_processes(job)
+        except BaseException:
+            model.names = self._names_before
+            raise
+        self._reporting, self._interrupts = options.reporting, Interrupts()
+        self._is_saved = self._has_updated = False
+        self.latest: Losses = {}, {}
+        self.is_iterated = False  # By the caller, whose code then runs between the epochs.
+
+    def check_memory(self) -> None:
+        """Raise now if the run could not be planned."""
+        plan = planner.plan_alone(self._job)
+        if self._file:
+            self._file.require_room(plan)
+
+    def epochs(self) -> Epochs:
+        """Train, and yield the latest losses after each epoch."""
+        group, model = self.group, self._job.model
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._interrupts.deliver)
+            stack.enter_context(group.propagating_errors())
+            stack.enter_context(_logging_if(group.is_main))
+            # Its own stack, because Windows cannot replace a file that is still open.
+            reading = stack.enter_context(contextlib.ExitStack())
+            saved = self._file.open(reading) if self._file else None
+            plain = group.from_main(
+                "the progress file", to_plain(saved and saved.run and saved.run.progress)
+            )
+            if plain:
+                plan = self._resume(progress := from_plain(Progress, plain), saved)
+            else:
+                progress, plan = self._start()
+                stack.enter_context(self._learning_scaling())
+            # On the CPU, a run is charged with the process's growth and with the weights it found.
+            baseline = devices.bytes_in_use(model.device) - model.network.bytes_in(
+                Place(model.device)
+            )
+            self._interrupts.hold()
+            for stage_plan in plan.stages:
+                meter = devices.PeakMeter(model.device, baseline)
+                trainer = StageTrainer(self._job, progress, stage_plan, meter)
+                bar = ProgressBar(trainer, self._reporting.progress if group.is_main else False)
+                events = trainer.events(partial(self._restore, saved))
+                with contextlib.closing(events), contextlib.closing(bar):
+                    for event in events:
+                        reading.close()
+                        if bar.is_shown:
+                            bar.show(event)
+                        yield from self._handle(event, trainer)
+            group.all_gather("the end of a training call")  # By now, the file is written.
+
+    def _start(self) -> tuple[Progress, Plan]:
+        job, model, train = self._job, self._job.model, self._job.train
+        calls = (row.get("call") for row in model.history)  # The caller may have added rows.
+        call = 1 + max((call for call in calls if isinstance(call, int)), default=0)
+        slabs = Slabs.of(train.sources) if isinstance(train, Examples) else None
+        # One process may keep in a file what another has in memory, but all need one order.
+        own = to_plain(Progress(call, [], slabs=slabs))
+        progress = from_plain(Progress, self.group.from_main("the order of rows", own))
+        plan = self._plan(progress)
+        if job.algo != "pretrain":
+            diagnostics.warn_if_losses_do_not_fit(model)
+        if slabs and job.stages[0].options.batching.shuffle:
+            diagnostics.warn_of_tall_chunks(train.first, slabs)
+        broadcast.broadcast_weights(self.group, model, self._places(plan))
+        return progress, plan
+
+    def _resume(self, progress: Progress, saved: Saved | None) -> Plan:
+        """Load the saved model, and plan what is left: nothing, if the run had finished."""
+        model, stage = self._job.model, self._job.stages[progress.stage]
+        if progress.is_complete(stage.options.stopping):
+            place: Callable[[Parameter], Place]
+            place = partial(plan_inference(model, stage.options.memory).place_of, model=model)
+            plan, news = Plan(()), "the saved run had finished; its result is loaded"
+        else:
+            plan, news = self._plan(progress), f"resuming in {stage}"
+            place = self._places(plan)
+        self._interrupts.hold()  # Or Ctrl-C would leave a mixture of old and new weights.
+        if saved:
+            saved.load_into(model, place)
+        broadcast.broadcast_history(self.group, model)
+        broadcast.broadcast_scaling(self.group, model)
+        broadcast.broadcast_weights(self.group, model, place)
+        if progress.current and progress.current.epochs:
+            self._note_latest(progress.current.validations.latest)
+        logger.info(news)
+        return plan
+
+    def _plan(self, progress: Progress) -> Plan:
+        """Plan the stages that are left, and note in ``progress`` what a resumed run must keep."""
+        plan = planner.plan_job(self._job, progress.stage, progress.choices, progress.sharding)
+        if self._file:
+            self._file.require_room(plan)
+        progress.choices[progress.stage :] = [stage.layout.choices for stage in plan.stages]
+        progress.sharding = planner.plan_sharding(self._job, progress.choices, progress.sharding)
+        return plan
+
+    def _places(self, plan: Plan) -> Callable[[Parameter], Place]:
+        """Where the plan's first stage wants each parameter."""
+        first = plan.stages[0]
+        trained = set(self._job.stages[first.number - 1].networks(self._job.model)[1].active_params)
+        return lambda param: first.place_of(param, param in trained)
+
+    def _restore(self, saved: Saved | None, stores: Mapping[str, Store]) -> None:
+        if saved:
+            saved.restore(stores)
+        broadcast.broadcast_stores(self.group, stores)
+
+    @contextlib.contextmanager
+    def _learning_scaling(self) -> Iterator[None]:
+        """Learns the data's scale at the first call, and forgets it if that fails on its data."""
+        model, train, before = self._job.model, self._job.train, self._job.model.scaling
+        try:
+            if not model.standardize:
+                statistics.warn_if_badly_scaled(train.first)
+            elif self.group.is_main or not isinstance(train, Examples):
+                # Every process looks at a stream, or they would be at different places in it.
+                model.scaling = statistics.learn_scaling(model, train)
+            broadcast.broadcast_scaling(self.group, model)
+            yield
+        except Exception as error:
+            if is_data_error(error) and not self._has_updated:
+                model.scaling, model.names = before, self._names_before
+            raise
+
+    def _handle(self, event: Event, trainer: StageTrainer) -> Iterator[Losses]:
+        progress = trainer.progress
+        self._is_saved &= event is Event.PAUSE
+        self._has_updated |= event is Event.STAGE_DONE or progress.updates > 0
+        # The callback comes before any save, so that a file holds its verdict.
+        if event is Event.ROW_ADDED:
+            progress.stop_requested = self._is_stop_requested(trainer)
+        if self._file and self._file.is_due(event, progress.epochs):
+            self._save(trainer)
+        if event is Event.EPOCH_DONE:
+            self._note_latest(progress.validations.latest)
+            if self.is_iterated:
+                self._forget_checks()
+            with self._callers_turn(trainer):
+                yield self.latest
+        elif self._interrupts.pending:
+            self._deliver_signals(trainer)
+            self._interrupts.hold()
+
+    def _is_stop_requested(self, trainer: StageTrainer) -> bool:
+        verdict = False
+        if callback := self._reporting.callback:
+            self._forget_checks()
+            with self._callers_turn(trainer, deliver=False):
+                verdict = bool(callback(copy.deepcopy(self._job.model.history[-1])))
+        try:
+            return any(self.group.all_gather("the end of an epoch", verdict))
+        except Exception:
+            self._save(trainer)
+            raise
+
+    def _forget_checks(self) -> None:
+        """The caller's code is about to run, and may change the data."""
+        for source in *self._job.train.first.sources, *self._job.valid.first.sources:
+            source.gatherer.forget_checks()
+
+    def _note_latest(self, valid: Mapping[str, float]) -> None:
+        history = self._job.model.history  # The caller may have edited it.
+        train = history[-1].get("train") if history else None
+        self.latest = dict(train if isinstance(train, dict) else {}), dict(valid)
+
+    @contextlib.contextmanager
+    def _callers_turn(self, trainer: StageTrainer, deliver: bool = True) -> Iterator[None]:
+        """Runs the caller's code under its own signal handlers, and saves if it ends the run."""
+        try:
+            self._interrupts.release()
+            if deliver and self._interrupts.pending:
+                self._deliver_signals(trainer)
+            # torchrun terminates the other processes as soon as one has failed.
+            is_guarded = self._file and not self.group.is_single_process
+            with before_termination(
+                partial(self._save_unless_replaced, trainer) if is_guarded else None
+            ):
+                self._interrupts.deliver_held_child()
+                yield
+            self._interrupts.hold()
+        except BaseException as error:
+            self._interrupts.hold()
+            self._save_unless_replaced(trainer)
+            if isinstance(error, GeneratorExit):
+                diagnostics.warn_of_untrained_layers(self._job, trainer.stage)
+            raise
+
+    def _deliver_signals(self, trainer: StageTrainer) -> None:
+        self._interrupts.hold()
+        self._save(trainer)
+        if self._interrupts.is_fatal:
+            self.group.report_failure("it was terminated by a signal.")
+        self._interrupts.deliver()
+
+    def _save_unless_replaced(self, trainer: StageTrainer) -> None:
+        if self._file and not self._is_saved and self._file.was_replaced():
+            warn("an older run was closed without saving: another has since written its file.")
+        else:
+            self._save(trainer)
+
+    def _save(self, trainer: StageTrainer) -> None:
+        if self._file and not self._is_saved:
+            self._is_saved = True  # A save that fails is not tried again on the way out.
+            self._file.save(trainer.run, trainer.stores())
+
+
+@contextlib.contextmanager
+def _logging_if(is_wanted: bool) -> Iterator[None]:
+    def gate(record: logging.LogRecord) -> bool:
+        return is_wanted
+
+    logger.addFilter(gate)
+    try:
+        yield
+    finally:
+        logger.removeFilter(gate)

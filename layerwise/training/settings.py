@@ -1,0 +1,123 @@
+"""The settings that make a run this run, and which a resumed call must therefore repeat."""
+
+import json
+from dataclasses import asdict, fields
+from typing import Any
+
+from ..data.statistics import fingerprint, hashed_sample
+from ..data.streams import Stream
+from ..distributed import agreement
+from ..errors import MismatchError
+from ..network.parameters import Role
+from ..network.state import ModelState
+from ..planning.job import Job
+from ..planning.stages import Stage
+from ..storage.store import dtype_name
+
+_MAY_DIFFER = "epochs", "patience"
+_CALLABLE = "a callable"
+
+
+def describe(job: Job) -> dict[str, Any]:
+    """Plain values, under the names by which errors speak of them."""
+    model = job.model
+    settings = {
+        "algo": job.algo,
+        "loss": _losses(model),
+        "weighted": model.weighted,
+        "rng": model.seed,
+        "dtype": dtype_name(model.dtype),
+        "standardize": model.standardize,
+        "training data": fingerprint(job.train),
+        "validation data": fingerprint(job.valid),
+        "classes": model.names.classes,
+        "frozen parameters": [p.name for p in model.network.used_params if p.role is Role.FIXED]
+        or None,
+        "stages": [_stage_settings(job, stage) for stage in job.stages],
+    }
+    return dict(json.loads(json.dumps(settings)))
+
+
+def _losses(model: ModelState) -> str:
+    """Only the options that are not the default."""
+    plain, described = {"weight": 1.0, "output_name": model.network.outputs[0]}, []
+    for loss in model.losses:
+        options = [
+            f"{key}={value}" for key, value in loss.options.items() if value != plain.get(key)
+        ]
+        described.append(" ".join([_CALLABLE if loss.is_custom else loss.name, *options]))
+    return " + ".join(described)
+
+
+def _stage_settings(job: Job, stage: Stage) -> dict[str, Any]:
+    """Defaults are left out, so that files stay valid when a release adds an option."""
+    options, batches = stage.options, job.batches(stage)
+    settings: dict[str, Any] = {
+        "subalgo": options.rule,
+        "batch_size * accum_steps": batches.rows,
+        "shuffle": batches.shuffle,
+    }
+    if batches.train.is_streamed:  # Its batches have their own sizes and order.
+        settings = {"subalgo": options.rule, "accum_steps": options.batching.accum_steps}
+    if options.batching.train_batches:
+        settings["train_batches / accum_steps"] = batches.per_epoch
+    if batches.valid.is_streamed:
+        settings["valid_batches"] = options.batching.valid_batches
+    elif batches.valid_limit:
+        settings["valid_batches * batch_size"] = batches.valid_rows
+    for group in options.learning_groups:
+        defaults = type(group)()
+        for name in (field.name for field in fields(group) if field.name not in _MAY_DIFFER):
+            value = getattr(group, name)
+            if value != getattr(defaults, name):
+                settings[name] = _CALLABLE if callable(value) else value
+    return settings
+
+
+def require_same_in_all_processes(job: Job) -> None:
+    """Memory options, devices and callables may differ between processes, and nothing else."""
+    described = describe(job)
+    described |= {"layers": job.model.outline(), "ratios": job.ratios}
+    for stage, own in zip(job.stages, described.pop("stages"), strict=True):
+        own |= asdict(stage.options.stopping) | asdict(stage.options.monitoring)
+        described |= {f"{name}@{stage.number}": value for name, value in own.items()}
+    roles = {"training": job.train, "validation": job.valid}
+    for role, data in roles.items():
+        described[f"length of the {role} data"] = getattr(data, "length", None)
+        described[f"number of rows in the {role} data"] = described[f"{role} data"].pop("rows")
+    agreement.require_same_settings(job.group, described)
+    for role, data in roles.items():
+        if isinstance(data, Stream) and (role == "training" or data is not job.train):
+            agreement.warn_of_unlike_batches(job.group, role, hashed_sample(data.first))
+
+
+def require_same(saved: dict[str, Any], current: dict[str, Any], path: object) -> None:
+    differences = _differences(saved | {"stages": None}, current | {"stages": None})
+    if not differences:
+        for theirs, ours in zip(saved["stages"], current["stages"], strict=True):
+            differences += _differences(theirs, ours)
+    if differences:
+        raise MismatchError(
+            f"cannot resume from {path}: {'; '.join(dict.fromkeys(differences))}. Repeat the "
+            "earlier call, or start a new run with another save_progress. To change course from "
+            "the saved weights, load the file and train without resume."
+        )
+
+
+def _differences(saved: dict[str, Any], current: dict[str, Any]) -> list[str]:
+    return [
+        _difference(name, saved.get(name), current.get(name))
+        for name in saved | current
+        if saved.get(name) != current.get(name)
+    ]
+
+
+def _difference(name: str, saved: Any, current: Any) -> str:
+    if not name.endswith(" data"):
+        was, now = ("the default" if value is None else repr(value) for value in (saved, current))
+        return f"{name} was {was} and is now {now}"
+    if saved["rows"] != current["rows"]:
+        if None in (saved["rows"], current["rows"]):
+            return f"the {name} {'is now' if saved['rows'] else 'was'} given in batches"
+        return f"the {name} had {saved['rows']} rows and now has {current['rows']}"
+    return f"the {name} holds other values"

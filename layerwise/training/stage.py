@@ -1,0 +1,396 @@
+"""The driver of one stage: its epochs, their batches, and its validations."""
+
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from .. import devices, host
+from ..data.batches import BatchIterator
+from ..data.order import order_of
+from ..data.sources import is_data_error
+from ..distributed.balancing import LoadBalancer, Shard
+from ..distributed.broadcast import broadcast_stores
+from ..distributed.gradients import all_reduce_batch, all_reduce_sums, without_retry
+from ..distributed.group import is_collective_error
+from ..errors import DivergenceError, Error
+from ..network.context import Hook, identity_hook
+from ..network.evaluation import evaluate, require_weight
+from ..network.micro_batch import MicroBatch
+from ..optim import schedules
+from ..optim.loss_scale import LossScale
+from ..optim.penalties import WEIGHT_PENALTY
+from ..planning.job import Job
+from ..planning.placement import StagePlan
+from ..planning.planner import plan_smaller
+from ..progress import Progress, StageProgress
+from ..stats import MetricSums, Stats
+from ..storage.store import Store
+from ..storage.tiles import ALL_ROWS
+from . import diagnostics, sampling
+from .events import Event
+from .recorded_step import RecordedStep
+from .stage_data import StageData
+from .workspace import Workspace
+
+logger = logging.getLogger("layerwise")
+
+_BROADCAST_EVERY_BATCHES = 1000
+
+
+class StageTrainer:
+    """Trains the stage that ``run`` has reached, as ``plan`` says.
+
+    It knows nothing of files, bars or signals. It yields an event wherever the run can be saved:
+    the model, ``run`` and ``stores()`` then describe it completely.
+    """
+
+    def __init__(self, job: Job, run: Progress, plan: StagePlan, meter: devices.PeakMeter) -> None:
+        self.job, self.run, self.meter = job, run, meter
+        self.stage = stage = job.stages[run.stage]
+        self.progress, self.batches = run.current or StageProgress(), job.batches(stage)
+        self.workspace = workspace = Workspace(job.model, stage, run.call, plan)
+        self._device, self._key = job.model.device, stage.key(job.model, run.call)
+        self._order = order_of(job.train, self.batches, (*self._key, "order"), run.slabs)
+        self._train = self._valid = StageData(workspace, job.train)
+        if job.valid is not job.train:
+            self._valid = StageData(workspace, job.valid, self.batches.valid_limit)
+        self._balancer = run.sharding and LoadBalancer(job.group, run.sharding.ratios, self._device)
+        self._trims_heap = self._has_warned_of_dead_units = False
+
+    def events(
+        self, restore: Callable[[Mapping[str, Store]], None]
+    ) -> Generator[Event, None, None]:
+        """Train the stage. ``restore`` fills the stores of a resumed one with what was saved."""
+        run, progress, stopping = self.run, self.progress, self.stage.options.stopping
+        with self.workspace, contextlib.closing(self._order):
+            yield from self._retrying(lambda: None, can_save=False)
+            self._begin(restore)
+            try:
+                yield from self._retrying(self._train.fill_cache)
+                yield from self._retrying(self._valid.fill_cache)
+                if progress.validations.latest_at is None:
+                    yield from self._validate()
+                while self._is_inside_epoch() or not progress.has_ended(stopping):
+                    yield from self._epoch()
+                yield from self._validate_last_epoch()
+            except Exception as error:
+                if progress.updates and (is_data_error(error) or is_collective_error(error)):
+                    yield Event.FAILING
+                raise
+            self._order.close()
+            if not progress.is_at_best:
+                self.workspace.exchange_with_best()
+            if self.stage.is_last:
+                run.finished = True
+            else:
+                run.stage, run.current = run.stage + 1, None
+            yield Event.STAGE_DONE
+            if self.job.algo != "sample":
+                diagnostics.warn_if_no_better(self.stage, progress)
+
+    def stores(self) -> dict[str, Store]:
+        """The tensors that a progress file holds beside the model."""
+        has_spare = self.progress.validations.best_at is not None and not self.progress.is_at_best
+        return self.workspace.stores(with_spare=has_spare) if self.run.current else {}
+
+    def _begin(self, restore: Callable[[Mapping[str, Store]], None]) -> None:
+        stage, progress = self.stage, self.progress
+        if self.run.current:
+            restore(self.stores())
+            if progress.is_at_best:
+                self.workspace.keep_as_best()
+            elif self.run.finished:  # Higher limits extend it, from its latest weights.
+                self.workspace.exchange_with_best()
+        self.run.current, self.run.finished = progress, False
+        if stage.options.shortcuts.precision == "fp16" and progress.loss_scale is None:
+            output = stage.reconstructs or stage.objective.losses[0].output
+            elements = self.batches.rows * math.prod(self.job.train.first.x.output_shapes[output])
+            elements = self.job.group.from_main("the loss scale", elements)
+            progress.loss_scale = LossScale.for_batch(elements)
+
+    def _epoch(self) -> Iterator[Event]:
+        progress, stopping = self.progress, self.stage.options.stopping
+        number = progress.epochs + 1
+        end = number * self.batches.per_epoch
+        if self.job.algo == "sample" and progress.batches < end:  # It makes no updates.
+            sample = partial(sampling.sample_weights, self.workspace, self.job.train, self._key)
+            yield from self._retrying(sample)
+            progress.sums = yield from self._evaluate(self._train)
+            progress.batches = end
+            yield Event.BATCH_DONE
+        iterator = BatchIterator(
+            self.job.train, self._order, end, lambda: self._train.loader(self._shard())
+        )
+        with contextlib.closing(iterator):
+            while progress.batches < end:
+                yield from self._retrying(partial(self._train_batch, iterator))
+                if self._balancer:
+                    self._synchronize(self._balancer, iterator)
+                yield Event.BATCH_DONE
+        if not progress.sums.weight:
+            diagnostics.explain_empty_epoch(self.stage, progress, self.batches)
+        is_scheduled = number % stopping.validate_every == 0
+        if is_scheduled or number == stopping.epochs:
+            yield from self._validate()
+        if is_scheduled:  # Or extending a run an epoch at a time would use up its patience.
+            progress.validations.count_against_patience(stopping.min_improvement)
+        self._record_epoch()
+        yield Event.ROW_ADDED
+        if progress.stop_requested:
+            yield from self._validate_last_epoch()
+        yield Event.EPOCH_DONE
+
+    def _train_batch(self, iterator: BatchIterator) -> None:
+        """Compute the next batch's gradient, and update the weights if it is finite."""
+        progress, workspace, started = self.progress, self.workspace, time.perf_counter()
+        scale = progress.loss_scale
+        factor, rate = scale.factor if scale else 1.0, self._learning_rate()
+        batches: Iterable[MicroBatch] = iterator.batch(progress.batches)
+        if self._train.needs_preparing:
+            batches = map(self._train.prepare, batches)
+        # A batch that makes no update is undone in the modules' buffers too.
+        before = [
+            (p.store, p.store.read(ALL_ROWS, p.store.device).clone()) for p in workspace.buffers
+        ]
+        is_finite, recorded = False, None
+        try:
+            if self._balancer:
+                self._balancer.start()
+            with devices.computing(self._device, with_gradients=True):
+                sums, stats, recorded = self._backward(batches, factor)
+            with devices.computing(self._device, with_gradients=False):
+                if self._balancer:  # Norms are those of the shared gradient, so it reads twice.
+                    sums, stats = self._all_reduce(self._balancer, sums, stats), Stats()
+                with without_retry(self._device) if self._balancer else contextlib.nullcontext():
+                    is_finite = not (sums and sums.weight) or self._update(
+                        sums, stats, recorded, rate, factor
+                    )
+        finally:
+            if workspace.step and not recorded:
+                workspace.step.clear()
+            for store, values in () if is_finite else before:
+                store.write(ALL_ROWS, values)
+        if sums is None:  # The data has ended the epoch.
+            progress.batches = (progress.epochs + 1) * self.batches.per_epoch
+            return
+        if sums.weight:
+            is_loss_finite = math.isfinite(sums.err + sums.penalty)
+            if not (scale.update(is_finite, is_loss_finite) if scale else is_finite):
+                raise self._diverged(f"at update {progress.updates + 1}: its loss or gradient")
+            if is_finite:
+                progress.sums.add(sums)
+                progress.updates += 1
+            elif scale:
+                logger.info(
+                    "%s: fp16 overflowed; skipped a batch, loss scale %g", self.stage, scale.factor
+                )
+        progress.batches += 1
+        progress.seconds += time.perf_counter() - started
+
+    def _backward(
+        self, batches: Iterable[MicroBatch], loss_scale: float
+    ) -> tuple[MetricSums | None, Stats, RecordedStep | None]:
+        """Run the passes over each micro-batch. The sums hold only the batch's weight so far, and
+        are ``None`` if there was no batch left."""
+        workspace, key = self.workspace, (*self._key, self.progress.batches)
+        assert workspace.step
+        on_peak_memory: Callable[[], None]
+        on_peak_memory = (lambda: None) if self._is_inside_epoch() else self.meter.sample
+        sums, stats, recorded = None, Stats(), None
+        for batch in batches:
+            sums = sums or MetricSums(batch.total_weight)
+            if batch.rows is None:
+                break
+            # Divided by the weight of the whole batch, the micro-batches' gradients simply add up.
+            scale = loss_scale / sums.weight
+            if workspace.plan.layout.replays and batch.is_replayable:
+                recorded = workspace.recorded_steps.find(batch, key, scale, workspace.new_step)
+            if recorded:
+                stats = recorded.gradients(batch, key, scale)
+                on_peak_memory()
+            else:
+                stats.fold()
+                workspace.step.backward(batch, stats, key, scale, on_peak_memory)
+            del batch  # Before the one after the next is read.
+            if self._trims_heap:
+                host.release_freed_memory()
+        return sums, stats, recorded
+
+    def _update(
+        self,
+        sums: MetricSums,
+        stats: Stats,
+        recorded: RecordedStep | None,
+        learning_rate: float,
+        loss_scale: float,
+    ) -> bool:
+        """Complete the sums and apply the rule. On an overflow, change nothing and return False."""
+        step, options = recorded.step if recorded else self.workspace.step, self.stage.options
+        assert step
+        if not recorded:
+            step.measure(stats, loss_scale)
+        values = stats.read()  # The one wait for the device.
+        sums.with_sums(values).penalty += values[WEIGHT_PENALTY] * sums.weight
+        if not math.isfinite(sums.err + sums.penalty):
+            return False
+        if (adjustments := step.updater.check(values, learning_rate, loss_scale)) is None:
+            return False
+        for param in step.gradients if options.monitoring.monitor_gradients else ():
+            sums.monitor(f"grad({param.name})", values[param] * sums.weight)
+        number = self.progress.updates + 1
+        shared = step.kernel.formula.scalars(options.optimizer, learning_rate, number)
+        (recorded or step).apply({param: own + shared for param, own in adjustments.items()})
+        return True
+
+    def _learning_rate(self) -> float:
+        options = self.stage.options
+        if options.optimizer.schedule is None and not options.optimizer.warmup_steps:
+            return options.optimizer.learning_rate
+        total = (options.stopping.epochs or 0) * (self.batches.expected or 0)
+        return schedules.learning_rate(options.optimizer, self.progress.updates, total)
+
+    def _is_inside_epoch(self) -> bool:
+        return self.progress.batches > self.progress.epochs * self.batches.per_epoch
+
+    def _retrying(
+        self, task: Callable[[], Iterator[Event] | None], can_save: bool = True
+    ) -> Generator[Event, None, Any]:
+        """Run ``task``, and whenever memory runs out, run it again under a smaller plan.
+
+        It must change nothing before its last allocation. If it is a generator, its events and its
+        result are passed on.
+        """
+        workspace = self.workspace
+        while True:
+            try:
+                if workspace.step is None:
+                    workspace.arrange()
+                    self._trims_heap = workspace.plan.trims_heap
+                return (yield from task() or ())
+            except (RuntimeError, MemoryError) as error:
+                if not devices.is_out_of_memory(error):
+                    raise
+                workspace.drop_frames(error)
+            # Out here, the exception no longer holds any tensor.
+            workspace.drop_steps()
+            devices.empty_cache(self._device)
+            try:
+                plan = plan_smaller(self.job, self.stage, workspace.plan, workspace.own_stores())
+            except Error:
+                if can_save:
+                    yield Event.FAILING
+                raise
+            workspace.plan, self.run.choices[self.run.stage] = plan, plan.layout.choices
+            diagnostics.warn_of_smaller_plan(self.stage, plan)
+
+    def _validate(self) -> Iterator[Event]:
+        """It changes ``progress`` only at its end, so a run that stops midway just repeats it."""
+        progress, started = self.progress, time.perf_counter()
+        dead_units = diagnostics.DeadUnits(self.workspace.network)
+        sums = yield from self._evaluate(self._valid, dead_units, self.batches.valid_limit)
+        dead_units.share(self.job.group)
+        result = sums.means(self.stage.objective.has_accuracy)
+        if not math.isfinite(result["loss"]):
+            raise self._diverged(f"after update {progress.updates}: the validation loss")
+        progress.validations.record(result, progress.batches)
+        if progress.is_at_best:
+            self.workspace.keep_as_best()
+        progress.seconds += time.perf_counter() - started
+        if progress.updates and not self._has_warned_of_dead_units:
+            self._has_warned_of_dead_units = dead_units.warn(self.stage, self.batches.valid_rows)
+
+    def _validate_last_epoch(self) -> Iterator[Event]:
+        if self.progress.validations.latest_at != self.progress.batches:
+            yield from self._validate()
+            self.job.model.history[-1].update(self.progress.validation_columns())
+
+    def _evaluate(
+        self, data: StageData, hook: Hook = identity_hook, count: int | None = None
+    ) -> Generator[Event, None, MetricSums]:
+        stage, workspace = self.stage, self.workspace
+
+        def own_share() -> Generator[Event, None, MetricSums]:
+            sums, network = MetricSums(), stage.validated(workspace.network)
+            with contextlib.closing(
+                data.loader(self._shard()).for_evaluation(data.data, count)
+            ) as loaded:
+                batches, access = map(data.prepare, loaded), workspace.eval_access
+                for _ in evaluate(
+                    sums, batches, network, stage.objective, access, self._device, hook
+                ):
+                    yield Event.PAUSE
+            assert workspace.step
+            sums.penalty += workspace.step.updater.penalty() * sums.weight
+            return sums
+
+        self._broadcast_weights()
+        sums = all_reduce_sums(self.job.group, (yield from self._retrying(own_share)))
+        require_weight(sums)
+        return sums
+
+    def _record_epoch(self) -> None:
+        stage, progress = self.stage, self.progress
+        row = {
+            "call": self.run.call,
+            "algo": self.job.algo,
+            "stage": stage.number,
+            "epoch": progress.epochs + 1,
+            "layer": stage.layer,
+            "updates": progress.updates,
+            "train": progress.sums.means(stage.objective.has_accuracy),
+            **progress.validation_columns(),
+            "seconds": progress.seconds,
+            "peak_bytes": self.meter.peak_bytes(),
+        }
+        self.job.model.history.append(row)
+        progress.epochs, progress.sums, progress.seconds = progress.epochs + 1, MetricSums(), 0.0
+        logger.debug(
+            "%s, epoch %d: train %s, valid %s", stage, row["epoch"], row["train"], row["valid"]
+        )
+
+    def _diverged(self, where: str) -> DivergenceError:
+        has_best = (
+            self.stage.options.stopping.keep_best and self.progress.validations.best_at is not None
+        )
+        if has_best:
+            self.workspace.exchange_with_best()
+        return diagnostics.divergence(self.stage, where, has_best)
+
+    def _shard(self) -> Shard | None:
+        return self._balancer.shard if self._balancer else None
+
+    def _all_reduce(
+        self, balancer: LoadBalancer, sums: MetricSums | None, stats: Stats
+    ) -> MetricSums | None:
+        step, plan = self.workspace.step, self.workspace.plan
+        assert step
+        balancer.mark()
+        sums = all_reduce_batch(
+            self.job.group,
+            f"update {self.progress.updates + 1} of {self.stage}",
+            step.gradients,
+            sums and sums.with_sums(stats.read()),
+            device=self._device,
+            factor_dtype=step.access.half or self.job.model.dtype,
+            tile_elements=plan.layout.choices.tile_elements,
+            needed_bytes=plan.footprint.exchange,
+        )
+        balancer.mark()
+        return sums
+
+    def _synchronize(self, balancer: LoadBalancer, iterator: BatchIterator) -> None:
+        """After a batch: move the shards while they are being measured, and compare the weights."""
+        if self.run.sharding and balancer.ratios is None:
+            balancer.finish(self.batches.rows)
+            self.run.sharding.ratios = balancer.ratios
+            iterator.close()  # It has read ahead for the old shard.
+        if self.progress.batches % _BROADCAST_EVERY_BATCHES == 0:
+            self._broadcast_weights()
+
+    def _broadcast_weights(self) -> None:
+        params = self.workspace.network.changing_params
+        broadcast_stores(self.job.group, {param.name: param.store for param in params})

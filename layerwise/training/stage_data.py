@@ -1,0 +1,106 @@
+"""Puts a stage's rows on its device: as they are, or as the outputs of its frozen layers."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import devices
+from ..data.batches import Loader
+from ..data.examples import Examples, subset
+from ..data.order import RowSet, representative_rows
+from ..data.readers import Rows
+from ..data.streams import Data
+from ..distributed.balancing import Shard
+from ..network.context import Context
+from ..network.micro_batch import MicroBatch
+from ..storage.store import Store
+from ..storage.tiles import spans
+from .events import Event
+from .workspace import Workspace
+
+
+class StageData:
+    """Training or validation data as a stage sees it. It uses ``count`` of the rows, or any."""
+
+    def __init__(self, workspace: Workspace, data: Data, count: int | None = None) -> None:
+        self._workspace, self.data = workspace, data
+        is_fixed = isinstance(data, Examples) and not data.may_vary
+        self._cacheable = next(representative_rows(data, count)) if is_fixed else None
+        self._caches: list[Store] = []
+        self._cached_rows = 0
+        stage, is_host = workspace.stage, workspace.model.device == devices.HOST
+        self.needs_preparing = bool(stage.frozen or stage.reconstructs or not is_host)
+
+    def loader(self, shard: Shard | None) -> Loader:
+        """The loader that the current plan calls for."""
+        workspace = self._workspace
+        return Loader(
+            micro_batch=workspace.choices.micro_batch,
+            row_elements=math.prod(self.data.first.x.shape),
+            headroom=workspace.plan.headroom,
+            with_inputs=not self._caches,
+            prefetch=workspace.stage.options.memory.prefetch,
+            shard=shard,
+        )
+
+    def prepare(self, batch: MicroBatch) -> MicroBatch:
+        """Move a loaded micro-batch to the device, with the stage's own inputs and targets."""
+        stage, model = self._workspace.stage, self._workspace.model
+        if batch.rows is None:
+            return batch
+        if stage.frozen:
+            if self._caches:
+                features = self._look_up(batch.rows)
+            else:
+                features = self._compute(batch.inputs[0].to(model.device))
+            batch = batch._replace(inputs=()).to(model.device)._replace(inputs=features)
+        else:
+            batch = batch.to(model.device)
+        if not stage.reconstructs:
+            return batch
+        targets = [self._workspace.network.bind_inputs(batch.inputs)[stage.reconstructs]]
+        weights = (
+            batch.weights if model.is_autoencoder and not stage.frozen else batch.row_weights()
+        )
+        return batch._replace(targets=targets, weights=weights)
+
+    def fill_cache(self) -> Iterator[Event]:
+        """If the plan wants one. It pauses after each piece, and can go on after a failure."""
+        if not (self._workspace.choices.cached_features and self._cacheable):
+            return
+        data, rows, size = self._cacheable
+        self._allocate_caches(self._cacheable)
+        for span in spans(size, self._workspace.choices.micro_batch):
+            if span.stop > self._cached_rows:
+                self._store(span, self._compute(data.x.read(subset(rows, span))))
+                self._cached_rows = span.stop
+                yield Event.PAUSE
+
+    def _allocate_caches(self, row_set: RowSet) -> None:
+        network = self._workspace.network
+        for entry in network.entries[len(self._caches) :]:
+            shape = row_set.size, *row_set.data.x.output_shapes[entry.out]
+            self._caches.append(
+                self._workspace.allocate("features", shape, network.dtype_of(entry))
+            )
+
+    def _store(self, span: slice, features: list[Tensor]) -> None:
+        for cache, values in zip(self._caches, features, strict=True):
+            cache.write(span, values)
+
+    def _compute(self, inputs: Tensor) -> list[Tensor]:
+        frozen, context = self._workspace.frozen, Context(self._workspace.eval_access)
+        with devices.computing(self._workspace.model.device, with_gradients=False):
+            values = frozen.forward(frozen.bind_inputs([inputs]), context)
+        return [values[name] for name in frozen.outputs]
+
+    def _look_up(self, rows: Rows) -> list[Tensor]:
+        assert self._cacheable is not None
+        positions = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
+        if not isinstance(self._cacheable.rows, slice):
+            positions = np.searchsorted(self._cacheable.rows, positions)
+        index, device = torch.from_numpy(positions), self._workspace.model.device
+        return [cache.read(index, device) for cache in self._caches]
