@@ -26,6 +26,8 @@ setup(
             *ALL_FEATURES,
             "pytest>=8",
             "pytest-xdist",
+            "jedi>=0.19.2",
+            "mypy",
             "pandas",
             "onnxruntime",
             "tensorboard",

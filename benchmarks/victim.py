@@ -35,8 +35,8 @@ MIN_FILE_BYTES = 4 * 48 * 40
 INTERRUPTED = 130
 
 _PHASES = {
-    StageTrainer.train_batch.__code__: "updating",
-    StageTrainer.validate.__code__: "validating",
+    StageTrainer._train_batch.__code__: "updating",
+    StageTrainer._validate.__code__: "validating",
     ProgressFile.save.__code__: "saving",
 }
 _TICK_SECONDS = 0.0004

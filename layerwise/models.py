@@ -134,18 +134,7 @@ class Model(Trainable):
 
 
 class Regressor(Model):
-    """Maps rows of inputs to rows of real values.
-
-    :param layers: The input, the hidden layers and the output, as in ``[784, (256, "tanh"), 10]``.
-    :param loss: A name, or a function from outputs and targets to unreduced losses.
-    :param weighted: Whether training data is ``(x, y, weights)``.
-    :param rng: The seed of weights, heads, row order and noise.
-    :param device: Any torch device. ``"auto"`` takes CUDA, then MPS, then the CPU.
-    :param dtype: ``"float32"`` or ``"float64"``.
-    :param standardize: Learn each column's mean and spread at the first training call.
-    :param memory_budget: The most memory on the device, in bytes or as ``"4GB"``.
-    :param scratch_dir: The folder for what does not fit in memory.
-    """
+    """Maps rows of inputs to rows of real values."""
 
     _kind = "Regressor"
     _default_loss = "mse"

@@ -9,7 +9,7 @@ from typing import Any
 from .errors import ConfigurationError
 from .network.specs import naming_layer
 
-_OPTIONS = {
+OPTIONS = {
     "optimize": "algo",
     "algorithm": "algo",
     "hidden_dropouts": "hidden_dropout",
@@ -47,9 +47,9 @@ def _require_supported(kind: str, name: object) -> None:
 
 
 def renamed(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    given = {name: value for name, value in keywords.items() if name not in _OPTIONS}
-    for old in (name for name in keywords if name in _OPTIONS):
-        if (new := _OPTIONS[old]) in given:
+    given = {name: value for name, value in keywords.items() if name not in OPTIONS}
+    for old in (name for name in keywords if name in OPTIONS):
+        if (new := OPTIONS[old]) in given:
             raise ConfigurationError(f"{old} is an older name for {new}; give only one of them.")
         given[new] = keywords[old]
     return given

@@ -1,6 +1,8 @@
 """Estimators for scikit-learn's pipelines, grid searches and cross-validation."""
 
+import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import fields
 from typing import Any, ClassVar
 
 import numpy as np
@@ -9,6 +11,7 @@ from numpy.typing import NDArray
 from .errors import ConfigurationError, DataError, extra
 from .models import Classifier, Regressor
 from .options import checks
+from .options.groups import Overrides, Saving, Staging
 
 extra("sklearn", "sklearn")
 
@@ -22,9 +25,10 @@ __all__ = ["LayerwiseClassifier", "LayerwiseRegressor"]
 _FEATURES = {"accept_sparse": "csr", "dtype": (np.float64, np.float32)}
 _BATCH_SIZE, _USUAL_UPDATES = 200, 2000
 _STAGED = checks.one_of("layerwise", "supervised", "pretrain", "unsupervised", "local")
-_OF_STAGES = "subalgo", "stage_options", "freeze", "head", "similarity"
-_OF_SAVING = "save_progress", "save_every", "resume"
+_OF_STAGES = [field.name for field in (*fields(Staging), *fields(Overrides))]
+_OF_SAVING = [field.name for field in fields(Saving)]
 _FEWEST_EPOCHS, _MAX_EPOCHS = 20, 200
+_LEARNING_RATE = 1e-2
 _EPOCHS_PER_STAGE_EPOCH = 5
 
 
@@ -39,7 +43,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         activation: str = "relu",
         pretrain: str | None = "layerwise",
         algo: str = "adamw",
-        learning_rate: float = 1e-2,
+        learning_rate: float = _LEARNING_RATE,
         weight_decay: float = 0.3,
         dropout: float = 0.0,
         batch_size: int | str = "auto",
@@ -83,13 +87,17 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             memory_budget=self.memory_budget,
         )
         options = self._options(x.shape[0])
-        if checks.checked("pretrain", self.pretrain, checks.optional(_STAGED)) and len(hidden) > 1:
-            epochs = options["epochs"] and -(-options["epochs"] // _EPOCHS_PER_STAGE_EPOCH)
-            own = {"subalgo": self.algo} | _without(options, _OF_SAVING) | {"epochs": epochs}
-            net.pretrain(data, self.validation_fraction, str(self.pretrain), **own)
-        return net.finetune(
-            data, self.validation_fraction, self.algo, **_without(options, _OF_STAGES)
-        )
+        is_staged = checks.checked("pretrain", self.pretrain, checks.optional(_STAGED))
+        with warnings.catch_warnings():
+            if self.learning_rate == _LEARNING_RATE:  # The caller has not chosen it.
+                warnings.filterwarnings("ignore", "learning_rate has no effect")
+            if is_staged and len(hidden) > 1:
+                epochs = options["epochs"] and -(-options["epochs"] // _EPOCHS_PER_STAGE_EPOCH)
+                own = _without(options, _OF_SAVING) | {"epochs": epochs}
+                own.setdefault("subalgo", self.algo)
+                net.pretrain(data, self.validation_fraction, str(self.pretrain), **own)
+            own = _without(options, _OF_STAGES)
+            return net.finetune(data, self.validation_fraction, self.algo, **own)
 
     def _options(self, rows: int) -> dict[str, Any]:
         if not isinstance(self.options, Mapping | None):

@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, TypeVar
 
@@ -19,7 +19,7 @@ from .errors import ConfigurationError, DataError, unknown
 from .inference.predictor import Predictor
 from .network.graph import Network
 from .network.layers.base import Layer
-from .network.losses import OPTION_NAMES, Loss, LossFunction
+from .network.losses import OPTION_NAMES, Loss, LossFunction, LossKeywords
 from .network.parameters import Parameter
 from .network.shapes import fixed
 from .network.specs import checked_shape, modules_in, parse_layers
@@ -27,6 +27,8 @@ from .network.state import ModelState, parse_dtype
 from .optim.rules import RULES
 from .options import checks, parsing
 from .options.groups import RunOptions
+from .options.help import with_options
+from .options.keywords import TrainingKeywords, Unpack
 from .planning.inference import InferencePlan, plan_inference
 from .planning.plan import Plan
 from .planning.planner import plan_without_data
@@ -36,7 +38,7 @@ from .training.run import Epochs, Losses, Run
 
 Self = TypeVar("Self", bound="Trainable")
 
-_THEANETS_STOPPING = {"validate_every": 10, "patience": 5, "min_improvement": 0}
+_THEANETS_STOPPING = {"validate_every": 10, "patience": 5, "min_improvement": 0.0}
 
 
 class Trainable:
@@ -58,8 +60,25 @@ class Trainable:
         standardize: bool = False,
         memory_budget: int | str | None = None,
         scratch_dir: str | os.PathLike[str] | None = None,
-        **loss_options: Any,
+        **loss_options: Unpack[LossKeywords],
     ) -> None:
+        """Build the model. Its weights are made when they are first needed.
+
+        :param layers: Input, hidden layers and output, as in ``[784, (256, "tanh"), 10]``.
+        :param loss: A name, or a function from outputs and targets to unreduced losses.
+        :param weighted: Whether training data is ``(x, y, weights)``.
+        :param rng: The seed of weights, heads, row order and noise.
+        :param device: Any torch device. ``"auto"`` takes CUDA, then MPS, then the CPU.
+        :param dtype: ``"float32"`` or ``"float64"``.
+        :param standardize: Learn each column's mean and spread at the first training call.
+        :param memory_budget: The most memory on the device, in bytes or as ``"4GB"``.
+        :param scratch_dir: The folder for what does not fit in memory.
+        :param loss_options: As for :meth:`add_loss`.
+
+        Example::
+
+            net = layerwise.Regressor([20, 256, (128, "tanh"), 3], standardize=True)
+        """
         if not hasattr(self, "_kind"):
             raise ConfigurationError("build a Regressor, a Classifier or an Autoencoder.")
         seed, precision = checks.checked("rng", rng, checks.seed), parse_dtype(dtype)
@@ -73,7 +92,7 @@ class Trainable:
         self._state = ModelState(
             kind=self._kind,
             network=network,
-            losses=(self._loss(loss, loss_options, network),),
+            losses=(self._loss(loss, dict(loss_options), network),),
             weighted=checks.checked("weighted", weighted, checks.flag),
             seed=seed,
             is_seed_random=rng is None,
@@ -122,11 +141,33 @@ class Trainable:
         """Add ``weight`` times a loss on the output ``output_name``, by default the last."""
         self._state.losses += (self._loss(loss, options, self._state.network),)
 
+    @with_options(RULES)
     def pretrain(
-        self: Self, train: Any = None, valid: Any = None, algo: str = "layerwise", **options: Any
+        self: Self,
+        train: Any = None,
+        valid: Any = None,
+        algo: str = "layerwise",
+        **options: Unpack[TrainingKeywords],
     ) -> Self:
-        """Train stage by stage. Without data, do so first in the next training call."""
-        parsed = _parsed(algo, options) if train is None else _parsed_by_all(algo, options)
+        """Train the hidden layers stage by stage, each under a temporary head. Returns the model.
+
+        Without data it only records the request, and the next training call runs it first.
+
+        :param train: ``(x, y)``, or ``(x, y, weights)`` for a weighted model; for an autoencoder,
+            ``x``. Each may be an array, a tensor, a DataFrame or an HDF5 dataset. It may also be a
+            ``Dataset``, a loader of such batches, or a callable that returns one.
+        :param valid: Data like ``train``, or a share of ``train`` to hold out, such as 0.1. By
+            default the training data serves.
+        :param algo: ``"layerwise"`` fits the targets. ``"pretrain"`` reconstructs the input, and
+            needs none. ``"local"`` trains all layers at once, with no gradient between them.
+            ``"sample"`` sets the weights to rows of the data. ``subalgo`` picks the update rule.
+
+        Example::
+
+            net = layerwise.Regressor([x.shape[1], 256, 128, y.shape[1]])
+            net.pretrain((x, y), valid=0.1, epochs=3, learning_rate=1e-3)
+        """
+        parsed = _parsed(algo, TrainingKeywords(**options), has_data=train is not None)
         if train is not None:
             if self._state.has_deferred_begun:  # It failed, and this call takes its place.
                 self._state.defer_pretraining(None)
@@ -138,27 +179,78 @@ class Trainable:
             self._state.defer_pretraining(parsed)
         return self
 
+    @with_options(RULES)
     def finetune(
-        self: Self, train: Any, valid: Any = None, algo: str = "rmsprop", **options: Any
+        self: Self,
+        train: Any,
+        valid: Any = None,
+        algo: str = "rmsprop",
+        **options: Unpack[TrainingKeywords],
     ) -> Self:
-        """Train the whole net."""
-        calls.train_to_end(self._state, _parsed_by_all(algo, options), train, valid)
+        """Train the whole net. Returns the model, whose ``history`` has a row for each epoch.
+
+        :param train: ``(x, y)``, or ``(x, y, weights)`` for a weighted model; for an autoencoder,
+            ``x``. Each may be an array, a tensor, a DataFrame or an HDF5 dataset. It may also be a
+            ``Dataset``, a loader of such batches, or a callable that returns one.
+        :param valid: Data like ``train``, or a share of ``train`` to hold out, such as 0.1. By
+            default the training data serves.
+        :param algo: The update rule, such as ``"rmsprop"``, ``"adam"`` or ``"sgd"``.
+
+        Example::
+
+            net = layerwise.Regressor([x.shape[1], 256, 128, y.shape[1]])
+            net.finetune((x, y), valid=0.1, algo="adam", epochs=5, learning_rate=1e-3)
+        """
+        calls.train_to_end(self._state, _parsed(algo, TrainingKeywords(**options)), train, valid)
         return self
 
-    def train(self, train: Any, valid: Any = None, algo: str = "rmsprop", **options: Any) -> Losses:
-        """Train with any ``algo``, and return the last training and validation losses."""
-        return calls.train_to_end(
-            self._state, _parsed_by_all(algo, _THEANETS_STOPPING | options), train, valid
-        )
+    @with_options(RULES, _THEANETS_STOPPING)
+    def train(
+        self,
+        train: Any,
+        valid: Any = None,
+        algo: str = "rmsprop",
+        **options: Unpack[TrainingKeywords],
+    ) -> Losses:
+        """Train with any ``algo``, and return the last training and validation losses.
 
+        As in theanets, it validates every tenth epoch by default, and has a patience of 5.
+
+        :param train: ``(x, y)``, or ``(x, y, weights)`` for a weighted model; for an autoencoder,
+            ``x``. Each may be an array, a tensor, a DataFrame or an HDF5 dataset. It may also be a
+            ``Dataset``, a loader of such batches, or a callable that returns one.
+        :param valid: Data like ``train``, or a share of ``train`` to hold out, such as 0.1. By
+            default the training data serves.
+        :param algo: Any that :meth:`pretrain` or :meth:`finetune` takes.
+
+        Example::
+
+            net = layerwise.Regressor([x.shape[1], 256, 128, y.shape[1]])
+            training, validation = net.train((x, y), valid=0.1, epochs=5, learning_rate=1e-3)
+            print(validation["loss"])
+        """
+        parsed = _parsed(algo, TrainingKeywords(**options), _THEANETS_STOPPING)
+        return calls.train_to_end(self._state, parsed, train, valid)
+
+    @with_options(RULES, _THEANETS_STOPPING)
     def itertrain(
-        self, train: Any, valid: Any = None, algo: str = "rmsprop", **options: Any
+        self,
+        train: Any,
+        valid: Any = None,
+        algo: str = "rmsprop",
+        **options: Unpack[TrainingKeywords],
     ) -> Epochs:
-        """Yield the training losses and the latest validation losses after each epoch.
+        """As :meth:`train`, but yield the training and the latest validation losses each epoch.
 
         Closing the generator saves progress, frees the stage and leaves the current weights.
+
+        Example::
+
+            net = layerwise.Regressor([x.shape[1], 256, 128, y.shape[1]])
+            for training, validation in net.itertrain((x, y), epochs=5, learning_rate=1e-3):
+                print(training["loss"])
         """
-        parsed = _parsed_by_all(algo, _THEANETS_STOPPING | options)
+        parsed = _parsed(algo, TrainingKeywords(**options), _THEANETS_STOPPING)
         run = Run(self._state, parsed, train, valid)
         run.is_iterated = True
         return calls.start(self._state, run, train, valid)
@@ -169,15 +261,22 @@ class Trainable:
         rows: int | None = None,
         *,
         input_shape: tuple[int, ...] | None = None,
-        **options: Any,
+        **options: Unpack[TrainingKeywords],
     ) -> Plan:
-        """What a run on ``rows`` rows would hold, without data and without allocating.
+        """Work out the memory that a run on ``rows`` rows would take, without data or allocation.
 
+        It takes the ``algo`` and the options of :meth:`train`, and the result prints as a table.
         ``input_shape`` is that of one row, where the layers leave its length or size open.
+
+        Example::
+
+            net = layerwise.Regressor([8192, 4096, 1025], memory_budget="1GiB")
+            print(net.plan("layerwise", momentum=0.9))
         """
         shape = checks.checked("input_shape", input_shape, checks.optional(checked_shape))
         rows = checks.checked("rows", rows, checks.optional(checks.whole(1)))
-        return plan_without_data(self._state, _parsed(algo, options), rows, shape and fixed(shape))
+        parsed = _parsed(algo, TrainingKeywords(**options), has_data=False)
+        return plan_without_data(self._state, parsed, rows, shape and fixed(shape))
 
     def evaluate(self, data: Any) -> dict[str, float]:
         """The validation losses of the current weights."""
@@ -231,11 +330,16 @@ def memory_defaults(memory_budget: object, scratch_dir: object) -> dict[str, Any
     }
 
 
-def _parsed_by_all(algo: object, keywords: dict[str, Any]) -> RunOptions:
-    """The other processes are about to train, and would wait for one whose options are bad."""
-    with ProcessGroup(keywords.get("distributed", True) is True).propagating_errors():
-        return _parsed(algo, keywords)
+def _parsed(
+    algo: object,
+    keywords: Mapping[str, Any],
+    defaults: Mapping[str, Any] | None = None,
+    has_data: bool = True,
+) -> RunOptions:
+    """With data, the other processes are about to train, and must hear of bad options.
 
-
-def _parsed(algo: object, keywords: dict[str, Any]) -> RunOptions:
-    return parsing.parse(*old_names.options(algo, keywords), RULES)
+    Callers pass ``TrainingKeywords(**options)``, which is how Jedi finds what to complete.
+    """
+    is_shared = has_data and keywords.get("distributed", True) is True
+    with ProcessGroup(is_shared).propagating_errors():
+        return parsing.parse(*old_names.options(algo, keywords), RULES, defaults)

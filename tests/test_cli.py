@@ -10,7 +10,7 @@ from torch import nn
 import layerwise
 from layerwise.cli import arguments, arrays, main, options
 from layerwise.inference.predictor import Predictor
-from layerwise.options import parsing
+from layerwise.options.groups import OPTIONS
 from layerwise.training.stage import StageTrainer
 
 from .helpers import assert_same_weights, classification, ignore_advice, regression
@@ -258,7 +258,7 @@ def test_layers_as_text():
 def test_every_option_but_the_callables_has_a_flag_and_help(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["train", "--help"])
-    shown, names = capsys.readouterr().out, parsing._STAGE_NAMES | parsing._RUN_NAMES
+    shown, names = capsys.readouterr().out, OPTIONS
     assert {name for name in names if f"{options._flag(name)} " not in shown} == {
         "callback",
         "head",

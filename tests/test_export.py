@@ -82,7 +82,7 @@ def test_onnx_agrees_in_onnxruntime_for_any_rows_and_length(name, tmp_path):
     net, x = trained(name)
     is_open = name == "lstm" and torch.__version__ >= "2.13"
     net.export(path := tmp_path / "nét 1.onnx", None if is_open else ZOO[name].row)
-    session = onnxruntime.PredictorSession(path)
+    session = onnxruntime.InferenceSession(path)
     for some in x, x[:1], x[:, :2] if is_open else x[:2]:
         assert_agrees(session.run(["y"], {"x": some})[0], net, some)
 

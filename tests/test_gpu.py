@@ -112,8 +112,8 @@ def shared(rank, kinds, as_other_machines):
 )
 def test_two_processes_agree_with_one(processes, kinds, apart, backends):
     alone = layerwise.Regressor(LAYERS, device="cpu", dtype="float64").pretrain(DATA, **OPTIONS)
-    with WorkerPool(processes, 2) as crew:
-        (first, used), (second, _) = crew.results(shared, kinds, apart)
+    with WorkerPool(processes, 2) as pool:
+        (first, used), (second, _) = pool.results(shared, kinds, apart)
     assert_same_weights(first, second)
     assert_same_weights(first, alone, 1e-9)
     assert used == backends

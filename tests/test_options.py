@@ -1,9 +1,15 @@
 import numpy as np
 import pytest
+import torch
 
+import layerwise
 from layerwise import ConfigurationError, TrainingWarning
+from layerwise.optim.rules import RULES
+from layerwise.options.declaration import options_in
+from layerwise.options.groups import OptimizerOptions
+from layerwise.sklearn import LayerwiseRegressor
 
-from .helpers import assert_same_weights, regression, regressor
+from .helpers import assert_same_weights, ignore_advice, regression, regressor
 
 DATA = regression()
 
@@ -65,7 +71,67 @@ def test_other_names_and_numpy_scalars_mean_the_same(path):
     assert_same_weights(net, regressor().finetune(DATA, **plain))
 
 
-@pytest.mark.parametrize("options", [{"subalgo": "adam"}, {"save_every": 5}])
-def test_an_option_without_effect_draws_a_warning(options):
-    with pytest.warns(TrainingWarning, match="has no effect"):
+@ignore_advice
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"subalgo": "adam"}, "subalgo has no effect with algo='rmsprop'"),
+        ({"save_every": 5}, "save_every has no effect without save_progress"),
+        ({"betas": (0.5, 0.5)}, "betas has no effect with the rule 'rmsprop'.* of adam, adamw"),
+        ({"algo": "adadelta", "learning_rate": 0.1}, "learning_rate has no effect"),
+        ({"algo": "adam", "betas": (0.5, 0.5), "beta1_halflife": 3}, "beta1_halflife .* betas"),
+        ({"nesterov": True}, "nesterov has no effect without momentum"),
+        ({"algo": "nag", "nesterov": False, "momentum": 0.5}, "nesterov .* rule 'nag'"),
+        ({"freeze": True}, "freeze has no effect"),
+        ({"algo": "local", "freeze": 1}, "freeze has no effect with algo='local'"),
+        ({"head": lambda shape, size: None}, "head has no effect"),
+        ({"algo": "local", "recompute": True}, "recompute has no effect"),
+        ({"contractive": 0.1, "recompute": True}, "recompute has no effect with contractive"),
+        ({"algo": "sample", "hidden_dropout": 0.1}, "hidden_dropout .* algo='sample'"),
+        ({"algo": "sample", "momentum": 0.5}, "momentum .* algo='sample'"),
+        ({"algo": "layerwise", "subalgo": "sgd", "gamma": 1}, "gamma .* rule 'sgd'"),
+        ({"algo": "layerwise", "stage_options": [{"final_lr": 1}]}, "final_lr .* 'rmsprop'"),
+    ],
+)
+def test_an_option_without_effect_draws_one_warning(options, message):
+    with pytest.warns(TrainingWarning, match=message) as caught:
         regressor().finetune(DATA, epochs=1, **options)
+    assert sum("has no effect" in str(warning.message) for warning in caught) == 1
+
+
+@ignore_advice
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"algo": "sgd", "rms_halflife": 14, "betas": None, "freeze": False},
+        {"algo": "adam", "subalgo": "Adam"},
+        {"algo": "sample", "weight_l2": 0.1},
+        {"algo": "layerwise", "betas": (0.5, 0.5), "stage_options": [{}, {"subalgo": "adam"}]},
+    ],
+)
+def test_a_default_or_an_option_that_some_stage_uses_draws_none(options):
+    assert regressor().train(DATA, epochs=1, **options)[0]["loss"] > 0
+
+
+def test_optimizer_warns_once_and_an_estimator_not_of_its_own_rate():
+    with pytest.warns(TrainingWarning, match="rms_regularizer has no effect") as caught:
+        layerwise.Optimizer(torch.nn.Linear(2, 2), "sgd", eps=0.1).close()
+    assert len(caught) == 1
+    assert LayerwiseRegressor(algo="adadelta", epochs=1).fit(*DATA).loss_curve_
+    with pytest.warns(TrainingWarning, match="learning_rate has no effect"):
+        LayerwiseRegressor(algo="adadelta", epochs=1, learning_rate=1).fit(*DATA)
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_a_rule_declares_just_the_options_that_change_its_steps(rule):
+    def scalars(**given):
+        options = OptimizerOptions(**given)
+        return [RULES[rule].scalars(options, options.learning_rate, update) for update in (1, 5)]
+
+    changed = {
+        name: (0.5, 0.5) if name == "betas" else 0.5
+        for name, _ in options_in(OptimizerOptions)
+        if name not in ("schedule", "warmup_steps")
+    }
+    read = {name for name, value in changed.items() if scalars(**{name: value}) != scalars()}
+    assert read == set(RULES[rule].options)

@@ -1,6 +1,7 @@
 """The command line's grammar."""
 
 import argparse
+import inspect
 import json
 import re
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ from ..version import __version__
 from . import commands, options
 
 _DATA = "Data is FILE.h5:dataset, FILE.npz:name or FILE.npy."
+_VALUES = "Options take Python's values, without quotes or brackets: cosine, none, 0.9,0.999."
 
 
 class UsageError(ConfigurationError):
@@ -61,14 +63,15 @@ def parser() -> argparse.ArgumentParser:
     subparsers = top.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     def add(command: Callable[..., None], usage: str, example: str) -> argparse.ArgumentParser:
-        name, summary = command.__name__, command.__doc__ or ""
+        name, summary = command.__name__, inspect.getdoc(command) or ""
         own = subparsers.add_parser(
             name,
             help=summary.partition("\n")[0],
             usage=f"layerwise {name} {usage} [options]",
             prog=f"layerwise {name}",
             description=f"{summary}\n\n  layerwise {name} {example}"
-            + f"\n\n{_DATA}" * ("DATA" in usage),
+            + f"\n\n{_DATA}" * ("DATA" in usage)
+            + f"\n\n{_VALUES}" * ("LAYERS" in usage),
         )
         own.set_defaults(command=command)
         return own

@@ -45,7 +45,10 @@ def plan(given: Namespace) -> None:
 
 
 def train(given: Namespace) -> None:
-    """Train a model and save it. With --resume, the same command goes on after a stop."""
+    """Train a model and save it. With --resume, the same command goes on after a stop.
+
+    Its progress is then in OUTPUT's name with -progress.pkl, unless --save-progress says where.
+    """
     wanted, output = options.given_in(given), Destination(given.output)
     if wanted.get("resume"):
         stem = output.path.name.removesuffix(".gz").removesuffix(".pkl")

@@ -10,7 +10,7 @@ from torch import nn
 
 from .. import devices, seeds
 from ..errors import ConfigurationError
-from ..options.groups import Heads
+from ..options.groups import Staging
 from .building import Stack, conform_modules
 from .context import owner
 from .graph import Network
@@ -28,7 +28,7 @@ _MAX_FLATTENED_WEIGHTS = 2**24
 
 
 def with_heads(
-    whole: Network, top: Layer, outputs: Collection[str], options: Heads, key: seeds.Key
+    whole: Network, top: Layer, outputs: Collection[str], options: Staging, key: seeds.Key
 ) -> Network:
     """The layers up to ``top``, with a head on it for each of ``outputs`` that they lack."""
     below = whole.layers[: whole.layers.index(top) + 1]
@@ -60,7 +60,7 @@ def _with_own_decoders(
 
 
 def with_decoders(
-    whole: Network, top: Layer, source: str, options: Heads, key: seeds.Key
+    whole: Network, top: Layer, source: str, options: Staging, key: seeds.Key
 ) -> Network:
     """The layers up to ``top``, and decoders from it back to the output ``source``.
 
@@ -96,7 +96,7 @@ def _dense_way_back(whole: Network, layer: Layer, source: str) -> list[Layer]:
 
 
 def add_head_like(
-    stack: Stack, top: Layer, like: Layer, name: str, options: Heads, key: seeds.Key
+    stack: Stack, top: Layer, like: Layer, name: str, options: Staging, key: seeds.Key
 ) -> None:
     draw = {each: getattr(like.spec, each) for each in ("mean", "std", "sparsity")}
     spec = LayerSpec(name=name, form="ff", activation=like.spec.activation, **draw)
@@ -136,7 +136,7 @@ def _add_callers_head(
 
 
 def _add_head(
-    stack: Stack, top: Layer, spec: LayerSpec, shape: Shape, options: Heads, key: seeds.Key
+    stack: Stack, top: Layer, spec: LayerSpec, shape: Shape, options: Staging, key: seeds.Key
 ) -> None:
     """Add layers from ``top`` to ``shape``. The last has the name and activation of ``spec``."""
     if options.head:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .. import seeds
-from ..options.groups import Heads
+from ..options.groups import Staging
 from .building import Stack
 from .context import Hook, Values, owner
 from .graph import Network
@@ -59,7 +59,7 @@ def _block_of(loss: Loss, numbers: Mapping[str, int]) -> int:
 
 
 def with_local_heads(
-    whole: Network, tops: Sequence[str], losses: Sequence[Loss], options: Heads, key: seeds.Key
+    whole: Network, tops: Sequence[str], losses: Sequence[Loss], options: Staging, key: seeds.Key
 ) -> Network:
     """Each of ``tops`` gets a head for every loss that lies above it."""
     network = needed_for(losses, whole)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import torch
 from torch import Tensor
@@ -95,6 +95,16 @@ _GAUSSIAN_OPTIONS = {
     "covar_eps": checks.positive,
 }
 OPTION_NAMES = *_OPTIONS, *_GAUSSIAN_OPTIONS
+
+
+class LossKeywords(TypedDict, total=False):
+    """The options of a loss, for type checkers."""
+
+    weight: float
+    output_name: str
+    mean_name: str
+    covar_name: str
+    covar_eps: float
 
 
 @dataclass(frozen=True, kw_only=True)

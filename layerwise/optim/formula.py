@@ -107,7 +107,7 @@ class Formula:
 
     @classmethod
     def of_stage(cls, options: StageOptions) -> "Formula":
-        is_scaled = options.shortcuts.precision == "fp16"
+        is_scaled = options.amp.precision == "fp16"
         steps = possible_steps(options.clipping, options.penalties, is_scaled)
         return cls.of(options.rule, options.optimizer, steps)
 

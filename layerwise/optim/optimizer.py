@@ -19,6 +19,8 @@ from ..native.templates import C_TYPES, is_plain
 from ..network.parameters import Parameter, Role
 from ..options import checks
 from ..options.groups import Clipping, Memory, OptimizerOptions, Penalties, StageOptions
+from ..options.help import with_options
+from ..options.keywords import OptimizerKeywords, Unpack
 from ..serialization import from_plain, to_plain
 from ..stats import Stats
 from ..storage.gradient import AutogradGradient, Gradient
@@ -30,19 +32,32 @@ from .formula import Formula, possible_steps
 from .kernel import Kernel
 from .linears import LinearPatcher
 from .loss_scale import LossScale
-from .param_groups import as_group, checked_group, options_of, parse_options
+from .param_groups import OPTION_NAMES, as_group, checked_group, options_of, parse_options
+from .rules import RULES
 from .state import BUNDLE_ELEMENTS, RuleState
 from .updater import Updater
 
 _TILES_PER_MODULE = 128  # At least, with offload, so that they stay small beside the weights.
 
 
+@with_options(RULES, names=OPTION_NAMES)
 class Optimizer(UnscalingOptimizer):
-    """For a training loop of your own. ``docs/optimizer.rst`` has the options.
+    """A ``torch.optim.Optimizer`` with factored gradients and offload, for a loop of your own.
+
+    It takes the module, not its parameters; ``param_groups`` chooses among those. ``algo`` names
+    the update rule. ``lr`` and ``eps`` are other names for ``learning_rate`` and
+    ``rms_regularizer``.
 
     The weights of the module's plain ``nn.Linear`` children get no ``.grad``, so torch's
     ``clip_grad_norm_``, ``GradScaler.unscale_`` and ``DistributedDataParallel`` cannot see their
     gradients. Use :meth:`clip_grad_norm_` or ``max_global_norm``, and :meth:`scale`.
+
+    Example::
+
+        optimizer = layerwise.Optimizer(module, "adamw", lr=1e-3)
+        for x, y in loader:
+            torch.nn.functional.mse_loss(module(x), y).backward()
+            optimizer.step()
     """
 
     def __init__(
@@ -51,10 +66,10 @@ class Optimizer(UnscalingOptimizer):
         algo: str = "rmsprop",
         *,
         param_groups: Iterable[Any] | None = None,
-        **options: Any,
+        **options: Unpack[OptimizerKeywords],
     ) -> None:
         _require_module(module)
-        self._options = parse_options(algo, options)
+        self._options = parse_options(algo, OptimizerKeywords(**options))
         size = sum(param.numel() for param in module.parameters())
         self._tile_elements = _tile_elements(module, size, self._options.memory)
         self._place_for = partial(_place_for, self._options.memory)

@@ -9,7 +9,7 @@ from ..options import parsing
 from ..options.groups import Clipping, OptimizerOptions, StageOptions
 from .rules import RULES, betas_of
 
-_TORCHS_NAMES = {"lr": "learning_rate", "eps": "rms_regularizer"}
+TORCHS_NAMES = {"lr": "learning_rate", "eps": "rms_regularizer"}
 _OF_A_GROUP = {field.name for field in fields(OptimizerOptions)} - {"schedule", "warmup_steps"}
 _OF_THE_WHOLE = {field.name for field in fields(Clipping)} | {
     "weight_l1",
@@ -18,26 +18,26 @@ _OF_THE_WHOLE = {field.name for field in fields(Clipping)} | {
     "scratch_dir",
     "compile",
 }
-_RULES_WITH_BETAS = "adam", "adamw", "adabound", "amsbound"
+OPTION_NAMES = _OF_A_GROUP | _OF_THE_WHOLE
 _HALFLIVES = {"beta1_halflife", "beta2_halflife"}
 _FIRST_RATE = "first_learning_rate"
 
 
 def _under_our_names(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    for theirs, ours in _TORCHS_NAMES.items():
+    for theirs, ours in TORCHS_NAMES.items():
         if theirs in keywords and ours in keywords:
             raise ConfigurationError(f"{theirs} is another name for {ours}; give only one of them.")
-    return {_TORCHS_NAMES.get(name, name): value for name, value in keywords.items()}
+    return {TORCHS_NAMES.get(name, name): value for name, value in keywords.items()}
 
 
 def parse_options(algo: object, keywords: Mapping[str, Any]) -> StageOptions:
     if str(algo).lower() not in RULES:
         raise ConfigurationError(unknown("algo", algo, RULES))
     given = _under_our_names(keywords)
-    for name in (name for name in given if name not in _OF_A_GROUP | _OF_THE_WHOLE):
+    for name in (name for name in given if name not in OPTION_NAMES):
         if name in ("schedule", "warmup_steps"):
             raise ConfigurationError(f"Optimizer takes no {name}; use a torch.optim.lr_scheduler.")
-        known = [*_OF_A_GROUP, *_OF_THE_WHOLE, *_TORCHS_NAMES, "param_groups"]
+        known = [*OPTION_NAMES, *TORCHS_NAMES, "param_groups"]
         raise ConfigurationError(unknown("option", name, known))
     return parsing.parse(algo, given, RULES).default_stage
 
@@ -48,7 +48,7 @@ def as_group(rule: str, rule_options: OptimizerOptions) -> dict[str, Any]:
         k: v for k, v in asdict(rule_options).items() if k in _OF_A_GROUP - _HALFLIVES - {"betas"}
     }
     group["lr"] = group[_FIRST_RATE] = group.pop("learning_rate")
-    return group | ({"betas": betas_of(rule_options)} if rule in _RULES_WITH_BETAS else {})
+    return group | ({"betas": betas_of(rule_options)} if "betas" in RULES[rule].options else {})
 
 
 def checked_group(
@@ -63,10 +63,8 @@ def checked_group(
         raise ConfigurationError(
             f"{min(shared)} holds for all groups; give it to Optimizer itself."
         )
-    inherited = {name: value for name, value in asdict(defaults).items() if name in _OF_A_GROUP}
-    if rule != "adamw":
-        del inherited["weight_decay"]
-    return given | as_group(rule, parse_options(rule, inherited | own).optimizer)
+    options = parsing.parse(rule, own, RULES, defaults=vars(defaults)).default_stage
+    return given | as_group(rule, options.optimizer)
 
 
 def options_of(group: Mapping[str, Any]) -> OptimizerOptions:

@@ -3,8 +3,10 @@
 A rule returns the step ``d``, which is subtracted from the weights, and then its new state.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from ..options.groups import OptimizerOptions
 from .expression import Expr, clamp, lerp, maximum, minimum, sign, sqrt
@@ -14,12 +16,20 @@ StepAndState = tuple[Expr, ...]
 
 @dataclass(frozen=True)
 class Rule:
-    """An update rule. ``scalars`` maps the options, the learning rate and the update's number,
-    from 1, to the last arguments of ``step``."""
+    """An update rule.
+
+    ``step`` takes the gradient, then the ``state`` by slot, then the ``scalars``. Those come from
+    the options, the learning rate and the update's number, from 1. Of the options in which rules
+    differ it reads only its ``options``, and any other draws a warning. It may have ``defaults`` of
+    its own, and ``fixed`` values that the caller cannot change.
+    """
 
     step: Callable[..., StepAndState]
     state: tuple[str, ...]
     scalars: Callable[[OptimizerOptions, float, int], tuple[float, ...]]
+    options: tuple[str, ...] = field(default=("learning_rate",), compare=False)
+    defaults: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    fixed: Mapping[str, Any] = field(default_factory=dict, compare=False)
     decays_weights: bool = False
 
 
@@ -146,17 +156,35 @@ def _decay(halflife: float) -> float:
     return min(float(2 ** (-1 / halflife)), 1 - 2**-53)
 
 
+_RMS = "learning_rate", "rms_regularizer"
+_ADAM = *_RMS, "beta1_halflife", "beta2_halflife", "betas"
+_BOUNDED = *_ADAM, "final_lr", "gamma"
+_RPROP = "learning_rate", "rprop_increase", "rprop_decrease", "rprop_min_step", "rprop_max_step"
+_TORCHS_BETAS = {"beta1_halflife": -1 / math.log2(0.9), "beta2_halflife": -1 / math.log2(0.999)}
+_MOMENTS = "mean", "square"
 _SGD = Rule(_sgd, (), lambda options, learning_rate, update: (learning_rate,))
 
+# Progress files hold the names of the rules and of their state.
 RULES = {
     "sgd": _SGD,
-    "nag": _SGD,  # The options turn nesterov on.
-    "rmsprop": Rule(_rmsprop, ("mean", "square"), _rmsprop_scalars),
-    "adam": Rule(_adam, ("mean", "square"), _adam_scalars),
-    "adamw": Rule(_adam, ("mean", "square"), _adam_scalars, decays_weights=True),
-    "adagrad": Rule(_adagrad, ("squares",), lambda o, rate, update: (rate, o.rms_regularizer)),
-    "adadelta": Rule(_adadelta, ("square", "step_square"), _adadelta_scalars),
-    "rprop": Rule(_rprop, ("size", "last_sign"), _rprop_scalars),
-    "adabound": Rule(_adabound, ("mean", "square"), _adabound_scalars),
-    "amsbound": Rule(_amsbound, ("mean", "square", "largest"), _adabound_scalars),
+    "nag": replace(_SGD, fixed={"nesterov": True}),
+    "rmsprop": Rule(_rmsprop, _MOMENTS, _rmsprop_scalars, (*_RMS, "rms_halflife")),
+    "adam": Rule(_adam, _MOMENTS, _adam_scalars, _ADAM),
+    "adamw": Rule(
+        _adam,
+        _MOMENTS,
+        _adam_scalars,
+        _ADAM,
+        _TORCHS_BETAS | {"weight_decay": 0.01},
+        decays_weights=True,
+    ),
+    "adagrad": Rule(
+        _adagrad, ("squares",), lambda o, rate, update: (rate, o.rms_regularizer), _RMS
+    ),
+    "adadelta": Rule(
+        _adadelta, ("square", "step_square"), _adadelta_scalars, ("rms_regularizer", "rms_halflife")
+    ),
+    "rprop": Rule(_rprop, ("size", "last_sign"), _rprop_scalars, _RPROP),
+    "adabound": Rule(_adabound, _MOMENTS, _adabound_scalars, _BOUNDED, _TORCHS_BETAS),
+    "amsbound": Rule(_amsbound, (*_MOMENTS, "largest"), _adabound_scalars, _BOUNDED, _TORCHS_BETAS),
 }

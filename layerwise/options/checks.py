@@ -84,6 +84,14 @@ def one_of(*names: str) -> Check:
     return check
 
 
+def flag_or_none(value: Any) -> bool:
+    return value is not None and flag(value)
+
+
+def word(value: Any) -> str:
+    return str(value).lower()
+
+
 def function(value: Any) -> Any:
     if not callable(value):
         raise Expected("a callable")

@@ -1,169 +1,449 @@
-"""Every option with its default and its check, grouped by concern."""
+"""Every option of the training calls, with its type, default, check and help.
+
+The checks, the docstrings and the command's flags come from here. So do ``keywords.py`` and the
+manual's page of options: after a change, run ``python -m tools.write_options``. The name of a field
+is the caller's keyword, and progress files keep it, so neither it nor its default may ever change.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 from . import checks
-from .checks import Check, optional, whole, zero_when_off
+from .checks import auto_or_flag, flag, non_negative, optional, positive, whole, zero_when_off
+from .declaration import ANY_RULE, option, options_in
+
+_LIMIT = optional(whole(1))
+_STRENGTH = zero_when_off(non_negative)
+_RATE = zero_when_off(checks.fraction)
+_PATH = "str | PathLike[str]"
+_AUTO = 'bool | Literal["auto"]'
+_SAMPLE = ("sample",)
 
 
-def option(default: Any, check: Check) -> Any:
-    return field(default_factory=lambda: default, metadata={"check": check})
+def _of_updates(default: Any, check: checks.Check, help: str, **more: Any) -> Any:
+    return option(default, check, help, not_for=_SAMPLE, **more)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Batching:
-    batch_size: int = option(32, whole(0))
-    accum_steps: int = option(1, whole(1))
-    train_batches: int | None = option(None, optional(whole(1)))
-    valid_batches: int | None = option(None, optional(whole(1)))
-    shuffle: bool = option(True, checks.flag)
+    """Batches."""
+
+    batch_size: int = option(32, whole(0), "Rows in a batch; 0 is all rows.")
+    accum_steps: int = _of_updates(
+        1,
+        whole(1),
+        "Batches per update. ``batch_size=256, accum_steps=2`` gives the result of "
+        "``batch_size=512``, with 256 rows on the device at a time.",
+    )
+    train_batches: int | None = option(
+        None,
+        _LIMIT,
+        "Batches per epoch; by default, one pass over the data. It is rounded up to whole updates, "
+        "and the next epoch goes on where the last ended.",
+        aliases=("iteration_size",),
+    )
+    valid_batches: int | None = option(
+        None,
+        _LIMIT,
+        "Batches per validation; by default, all. It takes the same rows each time, spread evenly "
+        "over its data.",
+        aliases=("iteration_size",),
+    )
+    shuffle: bool = _of_updates(True, flag, "A new order of the rows for each pass over the data.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Stopping:
-    epochs: int | None = option(None, optional(whole(1)))
-    validate_every: int = option(1, whole(1))
-    patience: int | None = option(10, optional(whole(0)))
-    min_improvement: float = option(1e-3, checks.non_negative)
-    keep_best: bool = option(True, checks.flag)
+    """Stopping."""
+
+    epochs: int | None = option(
+        None,
+        _LIMIT,
+        "The most epochs of each stage; by default, no limit.",
+        aliases=("max_updates",),
+    )
+    validate_every: int = _of_updates(
+        1,
+        whole(1),
+        "Epochs between validations. A stage is also validated before its first epoch and after "
+        "its last, always without noise or dropout.",
+    )
+    patience: int | None = _of_updates(
+        10,
+        optional(whole(0)),
+        "A stage stops once more than this many validations in a row bring no improvement; "
+        "``None`` never stops.",
+    )
+    min_improvement: float = _of_updates(
+        1e-3, non_negative, "The relative fall of the validation loss that counts as improvement."
+    )
+    keep_best: bool = option(
+        True,
+        flag,
+        "End each stage with the weights of its lowest validation loss. The copy is never on a "
+        "GPU. On the CPU with no budget, one of 64 MiB or more is a file in ``scratch_dir``, if "
+        "that has room for it and for two progress files.",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerOptions:
-    learning_rate: float = option(1e-4, checks.non_negative)
-    momentum: float = option(0.0, checks.fraction)
-    nesterov: bool = option(False, checks.flag)
-    rms_halflife: float = option(14.0, checks.positive)
-    # Any smaller, and a step could overflow although its gradient passed the check.
-    rms_regularizer: float = option(1e-8, checks.real("at least 1e-30", lambda v: v >= 1e-30))
-    beta1_halflife: float = option(7.0, checks.positive)
-    beta2_halflife: float = option(69.0, checks.positive)
-    betas: tuple[float, float] | None = option(None, optional(checks.betas))
-    weight_decay: float = option(0.0, zero_when_off(checks.non_negative))
-    rprop_increase: float = option(1.01, checks.real("1 or more", lambda v: v >= 1))
-    rprop_decrease: float = option(0.99, checks.real("above 0, up to 1", lambda v: 0 < v <= 1))
-    rprop_min_step: float = option(0.0, checks.non_negative)
-    rprop_max_step: float = option(100.0, checks.positive)
-    final_lr: float = option(0.1, checks.non_negative)
-    gamma: float = option(1e-3, checks.positive)
-    schedule: str | Callable[[int], float] | None = option(None, optional(checks.schedule))
-    warmup_steps: int = option(0, whole(0))
+    """The update rule."""
+
+    learning_rate: float = _of_updates(
+        1e-4,
+        non_negative,
+        "The size of a step. The default suits layers of thousands, which need 1e-5 with momentum "
+        "0.9. Small nets need 1e-3 to 1e-2, or 1e-4 to 3e-4 with that momentum.",
+    )
+    momentum: float = option(
+        0.0, checks.fraction, "The share of the last step that joins the next, from 0 to below 1."
+    )
+    nesterov: bool = _of_updates(False, flag, "Use Nesterov's form of momentum.")
+    rms_halflife: float = _of_updates(
+        14.0, positive, "The half-life of the running means, in updates."
+    )
+    rms_regularizer: float = _of_updates(
+        1e-8,
+        # Any smaller, and a step could overflow although its gradient passed the check.
+        checks.real("at least 1e-30", lambda value: value >= 1e-30),
+        "The epsilon that keeps a step's divisor above 0.",
+    )
+    beta1_halflife: float = _of_updates(
+        7.0, positive, "The half-life of the gradient's mean, in updates."
+    )
+    beta2_halflife: float = _of_updates(
+        69.0, positive, "The half-life of its mean square, in updates."
+    )
+    betas: tuple[float, float] | None = _of_updates(
+        None,
+        optional(checks.betas),
+        "Adam's two rates of decay, in place of the half-lives. Except for ``adam`` itself, the "
+        "default is torch's, ``(0.9, 0.999)``.",
+        given_as="Sequence[float]",
+    )
+    weight_decay: float = _of_updates(
+        0.0,
+        _STRENGTH,
+        "Decoupled weight decay for ``adamw``, where the default is 0.01. Under other rules it "
+        "means ``weight_l2``, and warns.",
+    )
+    rprop_increase: float = _of_updates(
+        1.01, checks.real("1 or more", lambda v: v >= 1), "A step's factor while its sign holds."
+    )
+    rprop_decrease: float = _of_updates(
+        0.99,
+        checks.real("above 0, up to 1", lambda v: 0 < v <= 1),
+        "A step's factor when its sign flips.",
+    )
+    rprop_min_step: float = _of_updates(0.0, non_negative, "The smallest step.")
+    rprop_max_step: float = _of_updates(100.0, positive, "The largest step.")
+    final_lr: float = _of_updates(0.1, non_negative, "The rate on which a step's bounds close in.")
+    gamma: float = _of_updates(1e-3, positive, "How fast the bounds close in on ``final_lr``.")
+    schedule: str | Callable[[int], float] | None = _of_updates(
+        None,
+        optional(checks.schedule),
+        '``"cosine"``, which needs ``epochs``, lowers the rate to 0. A callable maps the number of '
+        "updates that the stage has made to a factor. The factor also scales the steps of "
+        "``adadelta`` and ``rprop``, and ``final_lr``.",
+    )
+    warmup_steps: int = _of_updates(
+        0, whole(0), "Updates over which the rate rises linearly. It multiplies any schedule."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Clipping:
-    max_gradient_elem: float = option(0.0, zero_when_off(checks.non_negative))
-    adaptive_clipping: float = option(0.0, zero_when_off(checks.non_negative))
-    max_gradient_norm: float = option(0.0, zero_when_off(checks.non_negative))
-    max_global_norm: float = option(0.0, zero_when_off(checks.non_negative))
+    """Clipping, once per update and in this order."""
+
+    max_gradient_elem: float = _of_updates(
+        0.0, _STRENGTH, "The limit on each element of a gradient."
+    )
+    adaptive_clipping: float = _of_updates(
+        0.0,
+        _STRENGTH,
+        "The limit on each unit's gradient norm, as a share of its weights' norm. That norm counts "
+        "as at least 1e-3 (Brock et al. 2021). A bias is one unit, and so is a word's vector.",
+    )
+    max_gradient_norm: float = _of_updates(
+        0.0, _STRENGTH, "The limit on each parameter's gradient norm."
+    )
+    max_global_norm: float = _of_updates(
+        0.0, _STRENGTH, "The limit on the norm of all gradients together."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Penalties:
-    weight_l1: float = option(0.0, zero_when_off(checks.non_negative))
-    weight_l2: float = option(0.0, zero_when_off(checks.non_negative))
-    hidden_l1: float = option(0.0, zero_when_off(checks.non_negative))
-    contractive: float = option(0.0, zero_when_off(checks.non_negative))
+    """Penalties."""
 
-
-@dataclass(frozen=True, kw_only=True)
-class Monitoring:
-    monitors: tuple[tuple[str, float], ...] = option((), checks.monitors)
-    monitor_gradients: bool = option(False, lambda value: value is not None and checks.flag(value))
+    weight_l1: float = option(
+        0.0,
+        _STRENGTH,
+        "Penalize the weights' mean absolute value. It is averaged over matrices, and filters and "
+        "embeddings count as such.",
+    )
+    weight_l2: float = option(
+        0.0, _STRENGTH, "Penalize the weights' mean square, averaged over matrices."
+    )
+    hidden_l1: float = option(
+        0.0, _STRENGTH, "Penalize the mean absolute output, averaged over hidden layers."
+    )
+    contractive: float = option(
+        0.0,
+        _STRENGTH,
+        "Penalize the mean square of the hidden layers' derivatives by the input. This penalty "
+        "(Rifai et al. 2011) is estimated from one vector of random signs per row, at the price of "
+        "one more backward pass, and rules out ``recompute``.",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Perturbations:
-    input_dropout: float = option(0.0, zero_when_off(checks.fraction))
-    hidden_dropout: float = option(0.0, zero_when_off(checks.fraction))
-    output_dropout: float = option(0.0, zero_when_off(checks.fraction))
-    dropout: Mapping[str, float] = option({}, checks.by_pattern(checks.fraction))
-    input_noise: float = option(0.0, zero_when_off(checks.non_negative))
-    hidden_noise: float = option(0.0, zero_when_off(checks.non_negative))
-    output_noise: float = option(0.0, zero_when_off(checks.non_negative))
-    noise: Mapping[str, float] = option({}, checks.by_pattern(checks.non_negative))
+    """Dropout and noise."""
+
+    input_dropout: float = _of_updates(
+        0.0, _RATE, "The share p of the inputs to drop. Kept values are scaled by 1/(1 - p)."
+    )
+    hidden_dropout: float = _of_updates(
+        0.0,
+        _RATE,
+        "The share of the hidden layers' outputs to drop. Hidden layers are those that have "
+        "parameters and that another layer reads.",
+    )
+    output_dropout: float = _of_updates(
+        0.0, _RATE, "The share of the last layer's outputs to drop."
+    )
+    dropout: Mapping[str, float] = _of_updates(
+        {},
+        checks.by_pattern(checks.fraction),
+        "Dropout by pattern, as in ``{'hid*': 0.1}``. Patterns are globs over output names such as "
+        "``hid1:pre`` and ``hid1:out``; one without a colon means ``:out``. A head has the output "
+        "layer's name.",
+    )
+    input_noise: float = _of_updates(
+        0.0,
+        _STRENGTH,
+        "The standard deviation of Gaussian noise on the inputs. Noise comes before dropout.",
+    )
+    hidden_noise: float = _of_updates(0.0, _STRENGTH, "The same, on the hidden layers' outputs.")
+    output_noise: float = _of_updates(0.0, _STRENGTH, "The same, on the last layer's outputs.")
+    noise: Mapping[str, float] = _of_updates(
+        {}, checks.by_pattern(non_negative), "Noise by pattern, as for ``dropout``."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
-class Shortcuts:
-    """These save memory or time too, but they do change the result."""
+class Staging:
+    """Stages and heads."""
 
-    freeze: bool = option(False, checks.flag)
-    precision: str = option("full", checks.precision)
+    subalgo: str = option("rmsprop", checks.word, "The update rule inside stages.")
+    freeze: bool = option(
+        False,
+        flag,
+        "Have each stage train only its own layer and head, on the outputs of those below.",
+        not_for=(ANY_RULE, "local", "sample"),
+    )
+    head: Callable[..., object] | None = option(
+        None,
+        optional(checks.head),
+        "Makes each temporary head: a function from the input's shape and the output's size to a "
+        "new ``torch.nn.Module``.",
+        not_for=(ANY_RULE, "sample"),
+    )
+    similarity: float = option(
+        0.0,
+        zero_when_off(checks.share),
+        'The weight of the similarity loss under ``algo="local"``, from 0 to 1.',
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
-class Heads:
-    head: Callable[..., object] | None = option(None, optional(checks.head))
-    similarity: float = option(0.0, zero_when_off(checks.share))
+class MixedPrecision:
+    """Precision."""
+
+    precision: str = _of_updates(
+        "full",
+        checks.precision,
+        'With ``"bf16"`` or ``"fp16"``, layers multiply in half precision. Weights, state and '
+        "validation keep full precision, and fp16 scales the loss.",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Monitoring:
+    """Monitors."""
+
+    monitors: tuple[tuple[str, float], ...] = option(
+        (),
+        checks.monitors,
+        "Report the share of an output's values below a level, as in ``{'hid1': 0.1}``. A pattern "
+        "may have several levels. The shares appear among the losses, as ``hid1:out<0.1``.",
+        given_as="Mapping[str, Any] | Sequence[tuple[str, Any]]",
+    )
+    monitor_gradients: bool = _of_updates(
+        False,
+        checks.flag_or_none,
+        "Report each gradient's squared norm before clipping. It appears among the training "
+        "losses, as ``grad(hid1.w)``.",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Memory:
-    """These change memory and speed, never the result. ``None`` leaves the choice to the plan."""
+    """Memory and speed, which the plan decides unless they are given."""
 
-    memory_budget: int | None = option(None, optional(checks.size_in_bytes))
-    micro_batch: int | None = option(None, optional(whole(1)))
-    offload: str | None = option(None, optional(checks.offload))
-    offload_weights: str | None = option(None, optional(checks.offload))
-    scratch_dir: Path | None = option(None, optional(checks.folder))
-    recompute: bool | None = option(None, checks.auto_or_flag)
-    prefetch: bool | None = option(None, checks.auto_or_flag)
-    compile: bool | None = option(None, checks.auto_or_flag)
+    memory_budget: int | None = option(
+        None,
+        optional(checks.size_in_bytes),
+        'The most memory on the device, in bytes or as ``"4GB"`` or ``"1.5GiB"``. By default it is '
+        "the model's budget, or else what is free.",
+        given_as="float | str",
+    )
+    micro_batch: int | None = option(
+        None,
+        _LIMIT,
+        "Rows on the device at a time. It changes the result only by rounding, with dropout, "
+        "noise, weights and clipping included, unless a loss or a module couples rows.",
+    )
+    offload: str | None = _of_updates(
+        None,
+        optional(checks.offload),
+        'Where the optimizer\'s state lives: ``"cpu"``, ``"disk"``, or ``False`` for the device.',
+        given_as="str | Literal[False]",
+    )
+    offload_weights: str | None = option(
+        None,
+        optional(checks.offload),
+        "Where the matrices of dense and recurrent layers live, likewise.",
+        given_as="str | Literal[False]",
+    )
+    scratch_dir: Path | None = option(
+        None,
+        optional(checks.folder),
+        "The folder for what goes to disk; by default, the system's temporary one.",
+        given_as=_PATH,
+    )
+    recompute: bool | None = option(
+        None,
+        auto_or_flag,
+        "Keep only some layers' outputs, and compute the rest again in the backward pass.",
+        given_as=_AUTO,
+        not_for=("local", "sample"),
+    )
+    prefetch: bool | None = option(
+        None, auto_or_flag, "Read the next micro-batch in a thread.", given_as=_AUTO
+    )
+    compile: bool | None = option(
+        None,
+        auto_or_flag,
+        "Run the update as native code, not in torch's operators.",
+        given_as=_AUTO,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Saving:
-    save_progress: str | None = option(None, optional(checks.path))
-    save_every: int | float | None = option(None, optional(checks.interval))
-    resume: bool = option(False, lambda value: value is not None and checks.flag(value))
+    """Saving and resuming."""
+
+    save_progress: str | None = option(
+        None,
+        optional(checks.path),
+        "The progress file. ``{}`` in its name becomes the time of each save.",
+        given_as=_PATH,
+    )
+    save_every: int | float | None = option(
+        None,
+        optional(checks.interval),
+        "Epochs between saves if an int, minutes if a float, never if 0; by default 10.0. The end "
+        "of a stage is always saved.",
+    )
+    resume: bool = option(
+        False, checks.flag_or_none, "Go on from the progress file, if there is one."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Reporting:
-    callback: Callable[[dict[str, Any]], object] | None = option(None, optional(checks.function))
-    progress: bool | None = option(None, checks.auto_or_flag)
+    """Reporting."""
+
+    callback: Callable[[dict[str, Any]], object] | None = option(
+        None,
+        optional(checks.function),
+        "Called with each new row of ``history``. A true result ends the stage.",
+    )
+    progress: bool | None = option(
+        None,
+        auto_or_flag,
+        "Draw bars with the stage, epoch, losses and memory; by default, on a terminal or in a "
+        "notebook.",
+        given_as=_AUTO,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sharing:
-    ratios: str | tuple[float, ...] | None = option(None, optional(checks.ratios))
-    distributed: bool = option(True, checks.flag)
+    """Several processes."""
+
+    ratios: str | tuple[float, ...] | None = option(
+        None,
+        optional(checks.ratios),
+        'Each process\'s share of a batch under torchrun, or ``"auto"`` to measure them; by '
+        "default, equal shares.",
+        given_as="str | Iterable[float]",
+    )
+    distributed: bool = option(
+        True, flag, "Under torchrun, share the run with the other processes."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Overrides:
+    """Stage by stage."""
+
+    stage_options: tuple[dict[str, Any], ...] | None = option(
+        None,
+        optional(checks.keyword_dicts),
+        "Other options for the first stages in turn, as in ``[{'epochs': 1}]``. Those of saving, "
+        "reporting and several processes hold for the whole call.",
+        given_as="Sequence[Mapping[str, Any] | None]",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class StageOptions:
-    rule: str
+    """The checked options of one stage."""
+
     batching: Batching
     stopping: Stopping
     optimizer: OptimizerOptions
     clipping: Clipping
     penalties: Penalties
     perturbations: Perturbations
-    shortcuts: Shortcuts
-    heads: Heads
+    staging: Staging
+    amp: MixedPrecision
     monitoring: Monitoring
     memory: Memory
 
     @property
-    def learning_groups(self) -> tuple[Any, ...]:
+    def rule(self) -> str:
+        return self.staging.subalgo
+
+    @property
+    def learning_groups(self) -> list[Any]:
         """The groups that decide what is learned from a given sequence of batches."""
-        return (
-            self.stopping,
-            self.optimizer,
-            self.clipping,
-            self.penalties,
-            self.perturbations,
-            self.shortcuts,
-            self.heads,
-        )
+        others = Batching | Monitoring | Memory
+        return [group for group in vars(self).values() if not isinstance(group, others)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
+    """The checked options of one training call."""
+
     algo: str
     saving: Saving
     reporting: Reporting
@@ -173,3 +453,13 @@ class RunOptions:
 
     def for_stage(self, index: int) -> StageOptions:
         return self.first_stages[index] if index < len(self.first_stages) else self.default_stage
+
+
+STAGE_GROUPS: dict[str, type] = get_type_hints(StageOptions)
+GROUPS: tuple[type, ...] = *STAGE_GROUPS.values(), Overrides, Saving, Reporting, Sharing
+OPTIONS = {name: declared for group in GROUPS for name, declared in options_in(group)}
+ALIASES = {
+    alias: [name for name, other in OPTIONS.items() if alias in other.aliases]
+    for declared in OPTIONS.values()
+    for alias in declared.aliases
+}

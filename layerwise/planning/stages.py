@@ -55,7 +55,7 @@ class Stage:
     def segments(self, network: Network, recompute: bool) -> Sequence[Network]:
         if not self.local_tops:
             return network.segments(recompute)
-        similarity = self.options.heads.similarity
+        similarity = self.options.staging.similarity
         return local.blocks(network, self.local_tops, self.objective.losses, similarity)
 
     def validated(self, network: Network) -> Network:
@@ -70,7 +70,7 @@ class Stage:
     def networks(self, model: ModelState, call: int = 0) -> tuple[Network, Network]:
         """The frozen layers, and those that it trains. A head is new each time, and unmade."""
         whole, key = model.network, (*self.key(model, call), "head")
-        top, options = whole.layer(self.layer), self.options.heads
+        top, options = whole.layer(self.layer), self.options.staging
         if self.reconstructs:
             network = heads.with_decoders(whole, top, self.reconstructs, options, key)
         elif self.local_tops:
@@ -107,7 +107,7 @@ def _hidden_layers(model: ModelState) -> list[Layer]:
 def _local_tops(model: ModelState, options: StageOptions) -> tuple[str, ...]:
     """The last hidden layer learns from the real output."""
     shape = model.network.by_output[model.losses[0].output].output_shape
-    if options.heads.similarity and all(size == 1 for size in shape):
+    if options.staging.similarity and all(size == 1 for size in shape):
         raise ConfigurationError(
             "similarity correlates rows of targets, which need two outputs or more."
         )
@@ -138,7 +138,7 @@ def _stage(model: ModelState, run: RunOptions, added: list[Layer], index: int) -
     if options.optimizer.schedule == "cosine" and options.stopping.epochs is None:
         raise ConfigurationError("schedule='cosine' needs epochs, to know where it ends.")
     frozen: frozenset[str] = frozenset()
-    if options.shortcuts.freeze and index:
+    if options.staging.freeze and index:
         below = whole.subgraph([*layer.inputs, *(earlier.out for earlier in added[:index])])
         frozen = frozenset(each.name for each in below.layers)
     reconstructs = None

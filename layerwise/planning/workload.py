@@ -69,7 +69,7 @@ class Workload:
 
     @property
     def compares_rows(self) -> bool:
-        return bool(self.stage.local_tops and self.stage.options.heads.similarity)
+        return bool(self.stage.local_tops and self.stage.options.staging.similarity)
 
     @cached_property
     def formula(self) -> Formula:
@@ -84,7 +84,7 @@ class Workload:
         has_code = self.network.module_layers or any(
             x.is_custom for x in self.stage.objective.losses
         )
-        is_full = self.stage.options.shortcuts.precision == "full"
+        is_full = self.stage.options.amp.precision == "full"
         return (
             self.model.device == devices.HOST
             and self.group.is_single_process
@@ -168,7 +168,7 @@ class Workload:
         return [replace(spec, objective=None).inference() for spec in specs]
 
     def _training(self, recompute: bool) -> MemoryProfile:
-        half = devices.HALF_DTYPES.get(self.stage.options.shortcuts.precision)
+        half = devices.HALF_DTYPES.get(self.stage.options.amp.precision)
         spec = self._trace_spec(self.network, self.batches.train.shape)
         spec = replace(spec, noise=self.stage.noise, half=half)
         return spec.training(self.stage.segments(self.network, recompute), self.stage.kind_of_pass)

@@ -99,9 +99,7 @@ def divergence(stage: Stage, where: str, has_best: bool) -> DivergenceError:
     return DivergenceError(
         f"{stage} diverged {where} overflowed or is NaN. The model has {kept}. Lower learning_rate "
         f"(now {stage.options.optimizer.learning_rate:g}), set max_global_norm, or build the model "
-        "with standardize=True."
-        + f" {_FP16_ADVICE}"
-        * (stage.options.shortcuts.precision == "fp16")
+        "with standardize=True." + f" {_FP16_ADVICE}" * (stage.options.amp.precision == "fp16")
     )
 
 

@@ -106,7 +106,7 @@ class StageTrainer:
             elif self.run.finished:  # Higher limits extend it, from its latest weights.
                 self.workspace.exchange_with_best()
         self.run.current, self.run.finished = progress, False
-        if stage.options.shortcuts.precision == "fp16" and progress.loss_scale is None:
+        if stage.options.amp.precision == "fp16" and progress.loss_scale is None:
             output = stage.reconstructs or stage.objective.losses[0].output
             elements = self.batches.rows * math.prod(self.job.train.first.x.output_shapes[output])
             elements = self.job.group.from_main("the loss scale", elements)

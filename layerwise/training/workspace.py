@@ -149,7 +149,7 @@ class Workspace:
         assert self._state is not None
         stage, options, tile_elements = self.stage, self.stage.options, self.choices.tile_elements
         gradients = {param: self._gradient(param) for param in self.network.params}
-        half = devices.HALF_DTYPES.get(options.shortcuts.precision)
+        half = devices.HALF_DTYPES.get(options.amp.precision)
         return Step(
             stage=stage,
             objective=stage.objective.under(stage.noise),

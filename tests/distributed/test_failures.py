@@ -120,9 +120,9 @@ def position(path):
         return saved.run.progress.stage, saved.run.progress.current.updates
 
 
-def assert_resumes_exactly(crew, path, updates_left=11, **options):
-    unbroken = crew.results(run, None, **options)[0]
-    for found, history, updates in crew.results(run, path, **options):
+def assert_resumes_exactly(pool, path, updates_left=11, **options):
+    unbroken = pool.results(run, None, **options)[0]
+    for found, history, updates in pool.results(run, path, **options):
         assert_same_weights(found, unbroken[0])
         assert (history, updates) == (unbroken[1], updates_left)
     assert [file.name for file in path.parent.iterdir()] == [path.name]

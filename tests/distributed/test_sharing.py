@@ -100,8 +100,8 @@ def on_cards(rank, budgets, batch_size, failing=None):
 
 @pytest.fixture(scope="module")
 def cards(processes):
-    with WorkerPool(processes, 2, card_process.start) as crew:
-        yield crew
+    with WorkerPool(processes, 2, card_process.start) as pool:
+        yield pool
 
 
 def alone(batch_size):
@@ -134,9 +134,9 @@ def in_the_callers_group(rank, path):
 
 
 def test_an_existing_group_is_used_and_left_working(processes, tmp_path):
-    with WorkerPool(processes, 2) as crew:
+    with WorkerPool(processes, 2) as pool:
         for attempt in "first", "second":
-            for found, total in crew.results(in_the_callers_group, tmp_path / attempt):
+            for found, total in pool.results(in_the_callers_group, tmp_path / attempt):
                 assert_same_weights(found, regressor().finetune(regression(), epochs=1), 1e-9)
                 assert total == 2
 

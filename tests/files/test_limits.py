@@ -68,7 +68,7 @@ def nested(levels):
         (f"{CURRENT}.epochs", 10, "contradict"),
         (f"{CURRENT}.validations.best_at", 10, "contradict"),
         (f"{CURRENT}.validations.latest", {}, "without a loss"),
-        (f"{CURRENT}.sums.monitored_weights", {"hid1:out<0": 0}, "without their weights"),
+        (f"{CURRENT}.totals.monitored_weights", {"hid1:out<0": 0}, "without their weights"),
         (f"{CURRENT}.loss_scale", {"factor": 0.0}, "loss scale"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

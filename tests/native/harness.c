@@ -43,7 +43,7 @@ static int wrong_values(count rows, count outputs, count inputs) {
 }
 
 int main(void) {
-  count rows[] = {1, 2, 5, 8, 16, 17, 33, 64, MOST_ROWS};
+  count rows[] = {1, 2, 5, 8, 16, 17, 33, 64, MAX_ROWS};
   count shapes[][2] = {{1, 1}, {5, 17}, {6, 96}, {37, 193}, {7, 9301}, {3701, 5}};
   int wrong = wrong_values(3, 3, 70001) + wrong_values(3, 70001, 3);
   for (int r = 0; r < 9; r++)

@@ -182,12 +182,12 @@ def load_at_once(folder, barrier):
 
 def test_processes_that_start_at_once_share_the_cache(cache, processes):
     barrier = processes.Barrier(4)
-    crew = [processes.Process(target=load_at_once, args=(cache, barrier)) for _ in range(4)]
-    for process in crew:
+    pool = [processes.Process(target=load_at_once, args=(cache, barrier)) for _ in range(4)]
+    for process in pool:
         process.start()
-    for process in crew:
+    for process in pool:
         process.join()
-    assert [process.exitcode for process in crew] == [42] * 4
+    assert [process.exitcode for process in pool] == [42] * 4
     assert {path.suffix for path in cache.iterdir()} == {".so"}
 
 

@@ -15,7 +15,7 @@ from layerwise import devices
 from layerwise.optim import eager_kernel, kernels
 from layerwise.optim.eager import EagerProgram
 from layerwise.optim.expression import GRADIENT, array, sqrt
-from layerwise.optim.formula import Formula
+from layerwise.optim.formula import Adjustment, Formula
 from layerwise.optim.kernel import Tile
 from layerwise.optim.rules import RULES
 from layerwise.options.groups import OptimizerOptions

@@ -53,7 +53,7 @@ def features_kept(card, host_bytes, disk_bytes):
     ):
         layout = net.plan("layerwise", rows=1000, **options).stages[1].layout
         net.pretrain((x, y), regression(400, seed=3), **options)
-    return layout.choices.cached_features and layout.homes.features, sum(reads), weights(net)
+    return layout.choices.cached_features and layout.placement.features, sum(reads), weights(net)
 
 
 def test_features_go_to_the_host_else_to_disk_else_are_recomputed(on_card):

@@ -152,7 +152,7 @@ def test_the_index_of_chunks_is_not_kept_and_the_files_setting_is(stored):
 
 def test_a_buffer_on_disk_holds_what_one_in_memory_does(tmp_path):
     values = np.arange(2**19, dtype=">f4").reshape(-1, 8)
-    for room in buffers.Room(), buffers.Room(tmp_path, memory_bytes=0):
+    for room in buffers.BufferConfig(), buffers.BufferConfig(tmp_path, memory_bytes=0):
         buffer = buffers.Buffer(values.shape, values.dtype, room)
         buffer[:, :3], buffer[:, 3:] = values[:, :3], values[:, 3:]
         np.testing.assert_array_equal(buffer[NUMBERS[::-1]], values[NUMBERS[::-1]])

@@ -30,7 +30,7 @@ def test_a_wide_row_is_checked_once_in_a_call(monkeypatch):
     def watched(self, some, *more):
         return are_in_range(self, some.view(Watching), *more)
 
-    owner, checked = layerwise.datasets.gathering._OnHost, []
+    owner, checked = layerwise.data.gathering._OnHost, []
     are_in_range = owner._are_in_range
     monkeypatch.setattr(owner, "_are_in_range", watched)
     regressor(LAYERS, dtype="float32").finetune(regression(64, 100), epochs=4)

@@ -1,0 +1,75 @@
+"""Properties of the source that keep it readable."""
+
+import ast
+import importlib
+import sys
+from pathlib import Path
+
+import pytest
+
+import layerwise
+
+from .helpers import ignore_advice, needs_compiler, regression
+
+PACKAGE = Path(layerwise.__file__).parent
+TREES = {path: ast.parse(path.read_text("utf-8")) for path in sorted(PACKAGE.rglob("*.py"))}
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def names_defined_in(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef):
+            yield node.name
+        elif isinstance(getattr(node, "ctx", None), ast.Store):
+            yield getattr(node, "attr", None) or getattr(node, "id", None)
+
+
+def foreign_private_names(tree, ours):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute):
+            root = ast.unparse(node).partition(".")[0]
+            if is_private(node.attr) and (node.attr not in ours or root in ("torch", "nn")):
+                yield node.attr
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield from filter(is_private, [*node.module.split("."), *(x.name for x in node.names)])
+
+
+def test_private_names_of_torch_stand_in_one_module():
+    internals = PACKAGE / "torch_internals.py"
+    ours = {name for tree in TREES.values() for name in names_defined_in(tree)}
+    ours |= {"_replace", "_asdict", "_fields", "_option_string_actions"}  # The standard library's.
+    found = {path: set(foreign_private_names(tree, ours)) for path, tree in TREES.items()}
+    assert {"_C", "_schema", "_pytree"} <= found.pop(internals)
+    assert {path.name: names for path, names in found.items() if names} == {}
+
+
+@pytest.mark.parametrize("name", ["network.parameters.Parameter", "planning.plan.Plan"])
+def test_what_the_reference_lists_keeps_its_path(name):
+    module, _, kind = f"layerwise.{name}".rpartition(".")
+    net = layerwise.Regressor([2, 2])
+    made = net.plan() if kind == "Plan" else net.params[0]
+    assert type(made) is getattr(importlib.import_module(module), kind)
+
+
+@needs_compiler
+@ignore_advice
+def test_a_small_nets_batch_passes_through_at_most_15_files():
+    files, seen = set(), []
+
+    def note(frame, event, argument):
+        if event == "call" and (path := Path(frame.f_code.co_filename)) in TREES:
+            files.add(path.name)
+
+    def schedule(updates):
+        if updates in (32, 64):  # The loader reads 32 batches at a time.
+            sys.setprofile(None if seen else note)
+            seen.append(updates)
+        return 1.0
+
+    net = layerwise.Regressor([12, 24, 24, 1], device="cpu")
+    net.finetune(regression(32 * 100, 12, 1), epochs=1, momentum=0.9, schedule=schedule)
+    assert {"gathering.py", "stage.py", "cpu.py"} <= files
+    assert len(files) <= 15, sorted(files)
