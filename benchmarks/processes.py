@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from tests import pool
+from tests import worker_pool
 
 from .contenders import (
     LEARNING_RATE,
@@ -143,9 +143,9 @@ def show_estimates(alone):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["traffic", "balance"])
-    only, alone, pool.SECONDS = parser.parse_args().only, {}, 3600
+    only, alone, worker_pool.SECONDS = parser.parse_args().only, {}, 3600
     print(hardware())
-    with pool.WorkerPool(multiprocessing.get_context("spawn"), 2) as pair:
+    with worker_pool.WorkerPool(multiprocessing.get_context("spawn"), 2) as pair:
         pair.results(join)
         for batch_size, rounds in () if only == "balance" else ((32, 5), (512, 3)):
             results = pair.results(traffic, batch_size, rounds)[0]
