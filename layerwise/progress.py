@@ -1,4 +1,4 @@
-"""``Progress``: with the stage's tensors, all that resuming needs."""
+"""How far a run has come. With the stage's tensors, this is all that resuming needs."""
 
 import math
 from dataclasses import dataclass
@@ -24,6 +24,7 @@ class Validations:
     misses: int = saved_as("misses", 0)
 
     def record(self, result: dict[str, float], batches: int) -> None:
+        """Note a validation's losses."""
         loss = result["loss"]
         if self.latest_at is None:
             self.first_loss = self.loss_to_beat = loss
@@ -32,6 +33,7 @@ class Validations:
         self.latest, self.latest_at = result, batches
 
     def count_against_patience(self, min_improvement: float) -> None:
+        """Count the latest validation as an improvement or as a miss."""
         loss = self.latest["loss"]
         if self.loss_to_beat - loss > min_improvement * abs(self.loss_to_beat):
             self.loss_to_beat, self.misses = loss, 0
@@ -41,8 +43,11 @@ class Validations:
 
 @dataclass
 class StageProgress:
-    """``sums`` and ``seconds`` belong to the epoch under way. ``updates`` falls behind
-    ``batches`` where a batch has no weight, or overflows in fp16."""
+    """The counters of one stage.
+
+    ``sums`` and ``seconds`` belong to the epoch under way. ``updates`` falls behind ``batches``
+    where a batch has no weight, or overflows in fp16.
+    """
 
     epochs: int = saved_as("epochs", 0)
     batches: int = saved_as("batches", 0)
@@ -61,7 +66,7 @@ class StageProgress:
         )
 
     def validation_columns(self) -> dict[str, object]:
-        """For the history's row of the epoch that has just ended."""
+        """Return the history's columns on validation, for the epoch that has just ended."""
         is_fresh = self.validations.latest_at == self.batches
         return {
             "valid": dict(self.validations.latest) if is_fresh else None,
@@ -75,9 +80,10 @@ class StageProgress:
 
 @dataclass
 class Progress:
-    """``stage`` counts from 0, and ``current`` is ``None`` until that stage begins.
+    """The state of one training call.
 
-    A finished run keeps its last stage's progress, so that raised limits can extend it.
+    ``stage`` counts from 0, and ``current`` is ``None`` until that stage begins. A finished run
+    keeps its last stage's progress, so that raised limits can extend it.
     """
 
     call: int = saved_as("call")

@@ -12,33 +12,34 @@ Record = TypeVar("Record")
 
 
 def saved_as(key: str, default: Any = dataclasses.MISSING, **more: Any) -> Any:
-    """A dataclass field that is saved under ``key``. With a default, older files may lack it."""
+    """Return a dataclass field that is saved under ``key``. With a default, older files may lack
+    it."""
     return dataclasses.field(default=default, metadata={"key": key}, **more)
 
 
 @functools.cache
 def saved_fields(kind: type) -> dict[str, tuple[str, Any]]:
-    """The name and the type of each field, by its key."""
+    """Return the name and the type of each field, by its key."""
     hints = get_type_hints(kind)
     return {x.metadata["key"]: (x.name, hints[x.name]) for x in dataclasses.fields(kind)}
 
 
 def by_key(record: Any) -> dict[str, Any]:
-    """The values of a dataclass's fields, by their keys."""
+    """Return the values of a dataclass's fields, by their keys."""
     kind: type = type(record)
     return {key: getattr(record, name) for key, (name, _) in saved_fields(kind).items()}
 
 
 def to_plain(value: Any) -> Any:
-    """``value``, with a dict in place of each dataclass in it."""
+    """Return ``value`` with a dict in place of each dataclass in it."""
     if dataclasses.is_dataclass(value):
         return {key: to_plain(item) for key, item in by_key(value).items()}
     return [to_plain(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def from_plain(kind: type[Record], plain: Any) -> Record:
-    """The reverse of ``to_plain``. Raises ``ValueError`` or ``TypeError`` if ``plain`` does not fit
-    the annotations. Every ``int`` is a count."""
+    """Reverse ``to_plain``. Raises ``ValueError`` or its kin if ``plain`` does not fit the
+    annotations, by which every ``int`` is a count."""
     record: Record = _decoded(kind, plain, kind.__name__)
     return record
 

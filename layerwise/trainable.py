@@ -1,4 +1,4 @@
-"""What all models do, short of files. Keywords end here: below there are only checked options."""
+"""The base of the models: building, training and applying them. Below it, options are checked."""
 
 import inspect
 import os
@@ -130,15 +130,19 @@ class Trainable:
         return self._state.device
 
     def find(self, layer: str | int, param: str | int) -> Parameter:
-        """A parameter, by names or indices: ``find("hid1", "w")`` is ``find(1, 0)``."""
+        """Return a parameter, by names or indices: ``find("hid1", "w")`` is ``find(1, 0)``."""
         return self._state.network.find(layer, param)
 
     def set_loss(self, loss: Any = None, **options: Any) -> None:
-        """Make this the only loss. It takes ``weight`` and ``output_name``."""
+        """Make this the only loss. It takes the options of :meth:`add_loss`."""
         self._state.losses = (self._loss(loss, options, self._state.network),)
 
     def add_loss(self, loss: Any = None, **options: Any) -> None:
-        """Add ``weight`` times a loss on the output ``output_name``, by default the last."""
+        """Add a loss: a name such as ``"mse"``, or a function of outputs and targets.
+
+        ``weight`` multiplies it, and ``output_name`` names the output that it reads, by default the
+        last. ``"gll"`` also takes ``mean_name``, ``covar_name`` and ``covar_eps``.
+        """
         self._state.losses += (self._loss(loss, options, self._state.network),)
 
     @with_options(RULES)
@@ -255,6 +259,7 @@ class Trainable:
         run.is_iterated = True
         return calls.start(self._state, run, train, valid)
 
+    @with_options(RULES)
     def plan(
         self,
         algo: str = "rmsprop",
@@ -279,12 +284,13 @@ class Trainable:
         return plan_without_data(self._state, parsed, rows, shape and fixed(shape))
 
     def evaluate(self, data: Any) -> dict[str, float]:
-        """The validation losses of the current weights."""
+        """Return the mean losses on ``data``, which is given as for training, without noise."""
         checked = open_data(self._spec(self._state.losses, self._state.weighted), data)
         return self._inference(checked.first.x).evaluate(checked)
 
     def feed_forward(self, x: Any) -> dict[str, NDArray[Any]]:
-        """Every output by name: ``in:out``, ``hid1:pre``, ``hid1:out``, ..., ``out:out``."""
+        """Return every layer's output for ``x``, by name: ``in:out``, ``hid1:pre``, ``hid1:out``,
+        ..."""
         return self._inference(Inputs(self._state, x)).all_outputs()
 
     def _output(self, x: Any, name: str | None = None, out: Any = None) -> Any:
@@ -298,7 +304,7 @@ class Trainable:
         return DataSpec(self._state, losses, weighted, BufferConfig.of(self._state))
 
     def _scored(self, parts: list[Any], w: Any) -> tuple[Predictor, Examples]:
-        """Whatever its losses, a model is scored on its last output."""
+        """Open data for a score, which is on the last output whatever the losses are."""
         plain = [Loss(name="mse", output=self.layers[-1].out)]
         data = Examples(self._spec(plain, w is not None), parts if w is None else [*parts, w])
         return self._inference(data.x), data
@@ -309,7 +315,7 @@ class Trainable:
         return self
 
     def _relocate(self, device: Any, memory_budget: object, scratch_dir: object) -> InferencePlan:
-        """Changes nothing unless the model will fit."""
+        """Move the model, or change nothing if it would not fit."""
         state, previous = self._state, self._state.device
         changes = {k: v for k, v in memory_defaults(memory_budget, scratch_dir).items() if v}
         changes["device"] = devices.resolve(device or previous, state.dtype)
@@ -336,7 +342,7 @@ def _parsed(
     defaults: Mapping[str, Any] | None = None,
     has_data: bool = True,
 ) -> RunOptions:
-    """With data, the other processes are about to train, and must hear of bad options.
+    """Check a call's keywords. With data, the other processes must hear of a mistake too.
 
     Callers pass ``TrainingKeywords(**options)``, which is how Jedi finds what to complete.
     """

@@ -14,6 +14,9 @@ ignore_advice = pytest.mark.filterwarnings(
     "ignore:.*(no better than its start|most units are dead):layerwise.TrainingWarning"
 )
 
+# For tests that give one set of options to every rule.
+same_options_for_all_rules = pytest.mark.filterwarnings("ignore:.* has no effect with the rule")
+
 needs_compiler = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 
 

@@ -14,6 +14,7 @@ from mypy import api
 import layerwise
 from layerwise.network.losses import OPTION_NAMES, LossKeywords
 from layerwise.options.groups import OPTIONS
+from layerwise.options.help import HELP
 from tools.write_options import COPIES
 
 from .helpers import regression
@@ -73,13 +74,16 @@ def test_jedi_completes_the_options(call, tmp_path, monkeypatch):
     code, own = f"{START}net.{call}(data, ", jedi.InterpreterEnvironment()
     script = jedi.Script(code, project=jedi.Project(ROOT), environment=own)
     assert {f"{name}=" for name in OPTIONS} <= {each.name for each in script.complete()}
+    notebook = jedi.Interpreter(f"net.{call}(0, epo", [{"net": layerwise.Regressor([2, 2])}])
+    assert "epochs=" in [each.name for each in notebook.complete()]
 
 
 @pytest.mark.parametrize("call", CALLS)
 def test_help_explains_each_option(call):
     shown = " ".join(pydoc.render_doc(getattr(layerwise.Classifier([2, 2]), call)).split())
-    for name, declared in OPTIONS.items():
-        assert re.search(f"``{name}=.{{1,60}} {re.escape(declared.help)}", shown), name
+    for name in OPTIONS:
+        assert len(HELP[name].split()) > 2, name
+        assert re.search(f"``{name}=.{{1,60}} {re.escape(HELP[name])}", shown), name
     assert f"``patience={10 if call in ('pretrain', 'finetune') else 5}``" in shown
 
 

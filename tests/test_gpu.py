@@ -11,7 +11,14 @@ from layerwise import devices
 from layerwise.distributed.rendezvous import groups
 from layerwise.optim.rules import RULES
 
-from .helpers import assert_same_weights, ignore_advice, regression, weight_bytes, weights
+from .helpers import (
+    assert_same_weights,
+    ignore_advice,
+    regression,
+    same_options_for_all_rules,
+    weight_bytes,
+    weights,
+)
 from .network import test_modules
 from .optim import test_optimizer
 from .worker_pool import WorkerPool
@@ -43,6 +50,7 @@ def test_every_form_agrees_with_the_cpu_and_repeats_exactly(name):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("rule", RULES)
+@same_options_for_all_rules
 def test_every_rule_has_a_native_kernel_that_agrees_with_the_eager_one(rule, dtype):
     options = OPTIONS | {"algo": rule, "weight_l2": 0.1, "max_global_norm": 0.1}
     nets = [layerwise.Regressor(LAYERS, device="cuda", dtype=dtype) for _ in range(2)]

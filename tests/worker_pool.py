@@ -16,9 +16,11 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def take_seat(rank, size, port, start):
-    seat = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "MASTER_PORT": port}
-    os.environ.update({name: str(value) for name, value in seat.items()}, MASTER_ADDR="127.0.0.1")
+def start_worker(rank, size, port, start):
+    variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "MASTER_PORT": port}
+    os.environ.update(
+        {name: str(value) for name, value in variables.items()}, MASTER_ADDR="127.0.0.1"
+    )
     warnings.simplefilter("ignore", layerwise.TrainingWarning)
     if start:
         start()
@@ -28,7 +30,7 @@ class WorkerPool:
     def __init__(self, context, size, start=None):
         port = free_port()
         self._pools = [
-            ProcessPoolExecutor(1, context, take_seat, (rank, size, port, start))
+            ProcessPoolExecutor(1, context, start_worker, (rank, size, port, start))
             for rank in range(size)
         ]
 

@@ -72,8 +72,8 @@ have theanets' defaults for ``validate_every``, ``patience`` and ``min_improveme
 An option that is set, but has no effect with the chosen rule or algo, draws a ``TrainingWarning``.
 ``algo="sample"`` makes no updates, so none of their options has an effect there.
 
-:doc:`training` has the rules' formulas. :doc:`data`, :doc:`memory`, :doc:`kernels`, :doc:`progress`
-and :doc:`devices` say more on their topics.
+:doc:`training` has the rules' formulas, and :ref:`advice on rates <learning-rate>`. :doc:`data`,
+:doc:`memory`, :doc:`kernels`, :doc:`progress` and :doc:`devices` say more on their topics.
 """
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..optim.rules import RULES
 from ..options.groups import ALIASES, GROUPS, OPTIONS
-from ..options.help import applicability
+from ..options.help import HELP, applicability
 
 _WORDS = {"true": True, "false": False, "none": None}
 
@@ -39,7 +39,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 
 def _add(group: Any, name: str, is_flag: bool) -> None:
     declared, shared = OPTIONS[name], {"dest": name, "default": argparse.SUPPRESS}
-    summary = re.split(r"(?<=\.) ", declared.help)[0]
+    summary = re.split(r"(?<=\.) ", HELP[name])[0]
     text = f"{summary} {applicability(name, RULES)}".replace("``", "").replace("%", "%%")
     if not is_flag:
         kind, label = (str, "PATH") if "PathLike" in str(declared.given_as) else (value, "X")

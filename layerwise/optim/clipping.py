@@ -22,7 +22,8 @@ Values = Mapping[Hashable, float]
 
 
 class Clipper:
-    """Clips by element, then by unit, then by each parameter's norm, then by the norm of all."""
+    """Clips gradients: by element, then by unit, by each parameter's norm, and by the norm of
+    all."""
 
     def __init__(
         self,
@@ -54,7 +55,8 @@ class Clipper:
             stats.add(param, self._squared_norm(param, adjustment, by_unit=False))
 
     def adjustments(self, values: Values, loss_scale: float) -> dict[Parameter, Adjustment] | None:
-        """From what ``measure`` found. ``None`` if a norm has overflowed."""
+        """Return each gradient's adjustment from what ``measure`` found; ``None`` on an
+        overflow."""
         each, overall = self._options.max_gradient_norm, self._options.max_global_norm
         norms = {param: math.sqrt(values["squared norm", param]) for param in self._measured}
         if not all(map(math.isfinite, norms.values())):
@@ -73,7 +75,8 @@ class Clipper:
         return bool(self._options.adaptive_clipping) and param.role is not Role.OTHER
 
     def unit_scales(self, tile: Tile, squares: Tensor) -> Tensor:
-        """A row of a store is one output unit. ``squares`` are those of the gradient's rows."""
+        """Return the factor of each output unit, a row of the tile, given its gradient's squared
+        norm."""
         assert tile.weights is not None
         limits = row_norms(tile.weights).clamp_(min=_MIN_WEIGHT_NORM)
         return limits.mul_(self._options.adaptive_clipping).div_(squares.sqrt()).clamp_(max=1)
@@ -83,7 +86,7 @@ class Clipper:
         return Adjustment(1 / loss_scale, *self._penalty.strengths(param), -limit, limit, scale)
 
     def _is_one_unit(self, param: Parameter) -> bool:
-        """A vector counts as one unit, as in Brock et al.'s own code."""
+        """Return whether it is clipped as one unit, as a vector is in Brock et al.'s own code."""
         return bool(self._options.adaptive_clipping) and param.role is Role.OTHER
 
     def _limit_as_one_unit(self, param: Parameter, values: Values) -> float:
@@ -110,7 +113,7 @@ class Clipper:
 
 
 def norm_bytes(param: Parameter, kernel: Kernel, tile: TileSpec, tile_elements: int) -> int:
-    """What the norms of one tile's rows take, for the plan."""
+    """Return the memory that the norms of one tile's rows take."""
     steps, rows = kernel.formula.steps, rows_per_tile(param.values.shape, tile_elements)
     is_taken = len(param.shape) > 1 and bool(tile.takes_norms or steps & PENALTIES)
     return (2 + (BY_UNIT in steps)) * rows * kernel.dtype.itemsize * is_taken

@@ -37,12 +37,14 @@ def _add_pair(fused: _Operator, sign: int, *operands: Any, out: Tensor | None) -
 
 
 class _Call(NamedTuple):
+    """One call of a torch operator."""
+
     operator: _Operator
     operands: tuple[Expr, ...]
 
 
 class EagerProgram:
-    """Carries out ``assignments`` in place, and gives ``result`` if there is one.
+    """A list of torch calls that carries out ``assignments`` in place, and returns ``result``.
 
     It allocates ``temporaries`` tensors of the gradient's size, the result among them.
     """
@@ -102,7 +104,7 @@ class EagerProgram:
             self._calls[node] = call
 
     def _fused(self, node: Expr) -> _Call | None:
-        """torch adds a scalar times a tensor, a product or a quotient in one pass."""
+        """Return one call for adding a scaled tensor, product or quotient, if the node is that."""
         if node.op not in ("add", "sub"):
             return None
         (x, term), sign = node.args, 1 if node.op == "add" else -1
@@ -120,7 +122,7 @@ class EagerProgram:
         return _ONE, node
 
     def _in_place_buffers(self, assignments: Assignments) -> dict[Expr, Expr]:
-        """An array takes its new value, and what leads up to it, once its old one is spent."""
+        """Give each array its new value, and what leads up to that, once its old one is spent."""
         turns, buffers = {node: turn for turn, node in enumerate(self._calls)}, {}
         for target, last in assignments.items():
             node: Expr | None = last

@@ -23,7 +23,7 @@ def _adjusting(steps: frozenset[str]) -> EagerProgram:
 
 
 class EagerKernel(Kernel):
-    """Forms each tile of the gradient, and goes over it with torch's operators."""
+    """A kernel that forms each tile of the gradient, and goes over it with torch's operators."""
 
     def __init__(self, formula: Formula, dtype: torch.dtype) -> None:
         super().__init__(formula, dtype)
@@ -31,7 +31,7 @@ class EagerKernel(Kernel):
         self._flush = EagerProgram(formula.flush(dtype))
 
     def adjusted(self, tile: Tile, adjustment: Adjustment) -> Tensor:
-        """The gradient as the rule sees it."""
+        """Return the tile's gradient as the rule sees it: unscaled, penalized and clipped."""
         gradient, unit_scales = tile.gradient.tile(tile.rows), tile.unit_scales
         if unit_scales is not None:
             unit_scales = unit_scales.view(-1, *[1] * (gradient.ndim - 1))
@@ -46,13 +46,12 @@ class EagerKernel(Kernel):
         self.apply_rule(gradient, [tile.weights, *state], scalars)
 
     def apply_rule(self, gradient: Tensor, arrays: Sequence[Tensor], scalars: Scalars) -> None:
-        """To a gradient that is adjusted already. ``arrays`` are the weights and their state."""
+        """Apply the rule to an adjusted gradient. ``arrays`` are the weights and their state."""
         operands = [gradient, *arrays]
         parts: Iterable[Sequence[Tensor]] = [operands]
         if gradient.is_cpu and gradient.numel() > _CACHED_ELEMENTS:
-            parts = zip(
-                *(x.split(rows_per_tile(x.shape, _CACHED_ELEMENTS)) for x in operands), strict=True
-            )
+            rows = rows_per_tile(gradient.shape, _CACHED_ELEMENTS)
+            parts = zip(*(x.split(rows) for x in operands), strict=True)
         for part, *some in parts:
             self._rule(part, some, scalars)
             if scalars[-1]:
@@ -69,7 +68,7 @@ class EagerKernel(Kernel):
 
 
 def row_norms(tile: Tensor, power: int = 2) -> Tensor:
-    """Row by row, as one long float32 norm loses digits. A vector is one row."""
+    """Return the norm of each row, as one long float32 norm loses digits. A vector is one row."""
     norms: Tensor = torch.linalg.vector_norm(tile, power, tuple(range(tile.ndim > 1, tile.ndim)))
     return norms
 

@@ -43,12 +43,13 @@ Assignments = Mapping[Expr, Expr]
 
 
 def array(index: int) -> Expr:
-    """The weights are array 0, and the slots of their state follow."""
+    """Return the leaf for an array. The weights are array 0, and the slots of their state
+    follow."""
     return Expr("array", value=index)
 
 
 def scalar(index: int) -> Expr:
-    """A number that may change from one update to the next."""
+    """Return the leaf for a number that may change from one update to the next."""
     return Expr("scalar", value=index)
 
 
@@ -59,7 +60,7 @@ def _operation(op: str, first: Expr, *others: Expr | float) -> Expr:
 
 
 def _commutative(op: str, left: Expr, right: Expr | float) -> Expr:
-    """A scalar goes second, where torch takes it."""
+    """Return the operation with any scalar second, where torch takes it."""
     if left.is_scalar and isinstance(right, Expr):
         return _operation(op, right, left)
     return _operation(op, left, right)
@@ -123,7 +124,7 @@ _LEAVES_IN_C = {
 
 
 def _contracted(node: Expr) -> tuple[str, tuple[Expr, ...]]:
-    """Fused multiplications are chosen here. A compiler might choose others for a loop's tail."""
+    """Choose the fused multiplications. Left to a compiler, a loop's tail might get others."""
     if node.op in ("add", "sub"):
         left, right = node.args
         if right.op == "mul":
@@ -134,7 +135,7 @@ def _contracted(node: Expr) -> tuple[str, tuple[Expr, ...]]:
 
 
 def c_lines(results: Mapping[str, Expr]) -> str:
-    """Statements that compute all the results, and then assign each to its name in C."""
+    """Return C statements that compute all the results, and then assign each to its name."""
     names: dict[Expr, str] = {}
     lines = []
 

@@ -44,11 +44,12 @@ class Adjustment(NamedTuple):
 
     @classmethod
     def among(cls, scalars: Sequence[float]) -> "Adjustment":
+        """Return the adjustment with which a kernel's scalars begin."""
         return cls(*scalars[: len(cls._fields)])
 
     @property
     def steps(self) -> frozenset[str]:
-        """The names of those that have an effect."""
+        """The names of the fields that have an effect."""
         pairs = zip(self._fields, self, UNADJUSTED, strict=True)
         return frozenset(name for name, own, neutral in pairs if own != neutral)
 
@@ -59,7 +60,7 @@ PENALTIES = frozenset({"l1", "l2"})
 
 
 def adjusted(steps: Collection[str]) -> Expr:
-    """The gradient after these ``steps``: fields of ``Adjustment``, or ``BY_UNIT``."""
+    """Return the gradient after these ``steps``: fields of ``Adjustment``, or ``BY_UNIT``."""
     g, (unscale, l1, l2, least, most, scale) = GRADIENT, map(scalar, range(len(UNADJUSTED)))
     if "unscale" in steps:
         g = g * unscale
@@ -75,23 +76,22 @@ def adjusted(steps: Collection[str]) -> Expr:
 
 
 def possible_steps(clipping: Clipping, penalties: Penalties, is_scaled: bool) -> frozenset[str]:
-    """All that these options may ask of ``adjusted``."""
+    """Return all the steps that these options may ask of ``adjusted``."""
+    by_norm = clipping.adaptive_clipping, clipping.max_gradient_norm, clipping.max_global_norm
     wanted = {
         "unscale": is_scaled,
         "l1": penalties.weight_l1,
         "l2": penalties.weight_l2,
         "most": clipping.max_gradient_elem,
         BY_UNIT: clipping.adaptive_clipping,
-        "scale": clipping.adaptive_clipping
-        or clipping.max_gradient_norm
-        or clipping.max_global_norm,
+        "scale": any(by_norm),
     }
     return frozenset(name for name, is_on in wanted.items() if is_on)
 
 
 @dataclass(frozen=True)
 class Formula:
-    """All that decides a kernel's code: a rule, its kind of momentum, and the adjustments."""
+    """The whole update, and so a kernel's code: a rule, its momentum, and the adjustments."""
 
     rule: Rule
     has_momentum: bool
@@ -113,13 +113,16 @@ class Formula:
 
     @property
     def state(self) -> tuple[str, ...]:
+        """The names of the state's slots."""
         return (*self.rule.state, "velocity") if self.has_momentum else self.rule.state
 
     def scalars(
         self, options: OptimizerOptions, learning_rate: float, update: int
     ) -> tuple[float, ...]:
-        """Those that follow the ``Adjustment``, for the update of this number, from 1. The last
-        says whether to ``flush`` after it."""
+        """Return the scalars that follow the ``Adjustment``, for the update of this number, from 1.
+
+        The last says whether to ``flush`` after it.
+        """
         kept = 1 - learning_rate * options.weight_decay
         own = self.rule.scalars(options, learning_rate, update)
         return options.momentum, kept, *own, float(update % FLUSH_EVERY_UPDATES == 0)
@@ -129,7 +132,8 @@ class Formula:
         return len(UNADJUSTED) + len(self.scalars(OptimizerOptions(), 1.0, 1))
 
     def assignments(self, g: Expr) -> Assignments:
-        """``v ← μv - d``, then ``w ← w + v``; with Nesterov's momentum, ``w ← w + μv - d``."""
+        """Return the new weights and state. With momentum ``v ← μv - d`` and then ``w ← w + v``;
+        with Nesterov's, ``w ← w + μv - d``."""
         momentum, kept, *scalars = map(scalar, range(len(UNADJUSTED), self.scalar_count - 1))
         old = [array(1 + slot) for slot in range(len(self.state))]
         step, *new = self.rule.step(g, *old[: len(self.rule.state)], *scalars)
@@ -142,7 +146,7 @@ class Formula:
         return {_WEIGHTS: w} | dict(zip(old, new, strict=True))
 
     def flush(self, dtype: torch.dtype) -> Assignments:
-        """Zeroes the state that would decay into denormal floats, on which CPUs are far slower."""
+        """Return assignments that zero state before it turns denormal, which CPUs are slow at."""
         least = _MARGIN * torch.finfo(dtype).tiny
         return {
             array(slot): hardshrink(array(slot), least ** (1 / _DECAYING[name]))

@@ -11,7 +11,7 @@ from ..storage.store import Place, Store
 
 
 class GrowingGradient(MatrixGradient):
-    """Factors while those are the smaller form, and then dense."""
+    """A gradient that keeps its factors while those are the smaller form, and then turns dense."""
 
     def __init__(
         self, weight: Tensor, place_for: Callable[[torch.device], Place], tile: int

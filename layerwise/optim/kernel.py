@@ -1,4 +1,4 @@
-"""What every kernel does: it applies a formula to tiles, and tells the plan what that takes."""
+"""The interface of a kernel: it applies a formula to tiles, and tells the plan what that takes."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -42,7 +42,7 @@ class TileSpec(NamedTuple):
 
 
 class Kernel(ABC):
-    """Applies a formula to tiles of one dtype. ``products`` serve the passes that go with it."""
+    """Code that applies a formula to tiles of one dtype. Its ``products`` serve the passes."""
 
     is_native = False
     products: ThinProducts | None = None
@@ -51,7 +51,7 @@ class Kernel(ABC):
         self.formula, self.dtype = formula, dtype
 
     def fuses(self, depth: int) -> bool:
-        """Whether it takes factors of so many rows as they are, and stores no tile of theirs."""
+        """Return whether it takes factors of so many rows as they are, and stores no gradient."""
         return False
 
     @abstractmethod
@@ -60,8 +60,8 @@ class Kernel(ABC):
 
     @abstractmethod
     def row_squares(self, tile: Tile, adjustment: Adjustment) -> Tensor:
-        """The squared norm of each row of the adjusted gradient. A vector is one row."""
+        """Return the squared norm of each row of the adjusted gradient. A vector is one row."""
 
     @abstractmethod
     def scratch_bytes(self, tile: TileSpec) -> int:
-        """The most that either call allocates at once."""
+        """Return the most that ``update`` or ``row_squares`` allocates at once."""

@@ -15,7 +15,7 @@ from .native_kernel import NativeKernel
 
 @functools.cache
 def _native(formula: Formula, dtype: torch.dtype, device: torch.device) -> NativeKernel | str:
-    """Or why there is none. A lack of memory is no lasting cause."""
+    """Return the native kernel, or why there is none. A lack of memory is raised, not cached."""
     if not devices.has_native_kernels(device):
         return "only the CPU and CUDA have one. Leave out compile=True"
     try:
@@ -35,7 +35,7 @@ _warned_of: set[str] = set()
 def choose(
     formula: Formula, dtype: torch.dtype, device: torch.device, native: bool | None = None
 ) -> Kernel:
-    """The native kernel, unless ``native`` is False or there is none to be had.
+    """Return the native kernel, unless ``native`` is False or there is none to be had.
 
     It then warns, once in a process, unless the device has none and none was asked for.
     """

@@ -26,8 +26,11 @@ Thin = Callable[[Tensor], ThinProducts | None]
 
 
 class _Weight(Matrix):
-    """It records only in a backward pass that would have given the parameter a gradient, and not
-    in one that asks for the input's alone."""
+    """A caller's ``nn.Linear`` weight as a ``Matrix``.
+
+    It records factors only in a backward pass that would have given the parameter a gradient, and
+    not in one that asks for the input's alone.
+    """
 
     def __init__(self, gradient: GrowingGradient, watch: "_ResetWatch", thin: Thin) -> None:
         weight = self._parameter = gradient.weight
@@ -46,7 +49,7 @@ class _Weight(Matrix):
 
 
 class _ResetWatch:
-    """Notices a ``zero_grad`` from outside the module, by the end of all other gradients.
+    """Notices a ``zero_grad`` from outside the module, since all other gradients are then gone.
 
     Only this optimizer's parameters count: another one may clear its own at any time.
     """
@@ -61,22 +64,16 @@ class _ResetWatch:
     def before_recording(self) -> None:
         if (task := current_backward_id()) != self._task:
             self._task = task
-            self._clear_if(
-                param.grad is None or param.grad is not old() for param, old in self._seen
-            )
+            self._clear_if(p.grad is None or p.grad is not old() for p, old in self._seen)
             after_this_backward(self._note_gradients)
 
     def before_step(self) -> None:
         self._clear_if(param.grad is None for param, _ in self._seen)
 
     def _note_gradients(self) -> None:
-        found = ((param, param.grad) for param in self._params)
+        found = ((param, param.grad) for param in self._params if param.grad is not None)
         # Autograd adds to these in place, so a new tensor there means that the old was dropped.
-        self._seen = [
-            (p, weakref.ref(g))
-            for p, g in found
-            if g is not None and not (g.requires_grad or g.is_sparse)
-        ]
+        self._seen = [(p, weakref.ref(g)) for p, g in found if not (g.requires_grad or g.is_sparse)]
 
     def _clear_if(self, are_gone: Iterable[bool]) -> None:
         if self._seen and all(are_gone):
@@ -86,7 +83,7 @@ class _ResetWatch:
 
 
 class _Override:
-    """Stands in an instance for a method of its class. A copy of the module is a plain one."""
+    """Replaces a method on one module. A copy of the module has the plain method again."""
 
     def __init__(self, owner: nn.Module, name: str, function: Callable[..., Any]) -> None:
         self.owner, self.name, self.function = owner, name, function
@@ -110,6 +107,8 @@ def _is_replaceable(owner: nn.Module, name: str) -> bool:
 
 
 class _Forward(_Override):
+    """The ``forward`` of an ``nn.Linear`` whose gradient is factored."""
+
     def __init__(
         self, linear: Any, gradient: GrowingGradient, watch: "_ResetWatch", thin: Thin
     ) -> None:
@@ -145,7 +144,10 @@ def _zero_grad(module: nn.Module, set_to_none: bool = True) -> None:
 
 
 class LinearPatcher:
-    """It refers to no optimizer, so that dropping one can undo it."""
+    """Overrides ``forward`` on a module's plain ``nn.Linear`` children, and holds their gradients.
+
+    It refers to no optimizer, so that dropping one can undo it.
+    """
 
     def __init__(
         self, module: nn.Module, place_for: Callable[[torch.device], Place], tile: int, thin: Thin
@@ -162,17 +164,15 @@ class LinearPatcher:
         self._forwards: list[_Forward] = []
 
     def take(self, params: Collection[Tensor]) -> None:
+        """Patch the layers whose weights are among ``params``."""
         self._params.update(params)
         new = set(params) - self.gradients.keys()
         for linear in self._module.modules():
             weight = linear_weight(linear)
             if weight is not None and weight in new and _is_replaceable(linear, "forward"):
                 gradient = GrowingGradient(weight, self._place_for, self._tile_elements)
-                self._forwards.append(
-                    _Forward(
-                        linear, self.gradients.setdefault(weight, gradient), self.watch, self._thin
-                    )
-                )
+                gradient = self.gradients.setdefault(weight, gradient)
+                self._forwards.append(_Forward(linear, gradient, self.watch, self._thin))
         for part in self._module.modules():
             if _forwards_in(part) and _is_replaceable(part, "zero_grad"):
                 _Override(part, "zero_grad", functools.partial(_zero_grad, part))
@@ -182,6 +182,7 @@ class LinearPatcher:
         return not all(forward.is_in_place for forward in self._forwards)
 
     def release(self) -> None:
+        """Give the module its own methods back."""
         for forward in self._forwards:
             if forward.is_in_place:
                 del vars(forward.owner)["forward"]

@@ -11,13 +11,16 @@ _MAX_SKIPS_IN_A_ROW = 25  # Enough for the factor to fall from the largest to 1.
 
 @dataclass
 class LossScale:
+    """The factor on an fp16 loss, which adapts as that of ``torch.amp.GradScaler`` does."""
+
     factor: float = saved_as("factor")
     updates_in_a_row: int = saved_as("updates_in_a_row", 0)
     skips_in_a_row: int = saved_as("skips_in_a_row", 0)
 
     @classmethod
     def for_batch(cls, output_elements: int) -> "LossScale":
-        """Undoes the division by the batch's size, so that the first updates are not skipped."""
+        """Return one that undoes the division by the batch's size, so that no early update is
+        skipped."""
         return cls(2.0 ** min(16, output_elements.bit_length() + 3))
 
     def update(self, is_finite: bool, is_loss_finite: bool = True) -> bool:

@@ -54,7 +54,7 @@ class NativeKernel(Kernel):
         return self._eager.row_squares(tile, adjustment)
 
     def _operands(self, tile: Tile, state: Sequence[Tensor]) -> Operands | None:
-        """``None`` for tensors that only torch can read, as a caller's may be in ``Optimizer``."""
+        """Return the tile's tensors for C; ``None`` if only torch can read one of the caller's."""
         arrays, gradient = [] if tile.weights is None else [tile.weights, *state], tile.gradient
         given = gradient.factors() if self.fuses(gradient.depth) else [gradient.tile(tile.rows)]
         if not all(map(is_plain, [*given, *arrays])) or any(map(Tensor.is_neg, arrays)):
@@ -72,7 +72,7 @@ class NativeKernel(Kernel):
 
 
 def native_macros(formula: Formula, dtype: torch.dtype) -> dict[str, object]:
-    """What the templates need to know of a formula."""
+    """Return the macros that put a formula into the C and CUDA templates."""
     gradient = adjusted(formula.steps)
     return {
         "SCALAR_COUNT": formula.scalar_count,
@@ -83,7 +83,7 @@ def native_macros(formula: Formula, dtype: torch.dtype) -> dict[str, object]:
 
 
 def _trial(device: torch.device, kernel: Kernel) -> Tensor:
-    """All that a kernel gives for made-up tiles: a factored one with edges, and a dense one."""
+    """Return all that a kernel gives for two dummy tiles: a factored one, and a dense one."""
 
     def dummy(rows: int, columns: int, least: float) -> Tensor:
         steps = torch.arange(rows * columns, dtype=kernel.dtype, device=device) * 5 % 8

@@ -38,15 +38,11 @@ from .state import BUNDLE_ELEMENTS, RuleState
 from .updater import Updater
 
 _TILES_PER_MODULE = 128  # At least, with offload, so that they stay small beside the weights.
+_Gradients = dict[Tensor, tuple[Parameter, Gradient]]
 
 
-@with_options(RULES, names=OPTION_NAMES)
 class Optimizer(UnscalingOptimizer):
     """A ``torch.optim.Optimizer`` with factored gradients and offload, for a loop of your own.
-
-    It takes the module, not its parameters; ``param_groups`` chooses among those. ``algo`` names
-    the update rule. ``lr`` and ``eps`` are other names for ``learning_rate`` and
-    ``rms_regularizer``.
 
     The weights of the module's plain ``nn.Linear`` children get no ``.grad``, so torch's
     ``clip_grad_norm_``, ``GradScaler.unscale_`` and ``DistributedDataParallel`` cannot see their
@@ -60,6 +56,7 @@ class Optimizer(UnscalingOptimizer):
             optimizer.step()
     """
 
+    @with_options(RULES, names=OPTION_NAMES)
     def __init__(
         self,
         module: nn.Module,
@@ -68,6 +65,11 @@ class Optimizer(UnscalingOptimizer):
         param_groups: Iterable[Any] | None = None,
         **options: Unpack[OptimizerKeywords],
     ) -> None:
+        """Take over the module's ``nn.Linear`` layers, until :meth:`close`.
+
+        ``param_groups`` chooses among its parameters, and ``algo`` names the update rule. ``lr``
+        and ``eps`` are other names for ``learning_rate`` and ``rms_regularizer``.
+        """
         _require_module(module)
         self._options = parse_options(algo, OptimizerKeywords(**options))
         size = sum(param.numel() for param in module.parameters())
@@ -80,24 +82,20 @@ class Optimizer(UnscalingOptimizer):
         self._next_norm = self._applied_scale = 0.0
         defaults = as_group(self._options.rule, self._options.optimizer)
         self._has_implicit_group = False
+        params = module.parameters() if param_groups is None else param_groups
         try:
-            super().__init__(
-                module.parameters() if param_groups is None else param_groups, defaults
-            )
+            super().__init__(params, defaults)
         except BaseException:
             self._release()
             raise
         self._has_implicit_group = param_groups is None
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Without ``param_groups``, parameters leave the first group for the new one."""
+        """Add a group. Without ``param_groups``, its parameters leave the first group."""
         self._require_open()
         group = checked_group(self._options.rule, self._options.optimizer, param_group)
-        given = (
-            group["params"].parameters()
-            if isinstance(group["params"], nn.Module)
-            else group["params"]
-        )
+        given = group["params"]
+        given = given.parameters() if isinstance(given, nn.Module) else given
         group["params"] = given if isinstance(given, Tensor | set) else list(given)
         if self._has_implicit_group:
             moved = {given} if isinstance(given, Tensor) else set(group["params"])
@@ -107,20 +105,23 @@ class Optimizer(UnscalingOptimizer):
         self._linears.take(self.param_groups[-1]["params"])
 
     def scale(self, loss: Tensor) -> Tensor:
-        """For fp16, in place of a ``GradScaler``: call ``scale(loss).backward()``.
+        """Multiply an fp16 loss by the loss scale, as a ``GradScaler`` would.
 
-        ``step`` undoes the factor. If the gradient overflowed, it skips and lowers the factor.
+        Call ``scale(loss).backward()``. ``step`` undoes the factor; if the gradient overflowed, it
+        skips the update and lowers the factor.
         """
         self._loss_scale = self._loss_scale or LossScale(2.0**16)
         self._applied_scale = self._loss_scale.factor
         return loss * self._applied_scale
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
-        """The norm of all gradients together. The next ``step`` holds it to ``max_norm``."""
+        """Return the norm of all gradients together, which the next ``step`` holds to
+        ``max_norm``."""
         self._next_norm = (
             0.0 if max_norm == math.inf else checks.checked("max_norm", max_norm, checks.positive)
         )
-        if not (updater := self._updater(self._gradients(), Clipping(), Penalties(), 1.0)):
+        options = replace(self._options, clipping=Clipping(), penalties=Penalties())
+        if not (updater := self._updater(self._gradients(), options, 1.0)):
             return torch.zeros(())
         with devices.computing(updater.device, with_gradients=False):
             updater.clipper.measure_unclipped(stats := Stats(), 1.0)
@@ -134,11 +135,13 @@ class Optimizer(UnscalingOptimizer):
         """
         with torch.enable_grad():
             loss = closure() if closure else None
-        clipping = self._options.clipping
-        clipping = replace(clipping, max_global_norm=self._next_norm or clipping.max_global_norm)
+        options = self._options
+        if self._next_norm:
+            clipping = replace(options.clipping, max_global_norm=self._next_norm)
+            options = replace(options, clipping=clipping)
         gradients = self._gradients()
         scale = self._scale_in_force() if gradients else 1.0
-        if updater := self._updater(gradients, clipping, self._options.penalties, scale):
+        if updater := self._updater(gradients, options, scale):
             with devices.computing(updater.device, with_gradients=False):
                 self._update(updater, {param: pair[0] for param, pair in gradients.items()}, scale)
         self.zero_grad()
@@ -174,7 +177,8 @@ class Optimizer(UnscalingOptimizer):
         return super().state_dict() | {"algo": self._options.rule, "loss_scale": scale}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """The state is copied to where ``offload`` wants it, and never whole to the device."""
+        """Load the state. It is copied to where ``offload`` wants it, and never whole to the
+        device."""
         if (algo := state_dict.get("algo")) != self._options.rule:
             whose = f"for {algo!r}" if algo else "not layerwise's"
             raise MismatchError(
@@ -209,10 +213,10 @@ class Optimizer(UnscalingOptimizer):
                 "give each its own parameters with param_groups."
             )
 
-    def _gradients(self) -> dict[Tensor, tuple[Parameter, Gradient]]:
+    def _gradients(self) -> _Gradients:
         self._require_open()
         self._linears.watch.before_step()
-        found: dict[Tensor, tuple[Parameter, Gradient]] = {}
+        found: _Gradients = {}
         for param in (param for param in self._params() if param.numel()):
             if param.grad is not None and param.grad.is_sparse:
                 param.grad = param.grad.to_dense()
@@ -225,11 +229,7 @@ class Optimizer(UnscalingOptimizer):
         return found
 
     def _updater(
-        self,
-        gradients: Mapping[Tensor, tuple[Parameter, Gradient]],
-        clipping: Clipping,
-        penalties: Penalties,
-        loss_scale: float,
+        self, gradients: _Gradients, options: StageOptions, scale: float
     ) -> Updater | None:
         kinds = {(param.device, param.dtype) for param in gradients}
         if len(kinds) > 1 or any(dtype not in C_TYPES for _, dtype in kinds):
@@ -240,18 +240,15 @@ class Optimizer(UnscalingOptimizer):
             )
         if not kinds:
             return None
-        steps = possible_steps(clipping, penalties, is_scaled=loss_scale != 1)
-        kernel = _kernel(self._options, self._options.optimizer, steps, next(iter(gradients)))
-        device, tile_elements = kinds.pop()[0], self._tile_elements
+        steps = possible_steps(options.clipping, options.penalties, is_scaled=scale != 1)
+        kernel = _kernel(options, options.optimizer, steps, like := next(iter(gradients)))
         return Updater(
-            dict(gradients.values()), clipping, penalties, kernel, device, tile_elements, 0
+            dict(gradients.values()), options, kernel, like.device, self._tile_elements, 0
         )
 
     def _update(self, updater: Updater, handles: Mapping[Tensor, Parameter], scale: float) -> None:
-        rates = [
-            checks.checked("lr", float(group["lr"]), checks.non_negative)
-            for group in self.param_groups
-        ]
+        given = (float(group["lr"]) for group in self.param_groups)
+        rates = [checks.checked("lr", rate, checks.non_negative) for rate in given]
         adjustments = None
         if not getattr(self, "found_inf", 0):
             updater.measure(stats := Stats(), scale)
@@ -299,7 +296,8 @@ class Optimizer(UnscalingOptimizer):
             )
 
     def _state_store(self, param: Tensor, slot: str, _: tuple[int, ...] = ()) -> Store:
-        """Made when first needed. It follows a parameter that has been moved or cast."""
+        """Return a slot of a parameter's state. It is made at need, and follows a move or a
+        cast."""
         state, place = self.state[param], self._place_for(param.device)
         old = state.get(slot)
         if old is None or (old.device, old.dtype) != (place.device, param.dtype):
@@ -351,7 +349,7 @@ def _tile_elements(module: nn.Module, size: int, options: Memory) -> int:
 
 
 def _store(tensor: Tensor) -> Store:
-    """Over the tensor itself, unless that has another layout."""
+    """Return a store over the tensor itself, or over a copy if it is not contiguous."""
     return Store(torch.atleast_1d(tensor.detach().contiguous()), Place(tensor.device))
 
 

@@ -1,7 +1,7 @@
 """The keywords of ``Optimizer``, and its parameter groups in the form that schedulers expect."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, fields
+from dataclasses import fields
 from typing import Any
 
 from ..errors import ConfigurationError, unknown
@@ -11,13 +11,8 @@ from .rules import RULES, betas_of
 
 TORCHS_NAMES = {"lr": "learning_rate", "eps": "rms_regularizer"}
 _OF_A_GROUP = {field.name for field in fields(OptimizerOptions)} - {"schedule", "warmup_steps"}
-_OF_THE_WHOLE = {field.name for field in fields(Clipping)} | {
-    "weight_l1",
-    "weight_l2",
-    "offload",
-    "scratch_dir",
-    "compile",
-}
+_OF_THE_WHOLE = {"weight_l1", "weight_l2", "offload", "scratch_dir", "compile"}
+_OF_THE_WHOLE |= {field.name for field in fields(Clipping)}
 OPTION_NAMES = _OF_A_GROUP | _OF_THE_WHOLE
 _HALFLIVES = {"beta1_halflife", "beta2_halflife"}
 _FIRST_RATE = "first_learning_rate"
@@ -31,6 +26,7 @@ def _under_our_names(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def parse_options(algo: object, keywords: Mapping[str, Any]) -> StageOptions:
+    """Check the keywords of ``Optimizer``."""
     if str(algo).lower() not in RULES:
         raise ConfigurationError(unknown("algo", algo, RULES))
     given = _under_our_names(keywords)
@@ -43,10 +39,10 @@ def parse_options(algo: object, keywords: Mapping[str, Any]) -> StageOptions:
 
 
 def as_group(rule: str, rule_options: OptimizerOptions) -> dict[str, Any]:
-    """A scheduler that cycles momentum changes ``betas`` if there are any, else ``momentum``."""
-    group = {
-        k: v for k, v in asdict(rule_options).items() if k in _OF_A_GROUP - _HALFLIVES - {"betas"}
-    }
+    """Return the options as a parameter group. A scheduler that cycles momentum changes ``betas``
+    if there are any, else ``momentum``."""
+    names = _OF_A_GROUP - _HALFLIVES - {"betas"}
+    group = {name: value for name, value in vars(rule_options).items() if name in names}
     group["lr"] = group[_FIRST_RATE] = group.pop("learning_rate")
     return group | ({"betas": betas_of(rule_options)} if "betas" in RULES[rule].options else {})
 
@@ -54,7 +50,7 @@ def as_group(rule: str, rule_options: OptimizerOptions) -> dict[str, Any]:
 def checked_group(
     rule: str, defaults: OptimizerOptions, group: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Keys that mean nothing to a rule, such as a name, are kept as they are."""
+    """Check and complete a caller's group. Keys such as a name are kept as they are."""
     given = _under_our_names(group)
     own = {name: given.pop(name) for name in _OF_A_GROUP & given.keys()}
     if rule != "adamw" and own.pop("weight_decay", 0):
@@ -68,6 +64,6 @@ def checked_group(
 
 
 def options_of(group: Mapping[str, Any]) -> OptimizerOptions:
-    """Its learning rate is the group's first, by which some rules measure a schedule's factor."""
+    """Return a group's options, with its first rate, by which some rules measure a schedule."""
     current = {name: group[name] for name in _OF_A_GROUP & group.keys()}
     return OptimizerOptions(**current | {"learning_rate": group[_FIRST_RATE]})

@@ -16,6 +16,8 @@ WEIGHT_PENALTY = "weight penalty"
 
 
 class WeightPenalty:
+    """The L1 and L2 penalties on a set of parameters."""
+
     def __init__(self, options: Penalties, params: Sequence[Parameter]) -> None:
         self._l1, self._l2 = options.weight_l1, options.weight_l2
         matrices = [p for p in params if p.role is not Role.OTHER and (self._l1 or self._l2)]
@@ -37,10 +39,11 @@ class WeightPenalty:
         return torch.stack(sums).sum()
 
     def gradient_bound(self, value: float) -> float:
-        """The most that a penalty of ``value`` adds to the magnitude of a gradient's element."""
+        """Return the most that a penalty of ``value`` adds to the magnitude of a gradient's
+        element."""
         return self._l1 + 2 * math.sqrt(self._l2 * value)
 
     def strengths(self, param: Parameter) -> tuple[float, float]:
-        """What its gradient is, per sign of a weight and per weight."""
+        """Return the penalty's gradient per sign of a weight, and per weight."""
         share = self._shares.get(param, 0.0)
         return self._l1 * share, 2 * self._l2 * share

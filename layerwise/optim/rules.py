@@ -134,21 +134,17 @@ def _rprop_scalars(
     start = options.learning_rate * (update == 1)  # State begins at zero.
     changes = options.rprop_increase - 1, 1 - options.rprop_decrease
     least = max(options.rprop_min_step, min(options.learning_rate, 1e-30))  # Never denormal.
-    return (
-        _scheduled(options, learning_rate),
-        start,
-        *changes,
-        least,
-        min(options.rprop_max_step, 1e30),
-    )
+    most = min(options.rprop_max_step, 1e30)
+    return _scheduled(options, learning_rate), start, *changes, least, most
 
 
 def _scheduled(options: OptimizerOptions, learning_rate: float) -> float:
-    """The factor of the schedule and the warm-up."""
+    """Return the factor of the schedule and the warm-up."""
     return learning_rate / options.learning_rate if options.learning_rate else 0.0
 
 
 def betas_of(options: OptimizerOptions) -> tuple[float, float]:
+    """Return Adam's two rates of decay."""
     return options.betas or (_decay(options.beta1_halflife), _decay(options.beta2_halflife))
 
 

@@ -7,6 +7,7 @@ from ..options.groups import OptimizerOptions
 
 
 def learning_rate(options: OptimizerOptions, updates_done: int, total_updates: int | None) -> float:
+    """Return the rate of the next update, with the warm-up and the schedule."""
     warmup = min(1.0, (updates_done + 1) / options.warmup_steps) if options.warmup_steps else 1.0
     return options.learning_rate * warmup * _factor(options, updates_done, total_updates)
 

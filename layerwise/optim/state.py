@@ -20,7 +20,10 @@ class Group(NamedTuple):
 
 
 def bundle(params: Sequence[Parameter], kernel: Kernel) -> list[list[Parameter]]:
-    """Groups that are updated together. Only the eager rule makes enough calls to gain by that."""
+    """Split parameters into the groups that are updated together.
+
+    Only the eager rule makes enough calls to gain by bundling small ones.
+    """
     if kernel.is_native:
         return [[param] for param in params]
     large = [[param] for param in params if param.size > BUNDLE_ELEMENTS]
@@ -45,12 +48,13 @@ def group_shape(params: Sequence[Parameter]) -> tuple[int, ...]:
 
 
 def state_bytes(params: Sequence[Parameter], formula: Formula) -> int:
-    """The size of the ``RuleState`` of these parameters."""
+    """Return the size of the ``RuleState`` of these parameters."""
     return bytes_of(params) * len(formula.state)
 
 
 class RuleState:
-    """The state that ``kernel`` needs. ``store_for`` gives the store of a slot and a shape."""
+    """The optimizer state that ``kernel`` needs. ``store_for`` gives the store of a slot and a
+    shape."""
 
     def __init__(
         self,
@@ -65,7 +69,8 @@ class RuleState:
         ]
 
     def named(self) -> dict[str, Store]:
-        """By slot and parameter, as in ``velocity/hid1.w``, however parameters are bundled."""
+        """Return the stores by slot and parameter, as in ``velocity/hid1.w``, however they are
+        bundled."""
         named = {}
         for params, stores in self.groups:
             for slot, store in zip(self._slots, stores, strict=True):

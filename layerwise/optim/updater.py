@@ -7,7 +7,7 @@ import torch
 
 from .. import devices, host
 from ..network.parameters import Parameter
-from ..options.groups import Clipping, Penalties
+from ..options.groups import StageOptions
 from ..stats import Stats
 from ..storage.gradient import Gradient
 from ..storage.store import Store
@@ -31,7 +31,7 @@ def update_bytes(
     fetches_weights: bool,
     fetches_state: bool,
 ) -> int:
-    """The most that an ``Updater`` of these parameters allocates at once, for the plan."""
+    """Return the most that an ``Updater`` of these parameters allocates at once."""
     itemsize, needs = kernel.dtype.itemsize, []
     for group in bundle(list(specs), kernel):
         tile = elements_per_tile(group_shape(group), tile_elements) * itemsize
@@ -51,16 +51,16 @@ def update_bytes(
 
 
 class Updater:
-    """``measure`` and ``apply`` work on the device, and ``check`` between them on the host.
+    """Clips a set of gradients and applies the rule to them, tile by tile.
 
-    ``kernel`` takes the norms. ``working_bytes`` is the most that ``apply`` allocates at once.
+    ``measure`` and ``apply`` work on the device, and ``check`` between them on the host. ``kernel``
+    takes the norms. ``working_bytes`` is the most that ``apply`` allocates at once.
     """
 
     def __init__(
         self,
         gradients: Mapping[Parameter, Gradient],
-        clipping: Clipping,
-        penalties: Penalties,
+        options: StageOptions,
         kernel: Kernel,
         device: torch.device,
         tile_elements: int,
@@ -78,15 +78,18 @@ class Updater:
         largest_tile = max(elements_per_tile(p.values.shape, tile_elements) for p in gradients)
         host.keep_freed_memory(2 * largest_tile * kernel.dtype.itemsize)
         self._root_of_largest = math.sqrt(torch.finfo(kernel.dtype).max)
-        self._penalty = WeightPenalty(penalties, list(gradients))
-        self.clipper = Clipper(gradients, self._penalty, clipping, kernel, device, tile_elements)
+        self._penalty = WeightPenalty(options.penalties, list(gradients))
+        self.clipper = Clipper(
+            gradients, self._penalty, options.clipping, kernel, device, tile_elements
+        )
 
     def penalty(self) -> float:
+        """Return the current value of the weight penalty."""
         self._penalty.measure(stats := Stats(), self.device, self._tile_elements)
         return stats.read()[WEIGHT_PENALTY]
 
     def measure(self, stats: Stats, loss_scale: float) -> None:
-        """Add all that ``check`` needs, the weight penalty among it."""
+        """Add the norms that ``check`` needs to ``stats``, and the weight penalty."""
         if self.steps:
             self._penalty.measure(stats, self.device, self._tile_elements)
             self.clipper.measure(stats, loss_scale)
@@ -97,7 +100,7 @@ class Updater:
     def check(
         self, values: Values, learning_rate: float, loss_scale: float
     ) -> Mapping[Parameter, Adjustment] | None:
-        """How to adjust each gradient, or ``None`` if the update would overflow."""
+        """Return how to adjust each gradient, or ``None`` if the update would overflow."""
         if not self._is_safe(values, learning_rate, loss_scale):
             return None
         return self.clipper.adjustments(values, loss_scale) if self.steps else self._unadjusted
@@ -114,7 +117,7 @@ class Updater:
             devices.copier(self.device).finish()
 
     def _is_safe(self, values: Values, learning_rate: float, loss_scale: float) -> bool:
-        """Rules square the gradient, so it must stay below the root of the largest float.
+        """Return whether the gradient is below the root of the largest float, as rules square it.
 
         The cheap bound settles that for all but huge gradients, which cost a pass and more reads.
         """
@@ -143,7 +146,8 @@ class Updater:
                 self._update_tile(param, stores, rows, kernel, scalars[param])
 
     def _tiles(self, param: Parameter, stores: list[Store], kernel: Kernel) -> tuple[slice, ...]:
-        """A kernel that stores no gradient takes the whole matrix, unless that must be fetched."""
+        """Return the tiles to update. A fused kernel takes the whole matrix, unless it is
+        offloaded."""
         is_resident = all(store.device == self.device for store in stores)
         is_fused = kernel.fuses(self._gradients[param].depth)
         if is_resident and is_fused and not self._clips_units(param):
@@ -173,7 +177,7 @@ class Updater:
     def _update_bundle(
         self, group: Group, kernel: EagerKernel, scalars: Mapping[Parameter, Scalars]
     ) -> None:
-        """Small parameters cost calls, not bytes, so they go through the eager rule as one tile."""
+        """Update small parameters as one tile, since they cost calls and not bytes."""
         own, gradients = [], []
         for param in group.params:
             tile = self._tile(param, ALL_ROWS, kernel, scalars[param])

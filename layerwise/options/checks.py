@@ -18,10 +18,11 @@ Check = Callable[[Any], Any]
 
 
 class Expected(Exception):
-    """Carries the words that complete "must be ..."."""
+    """The error of a check. Its message completes "must be ..."."""
 
 
 def checked(name: str, value: Any, check: Check) -> Any:
+    """Return the checked value, or raise a ``ConfigurationError`` that names it."""
     try:
         return check(value)
     except Expected as wanted:
@@ -121,9 +122,8 @@ def ratios(value: Any) -> str | tuple[float, ...]:
         return "auto"
     given = value.tolist() if hasattr(value, "tolist") else value
     is_list = isinstance(given, tuple | list | range)
-    if not (
-        is_list and all(_is_number(x) and _is_finite(x) and x >= 0 for x in given) and any(given)
-    ):
+    are_shares = is_list and all(_is_number(x) and _is_finite(x) and x >= 0 for x in given)
+    if not (are_shares and any(given)):
         raise Expected("'auto', or a number for each process, none below 0 and not all 0")
     return tuple(map(float, given))
 
@@ -137,7 +137,8 @@ def schedule(value: Any) -> Any:
 
 
 def interval(value: Any) -> int | float:
-    """Keeps the type, which says whether epochs or minutes are meant."""
+    """Check an interval. The result keeps its type, which says whether epochs or minutes are
+    meant."""
     amount = non_negative(value)
     return int(amount) if isinstance(value, numbers.Integral) else float(amount)
 
@@ -152,7 +153,8 @@ def by_pattern(check: Check) -> Check:
 
 
 def monitors(value: Any) -> tuple[tuple[str, float], ...]:
-    """Pairs of a pattern and a level, from a dict or pairs that may hold several levels each."""
+    """Return pairs of a pattern and a level, from a dict or pairs that may hold several levels
+    each."""
     try:
         pairs = list(value.items() if isinstance(value, Mapping) else value or ())
         return tuple(
@@ -171,7 +173,7 @@ def keyword_dicts(value: Any) -> tuple[dict[str, Any], ...]:
 
 
 def seed(value: Any) -> int:
-    """``None`` asks for a new seed. A NumPy generator gives one, and is left as it was."""
+    """Return a seed: a new one for ``None``, or one from a copy of a NumPy generator."""
     if value is None:
         return secrets.randbits(63)
     if isinstance(value, np.random.RandomState | np.random.Generator):

@@ -1,8 +1,8 @@
-"""How an option is declared: as a dataclass field with its default, its check and its help."""
+"""How an option is declared: as a dataclass field with its default and its check."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import field, fields
+from typing import Any, NamedTuple
 
 from .checks import Check
 
@@ -10,8 +10,7 @@ ANY_RULE = "a rule"
 """Among algos, it stands for those that train the whole net, such as ``rmsprop``."""
 
 
-@dataclass(frozen=True)
-class Option:
+class Option(NamedTuple):
     """One keyword of the training calls.
 
     ``check`` turns what the caller gives into the field's value. ``given_as`` is the type that
@@ -20,18 +19,19 @@ class Option:
 
     default: Any
     check: Check
-    help: str
     given_as: str | None = None
     aliases: tuple[str, ...] = ()
     not_for: tuple[str, ...] = ()
 
 
-def option(default: Any, check: Check, help: str, **more: Any) -> Any:
-    """A dataclass field for an ``Option``. The first sentence of ``help`` must stand alone."""
-    declared = Option(default, check, help, **more)
-    return field(default_factory=lambda: default, metadata={"option": declared})
+def option(default: Any, check: Check, **more: Any) -> Any:
+    """Return the dataclass field of an ``Option``. The string below the field is its help, whose
+    first sentence must stand alone."""
+    return field(
+        default_factory=lambda: default, metadata={"option": Option(default, check, **more)}
+    )
 
 
 def options_in(group: type) -> Iterator[tuple[str, Option]]:
-    """The options of a group, by name."""
+    """Yield the name and the declaration of each option of a group."""
     return ((each.name, each.metadata["option"]) for each in fields(group))

@@ -1,4 +1,4 @@
-"""Every option of the training calls, with its type, default, check and help.
+"""Every option of the training calls, with its type, default and check, and its help below it.
 
 The checks, the docstrings and the command's flags come from here. So do ``keywords.py`` and the
 manual's page of options: after a change, run ``python -m tools.write_options``. The name of a field
@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, get_type_hints
 
@@ -19,259 +20,182 @@ from .declaration import ANY_RULE, option, options_in
 _LIMIT = optional(whole(1))
 _STRENGTH = zero_when_off(non_negative)
 _RATE = zero_when_off(checks.fraction)
+# Any smaller, and a step could overflow although its gradient passed the check.
+_EPSILON = checks.real("at least 1e-30", lambda value: value >= 1e-30)
+_GROWTH = checks.real("1 or more", lambda value: value >= 1)
+_SHRINKAGE = checks.real("above 0, up to 1", lambda value: 0 < value <= 1)
 _PATH = "str | PathLike[str]"
 _AUTO = 'bool | Literal["auto"]'
-_SAMPLE = ("sample",)
-
-
-def _of_updates(default: Any, check: checks.Check, help: str, **more: Any) -> Any:
-    return option(default, check, help, not_for=_SAMPLE, **more)
+_of_updates = partial(option, not_for=("sample",))  # That algo makes none.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Batching:
     """Batches."""
 
-    batch_size: int = option(32, whole(0), "Rows in a batch; 0 is all rows.")
-    accum_steps: int = _of_updates(
-        1,
-        whole(1),
-        "Batches per update. ``batch_size=256, accum_steps=2`` gives the result of "
-        "``batch_size=512``, with 256 rows on the device at a time.",
-    )
-    train_batches: int | None = option(
-        None,
-        _LIMIT,
-        "Batches per epoch; by default, one pass over the data. It is rounded up to whole updates, "
-        "and the next epoch goes on where the last ended.",
-        aliases=("iteration_size",),
-    )
-    valid_batches: int | None = option(
-        None,
-        _LIMIT,
-        "Batches per validation; by default, all. It takes the same rows each time, spread evenly "
-        "over its data.",
-        aliases=("iteration_size",),
-    )
-    shuffle: bool = _of_updates(True, flag, "A new order of the rows for each pass over the data.")
+    batch_size: int = option(32, whole(0))
+    """Rows in a batch; 0 is all rows."""
+    accum_steps: int = _of_updates(1, whole(1))
+    """Batches per update. ``batch_size=256, accum_steps=2`` gives the result of ``batch_size=512``,
+    with 256 rows on the device at a time."""
+    train_batches: int | None = option(None, _LIMIT, aliases=("iteration_size",))
+    """Batches per epoch; by default, one pass over the data. It is rounded up to whole updates, and
+    the next epoch goes on where the last ended."""
+    valid_batches: int | None = option(None, _LIMIT, aliases=("iteration_size",))
+    """Batches per validation; by default, all. It takes the same rows each time, spread evenly over
+    its data."""
+    shuffle: bool = _of_updates(True, flag)
+    """A new order of the rows for each pass over the data."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Stopping:
     """Stopping."""
 
-    epochs: int | None = option(
-        None,
-        _LIMIT,
-        "The most epochs of each stage; by default, no limit.",
-        aliases=("max_updates",),
-    )
-    validate_every: int = _of_updates(
-        1,
-        whole(1),
-        "Epochs between validations. A stage is also validated before its first epoch and after "
-        "its last, always without noise or dropout.",
-    )
-    patience: int | None = _of_updates(
-        10,
-        optional(whole(0)),
-        "A stage stops once more than this many validations in a row bring no improvement; "
-        "``None`` never stops.",
-    )
-    min_improvement: float = _of_updates(
-        1e-3, non_negative, "The relative fall of the validation loss that counts as improvement."
-    )
-    keep_best: bool = option(
-        True,
-        flag,
-        "End each stage with the weights of its lowest validation loss. The copy is never on a "
-        "GPU. On the CPU with no budget, one of 64 MiB or more is a file in ``scratch_dir``, if "
-        "that has room for it and for two progress files.",
-    )
+    epochs: int | None = option(None, _LIMIT, aliases=("max_updates",))
+    """The most epochs of each stage; by default, no limit."""
+    validate_every: int = _of_updates(1, whole(1))
+    """Epochs between validations. A stage is also validated before its first epoch and after its
+    last, always without noise or dropout."""
+    patience: int | None = _of_updates(10, optional(whole(0)))
+    """A stage stops once more than this many validations in a row bring no improvement; ``None``
+    never stops."""
+    min_improvement: float = _of_updates(1e-3, non_negative)
+    """The relative fall of the validation loss that counts as improvement."""
+    keep_best: bool = option(True, flag)
+    """End each stage with the weights of its lowest validation loss. The copy is never on a GPU. On
+    the CPU with no budget, one of 64 MiB or more is a file in ``scratch_dir``, if that has room for
+    it and for two progress files."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerOptions:
     """The update rule."""
 
-    learning_rate: float = _of_updates(
-        1e-4,
-        non_negative,
-        "The size of a step. The default suits layers of thousands, which need 1e-5 with momentum "
-        "0.9. Small nets need 1e-3 to 1e-2, or 1e-4 to 3e-4 with that momentum.",
-    )
-    momentum: float = option(
-        0.0, checks.fraction, "The share of the last step that joins the next, from 0 to below 1."
-    )
-    nesterov: bool = _of_updates(False, flag, "Use Nesterov's form of momentum.")
-    rms_halflife: float = _of_updates(
-        14.0, positive, "The half-life of the running means, in updates."
-    )
-    rms_regularizer: float = _of_updates(
-        1e-8,
-        # Any smaller, and a step could overflow although its gradient passed the check.
-        checks.real("at least 1e-30", lambda value: value >= 1e-30),
-        "The epsilon that keeps a step's divisor above 0.",
-    )
-    beta1_halflife: float = _of_updates(
-        7.0, positive, "The half-life of the gradient's mean, in updates."
-    )
-    beta2_halflife: float = _of_updates(
-        69.0, positive, "The half-life of its mean square, in updates."
-    )
+    learning_rate: float = _of_updates(1e-4, non_negative)
+    """The size of a step. The default suits layers of thousands, which need 1e-5 with momentum 0.9.
+    Small nets need 1e-3 to 1e-2, or 1e-4 to 3e-4 with that momentum."""
+    momentum: float = option(0.0, checks.fraction)
+    """The share of the last step that joins the next, from 0 to below 1."""
+    nesterov: bool = _of_updates(False, flag)
+    """Use Nesterov's form of momentum."""
+    rms_halflife: float = _of_updates(14.0, positive)
+    """The half-life of the running means, in updates."""
+    rms_regularizer: float = _of_updates(1e-8, _EPSILON)
+    """The epsilon that keeps a step's divisor above 0."""
+    beta1_halflife: float = _of_updates(7.0, positive)
+    """The half-life of the gradient's mean, in updates."""
+    beta2_halflife: float = _of_updates(69.0, positive)
+    """The half-life of the gradient's mean square, in updates."""
     betas: tuple[float, float] | None = _of_updates(
-        None,
-        optional(checks.betas),
-        "Adam's two rates of decay, in place of the half-lives. Except for ``adam`` itself, the "
-        "default is torch's, ``(0.9, 0.999)``.",
-        given_as="Sequence[float]",
+        None, optional(checks.betas), given_as="Sequence[float]"
     )
-    weight_decay: float = _of_updates(
-        0.0,
-        _STRENGTH,
-        "Decoupled weight decay for ``adamw``, where the default is 0.01. Under other rules it "
-        "means ``weight_l2``, and warns.",
-    )
-    rprop_increase: float = _of_updates(
-        1.01, checks.real("1 or more", lambda v: v >= 1), "A step's factor while its sign holds."
-    )
-    rprop_decrease: float = _of_updates(
-        0.99,
-        checks.real("above 0, up to 1", lambda v: 0 < v <= 1),
-        "A step's factor when its sign flips.",
-    )
-    rprop_min_step: float = _of_updates(0.0, non_negative, "The smallest step.")
-    rprop_max_step: float = _of_updates(100.0, positive, "The largest step.")
-    final_lr: float = _of_updates(0.1, non_negative, "The rate on which a step's bounds close in.")
-    gamma: float = _of_updates(1e-3, positive, "How fast the bounds close in on ``final_lr``.")
-    schedule: str | Callable[[int], float] | None = _of_updates(
-        None,
-        optional(checks.schedule),
-        '``"cosine"``, which needs ``epochs``, lowers the rate to 0. A callable maps the number of '
-        "updates that the stage has made to a factor. The factor also scales the steps of "
-        "``adadelta`` and ``rprop``, and ``final_lr``.",
-    )
-    warmup_steps: int = _of_updates(
-        0, whole(0), "Updates over which the rate rises linearly. It multiplies any schedule."
-    )
+    """Adam's two rates of decay, in place of the half-lives. Except for ``adam`` itself, the
+    default is torch's, ``(0.9, 0.999)``."""
+    weight_decay: float = _of_updates(0.0, _STRENGTH)
+    """Decoupled weight decay for ``adamw``, where the default is 0.01. Under other rules it means
+    ``weight_l2``, and warns."""
+    rprop_increase: float = _of_updates(1.01, _GROWTH)
+    """A step's factor while its sign holds."""
+    rprop_decrease: float = _of_updates(0.99, _SHRINKAGE)
+    """A step's factor when its sign flips."""
+    rprop_min_step: float = _of_updates(0.0, non_negative)
+    """The smallest step."""
+    rprop_max_step: float = _of_updates(100.0, positive)
+    """The largest step."""
+    final_lr: float = _of_updates(0.1, non_negative)
+    """The rate on which a step's bounds close in."""
+    gamma: float = _of_updates(1e-3, positive)
+    """How fast the bounds close in on ``final_lr``."""
+    schedule: str | Callable[[int], float] | None = _of_updates(None, optional(checks.schedule))
+    """``"cosine"``, which needs ``epochs``, lowers the rate to 0. A callable maps the number of
+    updates that the stage has made to a factor. The factor also scales the steps of ``adadelta``
+    and ``rprop``, and ``final_lr``."""
+    warmup_steps: int = _of_updates(0, whole(0))
+    """Updates over which the rate rises linearly. It multiplies any schedule."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Clipping:
     """Clipping, once per update and in this order."""
 
-    max_gradient_elem: float = _of_updates(
-        0.0, _STRENGTH, "The limit on each element of a gradient."
-    )
-    adaptive_clipping: float = _of_updates(
-        0.0,
-        _STRENGTH,
-        "The limit on each unit's gradient norm, as a share of its weights' norm. That norm counts "
-        "as at least 1e-3 (Brock et al. 2021). A bias is one unit, and so is a word's vector.",
-    )
-    max_gradient_norm: float = _of_updates(
-        0.0, _STRENGTH, "The limit on each parameter's gradient norm."
-    )
-    max_global_norm: float = _of_updates(
-        0.0, _STRENGTH, "The limit on the norm of all gradients together."
-    )
+    max_gradient_elem: float = _of_updates(0.0, _STRENGTH)
+    """The limit on each element of a gradient."""
+    adaptive_clipping: float = _of_updates(0.0, _STRENGTH)
+    """The limit on each unit's gradient norm, as a share of its weights' norm. That norm counts as
+    at least 1e-3 (Brock et al. 2021). A bias is one unit, and so is a word's vector."""
+    max_gradient_norm: float = _of_updates(0.0, _STRENGTH)
+    """The limit on each parameter's gradient norm."""
+    max_global_norm: float = _of_updates(0.0, _STRENGTH)
+    """The limit on the norm of all gradients together."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Penalties:
     """Penalties."""
 
-    weight_l1: float = option(
-        0.0,
-        _STRENGTH,
-        "Penalize the weights' mean absolute value. It is averaged over matrices, and filters and "
-        "embeddings count as such.",
-    )
-    weight_l2: float = option(
-        0.0, _STRENGTH, "Penalize the weights' mean square, averaged over matrices."
-    )
-    hidden_l1: float = option(
-        0.0, _STRENGTH, "Penalize the mean absolute output, averaged over hidden layers."
-    )
-    contractive: float = option(
-        0.0,
-        _STRENGTH,
-        "Penalize the mean square of the hidden layers' derivatives by the input. This penalty "
-        "(Rifai et al. 2011) is estimated from one vector of random signs per row, at the price of "
-        "one more backward pass, and rules out ``recompute``.",
-    )
+    weight_l1: float = option(0.0, _STRENGTH)
+    """Penalize the weights' mean absolute value. It is averaged over matrices, and filters and
+    embeddings count as such."""
+    weight_l2: float = option(0.0, _STRENGTH)
+    """Penalize the weights' mean square, averaged over matrices."""
+    hidden_l1: float = option(0.0, _STRENGTH)
+    """Penalize the mean absolute output, averaged over hidden layers."""
+    contractive: float = option(0.0, _STRENGTH)
+    """Penalize the mean square of the hidden layers' derivatives by the input. This penalty (Rifai
+    et al. 2011) is estimated from one vector of random signs per row, at the price of one more
+    backward pass, and rules out ``recompute``."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Perturbations:
     """Dropout and noise."""
 
-    input_dropout: float = _of_updates(
-        0.0, _RATE, "The share p of the inputs to drop. Kept values are scaled by 1/(1 - p)."
-    )
-    hidden_dropout: float = _of_updates(
-        0.0,
-        _RATE,
-        "The share of the hidden layers' outputs to drop. Hidden layers are those that have "
-        "parameters and that another layer reads.",
-    )
-    output_dropout: float = _of_updates(
-        0.0, _RATE, "The share of the last layer's outputs to drop."
-    )
-    dropout: Mapping[str, float] = _of_updates(
-        {},
-        checks.by_pattern(checks.fraction),
-        "Dropout by pattern, as in ``{'hid*': 0.1}``. Patterns are globs over output names such as "
-        "``hid1:pre`` and ``hid1:out``; one without a colon means ``:out``. A head has the output "
-        "layer's name.",
-    )
-    input_noise: float = _of_updates(
-        0.0,
-        _STRENGTH,
-        "The standard deviation of Gaussian noise on the inputs. Noise comes before dropout.",
-    )
-    hidden_noise: float = _of_updates(0.0, _STRENGTH, "The same, on the hidden layers' outputs.")
-    output_noise: float = _of_updates(0.0, _STRENGTH, "The same, on the last layer's outputs.")
-    noise: Mapping[str, float] = _of_updates(
-        {}, checks.by_pattern(non_negative), "Noise by pattern, as for ``dropout``."
-    )
+    input_dropout: float = _of_updates(0.0, _RATE)
+    """The share p of the inputs to drop. Kept values are scaled by 1/(1 - p)."""
+    hidden_dropout: float = _of_updates(0.0, _RATE)
+    """The share of the hidden layers' outputs to drop. Hidden layers are those that have parameters
+    and that another layer reads."""
+    output_dropout: float = _of_updates(0.0, _RATE)
+    """The share of the last layer's outputs to drop."""
+    dropout: Mapping[str, float] = _of_updates({}, checks.by_pattern(checks.fraction))
+    """Dropout by pattern, as in ``{'hid*': 0.1}``. Patterns are globs over output names such as
+    ``hid1:pre`` and ``hid1:out``; one without a colon means ``:out``. A head has the output layer's
+    name."""
+    input_noise: float = _of_updates(0.0, _STRENGTH)
+    """The standard deviation of Gaussian noise on the inputs. Noise comes before dropout."""
+    hidden_noise: float = _of_updates(0.0, _STRENGTH)
+    """The standard deviation of Gaussian noise on the hidden layers' outputs."""
+    output_noise: float = _of_updates(0.0, _STRENGTH)
+    """The standard deviation of Gaussian noise on the last layer's outputs."""
+    noise: Mapping[str, float] = _of_updates({}, checks.by_pattern(non_negative))
+    """Noise by pattern, as for ``dropout``."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Staging:
     """Stages and heads."""
 
-    subalgo: str = option("rmsprop", checks.word, "The update rule inside stages.")
-    freeze: bool = option(
-        False,
-        flag,
-        "Have each stage train only its own layer and head, on the outputs of those below.",
-        not_for=(ANY_RULE, "local", "sample"),
-    )
+    subalgo: str = option("rmsprop", checks.word)
+    """The update rule inside stages."""
+    freeze: bool = option(False, flag, not_for=(ANY_RULE, "local", "sample"))
+    """Have each stage train only its own layer and head, on the outputs of those below."""
     head: Callable[..., object] | None = option(
-        None,
-        optional(checks.head),
-        "Makes each temporary head: a function from the input's shape and the output's size to a "
-        "new ``torch.nn.Module``.",
-        not_for=(ANY_RULE, "sample"),
+        None, optional(checks.head), not_for=(ANY_RULE, "sample")
     )
-    similarity: float = option(
-        0.0,
-        zero_when_off(checks.share),
-        'The weight of the similarity loss under ``algo="local"``, from 0 to 1.',
-    )
+    """Makes each temporary head: a function from the input's shape and the output's size to a new
+    ``torch.nn.Module``."""
+    similarity: float = option(0.0, zero_when_off(checks.share))
+    """The weight of the similarity loss under ``algo="local"``, from 0 to 1."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class MixedPrecision:
     """Precision."""
 
-    precision: str = _of_updates(
-        "full",
-        checks.precision,
-        'With ``"bf16"`` or ``"fp16"``, layers multiply in half precision. Weights, state and '
-        "validation keep full precision, and fp16 scales the loss.",
-    )
+    precision: str = _of_updates("full", checks.precision)
+    """With ``"bf16"`` or ``"fp16"``, layers multiply in half precision. Weights, state and
+    validation keep full precision, and fp16 scales the loss."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -279,110 +203,65 @@ class Monitoring:
     """Monitors."""
 
     monitors: tuple[tuple[str, float], ...] = option(
-        (),
-        checks.monitors,
-        "Report the share of an output's values below a level, as in ``{'hid1': 0.1}``. A pattern "
-        "may have several levels. The shares appear among the losses, as ``hid1:out<0.1``.",
-        given_as="Mapping[str, Any] | Sequence[tuple[str, Any]]",
+        (), checks.monitors, given_as="Mapping[str, Any] | Sequence[tuple[str, Any]]"
     )
-    monitor_gradients: bool = _of_updates(
-        False,
-        checks.flag_or_none,
-        "Report each gradient's squared norm before clipping. It appears among the training "
-        "losses, as ``grad(hid1.w)``.",
-    )
+    """Report the share of an output's values below a level, as in ``{'hid1': 0.1}``. A pattern may
+    have several levels. The shares appear among the losses, as ``hid1:out<0.1``."""
+    monitor_gradients: bool = _of_updates(False, checks.flag_or_none)
+    """Report each gradient's squared norm before clipping. It appears among the training losses, as
+    ``grad(hid1.w)``."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Memory:
     """Memory and speed, which the plan decides unless they are given."""
 
-    memory_budget: int | None = option(
-        None,
-        optional(checks.size_in_bytes),
-        'The most memory on the device, in bytes or as ``"4GB"`` or ``"1.5GiB"``. By default it is '
-        "the model's budget, or else what is free.",
-        given_as="float | str",
-    )
-    micro_batch: int | None = option(
-        None,
-        _LIMIT,
-        "Rows on the device at a time. It changes the result only by rounding, with dropout, "
-        "noise, weights and clipping included, unless a loss or a module couples rows.",
-    )
+    memory_budget: int | None = option(None, optional(checks.size_in_bytes), given_as="float | str")
+    """The most memory on the device, in bytes or as ``"4GB"`` or ``"1.5GiB"``. By default it is the
+    model's budget, or else what is free."""
+    micro_batch: int | None = option(None, _LIMIT)
+    """Rows on the device at a time. It changes the result only by rounding, with dropout, noise,
+    weights and clipping included, unless a loss or a module couples rows."""
     offload: str | None = _of_updates(
-        None,
-        optional(checks.offload),
-        'Where the optimizer\'s state lives: ``"cpu"``, ``"disk"``, or ``False`` for the device.',
-        given_as="str | Literal[False]",
+        None, optional(checks.offload), given_as="str | Literal[False]"
     )
+    """Where the optimizer's state lives: ``"cpu"``, ``"disk"``, or ``False`` for the device."""
     offload_weights: str | None = option(
-        None,
-        optional(checks.offload),
-        "Where the matrices of dense and recurrent layers live, likewise.",
-        given_as="str | Literal[False]",
+        None, optional(checks.offload), given_as="str | Literal[False]"
     )
-    scratch_dir: Path | None = option(
-        None,
-        optional(checks.folder),
-        "The folder for what goes to disk; by default, the system's temporary one.",
-        given_as=_PATH,
-    )
-    recompute: bool | None = option(
-        None,
-        auto_or_flag,
-        "Keep only some layers' outputs, and compute the rest again in the backward pass.",
-        given_as=_AUTO,
-        not_for=("local", "sample"),
-    )
-    prefetch: bool | None = option(
-        None, auto_or_flag, "Read the next micro-batch in a thread.", given_as=_AUTO
-    )
-    compile: bool | None = option(
-        None,
-        auto_or_flag,
-        "Run the update as native code, not in torch's operators.",
-        given_as=_AUTO,
-    )
+    """Where the matrices of dense and recurrent layers live, with the values of ``offload``."""
+    scratch_dir: Path | None = option(None, optional(checks.folder), given_as=_PATH)
+    """The folder for what goes to disk; by default, the system's temporary one."""
+    recompute: bool | None = option(None, auto_or_flag, given_as=_AUTO, not_for=("local", "sample"))
+    """Keep only some layers' outputs, and compute the rest again in the backward pass."""
+    prefetch: bool | None = option(None, auto_or_flag, given_as=_AUTO)
+    """Read the next micro-batch in a thread."""
+    compile: bool | None = option(None, auto_or_flag, given_as=_AUTO)
+    """Run the update as native code, not in torch's operators."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Saving:
     """Saving and resuming."""
 
-    save_progress: str | None = option(
-        None,
-        optional(checks.path),
-        "The progress file. ``{}`` in its name becomes the time of each save.",
-        given_as=_PATH,
-    )
-    save_every: int | float | None = option(
-        None,
-        optional(checks.interval),
-        "Epochs between saves if an int, minutes if a float, never if 0; by default 10.0. The end "
-        "of a stage is always saved.",
-    )
-    resume: bool = option(
-        False, checks.flag_or_none, "Go on from the progress file, if there is one."
-    )
+    save_progress: str | None = option(None, optional(checks.path), given_as=_PATH)
+    """The progress file. ``{}`` in its name becomes the time of each save."""
+    save_every: int | float | None = option(None, optional(checks.interval))
+    """Epochs between saves if an int, minutes if a float, never if 0; by default 10.0. The end of a
+    stage is always saved."""
+    resume: bool = option(False, checks.flag_or_none)
+    """Go on from the progress file, if there is one."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Reporting:
     """Reporting."""
 
-    callback: Callable[[dict[str, Any]], object] | None = option(
-        None,
-        optional(checks.function),
-        "Called with each new row of ``history``. A true result ends the stage.",
-    )
-    progress: bool | None = option(
-        None,
-        auto_or_flag,
-        "Draw bars with the stage, epoch, losses and memory; by default, on a terminal or in a "
-        "notebook.",
-        given_as=_AUTO,
-    )
+    callback: Callable[[dict[str, Any]], object] | None = option(None, optional(checks.function))
+    """Called with each new row of ``history``. A true result ends the stage."""
+    progress: bool | None = option(None, auto_or_flag, given_as=_AUTO)
+    """Draw bars with the stage, epoch, losses and memory; by default, on a terminal or in a
+    notebook."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -390,15 +269,12 @@ class Sharing:
     """Several processes."""
 
     ratios: str | tuple[float, ...] | None = option(
-        None,
-        optional(checks.ratios),
-        'Each process\'s share of a batch under torchrun, or ``"auto"`` to measure them; by '
-        "default, equal shares.",
-        given_as="str | Iterable[float]",
+        None, optional(checks.ratios), given_as="str | Iterable[float]"
     )
-    distributed: bool = option(
-        True, flag, "Under torchrun, share the run with the other processes."
-    )
+    """Each process's share of a batch under torchrun, or ``"auto"`` to measure them; by default,
+    equal shares."""
+    distributed: bool = option(True, flag)
+    """Under torchrun, share the run with the other processes."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -406,12 +282,10 @@ class Overrides:
     """Stage by stage."""
 
     stage_options: tuple[dict[str, Any], ...] | None = option(
-        None,
-        optional(checks.keyword_dicts),
-        "Other options for the first stages in turn, as in ``[{'epochs': 1}]``. Those of saving, "
-        "reporting and several processes hold for the whole call.",
-        given_as="Sequence[Mapping[str, Any] | None]",
+        None, optional(checks.keyword_dicts), given_as="Sequence[Mapping[str, Any] | None]"
     )
+    """Other options for the first stages in turn, as in ``[{'epochs': 1}]``. Those of saving,
+    reporting and several processes hold for the whole call."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,20 +1,33 @@
 """The options' help as reStructuredText, for the docstrings of the public calls and the manual."""
 
+import ast
+import contextlib
 import inspect
+import itertools
 import textwrap
 from collections.abc import Callable, Collection
-from typing import TypeVar
+from inspect import Parameter
+from typing import Any, TypeVar
 
+from . import groups
 from .declaration import ANY_RULE, options_in
 from .groups import GROUPS, OPTIONS
 from .parsing import Rules, Values, rules_reading
 
-Documented = TypeVar("Documented")
+Function = TypeVar("Function", bound=Callable[..., Any])
 HEADING = "These are the options, as keywords."
+
+HELP = dict.fromkeys(OPTIONS, "")
+"""The string below each option's field. Python drops those, so they are read from the source."""
+with contextlib.suppress(OSError):  # A frozen program has none.
+    for group in ast.parse(inspect.getsource(groups)).body:
+        for field, below in itertools.pairwise(getattr(group, "body", ())):
+            if isinstance(field, ast.AnnAssign) and isinstance(below, ast.Expr):
+                HELP[ast.unparse(field.target)] = " ".join(ast.literal_eval(below.value).split())
 
 
 def applicability(name: str, rules: Rules) -> str:
-    """A sentence on the rules or algos with which the option has an effect, unless that is all."""
+    """Return a sentence on the rules or algos under which the option has an effect, if not all."""
     if readers := rules_reading(name, rules):
         others = [rule for rule in rules if rule not in readers]
         is_rare = len(readers) <= len(others)
@@ -28,11 +41,11 @@ def applicability(name: str, rules: Rules) -> str:
 
 
 def describe(group: type, rules: Rules, defaults: Values, names: Collection[str] = OPTIONS) -> str:
-    """A list of the group's options that are among ``names``, each with its default and help."""
+    """List the group's options that are among ``names``, each with its default and help."""
     entries = []
     for name, declared in (pair for pair in options_in(group) if pair[0] in names):
         others = "".join(f" (or ``{alias}``)" for alias in declared.aliases)
-        text = f"{declared.help} {applicability(name, rules)}"
+        text = f"{HELP[name]} {applicability(name, rules)}"
         entries += [
             f"``{name}={defaults.get(name, declared.default)!r}``{others}",
             *textwrap.wrap(
@@ -44,16 +57,22 @@ def describe(group: type, rules: Rules, defaults: Values, names: Collection[str]
 
 def with_options(
     rules: Rules, defaults: Values | None = None, names: Collection[str] = OPTIONS
-) -> Callable[[Documented], Documented]:
-    """A decorator that adds the options to a docstring, so that ``help()`` shows them."""
+) -> Callable[[Function], Function]:
+    """Return a decorator that adds the options to a function's docstring and signature, where
+    ``help()`` and notebooks find them."""
     lists = {group: describe(group, rules, defaults or {}, names) for group in GROUPS}
     sections = [f"{group.__doc__}\n\n{text}" for group, text in lists.items() if text]
 
-    def add(documented: Documented) -> Documented:
-        own = inspect.cleandoc(documented.__doc__ or "")
-        documented.__doc__ = "\n\n".join(
-            [own, f"{HEADING} The update rules are {', '.join(rules)}.", *sections]
-        )
-        return documented
+    heading = f"{HEADING}\nThe update rules are {', '.join(rules)}."
+    values = {name: OPTIONS[name].default for name in OPTIONS if name in names} | dict(
+        defaults or {}
+    )
+    keywords = [Parameter(k, Parameter.KEYWORD_ONLY, default=value) for k, value in values.items()]
+
+    def add(function: Function) -> Function:
+        function.__doc__ = "\n\n".join([inspect.getdoc(function) or "", heading, *sections])
+        *named, rest = (signature := inspect.signature(function)).parameters.values()
+        vars(function)["__signature__"] = signature.replace(parameters=[*named, *keywords, rest])
+        return function
 
     return add

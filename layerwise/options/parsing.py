@@ -36,7 +36,7 @@ _OF_STAGES = {name for group in STAGE_GROUPS.values() for name, _ in options_in(
 
 
 class RuleOptions(Protocol):
-    """What parsing needs to know of an update rule; see ``optim.rules.Rule``."""
+    """The part of an ``optim.rules.Rule`` that parsing needs."""
 
     @property
     def options(self) -> Collection[str]: ...
@@ -54,7 +54,7 @@ Rules = Mapping[str, RuleOptions]
 def parse(
     algo: object, keywords: Values, rules: Rules, defaults: Values | None = None
 ) -> RunOptions:
-    """The options of one training call. ``defaults`` replace the declared ones."""
+    """Return the options of one training call. ``defaults`` replace the declared ones."""
     parser = _Parser(algo, rules, defaults or {})
     given = parser.checked(keywords, OPTIONS)
     overrides = [parser.checked(own, _OF_STAGES) for own in given.get("stage_options") or ()]
@@ -88,7 +88,7 @@ def parse(
 
 
 def rules_reading(name: str, rules: Rules) -> list[str]:
-    """The rules that read an option; none, if it is not one in which rules differ."""
+    """Return the rules that read an option; none, if it is not one in which rules differ."""
     return [rule for rule, declared in rules.items() if name in declared.options]
 
 
@@ -97,6 +97,8 @@ def _group(group: type[Group], values: Values) -> Group:
 
 
 class _Parser:
+    """Checks the keywords of one call, and gathers their ``problems``."""
+
     def __init__(self, algo: object, rules: Rules, defaults: Values) -> None:
         self.algo = _STAGED_ALGOS.get(checks.word(algo), checks.word(algo))
         self.rules, self.defaults = rules, defaults
@@ -112,7 +114,7 @@ class _Parser:
             raise ConfigurationError("\n".join(dict.fromkeys(self.problems)))
 
     def checked(self, keywords: Values, known: Collection[str]) -> dict[str, Any]:
-        """The checked values under their main names, less those that have a problem."""
+        """Return the checked values under their main names, less those that have a problem."""
         given, values = {k: v for k, v in keywords.items() if k not in ALIASES}, {}
         for alias in (name for name in keywords if name in ALIASES):
             first, *others = ALIASES[alias]
@@ -136,6 +138,7 @@ class _Parser:
         return values
 
     def stage(self, shared: Values, own: Values) -> StageOptions:
+        """Return the options of a stage that has its ``own`` values beside the ``shared`` ones."""
         given = {**shared, **own, **self.fixed}
         name = given.get("subalgo", OPTIONS["subalgo"].default)
         rule = self.rules[name]

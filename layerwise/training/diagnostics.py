@@ -24,7 +24,7 @@ _FP16_ADVICE = "fp16 holds no value above 65,504: try standardize=True or precis
 
 
 class DeadUnits:
-    """A tap that notes which relu units ever fire during one validation."""
+    """A hook that notes which relu units ever fire during one validation."""
 
     def __init__(self, network: Network) -> None:
         self._fired: dict[str, NDArray[np.bool_]] = {
@@ -39,7 +39,7 @@ class DeadUnits:
         return value
 
     def share(self, group: ProcessGroup) -> None:
-        """A unit is alive if it has fired in any process."""
+        """Count a unit as alive if it has fired in any process."""
         if group.is_single_process:
             return
         own = [np.packbits(fired).tobytes().hex() for fired in self._fired.values()]
@@ -65,6 +65,7 @@ class DeadUnits:
 
 
 def warn_if_no_better(stage: Stage, progress: StageProgress) -> None:
+    """Warn if a stage has not lowered its validation loss."""
     seen = progress.validations
     keeps_best = stage.options.stopping.keep_best
     if (seen.best_loss if keeps_best else seen.latest["loss"]) >= seen.first_loss:
@@ -93,6 +94,7 @@ def explain_empty_epoch(stage: Stage, progress: StageProgress, batches: BatchSch
 
 
 def divergence(stage: Stage, where: str, has_best: bool) -> DivergenceError:
+    """Return the error for a loss or gradient that is not finite."""
     kept = "its last finite weights"
     if has_best:
         kept = "the stage's best weights, as load(path, best=True) has from a progress file"
@@ -113,6 +115,7 @@ def _likely_cause(stage: Stage) -> str:
 
 
 def warn_if_losses_do_not_fit(model: ModelState) -> None:
+    """Warn of a loss that does not suit its output's activation, and of layers without a loss."""
     network = model.network
     for loss in model.losses:
         activation = network.by_output[loss.output].spec.activation
@@ -132,6 +135,7 @@ def warn_if_losses_do_not_fit(model: ModelState) -> None:
 
 
 def warn_of_tall_chunks(data: Examples, slabs: Slabs) -> None:
+    """Warn if shuffling will read each chunk of a file several times."""
     reader = data.x.source.reader
     if (reads := min(slabs.windows, reader.chunk_rows // slabs.rows)) > 2:
         warn(
@@ -141,6 +145,7 @@ def warn_of_tall_chunks(data: Examples, slabs: Slabs) -> None:
 
 
 def warn_of_untrained_layers(job: Job, closed_in: Stage) -> None:
+    """Warn of the layers that a run never reached because it was closed early."""
     if closed_in.is_last:
         return
     done, planned = (

@@ -1,9 +1,11 @@
-"""The points at which the loop hands control to whoever drives it."""
+"""The points at which a stage hands control to its run."""
 
 from enum import Enum, auto
 
 
 class Event(Enum):
+    """What has just happened in a stage. At each event, the run can be saved."""
+
     BATCH_DONE = auto()
     PAUSE = auto()  # In work that changes nothing until it is complete, such as validation.
     ROW_ADDED = auto()  # To the history. The stage ends if ``stop_requested`` is now set.

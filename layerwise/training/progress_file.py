@@ -34,7 +34,10 @@ _DEFAULT_MINUTES = 10.0
 
 
 class ProgressFile:
-    """Made before anything is trained, so that a path that cannot be written fails first."""
+    """The file to which a run saves, and from which it may resume.
+
+    It is made before anything is trained, so that a path that cannot be written fails first.
+    """
 
     def __init__(self, options: Saving, job: Job) -> None:
         path = str(options.save_progress)
@@ -58,7 +61,7 @@ class ProgressFile:
         return (path.stat().st_ino, path.stat().st_mtime_ns) if path.exists() else None
 
     def was_replaced(self) -> bool:
-        """Whether someone else has written the file since this run last did."""
+        """Return whether someone else has written the file since this run last did."""
         return self._current_stamp() not in (None, self._stamp)
 
     def _destination(self) -> Destination:
@@ -67,7 +70,8 @@ class ProgressFile:
         return Destination(self._template.parent / name.replace("{}", now), family=name)
 
     def open(self, stack: contextlib.ExitStack) -> Saved | None:
-        """The file to go on from, checked to fit this call; ``None`` for a fresh run."""
+        """Open the file to go on from, and check that it fits this call. ``None`` means a fresh
+        run."""
         path = self._destination().path
         saved = None
         if path.exists() and self._resume:
@@ -98,7 +102,10 @@ class ProgressFile:
         return saved.run
 
     def _has_weights_of(self, saved: Saved, start: str | None) -> bool:
-        """A ``start`` of ``None`` stands for the weights that the layers and the seed give."""
+        """Return whether the model has the file's weights, or those that its run started from.
+
+        A ``start`` of ``None`` stands for the weights that the layers and the seed give.
+        """
         model, specs = self._model, saved.model.network.specs
         if start is None and _is_uninitialized(model) and model.network.specs == specs:
             return True
@@ -125,6 +132,7 @@ class ProgressFile:
             )
 
     def is_due(self, event: Event, epochs: int) -> bool:
+        """Return whether to save at this event, with so many epochs of the stage done."""
         if event in (Event.STAGE_DONE, Event.FAILING):
             return True
         if isinstance(self._every, float) and event is not Event.PAUSE:
@@ -140,6 +148,7 @@ class ProgressFile:
 
 
 def _fits(progress: Progress, job: Job) -> bool:
+    """Return whether the saved counts of batches are possible for this job."""
     if (current := progress.current) is None:
         return True
     per_epoch = job.batches(job.stages[progress.stage]).per_epoch
@@ -149,7 +158,7 @@ def _fits(progress: Progress, job: Job) -> bool:
 
 
 def _new_scratch_bytes(stage: StagePlan, folder: Path) -> int:
-    """What the stage will take from the disk that holds ``folder``."""
+    """Return what the stage will take from the disk that holds ``folder``."""
     resources = stage.resources
     if not stage.scratch_bytes or resources.scratch_dir.stat().st_dev != folder.stat().st_dev:
         return 0
@@ -166,7 +175,8 @@ def _has_trained_modules(model: ModelState) -> bool:
 
 
 def _is_uninitialized(model: ModelState) -> bool:
-    """A script that does not seed torch gives its modules other weights at every start."""
+    """Return whether the model is as it was built. Any weights of its modules will do, since a
+    script that does not seed torch gives them others at every start."""
     is_drawn_later = all(isinstance(values, Initializer) for values in _drawn(model).values())
     return is_drawn_later and not _has_trained_modules(model)
 

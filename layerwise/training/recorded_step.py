@@ -23,7 +23,7 @@ RECORDED_FROM_BATCHES = 16
 
 
 class RecordedStep:
-    """``step``, for batches of one piece like this one. Its gradients serve nothing else."""
+    """A ``Step`` that replays a recording, for whole batches with the shapes of ``like``."""
 
     def __init__(self, step: Step, like: MicroBatch) -> None:
         self.step, self._stats = step, Stats()
@@ -36,13 +36,14 @@ class RecordedStep:
             _run(step, batch, self._stats, (), 1.0)
 
     def gradients(self, batch: MicroBatch, key: seeds.Key, scale: float) -> Stats:
-        """As ``backward`` and then ``measure``."""
+        """Replay ``Step.backward`` and then ``Step.measure``."""
         for kept, given in zip(self._inputs, _tensors(batch), strict=True):
             kept.copy_(given)
         self._gradients.replay({"key": key, "scale": scale})
         return self._stats.copy()
 
     def apply(self, scalars: Mapping[Parameter, Scalars]) -> None:
+        """Replay ``Step.apply``, or record it at the first call."""
         if self._apply:
             self._apply.replay(scalars)
         elif self.step.kernel.is_native:
@@ -53,8 +54,8 @@ class RecordedStep:
             self.step.apply(scalars)
 
     def equals(self, direct: Step, batch: MicroBatch, key: seeds.Key, scale: float) -> bool:
-        """Whether a replay gives the direct step's bits. It was recorded on other values, so this
-        shows anything that the recording has baked in."""
+        """Return whether a replay gives the direct step's bits. It was recorded on other values, so
+        this shows anything that the recording has baked in."""
         if not self._gradients.is_complete:
             return False
         _run(direct, batch, stats := Stats(), key, scale)
@@ -80,7 +81,7 @@ def _contents(step: Step) -> list[Tensor]:
 
 
 class RecordedSteps:
-    """One for each of the first shapes of a batch that come up often."""
+    """A cache of recorded steps, for the first shapes of a batch that come up often."""
 
     def __init__(self) -> None:
         self._seen = Counter[Hashable]()
@@ -89,6 +90,7 @@ class RecordedSteps:
     def find(
         self, batch: MicroBatch, key: seeds.Key, scale: float, new_step: Callable[[], Step]
     ) -> RecordedStep | None:
+        """Return the recorded step for this batch, recording it if its time has come."""
         shapes = tuple([tensor.shape for tensor in _tensors(batch)])
         if shapes not in self._steps and len(self._steps) < MAX_RECORDINGS:
             self._seen[shapes] += 1

@@ -40,7 +40,8 @@ Epochs = Generator[Losses, None, None]
 
 
 class Run:
-    """One training call. Making it checks all that can be checked; ``epochs`` carries it out."""
+    """The driver of one training call. Making it checks all that can be checked beforehand, and
+    ``epochs`` carries it out."""
 
     def __init__(self, model: ModelState, options: RunOptions, train: Any, valid: Any) -> None:
         group = self.group = ProcessGroup(options.sharing.distributed)
@@ -48,8 +49,7 @@ class Run:
         try:
             with group.propagating_errors():
                 job = self._job = open_job(model, options, group, train, valid)
-                is_saved = path and group.is_main
-                self._file = ProgressFile(options.saving, job) if is_saved else None
+                self._file = ProgressFile(options.saving, job) if path and group.is_main else None
                 if not group.is_single_process:
                     settings.require_same_in_all_processes(job)
         except BaseException:
@@ -76,18 +76,16 @@ class Run:
             # Its own stack, because Windows cannot replace a file that is still open.
             reading = stack.enter_context(contextlib.ExitStack())
             saved = self._file.open(reading) if self._file else None
-            plain = group.from_main(
-                "the progress file", to_plain(saved and saved.run and saved.run.progress)
-            )
+            own = saved.run.progress if saved and saved.run else None
+            plain = group.from_main("the progress file", to_plain(own))
             if plain:
                 plan = self._resume(progress := from_plain(Progress, plain), saved)
             else:
                 progress, plan = self._start()
                 stack.enter_context(self._learning_scaling())
             # On the CPU, a run is charged with the process's growth and with the weights it found.
-            baseline = devices.bytes_in_use(model.device) - model.network.bytes_in(
-                Place(model.device)
-            )
+            found = model.network.bytes_in(Place(model.device))
+            baseline = devices.bytes_in_use(model.device) - found
             self._interrupts.hold()
             for stage_plan in plan.stages:
                 meter = devices.PeakMeter(model.device, baseline)
@@ -103,6 +101,7 @@ class Run:
             group.all_gather("the end of a training call")  # By now, the file is written.
 
     def _start(self) -> tuple[Progress, Plan]:
+        """Plan a fresh run."""
         job, model, train = self._job, self._job.model, self._job.train
         calls = (row.get("call") for row in model.history)  # The caller may have added rows.
         call = 1 + max((call for call in calls if isinstance(call, int)), default=0)
@@ -149,7 +148,7 @@ class Run:
         return plan
 
     def _places(self, plan: Plan) -> Callable[[Parameter], Place]:
-        """Where the plan's first stage wants each parameter."""
+        """Return where the plan's first stage wants each parameter."""
         first = plan.stages[0]
         trained = set(self._job.stages[first.number - 1].networks(self._job.model)[1].active_params)
         return lambda param: first.place_of(param, param in trained)
@@ -161,7 +160,7 @@ class Run:
 
     @contextlib.contextmanager
     def _learning_scaling(self) -> Iterator[None]:
-        """Learns the data's scale at the first call, and forgets it if that fails on its data."""
+        """Learn the data's scale at the first call, and forget it if that fails on its data."""
         model, train, before = self._job.model, self._job.train, self._job.model.scaling
         try:
             if not model.standardize:
@@ -177,6 +176,7 @@ class Run:
             raise
 
     def _handle(self, event: Event, trainer: StageTrainer) -> Iterator[Losses]:
+        """Do what an event calls for: the callback, a save, the caller's turn, or a signal."""
         progress = trainer.progress
         self._is_saved &= event is Event.PAUSE
         self._has_updated |= event is Event.STAGE_DONE or progress.updates > 0
@@ -208,7 +208,7 @@ class Run:
             raise
 
     def _forget_checks(self) -> None:
-        """The caller's code is about to run, and may change the data."""
+        """Have all rows checked again, as the caller's code is about to run and may change them."""
         for source in *self._job.train.first.sources, *self._job.valid.first.sources:
             source.gatherer.forget_checks()
 
@@ -219,15 +219,15 @@ class Run:
 
     @contextlib.contextmanager
     def _callers_turn(self, trainer: StageTrainer, deliver: bool = True) -> Iterator[None]:
-        """Runs the caller's code under its own signal handlers, and saves if it ends the run."""
+        """Run the caller's code under its own signal handlers, and save if it ends the run."""
         try:
             self._interrupts.release()
             if deliver and self._interrupts.pending:
                 self._deliver_signals(trainer)
             # torchrun terminates the other processes as soon as one has failed.
-            is_guarded = self._file and not self.group.is_single_process
+            save = partial(self._save_unless_replaced, trainer)
             with before_termination(
-                partial(self._save_unless_replaced, trainer) if is_guarded else None
+                None if self.group.is_single_process or not self._file else save
             ):
                 self._interrupts.deliver_held_child()
                 yield

@@ -27,8 +27,11 @@ _JITTER_OF_REPEATS = 0.05
 
 
 def sample_weights(workspace: Workspace, data: Data, key: seeds.Key) -> Iterator[Event]:
-    """From the bottom up, so that a layer samples what those below it now give. A hidden unit
-    points at one of its inputs; each input of the output layer stands for one row of targets."""
+    """Set the dense layers from the bottom up, so that each samples what those below now give.
+
+    A hidden unit points at one of its inputs; each input of the output layer stands for one row of
+    targets.
+    """
     model = workspace.model
     for layer in (layer for layer in workspace.network.layers if isinstance(layer, Dense)):
         for name, matrix in zip(layer.inputs, layer.matrices, strict=True):
@@ -58,16 +61,15 @@ def _fill(
     for part, rows, is_repeat in _draws(data, wanted, workspace.choices.micro_batch, key):
         with devices.computing(workspace.model.device, with_gradients=False):
             values = read(part, rows).cpu().view(len(rows), -1, width)
-        samples = torch.stack(
-            [_unit_vector(row, is_repeat, (*key, done + n)) for n, row in enumerate(values)]
-        )
+        numbered = enumerate(values, start=done)
+        samples = torch.stack([_unit_vector(row, is_repeat, (*key, n)) for n, row in numbered])
         span, done = slice(done, done + len(rows)), done + len(rows)
         store.write((ALL_ROWS, span) if axis else span, samples.T if axis else samples)
         yield Event.PAUSE
 
 
 def _unit_vector(steps: Tensor, is_repeat: bool, key: seeds.Key) -> Tensor:
-    """One of a row's time steps or positions. If that is all zeros, a random direction."""
+    """Return one of a row's time steps or positions at length 1; for zeros, a random direction."""
     random = seeds.generator(*key)
     vector = _normalized(steps[int(random.integers(len(steps)))].double())
     if is_repeat or not vector.any():
@@ -83,7 +85,7 @@ def _normalized(vector: Tensor) -> Tensor:
 def _draws(
     data: Data, count: int, max_rows: int, key: seeds.Key
 ) -> Iterator[tuple[Examples, np.ndarray, bool]]:
-    """``count`` random rows whose weight is not 0, none twice until all have been used."""
+    """Yield ``count`` random rows whose weight is not 0, none twice until all have been used."""
     for turn in itertools.count():
         before = count
         for part, *_ in representative_rows(data, key=(*key, turn)):
@@ -102,6 +104,5 @@ def _weighted_rows(data: Examples) -> np.ndarray:
     if data.w is None:
         return np.arange(data.rows)
     parts = (data.w.values(span) for span in tile_spans((data.rows, *data.w.shape)))
-    return np.flatnonzero(
-        np.concatenate([part.reshape(len(part), -1).any(axis=1) for part in parts])
-    )
+    is_weighted = [part.reshape(len(part), -1).any(axis=1) for part in parts]
+    return np.flatnonzero(np.concatenate(is_weighted))

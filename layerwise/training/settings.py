@@ -1,7 +1,7 @@
 """The settings that make a run this run, and which a resumed call must therefore repeat."""
 
 import json
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from typing import Any
 
 from ..data.statistics import fingerprint, hashed_sample
@@ -10,6 +10,7 @@ from ..distributed import agreement
 from ..errors import MismatchError
 from ..network.parameters import Role
 from ..network.state import ModelState
+from ..options.groups import OPTIONS
 from ..planning.job import Job
 from ..planning.stages import Stage
 from ..storage.store import dtype_name
@@ -19,7 +20,7 @@ _CALLABLE = "a callable"
 
 
 def describe(job: Job) -> dict[str, Any]:
-    """Plain values, under the names by which errors speak of them."""
+    """Return the job's settings as plain values, under the names by which errors speak of them."""
     model = job.model
     settings = {
         "algo": job.algo,
@@ -39,18 +40,16 @@ def describe(job: Job) -> dict[str, Any]:
 
 
 def _losses(model: ModelState) -> str:
-    """Only the options that are not the default."""
+    """Describe the losses, with only the options that are not the default."""
     plain, described = {"weight": 1.0, "output_name": model.network.outputs[0]}, []
     for loss in model.losses:
-        options = [
-            f"{key}={value}" for key, value in loss.options.items() if value != plain.get(key)
-        ]
+        options = [f"{k}={value}" for k, value in loss.options.items() if value != plain.get(k)]
         described.append(" ".join([_CALLABLE if loss.is_custom else loss.name, *options]))
     return " + ".join(described)
 
 
 def _stage_settings(job: Job, stage: Stage) -> dict[str, Any]:
-    """Defaults are left out, so that files stay valid when a release adds an option."""
+    """Return a stage's settings without its defaults, so that files outlive a new option."""
     options, batches = stage.options, job.batches(stage)
     settings: dict[str, Any] = {
         "subalgo": options.rule,
@@ -66,16 +65,14 @@ def _stage_settings(job: Job, stage: Stage) -> dict[str, Any]:
     elif batches.valid_limit:
         settings["valid_batches * batch_size"] = batches.valid_rows
     for group in options.learning_groups:
-        defaults = type(group)()
-        for name in (field.name for field in fields(group) if field.name not in _MAY_DIFFER):
-            value = getattr(group, name)
-            if value != getattr(defaults, name):
+        for name, value in vars(group).items():
+            if name not in _MAY_DIFFER and value != OPTIONS[name].default:
                 settings[name] = _CALLABLE if callable(value) else value
     return settings
 
 
 def require_same_in_all_processes(job: Job) -> None:
-    """Memory options, devices and callables may differ between processes, and nothing else."""
+    """Raise unless all processes have one job. Memory options, devices and callables may differ."""
     described = describe(job)
     described |= {"layers": job.model.outline(), "ratios": job.ratios}
     for stage, own in zip(job.stages, described.pop("stages"), strict=True):
@@ -92,6 +89,7 @@ def require_same_in_all_processes(job: Job) -> None:
 
 
 def require_same(saved: dict[str, Any], current: dict[str, Any], path: object) -> None:
+    """Raise unless a resumed call has the saved run's settings."""
     differences = _differences(saved | {"stages": None}, current | {"stages": None})
     if not differences:
         for theirs, ours in zip(saved["stages"], current["stages"], strict=True):

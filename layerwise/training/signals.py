@@ -15,7 +15,7 @@ def _can_set_handlers() -> bool:
 
 @contextlib.contextmanager
 def before_termination(action: Callable[[], None] | None) -> Iterator[None]:
-    """Unless the caller handles SIGTERM, it still ends the process, but only after ``action``."""
+    """Run ``action`` before a SIGTERM ends the process, unless the caller handles that signal."""
 
     def terminate(number: int, frame: object) -> None:
         signal.signal(number, signal.SIG_IGN)
@@ -38,7 +38,8 @@ def before_termination(action: Callable[[], None] | None) -> Iterator[None]:
 
 
 class Interrupts:
-    """While held, signals are only noted in ``pending``. Only the main thread can hold."""
+    """Defers signals: while held, they are only noted in ``pending``. Only the main thread can
+    hold."""
 
     def __init__(self) -> None:
         self.pending: list[int] = []
@@ -46,6 +47,7 @@ class Interrupts:
         self._has_child_ended = False
 
     def hold(self) -> None:
+        """Take over the handlers."""
         if self._previous or not _can_set_handlers():
             return
         for number in signal.SIGINT, signal.SIGTERM:
@@ -78,6 +80,7 @@ class Interrupts:
         self.deliver_held_child()
 
     def deliver_held_child(self) -> None:
+        """Pass on the signal that a child process has ended, if one came."""
         if self._has_child_ended and _CHILD_ENDED and not self.pending:
             self._has_child_ended = False
             signal.raise_signal(_CHILD_ENDED)

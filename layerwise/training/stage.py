@@ -9,10 +9,10 @@ from functools import partial
 from typing import Any
 
 from .. import devices, host
-from ..data.batches import BatchIterator
+from ..data.batches import BatchIterator, Loader
 from ..data.order import order_of
 from ..data.sources import is_data_error
-from ..distributed.balancing import LoadBalancer, Shard
+from ..distributed.balancing import LoadBalancer
 from ..distributed.broadcast import broadcast_stores
 from ..distributed.gradients import all_reduce_batch, all_reduce_sums, without_retry
 from ..distributed.group import is_collective_error
@@ -39,10 +39,12 @@ from .workspace import Workspace
 logger = logging.getLogger("layerwise")
 
 _BROADCAST_EVERY_BATCHES = 1000
+_SKIPPED = "%s: fp16 overflowed; skipped a batch, loss scale %g"
+Restore = Callable[[Mapping[str, Store]], None]
 
 
 class StageTrainer:
-    """Trains the stage that ``run`` has reached, as ``plan`` says.
+    """The driver of the stage that ``run`` has reached. It carries out ``plan``.
 
     It knows nothing of files, bars or signals. It yields an event wherever the run can be saved:
     the model, ``run`` and ``stores()`` then describe it completely.
@@ -61,9 +63,7 @@ class StageTrainer:
         self._balancer = run.sharding and LoadBalancer(job.group, run.sharding.ratios, self._device)
         self._trims_heap = self._has_warned_of_dead_units = False
 
-    def events(
-        self, restore: Callable[[Mapping[str, Store]], None]
-    ) -> Generator[Event, None, None]:
+    def events(self, restore: Restore) -> Generator[Event, None, None]:
         """Train the stage. ``restore`` fills the stores of a resumed one with what was saved."""
         run, progress, stopping = self.run, self.progress, self.stage.options.stopping
         with self.workspace, contextlib.closing(self._order):
@@ -93,11 +93,12 @@ class StageTrainer:
                 diagnostics.warn_if_no_better(self.stage, progress)
 
     def stores(self) -> dict[str, Store]:
-        """The tensors that a progress file holds beside the model."""
+        """Return the tensors that a progress file holds beside the model."""
         has_spare = self.progress.validations.best_at is not None and not self.progress.is_at_best
         return self.workspace.stores(with_spare=has_spare) if self.run.current else {}
 
-    def _begin(self, restore: Callable[[Mapping[str, Store]], None]) -> None:
+    def _begin(self, restore: Restore) -> None:
+        """Restore a resumed stage's tensors, or start a new stage's progress."""
         stage, progress = self.stage, self.progress
         if self.run.current:
             restore(self.stores())
@@ -123,7 +124,7 @@ class StageTrainer:
             progress.batches = end
             yield Event.BATCH_DONE
         iterator = BatchIterator(
-            self.job.train, self._order, end, lambda: self._train.loader(self._shard())
+            self.job.train, self._order, end, partial(self._loader, self._train)
         )
         with contextlib.closing(iterator):
             while progress.batches < end:
@@ -153,9 +154,7 @@ class StageTrainer:
         if self._train.needs_preparing:
             batches = map(self._train.prepare, batches)
         # A batch that makes no update is undone in the modules' buffers too.
-        before = [
-            (p.store, p.store.read(ALL_ROWS, p.store.device).clone()) for p in workspace.buffers
-        ]
+        before = workspace.copy_buffers() if workspace.buffers else []
         is_finite, recorded = False, None
         try:
             if self._balancer:
@@ -166,9 +165,7 @@ class StageTrainer:
                 if self._balancer:  # Norms are those of the shared gradient, so it reads twice.
                     sums, stats = self._all_reduce(self._balancer, sums, stats), Stats()
                 with without_retry(self._device) if self._balancer else contextlib.nullcontext():
-                    is_finite = not (sums and sums.weight) or self._update(
-                        sums, stats, recorded, rate, factor
-                    )
+                    is_finite = self._update(sums, stats, recorded, rate, factor)
         finally:
             if workspace.step and not recorded:
                 workspace.step.clear()
@@ -185,9 +182,7 @@ class StageTrainer:
                 progress.sums.add(sums)
                 progress.updates += 1
             elif scale:
-                logger.info(
-                    "%s: fp16 overflowed; skipped a batch, loss scale %g", self.stage, scale.factor
-                )
+                logger.info(_SKIPPED, self.stage, scale.factor)
         progress.batches += 1
         progress.seconds += time.perf_counter() - started
 
@@ -222,7 +217,7 @@ class StageTrainer:
 
     def _update(
         self,
-        sums: MetricSums,
+        sums: MetricSums | None,
         stats: Stats,
         recorded: RecordedStep | None,
         learning_rate: float,
@@ -231,6 +226,8 @@ class StageTrainer:
         """Complete the sums and apply the rule. On an overflow, change nothing and return False."""
         step, options = recorded.step if recorded else self.workspace.step, self.stage.options
         assert step
+        if not (sums and sums.weight):
+            return True
         if not recorded:
             step.measure(stats, loss_scale)
         values = stats.read()  # The one wait for the device.
@@ -288,7 +285,10 @@ class StageTrainer:
             diagnostics.warn_of_smaller_plan(self.stage, plan)
 
     def _validate(self) -> Iterator[Event]:
-        """It changes ``progress`` only at its end, so a run that stops midway just repeats it."""
+        """Evaluate the validation data, and keep the weights if they are the best so far.
+
+        It changes ``progress`` only at its end, so a run that stops midway just repeats it.
+        """
         progress, started = self.progress, time.perf_counter()
         dead_units = diagnostics.DeadUnits(self.workspace.network)
         sums = yield from self._evaluate(self._valid, dead_units, self.batches.valid_limit)
@@ -311,17 +311,15 @@ class StageTrainer:
     def _evaluate(
         self, data: StageData, hook: Hook = identity_hook, count: int | None = None
     ) -> Generator[Event, None, MetricSums]:
-        stage, workspace = self.stage, self.workspace
+        """Sum the losses over ``count`` rows of the data, or all, in all processes."""
+        stage, objective, workspace = self.stage, self.stage.objective, self.workspace
 
         def own_share() -> Generator[Event, None, MetricSums]:
             sums, network = MetricSums(), stage.validated(workspace.network)
-            with contextlib.closing(
-                data.loader(self._shard()).for_evaluation(data.data, count)
-            ) as loaded:
-                batches, access = map(data.prepare, loaded), workspace.eval_access
-                for _ in evaluate(
-                    sums, batches, network, stage.objective, access, self._device, hook
-                ):
+            loaded = self._loader(data).for_evaluation(data.data, count)
+            batches, access = map(data.prepare, loaded), workspace.eval_access
+            with contextlib.closing(loaded):
+                for _ in evaluate(sums, batches, network, objective, access, self._device, hook):
                     yield Event.PAUSE
             assert workspace.step
             sums.penalty += workspace.step.updater.penalty() * sums.weight
@@ -353,19 +351,19 @@ class StageTrainer:
         )
 
     def _diverged(self, where: str) -> DivergenceError:
-        has_best = (
-            self.stage.options.stopping.keep_best and self.progress.validations.best_at is not None
-        )
+        has_best = self.progress.validations.best_at is not None
+        has_best &= self.stage.options.stopping.keep_best
         if has_best:
             self.workspace.exchange_with_best()
         return diagnostics.divergence(self.stage, where, has_best)
 
-    def _shard(self) -> Shard | None:
-        return self._balancer.shard if self._balancer else None
+    def _loader(self, data: StageData) -> Loader:
+        return data.loader(self._balancer.shard if self._balancer else None)
 
     def _all_reduce(
         self, balancer: LoadBalancer, sums: MetricSums | None, stats: Stats
     ) -> MetricSums | None:
+        """Turn this process's gradients and sums into those of the whole batch."""
         step, plan = self.workspace.step, self.workspace.plan
         assert step
         balancer.mark()
@@ -383,7 +381,7 @@ class StageTrainer:
         return sums
 
     def _synchronize(self, balancer: LoadBalancer, iterator: BatchIterator) -> None:
-        """After a batch: move the shards while they are being measured, and compare the weights."""
+        """After a batch, move the shards if they are being measured, and compare the weights."""
         if self.run.sharding and balancer.ratios is None:
             balancer.finish(self.batches.rows)
             self.run.sharding.ratios = balancer.ratios

@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import devices
 from ..data.batches import Loader
 from ..data.examples import Examples, subset
-from ..data.order import RowSet, representative_rows
+from ..data.order import representative_rows
 from ..data.readers import Rows
 from ..data.streams import Data
 from ..distributed.balancing import Shard
@@ -23,7 +23,10 @@ from .workspace import Workspace
 
 
 class StageData:
-    """Training or validation data as a stage sees it. It uses ``count`` of the rows, or any."""
+    """The training or the validation data of one stage, with its cache of frozen features.
+
+    The stage uses ``count`` representative rows, or by default any.
+    """
 
     def __init__(self, workspace: Workspace, data: Data, count: int | None = None) -> None:
         self._workspace, self.data = workspace, data
@@ -35,7 +38,7 @@ class StageData:
         self.needs_preparing = bool(stage.frozen or stage.reconstructs or not is_host)
 
     def loader(self, shard: Shard | None) -> Loader:
-        """The loader that the current plan calls for."""
+        """Return the loader that the current plan calls for."""
         workspace = self._workspace
         return Loader(
             micro_batch=workspace.choices.micro_batch,
@@ -62,34 +65,30 @@ class StageData:
         if not stage.reconstructs:
             return batch
         targets = [self._workspace.network.bind_inputs(batch.inputs)[stage.reconstructs]]
-        weights = (
-            batch.weights if model.is_autoencoder and not stage.frozen else batch.row_weights()
-        )
+        weighs_inputs = model.is_autoencoder and not stage.frozen
+        weights = batch.weights if weighs_inputs else batch.row_weights()
         return batch._replace(targets=targets, weights=weights)
 
     def fill_cache(self) -> Iterator[Event]:
-        """If the plan wants one. It pauses after each piece, and can go on after a failure."""
-        if not (self._workspace.choices.cached_features and self._cacheable):
+        """Compute the frozen layers' outputs, if the plan caches them.
+
+        It yields after each micro-batch, and can go on after a failure.
+        """
+        workspace, network = self._workspace, self._workspace.network
+        if not (workspace.choices.cached_features and self._cacheable):
             return
         data, rows, size = self._cacheable
-        self._allocate_caches(self._cacheable)
-        for span in spans(size, self._workspace.choices.micro_batch):
-            if span.stop > self._cached_rows:
-                self._store(span, self._compute(data.x.read(subset(rows, span))))
-                self._cached_rows = span.stop
-                yield Event.PAUSE
-
-    def _allocate_caches(self, row_set: RowSet) -> None:
-        network = self._workspace.network
         for entry in network.entries[len(self._caches) :]:
-            shape = row_set.size, *row_set.data.x.output_shapes[entry.out]
-            self._caches.append(
-                self._workspace.allocate("features", shape, network.dtype_of(entry))
-            )
+            shape = size, *data.x.output_shapes[entry.out]
+            self._caches.append(workspace.allocate("features", shape, network.dtype_of(entry)))
+        for span in spans(size, workspace.choices.micro_batch, self._cached_rows):
+            self._cache(span, self._compute(data.x.read(subset(rows, span))))
+            yield Event.PAUSE
 
-    def _store(self, span: slice, features: list[Tensor]) -> None:
+    def _cache(self, span: slice, features: list[Tensor]) -> None:
         for cache, values in zip(self._caches, features, strict=True):
             cache.write(span, values)
+        self._cached_rows = span.stop
 
     def _compute(self, inputs: Tensor) -> list[Tensor]:
         frozen, context = self._workspace.frozen, Context(self._workspace.eval_access)

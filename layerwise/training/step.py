@@ -1,7 +1,7 @@
-"""A step is two functions of tensors, with one read from the device between them.
+"""The step: two functions of tensors, with one read from the device between them.
 
-``backward`` over each piece and then ``measure`` make up the first, and ``apply`` is the second.
-Neither waits for the device, so both can be recorded and replayed.
+``backward`` over each micro-batch and then ``measure`` make up the first, and ``apply`` is the
+second. Neither waits for the device, so both can be recorded and replayed.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -42,21 +42,24 @@ class Step:
         scale: float,
         on_peak_memory: Callable[[], None] = lambda: None,
     ) -> None:
-        """Add the piece's sums to ``stats``, and ``scale`` times its gradient to ``gradients``."""
+        """Run the forward and backward passes. They add the sums of the losses to ``stats``, and
+        ``scale`` times their gradient to ``gradients``."""
         hook = self.stage.noise.hook(key, batch.first_row)
         passes = self.stage.kind_of_pass(self.objective, batch, self.access, stats, hook, key)
         passes.train(self.segments, scale, on_peak_memory)
 
     def measure(self, stats: Stats, loss_scale: float) -> None:
-        """Add all that the host must know of the whole batch's gradient."""
+        """Add the norms of the whole batch's gradient to ``stats``, and pack them for the read."""
         self.updater.measure(stats, loss_scale)
         if self.stage.options.monitoring.monitor_gradients:
             self.updater.clipper.measure_unclipped(stats, loss_scale)
         stats.pack()
 
     def apply(self, scalars: Mapping[Parameter, Scalars]) -> None:
+        """Update the weights and the optimizer's state."""
         self.updater.apply(self.groups, scalars)
 
     def clear(self) -> None:
+        """Zero the gradients."""
         for gradient in self.gradients.values():
             gradient.clear()

@@ -1,4 +1,4 @@
-"""All that a stage allocates, and its release on every way out."""
+"""The memory that a stage owns, from its allocation to its release."""
 
 import logging
 import sys
@@ -20,13 +20,14 @@ from ..planning.placement import StagePlan
 from ..planning.stages import Stage
 from ..storage.gradient import AutogradGradient, DenseGradient, FactoredGradient, Gradient
 from ..storage.store import Place, Store, move_all, nbytes
+from ..storage.tiles import ALL_ROWS
 from ..units import format_bytes
 from .recorded_step import RecordedSteps
 from .step import Step
 
 logger = logging.getLogger("layerwise")
 
-# By the names of their homes in the plan.
+# The kinds of store, by their names in the plan.
 _PURPOSES = {
     "head": "head",
     "state": "optimizer state",
@@ -37,16 +38,15 @@ _PURPOSES = {
 
 
 class Workspace:
-    """A stage's scope: its head, gradients, optimizer state, best weights and cached features.
+    """A context manager that owns a stage's head, gradients, optimizer state, best weights and
+    cached features.
 
-    Leaving it frees each store by name, so it depends neither on the garbage collector nor on
-    who else still refers to the workspace.
+    Leaving it frees each store by name, so it depends neither on the garbage collector nor on who
+    else still refers to the workspace.
     """
 
     def __init__(self, model: ModelState, stage: Stage, call: int, plan: StagePlan) -> None:
-        self.model = model
-        self.stage = stage
-        self.plan = plan
+        self.model, self.stage, self.plan = model, stage, plan
         self.frozen, self.network = stage.networks(model, call)
         self.recorded_steps = RecordedSteps()
         self.step: Step | None = None  # The one that runs directly. It is made by ``arrange``.
@@ -66,7 +66,7 @@ class Workspace:
 
     @property
     def eval_access(self) -> ParameterAccess:
-        """For passes that leave no gradient, and keep full precision."""
+        """The access to parameters for passes without gradients, in full precision."""
         return ParameterAccess(self.choices.tile_elements, thin=self._kernel.products)
 
     def __enter__(self) -> "Workspace":
@@ -78,14 +78,14 @@ class Workspace:
         self.drop_frames(error)
         self.drop_steps()
         self._owned["head"] = [param.store for param in self._head if param.place]
-        freed = {spec: self._free(kind) for kind, spec in _PURPOSES.items()}
+        freed = {label: self._free(kind) for kind, label in _PURPOSES.items()}
         self.model.running_stage = None
         devices.empty_cache(self.model.device)
         parts = ", ".join(f"{name} {format_bytes(size)}" for name, size in freed.items() if size)
         logger.info("%s: freed %s", self.stage, parts or "its buffers")
 
     def drop_frames(self, error: BaseException | None) -> None:
-        """They hold tiles and activations."""
+        """Clear the locals of an error's traceback, which hold tiles and activations."""
         errors.drop_frames(error, up_to=self._callers_error)
 
     def arrange(self) -> None:
@@ -96,11 +96,9 @@ class Workspace:
         self.drop_steps()
         self._free("gradients")
         trained = set(self.network.active_params)
-        moves: list[tuple[Parameter | Store, Place]] = [
-            (store, self.plan.place(kind))
-            for kind, stores in self._owned.items()
-            for store in stores
-        ]
+        moves: list[tuple[Parameter | Store, Place]] = []
+        for kind, stores in self._owned.items():
+            moves += [(store, self.plan.place(kind)) for store in stores]
         needed = {*self.network.used_params, *self.frozen.used_params}
         moves += [
             (param, self.plan.place_of(param, param in trained))
@@ -127,8 +125,7 @@ class Workspace:
             self._dense[param] = self.allocate("gradients", param.values.shape)
 
     def _allocate_best(self, size: int, dtype: torch.dtype) -> Store:
-        """One store for all, as a scratch file takes a descriptor. If the plan has put them on disk
-        only to spare memory, a disk that refuses them is no reason to stop."""
+        """Allocate one store for all the best weights, as a scratch file takes a descriptor."""
         try:
             return self.allocate("best", (size,), dtype)
         except ConfigurationError:
@@ -145,33 +142,27 @@ class Workspace:
             starts[dtype] += param.size
 
     def new_step(self) -> Step:
-        """With gradients of its own, but for the stores of dense ones."""
+        """Make a step with gradients of its own. Only the stores of dense ones are shared."""
         assert self._state is not None
         stage, options, tile_elements = self.stage, self.stage.options, self.choices.tile_elements
         gradients = {param: self._gradient(param) for param in self.network.params}
-        half = devices.HALF_DTYPES.get(options.amp.precision)
+        half, kernel = devices.HALF_DTYPES.get(options.amp.precision), self._kernel
+        device, room = self.model.device, self.plan.footprint.tiles
         return Step(
             stage=stage,
             objective=stage.objective.under(stage.noise),
             segments=stage.segments(self.network, self.plan.layout.recompute),
             gradients=gradients,
-            access=ParameterAccess(tile_elements, gradients, half, self._kernel.products),
-            updater=Updater(
-                gradients,
-                options.clipping,
-                options.penalties,
-                self._kernel,
-                self.model.device,
-                tile_elements,
-                self.plan.footprint.tiles,
-            ),
-            kernel=self._kernel,
-            groups=[(group, self._kernel) for group in self._state.groups],
+            access=ParameterAccess(tile_elements, gradients, half, kernel.products),
+            updater=Updater(gradients, options, kernel, device, tile_elements, room),
+            kernel=kernel,
+            groups=[(group, kernel) for group in self._state.groups],
         )
 
     def allocate(
         self, kind: str, shape: tuple[int, ...], dtype: torch.dtype | None = None
     ) -> Store:
+        """Make a store of zeros where the plan wants this ``kind``, to be freed with the rest."""
         store = Store.zeros(shape, dtype or self.model.dtype, self.plan.place(kind))
         self._owned[kind].append(store)
         return store
@@ -198,6 +189,10 @@ class Workspace:
         what = f"{', '.join(names)} ({size:,} parameters)"
         logger.info("%s: training %s with %s", self.stage, what, self.stage.options.rule)
 
+    def copy_buffers(self) -> list[tuple[Store, torch.Tensor]]:
+        """Return the store of each of the modules' buffers, with a copy of its values."""
+        return [(p.store, p.store.read(ALL_ROWS, p.store.device).clone()) for p in self.buffers]
+
     def drop_steps(self) -> None:
         """Free the gradients, and the tensors that recorded steps keep."""
         if self.step:
@@ -205,20 +200,23 @@ class Workspace:
         self.step, self._dense, self.recorded_steps = None, {}, RecordedSteps()
 
     def own_stores(self) -> list[Store]:
+        """Return every store that it holds now."""
         head = [param.store for param in self._head if param.place]
         return head + [store for stores in self._owned.values() for store in stores]
 
     def keep_as_best(self) -> None:
+        """Copy the current weights over the best ones."""
         for param, best in self._best_weights():
             best.fill(param.store)
 
     def exchange_with_best(self) -> None:
-        """Put the best weights in the model and the latest aside; a second call undoes it."""
+        """Swap the model's weights with the best ones. A second call undoes it."""
         for param, best in self._best_weights():
             param.store.exchange(best)
 
     def stores(self, with_spare: bool) -> dict[str, Store]:
-        """What a progress file holds beside the model. The spare weights are those put aside."""
+        """Return what a progress file holds beside the model. The spare weights are the best ones,
+        or the latest after ``exchange_with_best``."""
         assert self._state is not None
         stores = {f"head/{param.name}": param.store for param in self._head}
         stores |= {f"state/{name}": store for name, store in self._state.named().items()}

@@ -91,6 +91,7 @@ def test_unequal_shares_give_one_processs_weights(worker_pools, ratios):
     ],
     ids=str,
 )
+@pytest.mark.filterwarnings("ignore:.* has no effect with algo=.sample.")
 def test_options_keep_their_meaning(worker_pools, options):
     assert_as_one_process(
         worker_pools[2].results(trained, ratios=[2, 5], **options), trained(**options)

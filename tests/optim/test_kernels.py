@@ -31,6 +31,7 @@ from ..helpers import (
     randomized,
     regression,
     regressor,
+    same_options_for_all_rules,
 )
 
 pytestmark = ignore_advice
@@ -68,6 +69,7 @@ def test_the_native_rule_is_the_default_at_every_size(layers):
 )
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-11), ("float32", 2e-5)])
 @pytest.mark.parametrize("rule", RULES)
+@same_options_for_all_rules
 def test_native_agrees_with_eager(rule, dtype, tolerance, momentum):
     options = {"algo": rule, "rms_regularizer": 1e-4} | momentum
     native, eager = (trained(dtype, compile=each, **options) for each in (True, False))
@@ -94,6 +96,7 @@ def test_so_it_does_with_every_adjustment(options, rows, monkeypatch):
 
 @needs_compiler
 @pytest.mark.parametrize("rule", RULES)
+@same_options_for_all_rules
 def test_splits_offload_and_resuming_hold_on_the_native_path(rule, path):
     options = OPTIONS | {"algo": rule, "momentum": 0.5, "compile": True, "hidden_dropout": 0.1}
     options |= {"epochs": 6, "validate_every": 1, "patience": None}

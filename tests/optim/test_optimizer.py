@@ -13,7 +13,13 @@ from torch.optim import lr_scheduler
 import layerwise
 from layerwise.optim.rules import RULES
 
-from ..helpers import assert_same_weights, ignore_advice, regression, regressor
+from ..helpers import (
+    assert_same_weights,
+    ignore_advice,
+    regression,
+    regressor,
+    same_options_for_all_rules,
+)
 
 
 class Model(nn.Module):
@@ -112,6 +118,7 @@ def test_a_new_group_takes_its_parameters_from_the_implicit_one(pair):
 
 @ignore_advice
 @pytest.mark.parametrize("rule", RULES)
+@same_options_for_all_rules
 def test_every_rule_equals_the_one_loop(rule):
     options = {"learning_rate": 0.01, "momentum": 0.5, "max_global_norm": 0.1, "weight_l2": 0.1}
     torch.manual_seed(0)

@@ -9,7 +9,14 @@ from layerwise import ConfigurationError, DivergenceError, TrainingWarning
 from layerwise.optim.rules import RULES
 from layerwise.planning import search
 
-from ..helpers import assert_same_weights, ignore_advice, randomized, regression, regressor
+from ..helpers import (
+    assert_same_weights,
+    ignore_advice,
+    randomized,
+    regression,
+    regressor,
+    same_options_for_all_rules,
+)
 from ..oracle import PlainNet
 
 pytestmark = ignore_advice
@@ -82,6 +89,7 @@ def test_a_schedule_that_gives_no_number_is_refused():
 
 @pytest.mark.parametrize("compile", [None, False])
 @pytest.mark.parametrize("rule", RULES)
+@same_options_for_all_rules
 def test_the_tile_size_changes_nothing(rule, compile, monkeypatch):
     options = {
         "compile": compile,

@@ -12,6 +12,7 @@ from ..helpers import (
     randomized,
     regression,
     regressor,
+    same_options_for_all_rules,
     train_losses,
 )
 
@@ -65,6 +66,7 @@ def assert_same_run(split, whole):
     ],
     ids=str,
 )
+@same_options_for_all_rules
 def test_any_split_equals_the_whole_batch(rule, split):
     data = *regression(), uneven_weights(103)
     assert_same_run(trained(data, algo=rule, **split), trained(data, algo=rule))

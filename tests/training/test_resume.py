@@ -20,6 +20,7 @@ from ..helpers import (
     randomized,
     regression,
     regressor,
+    same_options_for_all_rules,
     weights,
 )
 
@@ -72,6 +73,7 @@ def resumed(path, net=None, data=DATA, valid=VALID, **options):
     ],
     ids=lambda options: "-".join([options["algo"], *list(options)[1:]]),
 )
+@same_options_for_all_rules
 def test_resuming_from_any_save_is_bit_identical(options, path, snapshots, monkeypatch):
     def run(file, **saving):
         return resumed(

@@ -21,6 +21,7 @@ from ..helpers import (
     randomized,
     regression,
     regressor,
+    same_options_for_all_rules,
 )
 from ..zoo import ROWS, ZOO
 
@@ -94,6 +95,7 @@ ALL_REPLAYED = 15
 
 @pytest.mark.parametrize("compile", [None, False])
 @pytest.mark.parametrize("rule", RULES)
+@same_options_for_all_rules
 def test_a_replayed_step_is_bit_equal_for_every_rule(both_ways, rule, compile):
     options = OPTIONS | {"algo": rule, "momentum": 0.5, "schedule": "cosine", "compile": compile}
     layers = [6, 400, 350, 3]  # With thin products, and both forms of gradient.
