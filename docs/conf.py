@@ -24,9 +24,9 @@ def link_to_options(app, what, name, documented, options, lines):
 
 
 def shorten_signature(app, what, name, documented, options, signature, result):
-    return re.sub(
-        r"(\*, )?(batch_size|learning_rate)=.*(?=\*\*options)", "", signature or ""
-    ), result
+    """Leave the options out of signatures too."""
+    options = r"(\*, )?(batch_size|learning_rate)=.*(?=\*\*options)"
+    return signature and (re.sub(options, "", signature), result)
 
 
 def setup(app):
