@@ -28,7 +28,7 @@ def resolve(device: str | torch.device, dtype: torch.dtype) -> torch.device:
         device = _best_device(dtype)
     try:
         if str(device) == "cuda":
-            _take_own_card()
+            _select_local_gpu()
         probe = torch.empty(0, dtype=dtype, device=device)
         if probe.is_meta:
             raise TypeError("it keeps no values")
@@ -47,7 +47,7 @@ def _best_device(dtype: torch.dtype) -> str:
     return "mps" if torch.backends.mps.is_available() and dtype != torch.float64 else "cpu"
 
 
-def _take_own_card() -> None:
+def _select_local_gpu() -> None:
     """Under torchrun, unless the caller has chosen. Processes share cards if there are too few."""
     if "LOCAL_RANK" in os.environ and not torch.cuda.current_device():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
@@ -72,14 +72,9 @@ def computing(device: torch.device, with_gradients: bool) -> AbstractContextMana
 
 
 @contextlib.contextmanager
-def _in_own_modes(device: torch.device, with_gradients: bool) -> Iterator[None]:
-    repeatable = _repeatable_cudnn() if device.type == "cuda" else contextlib.nullcontext()
-    with (
-        uncast(device),
-        repeatable,
-        torch.inference_mode(False),
-        torch.set_grad_enabled(with_gradients),
-    ):
+def _in_own_modes(device: torch.device, with_grad: bool) -> Iterator[None]:
+    cudnn = _deterministic_cudnn() if device.type == "cuda" else contextlib.nullcontext()
+    with uncast(device), cudnn, torch.inference_mode(False), torch.set_grad_enabled(with_grad):
         yield
 
 
@@ -118,7 +113,7 @@ def seeded(device: torch.device, seed: int) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _repeatable_cudnn() -> Iterator[None]:
+def _deterministic_cudnn() -> Iterator[None]:
     """Left to itself, cuDNN may pick convolutions whose sums differ from run to run."""
     cudnn = torch.backends.cudnn
     before = cudnn.deterministic, cudnn.benchmark
@@ -187,7 +182,7 @@ def context_bytes(device: torch.device) -> int:
     if device.type != "cuda":
         return 0
     before = torch.cuda.memory_allocated(device)
-    with contextlib.suppress(RuntimeError):  # On a full card, the plan gives the clearer error.
+    with contextlib.suppress(RuntimeError):  # On a full GPU, the plan gives the clearer error.
         torch.mm(*torch.ones(2, 8, 8, device=device))  # The libraries load at their first use.
     workspace = max(torch.cuda.memory_allocated(device) - before, 9 * 2**20)  # 0 if made earlier.
     free, total = torch.cuda.mem_get_info(device)
@@ -276,12 +271,12 @@ class _CudaCopier(Copier):
             pinned.copy_(tile, non_blocking=True)
         tile.record_stream(self._outward)
         self._sent.append((self._outward.record_event(), pinned, destination))
-        self._land(keep=_COPIES_IN_FLIGHT)
+        self._complete_sends(keep=_COPIES_IN_FLIGHT)
 
     def finish(self) -> None:
-        self._land(keep=0)
+        self._complete_sends(keep=0)
 
-    def _land(self, keep: int) -> None:
+    def _complete_sends(self, keep: int) -> None:
         while len(self._sent) > keep:
             copied, pinned, destination = self._sent.popleft()
             copied.synchronize()
@@ -335,7 +330,5 @@ class PeakMeter:
         return counted if counted > self._earlier_peak else self._sampled
 
     def _counter(self) -> int:
-        module = torch.get_device_module(self._device)
-        if not hasattr(module, "max_memory_allocated"):
-            return 0
-        return int(module.max_memory_allocated(self._device))
+        counter = getattr(torch.get_device_module(self._device), "max_memory_allocated", None)
+        return int(counter(self._device)) if counter else 0

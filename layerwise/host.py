@@ -32,13 +32,12 @@ def zeros(shape: tuple[int, ...], dtype: torch.dtype, folder: Path | None = None
     A large one is a mapping of its own, so that freeing it returns the memory to the system.
     """
     count = math.prod(shape)
-    if folder is None and count * dtype.itemsize < _MAPPED_FROM_BYTES:
+    is_large = count * dtype.itemsize >= _MAPPED_FROM_BYTES
+    if folder is None and not is_large:
         return torch.zeros(shape, dtype=dtype, device="cpu")
     # On huge pages, tensors that start alike share cache sets, which made the update three times
     # slower. Multiples of 64 bytes keep the alignment, and with it every bit of a product.
-    offset = (
-        next(_mappings_made) % 61 * 73 * 64 if count * dtype.itemsize >= _MAPPED_FROM_BYTES else 0
-    )
+    offset = next(_mappings_made) % 61 * 73 * 64 if is_large else 0
     size = offset + count * dtype.itemsize
     memory = map_scratch_file(size, folder) if folder else map_memory(size)
     with contextlib.suppress(AttributeError, OSError):  # Only Linux has huge pages on request.
@@ -81,9 +80,8 @@ def map_scratch_file(size: int, folder: Path) -> mmap.mmap:
             reserve(file, size)  # Or writing to the mapping would kill the process on a full disk.
             return mmap.mmap(file.fileno(), size)
     except OSError as error:
-        advice = (
-            "Raise ulimit -n." if error.errno == errno.EMFILE else "Choose another scratch_dir."
-        )
+        is_out_of_files = error.errno == errno.EMFILE
+        advice = "Raise ulimit -n." if is_out_of_files else "Choose another scratch_dir."
         raise ConfigurationError(
             f"cannot keep {format_bytes(size)} in {folder}: {error.strerror}. {advice}"
         ) from error

@@ -34,8 +34,8 @@ _UNREPEATABLE_TAGS = {
     torch.Tag.dynamic_output_shape,
     torch.Tag.nondeterministic_seeded,
 }
-_WITHOUT_VALUES = {_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty}
-_OF_A_NEW_TENSOR = {"dtype", "layout", "device", "pin_memory"}
+_UNINITIALIZED_FACTORIES = {_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty}
+_FACTORY_ARGUMENTS = {"dtype", "layout", "device", "pin_memory"}
 
 
 class _Current(threading.local):
@@ -84,7 +84,7 @@ class Recording(DispatchMode):
             result = function(*variables.values())
         keys, look_up = tuple(variables), self._variables.__getitem__
         step = (lambda: function(*map(look_up, keys))) if keys else function
-        self._steps.append(step if result is None else partial(_into, _alias(result), step))
+        self._steps.append(step if result is None else partial(_compute_into, _alias(result), step))
         return result
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -96,7 +96,7 @@ class Recording(DispatchMode):
     def _add_operator(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         if _UNREPEATABLE_TAGS.intersection(op.tags):
             self.is_complete = False
-        elif op.overloadpacket in _WITHOUT_VALUES or torch.Tag.inplace_view in op.tags:
+        elif op.overloadpacket in _UNINITIALIZED_FACTORIES or torch.Tag.inplace_view in op.tags:
             pass
         elif schema_of(op).is_mutable:
             name = op.overloadpacket.__name__
@@ -136,7 +136,7 @@ def _recomputing(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Cal
                 function(*args, **given, out=result)
                 return partial(function, *args, **given, out=result)
         return partial(unwrapped(variant), *args, **given, **{out: result})
-    return partial(_into, result, partial(unwrapped(op), *args, **kwargs))
+    return partial(_compute_into, result, partial(unwrapped(op), *args, **kwargs))
 
 
 @functools.cache
@@ -145,7 +145,7 @@ def _out_variant(op: Any) -> tuple[Any, str, set[str]] | None:
 
     def signature(schema: Any) -> list[tuple[str, str]]:
         arguments = (x for x in schema.arguments if not x.is_out)
-        return [(x.name, str(x.type)) for x in arguments if x.name not in _OF_A_NEW_TENSOR]
+        return [(x.name, str(x.type)) for x in arguments if x.name not in _FACTORY_ARGUMENTS]
 
     for name in op.overloadpacket.overloads():
         variant = getattr(op.overloadpacket, name)
@@ -155,7 +155,7 @@ def _out_variant(op: Any) -> tuple[Any, str, set[str]] | None:
     return None
 
 
-def _into(kept: Any, compute: Callable[[], Any]) -> None:
+def _compute_into(kept: Any, compute: Callable[[], Any]) -> None:
     found = compute()
     if isinstance(kept, Tensor):
         kept.copy_(found)

@@ -60,9 +60,9 @@ class Stats:
 
     def copy(self) -> "Stats":
         """Of packed ones. It shares their tensor, which a replay fills again."""
-        twin = Stats()
-        twin._terms, twin._packed = self._terms, self._packed
-        return twin
+        clone = Stats()
+        clone._terms, clone._packed = self._terms, self._packed
+        return clone
 
 
 class Monitor(NamedTuple):

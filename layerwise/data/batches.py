@@ -16,7 +16,8 @@ from .streams import Data
 _THREAD_FROM_ELEMENTS = 2**16
 _MAX_IN_A_BURST, _BURST_ELEMENTS = 32, 2**18
 
-MicroBatches = Generator[MicroBatch, None, None] | Prefetcher[MicroBatch]
+_Loading = Generator[MicroBatch, None, None]
+MicroBatches = _Loading | Prefetcher[MicroBatch]
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Loader:
         row_sets = representative_rows(data, count, ("validation",))
         return self._prefetched(data, self._load([row_sets], is_training=False))
 
-    def _prefetched(self, data: Data, loaded: Generator[MicroBatch, None, None]) -> MicroBatches:
+    def _prefetched(self, data: Data, loaded: _Loading) -> MicroBatches:
         """Large or slow micro-batches are read in a thread, and small ones several at a time."""
         sources = data.first.sources
         # For data that is on the device already, the plan has room for only one micro-batch.
@@ -57,25 +58,21 @@ class Loader:
             return Prefetcher(loaded)
         return _in_bursts(loaded, min(_MAX_IN_A_BURST, _BURST_ELEMENTS // elements))
 
-    def _load(
-        self, batches: Iterable[Iterable[RowSet]], is_training: bool
-    ) -> Generator[MicroBatch, None, None]:
+    def _load(self, batches: Iterable[Iterable[RowSet]], is_training: bool) -> _Loading:
         """Training shards each batch as a whole. Evaluation, of unknown length, each row set."""
-        planned, bound = self.micro_batch * self.row_elements, None
+        planned, current = self.micro_batch * self.row_elements, None
         for row_sets in batches:
             weight, total, done = 0.0, 0, 0
             for data, rows, count in row_sets if is_training else ():
-                weight, total = (
-                    weight + (data.total_weight(rows) if data.w else count),
-                    total + count,
-                )
+                weight += data.total_weight(rows) if data.w else count
+                total += count
             first, stop = self.shard.of(total) if self.shard else (0, total)
             if is_training and not (weight and first < stop):
                 yield MicroBatch((), total_weight=weight, is_last=True)
                 continue
             for data, rows, count in row_sets:
-                if data is not bound:
-                    bound, width = data, math.prod(data.x.shape)
+                if data is not current:
+                    current, width = data, math.prod(data.x.shape)
                     load_inputs, load_targets = data.loaders(self.with_inputs)
                     size = max(1, int(min(self.micro_batch, planned * self.headroom / width)))
                 if is_training:
@@ -102,7 +99,7 @@ class Loader:
                 done += count
 
 
-def _in_bursts(loaded: Iterator[MicroBatch], count: int) -> Generator[MicroBatch, None, None]:
+def _in_bursts(loaded: Iterator[MicroBatch], count: int) -> _Loading:
     """Loads ``count`` micro-batches in a row, and then yields them. An error is raised in its turn.
 
     Code that takes turns with training runs cold, at a third of its speed.
@@ -128,18 +125,18 @@ class BatchIterator:
 
     def __init__(self, data: Data, order: Order, stop: int, loader: Callable[[], Loader]) -> None:
         self._data, self._order, self._stop, self._loader = data, order, stop, loader
-        self._coming: MicroBatches | None = None
+        self._loaded: MicroBatches | None = None
         self._next_number: int | None = None
 
     def batch(self, number: int) -> Iterator[MicroBatch]:
         """Its micro-batches. There are none if the data has ended the epoch, and there is an empty
         one if the batch leaves this process nothing to do."""
-        if self._coming is None or number != self._next_number:
+        if self._loaded is None or number != self._next_number:
             self.close()
             numbers = range(number, self._stop)
-            self._coming = self._loader().for_training(self._data, self._order, numbers)
+            self._loaded = self._loader().for_training(self._data, self._order, numbers)
         self._next_number = None
-        for batch in self._coming:
+        for batch in self._loaded:
             if batch.is_last:
                 self._next_number = number + 1
             yield batch
@@ -149,6 +146,6 @@ class BatchIterator:
 
     def close(self) -> None:
         """Drop what was read ahead."""
-        if self._coming:
-            self._coming.close()
-        self._coming = None
+        if self._loaded:
+            self._loaded.close()
+        self._loaded = None

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -69,7 +69,7 @@ class Buffer:
                 self._file.madvise(mmap.MADV_DONTNEED)
 
 
-class Prefetcher(Generic[Item]):
+class Prefetcher(Iterator[Item]):
     """Gives the items of an iterator, making each next one in a thread while the last is in use.
 
     An error there is raised here, in its turn. ``close`` waits for the thread to end.
@@ -80,15 +80,12 @@ class Prefetcher(Generic[Item]):
         self._pool = ThreadPoolExecutor(1, "layerwise-reader") if is_threaded else None
         self._next: Future[Item] | None = None
 
-    def __iter__(self) -> "Prefetcher[Item]":
-        return self
-
     def __next__(self) -> Item:
-        coming, self._next = self._next, None
+        future, self._next = self._next, None
         try:
-            item = coming.result() if coming else next(self._items, _END)
+            item = future.result() if future else next(self._items, _END)
         finally:
-            del coming  # It holds its error, whose traceback holds this frame.
+            del future  # It holds its error, whose traceback holds this frame.
         if item is _END:
             raise StopIteration
         if self._pool:

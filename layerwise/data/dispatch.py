@@ -22,6 +22,7 @@ from .readers import (
 )
 
 _ACCEPTED = "a NumPy array, a tensor, an h5py dataset, a pandas object, a sparse matrix or lists"
+_NUMERIC_PANDAS_TYPES = "integer", "floating", "mixed-integer-float", "decimal", "boolean"
 
 
 def reader_for(name: str, part: Any, columns: Sequence[str] | None) -> Reader:
@@ -29,7 +30,9 @@ def reader_for(name: str, part: Any, columns: Sequence[str] | None) -> Reader:
     if isinstance(part, Reader):
         return part
     refuse_closed(name, part)
-    _refuse_group(name, part)
+    if isinstance(part, h5py.Group):
+        members = list(part)[:20]
+        raise DataError(f"the {name} are an HDF5 group. Give one of its datasets: {members}.")
     if isinstance(part, list | tuple | range):
         return Reader(_from_lists(name, part))
     if hasattr(part, "iloc") or type(part).__module__.startswith("pandas"):
@@ -45,13 +48,6 @@ def reader_for(name: str, part: Any, columns: Sequence[str] | None) -> Reader:
         raise DataError(f"the {name} are a {type(part).__name__}; give {_ACCEPTED}.")
     has_chunks = hasattr(part, "chunks") and all(isinstance(n, int) for n in part.chunks or ())
     return (Chunked if has_chunks else Indexed)(part)
-
-
-def _refuse_group(name: str, part: Any) -> None:
-    if isinstance(part, h5py.Group):
-        raise DataError(
-            f"the {name} are an HDF5 group. Give one of its datasets: {list(part)[:20]}."
-        )
 
 
 def _from_lists(name: str, part: Sequence[Any]) -> NDArray[Any]:
@@ -77,23 +73,23 @@ def _from_pandas(name: str, part: Any, columns: Sequence[str] | None) -> Reader:
         return Reader(_column_values(Series(part)))
     if not hasattr(part, "columns"):
         raise DataError(f"the {name} are a {type(part).__name__}; give {_ACCEPTED}.")
-    places = {str(column): place for place, column in enumerate(part.columns)}
-    if len(places) < part.shape[1]:
-        twice = next(c for place, c in enumerate(part.columns) if places[str(c)] != place)
+    positions = {str(column): i for i, column in enumerate(part.columns)}
+    if len(positions) < part.shape[1]:
+        twice = next(c for i, c in enumerate(part.columns) if positions[str(c)] != i)
         raise DataError(f"the {name} have two columns named {str(twice)!r}. Rename one.")
-    if missing := [column for column in columns or () if column not in places]:
+    if missing := [column for column in columns or () if column not in positions]:
         raise DataError(
             f"the {name} have no column {', '.join(map(repr, missing[:10]))}, which the model was "
             "trained with. Add it, or give an array to go by position."
         )
-    if columns and tuple(places) != tuple(columns):
-        part = part.iloc[:, [places[column] for column in columns]]
-    for place, dtype in enumerate(part.dtypes):
-        if dtype.kind not in "biuf" and not _holds_numbers(part.iloc[:, place]):
+    if columns and tuple(positions) != tuple(columns):
+        part = part.iloc[:, [positions[column] for column in columns]]
+    for i, dtype in enumerate(part.dtypes):
+        if dtype.kind not in "biuf" and not _holds_numbers(part.iloc[:, i]):
             if part.shape[1] == 1 and "labels" in name:
                 return Reader(_column_values(part.iloc[:, 0]))
             raise DataError(
-                f"the {name} have a column that is not numeric: {str(part.columns[place])!r}, of "
+                f"the {name} have a column that is not numeric: {str(part.columns[i])!r}, of "
                 f"type {dtype}. Drop it, or encode it, as pandas.get_dummies does."
             )
     objects = {column: "Float64" for column, dtype in part.dtypes.items() if dtype == np.dtype("O")}
@@ -103,14 +99,7 @@ def _from_pandas(name: str, part: Any, columns: Sequence[str] | None) -> Reader:
 def _holds_numbers(column: Any) -> bool:
     from pandas.api.types import infer_dtype
 
-    values = getattr(column.dtype, "categories", column)
-    return infer_dtype(values) in (
-        "integer",
-        "floating",
-        "mixed-integer-float",
-        "decimal",
-        "boolean",
-    )
+    return infer_dtype(getattr(column.dtype, "categories", column)) in _NUMERIC_PANDAS_TYPES
 
 
 def _column_values(column: Any) -> NDArray[Any]:

@@ -78,16 +78,16 @@ class Examples:
         return self.with_sources(lambda source: source.selecting(selection))
 
     def with_sources(self, replacement: Callable[[Source], Source]) -> "Examples":
-        replaced, twin = {source: replacement(source) for source in self.sources}, copy.copy(self)
+        replaced, clone = {source: replacement(source) for source in self.sources}, copy.copy(self)
 
-        def moved(part: SomeField) -> SomeField:
+        def rebound(part: SomeField) -> SomeField:
             part = copy.copy(part)
             part.source = replaced[part.source]
             return part
 
-        twin.x, twin.targets = moved(self.x), [moved(part) for part in self.targets]
-        twin.w = moved(self.w) if self.w else None
-        return twin
+        clone.x, clone.targets = rebound(self.x), [rebound(part) for part in self.targets]
+        clone.w = rebound(self.w) if self.w else None
+        return clone
 
     @property
     def first(self) -> "Examples":
@@ -129,7 +129,7 @@ class Examples:
 
     def total_weight(self, rows: Rows) -> float:
         """What the summed loss of these rows is divided by."""
-        count = row_count(rows)
+        count = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
         if self.w is None:
             return float(count)
         spans = tile_spans((count, *self.w.shape))
@@ -146,13 +146,9 @@ class Examples:
 
         def load_target(rows: Rows, weights: RowWeights) -> Tensor:
             read.append(self.x.values(rows))
-            return own.cast(own.suited(read[-1], rows, weights))
+            return own.cast(own.validate(read[-1], rows, weights))
 
         return [lambda rows, weights: self.x.cast(read.pop())], [load_target, *targets[1:]]
-
-
-def row_count(rows: Rows) -> int:
-    return int(rows.stop - rows.start) if isinstance(rows, slice) else len(rows)
 
 
 def subset(rows: Rows, span: slice) -> Rows:

@@ -54,22 +54,23 @@ class Field:
     def _gathering(self, fallback: Load, shape: Fixed, count: int | None = None) -> Load:
         """Loads finite values, or whole numbers below ``count``, by one copy where it can."""
         model, selection = self._model, self.source.selection
-        limit, stored = _LARGEST[model.dtype], selection.rows if selection else None
+        limit, select = _LARGEST[model.dtype], selection.rows if selection else None
         spec = TensorSpec(model.dtype, model.device, shape, -limit, limit)
         if count is not None:
             spec = TensorSpec(torch.int64, model.device, shape, 0, count - 1)
-        return self.source.gatherer.loader(spec, stored, fallback)
+        return self.source.gatherer.loader(spec, select, fallback)
 
     def _read(self, rows: Rows) -> NDArray[Any]:
-        values = self._as_kept(rows)
+        values = self._read_raw(rows)
         if values.dtype.kind in "biuf":
             return values
-        values = np.where(_are_missing(values), np.nan, values.astype(object))
+        is_missing = np.vectorize(lambda x: x is None or type(x).__name__ == "NAType", "?")
+        values = np.where(is_missing(values), np.nan, values.astype(object))
         is_number = np.vectorize(lambda x: isinstance(x, numbers.Real | Decimal | np.bool_), "?")
         self._refuse(values, rows, ~is_number(values), "They must be real numbers, not text.")
         return values.astype(np.float64)
 
-    def _as_kept(self, rows: Rows) -> NDArray[Any]:
+    def _read_raw(self, rows: Rows) -> NDArray[Any]:
         values = self.source.read(rows)
         return values.reshape(len(values), *self.shape)
 
@@ -96,10 +97,8 @@ class Field:
         if values.dtype.kind == "f":
             limit = _LARGEST[self._model.dtype]
             if not (float(values.max()) <= limit and float(values.min()) >= -limit):
-                advice = (
-                    f"Every value must be a finite {dtype_name(self._model.dtype)}; fill it in or "
-                    "drop the row."
-                )
+                dtype = dtype_name(self._model.dtype)
+                advice = f"Every value must be a finite {dtype}; fill it in or drop the row."
                 self._refuse(values, rows, ~(np.abs(values.astype(np.float64)) <= limit), advice)
         return values
 
@@ -190,12 +189,6 @@ class Weights(Field):
         weights = self._finite(self._read(rows), rows)
         self._refuse(weights, rows, weights < 0, "A weight cannot be negative.")
         return weights.astype(np.float64)
-
-
-def _are_missing(values: NDArray[Any]) -> NDArray[Any]:
-    return np.asarray(
-        np.vectorize(lambda x: x is None or type(x).__name__ == "NAType", "?")(values)
-    )
 
 
 def spread_over(weights: RowWeights, values: NDArray[Any]) -> NDArray[Any]:

@@ -29,8 +29,8 @@ class TensorSpec(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     shape: tuple[int, ...]
-    least: float
-    most: float
+    min: float
+    max: float
 
 
 class Gatherer:
@@ -60,9 +60,8 @@ class Gatherer:
         def load(rows: Rows, weights: Any) -> Tensor:
             stored = rows
             if select:
-                stored = select(
-                    np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
-                )
+                places = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
+                stored = select(places)
             if (tensor := self._gather(values, stored, spec)) is None:
                 return fallback(rows, weights)
             return tensor if tensor.shape[1:] == spec.shape else tensor.view(-1, *spec.shape)
@@ -105,7 +104,7 @@ class _OnHost(Gatherer):
     def _are_in_range(self, some: NDArray[Any], rows: Rows, spec: TensorSpec) -> bool:
         if self._is_checked is not None and self._is_checked[rows].all():
             return True
-        if not spec.least <= float(some.min()) <= float(some.max()) <= spec.most:
+        if not spec.min <= float(some.min()) <= float(some.max()) <= spec.max:
             return False
         if self._is_remembered:
             if self._is_checked is None:
@@ -128,7 +127,7 @@ class _OnDevice(Gatherer):
 
     def _gather(self, values: Tensor, rows: Rows, spec: TensorSpec) -> Tensor | None:
         self._range = self._range or torch.stack(torch.aminmax(values)).tolist()
-        if not spec.least <= self._range[0] <= self._range[1] <= spec.most:
+        if not spec.min <= self._range[0] <= self._range[1] <= spec.max:
             return None
         if isinstance(rows, slice):
             return values[rows].clone()  # A module may change its input.

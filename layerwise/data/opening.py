@@ -64,9 +64,8 @@ def open_for_training(spec: DataSpec, train: Any, valid: Any) -> tuple[Data, Dat
 def _learn_columns(model: ModelState, data: Examples) -> None:
     names, has_own_targets = model.names, data.targets and not model.is_autoencoder
     targets = data.targets[0].source.reader.columns if has_own_targets else None
-    model.names = replace(
-        names, inputs=names.inputs or data.x.source.reader.columns, targets=names.targets or targets
-    )
+    inputs = names.inputs or data.x.source.reader.columns
+    model.names = replace(names, inputs=inputs, targets=names.targets or targets)
 
 
 def _text_labels(data: Examples) -> Labels | None:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -47,14 +47,8 @@ class DataSize:
     def of(cls, data: Data) -> "DataSize":
         rows, shape = data.rows, data.first.x.shape
         if isinstance(data, Stream):
-            return cls(
-                rows,
-                shape,
-                may_vary=True,
-                is_streamed=True,
-                has_passes=data.has_passes,
-                length=data.length,
-            )
+            size = cls(rows, shape, may_vary=True, is_streamed=True)
+            return replace(size, has_passes=data.has_passes, length=data.length)
         slabs = Slabs.of(data.sources)
         return cls(rows, shape, slabs.windows if slabs else 1, data.may_vary)
 
@@ -120,8 +114,8 @@ class RowOrder:
     def __init__(
         self, data: Examples, batches: BatchSchedule, key: seeds.Key, slabs: Slabs | None
     ) -> None:
-        self._batches, self._key, self._slabs = batches, key, slabs
-        self._passes: int | None = None
+        self._schedule, self._key, self._slabs = batches, key, slabs
+        self._pass_number: int | None = None
         self._rows_at: Callable[[slice], Rows] = lambda span: span
         self._windowed: list[Windowed] = []
         self._grid, self._data = None, data
@@ -132,27 +126,27 @@ class RowOrder:
 
     def _buffered(self, source: Source) -> Source:
         """A small memmap needs no buffer, as the system's cache is one."""
-        reader, fits = source.reader, self._batches.train.windows == 1
+        reader, fits = source.reader, self._schedule.train.windows == 1
         if not (reader.is_on_disk if self._slabs else isinstance(reader, Chunked) and fits):
             return source
         self._windowed.append(Windowed(source))
         return self._windowed[-1]
 
     def batch(self, number: int) -> list[RowSet]:
-        size, total = self._batches.rows, self._batches.train.rows
-        passes, position = divmod(number, -(-total // size))
+        size, total = self._schedule.rows, self._schedule.train.rows
+        pass_number, position = divmod(number, -(-total // size))
         span = slice(position * size, min((position + 1) * size, total))
-        if self._batches.shuffle and passes != self._passes:
-            self._shuffle(passes)
+        if self._schedule.shuffle and pass_number != self._pass_number:
+            self._shuffle(pass_number)
         return [RowSet(self._data, self._rows_at(span), span.stop - span.start)]
 
-    def _shuffle(self, passes: int) -> None:
+    def _shuffle(self, pass_number: int) -> None:
         windows, total = self._slabs.windows if self._slabs else 1, self._data.rows
-        order = PassOrder(total, self._grid, windows, (*self._key, passes))
+        order = PassOrder(total, self._grid, windows, (*self._key, pass_number))
         for source in self._windowed:
             source.follow(order)
         self._rows_at = order.rows if self._grid else order.rows(slice(0, total)).__getitem__
-        self._passes = passes
+        self._pass_number = pass_number
 
     def close(self) -> None:
         for source in self._windowed:
@@ -163,26 +157,26 @@ class StreamOrder:
     """A stream's batches, as many to an update as accumulate."""
 
     def __init__(self, data: Stream, batches: BatchSchedule, key: seeds.Key) -> None:
-        self._data, self._batches, self._key = data, batches, key
-        self._coming: Iterator[Examples] = iter(())
+        self._data, self._schedule, self._key = data, batches, key
+        self._iterator: Iterator[Examples] = iter(())
         self._latest: dict[int, list[RowSet]] = {}
 
     def batch(self, number: int) -> list[RowSet]:
         """Empty at the end of a pass. The last two can be had again, as after a lack of memory."""
-        steps = self._batches.rows // self._data.rows
+        steps = self._schedule.rows // self._data.rows
         if number in self._latest:
             return self._latest[number]
         if number - 1 not in self._latest:
-            read = self._data.batches if self._batches.is_one_pass else self._data.endless
+            read = self._data.batches if self._schedule.is_one_pass else self._data.endless
             done = number % _NUMBERS_PER_PASS
-            self._coming = read(self._key, done * steps)
+            self._iterator = read(self._key, done * steps)
         kept = {n: row_sets for n, row_sets in self._latest.items() if n == number - 1}
         self._latest = {}  # A reader that fails is at its end, and must be started again.
-        self._latest = kept | {number: list(map(_whole, itertools.islice(self._coming, steps)))}
+        self._latest = kept | {number: list(map(_whole, itertools.islice(self._iterator, steps)))}
         return self._latest[number]
 
     def close(self) -> None:
-        self._coming, self._latest = iter(()), {}
+        self._iterator, self._latest = iter(()), {}
 
 
 Order = RowOrder | StreamOrder

@@ -11,7 +11,7 @@ from typing import Any
 import h5py
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from ..errors import DataError
 from ..storage.tiles import spans
@@ -37,15 +37,12 @@ class Reader:
     chunk_rows = 1
     columns: tuple[str, ...] | None = None
 
-    def __init__(self, part: Any) -> None:
+    def __init__(self, part: Any, dtype: DTypeLike | None = None) -> None:
         self._part = part
-        element = self._dtype()  # In HDF5, an element can be a whole array.
+        element = np.dtype(part.dtype if dtype is None else dtype)
+        # In HDF5, an element can be a whole array.
         self.shape: tuple[int, ...] = (*(part.shape or ()), *element.shape)
         self.dtype: np.dtype[Any] = element.base
-
-    def _dtype(self) -> np.dtype[Any]:
-        dtype: np.dtype[Any] = np.dtype(self._part.dtype)
-        return dtype
 
     @property
     def row_bytes(self) -> int:
@@ -62,11 +59,8 @@ class Reader:
     def in_memory(self) -> NDArray[Any] | torch.Tensor | None:
         """All the values, if they lie in row order: an array on the host, or a device's tensor."""
         part = self._part
-        return (
-            part
-            if type(part) is np.ndarray and part.flags.c_contiguous and part.flags.aligned
-            else None
-        )
+        is_plain = type(part) is np.ndarray and part.flags.c_contiguous and part.flags.aligned
+        return part if is_plain else None
 
     def blocks(self, rows: NDArray[np.int64]) -> Iterator[Block]:
         """The values of rows in increasing order, a few megabytes at a time."""
@@ -79,8 +73,8 @@ class Mapped(Reader):
 
 
 class TorchTensor(Reader):
-    def _dtype(self) -> np.dtype[Any]:
-        return as_array(self._part.new_empty(0)).dtype
+    def __init__(self, part: torch.Tensor) -> None:
+        super().__init__(part, as_array(part.new_empty(0)).dtype)
 
     @property
     def in_memory(self) -> NDArray[Any] | torch.Tensor | None:
@@ -106,11 +100,8 @@ class Sparse(Reader):
 
 class Frame(Reader):
     def __init__(self, part: Any) -> None:
-        super().__init__(part)
+        super().__init__(part, np.float64)
         self.columns = tuple(map(str, part.columns))
-
-    def _dtype(self) -> np.dtype[Any]:
-        return np.dtype(np.float64)
 
     def read(self, rows: Rows) -> NDArray[Any]:
         return np.asarray(self._part.iloc[rows].to_numpy(np.float64, na_value=np.nan))
@@ -141,16 +132,12 @@ class Chunked(Indexed):
         super().__init__(part)
         self._chunks = tuple(part.chunks or (1, *part.shape[1:]))
         self.chunk_rows, self._has_chunks = self._chunks[0], bool(part.chunks)
-        text = h5py.check_string_dtype(self.dtype) if isinstance(part, h5py.Dataset) else None
         self._index_cache: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
-        if (
-            isinstance(part, h5py.Dataset)
-            and part.chunks
-            and part.size > _MANY_CHUNKS * math.prod(part.chunks)
-        ):
-            self._index_cache = partial(_small_index_cache, part.file.id)
-        if text and text.length is None:
-            self._part = part.asstr("utf-8", "surrogateescape")
+        if isinstance(part, h5py.Dataset):
+            if part.chunks and part.size > _MANY_CHUNKS * math.prod(part.chunks):
+                self._index_cache = partial(_small_index_cache, part.file.id)
+            if (text := h5py.check_string_dtype(self.dtype)) and text.length is None:
+                self._part = part.asstr("utf-8", "surrogateescape")
 
     def read(self, rows: Rows) -> NDArray[Any]:
         if not isinstance(rows, slice):
@@ -169,8 +156,7 @@ class Chunked(Indexed):
         is_break = np.diff(slabs) > 0
         if self._has_chunks:  # Unpacking a few unwanted chunks costs as much as another read.
             is_break |= np.diff(rows // self.chunk_rows) > _MAX_UNWANTED_CHUNKS + 1
-        edges = [0, *(np.flatnonzero(is_break) + 1), len(rows)]
-        for span in map(slice, edges, edges[1:]):
+        for span in runs(is_break):
             first, stop = int(rows[span.start]), int(rows[span.stop - 1]) + 1
             for columns in self._column_groups(stop - first):
                 with self._index_cache():
@@ -201,6 +187,12 @@ def _small_index_cache(file: Any) -> Iterator[None]:
             yield
         finally:
             file.set_mdc_config(theirs)
+
+
+def runs(is_break: NDArray[Any]) -> Iterator[slice]:
+    """Cut ``len(is_break) + 1`` items into slices, after each item where ``is_break`` is not 0."""
+    edges = [0, *(np.flatnonzero(is_break) + 1), len(is_break) + 1]
+    return map(slice, edges, edges[1:])
 
 
 def slab_rows(chunk_rows: int, row_bytes: int) -> int:

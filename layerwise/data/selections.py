@@ -22,6 +22,9 @@ class Selection:
     rows: Callable[[Indices], Indices]
     is_sorted: bool = True
 
+    def all_rows(self) -> Indices:
+        return self.rows(np.arange(self.count))
+
     def then(self, inner: "Selection") -> "Selection":
         """The places that ``inner`` selects from this one."""
         is_sorted = self.is_sorted and inner.is_sorted

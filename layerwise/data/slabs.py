@@ -16,13 +16,15 @@ from numpy.typing import NDArray
 from .. import seeds
 from ..serialization import saved_as
 from .buffers import WINDOW_BYTES, Buffer, Prefetcher
-from .readers import Rows, slab_rows
+from .readers import Rows, runs, slab_rows
 from .selections import Indices
 from .sources import Source
 
 MIN_SLABS = 32
 MAX_WINDOW_BYTES = 2**31
 _INDEX_BYTES = 16  # For each row of a window: its place in the file, and in the order.
+
+_Window = tuple[int, Indices, Buffer]  # Its number, its rows and their values.
 
 
 @dataclass(frozen=True)
@@ -33,9 +35,7 @@ class Slabs:
     windows: int = saved_as("windows")
 
     def __post_init__(self) -> None:
-        if not all(
-            isinstance(size, int) and 0 < size < 2**62 for size in (self.rows, self.windows)
-        ):
+        if not all(isinstance(n, int) and 0 < n < 2**62 for n in (self.rows, self.windows)):
             raise ValueError("its slabs have impossible sizes")
 
     @classmethod
@@ -128,10 +128,8 @@ class PassOrder:
     def _order(self, window: int) -> Indices:
         if self._shuffled is None or self._shuffled[0] != window:
             random = seeds.generator(*self._key, *([window] if self._grid else []))
-            self._shuffled = (
-                window,
-                random.permutation(self.members(window) if self._grid else self._rows),
-            )
+            rows = self.members(window) if self._grid else self._rows
+            self._shuffled = window, random.permutation(rows)
         return self._shuffled[1]
 
 
@@ -142,8 +140,8 @@ class Windowed(Source):
         vars(self).update(vars(source))
         self._source = source
         self._pass: PassOrder | None = None
-        self._held: tuple[int, Indices, Buffer] | None = None
-        self._coming: Prefetcher[tuple[int, Indices, Buffer]] | None = None
+        self._current: _Window | None = None
+        self._prefetcher: Prefetcher[_Window] | None = None
 
     def follow(self, order: PassOrder) -> None:
         self.close()
@@ -152,33 +150,28 @@ class Windowed(Source):
     def read(self, rows: Rows) -> NDArray[Any]:
         assert self._pass is not None and not isinstance(rows, slice)
         windows = self._pass.window_of(rows)
-        edges = [0, *(np.flatnonzero(np.diff(windows)) + 1), len(rows)]
-        parts = [
-            self._take(int(windows[span.start]), rows[span])
-            for span in map(slice, edges, edges[1:])
-        ]
+        parts = [self._take(int(windows[x.start]), rows[x]) for x in runs(np.diff(windows))]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def _take(self, window: int, rows: Indices) -> NDArray[Any]:
-        if self._held is None or self._held[0] != window:
-            if self._coming is None or self._held is None or self._held[0] + 1 != window:
+        if self._current is None or self._current[0] != window:
+            if self._prefetcher is None or self._current is None or self._current[0] + 1 != window:
                 self.close()
                 assert self._pass is not None
-                self._coming = Prefetcher(
-                    _windows(self._source, self._pass, window), self._pass.windows > 1
-                )
-            self._held = None  # Before the one after the next is started.
-            self._held = next(self._coming)
-        _, members, buffer = self._held
+                windows = _windows(self._source, self._pass, window)
+                self._prefetcher = Prefetcher(windows, is_threaded=self._pass.windows > 1)
+            self._current = None  # Free it before the one after the next starts to load.
+            self._current = next(self._prefetcher)
+        _, members, buffer = self._current
         return buffer[np.searchsorted(members, rows)]
 
     def close(self) -> None:
-        if self._coming:
-            self._coming.close()
-        self._held = self._coming = None
+        if self._prefetcher:
+            self._prefetcher.close()
+        self._current = self._prefetcher = None
 
 
-def _windows(source: Source, order: PassOrder, first: int) -> Iterator[tuple[int, Indices, Buffer]]:
+def _windows(source: Source, order: PassOrder, first: int) -> Iterator[_Window]:
     for window in range(first, order.windows):
         members = order.members(window)
         yield window, members, source.load(members)

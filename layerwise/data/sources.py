@@ -52,10 +52,10 @@ class Source:
         return (self.selection.count, *shape[1:]) if self.selection else shape
 
     def selecting(self, selection: Selection) -> "Source":
-        twin = copy.copy(self)
-        twin.selection = self.selection.then(selection) if self.selection else selection
-        twin._cached = None
-        return twin
+        clone = copy.copy(self)
+        clone.selection = self.selection.then(selection) if self.selection else selection
+        clone._cached = None
+        return clone
 
     def stored_rows(self, rows: Rows) -> Indices:
         places = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
@@ -64,7 +64,7 @@ class Source:
     def read(self, rows: Rows) -> NDArray[Any]:
         """The rows, in the source's own dtype. They may share the caller's memory."""
         if isinstance(rows, slice) and self.reader.chunk_rows > 1:
-            return self._read_on(rows)
+            return self._read_by_slabs(rows)
         try:
             return self.reader.read(self.stored_rows(rows) if self.selection else rows)
         except Exception as error:
@@ -83,13 +83,12 @@ class Source:
             self._fail(error)
         return buffer
 
-    def _read_on(self, rows: slice) -> NDArray[Any]:
+    def _read_by_slabs(self, rows: slice) -> NDArray[Any]:
         """Keeps the slab that a read ends in, where the next is likely to start."""
         size = slab_rows(self.reader.chunk_rows, self.reader.row_bytes)
         if self.selection:  # Its slabs lie across the file's chunks, or all over them.
-            size = max(
-                4 * size, (not self.selection.is_sorted) * WINDOW_BYTES // self.reader.row_bytes
-            )
+            min_rows = 0 if self.selection.is_sorted else WINDOW_BYTES // self.reader.row_bytes
+            size = max(4 * size, min_rows)
         size = max(1, min(size, _MAX_CACHED_BYTES // self.reader.row_bytes))
         parts = []
         for start in range(rows.start - rows.start % size, rows.stop, size):

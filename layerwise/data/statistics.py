@@ -59,9 +59,8 @@ def learn_scaling(model: ModelState, data: Data) -> Scaling:
     inputs = None if known.inputs or model.network.vocabulary else Moments(first.size)
     scales_targets = _has_targets_to_scale(model)
     targets = Moments(last.size) if scales_targets and data.first.targets else None
-    for part, rows, size in (
-        representative_rows(data, key=("scaling",)) if inputs or targets else ()
-    ):
+    row_sets = representative_rows(data, key=("scaling",)) if inputs or targets else ()
+    for part, rows, size in row_sets:
         widest = max(math.prod(each.shape) for each in (part.x, *part.targets))
         for span in tile_spans((size, widest)):
             weights = part.weights(subset(rows, span))
@@ -69,16 +68,14 @@ def learn_scaling(model: ModelState, data: Data) -> Scaling:
                 targets.add(part.targets[0].values(subset(rows, span), weights), weights)
             if inputs:
                 values = part.x.values(subset(rows, span))
-                inputs.add(values, _without_outputs(weights, values.ndim))
+                # A weight for each output says nothing of the input in the same column.
+                if weights is not None and weights.ndim == values.ndim:
+                    weights = weights.mean(axis=-1)
+                inputs.add(values, weights)
     of_inputs = inputs.scale() if inputs else known.inputs
     if scales_targets and model.is_autoencoder and not targets:  # A tied decoder learns unasked.
         return Scaling(of_inputs, of_inputs)
     return Scaling(of_inputs, targets.scale() if targets else known.targets)
-
-
-def _without_outputs(weights: RowWeights, axes: int) -> RowWeights:
-    """A weight for each output says nothing of the input in the same column."""
-    return weights.mean(axis=-1) if weights is not None and weights.ndim == axes else weights
 
 
 def _has_targets_to_scale(model: ModelState) -> bool:

@@ -56,23 +56,22 @@ class Stream(ABC):
 
 
 class CallableStream(Stream):
-    def __init__(self, spec: DataSpec, draw: Any) -> None:
+    def __init__(self, spec: DataSpec, function: Any) -> None:
         super().__init__(spec)
-        self._draw, self.is_replayable = draw, isinstance(draw, Replayable)
+        self._function, self.is_replayable = function, isinstance(function, Replayable)
         self.first = self._checked(self._call(("first",)), 0)
         self._unused = [] if self.is_replayable else [self.first]
 
     def batches(self, key: seeds.Key, start: int = 0) -> Iterator[Examples]:
         for number in itertools.count(start):
-            yield (
-                self._unused.pop()
-                if self._unused
-                else self._checked(self._call((*key, number)), number)
-            )
+            if self._unused:
+                yield self._unused.pop()
+            else:
+                yield self._checked(self._call((*key, number)), number)
 
     def _call(self, key: seeds.Key) -> Any:
         try:
-            return self._draw.batch(key) if self.is_replayable else self._draw()
+            return self._function.batch(key) if self.is_replayable else self._function()
         except StopIteration as error:
             message = f"the {self._spec.name} ran out of batches. A callable must never end."
             raise DataError(message) from error
@@ -93,16 +92,16 @@ class IterableStream(Stream):
         self._batches = batches
         with contextlib.suppress(TypeError):  # A DataLoader has a length only if its dataset has.
             self.length = len(batches) if isinstance(batches, Sized) else None
-        self._counted = self.length
-        self._openings: dict[int, object] = {}
+        self._pass_length = self.length
+        self._tokens: dict[int, object] = {}
         self.representative_batches = None if self.length else spec.max_batches
         self.first = next(self.batches(()))
 
     def endless(self, key: seeds.Key, start: int) -> Iterator[Examples]:
         while True:
-            start = start % self._counted if self._counted else start
+            start = start % self._pass_length if self._pass_length else start
             yield from self.batches(key, start)
-            start = start if start > (self._counted or 0) else 0  # It lay beyond this pass.
+            start = start if start > (self._pass_length or 0) else 0  # It lay beyond this pass.
 
     def batches(self, key: seeds.Key, start: int = 0) -> Iterator[Examples]:
         try:
@@ -114,15 +113,15 @@ class IterableStream(Stream):
     def _until_reset(self, start: int) -> Generator[Examples, None, int | None]:
         """A loader with persistent workers has one iterator, which a validation would reset."""
         iterator, number = iter(self._batches), -1
-        opening = self._openings[id(iterator)] = object()
-        while (batch := next(iterator, opening)) is not opening:
+        token = self._tokens[id(iterator)] = object()
+        while (batch := next(iterator, token)) is not token:
             if (number := number + 1) >= start:
                 yield self._checked(batch, number)
-                if self._openings[id(iterator)] is not opening:
+                if self._tokens[id(iterator)] is not token:
                     return number + 1
         if number < 0:
             raise DataError(f"the {self._spec.name} gave no batches. Each pass must start anew.")
-        self._counted = number + 1
+        self._pass_length = number + 1
         return None
 
 

@@ -36,7 +36,7 @@ class Subset(Selected):
         chosen = select(slice(None) if first is Ellipsis else first, len(self))
         if not chosen.count:
             return np.empty((0, *self.shape[1:]), self.dtype)[(first, *rest)]
-        values = self._source.read(chosen.rows(np.arange(chosen.count)))
+        values = self._source.read(chosen.all_rows())
         return values[(first if first is Ellipsis else slice(None), *rest)]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
@@ -50,18 +50,13 @@ def rows(data: Any, index: Any) -> Any:
     """
     refuse_closed("data", data)
     if is_dataset(data):
-        chosen = select(index, len(data))
-        return torch.utils.data.Subset(data, chosen.rows(np.arange(chosen.count)).tolist())
+        return torch.utils.data.Subset(data, select(index, len(data)).all_rows().tolist())
     if hasattr(data, "iloc"):  # Its columns are matched and checked where it is used.
         chosen = select(index, len(data))
-        return data.iloc[
-            index if isinstance(index, slice) else chosen.rows(np.arange(chosen.count))
-        ]
+        return data.iloc[index if isinstance(index, slice) else chosen.all_rows()]
     if not _lists_parts(data):
         return Subset(data, index)
-    lengths = [
-        len(part) if hasattr(part, "iloc") else Source("values", part).shape[0] for part in data
-    ]
+    lengths = [len(x) if hasattr(x, "iloc") else Source("values", x).shape[0] for x in data]
     if len(set(lengths)) > 1:
         raise DataError(f"the parts have {lengths} rows. They need the same number.")
     return (list if isinstance(data, list) else tuple)(rows(part, index) for part in data)

@@ -42,7 +42,7 @@ class Targets(Field):
         values = self._read(rows)
         if weights is not None and values.dtype.kind == "f":
             values = np.where((spread_over(weights, values) == 0) & np.isnan(values), 0, values)
-        return self.suited(self._finite(values, rows), rows, weights)
+        return self.validate(self._finite(values, rows), rows, weights)
 
     def loader(self) -> Load:
         has_own_checks = not self._loss_names.isdisjoint(("kl", "hinge"))
@@ -55,7 +55,7 @@ class Targets(Field):
     def cast(self, values: NDArray[Any]) -> Tensor:
         return self.tensor(values, self._model.scale_of(self._output))
 
-    def suited(self, values: NDArray[Any], rows: Rows, weights: RowWeights) -> NDArray[Any]:
+    def validate(self, values: NDArray[Any], rows: Rows, weights: RowWeights) -> NDArray[Any]:
         if "kl" in self._loss_names:
             self._refuse(values, rows, values < 0, "The loss 'kl' needs targets of 0 or more.")
         if "hinge" in self._loss_names:
@@ -74,12 +74,12 @@ class Labels(Targets):
         kind = self.source.reader.dtype.kind
         if kind != "O":
             return kind in "UST"
-        some = self._as_kept(np.unique(np.linspace(0, self.rows - 1, 256, dtype=np.int64)))
+        some = self._read_raw(np.unique(np.linspace(0, self.rows - 1, 256, dtype=np.int64)))
         return any(isinstance(label, str | bytes) for label in some.flat)
 
     def texts(self, rows: Rows, weights: RowWeights) -> set[str | bytes]:
         """The labels of these rows, less those of weight 0."""
-        values = self._as_kept(rows)
+        values = self._read_raw(rows)
         is_text = np.vectorize(lambda label: isinstance(label, str | bytes), "?")(values)
         is_counted = spread_over(weights, values) > 0
         advice = "Each label must be text; fill it in or drop the row."
@@ -93,7 +93,7 @@ class Labels(Targets):
             raise DataError(
                 f"the {self.source.name} are text, but the model knows no classes by name."
             )
-        values, numbers = self._as_kept(rows), _numbered(classes)
+        values, numbers = self._read_raw(rows), _numbered(classes)
         found = np.array(
             [numbers.get(as_text(x), -1) if isinstance(x, str | bytes) else -1 for x in values.flat]
         ).reshape(values.shape)
@@ -112,7 +112,7 @@ class Labels(Targets):
     def cast(self, values: NDArray[Any]) -> Tensor:
         return torch.from_numpy(values)
 
-    def suited(self, values: NDArray[Any], rows: Rows, weights: RowWeights) -> NDArray[Any]:
+    def validate(self, values: NDArray[Any], rows: Rows, weights: RowWeights) -> NDArray[Any]:
         count = self._size
         if self.shape[-1] == 1:
             advice = (

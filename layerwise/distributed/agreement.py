@@ -14,9 +14,7 @@ _MAX_SHOWN_CHARACTERS = 200
 
 def refuse_presplit(group: ProcessGroup, *given: Any) -> None:
     samplers = (getattr(data, "sampler", None) for data in given)
-    if not group.is_single_process and any(
-        isinstance(each, DistributedSampler) for each in samplers
-    ):
+    if not group.is_single_process and any(isinstance(x, DistributedSampler) for x in samplers):
         raise DataError(
             "the loader has a DistributedSampler, but each process takes its share of every batch "
             "by itself, so rows would be left out. Give the loader's dataset instead."

@@ -98,14 +98,10 @@ class LoadBalancer:
         """Share the update's times, and move the shard."""
         self.mark()
         started, passed, exchanged, updated = self._marks
-        own = (
-            len(range(*self.shard.of(batch_rows))) / batch_rows,
-            passed - started,
-            updated - exchanged,
-        )
-        self._timings.append(
-            [_Timing(*x) for x in self._group.all_gather("the time of an update", own)]
-        )
+        share = len(range(*self.shard.of(batch_rows))) / batch_rows
+        own = _Timing(share, passed - started, updated - exchanged)
+        gathered = self._group.all_gather("the time of an update", own)
+        self._timings.append([_Timing(*timing) for timing in gathered])
         if not (timed := self._timings[1:]):  # The first update also warms up.
             return
         ratios = _ratios(list(zip(*timed, strict=True)))

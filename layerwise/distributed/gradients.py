@@ -47,16 +47,15 @@ def all_reduce_batch(
     if None in messages:
         return None
     sums = _added(message["sums"] for message in messages)
-    sums.weight /= group.size  # Each has told the weight of the whole batch.
+    sums.weight /= group.size  # Each rank has sent the weight of the whole batch.
     if not sums.weight:
         return sums
     with group.aborting_on_error(), without_retry(device):
+        row_counts = zip(*(message["rows"] for message in messages), strict=True)
         owned = [
-            (pieces, counts, width)
-            for (param, gradient), *counts in zip(
-                factored.items(), *(message["rows"] for message in messages), strict=True
-            )
-            for pieces, width in zip(gradient.pieces, param.values.shape, strict=True)
+            (chunks, counts, width)
+            for (param, gradient), counts in zip(factored.items(), row_counts, strict=True)
+            for chunks, width in zip(gradient.pieces, param.values.shape, strict=True)
         ]
         factors = group.all_gather_rows(owned, factor_dtype)
         for gradient in factored.values():

@@ -35,7 +35,7 @@ class ProcessGroup:
         self.is_single_process, self.is_main = self.size == 1, self.rank == 0
         self.on_host = self.on_device = 1
         self._others = [rank for rank in range(self.size) if rank != self.rank]
-        self._backend, self._wire, self._call = "gloo", devices.HOST, ""
+        self._backend, self._device, self._call = "gloo", devices.HOST, ""
 
     def connect(self, device: torch.device) -> None:
         """NCCL carries the gradients if each process has a CUDA card to itself."""
@@ -48,7 +48,7 @@ class ProcessGroup:
         self.on_device = places.count(here)
         is_own_card = device.type == "cuda" and self.on_device == 1 and dist.is_nccl_available()
         if all(self.all_gather("the choice of a back end", is_own_card)):
-            self._backend, self._wire = "nccl", device
+            self._backend, self._device = "nccl", device
             self.all_reduce(torch.zeros(1, device=device))  # Its buffers are there before the plan.
 
     def all_gather(self, topic: str, value: Any = None) -> list[Any]:
@@ -59,16 +59,14 @@ class ProcessGroup:
         messages = self._exchange_json({"at": topic, "value": value})
         for rank, message in enumerate(messages):
             if "cause" in message:
-                raise _mark_collective(_failure_of(rank, **message))
+                raise _mark_collective(_rebuild_error(rank, **message))
         for rank, message in enumerate(messages):
             if message["at"] != topic:
-                raise _mark_collective(
-                    ProcessError(
-                        f"process {self.rank} is at {topic}, but process {rank} at "
-                        f"{message['at']}. All must make the same training calls, and leave "
-                        "itertrain at the same epoch."
-                    )
+                text = (
+                    f"process {self.rank} is at {topic}, but process {rank} at {message['at']}. "
+                    "All must make the same training calls, and leave itertrain at the same epoch."
                 )
+                raise _mark_collective(ProcessError(text))
         return [message["value"] for message in messages]
 
     def from_main(self, topic: str, value: Any) -> Any:
@@ -83,10 +81,8 @@ class ProcessGroup:
         except GeneratorExit:  # The garbage collector closes a run at another moment in each.
             raise
         except BaseException as error:
-            if not is_collective_error(error):
-                self.report_failure(
-                    **_account_of(_mark_collective(error) if self._others else error)
-                )
+            if not (self.is_single_process or is_collective_error(error)):
+                self.report_failure(**_describe_error(_mark_collective(error)))
             raise
 
     def report_failure(self, cause: str, **details: Any) -> None:
@@ -101,9 +97,8 @@ class ProcessGroup:
         texts = self._exchange_bytes(framed[:_SLOT_BYTES], [_SLOT_BYTES] * self.size)
         ends = [8 + int.from_bytes(start[:8], "little") for start in texts]
         if max(ends) > _SLOT_BYTES:
-            rests = self._exchange_bytes(
-                framed[_SLOT_BYTES:], [max(0, end - _SLOT_BYTES) for end in ends]
-            )
+            sizes = [max(0, end - _SLOT_BYTES) for end in ends]
+            rests = self._exchange_bytes(framed[_SLOT_BYTES:], sizes)
             texts = [start + rest for start, rest in zip(texts, rests, strict=True)]
         return [json.loads(text[8:]) for text in texts]
 
@@ -116,10 +111,10 @@ class ProcessGroup:
                 for post, part in (dist.irecv, parts[rank]), (dist.isend, parts[self.rank]):
                     if part:
                         tensor = torch.frombuffer(part, dtype=torch.uint8)
-                        with _contact(f"process {rank}"):
+                        with _talking_to(f"process {rank}"):
                             requests.append((rank, post(tensor, rank, groups.of("gloo"))))
             while requests:
-                with _contact(f"process {requests[0][0]}"):
+                with _talking_to(f"process {requests[0][0]}"):
                     requests.pop(0)[1].wait()
         return parts
 
@@ -135,8 +130,8 @@ class ProcessGroup:
 
     def all_reduce(self, values: Tensor) -> Tensor:
         """The sum over the processes, with the same bits in each. It may overwrite ``values``."""
-        total = values.to(self._wire)
-        with _contact("another process"):
+        total = values.to(self._device)
+        with _talking_to("another process"):
             dist.all_reduce(total, group=groups.of(self._backend))
         return total
 
@@ -145,38 +140,38 @@ class ProcessGroup:
     ) -> list[Tensor]:
         """For each matrix, all processes' rows in their order.
 
-        It takes this process's pieces, which it empties, each process's rows, and the width.
+        It takes this process's chunks, which it empties, each process's rows, and the width.
         """
         matrices, posts, group = [], [], groups.of(self._backend)
-        for tag, (pieces, counts, width) in enumerate(owned, start=1):
-            matrices.append(torch.empty((sum(counts), width), dtype=dtype, device=self._wire))
+        for tag, (chunks, counts, width) in enumerate(owned, start=1):
+            matrices.append(torch.empty((sum(counts), width), dtype=dtype, device=self._device))
             parts = matrices[-1].split(list(counts))
-            _move(pieces, parts[self.rank])
+            _move(chunks, parts[self.rank])
             posts += [
                 dist.P2POp(post, part, rank, group, tag)
                 for rank in self._others
                 for post, part in ((dist.irecv, parts[rank]), (dist.isend, parts[self.rank]))
                 if len(part)
             ]
-        with _contact("another process"):
+        with _talking_to("another process"):
             for request in dist.batch_isend_irecv(posts) if posts else ():
                 request.wait()
         return matrices
 
     def broadcast(self, values: Tensor) -> None:
         """Overwrite a tensor in host memory with that of process 0."""
-        with _contact("another process"):
+        with _talking_to("another process"):
             dist.broadcast(values, 0, groups.of("gloo"))
 
 
-def _move(pieces: list[Tensor], destination: Tensor) -> None:
-    for piece, rows in zip(pieces, destination.split(list(map(len, pieces))), strict=True):
-        rows.copy_(piece)
-    pieces.clear()
+def _move(chunks: list[Tensor], destination: Tensor) -> None:
+    for chunk, rows in zip(chunks, destination.split(list(map(len, chunks))), strict=True):
+        rows.copy_(chunk)
+    chunks.clear()
 
 
 @contextlib.contextmanager
-def _contact(whom: str) -> Iterator[None]:
+def _talking_to(whom: str) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
@@ -197,17 +192,14 @@ def _mark_collective(error: BaseException) -> BaseException:
     return error
 
 
-def _account_of(error: BaseException) -> dict[str, Any]:
+def _describe_error(error: BaseException) -> dict[str, Any]:
     if not isinstance(error, errors.Error):
         return {"cause": f"it raised {error!r}."}
-    return {
-        "cause": str(error),
-        "kind": type(error).__name__,
-        "needed": vars(error).get("needed_bytes"),
-    }
+    needed = vars(error).get("needed_bytes")
+    return {"cause": str(error), "kind": type(error).__name__, "needed": needed}
 
 
-def _failure_of(rank: int, cause: str, kind: str = "", needed: int | None = None) -> Exception:
+def _rebuild_error(rank: int, cause: str, kind: str = "", needed: int | None = None) -> Exception:
     """One of our own errors keeps its class, so that all processes take the same ``except``."""
     message = f"process {rank} stopped: {cause}"
     if needed is not None:

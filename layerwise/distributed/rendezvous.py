@@ -17,7 +17,7 @@ from ..errors import ProcessError
 logger = logging.getLogger("layerwise")
 
 # Long enough for process 0 to save, or to learn the scale of a large file.
-_PATIENCE = timedelta(hours=1)
+_TIMEOUT = timedelta(hours=1)
 _QUIET_SECONDS = 20
 
 
@@ -39,7 +39,7 @@ class _Groups:
             self._world, self._made = dist.group.WORLD, {}
             atexit.register(self._shut_down)
         if backend not in self._made:
-            self._made[backend] = dist.new_group(backend=backend, timeout=_PATIENCE)
+            self._made[backend] = dist.new_group(backend=backend, timeout=_TIMEOUT)
         return self._made[backend]
 
     def abort(self) -> None:
@@ -60,10 +60,10 @@ groups = _Groups()
 
 def _start_from_environment() -> None:
     distributed: Any = dist  # It exports these names only in builds that have them.
-    store, rank, size = next(distributed.rendezvous("env://", timeout=_PATIENCE))
+    store, rank, size = next(distributed.rendezvous("env://", timeout=_TIMEOUT))
     store = distributed.PrefixStore("layerwise", store)
     store = distributed.PrefixStore(_restart_token(store, rank, size), store)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_PATIENCE)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
 
 
 def _restart_token(store: Any, rank: int, size: int) -> str:
@@ -91,7 +91,7 @@ def _restart_token(store: Any, rank: int, size: int) -> str:
 
 def _wait_until(has_happened: Callable[[], bool], rank: int) -> None:
     started, advice = time.monotonic(), "To train in one process alone, pass distributed=False."
-    for limit in _QUIET_SECONDS, _PATIENCE.total_seconds():
+    for limit in _QUIET_SECONDS, _TIMEOUT.total_seconds():
         while time.monotonic() - started < limit:
             if has_happened():
                 return

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from ..data.fields import Inputs
 from ..errors import ConfigurationError, DataError
-from ..network.graph import Network
 from ..network.layers.recurrent import Recurrent
 from ..network.state import ModelState
 from .predictor import Predictor
@@ -26,12 +25,8 @@ def checked_labels(model: ModelState, labels: Any) -> NDArray[np.int64]:
         )
     if (None, first.size) not in network.input_patterns:
         raise ConfigurationError("predict_sequence needs a model of sequences of any length.")
-    given = np.array(
-        [
-            x if isinstance(x, numbers.Real) else -1
-            for x in np.atleast_1d(np.asarray(labels, object))
-        ]
-    )
+    items = np.atleast_1d(np.asarray(labels, object))
+    given = np.array([x if isinstance(x, numbers.Real) else -1 for x in items])
     is_whole = given.dtype.kind in "iuf" and np.isin(given, np.arange(last.size)).all()
     if given.ndim != 1 or not given.size or not is_whole:
         raise DataError(
@@ -45,33 +40,25 @@ def continuations(
 ) -> Iterator[NDArray[np.int64]]:
     """The next label of each stream, ``steps`` times. A recurrent state is carried on where it
     can be; other nets read each sequence again from its start."""
-    network = model.network
-    carries = _is_causal(network)
-    unread = [np.array(labels) for _ in range(streams)]
-    states: list[Any] = [{} if carries else None for _ in range(streams)]
-    for _ in range(steps):
-        drawn = np.array([_draw(model, *each, random) for each in zip(unread, states, strict=True)])
-        unread = [
-            np.append(old[:0] if carries else old, new)
-            for old, new in zip(unread, drawn, strict=True)
-        ]
-        yield drawn
-
-
-def _is_causal(network: Network) -> bool:
-    return all(
+    is_causal = all(
         layer.is_pointwise or (isinstance(layer, Recurrent) and not layer.looks_ahead)
-        for layer in network.layers
+        for layer in model.network.layers
     )
+    unread = [np.array(labels) for _ in range(streams)]
+    states: list[Any] = [{} if is_causal else None for _ in range(streams)]
+    for _ in range(steps):
+        new = np.array([_sample(model, *each, random) for each in zip(unread, states, strict=True)])
+        unread = [np.append(old[:0] if is_causal else old, new[i]) for i, old in enumerate(unread)]
+        yield new
 
 
-def _draw(model: ModelState, labels: NDArray[np.int64], state: Any, random: Any) -> int:
+def _sample(model: ModelState, labels: NDArray[np.int64], state: Any, random: Any) -> int:
     network = model.network
     x = labels[None, :, None]
     inputs = Inputs(model, x if network.vocabulary else x == np.arange(network.layers[0].size))
-    inference = Predictor(model, inputs)
-    inference.context.carried = state
-    probabilities = inference.output(network.outputs[0]).reshape(-1, network.layers[-1].size)[-1]
+    predictor = Predictor(model, inputs)
+    predictor.context.carried = state
+    probabilities = predictor.output(network.outputs[0]).reshape(-1, network.layers[-1].size)[-1]
     if not (probabilities.min() >= 0 and probabilities.sum() > 0):
         raise ConfigurationError("predict_sequence needs probabilities: end the net in a softmax.")
     total = np.cumsum(probabilities, dtype=np.float64)

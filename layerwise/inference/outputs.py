@@ -24,7 +24,7 @@ def collect(
     else:
         _require_fit(out, shape, np.dtype(dtype))
     stored = getattr(out, "chunks", None)
-    for rows, values in _by_chunks(chunks, shape, stored[0], buffering) if stored else chunks:
+    for rows, values in _in_whole_chunks(chunks, shape, stored[0], buffering) if stored else chunks:
         if out.dtype.kind in "iu" and values.max() > np.iinfo(out.dtype).max:
             raise DataError(
                 f"out has dtype {out.dtype}, which cannot hold the label {values.max()}."
@@ -36,7 +36,7 @@ def collect(
     return out
 
 
-def _by_chunks(
+def _in_whole_chunks(
     chunks: Chunks, shape: tuple[int, ...], chunk_rows: int, buffering: BufferConfig
 ) -> Chunks:
     """A compressed chunk that is written bit by bit is unpacked and packed again each time."""

@@ -14,8 +14,8 @@ from .tiles import ALL_ROWS, elements_per_tile, rows_of, tiles
 
 def _largest_magnitude(tensor: Tensor) -> Tensor:
     """NaN if any element is. Unlike ``abs().max()``, it makes no copy."""
-    least, most = torch.aminmax(tensor)
-    return torch.maximum(most, least.neg())
+    low, high = torch.aminmax(tensor)
+    return torch.maximum(high, low.neg())
 
 
 def is_factored_smaller(factor_bytes: int, matrix_bytes: int, is_offloaded: bool = False) -> bool:
@@ -102,11 +102,11 @@ class FactoredGradient(MatrixGradient):
 
     @property
     def depth(self) -> int:
-        return sum([piece.shape[0] for piece in self._inputs])
+        return sum([chunk.shape[0] for chunk in self._inputs])
 
     @property
     def nbytes(self) -> int:
-        return sum(piece.nbytes for pieces in self.pieces for piece in pieces)
+        return sum(chunk.nbytes for chunks in self.pieces for chunk in chunks)
 
     def tile(self, rows: slice) -> Tensor:
         deltas, inputs = self.factors()
@@ -147,18 +147,18 @@ class DenseGradient(MatrixGradient, WholeGradient):
     """Adds each product into a store, for batches whose factors would outweigh the matrix."""
 
     def __init__(self, store: Store, device: torch.device, tile_elements: int) -> None:
-        self._store = store
-        self._device = device
-        self._tile_elements = tile_elements
+        self._store, self._device, self._tile_elements = store, device, tile_elements
         self._tiles = tiles(store.shape, tile_elements)
         self._is_empty = True
 
     def add(self, deltas: Tensor, inputs: Tensor) -> None:
-        turned, inputs = deltas.T, cast(inputs, self._store.dtype)
+        deltas_t, inputs = deltas.T, cast(inputs, self._store.dtype)
         try:
             for rows in self._tiles:
                 total = self._store.read(rows, self._device)
-                add_matmul(total, cast(rows_of(turned, rows), total.dtype), inputs, self._is_empty)
+                add_matmul(
+                    total, cast(rows_of(deltas_t, rows), total.dtype), inputs, self._is_empty
+                )
                 self._store.write_back(rows, total)
                 del total  # Before the next tile is fetched.
         finally:

@@ -36,7 +36,7 @@ class Matrix:
         if len(self._tiles) == 1:
             weights = self._tile(ALL_ROWS, x)
             return matmul(x, weights if transposed else weights.T, bias)
-        result = self._back_by_tiles(x) if transposed else self._forth_by_tiles(x)
+        result = self._backward_by_tiles(x) if transposed else self._forward_by_tiles(x)
         return result if bias is None else result.add_(bias)
 
     def anchor(self, x: Tensor, bias: Tensor | None) -> Tensor | None:
@@ -51,7 +51,7 @@ class Matrix:
     def _tile(self, rows: slice, like: Tensor) -> Tensor:
         return cast(self.values.read(rows, like.device), like.dtype)
 
-    def _forth_by_tiles(self, x: Tensor) -> Tensor:
+    def _forward_by_tiles(self, x: Tensor) -> Tensor:
         result, x_times = x.new_empty(len(x), self.values.shape[0]), None
         for rows in self._tiles:
             weights = self._tile(rows, x).T
@@ -60,7 +60,7 @@ class Matrix:
             del weights  # Before the next tile is fetched.
         return result
 
-    def _back_by_tiles(self, x: Tensor) -> Tensor:
+    def _backward_by_tiles(self, x: Tensor) -> Tensor:
         """The sum over tiles is taken in full precision."""
         total = x.new_empty((len(x), self.values.shape[1]), dtype=self.values.dtype)
         for rows in self._tiles:
@@ -126,8 +126,8 @@ class _Product(torch.autograd.Function):
         if matrix.gradient is not None and matrix.is_gradient_wanted(ctx):
             x = ctx.saved_tensors[0]
             matrix.gradient.add(*((x, deltas) if ctx.transposed else (deltas, x)))
-        of_x = product(deltas, matrix, not ctx.transposed) if needs_x else None
-        return of_x, None, deltas.sum(0) if needs_bias else None, None, None
+        x_gradient = product(deltas, matrix, not ctx.transposed) if needs_x else None
+        return x_gradient, None, deltas.sum(0) if needs_bias else None, None, None
 
 
 _apply_product = fast_apply(_Product)

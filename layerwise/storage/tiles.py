@@ -12,8 +12,8 @@ COPY_ELEMENTS = 2**18
 ALL_ROWS = slice(None)
 
 
-def spans(rows: int, most: int, first: int = 0) -> list[slice]:
-    return [slice(start, min(start + most, rows)) for start in range(first, rows, most)]
+def spans(rows: int, size: int) -> list[slice]:
+    return [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
 
 
 def rows_per_tile(shape: tuple[int, ...], elements: int) -> int:
