@@ -23,7 +23,7 @@ HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def resolve(device: str | torch.device, dtype: torch.dtype) -> torch.device:
-    """The device that ``device`` names, checked to hold ``dtype``."""
+    """Return the device that ``device`` names. Raise if it cannot hold ``dtype`` tensors."""
     if isinstance(device, str) and device == "auto":
         device = _best_device(dtype)
     try:
@@ -48,13 +48,16 @@ def _best_device(dtype: torch.dtype) -> str:
 
 
 def _select_local_gpu() -> None:
-    """Under torchrun, unless the caller has chosen. Processes share cards if there are too few."""
+    """Under torchrun, select the GPU of the local rank, unless the caller has chosen one.
+
+    Processes share GPUs if there are too few.
+    """
     if "LOCAL_RANK" in os.environ and not torch.cuda.current_device():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
 
 
 def identity(device: torch.device) -> str:
-    """Tells a machine's devices apart, however each process numbers them."""
+    """Return a name that tells a machine's devices apart, however each process numbers them."""
     is_cuda = device.type == "cuda"
     return str(torch.cuda.get_device_properties(device).uuid if is_cuda else device)
 
@@ -65,7 +68,7 @@ def synchronize(device: torch.device) -> None:
 
 
 def computing(device: torch.device, with_gradients: bool) -> AbstractContextManager[object]:
-    """Sets aside the caller's grad mode, inference mode and autocast."""
+    """Return a context that overrides the caller's grad mode, inference mode and autocast."""
     if device.type == "cuda" or autocast_dtype(device) or torch.is_inference_mode_enabled():
         return _in_own_modes(device, with_gradients)
     return torch.set_grad_enabled(with_gradients)
@@ -79,11 +82,13 @@ def _in_own_modes(device: torch.device, with_grad: bool) -> Iterator[None]:
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """Return the dtype that autocast casts to on this device, or ``None`` if it is off."""
     is_cast = device.type in _AUTOCASTING and torch.is_autocast_enabled(device.type)
     return torch.get_autocast_dtype(device.type) if is_cast else None
 
 
 def uncast(device: torch.device) -> AbstractContextManager[object]:
+    """Return a context in which autocast is off."""
     is_cast = autocast_dtype(device)
     return torch.autocast(device.type, enabled=False) if is_cast else contextlib.nullcontext()
 
@@ -92,7 +97,7 @@ def uncast(device: torch.device) -> AbstractContextManager[object]:
 def autocast(
     device: torch.device, full: torch.dtype, half: torch.dtype | None
 ) -> Iterator[torch.dtype | None]:
-    """Yields ``half`` if torch can cast to it here."""
+    """Turn on autocast to ``half`` and yield that, or yield ``None`` if torch cannot do so here."""
     can_cast = half and full == torch.float32 and device.type in _AUTOCASTING
     with torch.autocast(device.type, half) if can_cast else contextlib.nullcontext():
         yield half if can_cast else None
@@ -100,7 +105,7 @@ def autocast(
 
 @contextlib.contextmanager
 def seeded(device: torch.device, seed: int) -> Iterator[None]:
-    """torch's global generators for the CPU and this device start from ``seed``, for a while."""
+    """Seed torch's global generators for the CPU and this device, and restore them on exit."""
     with contextlib.ExitStack() as stack:
         stack.callback(torch.set_rng_state, torch.get_rng_state())
         if device != HOST:
@@ -114,7 +119,7 @@ def seeded(device: torch.device, seed: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _deterministic_cudnn() -> Iterator[None]:
-    """Left to itself, cuDNN may pick convolutions whose sums differ from run to run."""
+    """Keep cuDNN from picking convolutions whose sums differ from run to run."""
     cudnn = torch.backends.cudnn
     before = cudnn.deterministic, cudnn.benchmark
     cudnn.deterministic, cudnn.benchmark = True, False
@@ -125,12 +130,12 @@ def _deterministic_cudnn() -> Iterator[None]:
 
 
 def unfolds_convolutions(device: torch.device, itemsize: int) -> bool:
-    """Whether a convolution copies out every window of its input, as the CPU's plain one does."""
+    """Return whether a convolution copies each window of its input, as the CPU's plain one does."""
     return device == HOST and (itemsize != 4 or not HAS_ONEDNN)
 
 
 def tile_elements(device: torch.device, rows: int) -> int:
-    """The fastest tile for a batch of so many rows.
+    """Return the size of the fastest tile for a batch of so many rows.
 
     A small batch is bound by memory, and wants tiles that stay in cache; a large one is bound by
     its products, and wants them few and large. A GPU would wait for Python between small ones.
@@ -141,11 +146,12 @@ def tile_elements(device: torch.device, rows: int) -> int:
 
 
 def has_native_kernels(device: torch.device) -> bool:
-    """Whether ``native/`` has a template for the device. The CPU may still lack a compiler."""
+    """Return whether ``native/`` has a template for the device. A compiler may still be missing."""
     return device == HOST or (device.type == "cuda" and not torch.version.hip)
 
 
 def empty_cache(device: torch.device) -> None:
+    """Give the allocator's unused memory back to the system."""
     module = torch.get_device_module(device)
     if device == HOST:
         host.release_freed_memory()
@@ -154,7 +160,7 @@ def empty_cache(device: torch.device) -> None:
 
 
 def bytes_in_use(device: torch.device) -> int:
-    """Bytes of live tensors on an accelerator; on the CPU, the process's anonymous memory."""
+    """Return the bytes of an accelerator's live tensors, or the process's anonymous memory."""
     if device == HOST:
         return host.anonymous_bytes()
     module = torch.get_device_module(device)
@@ -164,7 +170,7 @@ def bytes_in_use(device: torch.device) -> int:
 
 
 def free_bytes(device: torch.device) -> int:
-    """What can still be allocated, the allocator's own cache included."""
+    """Return the bytes that can still be allocated, the allocator's own cache included."""
     if device == HOST:
         return host.free_bytes()
     module = torch.get_device_module(device)
@@ -178,7 +184,7 @@ def free_bytes(device: torch.device) -> int:
 
 @functools.cache
 def context_bytes(device: torch.device) -> int:
-    """What a CUDA process holds besides tensors: its context, and cuBLAS's workspaces."""
+    """Return the bytes that a CUDA process holds for its context and cuBLAS's workspaces."""
     if device.type != "cuda":
         return 0
     before = torch.cuda.memory_allocated(device)
@@ -192,7 +198,7 @@ def context_bytes(device: torch.device) -> int:
 
 
 def allocator_slack(device: torch.device, working_bytes: int, tile_bytes: int) -> int:
-    """Memory that live tensors do not account for, around ``working_bytes`` of short-lived ones."""
+    """Return the allocator's overhead around ``working_bytes`` of short-lived tensors."""
     if device == HOST:  # malloc keeps what was freed, and BLAS packs its operands.
         return (14 + torch.get_num_threads()) * 2**20 + working_bytes + 4 * tile_bytes
     if device.type == "cuda":  # Segments of 2 and 20 MiB, and tiles whose copies are under way.
@@ -201,7 +207,7 @@ def allocator_slack(device: torch.device, working_bytes: int, tile_bytes: int) -
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """The CPU and MPS raise a plain ``RuntimeError``."""
+    """Return whether memory ran out. For that, the CPU and MPS raise a plain ``RuntimeError``."""
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
     phrases = "out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED"
@@ -210,7 +216,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @contextlib.contextmanager
 def out_of_memory_as(message: str) -> Iterator[None]:
-    """Turns a lack of memory into a ``MemoryBudgetError``, in work that cannot be tried again."""
+    """Turn running out of memory into a ``MemoryBudgetError``, in work that cannot be retried."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
@@ -230,21 +236,22 @@ class Copier:
     """Moves tiles between the host and a device."""
 
     def fetch(self, tile: Tensor, device: torch.device) -> Tensor:
+        """Return a copy on ``device`` of a tile on the host."""
         return tile.to(device)
 
     def send(self, tile: Tensor, destination: Tensor) -> None:
-        """``destination``, on the host, may be used only after ``finish``."""
+        """Copy a tile to ``destination`` on the host, which may be used only after ``finish``."""
         destination.copy_(tile)
 
     def finish(self) -> None:
-        pass
+        """Wait until all that was sent has arrived."""
 
 
 class _CudaCopier(Copier):
-    """Copies through pinned buffers on streams of their own.
+    """A copier that goes through pinned buffers, on CUDA streams of its own.
 
-    Python runs ahead of the GPU, so the next tile arrives and the last one leaves while this one
-    is worked on. Torch reuses a pinned buffer only once its copy has ended.
+    Python runs ahead of the GPU, so the next tile arrives and the last one leaves while this one is
+    worked on. Torch reuses a pinned buffer only once its copy has ended.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -277,6 +284,7 @@ class _CudaCopier(Copier):
         self._complete_sends(keep=0)
 
     def _complete_sends(self, keep: int) -> None:
+        """Wait for all but the last ``keep`` sends, and copy them to their destinations."""
         while len(self._sent) > keep:
             copied, pinned, destination = self._sent.popleft()
             copied.synchronize()
@@ -288,7 +296,7 @@ _copiers = threading.local()
 
 
 def copier(device: torch.device) -> Copier:
-    """This thread's copier. A pass over tiles calls its ``finish`` before it returns."""
+    """Return this thread's copier. A pass over tiles must call its ``finish`` at the end."""
     if device == HOST:
         return _PLAIN_COPIER
     known: dict[str, Copier] = vars(_copiers)
@@ -298,21 +306,27 @@ def copier(device: torch.device) -> Copier:
 
 
 def staging(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Host memory for values that go to ``device``. torch reuses pinned blocks, and aligns all
-    alike, which matters since BLAS kernels round by alignment."""
+    """Return an empty host tensor for values that go to ``device``, pinned if that is CUDA.
+
+    torch reuses pinned blocks, and aligns all alike, which matters since BLAS kernels round by
+    alignment.
+    """
     return torch.empty(shape, dtype=dtype, device=HOST, pin_memory=device.type == "cuda")
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """On CUDA the copy runs on a stream of its own, and the host does not wait for it."""
+    """Return the tensor on ``device``.
+
+    On CUDA the copy runs on a stream of its own, and the host does not wait for it.
+    """
     return tensor if tensor.device == device else copier(device).fetch(tensor, device)
 
 
 class PeakMeter:
-    """The most memory in use since the meter was made; on the CPU, above ``baseline`` bytes.
+    """Measures the peak memory since it was made; on the CPU, that above ``baseline`` bytes.
 
     The device's own peak counter belongs to the caller and is never reset. It is exact once it
-    passes its earlier value; until then, and where there is none, samples stand in for it.
+    passes its earlier value; until then, and where there is none, the largest sample is used.
     """
 
     def __init__(self, device: torch.device, baseline: int) -> None:
@@ -322,6 +336,7 @@ class PeakMeter:
         self._sampled = 0
 
     def sample(self) -> None:
+        """Note the memory that is in use now."""
         self._sampled = max(self._sampled, bytes_in_use(self._device) - self._baseline)
 
     def peak_bytes(self) -> int:

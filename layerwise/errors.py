@@ -34,7 +34,7 @@ class CheckpointError(Error):
 
 
 class MismatchError(CheckpointError, ConfigurationError):
-    """A sound file belongs to another model or run: either the file or the call is wrong."""
+    """A valid file belongs to another model or run: either the file or the call is wrong."""
 
 
 class DivergenceError(Error):
@@ -62,14 +62,17 @@ def warn(message: str) -> None:
 
 
 def drop_frames(error: BaseException | None, up_to: BaseException | None = None) -> None:
-    """The frames of an exception, and of those that led to it, hold on to their variables."""
+    """Free the local variables in the tracebacks of ``error`` and of those that led to it.
+
+    The chain is followed as far as ``up_to``, which is left alone.
+    """
     while error is not None and error is not up_to:
         traceback.clear_frames(error.__traceback__)
         error = error.__context__
 
 
 def extra(module: str, name: str) -> ModuleType:
-    """Import a module that the extra ``name`` brings."""
+    """Import a module that the extra ``name`` installs, or raise ``MissingExtraError``."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -79,7 +82,7 @@ def extra(module: str, name: str) -> ModuleType:
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:
-    """Say that ``name`` is no known ``kind``, and offer the nearest one, or else the choices."""
+    """Return a message that ``name`` is no known ``kind``, with the nearest one or the choices."""
     choices = sorted(known)
     nearest = difflib.get_close_matches(str(name)[:100].lower(), choices, n=1)
     advice = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(choices)}."

@@ -27,7 +27,7 @@ _mappings_made = itertools.count()
 
 
 def zeros(shape: tuple[int, ...], dtype: torch.dtype, folder: Path | None = None) -> Tensor:
-    """A long-lived tensor, in a scratch file if given a folder.
+    """Return a long-lived tensor of zeros, in a scratch file if given a folder.
 
     A large one is a mapping of its own, so that freeing it returns the memory to the system.
     """
@@ -62,6 +62,7 @@ def release_freed_memory() -> None:
 
 
 def map_memory(size: int) -> mmap.mmap:
+    """Return an anonymous mapping of ``size`` bytes, or raise ``MemoryError``."""
     try:
         return mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     except OSError as error:
@@ -69,12 +70,15 @@ def map_memory(size: int) -> mmap.mmap:
 
 
 def scratch_folder(*given: Path | None) -> Path:
-    """The first folder that is given, or else the system's temporary one."""
+    """Return the first folder that is given, or else the system's temporary one."""
     return next(filter(None, given), None) or Path(tempfile.gettempdir())
 
 
 def map_scratch_file(size: int, folder: Path) -> mmap.mmap:
-    """The file has no name, so the system removes it however the process ends."""
+    """Return a mapping of a new file of ``size`` bytes in ``folder``.
+
+    The file has no name, so the system removes it however the process ends.
+    """
     try:
         with tempfile.TemporaryFile(dir=folder, prefix="layerwise-", buffering=0) as file:
             reserve(file, size)  # Or writing to the mapping would kill the process on a full disk.
@@ -88,7 +92,7 @@ def map_scratch_file(size: int, folder: Path) -> mmap.mmap:
 
 
 def reserve(file: IO[bytes], size: int) -> None:
-    """Give a file that stands at its end ``size`` more bytes of real disk."""
+    """Allocate ``size`` more bytes of real disk to a file whose position is at its end."""
     if hasattr(os, "posix_fallocate"):
         os.posix_fallocate(file.fileno(), file.tell(), size)
     else:
@@ -96,13 +100,13 @@ def reserve(file: IO[bytes], size: int) -> None:
 
 
 def anonymous_bytes() -> int:
-    """The process's resident memory that no file backs. Only Linux tells; elsewhere it is 0."""
+    """Return the process's resident memory that no file backs. Outside Linux, return 0."""
     pages = _words("/proc/self/statm")
     return (int(pages[1]) - int(pages[2])) * mmap.PAGESIZE if pages else 0
 
 
 def free_bytes() -> int:
-    """What the process can still take without swapping, or passing its container's limit."""
+    """Return what the process can still take without swapping or passing its container's limit."""
     info, limit = _words("/proc/meminfo"), _words("/sys/fs/cgroup/memory.max")
     if b"MemAvailable:" not in info:
         has_total = "SC_PHYS_PAGES" in getattr(os, "sysconf_names", ())

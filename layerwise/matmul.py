@@ -20,7 +20,7 @@ Multiplier = Callable[[Tensor], Tensor]
 
 
 def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """``left @ right + bias``, in the dtype of ``left``."""
+    """Return ``left @ right + bias``, in the dtype of ``left``."""
     if _is_plain(left, right):
         return torch.mm(left, right) if bias is None else torch.addmm(bias, left, right)
     if left.itemsize == 2:
@@ -34,7 +34,7 @@ def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def add_matmul(total: Tensor, left: Tensor, right: Tensor, is_first: bool = False) -> None:
-    """``total += left @ right``. The first product of a sum replaces what ``total`` held."""
+    """Add ``left @ right`` to ``total``. If it ``is_first``, it replaces what ``total`` held."""
     if total.dtype == left.dtype and _is_plain(left, right):
         total.addmm_(left, right, beta=0 if is_first else 1)
     elif is_first:
@@ -44,7 +44,10 @@ def add_matmul(total: Tensor, left: Tensor, right: Tensor, is_first: bool = Fals
 
 
 def with_fixed_right(left: Tensor, right: Tensor) -> Multiplier:
-    """For the products of ``right`` with many matrices like ``left``. A thin one is copied."""
+    """Return a function that computes ``each @ right``, for many matrices like ``left``.
+
+    It may hold a packed copy of ``right``, if that is thin.
+    """
     if len(right) > _THIN or not _prefers_onednn(left, right):
         return lambda each: matmul(each, right)
     packed = onednn_pack(right.T, len(left))
@@ -52,7 +55,10 @@ def with_fixed_right(left: Tensor, right: Tensor) -> Multiplier:
 
 
 def with_fixed_left(left: Tensor, right: Tensor) -> Multiplier:
-    """For the products of ``left`` with many matrices like ``right``, in any layout."""
+    """Return a function that computes ``left @ each``, for many matrices like ``right``.
+
+    Its results may have any memory layout.
+    """
     if not _prefers_flipped(left, right):
         return lambda each: matmul(left, each)
     packed = onednn_pack(left, right.shape[1])
@@ -60,6 +66,7 @@ def with_fixed_left(left: Tensor, right: Tensor) -> Multiplier:
 
 
 def _is_plain(left: Tensor, right: Tensor) -> bool:
+    """Return whether torch's own product is the route to take."""
     if left.itemsize == 2:
         # Without instructions for it, torch's half-precision product is tens of times slower.
         return not left.is_cpu or _cpu_multiplies(left.dtype)
@@ -67,8 +74,11 @@ def _is_plain(left: Tensor, right: Tensor) -> bool:
 
 
 def _prefers_onednn(left: Tensor, right: Tensor) -> bool:
-    """MKL does not use AVX-512 on AMD processors, and oneDNN does. With AVX2, oneDNN wins only
-    the thin products of a small batch."""
+    """Return whether oneDNN is faster than torch's own product.
+
+    MKL does not use AVX-512 on AMD processors, and oneDNN does. With AVX2, oneDNN wins only the
+    thin products of a small batch.
+    """
     if left.numel() * right.shape[1] < _ONEDNN_FROM_MULTIPLICATIONS:
         return False
     if not (HAS_ONEDNN and left.is_cpu and left.dtype == torch.float32):
@@ -79,5 +89,8 @@ def _prefers_onednn(left: Tensor, right: Tensor) -> bool:
 
 
 def _prefers_flipped(left: Tensor, right: Tensor) -> bool:
-    """oneDNN repacks its second operand, so a few rows are better off there than a matrix is."""
+    """Return whether oneDNN is faster at the transposed product, ``right.T @ left.T``.
+
+    oneDNN repacks its second operand, so a few rows are better off there than a matrix is.
+    """
     return len(left) <= _THIN and _prefers_onednn(left, right) and right.T.is_contiguous()

@@ -39,6 +39,8 @@ _FACTORY_ARGUMENTS = {"dtype", "layout", "device", "pin_memory"}
 
 
 class _Current(threading.local):
+    """The recording that this thread is making, if any."""
+
     recording: "Recording | None" = None
 
 
@@ -46,9 +48,10 @@ _current = _Current()
 
 
 def call(function: Callable[..., Result], variables: Mapping[Any, Any] | None = None) -> Result:
-    """``function(*variables.values())``, for work that torch does not see, as in C or NumPy.
+    """Return ``function(*variables.values())``, and add the call to any current recording.
 
-    A replay calls it again, with its own values for variables of those keys.
+    This is for work that torch does not see, as in C or NumPy. A replay calls the function again,
+    with its own values for variables of those keys.
     """
     if (recording := _current.recording) is None:
         return function(*variables.values()) if variables else function()
@@ -56,12 +59,12 @@ def call(function: Callable[..., Result], variables: Mapping[Any, Any] | None = 
 
 
 def is_unobserved() -> bool:
-    """Whether no tracer or counter of the caller's would miss the work of a ``call``."""
+    """Return whether no tracer or counter of the caller's would miss the work of a ``call``."""
     return dispatch_mode_count() == (_current.recording is not None)
 
 
 class Recording(DispatchMode):
-    """The operators that run inside ``capturing``. Only if it ``is_complete`` can it replay."""
+    """A record of the operators that ran inside ``capturing``. It can replay if ``is_complete``."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -75,11 +78,13 @@ class Recording(DispatchMode):
             yield
 
     def replay(self, variables: Mapping[Any, Any]) -> None:
+        """Run the recorded steps again, with these values for the variables of each ``call``."""
         self._variables.update(variables)
         for step in self._steps:
             step()
 
     def add_call(self, function: Callable[..., Result], variables: Mapping[Any, Any]) -> Result:
+        """Call ``function`` now, and record it as one step, without the operators inside it."""
         with _as_current(None):
             result = function(*variables.values())
         keys, look_up = tuple(variables), self._variables.__getitem__
@@ -116,7 +121,7 @@ def _as_current(recording: Recording | None) -> Iterator[None]:
 
 
 def _alias(tensor: Tensor) -> Tensor:
-    """It keeps the memory, but not autograd's graph."""
+    """Return a tensor that keeps the same memory alive, but not autograd's graph."""
     with _as_current(None):
         return tensor.detach()
 
@@ -127,6 +132,7 @@ def _storages(values: Any) -> set[int]:
 
 
 def _recomputing(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Callable[[], object]:
+    """Return a step that computes the operator into ``result`` again, by the fastest call."""
     if isinstance(result, Tensor) and (found := _out_variant(op)):
         variant, out, names = found
         given = {name: value for name, value in kwargs.items() if name in names}
@@ -141,7 +147,7 @@ def _recomputing(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Cal
 
 @functools.cache
 def _out_variant(op: Any) -> tuple[Any, str, set[str]] | None:
-    """The overload that writes into a given tensor, its name for that, and its other arguments."""
+    """Return the operator's ``out=`` overload, its name for ``out``, and all its argument names."""
 
     def signature(schema: Any) -> list[tuple[str, str]]:
         arguments = (x for x in schema.arguments if not x.is_out)

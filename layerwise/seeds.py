@@ -9,13 +9,14 @@ Key = tuple[int | str, ...]
 
 
 def stream(*key: int | str) -> np.random.PCG64:
-    """The bits that belong to ``key``.
+    """Return the bit generator that belongs to ``key``.
 
-    NumPy draws them, because torch's CPU generator keeps only 32 bits of its seed, and its
+    It is NumPy's, because torch's CPU generator keeps only 32 bits of its seed, and torch's
     generators differ from device to device.
     """
     return np.random.PCG64(int.from_bytes(hashlib.sha256(json.dumps(key).encode()).digest(), "big"))
 
 
 def generator(*key: int | str) -> np.random.Generator:
+    """Return a NumPy generator over the stream of ``key``."""
     return np.random.Generator(stream(*key))

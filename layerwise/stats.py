@@ -15,7 +15,7 @@ _Term = tuple[Hashable, float]
 
 
 class Stats:
-    """Sums by key, each of tensors times factors. The host multiplies and adds, in float64."""
+    """Sums of scalar tensors, by key. The host applies their factors and adds, in float64."""
 
     def __init__(self) -> None:
         self._terms: list[_Term] = []
@@ -27,11 +27,12 @@ class Stats:
         return len(self._terms)
 
     def add(self, key: Hashable, scalar: Tensor, factor: float = 1.0) -> None:
+        """Add ``factor * scalar`` to the sum under ``key``, without waiting for the device."""
         self._terms.append((key, factor))
         self._scalars.append(scalar.detach() if scalar.requires_grad else scalar)
 
     def fold(self) -> None:
-        """Add the scalars since the last fold to their likes, so that they do not pile up."""
+        """Add the new scalars to earlier ones of the same keys, so that they do not pile up."""
         if self._scalars:
             terms, new = tuple(self._terms), torch.stack(self._scalars)
             self._terms, self._scalars = [], []
@@ -50,7 +51,7 @@ class Stats:
             self._packed, self._scalars = torch.stack(self._scalars), []
 
     def read(self) -> defaultdict[Hashable, float]:
-        """Waits for the device, and lets go of the tensors."""
+        """Return the sums by key. This waits for the device, and lets go of the tensors."""
         self.pack()
         values, self._packed = [] if self._packed is None else self._packed.tolist(), None
         sums: defaultdict[Hashable, float] = defaultdict(float)
@@ -59,7 +60,7 @@ class Stats:
         return sums
 
     def copy(self) -> "Stats":
-        """Of packed ones. It shares their tensor, which a replay fills again."""
+        """Return a copy of packed stats. It shares their tensor, which a replay fills again."""
         clone = Stats()
         clone._terms, clone._packed = self._terms, self._packed
         return clone
@@ -73,7 +74,7 @@ class Monitor(NamedTuple):
 
 @dataclass
 class MetricSums:
-    """Sums over rows, each counted by its weight.
+    """The sums of the loss and other metrics over rows, each row counted by its weight.
 
     A resumed call may add a monitor in the middle of an epoch, so each has a weight of its own.
     """
@@ -95,7 +96,7 @@ class MetricSums:
             self.monitored_weights[name] = self.monitored_weights.get(name, 0.0) + other.weight
 
     def with_sums(self, values: Mapping[Hashable, float]) -> "MetricSums":
-        """Itself, after adding what passes have left in ``Stats``."""
+        """Add the values that were read from ``Stats``, and return ``self``."""
         self.err += values.get("err", 0.0)
         self.penalty += values.get("penalty", 0.0)
         self.correct += values.get("correct", 0.0)
@@ -105,9 +106,11 @@ class MetricSums:
         return self
 
     def monitor(self, name: str, total: float) -> None:
+        """Add ``total`` to the sum of the monitor with this name."""
         self.monitors[name] = self.monitors.get(name, 0.0) + total
 
     def means(self, with_accuracy: bool) -> dict[str, float]:
+        """Return each metric's weighted mean, by the name that users see."""
         weight = self.weight or math.nan
         means = {"loss": (self.err + self.penalty) / weight, "err": self.err / weight}
         if with_accuracy:

@@ -1,10 +1,11 @@
-"""Sizes in bytes as people write them, and names as they can read them."""
+"""Sizes in bytes to and from text, and text made safe to print."""
 
 import re
 from fractions import Fraction
 
 
 def format_bytes(size: int) -> str:
+    """Return a size as text in B, KiB or MiB."""
     if size < 2**10:
         return f"{size} B"
     if size < 10 * 2**20:
@@ -13,7 +14,7 @@ def format_bytes(size: int) -> str:
 
 
 def parse_bytes(text: str) -> int | None:
-    """``"4GB"`` counts in thousands and ``"1.5GiB"`` in 1024s. ``None`` if it is neither."""
+    """Return the bytes in a size such as "4GB" (by 1000s) or "1.5GiB" (by 1024s), or ``None``."""
     match = re.fullmatch(r"\s*(\d{1,30}(?:\.\d{1,30})?)\s*(?:([kmgt])(i?)b|b?)\s*", text.lower())
     if not match:
         return None
@@ -23,5 +24,5 @@ def parse_bytes(text: str) -> int | None:
 
 
 def printable(text: object) -> str:
-    """Names come from files too, and must not steer the terminal."""
+    """Escape unprintable characters. Names come from files too, and must not steer the terminal."""
     return "".join(x if x.isprintable() else repr(x)[1:-1] for x in str(text))

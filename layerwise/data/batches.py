@@ -37,17 +37,17 @@ class Loader:
     shard: Shard | None = None
 
     def for_training(self, data: Data, order: Order, numbers: range) -> MicroBatches:
-        """The micro-batches of the batches with these numbers, as far as the data has them."""
+        """Yield the micro-batches of the batches with these numbers, until the data ends."""
         batches = itertools.takewhile(bool, map(order.batch, numbers))
         return self._prefetched(data, self._load(batches, is_training=True))
 
     def for_evaluation(self, data: Data, count: int | None = None) -> MicroBatches:
-        """The micro-batches of ``count`` rows that stand for the data; by default, of all."""
+        """Yield the micro-batches of ``count`` rows that stand for the data; by default, all."""
         row_sets = representative_rows(data, count, ("validation",))
         return self._prefetched(data, self._load([row_sets], is_training=False))
 
     def _prefetched(self, data: Data, loaded: _Loading) -> MicroBatches:
-        """Large or slow micro-batches are read in a thread, and small ones several at a time."""
+        """Read ahead: large or slow micro-batches in a thread, small ones several at a time."""
         sources = data.first.sources
         # For data that is on the device already, the plan has room for only one micro-batch.
         if self.prefetch is False or any(source.gatherer.is_on_device for source in sources):
@@ -59,7 +59,11 @@ class Loader:
         return _in_bursts(loaded, min(_MAX_IN_A_BURST, _BURST_ELEMENTS // elements))
 
     def _load(self, batches: Iterable[Iterable[RowSet]], is_training: bool) -> _Loading:
-        """Training shards each batch as a whole. Evaluation, of unknown length, each row set."""
+        """Yield this process's micro-batches of each batch.
+
+        Training shards each batch as a whole. Evaluation, whose length is unknown, shards each row
+        set.
+        """
         planned, current = self.micro_batch * self.row_elements, None
         for row_sets in batches:
             weight, total, done = 0.0, 0, 0
@@ -100,9 +104,10 @@ class Loader:
 
 
 def _in_bursts(loaded: Iterator[MicroBatch], count: int) -> _Loading:
-    """Loads ``count`` micro-batches in a row, and then yields them. An error is raised in its turn.
+    """Load ``count`` micro-batches in a row, and then yield them. An error is raised in its turn.
 
-    Code that takes turns with training runs cold, at a third of its speed.
+    Code that takes turns with training finds the CPU's caches cold, and runs at a third of its
+    speed.
     """
     while True:
         burst: list[MicroBatch] = []
@@ -129,8 +134,11 @@ class BatchIterator:
         self._next_number: int | None = None
 
     def batch(self, number: int) -> Iterator[MicroBatch]:
-        """Its micro-batches. There are none if the data has ended the epoch, and there is an empty
-        one if the batch leaves this process nothing to do."""
+        """Yield the micro-batches of the batch with this number.
+
+        There are none if the data has ended the epoch, and there is an empty one if the batch
+        leaves this process nothing to do.
+        """
         if self._loaded is None or number != self._next_number:
             self.close()
             numbers = range(number, self._stop)

@@ -1,4 +1,4 @@
-"""Room for rows that were read from a file, and the thread that reads ahead."""
+"""Buffers for rows that were read from a file, and the thread that reads ahead."""
 
 import contextlib
 import math
@@ -24,14 +24,17 @@ _END: Any = object()
 
 @dataclass(frozen=True)
 class BufferConfig:
-    """Buffers of more than ``memory_bytes`` are files in ``folder``."""
+    """Where buffers are kept: those of more than ``memory_bytes`` are files in ``folder``."""
 
     folder: Path | None = None
     memory_bytes: int = 2 * WINDOW_BYTES
 
     @classmethod
     def of(cls, model: ModelState, options: Iterable[Memory] = ()) -> "BufferConfig":
-        """A budget on the CPU is spent on the net, so buffers then go to disk."""
+        """Return the configuration that the model and the stages' options call for.
+
+        A budget on the CPU is spent on the net, so buffers then go to disk.
+        """
         budget, folder = model.memory_budget, None
         for each in options:
             budget, folder = budget or each.memory_budget, folder or each.scratch_dir
@@ -40,7 +43,7 @@ class BufferConfig:
 
 
 class Buffer:
-    """An array. If it is a file, the process lets go of its pages after each use."""
+    """An array in memory or in a scratch file. A file's pages are released after each use."""
 
     def __init__(
         self, shape: tuple[int, ...], dtype: np.dtype[Any], buffering: BufferConfig
@@ -70,7 +73,7 @@ class Buffer:
 
 
 class Prefetcher(Iterator[Item]):
-    """Gives the items of an iterator, making each next one in a thread while the last is in use.
+    """An iterator that makes each next item of another in a thread, while the last is in use.
 
     An error there is raised here, in its turn. ``close`` waits for the thread to end.
     """

@@ -26,7 +26,7 @@ _NUMERIC_PANDAS_TYPES = "integer", "floating", "mixed-integer-float", "decimal",
 
 
 def reader_for(name: str, part: Any, columns: Sequence[str] | None) -> Reader:
-    """``columns`` picks those of a DataFrame by name."""
+    """Return the reader for ``part``. ``columns`` picks those of a DataFrame by name."""
     if isinstance(part, Reader):
         return part
     refuse_closed(name, part)
@@ -51,6 +51,7 @@ def reader_for(name: str, part: Any, columns: Sequence[str] | None) -> Reader:
 
 
 def _from_lists(name: str, part: Sequence[Any]) -> NDArray[Any]:
+    """Return nested lists as an array. Raise if they are ragged."""
     if part and all(isinstance(row, torch.Tensor) for row in part):
         part = [as_array(row) for row in part]
     try:
@@ -67,6 +68,7 @@ def _from_lists(name: str, part: Sequence[Any]) -> NDArray[Any]:
 
 
 def _from_pandas(name: str, part: Any, columns: Sequence[str] | None) -> Reader:
+    """Return the reader for a Series or a DataFrame. Raise if its columns cannot be used."""
     if getattr(part, "ndim", 0) == 1:
         from pandas import Series
 
@@ -103,6 +105,7 @@ def _holds_numbers(column: Any) -> bool:
 
 
 def _column_values(column: Any) -> NDArray[Any]:
+    """Return a pandas column as float64, or else as objects. Missing values are NaN or None."""
     if column.dtype.kind in "biuf" or _holds_numbers(column):
         return np.asarray(column.astype("Float64").to_numpy(np.float64, na_value=np.nan))
     return np.asarray(column.to_numpy(object, na_value=None))

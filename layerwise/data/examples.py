@@ -1,4 +1,4 @@
-"""Inputs with their targets and weights, read a piece at a time."""
+"""Inputs with their targets and weights, read a micro-batch at a time."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -26,9 +26,10 @@ SomeField = TypeVar("SomeField", bound=Field)
 
 @dataclass(frozen=True)
 class DataSpec:
-    """What data is for. Without ``losses`` it needs no targets, and any that it has are unread.
+    """What data is opened for: the model and the losses that it must fit, and its name in errors.
 
-    A pass of unknown length may never end, so a look at all of it stops after ``max_batches``.
+    Without ``losses`` it needs no targets, and any that it has are unread. A pass of unknown length
+    may never end, so a scan of all of it stops after ``max_batches``.
     """
 
     model: ModelState
@@ -44,6 +45,8 @@ class DataSpec:
 
 
 class Examples:
+    """Data whose rows can be read in any order: inputs ``x``, ``targets`` and weights ``w``."""
+
     def __init__(self, spec: DataSpec, data: Any) -> None:
         model, losses, role = spec.model, spec.losses, spec.role
         self._model, self._buffering = model, spec.buffering
@@ -66,18 +69,21 @@ class Examples:
 
     @property
     def sources(self) -> list[Source]:
+        """The sources of all fields, each once."""
         parts = [self.x, *self.targets, *([self.w] if self.w else [])]
         return list(dict.fromkeys(part.source for part in parts))
 
     @property
     def may_vary(self) -> bool:
-        """A ``Dataset`` may augment its items at random."""
+        """Whether rows may differ from read to read, as a ``Dataset`` may augment at random."""
         return isinstance(self.x.source.reader, ItemPart)
 
     def selecting(self, selection: Selection) -> "Examples":
+        """Return a view of the selected rows."""
         return self.with_sources(lambda source: source.selecting(selection))
 
     def with_sources(self, replacement: Callable[[Source], Source]) -> "Examples":
+        """Return a shallow copy that reads from ``replacement(source)`` for each source."""
         replaced, clone = {source: replacement(source) for source in self.sources}, copy.copy(self)
 
         def rebound(part: SomeField) -> SomeField:
@@ -91,7 +97,7 @@ class Examples:
 
     @property
     def first(self) -> "Examples":
-        """What stands for the data where only its shapes, or a few rows, are needed."""
+        """Itself. Like a stream's first batch, it gives the data's shapes and a few rows."""
         return self
 
     def _targets(self, parts: list[Any], role: str, losses: list[Loss]) -> list[Targets]:
@@ -116,6 +122,7 @@ class Examples:
         return targets
 
     def _source(self, name: str, part: Any, columns: Sequence[str] | None = None) -> Source:
+        """Return the source of a part, checked to have as many rows as the inputs."""
         source, inputs = Source(name.strip(), part, columns, self._buffering), self.x.source
         if source.shape[0] != self.rows or not self.rows:
             raise DataError(
@@ -125,10 +132,11 @@ class Examples:
         return source
 
     def weights(self, rows: Rows) -> RowWeights:
+        """Return the weights of these rows, or ``None`` if the data has none."""
         return self.w.values(rows) if self.w else None
 
     def total_weight(self, rows: Rows) -> float:
-        """What the summed loss of these rows is divided by."""
+        """Return the sum of these rows' weights, which their summed loss is divided by."""
         count = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
         if self.w is None:
             return float(count)
@@ -136,7 +144,10 @@ class Examples:
         return sum(float(self.w.values(subset(rows, span)).sum()) for span in spans)
 
     def loaders(self, with_inputs: bool = True) -> tuple[list[Load], list[Load]]:
-        """The functions that load the inputs, and those that load the targets, which come first."""
+        """Return the functions that load the inputs, and those that load the targets.
+
+        For each micro-batch, call those of the targets first.
+        """
         inputs, targets = [self.x.loader()] * with_inputs, [y.loader() for y in self.targets]
         is_gathered = self.x.source.reader.in_memory is not None and not self._model.standardize
         if is_gathered or not (self._model.is_autoencoder and targets and with_inputs):
@@ -152,6 +163,7 @@ class Examples:
 
 
 def subset(rows: Rows, span: slice) -> Rows:
+    """Return ``rows[span]``, also where ``rows`` is a slice."""
     if isinstance(rows, slice):
         return slice(rows.start + span.start, rows.start + span.stop)
     return rows[span]
@@ -160,6 +172,7 @@ def subset(rows: Rows, span: slice) -> Rows:
 def _holds_labels(
     model: ModelState, source: Source, shape: tuple[int, ...], loss: Loss, index: int
 ) -> bool:
+    """Return whether the targets of loss number ``index`` are class labels."""
     if not index:
         return model.is_classifier
     takes_labels = model.is_classifier or loss.is_one_of("xe", "hinge")
@@ -167,7 +180,7 @@ def _holds_labels(
 
 
 def _parts(spec: DataSpec, data: Any) -> tuple[Any, list[Any], list[Any]]:
-    """The inputs, the targets, and a list that holds the weights if there are any."""
+    """Split ``data`` into the inputs, the targets, and a list that holds any weights."""
     model, losses = spec.model, spec.losses
     parts = list(data) if isinstance(data, tuple | list) else None
     if (model.is_autoencoder or not losses) and not (parts and starts_with_inputs(model, data)):
@@ -184,7 +197,7 @@ def _parts(spec: DataSpec, data: Any) -> tuple[Any, list[Any], list[Any]]:
 
 
 def starts_with_inputs(model: ModelState, data: Sequence[Any]) -> bool:
-    """Whether this is a list of parts, and not the inputs themselves as a list of rows."""
+    """Return whether ``data`` is a list of parts, and not the inputs as a list of rows."""
     if not 0 < len(data) <= 2 + len(model.losses):
         return False
     if isinstance(data, tuple) and len(getattr(data[0], "shape", None) or ()) > 1:
@@ -196,7 +209,7 @@ def starts_with_inputs(model: ModelState, data: Sequence[Any]) -> bool:
 
 
 def _nested_shape(value: Any) -> tuple[int, ...]:
-    """Judged by the first element of each list."""
+    """Return the shape of nested lists, judged by the first element of each."""
     shape: list[int] = []
     while isinstance(value, tuple | list) and value and len(shape) <= MAX_AXES:
         shape.append(len(value))
@@ -205,6 +218,7 @@ def _nested_shape(value: Any) -> tuple[int, ...]:
 
 
 def _wanted(model: ModelState, weighted: bool, data: Any) -> str:
+    """Return the end of an error message: the form that the data needs, and the one it has."""
     is_list, is_autoencoder = isinstance(data, tuple | list), model.is_autoencoder
     parts = ["x", *["y"] * (not is_autoencoder), *["weights"] * weighted]
     wanted = f"({', '.join(parts)})" if len(parts) > 1 else "x or [x]"

@@ -29,7 +29,10 @@ _LARGEST = {dtype: torch.finfo(dtype).max for dtype in MODEL_DTYPES.values()}
 
 
 class Field:
-    """``shape`` is that of one row. A last axis of 1 may be left out of the data."""
+    """One part of the data, checked against the model: the base of inputs, targets and weights.
+
+    ``shape`` is that of one row. A last axis of 1 may be left out of the data.
+    """
 
     shape: Fixed
     _kinds = "biufO"
@@ -47,12 +50,16 @@ class Field:
         return self.source.shape[0]
 
     def tensor(self, values: NDArray[Any], scale: Scale | None = None) -> Tensor:
+        """Return the values, scaled, in a host tensor of the model's dtype."""
         tensor = devices.staging(values.shape, self._model.dtype, self._model.device)
         tensor.numpy()[...] = scale.apply(values) if scale else values
         return tensor
 
     def _gathering(self, fallback: Load, shape: Fixed, count: int | None = None) -> Load:
-        """Loads finite values, or whole numbers below ``count``, by one copy where it can."""
+        """Return a loader that takes one copy where it can, and otherwise calls ``fallback``.
+
+        It accepts finite values or, given a ``count``, whole numbers below that.
+        """
         model, selection = self._model, self.source.selection
         limit, select = _LARGEST[model.dtype], selection.rows if selection else None
         spec = TensorSpec(model.dtype, model.device, shape, -limit, limit)
@@ -61,6 +68,7 @@ class Field:
         return self.source.gatherer.loader(spec, select, fallback)
 
     def _read(self, rows: Rows) -> NDArray[Any]:
+        """Return the rows as numbers, with NaN for missing ones. Raise if any is not a number."""
         values = self._read_raw(rows)
         if values.dtype.kind in "biuf":
             return values
@@ -75,6 +83,7 @@ class Field:
         return values.reshape(len(values), *self.shape)
 
     def _fitting(self, *patterns: Shape) -> Fixed:
+        """Return the shape of a row. Raise if it fits none of the patterns."""
         given = self.source.shape[1:]
         for shape in given, (*given, 1):
             if any(fits(shape, pattern) for pattern in patterns):
@@ -82,6 +91,7 @@ class Field:
         raise self._misfit(*patterns)
 
     def _misfit(self, *patterns: Shape) -> DataError:
+        """Return the error for data whose rows fit none of the patterns."""
         shape = self.source.shape
         wanted = " or ".join(describe(() if each == (1,) else each) for each in patterns)
         advice = ""
@@ -94,6 +104,7 @@ class Field:
         )
 
     def _finite(self, values: NDArray[Any], rows: Rows) -> NDArray[Any]:
+        """Return the values. Raise if any is not finite in the model's dtype."""
         if values.dtype.kind == "f":
             limit = _LARGEST[self._model.dtype]
             if not (float(values.max()) <= limit and float(values.min()) >= -limit):
@@ -103,10 +114,12 @@ class Field:
         return values
 
     def _indices(self, values: NDArray[Any], rows: Rows, count: int, advice: str) -> NDArray[Any]:
+        """Return the values as int64. Raise unless all are whole, from 0 to ``count - 1``."""
         self._refuse(values, rows, (values < 0) | (values >= count) | (values % 1 != 0), advice)
         return values.astype(np.int64)
 
     def _refuse(self, values: NDArray[Any], rows: Rows, is_bad: NDArray[Any], advice: str) -> None:
+        """Raise for the first value that ``is_bad``, if any, naming its row and column."""
         if not is_bad.any():
             return
         position, *rest = map(int, np.unravel_index(is_bad.argmax(), is_bad.shape))
@@ -120,7 +133,7 @@ class Field:
 
 
 class Inputs(Field):
-    """The rows that a network is applied to: the model's, unless an upper part of it is given."""
+    """The rows that a network is applied to. That is the model's, or a given upper part of it."""
 
     def __init__(
         self,
@@ -151,6 +164,7 @@ class Inputs(Field):
         return given
 
     def values(self, rows: Rows) -> NDArray[Any]:
+        """Return the checked, unscaled inputs of these rows."""
         values = self._finite(self._read(rows), rows)
         if (count := self.network.vocabulary) is None:
             return values
@@ -158,10 +172,12 @@ class Inputs(Field):
         return self._indices(values, rows, count, advice)
 
     def read(self, rows: Rows) -> Tensor:
-        """On the device."""
+        """Return the rows as a tensor on the model's device."""
         return devices.upload(self.loader()(rows, None), self._model.device)
 
     def loader(self) -> Load:
+        """Return the function that loads rows as a tensor."""
+
         def load(rows: Rows, weights: RowWeights) -> Tensor:
             return self.cast(self.values(rows))
 
@@ -169,13 +185,17 @@ class Inputs(Field):
         return load if is_scaled else self._gathering(load, self.shape, self.network.vocabulary)
 
     def cast(self, values: NDArray[Any]) -> Tensor:
+        """Return checked values as the tensor that a step takes."""
         if self.network.vocabulary:
             return torch.from_numpy(values)
         return self.tensor(values, self._model.scale_of(self.network.layers[0].out))
 
 
 class Weights(Field):
-    """One for each row, or for each step or output within it: any leading axes of ``within``."""
+    """Loss weights, one for each row or for each step or output within it.
+
+    The weights of a row may have any leading axes of ``within``.
+    """
 
     def __init__(self, model: ModelState, source: Source, within: Fixed) -> None:
         super().__init__(model, source)
@@ -186,13 +206,14 @@ class Weights(Field):
             raise self._misfit(*(within[:axes] for axes in range(len(within) + 1)))
 
     def values(self, rows: Rows) -> NDArray[np.float64]:
+        """Return the checked weights of these rows."""
         weights = self._finite(self._read(rows), rows)
         self._refuse(weights, rows, weights < 0, "A weight cannot be negative.")
         return weights.astype(np.float64)
 
 
 def spread_over(weights: RowWeights, values: NDArray[Any]) -> NDArray[Any]:
-    """A weight for each element. Weights for some other shape count by their row's mean."""
+    """Return a weight for each value. Weights of another shape count by their row's mean."""
     if weights is None:
         return np.broadcast_to(1.0, values.shape)
     if weights.shape != values.shape[: weights.ndim]:

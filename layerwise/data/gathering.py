@@ -1,4 +1,4 @@
-"""The short way from data in memory to a step: one copy, and one check of each row."""
+"""The fast path from data in memory to a step: one copy, and one check of each row."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ Select = Callable[[NDArray[np.int64]], NDArray[np.int64]]
 
 
 class TensorSpec(NamedTuple):
-    """The tensor that a step takes: ``shape`` is that of a row, and its values lie in a range."""
+    """The tensor that a step takes: its type, the ``shape`` of a row, and its values' range."""
 
     dtype: torch.dtype
     device: torch.device
@@ -47,13 +47,17 @@ class Gatherer:
 
     @staticmethod
     def of(reader: Reader) -> "Gatherer":
+        """Return the gatherer for wherever the reader's values are."""
         values = reader.in_memory
         if isinstance(values, Tensor):
             return _OnDevice(reader)
         return Gatherer(reader) if values is None else _OnHost(reader)
 
     def loader(self, spec: TensorSpec, select: Select | None, fallback: Load) -> Load:
-        """``select`` maps rows to the stored ones, if the data is a subset."""
+        """Return a function that loads rows by the fast path, or else through ``fallback``.
+
+        ``select`` maps rows to the stored ones, if the data is a subset.
+        """
         if not self._serves(values := self._reader.in_memory, spec):
             return fallback
 
@@ -75,10 +79,13 @@ class Gatherer:
         return False
 
     def _gather(self, values: Any, rows: Rows, spec: TensorSpec) -> Tensor | None:
+        """Return the rows as a new tensor, or ``None`` if a value is out of range."""
         raise NotImplementedError
 
 
 class _OnHost(Gatherer):
+    """Gathers from a NumPy array. If rows are wide, it remembers which have passed the check."""
+
     def __init__(self, reader: Reader) -> None:
         super().__init__(reader)
         self._dtype = _TORCH_DTYPES.get(reader.dtype)
@@ -117,7 +124,10 @@ class _OnHost(Gatherer):
 
 
 class _OnDevice(Gatherer):
-    """A check makes the host wait for the device, so all rows are checked at once."""
+    """Gathers from a tensor on the model's device.
+
+    A check makes the host wait for the device, so all rows are checked at once.
+    """
 
     is_on_device = True
     _range: list[float] | None = None

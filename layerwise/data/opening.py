@@ -22,6 +22,7 @@ _LABELS_AT_A_TIME = 2**10
 
 
 def open_data(spec: DataSpec, data: Any) -> Data:
+    """Return the caller's data as ``Examples`` or as a ``Stream``, checked against the model."""
     refuse_closed(spec.name, data)
     if is_dataset(data):
         return Examples(spec, data)
@@ -31,6 +32,7 @@ def open_data(spec: DataSpec, data: Any) -> Data:
 
 
 def _is_batches(spec: DataSpec, data: Any) -> bool:
+    """Return whether ``data`` is an iterable of batches, and not one part or a list of parts."""
     if isinstance(data, tuple | list):  # As in [(x1, y1), (x2, y2)], and not [x, y].
         first = data[0] if data else None
         if not (isinstance(first, tuple | list) and first and hasattr(first[0], "shape")):
@@ -45,7 +47,11 @@ def _is_batches(spec: DataSpec, data: Any) -> bool:
 
 
 def open_for_training(spec: DataSpec, train: Any, valid: Any) -> tuple[Data, Data]:
-    """The model takes the names of columns and classes from them, unless it has its own."""
+    """Return the training data and the validation data.
+
+    ``valid`` is data, a share of ``train`` to hold out, or ``None`` for ``train`` itself. The model
+    takes the names of columns and classes from the data, unless it has its own.
+    """
     model, training = spec.model, open_data(spec, train)
     _learn_columns(model, training.first)
     validation = training
@@ -74,6 +80,7 @@ def _text_labels(data: Examples) -> Labels | None:
 
 
 def _learn_classes(model: ModelState, datasets: Iterable[Data]) -> None:
+    """Name the model's classes after the labels in the data, if those are text."""
     found: set[str | bytes] = set()
     for data in (data for data in datasets if _text_labels(data.first)):
         for part, rows, size in representative_rows(data, key=("classes",)):

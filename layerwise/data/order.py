@@ -21,7 +21,7 @@ _NUMBERS_PER_PASS = 2**32
 
 
 class RowSet(NamedTuple):
-    """``size`` rows of some data."""
+    """Some ``rows`` of some ``data``, and their number."""
 
     data: Examples
     rows: Rows
@@ -30,7 +30,7 @@ class RowSet(NamedTuple):
 
 @dataclass(frozen=True)
 class DataSize:
-    """How much data there is: its rows, or those of one batch of a stream; and a row's shape.
+    """The size of the data: its rows, or those of one batch of a stream, and a row's shape.
 
     A stream that ``has_passes`` may know their ``length`` in batches.
     """
@@ -58,7 +58,7 @@ class BatchSchedule:
     """The batching options, worked out for given data. Here a batch is the rows of one update.
 
     An epoch has ``per_epoch`` numbers for its batches, and is ``expected`` to use so many of them.
-    Validation takes ``valid_limit`` rows, or the data's own overview.
+    Validation takes ``valid_limit`` rows, or by default all that ``representative_rows`` gives.
     """
 
     train: DataSize
@@ -91,16 +91,18 @@ class BatchSchedule:
 
     @property
     def valid_rows(self) -> int:
-        """For a stream, an estimate."""
+        """The number of rows in a validation. For a stream, it is an estimate."""
         batches = (self.valid.length or STREAMED_BATCHES) if self.valid.is_streamed else 1
         return self.valid_limit or batches * self.valid.rows
 
     @property
     def is_one_pass(self) -> bool:
+        """Whether an epoch lasts until the stream's pass ends."""
         return self.per_epoch == _NUMBERS_PER_PASS
 
 
 def _valid_limit(options: Batching, valid: DataSize) -> int | None:
+    """Return the number of rows that ``valid_batches`` allows, or ``None`` for no limit."""
     count = options.valid_batches
     if valid.is_streamed:
         return count and count * valid.rows
@@ -109,7 +111,10 @@ def _valid_limit(options: Batching, valid: DataSize) -> int | None:
 
 
 class RowOrder:
-    """Endless passes over rows, each in its own order. A pass may end in a short batch."""
+    """The batches of ``Examples``: endless passes over the rows, each in its own order.
+
+    A pass may end in a short batch.
+    """
 
     def __init__(
         self, data: Examples, batches: BatchSchedule, key: seeds.Key, slabs: Slabs | None
@@ -125,7 +130,10 @@ class RowOrder:
             self._data = data.with_sources(self._buffered)
 
     def _buffered(self, source: Source) -> Source:
-        """A small memmap needs no buffer, as the system's cache is one."""
+        """Return the source behind a shuffle buffer, if it needs one.
+
+        A small memmap needs none, as the system's cache is one.
+        """
         reader, fits = source.reader, self._schedule.train.windows == 1
         if not (reader.is_on_disk if self._slabs else isinstance(reader, Chunked) and fits):
             return source
@@ -133,6 +141,7 @@ class RowOrder:
         return self._windowed[-1]
 
     def batch(self, number: int) -> list[RowSet]:
+        """Return the rows of the batch with this number."""
         size, total = self._schedule.rows, self._schedule.train.rows
         pass_number, position = divmod(number, -(-total // size))
         span = slice(position * size, min((position + 1) * size, total))
@@ -149,12 +158,13 @@ class RowOrder:
         self._pass_number = pass_number
 
     def close(self) -> None:
+        """Stop reading ahead, and free the buffers."""
         for source in self._windowed:
             source.close()
 
 
 class StreamOrder:
-    """A stream's batches, as many to an update as accumulate."""
+    """The batches of a stream, in groups of as many as one update accumulates."""
 
     def __init__(self, data: Stream, batches: BatchSchedule, key: seeds.Key) -> None:
         self._data, self._schedule, self._key = data, batches, key
@@ -162,7 +172,10 @@ class StreamOrder:
         self._latest: dict[int, list[RowSet]] = {}
 
     def batch(self, number: int) -> list[RowSet]:
-        """Empty at the end of a pass. The last two can be had again, as after a lack of memory."""
+        """Return the rows of the batch with this number, or nothing at the end of a pass.
+
+        The last two batches can be had again, for a retry after running out of memory.
+        """
         steps = self._schedule.rows // self._data.rows
         if number in self._latest:
             return self._latest[number]
@@ -183,6 +196,7 @@ Order = RowOrder | StreamOrder
 
 
 def order_of(data: Data, batches: BatchSchedule, key: seeds.Key, slabs: Slabs | None) -> Order:
+    """Return the order in which training reads ``data``."""
     if isinstance(data, Stream):
         return StreamOrder(data, batches, key)
     return RowOrder(data, batches, key, slabs)
@@ -191,7 +205,10 @@ def order_of(data: Data, batches: BatchSchedule, key: seeds.Key, slabs: Slabs | 
 def representative_rows(
     data: Data, count: int | None = None, key: seeds.Key = ()
 ) -> Iterator[RowSet]:
-    """About ``count`` rows that stand for the data: by default all, or 100 calls of a callable."""
+    """Yield about ``count`` rows that stand for the data.
+
+    By default these are all rows, or those of 100 calls of a callable.
+    """
     if isinstance(data, Examples):
         size = min(count or data.rows, data.rows)
         return iter([RowSet(data, spread_evenly(size, data.rows), size)])
@@ -204,7 +221,7 @@ def _whole(batch: Examples) -> RowSet:
 
 
 def spread_evenly(count: int, rows: int) -> Rows:
-    """At most ``count`` fixed rows from all over the data, which may be sorted."""
+    """Return at most ``count`` fixed rows from all over the data, which may be sorted."""
     if count >= rows:
         return slice(0, rows)
     return np.arange(count, dtype=np.int64) * rows // count

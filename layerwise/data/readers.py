@@ -30,7 +30,11 @@ _CACHE_LOCK = threading.Lock()
 
 
 class Reader:
-    """By itself, for arrays in memory. ``chunk_rows`` are stored, and so read, together."""
+    """Reads rows of an array in memory, and is the base of the readers of all other forms.
+
+    ``chunk_rows`` rows are stored, and so read, together. A reader that ``is_slow`` is worth a
+    prefetching thread.
+    """
 
     is_on_disk = False
     is_slow = False
@@ -49,6 +53,7 @@ class Reader:
         return max(1, math.prod(self.shape[1:]) * self.dtype.itemsize)
 
     def read(self, rows: Rows) -> NDArray[Any]:
+        """Return the rows as an array. Masked values become NaN."""
         values = self._part[rows]
         if type(values) is not np.ndarray and np.ma.is_masked(values):
             is_text = self.dtype.kind not in "biuf"
@@ -63,16 +68,20 @@ class Reader:
         return part if is_plain else None
 
     def blocks(self, rows: NDArray[np.int64]) -> Iterator[Block]:
-        """The values of rows in increasing order, a few megabytes at a time."""
+        """Yield the values of ``rows``, which must be sorted, a few megabytes at a time."""
         for span in spans(len(rows), max(1, _BLOCK_BYTES // self.row_bytes)):
             yield (span,), self.read(rows[span])
 
 
 class Mapped(Reader):
+    """Reads a NumPy array that is mapped from a file."""
+
     is_on_disk = True
 
 
 class TorchTensor(Reader):
+    """Reads a dense tensor on any device."""
+
     def __init__(self, part: torch.Tensor) -> None:
         super().__init__(part, as_array(part.new_empty(0)).dtype)
 
@@ -89,16 +98,20 @@ class TorchTensor(Reader):
 
 
 def as_array(values: torch.Tensor) -> NDArray[Any]:
-    """NumPy has no bfloat16."""
+    """Return a tensor as a NumPy array. bfloat16, which NumPy lacks, becomes float32."""
     return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
 
 
 class Sparse(Reader):
+    """Reads a SciPy CSR matrix as dense rows."""
+
     def read(self, rows: Rows) -> NDArray[Any]:
         return np.asarray(self._part[rows].toarray())
 
 
 class Frame(Reader):
+    """Reads a DataFrame of numbers as float64. Missing values become NaN."""
+
     def __init__(self, part: Any) -> None:
         super().__init__(part, np.float64)
         self.columns = tuple(map(str, part.columns))
@@ -108,7 +121,7 @@ class Frame(Reader):
 
 
 class Indexed(Reader):
-    """Anything else with a shape. It may take only increasing indices, as h5py does."""
+    """Reads anything else with a shape. That may take only increasing indices, as h5py does."""
 
     is_slow = True
 
@@ -123,7 +136,7 @@ class Indexed(Reader):
 
 
 class Chunked(Indexed):
-    """An HDF5 dataset, or the like. It is read only by slices that keep within its chunks."""
+    """Reads an HDF5 dataset, or the like, only by slices that keep within its chunks."""
 
     is_on_disk = True
     is_slow = False  # Since it is read through a buffer.
@@ -167,7 +180,7 @@ class Chunked(Indexed):
                     yield (some, *columns), values[rows[some] - first]
 
     def _column_groups(self, rows: int) -> list[tuple[slice, ...]]:
-        """Tall, narrow chunks are read a few columns of them at a time."""
+        """Return the column index of each read. Tall, narrow chunks are read a few at a time."""
         if rows * self.row_bytes <= _BLOCK_BYTES or len(self._chunks) == 1:
             return [()]
         fitting = _BLOCK_BYTES * self.shape[1] // (rows * self.row_bytes * self._chunks[1])
@@ -176,8 +189,11 @@ class Chunked(Indexed):
 
 @contextlib.contextmanager
 def _small_index_cache(file: Any) -> Iterator[None]:
-    """HDF5 keeps the index of each chunk that it has read, at twenty times the size that it counts,
-    so memory would grow with the file. The caller's setting is back after each read."""
+    """Limit an HDF5 file's metadata cache for one read, and then restore the caller's setting.
+
+    HDF5 keeps the index of each chunk that it has read, at twenty times the size that it counts, so
+    memory would grow with the file.
+    """
     with _CACHE_LOCK:
         theirs, ours = file.get_mdc_config(), file.get_mdc_config()
         ours.min_size = ours.initial_size = ours.max_size = _INDEX_CACHE_BYTES
@@ -196,12 +212,15 @@ def runs(is_break: NDArray[Any]) -> Iterator[slice]:
 
 
 def slab_rows(chunk_rows: int, row_bytes: int) -> int:
-    """The rows of the fewest whole chunks that make a read worth while."""
+    """Return the rows of the fewest whole chunks that make a read worthwhile."""
     return chunk_rows * -(-MIN_SLAB_BYTES // (chunk_rows * row_bytes))
 
 
 def refuse_closed(name: str, data: Any) -> None:
-    """Of one part or a list of parts. h5py raises errors of its own even for their shapes."""
+    """Raise if a part, or one in a list of parts, is in a closed HDF5 file.
+
+    h5py would raise errors of its own, even for their shapes.
+    """
     for part in data[:MAX_PARTS] if isinstance(data, tuple | list) else [data]:
         if isinstance(part, h5py.HLObject) and not part:
             raise DataError(

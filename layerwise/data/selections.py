@@ -16,7 +16,10 @@ Indices = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class Selection:
-    """``is_sorted`` if a later place never has an earlier row."""
+    """A subset of ``count`` rows. ``rows`` maps places in the subset to rows of the whole.
+
+    It ``is_sorted`` if a later place never has an earlier row.
+    """
 
     count: int
     rows: Callable[[Indices], Indices]
@@ -26,13 +29,13 @@ class Selection:
         return self.rows(np.arange(self.count))
 
     def then(self, inner: "Selection") -> "Selection":
-        """The places that ``inner`` selects from this one."""
+        """Return the subset that ``inner`` selects from this one."""
         is_sorted = self.is_sorted and inner.is_sorted
         return Selection(inner.count, lambda places: self.rows(inner.rows(places)), is_sorted)
 
 
 def select(index: Any, total: int) -> Selection:
-    """By a slice, an array of rows or a mask, as NumPy would."""
+    """Return the rows that a slice, an array or a mask selects from ``total``, as NumPy would."""
     if isinstance(index, slice):
         try:
             span = range(total)[index]
@@ -54,9 +57,10 @@ def select(index: Any, total: int) -> Selection:
 
 
 def hold_out(share: float, total: int, seed: int) -> tuple[Selection, Selection]:
-    """The rows to train on, and one row to validate on from each of equal stretches of the data.
+    """Split ``total`` rows into those to train on and a ``share`` to validate on.
 
-    So both cover data that is sorted, and neither needs a list of its rows.
+    One row is held out of each of equal stretches of the data. So both subsets cover data that is
+    sorted, and neither needs a list of its rows.
     """
     held = min(total - 1, max(1, round(share * total)))
     if held < 1:
@@ -75,7 +79,7 @@ def hold_out(share: float, total: int, seed: int) -> tuple[Selection, Selection]
 
 
 def _scrambled(numbers: Indices, salt: np.uint64) -> Indices:
-    """Unrelated values for neighbouring numbers, by multiplying and shifting as hashes do."""
+    """Hash the numbers, by multiplying and shifting, so that neighbours get unrelated values."""
     bits = numbers.astype(np.uint64) + salt
     for _ in range(3):
         bits = (bits ^ bits >> np.uint64(31)) * np.uint64(0x9E3779B97F4A7C15)

@@ -29,7 +29,10 @@ _Window = tuple[int, Indices, Buffer]  # Its number, its rows and their values.
 
 @dataclass(frozen=True)
 class Slabs:
-    """With the seed, this decides the order. A resumed run keeps it, so it is file format."""
+    """How a file is cut up for shuffling: the ``rows`` of a slab, and the number of windows.
+
+    With the seed, this decides the order. A resumed run keeps it, so it is file format.
+    """
 
     rows: int = saved_as("rows")
     windows: int = saved_as("windows")
@@ -40,7 +43,11 @@ class Slabs:
 
     @classmethod
     def of(cls, sources: Sequence[Source]) -> "Slabs | None":
-        """``None`` if one window holds all that is on disk: it is then shuffled as in memory."""
+        """Return the slabs for these sources.
+
+        The result is ``None`` if one window holds all that is on disk: it is then shuffled as in
+        memory.
+        """
         readers = [source.reader for source in sources if source.reader.is_on_disk]
         if not readers:
             return None
@@ -55,7 +62,11 @@ class Slabs:
 
 
 class Grid:
-    """The places of a source's rows that fall in each slab of its file, less the empty slabs."""
+    """The rows of a source that fall in each slab of its file. Empty slabs are left out.
+
+    A row's place is its index in the source, and its rank is its index once the source's rows are
+    sorted as in the file. ``edges`` are the ranks at which slabs start and end.
+    """
 
     def __init__(self, source: Source, rows_per_slab: int) -> None:
         count, selection = source.shape[0], source.selection
@@ -102,7 +113,7 @@ class PassOrder:
         return np.append(0, sizes.astype(np.int64).cumsum())
 
     def members(self, window: int) -> Indices:
-        """In increasing order."""
+        """Return the rows of a window, in increasing order."""
         if self._grid is None:
             return np.arange(self._rows)
         edges, slabs = self._grid.edges, np.flatnonzero(self._window_of_slab == window)
@@ -115,7 +126,7 @@ class PassOrder:
         return self._window_of_slab[self._grid.slab_of(rows)]
 
     def rows(self, span: slice) -> Indices:
-        """Those that come at these turns."""
+        """Return the rows that come at these positions of the pass."""
         if self.windows == 1:
             return self._order(0)[span]
         first, last = np.searchsorted(self._starts, [span.start, span.stop - 1], side="right") - 1
@@ -126,6 +137,7 @@ class PassOrder:
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def _order(self, window: int) -> Indices:
+        """Return the rows of a window, shuffled. Only the latest window is kept."""
         if self._shuffled is None or self._shuffled[0] != window:
             random = seeds.generator(*self._key, *([window] if self._grid else []))
             rows = self.members(window) if self._grid else self._rows
@@ -134,7 +146,7 @@ class PassOrder:
 
 
 class Windowed(Source):
-    """Serves a sweep's rows from the window that they are in, and loads the next meanwhile."""
+    """A source that serves rows from a buffered window, and loads the next window meanwhile."""
 
     def __init__(self, source: Source) -> None:
         vars(self).update(vars(source))
@@ -144,6 +156,7 @@ class Windowed(Source):
         self._prefetcher: Prefetcher[_Window] | None = None
 
     def follow(self, order: PassOrder) -> None:
+        """Start a new pass, whose rows will be read in this order."""
         self.close()
         self._pass = order
 

@@ -19,14 +19,17 @@ _MAX_CACHED_BYTES = 2**30
 
 
 class Selected:
-    """A part of the data that stands for some rows of another."""
+    """A part of the data that stands for a ``selection`` of the rows of ``whole``."""
 
     whole: Any
     selection: Selection | None
 
 
 class Source:
-    """``name`` is what errors call it, such as "training inputs"."""
+    """The selected rows of one part of the data, such as its inputs or its labels.
+
+    ``name`` is what errors call it, such as "training inputs".
+    """
 
     def __init__(
         self,
@@ -52,17 +55,19 @@ class Source:
         return (self.selection.count, *shape[1:]) if self.selection else shape
 
     def selecting(self, selection: Selection) -> "Source":
+        """Return a view of the selected rows."""
         clone = copy.copy(self)
         clone.selection = self.selection.then(selection) if self.selection else selection
         clone._cached = None
         return clone
 
     def stored_rows(self, rows: Rows) -> Indices:
+        """Return the numbers that these rows have in the whole array or file."""
         places = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
         return self.selection.rows(places) if self.selection else places
 
     def read(self, rows: Rows) -> NDArray[Any]:
-        """The rows, in the source's own dtype. They may share the caller's memory."""
+        """Return the rows, in the source's own dtype. They may share the caller's memory."""
         if isinstance(rows, slice) and self.reader.chunk_rows > 1:
             return self._read_by_slabs(rows)
         try:
@@ -71,7 +76,7 @@ class Source:
             self._fail(error)
 
     def load(self, rows: Rows) -> Buffer:
-        """Many rows, reading each chunk once."""
+        """Return a buffer of many rows, reading each chunk once."""
         stored = self.stored_rows(rows)
         buffer = Buffer((len(stored), *self.shape[1:]), self.reader.dtype, self._buffering)
         order = None if (stored[1:] >= stored[:-1]).all() else np.argsort(stored)
@@ -84,7 +89,7 @@ class Source:
         return buffer
 
     def _read_by_slabs(self, rows: slice) -> NDArray[Any]:
-        """Keeps the slab that a read ends in, where the next is likely to start."""
+        """Return consecutive rows. Keep the last slab, where the next read is likely to start."""
         size = slab_rows(self.reader.chunk_rows, self.reader.row_bytes)
         if self.selection:  # Its slabs lie across the file's chunks, or all over them.
             min_rows = 0 if self.selection.is_sorted else WINDOW_BYTES // self.reader.row_bytes
@@ -103,6 +108,7 @@ class Source:
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def _fail(self, error: Exception) -> NoReturn:
+        """Raise a file's error as a ``DataError``, and any other as it is, but marked."""
         if isinstance(self._part, h5py.Dataset) and not self._part:
             message = f"the {self.name} are in an HDF5 file that was closed while in use."
             raise DataError(message) from error
@@ -113,10 +119,11 @@ class Source:
 
 
 def mark_data_error(error: Exception) -> Exception:
-    """The error of the caller's reader, marked as one that leaves the run whole."""
+    """Mark and return an error of the caller's reader, which leaves the run's state valid."""
     vars(error)["_is_data_error"] = True
     return error
 
 
 def is_data_error(error: Exception) -> bool:
+    """Return whether the error came from the data or its reader, and not from training."""
     return isinstance(error, DataError) or "_is_data_error" in vars(error)

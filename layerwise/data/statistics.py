@@ -1,4 +1,4 @@
-"""What is learned by looking at the data itself: its scale, and its fingerprint."""
+"""Statistics of the data itself: its scale, and its fingerprint."""
 
 import hashlib
 import math
@@ -20,7 +20,7 @@ _SAMPLED_ROWS = 16
 
 
 class Moments:
-    """The weighted mean and squared deviation of each column, gathered piece by piece."""
+    """The weighted mean and squared deviation of each column, accumulated chunk by chunk."""
 
     def __init__(self, columns: int) -> None:
         self.weight = np.zeros(columns)
@@ -28,6 +28,7 @@ class Moments:
         self.squares = np.zeros(columns)
 
     def add(self, values: NDArray[Any], given: RowWeights) -> None:
+        """Include these values, with the weights ``given`` for their rows."""
         weights = spread_over(given, values).reshape(-1, len(self.mean))
         values = np.ascontiguousarray(values, np.float64).reshape(weights.shape)
         added = weights.sum(axis=0)
@@ -39,10 +40,11 @@ class Moments:
         self.weight += added
 
     def is_constant(self) -> NDArray[np.bool_]:
-        """Whether a column's spread is no more than the rounding of its mean."""
+        """Return whether each column's spread is no more than the rounding of its mean."""
         return self._spread() <= 1e-13 * np.abs(self.mean)
 
     def scale(self) -> Scale:
+        """Return the scale that standardizes the columns. Constant ones are only centred."""
         return Scale(self.mean, np.where(self.is_constant(), 1.0, self._spread()))
 
     def _spread(self) -> NDArray[np.float64]:
@@ -54,7 +56,10 @@ def _ratio(top: NDArray[Any], bottom: NDArray[Any]) -> NDArray[Any]:
 
 
 def learn_scaling(model: ModelState, data: Data) -> Scaling:
-    """Of each feature or channel, over all rows, steps and positions. What is known is kept."""
+    """Return the mean and spread of the inputs and targets. Those that the model has are kept.
+
+    They are taken for each feature or channel, over all rows, steps and positions.
+    """
     first, last, known = model.network.layers[0], model.network.layers[-1], model.scaling
     inputs = None if known.inputs or model.network.vocabulary else Moments(first.size)
     scales_targets = _has_targets_to_scale(model)
@@ -73,14 +78,17 @@ def learn_scaling(model: ModelState, data: Data) -> Scaling:
                     weights = weights.mean(axis=-1)
                 inputs.add(values, weights)
     of_inputs = inputs.scale() if inputs else known.inputs
-    if scales_targets and model.is_autoencoder and not targets:  # A tied decoder learns unasked.
+    if scales_targets and model.is_autoencoder and not targets:  # A tied decoder trains anyway.
         return Scaling(of_inputs, of_inputs)
     return Scaling(of_inputs, targets.scale() if targets else known.targets)
 
 
 def _has_targets_to_scale(model: ModelState) -> bool:
-    """A bounded output could not reach standardized targets, and distributions and signs must
-    stay such."""
+    """Return whether the scale of the targets is still to be learned, and may be applied.
+
+    A bounded output could not reach standardized targets, and distributions and signs must stay
+    what they are.
+    """
     last = model.network.layers[-1]
     return (
         not (model.scaling.targets or model.is_classifier)
@@ -92,6 +100,7 @@ def _has_targets_to_scale(model: ModelState) -> bool:
 
 
 def warn_if_badly_scaled(data: Examples) -> None:
+    """Warn if a sample of the inputs is far from unit size."""
     if data.x.network.vocabulary:
         return
     sample = data.x.values(spread_evenly(_SAMPLED_ROWS, data.rows)).astype(np.float64)
@@ -104,7 +113,7 @@ def warn_if_badly_scaled(data: Examples) -> None:
 
 
 def fingerprint(data: Data) -> dict[str, Any]:
-    """The number of rows and a hash of some, the same in whatever form they are kept.
+    """Return the number of rows and a hash of some, the same in whatever form they are kept.
 
     Most streams have no hash, and nor has a dataset that augments its items at random.
     """
@@ -116,6 +125,7 @@ def fingerprint(data: Data) -> dict[str, Any]:
 
 
 def hashed_sample(data: Examples) -> str:
+    """Return the SHA-256 of a few rows from all over the data, taken as float32."""
     rows = spread_evenly(_SAMPLED_ROWS, data.rows)
     weights = data.weights(rows)
     checksum = hashlib.sha256()

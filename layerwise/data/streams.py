@@ -21,15 +21,20 @@ class Replayable(ABC):
     """A callable that can also give the batch that belongs to a key, so runs resume exactly."""
 
     @abstractmethod
-    def __call__(self) -> Any: ...
+    def __call__(self) -> Any:
+        """Return the next batch."""
 
     @abstractmethod
-    def batch(self, key: seeds.Key) -> Any: ...
+    def batch(self, key: seeds.Key) -> Any:
+        """Return the batch that belongs to ``key``."""
 
 
 class Stream(ABC):
-    """``first`` is read at once, to check it and to plan for batches like it. ``length`` is the
-    number of batches in a pass, where there are passes and that is known."""
+    """Data that can only be read batch after batch.
+
+    ``first`` is read at once, to check it and to plan for batches like it. ``length`` is the number
+    of batches in a pass, where there are passes and that is known.
+    """
 
     has_passes = is_replayable = False
     length: int | None = None
@@ -45,9 +50,10 @@ class Stream(ABC):
 
     @abstractmethod
     def batches(self, key: seeds.Key, start: int = 0) -> Iterator[Examples]:
-        """Those from number ``start`` on, to the end of a pass if there is one."""
+        """Yield the batches from number ``start`` on, to the end of a pass if there is one."""
 
     def endless(self, key: seeds.Key, start: int) -> Iterator[Examples]:
+        """Yield the batches from number ``start`` on, through one pass after another."""
         return self.batches(key, start)
 
     def _checked(self, batch: Any, number: int) -> Examples:
@@ -56,6 +62,8 @@ class Stream(ABC):
 
 
 class CallableStream(Stream):
+    """An endless stream from a function that returns one batch at each call."""
+
     def __init__(self, spec: DataSpec, function: Any) -> None:
         super().__init__(spec)
         self._function, self.is_replayable = function, isinstance(function, Replayable)
@@ -80,6 +88,8 @@ class CallableStream(Stream):
 
 
 class IterableStream(Stream):
+    """A stream from a re-iterable, such as a ``DataLoader``. Each iteration is one pass."""
+
     has_passes = True
 
     def __init__(self, spec: DataSpec, batches: Iterable[Any]) -> None:
@@ -111,7 +121,10 @@ class IterableStream(Stream):
             raise mark_data_error(error) from error.__cause__
 
     def _until_reset(self, start: int) -> Generator[Examples, None, int | None]:
-        """A loader with persistent workers has one iterator, which a validation would reset."""
+        """Yield a pass's batches. If its iterator is reset meanwhile, return where to go on.
+
+        A loader with persistent workers has one iterator, which a validation would reset.
+        """
         iterator, number = iter(self._batches), -1
         token = self._tokens[id(iterator)] = object()
         while (batch := next(iterator, token)) is not token:
@@ -126,7 +139,10 @@ class IterableStream(Stream):
 
 
 def _copied(batch: Any) -> Any:
-    """A reader may fill the same arrays again, while an update still needs the last batch."""
+    """Return a copy of the batch's arrays.
+
+    A reader may fill the same arrays again, while an update still needs the last batch.
+    """
     if isinstance(batch, tuple | list):
         return [_copied(part) if hasattr(part, "shape") else part for part in batch]
     if isinstance(batch, torch.Tensor):

@@ -44,9 +44,14 @@ class Subset(Selected):
 
 
 def rows(data: Any, index: Any) -> Any:
-    """The rows of ``data`` that a slice, an array or a mask selects, without reading them.
+    """Return a lazy subset of the rows of ``data``. Nothing is read until it is used.
 
-    ``data`` is one part, such as an HDF5 dataset, or several, as in ``(x, y)``, or a ``Dataset``.
+    ``data`` is one part (an array, a tensor, an HDF5 dataset or a pandas object), a tuple of parts
+    such as ``(x, y)``, or a torch ``Dataset``. ``index`` is a slice, an array of row numbers or a
+    boolean mask. The result can be given wherever ``data`` can, as in ``net.finetune(rows((x, y),
+    slice(1000)))``.
+
+    Raises ``DataError`` if ``index`` does not fit the data, or if the parts differ in length.
     """
     refuse_closed("data", data)
     if is_dataset(data):
@@ -63,7 +68,10 @@ def rows(data: Any, index: Any) -> Any:
 
 
 def _lists_parts(data: Any) -> bool:
-    """As against rows: a tuple of arrays, or a short list that starts with a matrix."""
+    """Return whether ``data`` is a sequence of parts, and not of rows.
+
+    It is if it is a tuple of arrays, or a short list that starts with a matrix.
+    """
     if not isinstance(data, tuple | list) or not data:
         return False
     if isinstance(data, tuple):

@@ -29,6 +29,7 @@ class Targets(Field):
         self.shape = self._fitting(*self._patterns(shape))
 
     def _patterns(self, shape: Fixed) -> list[Shape]:
+        """Return the shapes that a row may have, for an output of this shape."""
         return [shape]
 
     def _misfit(self, *patterns: Shape) -> DataError:
@@ -38,13 +39,14 @@ class Targets(Field):
         return error
 
     def values(self, rows: Rows, weights: RowWeights) -> NDArray[Any]:
-        """Missing values, whose weight is 0, become 0."""
+        """Return the checked targets of these rows. Missing ones whose weight is 0 become 0."""
         values = self._read(rows)
         if weights is not None and values.dtype.kind == "f":
             values = np.where((spread_over(weights, values) == 0) & np.isnan(values), 0, values)
         return self.validate(self._finite(values, rows), rows, weights)
 
     def loader(self) -> Load:
+        """Return the function that loads rows as a tensor."""
         has_own_checks = not self._loss_names.isdisjoint(("kl", "hinge"))
         is_plain = not (has_own_checks or self._model.scale_of(self._output))
         return self._gathering(self._load, self.shape) if is_plain else self._load
@@ -53,9 +55,11 @@ class Targets(Field):
         return self.cast(self.values(rows, weights))
 
     def cast(self, values: NDArray[Any]) -> Tensor:
+        """Return checked values as the tensor that a step takes."""
         return self.tensor(values, self._model.scale_of(self._output))
 
     def validate(self, values: NDArray[Any], rows: Rows, weights: RowWeights) -> NDArray[Any]:
+        """Return the values in the form that the losses take. Raise if one cannot take them."""
         if "kl" in self._loss_names:
             self._refuse(values, rows, values < 0, "The loss 'kl' needs targets of 0 or more.")
         if "hinge" in self._loss_names:
@@ -65,7 +69,7 @@ class Targets(Field):
 
 
 class Labels(Targets):
-    """Whole numbers, one-hot rows or text, given back as the first."""
+    """Class labels, given as whole numbers, one-hot rows or text, and read as whole numbers."""
 
     _kinds = "biufOUST"
 
@@ -78,7 +82,7 @@ class Labels(Targets):
         return any(isinstance(label, str | bytes) for label in some.flat)
 
     def texts(self, rows: Rows, weights: RowWeights) -> set[str | bytes]:
-        """The labels of these rows, less those of weight 0."""
+        """Return the distinct labels of these rows, less those of weight 0."""
         values = self._read_raw(rows)
         is_text = np.vectorize(lambda label: isinstance(label, str | bytes), "?")(values)
         is_counted = spread_over(weights, values) > 0
@@ -132,4 +136,5 @@ def _numbered(classes: tuple[str, ...]) -> dict[str, int]:
 
 
 def _where_weighted(flags: NDArray[Any], weights: RowWeights) -> NDArray[Any]:
+    """Return ``flags``, cleared wherever the weight is 0."""
     return flags if weights is None else flags & (spread_over(weights, flags) > 0)

@@ -13,6 +13,7 @@ from .readers import Reader, Rows, as_array
 
 
 def is_dataset(data: Any) -> bool:
+    """Return whether ``data`` is a map-style ``Dataset``, or behaves like one."""
     if isinstance(data, Dataset):
         return not isinstance(data, IterableDataset)
     is_other = isinstance(data, str | bytes | list | tuple | range | Mapping) or callable(data)
@@ -21,6 +22,7 @@ def is_dataset(data: Any) -> bool:
 
 
 def dataset_parts(name: str, dataset: Any) -> list[Any]:
+    """Return a tensor or a reader for each part of the dataset's items, such as x and y."""
     if type(dataset) is TensorDataset:
         return list(dataset.tensors)
     if not hasattr(dataset, "__len__") or not len(dataset):
@@ -30,7 +32,10 @@ def dataset_parts(name: str, dataset: Any) -> list[Any]:
 
 
 class _Items:
-    """Fetches each item once for all its parts, which a random augmentation changes together."""
+    """The items of a ``Dataset``, each fetched once for all its parts.
+
+    A random augmentation changes the parts together, so they must come from one fetch.
+    """
 
     def __init__(self, name: str, dataset: Any) -> None:
         self._name, self._dataset, self.count = name, dataset, len(dataset)
@@ -38,6 +43,7 @@ class _Items:
         self._latest: tuple[list[int], list[list[NDArray[Any]]]] = [], []
 
     def part(self, rows: Rows, index: int) -> NDArray[Any]:
+        """Return part ``index`` of these items, stacked."""
         numbers = list(range(self.count)[rows]) if isinstance(rows, slice) else rows.tolist()
         if numbers != self._latest[0]:
             self._latest = numbers, [self._like_first(number) for number in numbers]
@@ -47,6 +53,7 @@ class _Items:
         return values
 
     def _like_first(self, number: int) -> list[NDArray[Any]]:
+        """Return the parts of an item. Raise if their shapes differ from those of item 0."""
         parts = self._parts(number)
         shapes, wanted = ([part.shape for part in each] for each in (parts, self.first))
         if shapes != wanted:
@@ -74,6 +81,8 @@ class _Items:
 
 
 class ItemPart(Reader):
+    """Reads one part of each item of a ``Dataset``."""
+
     is_slow = True
     in_memory = None
 

@@ -13,6 +13,7 @@ _MAX_SHOWN_CHARACTERS = 200
 
 
 def refuse_presplit(group: ProcessGroup, *given: Any) -> None:
+    """Raise if a loader already splits the data between the processes."""
     samplers = (getattr(data, "sampler", None) for data in given)
     if not group.is_single_process and any(isinstance(x, DistributedSampler) for x in samplers):
         raise DataError(
@@ -22,7 +23,10 @@ def refuse_presplit(group: ProcessGroup, *given: Any) -> None:
 
 
 def require_same_settings(group: ProcessGroup, own: dict[str, Any]) -> None:
-    """Raise in all processes if any has other settings. A stage's have ``@`` and its number."""
+    """Raise in all processes if any has other settings.
+
+    The name of a stage's setting ends in ``@`` and the stage's number.
+    """
     main, *others = group.all_gather("the comparison of settings", own)
     for rank, theirs in enumerate(others, start=1):
         names = [name for name in main | theirs if main.get(name) != theirs.get(name)]
@@ -53,6 +57,7 @@ def _shown(name: str, value: Any) -> str:
 
 
 def warn_of_unlike_batches(group: ProcessGroup, role: str, first_batch_hash: str) -> None:
+    """Warn if a stream's first batch differs between the processes."""
     if len(set(group.all_gather("a first batch", first_batch_hash))) > 1:
         warn(
             f"the {role} data gives each process other batches. Each takes its share of its own, "

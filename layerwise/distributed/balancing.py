@@ -1,4 +1,4 @@
-"""Each process's share of a batch: as given, equal, or from the time that the first ones take."""
+"""Each process's share of a batch: as given, equal, or measured by timing the first updates."""
 
 import itertools
 import logging
@@ -23,23 +23,25 @@ _MIN_TIMED_UPDATES, _MAX_TIMED_UPDATES = 3, 16
 
 @dataclass(frozen=True)
 class Shard:
-    """The stretch of every batch that falls to one process, from 0 to 1."""
+    """The part of every batch that falls to one process, as fractions from 0 to 1."""
 
     start: float = 0.0
     stop: float = 1.0
 
     @classmethod
     def by(cls, ratios: Sequence[float], rank: int) -> "Shard":
+        """Return the shard of ``rank``, when batches are split in these ratios."""
         largest = max(ratios)
         edges = [0.0, *itertools.accumulate(ratio / largest for ratio in ratios)]
         return cls(edges[rank] / edges[-1], edges[rank + 1] / edges[-1])
 
     def of(self, rows: int) -> tuple[int, int]:
+        """Return the start and the stop of the shard in a batch of so many rows."""
         return int(self.start * rows + 0.5), int(self.stop * rows + 0.5)
 
 
 class _Timing(NamedTuple):
-    """A process's share of one batch, and its seconds."""
+    """A process's share of one batch, and its seconds for the passes and for the update."""
 
     share: float
     passes: float
@@ -47,7 +49,7 @@ class _Timing(NamedTuple):
 
 
 def given_ratios(options: Sharing, group: ProcessGroup) -> list[float] | None:
-    """``None`` if they are to be measured."""
+    """Return the ratios in which the processes split a batch, or ``None`` to measure them."""
     if isinstance(options.ratios, str) and not group.is_single_process:
         return None
     if not isinstance(options.ratios, tuple):
@@ -61,8 +63,11 @@ def given_ratios(options: Sharing, group: ProcessGroup) -> list[float] | None:
 
 
 def balanced(per_batch: Sequence[float], fixed: Sequence[float]) -> list[float]:
-    """The shares with which all finish together, given each one's seconds for a whole batch and
-    for the update. A process whose update alone takes that long gets no rows."""
+    """Return the shares with which all processes finish together.
+
+    Each takes ``per_batch`` seconds for a whole batch, and ``fixed`` seconds for the update. A
+    process whose update alone outlasts the others gets no rows.
+    """
     speeds = [1 / seconds for seconds in per_batch]
     working = sorted(range(len(speeds)), key=fixed.__getitem__)
     while True:
@@ -73,8 +78,10 @@ def balanced(per_batch: Sequence[float], fixed: Sequence[float]) -> list[float]:
 
 
 class LoadBalancer:
-    """Holds this process's ``shard``. Until there are ``ratios``, it times the updates, and the
-    shard follows the times so far."""
+    """Holds this process's ``shard``, and adjusts it to the speeds of the processes.
+
+    Until there are ``ratios``, it times the updates, and the shard follows the times so far.
+    """
 
     def __init__(
         self, group: ProcessGroup, ratios: list[float] | None, device: torch.device
@@ -85,11 +92,12 @@ class LoadBalancer:
         self.shard = Shard.by(ratios or [1.0] * group.size, group.rank)
 
     def start(self) -> None:
+        """Start to time a batch."""
         self._marks = []
         self.mark()
 
     def mark(self) -> None:
-        """After the passes, and after the exchange, in which a fast process only waits."""
+        """Note the time: after the passes, and after the exchange, where a fast process waits."""
         if self.ratios is None:
             devices.synchronize(self._device)
             self._marks.append(time.perf_counter())

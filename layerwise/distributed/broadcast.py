@@ -27,6 +27,7 @@ def broadcast_history(group: ProcessGroup, model: ModelState) -> None:
 
 
 def broadcast_scaling(group: ProcessGroup, model: ModelState) -> None:
+    """Share the means and spreads that standardize the data."""
     if not group.is_single_process:
         scales = model.scaling.inputs, model.scaling.targets
         plain = [scale and [scale.mean.tolist(), scale.spread.tolist()] for scale in scales]
@@ -53,7 +54,8 @@ def broadcast_weights(
 def broadcast_stores(group: ProcessGroup, stores: Mapping[str, Store]) -> None:
     """Give every process the values of process 0, wherever their checksums differ.
 
-    Unlike hardware rounds the same update differently, and a resumed run has one reader.
+    Different hardware rounds the same update differently, and only process 0 reads the progress
+    file.
     """
     if group.is_single_process:
         return

@@ -36,8 +36,8 @@ def all_reduce_batch(
 ) -> MetricSums | None:
     """Share the gradients in place, and return the batch's sums; ``None`` if the data has ended.
 
-    A lack of memory can be retried only before the first collective, so it tries first whether the
-    device has the ``needed_bytes`` for the factors of all processes and for the update.
+    Running out of memory can be retried only before the first collective. So this first checks that
+    the device has the ``needed_bytes`` for the factors of all processes and for the update.
     """
     factored = {p: g for p, g in gradients.items() if isinstance(g, FactoredGradient)}
     devices.require_room(device, max(0, needed_bytes - sum(g.nbytes for g in factored.values())))
@@ -69,15 +69,17 @@ def all_reduce_batch(
 
 
 def all_reduce_sums(group: ProcessGroup, own: MetricSums) -> MetricSums:
-    """The sums of a validation, over all processes."""
+    """Return the sums of a validation over all processes."""
     if group.is_single_process:
         return own
     return _added(group.all_gather("a validation", to_plain(own)))
 
 
 def without_retry(device: torch.device) -> AbstractContextManager[None]:
-    """Makes a lack of memory final. The other processes have gone on, so this one cannot start the
-    batch again by itself."""
+    """Return a context in which running out of memory is final.
+
+    The other processes have gone on, so this one cannot start the batch again by itself.
+    """
     return devices.out_of_memory_as(
         f"{device} lost memory while the processes shared an update. Free some, or give this "
         "process a memory_budget, and resume."
@@ -100,7 +102,7 @@ def _all_reduce_bucket(group: ProcessGroup, bucket: list[_Tile]) -> None:
 
 
 def _buckets(gradients: Gradients, max_elements: int) -> Iterator[list[_Tile]]:
-    """Small tiles travel together, since each message costs a round trip."""
+    """Group the tiles of whole gradients into buckets, since each message costs a round trip."""
     bucket: list[_Tile] = []
     size = 0
     for param, gradient in gradients.items():

@@ -25,9 +25,10 @@ _calls = itertools.count(1)
 
 
 class ProcessGroup:
-    """Process 0 leads: it owns the progress file, the bars and the log.
+    """The processes of one training call, and the collectives between them.
 
-    ``on_host`` and ``on_device`` count the processes that share this one's, itself included.
+    Process 0 is the main one: it owns the progress file, the bars and the log. ``on_host`` and
+    ``on_device`` count the processes that share this one's host and device, itself included.
     """
 
     def __init__(self, is_wanted: bool = True) -> None:
@@ -38,7 +39,10 @@ class ProcessGroup:
         self._backend, self._device, self._call = "gloo", devices.HOST, ""
 
     def connect(self, device: torch.device) -> None:
-        """NCCL carries the gradients if each process has a CUDA card to itself."""
+        """Find out which processes share a host or a device, and choose the back end.
+
+        NCCL carries the gradients if each process has a CUDA device to itself.
+        """
         if self.is_single_process:
             return
         here = [socket.gethostname(), device.type, devices.identity(device)]
@@ -46,13 +50,16 @@ class ProcessGroup:
         self._call, places = f" of call {number}", self.all_gather("the choice of devices", here)
         self.on_host = sum(place[0] == here[0] for place in places)
         self.on_device = places.count(here)
-        is_own_card = device.type == "cuda" and self.on_device == 1 and dist.is_nccl_available()
-        if all(self.all_gather("the choice of a back end", is_own_card)):
+        has_own_gpu = device.type == "cuda" and self.on_device == 1 and dist.is_nccl_available()
+        if all(self.all_gather("the choice of a back end", has_own_gpu)):
             self._backend, self._device = "nccl", device
             self.all_reduce(torch.zeros(1, device=device))  # Its buffers are there before the plan.
 
     def all_gather(self, topic: str, value: Any = None) -> list[Any]:
-        """Each process's plain value. Raises what another process brought in place of one."""
+        """Return each process's JSON value.
+
+        Raise if another process has failed, or is at a collective with another ``topic``.
+        """
         if self.is_single_process:
             return [value]
         topic += self._call
@@ -70,12 +77,12 @@ class ProcessGroup:
         return [message["value"] for message in messages]
 
     def from_main(self, topic: str, value: Any) -> Any:
-        """The value of process 0."""
+        """Return the value of process 0."""
         return self.all_gather(topic, value if self.is_main else None)[0]
 
     @contextlib.contextmanager
     def propagating_errors(self) -> Iterator[None]:
-        """An error in here is raised on the other processes too, at their next meeting."""
+        """Raise this context's errors on the other processes too, at their next collective."""
         try:
             yield
         except GeneratorExit:  # The garbage collector closes a run at another moment in each.
@@ -86,12 +93,13 @@ class ProcessGroup:
             raise
 
     def report_failure(self, cause: str, **details: Any) -> None:
+        """Send the others the cause of this process's failure, in place of its next message."""
         if not self.is_single_process:
             with contextlib.suppress(ProcessError):
                 self._exchange_json({"cause": cause[:_MAX_CAUSE_CHARACTERS], **details})
 
     def _exchange_json(self, message: dict[str, Any]) -> list[dict[str, Any]]:
-        """As JSON, so that nothing from the network is unpickled."""
+        """Return each process's message. They travel as JSON, so that nothing is unpickled."""
         text = json.dumps(message, default=str).encode()
         framed = (len(text).to_bytes(8, "little") + text).ljust(_SLOT_BYTES)
         texts = self._exchange_bytes(framed[:_SLOT_BYTES], [_SLOT_BYTES] * self.size)
@@ -103,7 +111,10 @@ class ProcessGroup:
         return [json.loads(text[8:]) for text in texts]
 
     def _exchange_bytes(self, mine: bytes, sizes: Sequence[int]) -> list[bytearray]:
-        """From each process to each, so that a broken connection tells whose it was."""
+        """Return each process's bytes, of these ``sizes``.
+
+        They go from each process to each, so that a broken connection tells whose it was.
+        """
         parts = [bytearray(mine if rank == self.rank else n) for rank, n in enumerate(sizes)]
         requests: list[tuple[int, Any]] = []
         with self.aborting_on_error():
@@ -120,7 +131,10 @@ class ProcessGroup:
 
     @contextlib.contextmanager
     def aborting_on_error(self) -> Iterator[None]:
-        """The others are not at a meeting, so all that a failing process can do is hang up."""
+        """Close the connections if this context fails.
+
+        The others are not at an ``all_gather``, so there is no other way to tell them.
+        """
         try:
             yield
         except BaseException as error:
@@ -129,7 +143,7 @@ class ProcessGroup:
             raise
 
     def all_reduce(self, values: Tensor) -> Tensor:
-        """The sum over the processes, with the same bits in each. It may overwrite ``values``."""
+        """Return the sum over the processes, the same bits in each. May overwrite ``values``."""
         total = values.to(self._device)
         with _talking_to("another process"):
             dist.all_reduce(total, group=groups.of(self._backend))
@@ -138,9 +152,10 @@ class ProcessGroup:
     def all_gather_rows(
         self, owned: Iterable[tuple[list[Tensor], Sequence[int], int]], dtype: torch.dtype
     ) -> list[Tensor]:
-        """For each matrix, all processes' rows in their order.
+        """Return, for each matrix, the rows of all processes in the order of their ranks.
 
-        It takes this process's chunks, which it empties, each process's rows, and the width.
+        ``owned`` gives for each matrix this process's list of chunks, which is emptied, each
+        process's number of rows, and the width.
         """
         matrices, posts, group = [], [], groups.of(self._backend)
         for tag, (chunks, counts, width) in enumerate(owned, start=1):
@@ -165,6 +180,7 @@ class ProcessGroup:
 
 
 def _move(chunks: list[Tensor], destination: Tensor) -> None:
+    """Copy the chunks into consecutive rows of ``destination``, and let go of them."""
     for chunk, rows in zip(chunks, destination.split(list(map(len, chunks))), strict=True):
         rows.copy_(chunk)
     chunks.clear()
@@ -172,6 +188,7 @@ def _move(chunks: list[Tensor], destination: Tensor) -> None:
 
 @contextlib.contextmanager
 def _talking_to(whom: str) -> Iterator[None]:
+    """Turn a failure of the transport into a ``ProcessError``."""
     try:
         yield
     except RuntimeError as error:
@@ -183,7 +200,7 @@ def _talking_to(whom: str) -> Iterator[None]:
 
 
 def is_collective_error(error: BaseException) -> bool:
-    """Such an error, met at a meeting or in a transfer, leaves this process's run whole."""
+    """Return whether the error arose in a collective, which leaves this process's run valid."""
     return "_is_collective" in vars(error)
 
 
@@ -193,6 +210,7 @@ def _mark_collective(error: BaseException) -> BaseException:
 
 
 def _describe_error(error: BaseException) -> dict[str, Any]:
+    """Return the JSON values from which ``_rebuild_error`` makes an error in another process."""
     if not isinstance(error, errors.Error):
         return {"cause": f"it raised {error!r}."}
     needed = vars(error).get("needed_bytes")
@@ -200,7 +218,10 @@ def _describe_error(error: BaseException) -> dict[str, Any]:
 
 
 def _rebuild_error(rank: int, cause: str, kind: str = "", needed: int | None = None) -> Exception:
-    """One of our own errors keeps its class, so that all processes take the same ``except``."""
+    """Return the error to raise for the failure of process ``rank``.
+
+    One of our own errors keeps its class, so that all processes take the same ``except``.
+    """
     message = f"process {rank} stopped: {cause}"
     if needed is not None:
         return errors.MemoryBudgetError(message, needed)

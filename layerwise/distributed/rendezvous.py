@@ -1,4 +1,4 @@
-"""The process groups: the caller's, or else one that starts from torchrun's environment."""
+"""Sets up torch.distributed: from the caller's group, or else from torchrun's environment."""
 
 import atexit
 import contextlib
@@ -22,7 +22,7 @@ _QUIET_SECONDS = 20
 
 
 class _Groups:
-    """Groups of our own, so that the caller's messages never mix with ours."""
+    """Our own torch process groups, so that the caller's messages never mix with ours."""
 
     def __init__(self) -> None:
         self._world: Any = None
@@ -30,6 +30,7 @@ class _Groups:
         self._is_broken = False
 
     def of(self, backend: str) -> Any:
+        """Return the group for this back end. It is made at its first use."""
         if dist.is_initialized() and dist.group.WORLD is not self._world:
             self._world, self._made, self._is_broken = dist.group.WORLD, {}, False
         if self._is_broken:
@@ -43,7 +44,7 @@ class _Groups:
         return self._made[backend]
 
     def abort(self) -> None:
-        """Closes the connections, which ends the wait of all who are on them."""
+        """Close the connections, which ends the wait of all who are on them."""
         self._is_broken = True
         with contextlib.suppress(RuntimeError, ValueError, KeyError):
             dist.destroy_process_group(self._made.pop("gloo"))
@@ -67,10 +68,11 @@ def _start_from_environment() -> None:
 
 
 def _restart_token(store: Any, rank: int, size: int) -> str:
-    """After a restart, torchrun's store still holds the addresses of the dead processes.
+    """Return a prefix for the store's keys that is new at each start, and the same on all ranks.
 
-    So each process leaves a new token, process 0 answers those that it finds with its own, and
-    the living confirm that one.
+    After a restart, torchrun's store still holds the addresses of the dead processes. So each
+    process leaves a new token, process 0 answers those that it finds with its own, and the living
+    confirm that one.
     """
     token, others = secrets.token_hex(8), range(1, size)
     store.set(f"token of {rank}", token)
@@ -90,6 +92,7 @@ def _restart_token(store: Any, rank: int, size: int) -> str:
 
 
 def _wait_until(has_happened: Callable[[], bool], rank: int) -> None:
+    """Poll until it has happened. Log a warning if that is slow, and raise at the timeout."""
     started, advice = time.monotonic(), "To train in one process alone, pass distributed=False."
     for limit in _QUIET_SECONDS, _TIMEOUT.total_seconds():
         while time.monotonic() - started < limit:
@@ -102,7 +105,7 @@ def _wait_until(has_happened: Callable[[], bool], rank: int) -> None:
 
 
 def rank_and_size() -> tuple[int, int]:
-    """This process's number, and how many there are. It asks no other process."""
+    """Return this process's rank and the number of processes, without communicating."""
     if dist.is_available() and dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
     if dist.is_available() and {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():

@@ -1,4 +1,4 @@
-"""Continues a sequence of labels by drawing each next one from a classifier's output."""
+"""Continues a sequence of labels by sampling each next one from a classifier's output."""
 
 import numbers
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from .predictor import Predictor
 
 
 def checked_labels(model: ModelState, labels: Any) -> NDArray[np.int64]:
-    """The labels to start from, if the model can read its own output."""
+    """Return the labels to start from. Raise if the model cannot read them, or its own output."""
     network = model.network
     first, last = network.layers[0], network.layers[-1]
     if (network.vocabulary or first.size) < last.size or (network.vocabulary and first.size > 1):
@@ -38,8 +38,10 @@ def checked_labels(model: ModelState, labels: Any) -> NDArray[np.int64]:
 def continuations(
     model: ModelState, labels: NDArray[np.int64], steps: int, streams: int, random: Any
 ) -> Iterator[NDArray[np.int64]]:
-    """The next label of each stream, ``steps`` times. A recurrent state is carried on where it
-    can be; other nets read each sequence again from its start."""
+    """Yield the next label of each stream, ``steps`` times.
+
+    A causal net carries its recurrent state on; others read each sequence again from its start.
+    """
     is_causal = all(
         layer.is_pointwise or (isinstance(layer, Recurrent) and not layer.looks_ahead)
         for layer in model.network.layers
@@ -53,6 +55,7 @@ def continuations(
 
 
 def _sample(model: ModelState, labels: NDArray[np.int64], state: Any, random: Any) -> int:
+    """Feed ``labels`` to the model, and sample the next one from its last output."""
     network = model.network
     x = labels[None, :, None]
     inputs = Inputs(model, x if network.vocabulary else x == np.arange(network.layers[0].size))

@@ -19,6 +19,7 @@ _FEW_ROWS = 16
 def collect(
     chunks: Chunks, shape: tuple[int, ...], dtype: Any, out: Any, buffering: BufferConfig
 ) -> Any:
+    """Write the chunks of rows into ``out``, or else into a new array, and return that."""
     if out is None:
         out = np.empty(shape, dtype)
     else:
@@ -39,7 +40,10 @@ def collect(
 def _in_whole_chunks(
     chunks: Chunks, shape: tuple[int, ...], chunk_rows: int, buffering: BufferConfig
 ) -> Chunks:
-    """A compressed chunk that is written bit by bit is unpacked and packed again each time."""
+    """Regroup the rows so that each write fills a stored chunk of ``chunk_rows``.
+
+    A compressed chunk that is written bit by bit is unpacked and packed again each time.
+    """
     buffer = None
     for rows, values in chunks:
         size = max(1, min(chunk_rows, _MAX_GATHERED_BYTES // values[:1].nbytes))
@@ -55,6 +59,7 @@ def _in_whole_chunks(
 
 
 def _require_fit(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    """Raise unless ``out`` can hold results of this shape and dtype."""
     refuse_closed("out", out)
     if not isinstance(getattr(out, "dtype", None), np.dtype) or not hasattr(out, "__setitem__"):
         raise DataError(

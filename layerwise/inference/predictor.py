@@ -30,7 +30,10 @@ from .outputs import Chunks, collect
 
 
 class Predictor:
-    """``inputs`` enter above layer ``start``. What it gives is in the caller's units."""
+    """Computes a model's outputs and scores for some inputs, in the caller's units.
+
+    The ``inputs`` enter above layer ``start``.
+    """
 
     def __init__(self, model: ModelState, inputs: Inputs, start: int = 0) -> None:
         model.network.require_unchanged_modules()
@@ -39,10 +42,12 @@ class Predictor:
         self._rows, self.context = plan.rows, Context(ParameterAccess(plan.tile_elements))
 
     def output(self, name: str, out: Any = None) -> Any:
+        """Return the output with this name for all rows, in ``out`` if that is given."""
         dtype, buffering = dtype_name(self._model.dtype), BufferConfig.of(self._model)
         return collect(self._values(name), self._shape(name), dtype, out, buffering)
 
     def all_outputs(self) -> dict[str, NDArray[Any]]:
+        """Return the output of every layer, by name."""
         names, dtype = list(self._model.network.by_output), dtype_name(self._model.dtype)
         results = {name: np.empty(self._shape(name), dtype) for name in names}
         for rows, found in self._passes(names):
@@ -51,12 +56,14 @@ class Predictor:
         return results
 
     def labels(self, out: Any = None) -> Any:
+        """Return the most probable class of each row, in ``out`` if that is given."""
         *shape, count = self._shape(self._model.network.outputs[0])
         classes = self._model.names.labels(count)
         chunks = ((rows, classes[numbers]) for rows, numbers in self._labels())
         return collect(chunks, tuple(shape), classes.dtype, out, BufferConfig.of(self._model))
 
     def accuracy(self, data: Examples) -> float:
+        """Return the weighted share of labels that are predicted correctly."""
         correct, total = 0.0, 0.0
         for rows, labels in self._labels():
             given = data.weights(rows)
@@ -66,7 +73,7 @@ class Predictor:
         return correct / _positive(total)
 
     def r_squared(self, data: Examples) -> float:
-        """About the mean of all the targets, not of each column."""
+        """Return R², taken about the mean of all the targets, not of each column."""
         residual, moments = 0.0, Moments(1)
         for rows, predicted in self._values(self._model.network.outputs[0]):
             given = data.weights(rows)
@@ -79,6 +86,7 @@ class Predictor:
         return 1 - residual / float(moments.squares[0])
 
     def evaluate(self, data: Data) -> dict[str, float]:
+        """Return the mean loss and error over ``data``, and a classifier's accuracy."""
         model = self._model
         model.require_usable_losses()
         objective = Objective(losses=model.losses, has_accuracy=model.is_classifier)
@@ -101,7 +109,7 @@ class Predictor:
         return ((rows, found[name]) for rows, found in self._passes([name]))
 
     def _passes(self, names: Sequence[str]) -> Iterator[tuple[slice, dict[str, NDArray[Any]]]]:
-        """Each output leaves the device as soon as it is made."""
+        """Yield each span of rows with its outputs. Each leaves the device once it is made."""
         network, found = self._inputs.network.pruned_for_hook(tuple(names)), {}
 
         def take(name: str, value: Tensor) -> Tensor:

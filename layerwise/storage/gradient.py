@@ -1,4 +1,4 @@
-"""A parameter's gradient over one batch: gathered in one of several forms, read by tiles."""
+"""A parameter's gradient over one batch: accumulated in one of several forms, read by tiles."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -13,13 +13,13 @@ from .tiles import ALL_ROWS, elements_per_tile, rows_of, tiles
 
 
 def _largest_magnitude(tensor: Tensor) -> Tensor:
-    """NaN if any element is. Unlike ``abs().max()``, it makes no copy."""
+    """Return ``tensor.abs().max()`` without making a copy. It is NaN if any element is."""
     low, high = torch.aminmax(tensor)
     return torch.maximum(high, low.neg())
 
 
 def is_factored_smaller(factor_bytes: int, matrix_bytes: int, is_offloaded: bool = False) -> bool:
-    """Whether factors of this size are worth keeping in place of a dense gradient.
+    """Return whether factors of this size are worth keeping in place of a dense gradient.
 
     If that would be offloaded, memory counts for more than the copies to and from it.
     """
@@ -29,9 +29,9 @@ def is_factored_smaller(factor_bytes: int, matrix_bytes: int, is_offloaded: bool
 def widening_bytes(
     shape: tuple[int, ...], depth: int, tile_elements: int, itemsizes: tuple[int, int]
 ) -> int:
-    """The full-precision copies that make a tile from half-precision factors of ``depth`` rows.
+    """Return the bytes of the full-precision copies that one tile needs of half-precision factors.
 
-    ``itemsizes`` are those of the matrix and of the factors.
+    The factors have ``depth`` rows. ``itemsizes`` are those of the matrix and of the factors.
     """
     inputs, (full, half) = shape[1], itemsizes
     elements = depth * (inputs + elements_per_tile(shape, tile_elements) // inputs)
@@ -39,29 +39,31 @@ def widening_bytes(
 
 
 class Gradient(ABC):
+    """The gradient of one parameter over one batch, which is read a tile at a time."""
+
     @property
     def depth(self) -> int:
-        """The rows of its ``factors``, or 0 if it has none."""
+        """The number of rows in its ``factors``, or 0 if it has none."""
         return 0
 
     def factors(self) -> tuple[Tensor, Tensor]:
-        """The deltas and the inputs, in the precision of the passes."""
+        """Return the deltas and the inputs, in the precision of the passes."""
         raise TypeError("this gradient has no factors")
 
     @abstractmethod
     def tile(self, rows: slice) -> Tensor:
-        """These rows of the gradient, in full precision. The caller must not change them."""
+        """Return these rows in full precision. The caller must not change them."""
 
     @abstractmethod
     def bounds(self) -> Sequence[Tensor]:
-        """Up to two tensors at hand. No element is larger than the product of their norms."""
+        """Return up to two tensors at hand, the product of whose norms no element exceeds."""
 
     @abstractmethod
     def clear(self) -> None:
         """Forget the batch."""
 
     def largest(self, shape: tuple[int, ...], tile_elements: int) -> Tensor:
-        """The largest magnitude itself, at the price of a pass over the tiles."""
+        """Return the largest magnitude of any element, at the price of a pass over the tiles."""
         by_tile = [_largest_magnitude(self.tile(rows)) for rows in tiles(shape, tile_elements)]
         return torch.stack(by_tile).max()
 
@@ -70,11 +72,12 @@ class MatrixGradient(Gradient):
     """The gradient of an (outputs, inputs) matrix: the sum of ``deltas.T @ inputs``."""
 
     @abstractmethod
-    def add(self, deltas: Tensor, inputs: Tensor) -> None: ...
+    def add(self, deltas: Tensor, inputs: Tensor) -> None:
+        """Add ``deltas.T @ inputs`` to the gradient."""
 
 
 class WholeGradient(Gradient):
-    """A form that holds every element, so that processes share it by adding up its tiles."""
+    """A gradient that holds every element, so that processes share it by adding up its tiles."""
 
     @abstractmethod
     def write(self, rows: slice, tile: Tensor) -> None:
@@ -82,7 +85,7 @@ class WholeGradient(Gradient):
 
 
 class FactoredGradient(MatrixGradient):
-    """Keeps the two factors, which for a small batch weigh far less than their product."""
+    """A gradient kept as two factors, which for a small batch are far smaller than the matrix."""
 
     def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
         self._shape, self._dtype, self._device = shape, dtype, device
@@ -97,7 +100,7 @@ class FactoredGradient(MatrixGradient):
 
     @property
     def pieces(self) -> tuple[list[Tensor], list[Tensor]]:
-        """The lists themselves, which an exchange between processes empties."""
+        """The lists of deltas and of inputs themselves, which ``all_gather_rows`` empties."""
         return self._deltas, self._inputs
 
     @property
@@ -144,7 +147,7 @@ class FactoredGradient(MatrixGradient):
 
 
 class DenseGradient(MatrixGradient, WholeGradient):
-    """Adds each product into a store, for batches whose factors would outweigh the matrix."""
+    """A gradient summed in a store, for batches whose factors would outweigh the matrix."""
 
     def __init__(self, store: Store, device: torch.device, tile_elements: int) -> None:
         self._store, self._device, self._tile_elements = store, device, tile_elements
@@ -184,7 +187,7 @@ class DenseGradient(MatrixGradient, WholeGradient):
 
 
 class AutogradGradient(WholeGradient):
-    """The dense form for parameters that take part in ordinary autograd, as ``leaf``."""
+    """The gradient of a parameter that takes part in ordinary autograd, as ``leaf``."""
 
     def __init__(self, store: Store) -> None:
         self.leaf = store.read(ALL_ROWS, store.device).detach().requires_grad_()

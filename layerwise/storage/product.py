@@ -1,4 +1,4 @@
-"""The only way from a dense layer to its matrix."""
+"""The tiled matrix product, which is the only way in which a dense layer uses its matrix."""
 
 from typing import Any
 
@@ -14,9 +14,9 @@ from .tiles import ALL_ROWS, elements_per_tile, tiles
 
 
 class Matrix:
-    """An (outputs, inputs) matrix, with the place where backward passes record its gradient.
+    """An (outputs, inputs) matrix, with the ``gradient`` that backward passes add to.
 
-    Given ``thin`` products, it takes those where they suit.
+    Given ``thin``, the native products for a few rows, it uses those where they suit.
     """
 
     def __init__(
@@ -30,7 +30,10 @@ class Matrix:
         self._tiles = tiles(values.shape, tile_elements)
 
     def multiply(self, x: Tensor, transposed: bool, bias: Tensor | None = None) -> Tensor:
-        """It goes the same way wherever the matrix lives, so that its place never changes a bit."""
+        """Return ``x @ matrix.T + bias``, or ``x @ matrix + bias`` if ``transposed``.
+
+        It takes the same steps wherever the matrix lives, so that its location never changes a bit.
+        """
         if self._thin and self._thin.suits(x, self.values.shape):
             return self._thin.multiply(x, self.values.read(ALL_ROWS, x.device), transposed, bias)
         if len(self._tiles) == 1:
@@ -40,12 +43,18 @@ class Matrix:
         return result if bias is None else result.add_(bias)
 
     def anchor(self, x: Tensor, bias: Tensor | None) -> Tensor | None:
-        """Autograd skips a node none of whose inputs needs a gradient, as a first layer's may."""
+        """Return a dummy input that requires a gradient, unless ``x`` or ``bias`` does.
+
+        Autograd skips a node none of whose inputs needs a gradient, as may be so in a first layer.
+        """
         is_reached = x.requires_grad or (bias is not None and bias.requires_grad)
         return None if is_reached else x.new_empty(0).requires_grad_()
 
     def is_gradient_wanted(self, node: Any) -> bool:
-        """With grad mode on, the pass is part of a loss (a derivative of the net), not its end."""
+        """Return whether this backward pass should add to the matrix's gradient.
+
+        With grad mode on, it should not: the pass then takes a derivative of the net for a loss.
+        """
         return not torch.is_grad_enabled()
 
     def _tile(self, rows: slice, like: Tensor) -> Tensor:
@@ -61,7 +70,7 @@ class Matrix:
         return result
 
     def _backward_by_tiles(self, x: Tensor) -> Tensor:
-        """The sum over tiles is taken in full precision."""
+        """Return ``x @ matrix``. The sum over tiles is taken in full precision."""
         total = x.new_empty((len(x), self.values.shape[1]), dtype=self.values.dtype)
         for rows in self._tiles:
             add_matmul(total, x[:, rows], self._tile(rows, x), is_first=not rows.start)
@@ -77,7 +86,7 @@ def product_bytes(
     transposed: bool,
     is_fetched: bool,
 ) -> int:
-    """The most that ``Matrix.multiply`` holds at once for so many rows, with its result.
+    """Return the peak memory of ``Matrix.multiply`` for so many rows, its result included.
 
     ``itemsizes`` are those of the matrix and of ``x``. A fetched matrix lives off the device.
     """
@@ -107,6 +116,8 @@ def product(
 
 
 class _Product(torch.autograd.Function):
+    """The autograd node of ``product``."""
+
     @staticmethod
     def forward(
         ctx: Any,

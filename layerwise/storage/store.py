@@ -14,11 +14,12 @@ from .tiles import ALL_ROWS, tiles
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """``tensor.to(dtype)``, which takes as long as a small sum even where it does nothing."""
+    """Return ``tensor.to(dtype)``, skipping that call where it does nothing, as it takes time."""
     return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
 def dtype_name(dtype: torch.dtype) -> str:
+    """Return a name such as "float32"."""
     return str(dtype).removeprefix("torch.")
 
 
@@ -35,7 +36,7 @@ DTYPES = {
 
 
 class Readable(Protocol):
-    """Anything that gives rows of a tensor: a store, or a recipe for one."""
+    """Anything that gives rows of a tensor: a store, an initializer or a tensor in a file."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -48,14 +49,14 @@ class Readable(Protocol):
 
 @dataclass(frozen=True)
 class Place:
-    """A device's memory; or, given a folder, a mapped file in it."""
+    """Where a store lives: in a device's memory or, given a folder, in a mapped file there."""
 
     device: torch.device = devices.HOST
     folder: Path | None = None
 
     @classmethod
     def named(cls, location: str | None, device: torch.device, folder: Path | None) -> "Place":
-        """The place that an offload option names. Any but the host and the disk is the device."""
+        """Return the place that an offload option names. Any but host and disk is the device."""
         if location == DISK:
             return cls(folder=host.scratch_folder(folder))
         return cls() if location == HOST else cls(device)
@@ -71,7 +72,7 @@ IN_MEMORY = Place()
 
 
 class Store:
-    """Owns one tensor. Others hold the store, never the tensor, so it can be moved or freed."""
+    """The owner of one tensor. Others hold the store, so that the tensor can be moved or freed."""
 
     def __init__(self, tensor: Tensor, place: Place = IN_MEMORY) -> None:
         self.shape = tuple(tensor.shape)
@@ -85,6 +86,7 @@ class Store:
 
     @classmethod
     def copy_of(cls, source: Readable, place: Place) -> "Store":
+        """Return a new store at ``place`` with the values of ``source``."""
         store = cls.zeros(source.shape, source.dtype, place)
         store.fill(source)
         return store
@@ -98,7 +100,7 @@ class Store:
             self._tensor, self.place = Store.copy_of(self, place)._tensor, place
 
     def read(self, rows: slice | Tensor, device: torch.device) -> Tensor:
-        """The rows on ``device``: for a slice, no copy if the store lives there."""
+        """Return the rows on ``device``. For a slice, that is a view if the store lives there."""
         tile = self._tensor if rows is ALL_ROWS else self._tensor[rows]
         if device == self.place.device:
             return tile
@@ -113,6 +115,7 @@ class Store:
             devices.copier(tile.device).send(tile, self._tensor[rows])
 
     def fill(self, source: Readable) -> None:
+        """Copy all values from ``source``, a tile at a time."""
         direct = source.device if isinstance(source, Store) else devices.HOST
         for rows in tiles(self.shape):
             self.write(rows, source.read(rows, direct))
@@ -125,19 +128,22 @@ class Store:
             other.write(rows, mine)
 
     def part(self, start: int, shape: tuple[int, ...]) -> "Store":
-        """A store over some elements of this flat one. It must not outlive it."""
+        """Return a store over some elements of this flat one, which it must not outlive."""
         return Store(self._tensor[start : start + math.prod(shape)].view(shape), self.place)
 
     def free(self) -> None:
+        """Let go of the tensor now. The store cannot be used afterwards."""
         del self._tensor
 
 
 class Movable(Protocol):
+    """Anything that can move to another place: a store or a parameter."""
+
     def move(self, place: Place) -> object: ...
 
 
 def move_all(moves: Iterable[tuple[Movable, Place]], device: torch.device) -> None:
-    """What leaves the device goes first, to make room."""
+    """Move each to its place. What leaves the device goes first, to make room."""
     for movable, place in sorted(moves, key=lambda move: move[1] == Place(device)):
         movable.move(place)
 
@@ -147,6 +153,6 @@ def nbytes(values: Readable) -> int:
 
 
 def host_bytes(values: Readable) -> Iterator[memoryview]:
-    """The elements in row order, a tile at a time."""
+    """Yield the bytes of the elements in row order, a tile at a time."""
     for rows in tiles(values.shape):
         yield values.read(rows, devices.HOST).contiguous().view(-1).numpy().view("B").data

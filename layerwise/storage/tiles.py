@@ -13,11 +13,12 @@ ALL_ROWS = slice(None)
 
 
 def spans(rows: int, size: int) -> list[slice]:
+    """Cut ``range(rows)`` into slices of ``size``. The last may be shorter."""
     return [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
 
 
 def rows_per_tile(shape: tuple[int, ...], elements: int) -> int:
-    """Rows that hold about ``elements``, and at least one.
+    """Return the number of rows that hold about ``elements``, and at least one.
 
     A multiple of 16 starts every tile on a 64-byte boundary, as a copy of it would start. BLAS
     kernels round by alignment, so this keeps results independent of where a store lives.
@@ -27,27 +28,29 @@ def rows_per_tile(shape: tuple[int, ...], elements: int) -> int:
 
 
 def elements_per_tile(shape: tuple[int, ...], elements: int) -> int:
-    """The size of the largest of ``tiles(shape, elements)``."""
+    """Return the size of the largest of ``tiles(shape, elements)``."""
     return rows_per_tile(shape, elements) * math.prod(shape[1:])
 
 
 def tile_spans(shape: tuple[int, ...], elements: int = COPY_ELEMENTS) -> list[slice]:
+    """Return the rows of each tile of about ``elements``."""
     return spans(shape[0], rows_per_tile(shape, elements))
 
 
 @functools.lru_cache(maxsize=256)
 def tiles(shape: tuple[int, ...], elements: int = COPY_ELEMENTS) -> tuple[slice, ...]:
-    """As ``tile_spans``, but a lone tile is ``ALL_ROWS``, which costs a reader no slicing."""
+    """Return ``tile_spans``, but ``ALL_ROWS`` for a lone tile, which costs a reader no slicing."""
     found = tile_spans(shape, elements)
     return tuple(found) if len(found) > 1 else (ALL_ROWS,)
 
 
 def rows_of(tensor: Tensor, rows: slice | Tensor) -> Tensor:
+    """Return ``tensor[rows]``, without the cost of slicing for ``ALL_ROWS``."""
     return tensor if rows is ALL_ROWS else tensor[rows]
 
 
 def from_blocks(rows: slice, total: int, size: int, block: Callable[[int], Tensor]) -> Tensor:
-    """``rows`` of a tensor of ``total`` rows that can only be had in blocks of ``size`` rows."""
+    """Return ``rows`` of a tensor of ``total`` rows, given only in blocks of ``size`` rows."""
     start, stop, _ = rows.indices(total)
     first = start // size
     blocks = [block(index) for index in range(first, -(-stop // size))]
