@@ -34,11 +34,13 @@ _UNREPEATABLE_TAGS = {
     torch.Tag.dynamic_output_shape,
     torch.Tag.nondeterministic_seeded,
 }
-_WITHOUT_VALUES = {_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty}
-_OF_A_NEW_TENSOR = {"dtype", "layout", "device", "pin_memory"}
+_UNINITIALIZED_FACTORIES = {_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty}
+_FACTORY_ARGUMENTS = {"dtype", "layout", "device", "pin_memory"}
 
 
 class _Current(threading.local):
+    """The recording that this thread is making, if any."""
+
     recording: "Recording | None" = None
 
 
@@ -46,9 +48,10 @@ _current = _Current()
 
 
 def call(function: Callable[..., Result], variables: Mapping[Any, Any] | None = None) -> Result:
-    """``function(*variables.values())``, for work that torch does not see, as in C or NumPy.
+    """Return ``function(*variables.values())``, and add the call to any current recording.
 
-    A replay calls it again, with its own values for variables of those keys.
+    This is for work that torch does not see, as in C or NumPy. A replay calls the function again,
+    with its own values for variables of those keys.
     """
     if (recording := _current.recording) is None:
         return function(*variables.values()) if variables else function()
@@ -56,12 +59,12 @@ def call(function: Callable[..., Result], variables: Mapping[Any, Any] | None = 
 
 
 def is_unobserved() -> bool:
-    """Whether no tracer or counter of the caller's would miss the work of a ``call``."""
+    """Return whether no tracer or counter of the caller's would miss the work of a ``call``."""
     return dispatch_mode_count() == (_current.recording is not None)
 
 
 class Recording(DispatchMode):
-    """The operators that run inside ``capturing``. Only if it ``is_complete`` can it replay."""
+    """A record of the operators that ran inside ``capturing``. It can replay if ``is_complete``."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -75,16 +78,18 @@ class Recording(DispatchMode):
             yield
 
     def replay(self, variables: Mapping[Any, Any]) -> None:
+        """Run the recorded steps again, with these values for the variables of each ``call``."""
         self._variables.update(variables)
         for step in self._steps:
             step()
 
     def add_call(self, function: Callable[..., Result], variables: Mapping[Any, Any]) -> Result:
+        """Call ``function`` now, and record it as one step, without the operators inside it."""
         with _as_current(None):
             result = function(*variables.values())
         keys, look_up = tuple(variables), self._variables.__getitem__
         step = (lambda: function(*map(look_up, keys))) if keys else function
-        self._steps.append(step if result is None else partial(_into, _alias(result), step))
+        self._steps.append(step if result is None else partial(_compute_into, _alias(result), step))
         return result
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -96,7 +101,7 @@ class Recording(DispatchMode):
     def _add_operator(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         if _UNREPEATABLE_TAGS.intersection(op.tags):
             self.is_complete = False
-        elif op.overloadpacket in _WITHOUT_VALUES or torch.Tag.inplace_view in op.tags:
+        elif op.overloadpacket in _UNINITIALIZED_FACTORIES or torch.Tag.inplace_view in op.tags:
             pass
         elif schema_of(op).is_mutable:
             name = op.overloadpacket.__name__
@@ -116,7 +121,7 @@ def _as_current(recording: Recording | None) -> Iterator[None]:
 
 
 def _alias(tensor: Tensor) -> Tensor:
-    """It keeps the memory, but not autograd's graph."""
+    """Return a tensor that keeps the same memory alive, but not autograd's graph."""
     with _as_current(None):
         return tensor.detach()
 
@@ -127,6 +132,7 @@ def _storages(values: Any) -> set[int]:
 
 
 def _recomputing(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Callable[[], object]:
+    """Return a step that computes the operator into ``result`` again, by the fastest call."""
     if isinstance(result, Tensor) and (found := _out_variant(op)):
         variant, out, names = found
         given = {name: value for name, value in kwargs.items() if name in names}
@@ -136,16 +142,16 @@ def _recomputing(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Cal
                 function(*args, **given, out=result)
                 return partial(function, *args, **given, out=result)
         return partial(unwrapped(variant), *args, **given, **{out: result})
-    return partial(_into, result, partial(unwrapped(op), *args, **kwargs))
+    return partial(_compute_into, result, partial(unwrapped(op), *args, **kwargs))
 
 
 @functools.cache
 def _out_variant(op: Any) -> tuple[Any, str, set[str]] | None:
-    """The overload that writes into a given tensor, its name for that, and its other arguments."""
+    """Return the operator's ``out=`` overload, its name for ``out``, and all its argument names."""
 
     def signature(schema: Any) -> list[tuple[str, str]]:
         arguments = (x for x in schema.arguments if not x.is_out)
-        return [(x.name, str(x.type)) for x in arguments if x.name not in _OF_A_NEW_TENSOR]
+        return [(x.name, str(x.type)) for x in arguments if x.name not in _FACTORY_ARGUMENTS]
 
     for name in op.overloadpacket.overloads():
         variant = getattr(op.overloadpacket, name)
@@ -155,7 +161,7 @@ def _out_variant(op: Any) -> tuple[Any, str, set[str]] | None:
     return None
 
 
-def _into(kept: Any, compute: Callable[[], Any]) -> None:
+def _compute_into(kept: Any, compute: Callable[[], Any]) -> None:
     found = compute()
     if isinstance(kept, Tensor):
         kept.copy_(found)

@@ -1,4 +1,4 @@
-"""Room for rows that were read from a file, and the thread that reads ahead."""
+"""Buffers for rows that were read from a file, and the thread that reads ahead."""
 
 import contextlib
 import math
@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,14 +24,17 @@ _END: Any = object()
 
 @dataclass(frozen=True)
 class BufferConfig:
-    """Buffers of more than ``memory_bytes`` are files in ``folder``."""
+    """Where buffers are kept: those of more than ``memory_bytes`` are files in ``folder``."""
 
     folder: Path | None = None
     memory_bytes: int = 2 * WINDOW_BYTES
 
     @classmethod
     def of(cls, model: ModelState, options: Iterable[Memory] = ()) -> "BufferConfig":
-        """A budget on the CPU is spent on the net, so buffers then go to disk."""
+        """Return the configuration that the model and the stages' options call for.
+
+        A budget on the CPU is spent on the net, so buffers then go to disk.
+        """
         budget, folder = model.memory_budget, None
         for each in options:
             budget, folder = budget or each.memory_budget, folder or each.scratch_dir
@@ -40,7 +43,7 @@ class BufferConfig:
 
 
 class Buffer:
-    """An array. If it is a file, the process lets go of its pages after each use."""
+    """An array in memory or in a scratch file. A file's pages are released after each use."""
 
     def __init__(
         self, shape: tuple[int, ...], dtype: np.dtype[Any], buffering: BufferConfig
@@ -69,8 +72,8 @@ class Buffer:
                 self._file.madvise(mmap.MADV_DONTNEED)
 
 
-class Prefetcher(Generic[Item]):
-    """Gives the items of an iterator, making each next one in a thread while the last is in use.
+class Prefetcher(Iterator[Item]):
+    """An iterator that makes each next item of another in a thread, while the last is in use.
 
     An error there is raised here, in its turn. ``close`` waits for the thread to end.
     """
@@ -80,15 +83,12 @@ class Prefetcher(Generic[Item]):
         self._pool = ThreadPoolExecutor(1, "layerwise-reader") if is_threaded else None
         self._next: Future[Item] | None = None
 
-    def __iter__(self) -> "Prefetcher[Item]":
-        return self
-
     def __next__(self) -> Item:
-        coming, self._next = self._next, None
+        future, self._next = self._next, None
         try:
-            item = coming.result() if coming else next(self._items, _END)
+            item = future.result() if future else next(self._items, _END)
         finally:
-            del coming  # It holds its error, whose traceback holds this frame.
+            del future  # It holds its error, whose traceback holds this frame.
         if item is _END:
             raise StopIteration
         if self._pool:

@@ -1,4 +1,4 @@
-"""The short way from data in memory to a step: one copy, and one check of each row."""
+"""The fast path from data in memory to a step: one copy, and one check of each row."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -24,13 +24,13 @@ Select = Callable[[NDArray[np.int64]], NDArray[np.int64]]
 
 
 class TensorSpec(NamedTuple):
-    """The tensor that a step takes: ``shape`` is that of a row, and its values lie in a range."""
+    """The tensor that a step takes: its type, the ``shape`` of a row, and its values' range."""
 
     dtype: torch.dtype
     device: torch.device
     shape: tuple[int, ...]
-    least: float
-    most: float
+    min: float
+    max: float
 
 
 class Gatherer:
@@ -47,22 +47,25 @@ class Gatherer:
 
     @staticmethod
     def of(reader: Reader) -> "Gatherer":
+        """Return the gatherer for wherever the reader's values are."""
         values = reader.in_memory
         if isinstance(values, Tensor):
             return _OnDevice(reader)
         return Gatherer(reader) if values is None else _OnHost(reader)
 
     def loader(self, spec: TensorSpec, select: Select | None, fallback: Load) -> Load:
-        """``select`` maps rows to the stored ones, if the data is a subset."""
+        """Return a function that loads rows by the fast path, or else through ``fallback``.
+
+        ``select`` maps rows to the stored ones, if the data is a subset.
+        """
         if not self._serves(values := self._reader.in_memory, spec):
             return fallback
 
         def load(rows: Rows, weights: Any) -> Tensor:
             stored = rows
             if select:
-                stored = select(
-                    np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
-                )
+                places = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
+                stored = select(places)
             if (tensor := self._gather(values, stored, spec)) is None:
                 return fallback(rows, weights)
             return tensor if tensor.shape[1:] == spec.shape else tensor.view(-1, *spec.shape)
@@ -76,10 +79,13 @@ class Gatherer:
         return False
 
     def _gather(self, values: Any, rows: Rows, spec: TensorSpec) -> Tensor | None:
+        """Return the rows as a new tensor, or ``None`` if a value is out of range."""
         raise NotImplementedError
 
 
 class _OnHost(Gatherer):
+    """Gathers from a NumPy array. If rows are wide, it remembers which have passed the check."""
+
     def __init__(self, reader: Reader) -> None:
         super().__init__(reader)
         self._dtype = _TORCH_DTYPES.get(reader.dtype)
@@ -105,7 +111,7 @@ class _OnHost(Gatherer):
     def _are_in_range(self, some: NDArray[Any], rows: Rows, spec: TensorSpec) -> bool:
         if self._is_checked is not None and self._is_checked[rows].all():
             return True
-        if not spec.least <= float(some.min()) <= float(some.max()) <= spec.most:
+        if not spec.min <= float(some.min()) <= float(some.max()) <= spec.max:
             return False
         if self._is_remembered:
             if self._is_checked is None:
@@ -118,7 +124,10 @@ class _OnHost(Gatherer):
 
 
 class _OnDevice(Gatherer):
-    """A check makes the host wait for the device, so all rows are checked at once."""
+    """Gathers from a tensor on the model's device.
+
+    A check makes the host wait for the device, so all rows are checked at once.
+    """
 
     is_on_device = True
     _range: list[float] | None = None
@@ -128,7 +137,7 @@ class _OnDevice(Gatherer):
 
     def _gather(self, values: Tensor, rows: Rows, spec: TensorSpec) -> Tensor | None:
         self._range = self._range or torch.stack(torch.aminmax(values)).tolist()
-        if not spec.least <= self._range[0] <= self._range[1] <= spec.most:
+        if not spec.min <= self._range[0] <= self._range[1] <= spec.max:
             return None
         if isinstance(rows, slice):
             return values[rows].clone()  # A module may change its input.

@@ -11,7 +11,7 @@ from typing import Any
 import h5py
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from ..errors import DataError
 from ..storage.tiles import spans
@@ -30,28 +30,30 @@ _CACHE_LOCK = threading.Lock()
 
 
 class Reader:
-    """By itself, for arrays in memory. ``chunk_rows`` are stored, and so read, together."""
+    """Reads rows of an array in memory, and is the base of the readers of all other forms.
+
+    ``chunk_rows`` rows are stored, and so read, together. A reader that ``is_slow`` is worth a
+    prefetching thread.
+    """
 
     is_on_disk = False
     is_slow = False
     chunk_rows = 1
     columns: tuple[str, ...] | None = None
 
-    def __init__(self, part: Any) -> None:
+    def __init__(self, part: Any, dtype: DTypeLike | None = None) -> None:
         self._part = part
-        element = self._dtype()  # In HDF5, an element can be a whole array.
+        element = np.dtype(part.dtype if dtype is None else dtype)
+        # In HDF5, an element can be a whole array.
         self.shape: tuple[int, ...] = (*(part.shape or ()), *element.shape)
         self.dtype: np.dtype[Any] = element.base
-
-    def _dtype(self) -> np.dtype[Any]:
-        dtype: np.dtype[Any] = np.dtype(self._part.dtype)
-        return dtype
 
     @property
     def row_bytes(self) -> int:
         return max(1, math.prod(self.shape[1:]) * self.dtype.itemsize)
 
     def read(self, rows: Rows) -> NDArray[Any]:
+        """Return the rows as an array. Masked values become NaN."""
         values = self._part[rows]
         if type(values) is not np.ndarray and np.ma.is_masked(values):
             is_text = self.dtype.kind not in "biuf"
@@ -62,25 +64,26 @@ class Reader:
     def in_memory(self) -> NDArray[Any] | torch.Tensor | None:
         """All the values, if they lie in row order: an array on the host, or a device's tensor."""
         part = self._part
-        return (
-            part
-            if type(part) is np.ndarray and part.flags.c_contiguous and part.flags.aligned
-            else None
-        )
+        is_plain = type(part) is np.ndarray and part.flags.c_contiguous and part.flags.aligned
+        return part if is_plain else None
 
     def blocks(self, rows: NDArray[np.int64]) -> Iterator[Block]:
-        """The values of rows in increasing order, a few megabytes at a time."""
+        """Yield the values of ``rows``, which must be sorted, a few megabytes at a time."""
         for span in spans(len(rows), max(1, _BLOCK_BYTES // self.row_bytes)):
             yield (span,), self.read(rows[span])
 
 
 class Mapped(Reader):
+    """Reads a NumPy array that is mapped from a file."""
+
     is_on_disk = True
 
 
 class TorchTensor(Reader):
-    def _dtype(self) -> np.dtype[Any]:
-        return as_array(self._part.new_empty(0)).dtype
+    """Reads a dense tensor on any device."""
+
+    def __init__(self, part: torch.Tensor) -> None:
+        super().__init__(part, as_array(part.new_empty(0)).dtype)
 
     @property
     def in_memory(self) -> NDArray[Any] | torch.Tensor | None:
@@ -95,29 +98,30 @@ class TorchTensor(Reader):
 
 
 def as_array(values: torch.Tensor) -> NDArray[Any]:
-    """NumPy has no bfloat16."""
+    """Return a tensor as a NumPy array. bfloat16, which NumPy lacks, becomes float32."""
     return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
 
 
 class Sparse(Reader):
+    """Reads a SciPy CSR matrix as dense rows."""
+
     def read(self, rows: Rows) -> NDArray[Any]:
         return np.asarray(self._part[rows].toarray())
 
 
 class Frame(Reader):
-    def __init__(self, part: Any) -> None:
-        super().__init__(part)
-        self.columns = tuple(map(str, part.columns))
+    """Reads a DataFrame of numbers as float64. Missing values become NaN."""
 
-    def _dtype(self) -> np.dtype[Any]:
-        return np.dtype(np.float64)
+    def __init__(self, part: Any) -> None:
+        super().__init__(part, np.float64)
+        self.columns = tuple(map(str, part.columns))
 
     def read(self, rows: Rows) -> NDArray[Any]:
         return np.asarray(self._part.iloc[rows].to_numpy(np.float64, na_value=np.nan))
 
 
 class Indexed(Reader):
-    """Anything else with a shape. It may take only increasing indices, as h5py does."""
+    """Reads anything else with a shape. That may take only increasing indices, as h5py does."""
 
     is_slow = True
 
@@ -132,7 +136,7 @@ class Indexed(Reader):
 
 
 class Chunked(Indexed):
-    """An HDF5 dataset, or the like. It is read only by slices that keep within its chunks."""
+    """Reads an HDF5 dataset, or the like, only by slices that keep within its chunks."""
 
     is_on_disk = True
     is_slow = False  # Since it is read through a buffer.
@@ -141,16 +145,12 @@ class Chunked(Indexed):
         super().__init__(part)
         self._chunks = tuple(part.chunks or (1, *part.shape[1:]))
         self.chunk_rows, self._has_chunks = self._chunks[0], bool(part.chunks)
-        text = h5py.check_string_dtype(self.dtype) if isinstance(part, h5py.Dataset) else None
         self._index_cache: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
-        if (
-            isinstance(part, h5py.Dataset)
-            and part.chunks
-            and part.size > _MANY_CHUNKS * math.prod(part.chunks)
-        ):
-            self._index_cache = partial(_small_index_cache, part.file.id)
-        if text and text.length is None:
-            self._part = part.asstr("utf-8", "surrogateescape")
+        if isinstance(part, h5py.Dataset):
+            if part.chunks and part.size > _MANY_CHUNKS * math.prod(part.chunks):
+                self._index_cache = partial(_small_index_cache, part.file.id)
+            if (text := h5py.check_string_dtype(self.dtype)) and text.length is None:
+                self._part = part.asstr("utf-8", "surrogateescape")
 
     def read(self, rows: Rows) -> NDArray[Any]:
         if not isinstance(rows, slice):
@@ -169,8 +169,7 @@ class Chunked(Indexed):
         is_break = np.diff(slabs) > 0
         if self._has_chunks:  # Unpacking a few unwanted chunks costs as much as another read.
             is_break |= np.diff(rows // self.chunk_rows) > _MAX_UNWANTED_CHUNKS + 1
-        edges = [0, *(np.flatnonzero(is_break) + 1), len(rows)]
-        for span in map(slice, edges, edges[1:]):
+        for span in runs(is_break):
             first, stop = int(rows[span.start]), int(rows[span.stop - 1]) + 1
             for columns in self._column_groups(stop - first):
                 with self._index_cache():
@@ -181,7 +180,7 @@ class Chunked(Indexed):
                     yield (some, *columns), values[rows[some] - first]
 
     def _column_groups(self, rows: int) -> list[tuple[slice, ...]]:
-        """Tall, narrow chunks are read a few columns of them at a time."""
+        """Return the column index of each read. Tall, narrow chunks are read a few at a time."""
         if rows * self.row_bytes <= _BLOCK_BYTES or len(self._chunks) == 1:
             return [()]
         fitting = _BLOCK_BYTES * self.shape[1] // (rows * self.row_bytes * self._chunks[1])
@@ -190,8 +189,11 @@ class Chunked(Indexed):
 
 @contextlib.contextmanager
 def _small_index_cache(file: Any) -> Iterator[None]:
-    """HDF5 keeps the index of each chunk that it has read, at twenty times the size that it counts,
-    so memory would grow with the file. The caller's setting is back after each read."""
+    """Limit an HDF5 file's metadata cache for one read, and then restore the caller's setting.
+
+    HDF5 keeps the index of each chunk that it has read, at twenty times the size that it counts, so
+    memory would grow with the file.
+    """
     with _CACHE_LOCK:
         theirs, ours = file.get_mdc_config(), file.get_mdc_config()
         ours.min_size = ours.initial_size = ours.max_size = _INDEX_CACHE_BYTES
@@ -203,13 +205,22 @@ def _small_index_cache(file: Any) -> Iterator[None]:
             file.set_mdc_config(theirs)
 
 
+def runs(is_break: NDArray[Any]) -> Iterator[slice]:
+    """Cut ``len(is_break) + 1`` items into slices, after each item where ``is_break`` is not 0."""
+    edges = [0, *(np.flatnonzero(is_break) + 1), len(is_break) + 1]
+    return map(slice, edges, edges[1:])
+
+
 def slab_rows(chunk_rows: int, row_bytes: int) -> int:
-    """The rows of the fewest whole chunks that make a read worth while."""
+    """Return the rows of the fewest whole chunks that make a read worthwhile."""
     return chunk_rows * -(-MIN_SLAB_BYTES // (chunk_rows * row_bytes))
 
 
 def refuse_closed(name: str, data: Any) -> None:
-    """Of one part or a list of parts. h5py raises errors of its own even for their shapes."""
+    """Raise if a part, or one in a list of parts, is in a closed HDF5 file.
+
+    h5py would raise errors of its own, even for their shapes.
+    """
     for part in data[:MAX_PARTS] if isinstance(data, tuple | list) else [data]:
         if isinstance(part, h5py.HLObject) and not part:
             raise DataError(

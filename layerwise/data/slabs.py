@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from .. import seeds
 from ..serialization import saved_as
 from .buffers import WINDOW_BYTES, Buffer, Prefetcher
-from .readers import Rows, slab_rows
+from .readers import Rows, runs, slab_rows
 from .selections import Indices
 from .sources import Source
 
@@ -24,23 +24,30 @@ MIN_SLABS = 32
 MAX_WINDOW_BYTES = 2**31
 _INDEX_BYTES = 16  # For each row of a window: its place in the file, and in the order.
 
+_Window = tuple[int, Indices, Buffer]  # Its number, its rows and their values.
+
 
 @dataclass(frozen=True)
 class Slabs:
-    """With the seed, this decides the order. A resumed run keeps it, so it is file format."""
+    """How a file is cut up for shuffling: the ``rows`` of a slab, and the number of windows.
+
+    With the seed, this decides the order. A resumed run keeps it, so it is file format.
+    """
 
     rows: int = saved_as("rows")
     windows: int = saved_as("windows")
 
     def __post_init__(self) -> None:
-        if not all(
-            isinstance(size, int) and 0 < size < 2**62 for size in (self.rows, self.windows)
-        ):
+        if not all(isinstance(n, int) and 0 < n < 2**62 for n in (self.rows, self.windows)):
             raise ValueError("its slabs have impossible sizes")
 
     @classmethod
     def of(cls, sources: Sequence[Source]) -> "Slabs | None":
-        """``None`` if one window holds all that is on disk: it is then shuffled as in memory."""
+        """Return the slabs for these sources.
+
+        The result is ``None`` if one window holds all that is on disk: it is then shuffled as in
+        memory.
+        """
         readers = [source.reader for source in sources if source.reader.is_on_disk]
         if not readers:
             return None
@@ -55,7 +62,11 @@ class Slabs:
 
 
 class Grid:
-    """The places of a source's rows that fall in each slab of its file, less the empty slabs."""
+    """The rows of a source that fall in each slab of its file. Empty slabs are left out.
+
+    A row's place is its index in the source, and its rank is its index once the source's rows are
+    sorted as in the file. ``edges`` are the ranks at which slabs start and end.
+    """
 
     def __init__(self, source: Source, rows_per_slab: int) -> None:
         count, selection = source.shape[0], source.selection
@@ -102,7 +113,7 @@ class PassOrder:
         return np.append(0, sizes.astype(np.int64).cumsum())
 
     def members(self, window: int) -> Indices:
-        """In increasing order."""
+        """Return the rows of a window, in increasing order."""
         if self._grid is None:
             return np.arange(self._rows)
         edges, slabs = self._grid.edges, np.flatnonzero(self._window_of_slab == window)
@@ -115,7 +126,7 @@ class PassOrder:
         return self._window_of_slab[self._grid.slab_of(rows)]
 
     def rows(self, span: slice) -> Indices:
-        """Those that come at these turns."""
+        """Return the rows that come at these positions of the pass."""
         if self.windows == 1:
             return self._order(0)[span]
         first, last = np.searchsorted(self._starts, [span.start, span.stop - 1], side="right") - 1
@@ -126,59 +137,54 @@ class PassOrder:
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def _order(self, window: int) -> Indices:
+        """Return the rows of a window, shuffled. Only the latest window is kept."""
         if self._shuffled is None or self._shuffled[0] != window:
             random = seeds.generator(*self._key, *([window] if self._grid else []))
-            self._shuffled = (
-                window,
-                random.permutation(self.members(window) if self._grid else self._rows),
-            )
+            rows = self.members(window) if self._grid else self._rows
+            self._shuffled = window, random.permutation(rows)
         return self._shuffled[1]
 
 
 class Windowed(Source):
-    """Serves a sweep's rows from the window that they are in, and loads the next meanwhile."""
+    """A source that serves rows from a buffered window, and loads the next window meanwhile."""
 
     def __init__(self, source: Source) -> None:
         vars(self).update(vars(source))
         self._source = source
         self._pass: PassOrder | None = None
-        self._held: tuple[int, Indices, Buffer] | None = None
-        self._coming: Prefetcher[tuple[int, Indices, Buffer]] | None = None
+        self._current: _Window | None = None
+        self._prefetcher: Prefetcher[_Window] | None = None
 
     def follow(self, order: PassOrder) -> None:
+        """Start a new pass, whose rows will be read in this order."""
         self.close()
         self._pass = order
 
     def read(self, rows: Rows) -> NDArray[Any]:
         assert self._pass is not None and not isinstance(rows, slice)
         windows = self._pass.window_of(rows)
-        edges = [0, *(np.flatnonzero(np.diff(windows)) + 1), len(rows)]
-        parts = [
-            self._take(int(windows[span.start]), rows[span])
-            for span in map(slice, edges, edges[1:])
-        ]
+        parts = [self._take(int(windows[x.start]), rows[x]) for x in runs(np.diff(windows))]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def _take(self, window: int, rows: Indices) -> NDArray[Any]:
-        if self._held is None or self._held[0] != window:
-            if self._coming is None or self._held is None or self._held[0] + 1 != window:
+        if self._current is None or self._current[0] != window:
+            if self._prefetcher is None or self._current is None or self._current[0] + 1 != window:
                 self.close()
                 assert self._pass is not None
-                self._coming = Prefetcher(
-                    _windows(self._source, self._pass, window), self._pass.windows > 1
-                )
-            self._held = None  # Before the one after the next is started.
-            self._held = next(self._coming)
-        _, members, buffer = self._held
+                windows = _windows(self._source, self._pass, window)
+                self._prefetcher = Prefetcher(windows, is_threaded=self._pass.windows > 1)
+            self._current = None  # Free it before the one after the next starts to load.
+            self._current = next(self._prefetcher)
+        _, members, buffer = self._current
         return buffer[np.searchsorted(members, rows)]
 
     def close(self) -> None:
-        if self._coming:
-            self._coming.close()
-        self._held = self._coming = None
+        if self._prefetcher:
+            self._prefetcher.close()
+        self._current = self._prefetcher = None
 
 
-def _windows(source: Source, order: PassOrder, first: int) -> Iterator[tuple[int, Indices, Buffer]]:
+def _windows(source: Source, order: PassOrder, first: int) -> Iterator[_Window]:
     for window in range(first, order.windows):
         members = order.members(window)
         yield window, members, source.load(members)

@@ -21,15 +21,20 @@ class Replayable(ABC):
     """A callable that can also give the batch that belongs to a key, so runs resume exactly."""
 
     @abstractmethod
-    def __call__(self) -> Any: ...
+    def __call__(self) -> Any:
+        """Return the next batch."""
 
     @abstractmethod
-    def batch(self, key: seeds.Key) -> Any: ...
+    def batch(self, key: seeds.Key) -> Any:
+        """Return the batch that belongs to ``key``."""
 
 
 class Stream(ABC):
-    """``first`` is read at once, to check it and to plan for batches like it. ``length`` is the
-    number of batches in a pass, where there are passes and that is known."""
+    """Data that can only be read batch after batch.
+
+    ``first`` is read at once, to check it and to plan for batches like it. ``length`` is the number
+    of batches in a pass, where there are passes and that is known.
+    """
 
     has_passes = is_replayable = False
     length: int | None = None
@@ -45,9 +50,10 @@ class Stream(ABC):
 
     @abstractmethod
     def batches(self, key: seeds.Key, start: int = 0) -> Iterator[Examples]:
-        """Those from number ``start`` on, to the end of a pass if there is one."""
+        """Yield the batches from number ``start`` on, to the end of a pass if there is one."""
 
     def endless(self, key: seeds.Key, start: int) -> Iterator[Examples]:
+        """Yield the batches from number ``start`` on, through one pass after another."""
         return self.batches(key, start)
 
     def _checked(self, batch: Any, number: int) -> Examples:
@@ -56,23 +62,24 @@ class Stream(ABC):
 
 
 class CallableStream(Stream):
-    def __init__(self, spec: DataSpec, draw: Any) -> None:
+    """An endless stream from a function that returns one batch at each call."""
+
+    def __init__(self, spec: DataSpec, function: Any) -> None:
         super().__init__(spec)
-        self._draw, self.is_replayable = draw, isinstance(draw, Replayable)
+        self._function, self.is_replayable = function, isinstance(function, Replayable)
         self.first = self._checked(self._call(("first",)), 0)
         self._unused = [] if self.is_replayable else [self.first]
 
     def batches(self, key: seeds.Key, start: int = 0) -> Iterator[Examples]:
         for number in itertools.count(start):
-            yield (
-                self._unused.pop()
-                if self._unused
-                else self._checked(self._call((*key, number)), number)
-            )
+            if self._unused:
+                yield self._unused.pop()
+            else:
+                yield self._checked(self._call((*key, number)), number)
 
     def _call(self, key: seeds.Key) -> Any:
         try:
-            return self._draw.batch(key) if self.is_replayable else self._draw()
+            return self._function.batch(key) if self.is_replayable else self._function()
         except StopIteration as error:
             message = f"the {self._spec.name} ran out of batches. A callable must never end."
             raise DataError(message) from error
@@ -81,6 +88,8 @@ class CallableStream(Stream):
 
 
 class IterableStream(Stream):
+    """A stream from a re-iterable, such as a ``DataLoader``. Each iteration is one pass."""
+
     has_passes = True
 
     def __init__(self, spec: DataSpec, batches: Iterable[Any]) -> None:
@@ -93,16 +102,16 @@ class IterableStream(Stream):
         self._batches = batches
         with contextlib.suppress(TypeError):  # A DataLoader has a length only if its dataset has.
             self.length = len(batches) if isinstance(batches, Sized) else None
-        self._counted = self.length
-        self._openings: dict[int, object] = {}
+        self._pass_length = self.length
+        self._tokens: dict[int, object] = {}
         self.representative_batches = None if self.length else spec.max_batches
         self.first = next(self.batches(()))
 
     def endless(self, key: seeds.Key, start: int) -> Iterator[Examples]:
         while True:
-            start = start % self._counted if self._counted else start
+            start = start % self._pass_length if self._pass_length else start
             yield from self.batches(key, start)
-            start = start if start > (self._counted or 0) else 0  # It lay beyond this pass.
+            start = start if start > (self._pass_length or 0) else 0  # It lay beyond this pass.
 
     def batches(self, key: seeds.Key, start: int = 0) -> Iterator[Examples]:
         try:
@@ -112,22 +121,28 @@ class IterableStream(Stream):
             raise mark_data_error(error) from error.__cause__
 
     def _until_reset(self, start: int) -> Generator[Examples, None, int | None]:
-        """A loader with persistent workers has one iterator, which a validation would reset."""
+        """Yield a pass's batches. If its iterator is reset meanwhile, return where to go on.
+
+        A loader with persistent workers has one iterator, which a validation would reset.
+        """
         iterator, number = iter(self._batches), -1
-        opening = self._openings[id(iterator)] = object()
-        while (batch := next(iterator, opening)) is not opening:
+        token = self._tokens[id(iterator)] = object()
+        while (batch := next(iterator, token)) is not token:
             if (number := number + 1) >= start:
                 yield self._checked(batch, number)
-                if self._openings[id(iterator)] is not opening:
+                if self._tokens[id(iterator)] is not token:
                     return number + 1
         if number < 0:
             raise DataError(f"the {self._spec.name} gave no batches. Each pass must start anew.")
-        self._counted = number + 1
+        self._pass_length = number + 1
         return None
 
 
 def _copied(batch: Any) -> Any:
-    """A reader may fill the same arrays again, while an update still needs the last batch."""
+    """Return a copy of the batch's arrays.
+
+    A reader may fill the same arrays again, while an update still needs the last batch.
+    """
     if isinstance(batch, tuple | list):
         return [_copied(part) if hasattr(part, "shape") else part for part in batch]
     if isinstance(batch, torch.Tensor):

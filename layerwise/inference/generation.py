@@ -1,4 +1,4 @@
-"""Continues a sequence of labels by drawing each next one from a classifier's output."""
+"""Continues a sequence of labels by sampling each next one from a classifier's output."""
 
 import numbers
 from collections.abc import Iterator
@@ -9,14 +9,13 @@ from numpy.typing import NDArray
 
 from ..data.fields import Inputs
 from ..errors import ConfigurationError, DataError
-from ..network.graph import Network
 from ..network.layers.recurrent import Recurrent
 from ..network.state import ModelState
 from .predictor import Predictor
 
 
 def checked_labels(model: ModelState, labels: Any) -> NDArray[np.int64]:
-    """The labels to start from, if the model can read its own output."""
+    """Return the labels to start from. Raise if the model cannot read them, or its own output."""
     network = model.network
     first, last = network.layers[0], network.layers[-1]
     if (network.vocabulary or first.size) < last.size or (network.vocabulary and first.size > 1):
@@ -26,12 +25,8 @@ def checked_labels(model: ModelState, labels: Any) -> NDArray[np.int64]:
         )
     if (None, first.size) not in network.input_patterns:
         raise ConfigurationError("predict_sequence needs a model of sequences of any length.")
-    given = np.array(
-        [
-            x if isinstance(x, numbers.Real) else -1
-            for x in np.atleast_1d(np.asarray(labels, object))
-        ]
-    )
+    items = np.atleast_1d(np.asarray(labels, object))
+    given = np.array([x if isinstance(x, numbers.Real) else -1 for x in items])
     is_whole = given.dtype.kind in "iuf" and np.isin(given, np.arange(last.size)).all()
     if given.ndim != 1 or not given.size or not is_whole:
         raise DataError(
@@ -43,35 +38,30 @@ def checked_labels(model: ModelState, labels: Any) -> NDArray[np.int64]:
 def continuations(
     model: ModelState, labels: NDArray[np.int64], steps: int, streams: int, random: Any
 ) -> Iterator[NDArray[np.int64]]:
-    """The next label of each stream, ``steps`` times. A recurrent state is carried on where it
-    can be; other nets read each sequence again from its start."""
-    network = model.network
-    carries = _is_causal(network)
-    unread = [np.array(labels) for _ in range(streams)]
-    states: list[Any] = [{} if carries else None for _ in range(streams)]
-    for _ in range(steps):
-        drawn = np.array([_draw(model, *each, random) for each in zip(unread, states, strict=True)])
-        unread = [
-            np.append(old[:0] if carries else old, new)
-            for old, new in zip(unread, drawn, strict=True)
-        ]
-        yield drawn
+    """Yield the next label of each stream, ``steps`` times.
 
-
-def _is_causal(network: Network) -> bool:
-    return all(
+    A causal net carries its recurrent state on; others read each sequence again from its start.
+    """
+    is_causal = all(
         layer.is_pointwise or (isinstance(layer, Recurrent) and not layer.looks_ahead)
-        for layer in network.layers
+        for layer in model.network.layers
     )
+    unread = [np.array(labels) for _ in range(streams)]
+    states: list[Any] = [{} if is_causal else None for _ in range(streams)]
+    for _ in range(steps):
+        new = np.array([_sample(model, *each, random) for each in zip(unread, states, strict=True)])
+        unread = [np.append(old[:0] if is_causal else old, new[i]) for i, old in enumerate(unread)]
+        yield new
 
 
-def _draw(model: ModelState, labels: NDArray[np.int64], state: Any, random: Any) -> int:
+def _sample(model: ModelState, labels: NDArray[np.int64], state: Any, random: Any) -> int:
+    """Feed ``labels`` to the model, and sample the next one from its last output."""
     network = model.network
     x = labels[None, :, None]
     inputs = Inputs(model, x if network.vocabulary else x == np.arange(network.layers[0].size))
-    inference = Predictor(model, inputs)
-    inference.context.carried = state
-    probabilities = inference.output(network.outputs[0]).reshape(-1, network.layers[-1].size)[-1]
+    predictor = Predictor(model, inputs)
+    predictor.context.carried = state
+    probabilities = predictor.output(network.outputs[0]).reshape(-1, network.layers[-1].size)[-1]
     if not (probabilities.min() >= 0 and probabilities.sum() > 0):
         raise ConfigurationError("predict_sequence needs probabilities: end the net in a softmax.")
     total = np.cumsum(probabilities, dtype=np.float64)
