@@ -1,1 +1,1 @@
-"""Layers, losses and noise. Nothing here knows of training."""
+"""Layers, losses and noise, and the passes through them. Nothing here updates a weight."""

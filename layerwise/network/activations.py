@@ -20,7 +20,7 @@ _MAXOUT = re.compile(r"maxout:([1-9][0-9]{0,8})")
 
 @dataclass(frozen=True)
 class Learned:
-    """A parameter that an activation has for each unit, and the draw that it starts from."""
+    """A parameter that an activation has for each unit, and its starting distribution."""
 
     name: str
     mean: float = 0.0
@@ -30,7 +30,7 @@ class Learned:
 
 @dataclass(frozen=True)
 class Function:
-    """``variance_gain`` keeps the variance of a signal through it."""
+    """One activation function. Starting weights with ``variance_gain`` keep a signal's variance."""
 
     apply: Callable[..., Tensor]
     variance_gain: float = 1.0
@@ -86,6 +86,8 @@ NAMES = *FUNCTIONS, *ALIASES, "maxout:2"
 
 @dataclass(frozen=True)
 class Activation:
+    """A chain of activation functions, applied in order."""
+
     name: str
     functions: tuple[Function, ...]
 
@@ -93,11 +95,8 @@ class Activation:
     def learned(self) -> list[Learned]:
         return [learned for function in self.functions for learned in function.learned]
 
-    @property
-    def variance_gain(self) -> float:
-        return self.functions[0].variance_gain
-
     def apply(self, x: Tensor, learned: Mapping[str, Tensor]) -> Tensor:
+        """Return the activation of ``x``, given the ``learned`` parameters by name."""
         for function in self.functions:
             if function.needs_full_precision and x.itemsize < 4:
                 x = function.apply(x.float()).to(x.dtype)
@@ -110,6 +109,7 @@ class Activation:
 
 @functools.lru_cache(maxsize=256)
 def parse_activation(text: str) -> Activation:
+    """Return the activation that text such as ``"relu"`` or ``"relu+norm:z"`` names."""
     given = text.split("+", MAX_CHAINED - 1)
     names = [ALIASES.get(name := part.strip().lower(), name) for part in given]
     activation = Activation("+".join(names), tuple(map(_function, names)))

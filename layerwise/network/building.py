@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 
 import torch
+from torch import nn
 
-from .. import seeds
 from ..errors import ConfigurationError, unknown
+from ..seeds import Key
 from .context import owner
 from .layers import CLASSES
 from .layers.base import BuildContext, Input, Layer
@@ -18,7 +19,7 @@ MAX_ROW_ELEMENTS = 4 * MAX_WIDTH
 
 
 class Stack:
-    """Layers so far, and the means to add one."""
+    """A list of layers under construction."""
 
     def __init__(self, layers: Iterable[Layer], dtype: torch.dtype) -> None:
         self.by_name = {layer.name: layer for layer in layers}
@@ -29,23 +30,12 @@ class Stack:
         return tuple(self.by_name.values())
 
     def add(
-        self,
-        spec: LayerSpec,
-        key: seeds.Key,
-        is_output: bool = False,
-        module: torch.nn.Module | None = None,
+        self, spec: LayerSpec, key: Key, is_output: bool = False, module: nn.Module | None = None
     ) -> Layer:
-        """It reads the last layer, unless its spec names inputs."""
+        """Build a layer on top, and return it. It reads the last, unless its spec names inputs."""
         inputs = spec.inputs or (next(reversed(self.by_name.values())).out,)
-        build = BuildContext(
-            inputs=inputs,
-            shapes=tuple(map(self._shape, inputs)),
-            dtype=self._dtype,
-            key=key,
-            is_output=is_output,
-            below=self.by_name,
-            module=module,
-        )
+        shapes = tuple(map(self._shape, inputs))
+        build = BuildContext(inputs, shapes, self._dtype, key, is_output, self.by_name, module)
         kind = CLASSES[spec.form] if module is None else ModuleLayer
         layer = self.by_name[spec.name] = kind(spec, build)
         return layer
@@ -59,17 +49,15 @@ class Stack:
 
 
 def entry(name: str, shape: Shape, dtype: torch.dtype, spec: LayerSpec | None = None) -> Input:
-    """The layer through which the output ``name`` enters a network."""
+    """Return a layer through which the output ``name`` enters a network."""
     spec = spec or LayerSpec(name=owner(name), form="input")
     return Input(spec, BuildContext(inputs=(name,), shapes=(shape,), dtype=dtype))
 
 
 def build_layers(
-    specs: Sequence[LayerSpec],
-    dtype: torch.dtype,
-    seed: int,
-    modules: Mapping[str, torch.nn.Module],
+    specs: Sequence[LayerSpec], dtype: torch.dtype, seed: int, modules: Mapping[str, nn.Module]
 ) -> tuple[Layer, ...]:
+    """Return the layers for ``specs``. An error names the layer that caused it."""
     with naming_layer(0, specs[0].name):
         first = entry(f"{specs[0].name}:out", _input_shape(specs), dtype, specs[0])
         _require_bounded(first)
@@ -88,13 +76,14 @@ def build_layers(
 
 
 def conform_modules(layers: Iterable[Layer]) -> None:
+    """Give the modules among ``layers`` the model's dtype."""
     for layer in layers:
         if isinstance(layer, ModuleLayer):
             layer.conform()
 
 
 def _input_shape(specs: Sequence[LayerSpec]) -> Shape:
-    """An input given by its width alone gets the axes that the layers above it need."""
+    """Return the input's shape. One given by its width gets the axes that layers above need."""
     size, axes = specs[0].size, 0
     if specs[0].shape:
         return specs[0].shape

@@ -14,15 +14,12 @@ from ..storage.tiles import ALL_ROWS
 from .parameters import Parameter
 from .shapes import Fixed
 
-Values = dict[str, Tensor]
-"""Outputs by name, such as ``hid1:out``."""
-
-Hook = Callable[[str, Tensor], Tensor]
-"""Sees each output under its name, and returns it or a replacement."""
+Values = dict[str, Tensor]  # Outputs by name, such as ``hid1:out``.
+Hook = Callable[[str, Tensor], Tensor]  # Gets each output by name, and returns it or a replacement.
 
 
 def owner(output_name: str) -> str:
-    """The name of the layer that gives this output."""
+    """Return the name of the layer that gives this output."""
     return output_name.rpartition(":")[0]
 
 
@@ -31,8 +28,8 @@ def identity_hook(name: str, value: Tensor) -> Tensor:
 
 
 class ParameterAccess:
-    """How passes reach parameters: by which tiles, in which precision, and where their gradients
-    go. One serves all the passes of a stage."""
+    """The way in which passes read parameters: by which tiles, in which precision, and where the
+    gradients go. One serves all the passes of a stage."""
 
     keeps_changes = True
 
@@ -53,21 +50,22 @@ class ParameterAccess:
                 self._matrices[param] = Matrix(param.values, tile_elements, gradient, thin)
 
     def matrix(self, param: Parameter) -> Matrix:
-        return self._matrices.get(param) or Matrix(
-            param.values, self._tile_elements, None, self._thin
-        )
+        """Return a matrix parameter as an operand of ``product``."""
+        trained = self._matrices.get(param)
+        return trained or Matrix(param.values, self._tile_elements, None, self._thin)
 
     def tensor(self, param: Parameter, device: torch.device) -> Tensor:
+        """Return any other parameter as a tensor, which is an autograd leaf if it is trained."""
         leaf = self._leaves.get(param)
         return param.values.read(ALL_ROWS, device) if leaf is None else leaf
 
 
 @dataclass(slots=True)
 class Context:
-    """What differs from one forward pass to another. Layers themselves never change.
+    """The state of one forward pass. Layers themselves never change.
 
-    ``targets`` tells temporary heads what to fit, by the name of the output that a loss reads.
-    A pass that trains has a ``training_key``, which seeds modules. One that ``will_repeat`` leaves
+    ``targets`` tells temporary heads what to fit, by the name of the output that a loss reads. A
+    pass that trains has a ``training_key``, which seeds modules. One that ``will_repeat`` leaves
     their buffers as they were. Given ``carried``, recurrent layers start from the state in it, and
     leave theirs there.
     """
@@ -86,16 +84,18 @@ class Context:
     def multiply(
         self, x: Tensor, param: Parameter, transposed: bool = False, bias: Tensor | None = None
     ) -> Tensor:
-        """A matrix with one row for each row, time step or position of ``x``."""
+        """Return ``x`` times a matrix, with one row for each row, step or position of ``x``."""
         rows = x if x.ndim == 2 else x.flatten(end_dim=-2)
         return product(self.narrowed(rows), self.access.matrix(param), transposed, bias)
 
     def narrowed(self, x: Tensor) -> Tensor:
+        """Return ``x`` in half precision, if the pass uses that."""
         return x.to(self.access.half) if self.access.half else x
 
     def tensor(self, param: Parameter, device: torch.device) -> Tensor:
         return self.access.tensor(param, device)
 
     def target_shape(self, layer: str) -> Fixed:
+        """Return the shape of a row of the targets for this layer's output."""
         found = (y for name, y in (self.targets or {}).items() if owner(name) == layer)
         return tuple(next(found).shape[1:])

@@ -35,5 +35,6 @@ def evaluate(
 
 
 def require_weight(sums: MetricSums) -> None:
+    """Raise if the evaluated rows have no weight in total."""
     if not sums.weight:
         raise DataError("every weight in the data to evaluate is 0, so it has no mean loss.")

@@ -1,4 +1,4 @@
-"""Connects layers into a network."""
+"""The network: a graph of layers, and the ways to cut it into parts."""
 
 import itertools
 import math
@@ -46,6 +46,7 @@ class Network:
         seed: int,
         modules: Mapping[str, torch.nn.Module] | None = None,
     ) -> "Network":
+        """Return a network of uninitialized layers. ``modules`` are keyed by layer name."""
         layers = build_layers(specs, dtype, seed, modules or {})
         return cls(layers, (layers[-1].out,), dtype)
 
@@ -67,28 +68,32 @@ class Network:
 
     @property
     def params(self) -> list[Parameter]:
-        """Those that it trains."""
+        """The parameters that it trains."""
         return [param for param in self.active_params if param.is_trained]
 
     @property
     def active_params(self) -> list[Parameter]:
-        """Those that it trains, with its modules' other tensors."""
+        """The parameters that it trains, with its modules' other tensors."""
         return [param for param in self.used_params if param not in self.held]
 
     @property
     def changing_params(self) -> list[Parameter]:
+        """The parameters and buffers that training it may change."""
         return [param for param in self.active_params if param.role is not Role.FIXED]
 
     def params_outside(self, other: "Network") -> list[Parameter]:
+        """Return the parameters that it uses and ``other`` does not."""
         theirs = set(other.used_params)
         return [param for param in self.used_params if param not in theirs]
 
     @cached_property
     def used_params(self) -> tuple[Parameter, ...]:
+        """All the parameters and buffers that its layers read."""
         return tuple(dict.fromkeys(param for layer in self.layers for param in layer.used_params))
 
     @cached_property
     def entries(self) -> tuple[Layer, ...]:
+        """The layers through which values enter it."""
         return tuple(layer for layer in self.layers if isinstance(layer, Input))
 
     @cached_property
@@ -99,6 +104,7 @@ class Network:
 
     @cached_property
     def by_output(self) -> dict[str, Layer]:
+        """The layer that gives each output, by the output's name."""
         return {name: layer for layer in self.layers for name in layer.output_names}
 
     @cached_property
@@ -107,34 +113,35 @@ class Network:
         return min((x.vocabulary for x in self.layers if x.vocabulary), default=None)
 
     def dtype_of(self, entering: Layer) -> torch.dtype:
+        """Return the dtype of an entry's values: int64 for ids, or else the network's."""
         is_ids = any(x.vocabulary and entering.out in x.inputs for x in self.layers)
         return torch.int64 if is_ids else self.dtype
 
     def forward(self, values: Values, context: Context) -> Values:
-        """Turn ``values`` into the wanted outputs, letting each go after its last use."""
-        for layer, spent in zip(self.layers, self._spent, strict=True):
+        """Turn ``values`` into the wanted outputs in place, freeing each after its last use."""
+        for layer, released in zip(self.layers, self._released_after, strict=True):
             layer.forward(values, context)
-            for name in spent:
+            for name in released:
                 del values[name]
         return values
 
     def bind_inputs(self, inputs: Sequence[Tensor]) -> Values:
+        """Return the ``inputs`` under the names of its entries' outputs."""
         return {layer.out: value for layer, value in zip(self.entries, inputs, strict=True)}
 
     @cached_property
-    def _spent(self) -> list[list[str]]:
-        last_use = {
-            name: index
-            for index, layer in enumerate(self.layers)
-            for name in (*layer.inputs, *layer.output_names)
-        }
-        spent: list[list[str]] = [[] for _ in self.layers]
+    def _released_after(self) -> list[list[str]]:
+        """For each layer, the outputs that are not needed after it."""
+        last_use = {}
+        for index, layer in enumerate(self.layers):
+            last_use.update(dict.fromkeys((*layer.inputs, *layer.output_names), index))
+        released: list[list[str]] = [[] for _ in self.layers]
         for name in last_use.keys() - set(self.outputs):
-            spent[last_use[name]].append(name)
-        return spent
+            released[last_use[name]].append(name)
+        return released
 
     def subgraph(self, outputs: Collection[str]) -> "Network":
-        """Only the layers that these outputs depend on."""
+        """Return a network of only the layers that these outputs depend on."""
         needed, layers = set(outputs), []
         for layer in reversed(self.layers):
             if not needed.isdisjoint(layer.output_names):
@@ -143,7 +150,7 @@ class Network:
         return replace(self, layers=tuple(layers[::-1]), outputs=tuple(dict.fromkeys(outputs)))
 
     def pruned_for_hook(self, outputs: tuple[str, ...]) -> "Network":
-        """As ``subgraph``, for a tap that takes the outputs: it keeps none of them itself."""
+        """Return a cached ``subgraph`` that keeps none of the outputs, as a hook takes them."""
         if outputs not in self._pruned:
             self._pruned[outputs] = replace(self.subgraph(outputs), outputs=())
         return self._pruned[outputs]
@@ -153,13 +160,13 @@ class Network:
         return {}
 
     def split(self, count: int) -> tuple["Network", "Network"]:
-        """The first ``count`` layers; and the rest, into which the outputs of those enter."""
+        """Return the first ``count`` layers, and the rest with entries for the outputs of those."""
         lower = replace(self, layers=self.layers[:count], outputs=self._crossing(count))
         entries = [entry(x, self.by_output[x].output_shape, self.dtype) for x in lower.outputs]
         return lower, replace(self, layers=(*entries, *self.layers[count:]))
 
     def above(self, index: int) -> "Network":
-        """The layers that lead from that layer's output, and nothing else, to the outputs."""
+        """Return the layers that lead from that layer's output alone to the outputs, or raise."""
         upper, name = self.split(index + 1)[1].subgraph(self.outputs), self.layers[index].out
         if [layer.out for layer in upper.entries] != [name]:
             others = " and ".join(layer.out for layer in upper.entries if layer.out != name)
@@ -169,7 +176,7 @@ class Network:
         return upper
 
     def segments(self, recompute: bool) -> list["Network"]:
-        """The runs of layers whose activations are held together: all, or about √n at a time."""
+        """Return the runs of layers whose activations are held together: all, or about √n each."""
         if not recompute:
             return [self]
         first, end = len(self.entries), len(self.layers)
@@ -181,23 +188,20 @@ class Network:
         ]
 
     def _crossing(self, count: int) -> tuple[str, ...]:
-        """The outputs of the first ``count`` layers that are still wanted after them."""
+        """Return the outputs of the first ``count`` layers that are still wanted after them."""
         wanted = {*self.outputs, *(name for layer in self.layers[count:] for name in layer.inputs)}
-        return tuple(
-            name for layer in self.layers[:count] for name in layer.output_names if name in wanted
-        )
+        given = (name for layer in self.layers[:count] for name in layer.output_names)
+        return tuple(name for name in given if name in wanted)
 
     @cached_property
     def input_patterns(self) -> list[Shape]:
-        """What a row may look like. Layers that treat each step alone take sequences too."""
+        """The shapes that a row may have. Layers that treat each step alone take sequences too."""
         shape = self.layers[0].output_shape
-        is_pointwise = all(
-            layer.is_pointwise and len(layer.output_shape) == 1 for layer in self.layers
-        )
+        is_pointwise = all(x.is_pointwise and len(x.output_shape) == 1 for x in self.layers)
         return [shape, (None, *shape)] if is_pointwise else [shape]
 
     def shapes(self, input_shape: Fixed) -> dict[str, Fixed]:
-        """Each output's shape for such an input. Raises if a layer cannot take what it gets."""
+        """Return each output's shape for such an input, or raise if a layer cannot take its own."""
         shapes = {self.layers[0].out: input_shape}
         for index, layer in enumerate(self.layers[1:], start=1):
             with naming_layer(index, layer.name):
@@ -205,10 +209,10 @@ class Network:
             shapes.update(dict.fromkeys(layer.output_names, shape))
         return shapes
 
-    def some_input_shape(self, least: int) -> Fixed:
-        """With open axes of ``least``, or of a greater length if some layer needs that."""
+    def some_input_shape(self, min_length: int) -> Fixed:
+        """Return a valid input shape, with open axes of ``min_length`` or, if need be, longer."""
         pattern, refusals = self.layers[0].output_shape, []
-        for length in trial_lengths(least):
+        for length in trial_lengths(min_length):
             try:
                 self.shapes(shape := tuple(size or length for size in pattern))
             except ConfigurationError as refusal:
@@ -216,13 +220,15 @@ class Network:
             else:
                 return shape
         raise ConfigurationError(
-            f"no length of the input fits all layers. At {least}, {refusals[0]}"
+            f"no length of the input fits all layers. At {min_length}, {refusals[0]}"
         )
 
     def layer(self, key: str | int) -> Layer:
+        """Return the layer with this name or index, or raise ``KeyError``."""
         return _by_name_or_index("layer", {layer.name: layer for layer in self.layers}, key)
 
     def find(self, layer: str | int, param: str | int) -> Parameter:
+        """Return a layer's parameter, each by its name or index, or raise ``KeyError``."""
         found = self.layer(layer)
         params = {p.name.removeprefix(f"{found.name}."): p for p in found.params}
         key = param.removeprefix(f"{found.name}.") if isinstance(param, str) else param
@@ -232,9 +238,9 @@ class Network:
         return bytes_of(param for param in self.used_params if param.place == place)
 
 
-def trial_lengths(least: int) -> list[int]:
-    """In increasing order: doublings, and the few after each, since strides may need odd ones."""
-    doublings = (least << power for power in range(_MAX_DOUBLINGS))
+def trial_lengths(min_length: int) -> list[int]:
+    """Return lengths to try, ascending: doublings, and a few after each for strides' sake."""
+    doublings = (min_length << power for power in range(_MAX_DOUBLINGS))
     return sorted({length + more for length in doublings for more in range(8)})
 
 

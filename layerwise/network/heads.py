@@ -1,4 +1,4 @@
-"""The networks of stages: the layers so far, under temporary heads or decoders."""
+"""Builds the networks of stages: the layers so far, under temporary heads or decoders."""
 
 import copy
 import math
@@ -8,9 +8,10 @@ from typing import Any
 
 from torch import nn
 
-from .. import devices, seeds
+from .. import devices
 from ..errors import ConfigurationError
 from ..options.groups import Staging
+from ..seeds import Key
 from .building import Stack, conform_modules
 from .context import owner
 from .graph import Network
@@ -28,9 +29,9 @@ _MAX_FLATTENED_WEIGHTS = 2**24
 
 
 def with_heads(
-    whole: Network, top: Layer, outputs: Collection[str], options: Staging, key: seeds.Key
+    whole: Network, top: Layer, outputs: Collection[str], options: Staging, key: Key
 ) -> Network:
-    """The layers up to ``top``, with a head on it for each of ``outputs`` that they lack."""
+    """Return the layers up to ``top``, with a head on it for each of ``outputs`` that they lack."""
     below = whole.layers[: whole.layers.index(top) + 1]
     if not options.head and (grown := _with_own_decoders(whole, below, outputs)):
         return grown
@@ -44,7 +45,7 @@ def with_heads(
 def _with_own_decoders(
     whole: Network, below: tuple[Layer, ...], outputs: Collection[str]
 ) -> Network | None:
-    """If a later layer is tied to the top one, the net without the layers between the two."""
+    """If a later layer is tied to the top one, return the net without the layers between them."""
     for index, layer in enumerate(whole.layers):
         if isinstance(layer, Tied) and layer.partner is below[-1]:
             moved = copy.copy(layer)
@@ -59,10 +60,8 @@ def _with_own_decoders(
     return None
 
 
-def with_decoders(
-    whole: Network, top: Layer, source: str, options: Staging, key: seeds.Key
-) -> Network:
-    """The layers up to ``top``, and decoders from it back to the output ``source``.
+def with_decoders(whole: Network, top: Layer, source: str, options: Staging, key: Key) -> Network:
+    """Return the layers up to ``top``, with decoders from it back to the output ``source``.
 
     Decoders are tied where every layer on the way is dense; otherwise one head does the job.
     """
@@ -86,6 +85,7 @@ def with_decoders(
 
 
 def _dense_way_back(whole: Network, layer: Layer, source: str) -> list[Layer]:
+    """Return the layers from ``layer`` down to ``source``, if all are dense or flat; else none."""
     way: list[Layer] = []
     while isinstance(layer, Dense | Flat) and len(layer.inputs) == 1:
         way.append(layer)
@@ -96,36 +96,31 @@ def _dense_way_back(whole: Network, layer: Layer, source: str) -> list[Layer]:
 
 
 def add_head_like(
-    stack: Stack, top: Layer, like: Layer, name: str, options: Staging, key: seeds.Key
+    stack: Stack, top: Layer, like: Layer, name: str, options: Staging, key: Key
 ) -> None:
-    draw = {each: getattr(like.spec, each) for each in ("mean", "std", "sparsity")}
-    spec = LayerSpec(name=name, form="ff", activation=like.spec.activation, **draw)
+    """Add a head on ``top`` with the shape, activation and initialization of the layer ``like``."""
+    initial = {each: getattr(like.spec, each) for each in ("mean", "std", "sparsity")}
+    spec = LayerSpec(name=name, form="ff", activation=like.spec.activation, **initial)
     _add_head(stack, top, spec, like.output_shape, options, key)
 
 
 def with_channels_last(stack: Stack, top: Layer, name: str) -> Layer:
+    """Return ``top``, or a new layer on it that moves its channels last if they come first."""
     if not top.has_channels_first:
         return top
     return stack.add(LayerSpec(name=f"{name}:turned", form="channels last", inputs=(top.out,)), ())
 
 
 def _add_callers_head(
-    stack: Stack,
-    top: Layer,
-    spec: LayerSpec,
-    shape: Shape,
-    make: Callable[..., object],
-    key: seeds.Key,
+    stack: Stack, top: Layer, spec: LayerSpec, shape: Shape, make: Callable[..., object], key: Key
 ) -> None:
     with seeded(key, devices.HOST, GENERATORS):  # So that rng decides its starting weights too.
         module = make(top.output_shape, width(shape))
     try:
         if not isinstance(module, nn.Module):
             raise ConfigurationError(f"it must return a torch.nn.Module, not {module!r}.")
-        own = LayerSpec(
-            name=spec.name, form="module", activation=spec.activation, inputs=(top.out,)
-        )
-        layer = stack.add(own, key, is_output=True, module=module)
+        spec = LayerSpec(name=spec.name, form="module", activation=spec.activation)
+        layer = stack.add(replace(spec, inputs=(top.out,)), key, is_output=True, module=module)
         if layer.output_shape != shape:
             raise ConfigurationError(
                 f"it gives {describe(layer.output_shape)}, but the targets are {describe(shape)}."
@@ -136,7 +131,7 @@ def _add_callers_head(
 
 
 def _add_head(
-    stack: Stack, top: Layer, spec: LayerSpec, shape: Shape, options: Staging, key: seeds.Key
+    stack: Stack, top: Layer, spec: LayerSpec, shape: Shape, options: Staging, key: Key
 ) -> None:
     """Add layers from ``top`` to ``shape``. The last has the name and activation of ``spec``."""
     if options.head:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ from torch.nn import functional
 from .. import seeds
 from ..options.groups import Staging
 from .building import Stack
-from .context import Hook, Values, owner
+from .context import Values, owner
 from .graph import Network
 from .heads import add_head_like, with_channels_last
 from .losses import Loss, as_real, needed_for
@@ -22,10 +21,11 @@ from .specs import LayerSpec
 
 @dataclass(frozen=True, kw_only=True)
 class Block(Network):
-    """The layers that lead to the hidden layer ``top``, with its heads; or all that are left.
+    """A part of a network that learns on its own.
 
-    Of the model's losses, by number, it takes the ``real`` ones as they are and the ``headed`` ones
-    on its heads. ``passed`` are the outputs that later blocks read.
+    It has the layers that lead to the hidden layer ``top``, with its heads; the last block has all
+    that are left. Of the model's losses, by number, it takes the ``real`` ones as they are and the
+    ``headed`` ones on its heads. ``passed`` are the outputs that later blocks read.
     """
 
     top: str | None
@@ -45,7 +45,7 @@ def _similarity_name(top: str) -> str:
 
 
 def _block_numbers(network: Network, tops: Sequence[str]) -> dict[str, int]:
-    """The number of each layer's block: the first whose top needs it, or else the last."""
+    """Return each layer's block number: the first block whose top needs it, or else the last."""
     numbers = {name: number for number, name in enumerate(tops)}
     for layer in reversed(network.layers):
         block = numbers.setdefault(layer.name, numbers.get(layer.name.partition(":")[0], len(tops)))
@@ -61,13 +61,12 @@ def _block_of(loss: Loss, numbers: Mapping[str, int]) -> int:
 def with_local_heads(
     whole: Network, tops: Sequence[str], losses: Sequence[Loss], options: Staging, key: seeds.Key
 ) -> Network:
-    """Each of ``tops`` gets a head for every loss that lies above it."""
+    """Return the network with a head on each of ``tops`` for every loss that lies above it."""
     network = needed_for(losses, whole)
     stack, numbers = Stack(network.layers, whole.dtype), _block_numbers(network, tops)
     for number, top in enumerate(map(network.layer, tops)):
-        above = [
-            name for loss in losses if _block_of(loss, numbers) > number for name in loss.reads
-        ]
+        later = (loss for loss in losses if _block_of(loss, numbers) > number)
+        above = [name for loss in later for name in loss.reads]
         for index, like in enumerate(dict.fromkeys(whole.by_output[name] for name in above)):
             name = _head_name(top.name, like.name)
             add_head_like(stack, top, like, name, options, (*key, number, index))
@@ -82,6 +81,7 @@ def with_local_heads(
 def blocks(
     network: Network, tops: Sequence[str], losses: Sequence[Loss], similarity: float
 ) -> list[Block]:
+    """Split a network with local heads into a block for each of ``tops``, and one for the rest."""
     numbers, found = _block_numbers(network, tops), []
     wanted: set[str] = set()
     for number, top in reversed(list(enumerate([*tops, None]))):
@@ -96,30 +96,29 @@ def blocks(
         passed = sorted(name for name in wanted if numbers[owner(name)] <= number)
         reads = [name for n in real for name in losses[n].reads]
         compared = [f"{_similarity_name(top)}:out"] if top and similarity and headed else []
-        found.append(
-            Block(
-                layers=layers,
-                outputs=(*reads, *renamed.values(), *compared, *passed),
-                dtype=network.dtype,
-                top=top,
-                real=real,
-                headed=headed,
-                passed=passed,
-                similarity=similarity * bool(compared),
-                renamed=renamed,
-            )
+        block = Block(
+            layers=layers,
+            outputs=(*reads, *renamed.values(), *compared, *passed),
+            dtype=network.dtype,
+            top=top,
+            real=real,
+            headed=headed,
+            passed=passed,
+            similarity=similarity * bool(compared),
+            renamed=renamed,
         )
+        found.append(block)
         wanted.update(reads, *(layer.inputs for layer in layers))
     return found[::-1]
 
 
 class LocalPass(Pass):
-    """The sums that it reports are those of the model's own outputs, not of the heads."""
+    """A pass that trains block by block. It reports the model's own losses, not the heads'."""
 
     def train(
         self, segments: Sequence[Network], scale: float, on_peak_memory: Callable[[], None]
     ) -> None:
-        values = self._entering(segments[0])
+        values = self._inputs_for(segments[0])
         for block in segments:
             assert isinstance(block, Block)
             self._learn(block, values, scale, on_peak_memory)
@@ -129,33 +128,35 @@ class LocalPass(Pass):
     def _learn(
         self, block: Block, values: Values, scale: float, on_peak_memory: Callable[[], None]
     ) -> None:
-        """Leaves in ``values`` what later blocks read, cut off from this one's graph."""
-        pairs = self._pairs()
+        """Train one block. Leave in ``values`` what later blocks read, detached from its graph."""
+
+        def hook(name: str, value: Tensor) -> Tensor:
+            return value if name == top else self.hook(name, value)
+
+        pairs, top = self._pairs(), f"{block.top}:out"
         on_heads = [(_on_heads(pairs[n][0], block.renamed), pairs[n][1]) for n in block.headed]
-        hook = partial(_sparing, f"{block.top}:out", self.hook)
         terms = self._forward(block, values, hook, pairs + on_heads, is_training=True)
         terms += self._reported([pairs[n] for n in block.real], values, block.dtype)
         for loss, targets in on_heads:
             terms.append(self._summed(loss, values, targets, block.dtype, 1 - block.similarity))
         if block.similarity:
-            terms.append(self._unlikeness(block, values, *on_heads[0]))
+            terms.append(self._similarity_loss(block, values, *on_heads[0]))
         passed = {name: values[name].detach() for name in block.passed}
         values.clear()
         values.update(passed)
         on_peak_memory()
         backward(terms, scale)
 
-    def _unlikeness(self, block: Block, values: Values, loss: Loss, targets: Tensor) -> Term:
-        """How far the rows' likeness to each other is from that of their targets, after Nøkland
-        and Eidnes 2019. Over time or space, a feature counts by its spread."""
+    def _similarity_loss(self, block: Block, values: Values, loss: Loss, targets: Tensor) -> Term:
+        """Return how far the correlations between rows are from those between their targets.
+
+        After Nøkland and Eidnes 2019. Over time or space, a feature counts by its spread.
+        """
         features = values[f"{_similarity_name(str(block.top))}:out"].to(block.dtype)
         if features.ndim > 2:
             features = features.flatten(1, -2)
-            features = (
-                features.var(1, correction=0).add(1e-12).sqrt()
-                if features.shape[1] > 1
-                else features
-            )
+            if features.shape[1] > 1:
+                features = features.var(1, correction=0).add(1e-12).sqrt()
         targets = as_real(targets, values[loss.output]).to(block.dtype)
         squares = (_correlations(features) - _correlations(targets)).square()
         if (weights := self.batch.row_weights()) is None:
@@ -171,13 +172,5 @@ def _correlations(rows: Tensor) -> Tensor:
 
 
 def _on_heads(loss: Loss, renamed: Mapping[str | None, str]) -> Loss:
-    return replace(
-        loss,
-        output=renamed[loss.output],
-        logits=renamed.get(loss.logits),
-        variance=renamed.get(loss.variance),
-    )
-
-
-def _sparing(spared: str, hook: Hook, name: str, value: Tensor) -> Tensor:
-    return value if name == spared else hook(name, value)
+    logits, variance = renamed.get(loss.logits), renamed.get(loss.variance)
+    return replace(loss, output=renamed[loss.output], logits=logits, variance=variance)

@@ -1,4 +1,4 @@
-"""Losses. Each gives unreduced values; the sum over a piece of a batch is taken in one place."""
+"""Loss functions. Each gives unreduced values, which a pass sums over its micro-batch."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -24,7 +24,7 @@ _MSE_LOSS, _UNREDUCED = torch.ops.aten.mse_loss.default, 0
 
 
 class _Output(NamedTuple):
-    """What a loss reads. ``logits`` are there if ``value`` is their softmax."""
+    """The tensors that a loss reads. ``logits`` are there if ``value`` is their softmax."""
 
     value: Tensor
     logits: Tensor | None = None
@@ -37,27 +37,27 @@ class _Output(NamedTuple):
 
 
 def as_real(targets: Tensor, output: Tensor) -> Tensor:
-    """Labels become one-hot rows like those of ``output``."""
+    """Return real targets as they are, and labels as one-hot rows like those of ``output``."""
     if targets.is_floating_point():
         return targets
     return torch.zeros_like(output).scatter_(-1, targets[..., None], 1.0)
 
 
 def _squared_error(output: _Output, targets: Tensor) -> Tensor:
-    """The operator itself: ``functional.mse_loss`` takes longer to check a small batch."""
+    """Return ``(y - t)²`` by the operator, as ``functional.mse_loss`` has slow checks."""
     squares: Tensor = _MSE_LOSS(output.value, as_real(targets, output.value), _UNREDUCED)
     return squares
 
 
 def _cross_entropy(output: _Output, targets: Tensor) -> Tensor:
-    """``-log p[label]``, or ``-Σ t·log p`` where the targets are distributions."""
+    """Return ``-log p[label]``, or ``-Σ t·log p`` where the targets are distributions."""
     if targets.is_floating_point():
         return -(targets * output.log()).sum(dim=-1)
     return -output.log().gather(-1, targets[..., None]).squeeze(-1)
 
 
 def _divergence(output: _Output, targets: Tensor) -> Tensor:
-    """``t·log(t/y) - t + y``, which is least at ``y = t`` whatever the two sum to."""
+    """Return ``t·log(t/y) - t + y``, which is smallest at ``y = t`` whatever the two sum to."""
     targets, value = as_real(targets, output.value), output.value
     if output.logits is None:  # Mirrored at the floor, so that an output below it is pulled up.
         value = (value - _MIN_OUTPUT).abs() + _MIN_OUTPUT
@@ -65,7 +65,7 @@ def _divergence(output: _Output, targets: Tensor) -> Tensor:
 
 
 def _hinge(output: _Output, targets: Tensor) -> Tensor:
-    """``max(0, 1 + best other score - score[label])``, or ``max(0, 1 - t·y)`` for t of ±1."""
+    """Return ``max(0, 1 + best other score - score[label])``; for t of ±1, ``max(0, 1 - t·y)``."""
     if targets.is_floating_point():
         return (1 - targets * output.value).relu()
     scores, labels = output.value if output.logits is None else output.logits, targets[..., None]
@@ -74,7 +74,7 @@ def _hinge(output: _Output, targets: Tensor) -> Tensor:
 
 
 def _gaussian(output: _Output, targets: Tensor) -> Tensor:
-    """``(log 2πv + (t - y)² / v) / 2``"""
+    """Return ``(log 2πv + (t - y)² / v) / 2``."""
     assert output.variance is not None
     squares = _squared_error(output, targets)
     return (output.variance.log() + squares / output.variance + math.log(2 * math.pi)) / 2
@@ -125,6 +125,7 @@ class Loss:
 
     @classmethod
     def parse(cls, form: Any, options: Mapping[str, Any], network: Network) -> "Loss":
+        """Return the loss for a name or a callable, with its options checked for the network."""
         name = str(form).lower()
         if callable(form):
             name = str(getattr(form, "__name__", type(form).__name__))
@@ -143,26 +144,27 @@ class Loss:
             return replace(loss, variance=variance, min_variance=given.get("covar_eps", 1e-3))
         layer = network.by_output[output]
         is_softmax = output == layer.out and layer.spec.activation == "softmax"
-        return (
-            replace(loss, logits=layer.pre) if is_softmax and loss.is_one_of(*_ON_LOGITS) else loss
-        )
+        reads_logits = is_softmax and loss.is_one_of(*_ON_LOGITS)
+        return replace(loss, logits=layer.pre) if reads_logits else loss
 
     @property
     def options(self) -> dict[str, Any]:
-        """What ``parse`` needs besides the form."""
+        """The options that ``parse`` needs, besides the form, to give this loss again."""
         options = {"weight": self.weight, "output_name": self.output}
         gaussian = {"covar_name": self.variance, "covar_eps": self.min_variance}
         return options | gaussian if self.variance else options
 
     @property
     def reads(self) -> list[str]:
+        """The names of the outputs that it reads."""
         return [name for name in (self.output, self.logits, self.variance) if name]
 
     def is_one_of(self, *names: str) -> bool:
+        """Return whether it is one of these built-in losses."""
         return not self.is_custom and self.name in names
 
     def unreduced(self, values: Values, targets: Tensor, dtype: torch.dtype) -> Tensor:
-        """One or more losses for each row, in ``dtype``."""
+        """Return one or more losses for each row, in ``dtype``."""
         value = cast(values[self.output], dtype)
         if self.function is not None:
             return self._checked_call(self.function, value, targets)
@@ -174,13 +176,9 @@ class Loss:
         return _BUILT_IN[self.name](_Output(value, logits, variance), targets)
 
     def couples_rows(self, outputs: Tensor, targets: Tensor) -> bool:
-        """Whether the losses of these rows change when the rows are taken in two halves."""
-        whole, *parts = (
-            self.unreduced({self.output: rows}, its_targets, outputs.dtype)
-            for rows, its_targets in zip(
-                (outputs, *outputs.chunk(2)), (targets, *targets.chunk(2)), strict=True
-            )
-        )
+        """Return whether the losses of these rows change when the rows are taken in two halves."""
+        pairs = zip((outputs, *outputs.chunk(2)), (targets, *targets.chunk(2)), strict=True)
+        whole, *parts = (self.unreduced({self.output: y}, t, outputs.dtype) for y, t in pairs)
         if parts[0].shape[1:] != whole.shape[1:]:
             return True
         return not torch.allclose(whole, torch.cat(parts), rtol=1e-4, atol=1e-6, equal_nan=True)
@@ -203,7 +201,7 @@ class Loss:
 
 
 def needed_for(losses: Iterable[Loss], network: Network) -> Network:
-    """Only the layers that these losses depend on."""
+    """Return a network of only the layers that these losses depend on."""
     return network.subgraph([name for loss in losses for name in loss.reads])
 
 
@@ -211,11 +209,8 @@ def _checked(options: Mapping[str, Any], known: Mapping[str, checks.Check]) -> d
     for key in options:
         if key not in known:
             raise ConfigurationError(unknown("option", key, known))
-    return {
-        key: checks.checked(key, value, known[key])
-        for key, value in options.items()
-        if value is not None
-    }
+    given = {key: value for key, value in options.items() if value is not None}
+    return {key: checks.checked(key, value, known[key]) for key, value in given.items()}
 
 
 def _require_output(network: Network, name: str) -> None:

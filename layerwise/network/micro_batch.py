@@ -1,4 +1,4 @@
-"""The rows that go through the network at one time."""
+"""The micro-batch: the rows that go through the network at one time."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -39,7 +39,8 @@ class MicroBatch(NamedTuple):
         )
 
     def weights_for(self, hidden: Tensor) -> Tensor | None:
-        """For each step or position, if the weights and this output have those; else each row."""
+        """Return a weight for each step or position, if the weights and ``hidden`` both have those,
+        or else for each row."""
         if self.weights is None:
             return None
         targets = self.targets[0]
@@ -49,6 +50,7 @@ class MicroBatch(NamedTuple):
         return self.weights.reshape(*axes, -1).sum(dim=-1)
 
     def row_weights(self) -> Tensor | None:
+        """Return each row's total weight, if there are weights."""
         if self.weights is None or self.weights.ndim == 1:
             return self.weights
         return self.weights.flatten(start_dim=1).sum(dim=1)

@@ -11,6 +11,7 @@ from ..serialization import saved_as
 
 
 def as_text(label: str | bytes) -> str:
+    """Return the label as a string from which its bytes can be restored."""
     return label.decode("utf-8", "surrogateescape") if isinstance(label, bytes) else str(label)
 
 
@@ -24,13 +25,13 @@ class Names:
     classes_are_bytes: bool = saved_as("classes_are_bytes", False)
 
     def with_classes(self, labels: Collection[str | bytes]) -> "Names":
+        """Return a copy whose classes are the distinct ``labels``, sorted."""
         are_bytes = all(isinstance(label, bytes) for label in labels)
-        return replace(
-            self, classes=tuple(sorted(set(map(as_text, labels)))), classes_are_bytes=are_bytes
-        )
+        classes = tuple(sorted(set(map(as_text, labels))))
+        return replace(self, classes=classes, classes_are_bytes=are_bytes)
 
     def labels(self, count: int) -> NDArray[Any]:
-        """What each of ``count`` output units stands for."""
+        """Return the label that each of ``count`` output units stands for."""
         if self.classes is None:
             return np.arange(count, dtype=np.int64)
         if self.classes_are_bytes:

@@ -1,7 +1,7 @@
 """Dropout and Gaussian noise that do not depend on how a batch is split."""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
@@ -20,6 +20,8 @@ from .graph import Network
 from .layers.base import Layer
 from .specs import output_name
 
+_FromBits = Callable[[NDArray[np.uint32]], NDArray[Any]]
+
 
 @dataclass(frozen=True)
 class Noise:
@@ -32,16 +34,18 @@ class Noise:
     def resolve(
         cls, options: Perturbations, network: Network, added: Layer, frozen: Collection[str]
     ) -> "Noise":
-        """Above ``frozen`` layers, what the ``added`` one reads counts as the input."""
+        """Return the noise that the options give to each output of the network.
+
+        Above ``frozen`` layers, what the ``added`` one reads counts as the input.
+        """
         inputs = added.inputs if frozen else (network.layers[0].out,)
         hidden = [layer.out for layer in network.hidden if layer.name not in frozen]
         roles = inputs, hidden, (network.layers[-1].out,)
         noise_by_role = options.input_noise, options.hidden_noise, options.output_noise
         dropout_by_role = options.input_dropout, options.hidden_dropout, options.output_dropout
-        noise = cls(
-            _levels(network, roles, noise_by_role, options.noise),
-            _levels(network, roles, dropout_by_role, options.dropout),
-        )
+        stds = _levels(network, zip(roles, noise_by_role, strict=True), options.noise)
+        dropouts = _levels(network, zip(roles, dropout_by_role, strict=True), options.dropout)
+        noise = cls(stds, dropouts)
         if network.vocabulary and noise.touches(network.layers[0].out):
             raise ConfigurationError(
                 "the input holds ids, which noise and dropout would turn into other ids. Apply "
@@ -53,6 +57,7 @@ class Noise:
         return name in self.stds or name in self.dropouts
 
     def hook(self, key: seeds.Key, first_row: int) -> Hook:
+        """Return a hook that applies the noise to one micro-batch."""
         return partial(self.apply, key, first_row) if self.stds or self.dropouts else identity_hook
 
     def apply(self, key: seeds.Key, first_row: int, name: str, value: Tensor) -> Tensor:
@@ -70,19 +75,17 @@ class Noise:
 
 
 def _levels(
-    network: Network,
-    roles: Sequence[Sequence[str]],
-    by_role: tuple[float, float, float],
-    by_pattern: Mapping[str, float],
+    network: Network, by_role: Iterable[tuple[Sequence[str], float]], by_glob: Mapping[str, float]
 ) -> dict[str, float]:
-    levels = {name: level for names, level in zip(roles, by_role, strict=True) for name in names}
-    for pattern, level in by_pattern.items():
+    """Return each output's level, if it is not 0. Globs override roles."""
+    levels = {name: level for names, level in by_role for name in names}
+    for pattern, level in by_glob.items():
         levels |= dict.fromkeys(matching(network, pattern, "dropout and noise"), level)
     return {name: level for name, level in levels.items() if level}
 
 
 def matching(network: Network, pattern: str, option: str) -> list[str]:
-    """The outputs that a glob names. Without a colon it names layers, and means their ``:out``."""
+    """Return the outputs that a glob names, or raise. Without a colon, it means ``:out``."""
     full = output_name(pattern)
     names = [name for name in network.by_output if name == full or fnmatchcase(name, full)]
     if not names:
@@ -91,19 +94,18 @@ def matching(network: Network, pattern: str, option: str) -> list[str]:
 
 
 def signs(key: seeds.Key, site: seeds.Key, first_row: int, like: Tensor) -> Tensor:
-    """1 or -1 for each element, with equal odds."""
+    """Return 1 or -1 for each element of ``like``, with equal probability."""
     drawn = _draw(key, site, first_row, like, lambda bits: (bits >> 31).astype(np.int8) * 2 - 1)
     return drawn.to(like.dtype)
 
 
 def _draw(
-    key: seeds.Key,
-    site: seeds.Key,
-    first_row: int,
-    like: Tensor,
-    from_bits: Callable[[NDArray[np.uint32]], NDArray[Any]],
+    key: seeds.Key, site: seeds.Key, first_row: int, like: Tensor, from_bits: _FromBits
 ) -> Tensor:
-    """From 32 bits per element. Jumping ahead in the batch's stream gives each row its own."""
+    """Return a tensor shaped as ``like``, made from 32 random bits for each element.
+
+    Jumping ahead in the batch's stream gives a row the same bits in any micro-batch.
+    """
     shape, width = like.shape, math.prod(like.shape[1:])
     words = (width + 1) // 2
 
@@ -115,5 +117,5 @@ def _draw(
 
 
 def _odd(itemsize: int, bits: NDArray[np.uint32]) -> NDArray[Any]:
-    """Times 2^-24, these are exact in float32, and lie strictly between -1 and 1."""
+    """Return odd numbers that, times 2^-24, are exact in float32 and strictly between -1 and 1."""
     return np.asarray((bits.view(np.int32) >> 7) | 1, f"f{max(4, itemsize)}")

@@ -1,4 +1,4 @@
-"""What a pass through a network lowers and reports, and the sums in which it does so."""
+"""The objective that a pass minimizes and reports, and the weighted sums that make it up."""
 
 import math
 from dataclasses import dataclass, replace
@@ -11,14 +11,17 @@ from .noise import Noise
 
 
 class Term(NamedTuple):
-    """``total * factor``. Kept apart, the factor costs autograd no node, and is never rounded."""
+    """A term of the loss, ``total * factor``.
+
+    Kept apart, the factor costs autograd no node, and is never rounded.
+    """
 
     total: Tensor
     factor: float
 
 
 def weighted_sum(values: Tensor, weights: Tensor | None, factor: float = 1.0) -> Term:
-    """Over the axes that the weights have, or the rows, of the mean over the other axes."""
+    """Sum ``values`` over the axes of the weights, or else the rows, and average over the rest."""
     if weights is None:
         return Term(values.sum(), factor / math.prod(values.shape[1:]))
     per_weight = math.prod(values.shape[weights.ndim :])
@@ -29,7 +32,10 @@ def weighted_sum(values: Tensor, weights: Tensor | None, factor: float = 1.0) ->
 
 @dataclass(frozen=True, kw_only=True)
 class Objective:
-    """The penalties apply to the ``hidden`` outputs. ``monitors`` pairs outputs with levels."""
+    """The losses, penalties on outputs, and monitors of a pass.
+
+    The penalties apply to the ``hidden`` outputs. ``monitors`` pairs outputs with levels.
+    """
 
     losses: tuple[Loss, ...]
     has_accuracy: bool = False
@@ -40,13 +46,11 @@ class Objective:
 
     @property
     def reads(self) -> list[str]:
+        """The names of the outputs that its losses read."""
         return [name for loss in self.losses for name in loss.reads]
 
-    @property
-    def reads_hidden_outputs(self) -> bool:
-        return bool(self.monitors or self.hidden_l1 or self.contractive)
-
     def under(self, noise: Noise) -> "Objective":
-        """A perturbed output is no longer the softmax of its logits."""
+        """Return the objective to use with ``noise``. Losses on a perturbed output cannot read its
+        logits, since it is no longer their softmax."""
         losses = (replace(x, logits=None) if noise.touches(x.output) else x for x in self.losses)
         return replace(self, losses=tuple(losses))

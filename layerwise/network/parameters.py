@@ -1,4 +1,4 @@
-"""Parameters, and the recipe that stands in for their values until those are needed."""
+"""Parameters, and the initializers that give their values when those are first needed."""
 
 import math
 from collections.abc import Iterable
@@ -21,9 +21,12 @@ from .modules.tensors import ModuleStore
 _BLOCK_ELEMENTS = 2**18
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Initializer:
-    """Normal values, seeded per block of rows, so that any rows can be made on their own."""
+    """Normally distributed starting values that are generated on demand.
+
+    Each block of rows has its own seed, so that any rows can be made on their own.
+    """
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -49,6 +52,8 @@ class Initializer:
 
 
 class Role(Enum):
+    """How a parameter is stored, trained and penalized."""
+
     MATRIX = auto()  # Reached only through ``product``, so it may live off the device.
     WEIGHTS = auto()  # Filters and tables: penalized as matrices are, but under autograd.
     OTHER = auto()
@@ -57,10 +62,11 @@ class Role(Enum):
 
 
 class Parameter:
-    """A handle on one parameter of a model.
+    """A handle on one parameter of a model, as ``model.find(layer, name)`` returns it.
 
-    Matrices are held as (outputs, inputs), so that a tile of rows yields whole output units.
-    ``shape``, ``get_value`` and ``set_value`` speak of (inputs, outputs).
+    ``name`` is its full name, such as ``"hid1.w"``. ``shape``, ``get_value`` and ``set_value``
+    treat a matrix as (inputs, outputs). It is stored as (outputs, inputs), so that a tile of rows
+    yields whole output units.
     """
 
     def __init__(self, name: str, values: Readable, role: Role = Role.OTHER) -> None:
@@ -73,10 +79,12 @@ class Parameter:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the values; for a matrix, (inputs, outputs)."""
         return self.values.shape[::-1] if self.is_matrix else self.values.shape
 
     @property
     def size(self) -> int:
+        """The number of values."""
         return math.prod(self.values.shape)
 
     @property
@@ -89,7 +97,7 @@ class Parameter:
 
     @property
     def store(self) -> Store:
-        """The values, made on the host if they did not exist yet."""
+        """The store of the values. If they are uninitialized, this makes them on the host."""
         return self.values if isinstance(self.values, Store) else self.move(IN_MEMORY)
 
     @property
@@ -98,44 +106,44 @@ class Parameter:
 
     @property
     def initializer_key(self) -> str | None:
-        """What decides the values, as long as they are unmade."""
+        """The key that decides the values while they are uninitialized; after that, None."""
         return repr(self.values.key) if isinstance(self.values, Initializer) else None
 
     def move(self, place: Place) -> Store:
-        """Put the values in ``place``, making them if they did not exist yet."""
+        """Put the values in ``place``, initializing them if need be, and return their store."""
         if not isinstance(self.values, Store):
             self.values = Store.copy_of(self.values, place)
         self.values.move(place)
         return self.values
 
     def get_value(self) -> NDArray[Any]:
-        """A copy of the values."""
-        return self._turned(self.values.read(ALL_ROWS, devices.HOST).numpy()).copy()
+        """Return a copy of the values, as a NumPy array of shape ``shape``."""
+        return self._transposed_if_matrix(self.values.read(ALL_ROWS, devices.HOST).numpy()).copy()
 
     def set_value(self, value: ArrayLike) -> None:
-        """Replace the values by finite ones of the same shape."""
+        """Replace the values with those of an array or a tensor, cast to the parameter's dtype.
+
+        Raises ``ConfigurationError`` unless ``value`` has shape ``shape`` and is finite.
+        """
         array = np.asarray(value.detach().cpu().double() if isinstance(value, Tensor) else value)
         if array.shape != self.shape:
             raise ConfigurationError(
                 f"{self.name} has shape {self.shape}, but the value has shape {array.shape}."
             )
         limit = torch.finfo(self.values.dtype).max
-        if (
-            array.dtype.kind not in "biuf"
-            or not max(float(array.max()), -float(array.min())) <= limit
-        ):
+        is_real = array.dtype.kind in "biuf"
+        if not (is_real and max(float(array.max()), -float(array.min())) <= limit):
             raise ConfigurationError(f"the value for {self.name} must hold only finite numbers.")
         dtype = dtype_name(self.values.dtype)
-        self.store.write(
-            ALL_ROWS, torch.from_numpy(np.array(self._turned(array), dtype, order="C"))
-        )
+        stored = np.array(self._transposed_if_matrix(array), dtype, order="C")
+        self.store.write(ALL_ROWS, torch.from_numpy(stored))
 
-    def _turned(self, array: NDArray[Any]) -> NDArray[Any]:
+    def _transposed_if_matrix(self, array: NDArray[Any]) -> NDArray[Any]:
         return array.T if self.is_matrix else array
 
 
 class ModuleParameter(Parameter):
-    """A tensor of a caller's module. Its values are always those in the module."""
+    """A parameter or buffer of a caller's module. Its values are always those in the module."""
 
     def __init__(self, name: str, module_store: ModuleStore, role: Role) -> None:
         super().__init__(name, module_store, role)

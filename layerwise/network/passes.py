@@ -1,4 +1,4 @@
-"""The forward and backward passes over one piece of a batch."""
+"""The forward and backward passes over one micro-batch."""
 
 import itertools
 import math
@@ -26,8 +26,11 @@ Pairs = list[tuple[Loss, Tensor]]
 
 @dataclass(slots=True)
 class Pass:
-    """Adds what it finds to ``stats``. The piece starts at ``first_row`` of the batch that
-    ``key`` names, which is all that its random numbers depend on."""
+    """A pass over one micro-batch, which adds its sums to ``stats``.
+
+    Its random numbers depend only on ``key``, which names the batch, and on the row of that batch
+    at which the micro-batch starts.
+    """
 
     objective: Objective
     batch: MicroBatch
@@ -37,8 +40,9 @@ class Pass:
     key: seeds.Key = ()
 
     def evaluate(self, network: Network) -> None:
+        """Compute the losses, penalties and monitors, without a backward pass for the weights."""
         with torch.set_grad_enabled(self.objective.contractive > 0):
-            self._terms(network, self._entering(network), is_training=False)
+            self._terms(network, self._inputs_for(network), is_training=False)
 
     def train(
         self, segments: Sequence[Network], scale: float, on_peak_memory: Callable[[], None]
@@ -48,7 +52,7 @@ class Pass:
         Only the top segment keeps its activations; those below are computed again in turn.
         """
         *lower, top = segments
-        starts = [self._entering(segments[0])]
+        starts = [self._inputs_for(segments[0])]
         for segment in lower:
             context = self._context(self.hook, self._pairs(), is_training=True)
             context.will_repeat = True
@@ -60,9 +64,9 @@ class Pass:
         del terms  # Their graph holds the segment's inputs, and their gradients.
         for segment in reversed(lower):
             gradients = {name: x.grad for name, x in starts.pop().items() if x.grad is not None}
-            self._backward_through(segment, starts[-1], gradients, scale)
+            self._recompute(segment, starts[-1], gradients, scale)
 
-    def _entering(self, network: Network) -> Values:
+    def _inputs_for(self, network: Network) -> Values:
         values = network.bind_inputs(self.batch.inputs)
         return _as_leaves(values, ()) if self.objective.contractive else values
 
@@ -71,16 +75,18 @@ class Pass:
         return Context(self.access, hook, {loss.output: y for loss, y in pairs}, key)
 
     def _pairs(self) -> Pairs:
+        """Return each loss with its targets."""
         return list(zip(self.objective.losses, itertools.cycle(self.batch.targets)))
 
     def _forward(
         self, network: Network, values: Values, hook: Hook, pairs: Pairs, is_training: bool
     ) -> list[Term]:
-        """Turns ``values`` into the network's outputs, and gives the penalties on the way."""
-        if not self.objective.reads_hidden_outputs:
+        """Turn ``values`` into the network's outputs, and return the penalties on hidden ones."""
+        objective = self.objective
+        if not (objective.monitors or objective.hidden_l1 or objective.contractive):
             network.forward(values, self._context(hook, pairs, is_training))
             return []
-        inputs = list(values.values()) if self.objective.contractive else []
+        inputs = list(values.values()) if objective.contractive else []
         observer = _Observer(self, network.dtype, is_training, hook)
         network.forward(values, self._context(observer, pairs, is_training))
         return observer.penalties(inputs)
@@ -91,7 +97,7 @@ class Pass:
         return self._reported(pairs, values, network.dtype) + penalties
 
     def _reported(self, pairs: Pairs, values: Values, dtype: torch.dtype) -> list[Term]:
-        """The sums of these losses, which it also adds to the stats."""
+        """Return the sums of these losses, and add them to the stats."""
         terms = []
         for loss, targets in pairs:  # A closure would let a loss's exception hold values.
             terms.append(self._summed(loss, values, targets, dtype))
@@ -114,9 +120,8 @@ class Pass:
             weights = self.batch.row_weights()
         return weighted_sum(losses, weights, loss.weight * share)
 
-    def _backward_through(
-        self, segment: Network, start: Values, gradients: Values, scale: float
-    ) -> None:
+    def _recompute(self, segment: Network, start: Values, gradients: Values, scale: float) -> None:
+        """Run a segment again, and backpropagate the ``gradients`` of its outputs through it."""
         values = dict(start)
         terms = self._forward(segment, values, self.hook, self._pairs(), is_training=True)
         roots = [
@@ -129,7 +134,7 @@ class Pass:
 
 
 def backward(terms: Sequence[Term], scale: float) -> None:
-    """``(scale * sum(terms)).backward()``, but started with the factors as gradients."""
+    """Do ``(scale * sum(terms)).backward()``, but start with the factors as the gradients."""
     roots, gradients = [], []
     for total, factor in terms:
         if total.requires_grad:  # A module may have skipped all that it could learn.
@@ -148,16 +153,15 @@ def _starting_gradient(
 
 
 class _Observer:
-    """A tap that gathers monitors and the penalties on hidden outputs, after any noise."""
+    """A hook that gathers monitors and the penalties on hidden outputs, after any noise."""
 
     def __init__(self, run: Pass, dtype: torch.dtype, is_training: bool, hook: Hook) -> None:
         self._run, self._dtype, self._is_training, self._hook = run, dtype, is_training, hook
-        self._objective = run.objective
         self._terms: list[Term] = []
         self._probes: list[Tensor] = []
 
     def __call__(self, name: str, value: Tensor) -> Tensor:
-        run, objective = self._run, self._objective
+        run, objective = self._run, self._run.objective
         value = self._hook(name, value)
         for level in (level for output, level in objective.monitors if output == name):
             below = weighted_sum(value < level, run.batch.weights_for(value))
@@ -171,7 +175,7 @@ class _Observer:
         return value
 
     def penalties(self, inputs: list[Tensor]) -> list[Term]:
-        """Summed over the rows, as losses are."""
+        """Return the penalties, summed over the rows as losses are, and add them to the stats."""
         run = self._run
         if self._probes:
             self._add(self._sensitivity(inputs), run.batch.row_weights(), run.objective.contractive)
@@ -180,11 +184,15 @@ class _Observer:
         return self._terms
 
     def _add(self, values: Tensor, weights: Tensor | None, strength: float) -> None:
-        self._terms.append(weighted_sum(values, weights, strength / len(self._objective.hidden)))
+        factor = strength / len(self._run.objective.hidden)
+        self._terms.append(weighted_sum(values, weights, factor))
 
     def _sensitivity(self, inputs: list[Tensor]) -> Tensor:
-        """The squares of the hidden outputs' derivatives, by Hutchinson's estimator: for random
-        signs v, the square of Jᵀv has that of J as its mean, and costs one backward pass."""
+        """Estimate the squares of the hidden outputs' derivatives by the inputs.
+
+        This is Hutchinson's estimator: for random signs v, the square of Jᵀv has that of J as its
+        mean, and costs one backward pass.
+        """
         # Autograd orders nodes by a count kept per thread. Made on the device's thread, these
         # would run in an order, and so with a peak and a rounding, that depends on earlier work.
         with torch.autograd.set_multithreading_enabled(False):
@@ -199,14 +207,15 @@ class _Observer:
 
 
 def _as_leaves(values: Values, constants: Container[str]) -> Values:
-    return {
-        name: value.detach().requires_grad_(name not in constants) for name, value in values.items()
-    }
+    return {name: x.detach().requires_grad_(name not in constants) for name, x in values.items()}
 
 
 class _InjectGradient(torch.autograd.Function):
-    """Starts a backward pass from a gradient, which it takes out of a list so that autograd can
-    free it. Given to ``backward``, it would be held to the end."""
+    """An autograd function that starts a backward pass from a given gradient.
+
+    It takes the gradient out of a list, so that autograd can free it. Given to ``backward``, the
+    gradient would be held to the end.
+    """
 
     @staticmethod
     def forward(ctx: Any, output: Tensor, gradient: list[Tensor]) -> Tensor:

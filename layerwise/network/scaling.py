@@ -11,21 +11,28 @@ from ..serialization import saved_as
 
 @dataclass(frozen=True, eq=False)
 class Scale:
-    """Per column, in float64, so that a large offset does not swallow a small spread."""
+    """The mean and spread of each column.
+
+    They are in float64, so that a large offset does not swallow a small spread.
+    """
 
     mean: NDArray[np.float64] = saved_as("mean")
     spread: NDArray[np.float64] = saved_as("spread")
 
     def apply(self, values: NDArray[Any]) -> NDArray[np.float64]:
+        """Convert from the caller's units to the network's."""
         result: NDArray[np.float64] = values - self.mean
         result /= self.spread
         return result
 
     def invert(self, values: NDArray[Any]) -> NDArray[np.float64]:
+        """Convert from the network's units to the caller's."""
         return np.asarray(values * self.spread + self.mean)
 
 
 @dataclass(frozen=True)
 class Scaling:
+    """The scales of a model's inputs and targets, where it standardizes them."""
+
     inputs: Scale | None = saved_as("inputs", None)
     targets: Scale | None = saved_as("targets", None)

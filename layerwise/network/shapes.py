@@ -1,4 +1,4 @@
-"""The shape of one row. Features or channels come last, and ``None`` is an axis of any length."""
+"""Shapes of one row. Features or channels come last, and ``None`` is an axis of any length."""
 
 import math
 from collections.abc import Sequence
@@ -10,12 +10,13 @@ Fixed = tuple[int, ...]
 
 
 def width(shape: Shape) -> int:
+    """Return the size of the last axis."""
     assert shape[-1] is not None
     return shape[-1]
 
 
 def fixed(shape: Shape) -> Fixed:
-    """The shape of a layer's input, if that layer cannot take an axis of any length."""
+    """Return the shape of a layer's input, or raise if it has an axis of any length."""
     if None in shape:
         raise ConfigurationError(
             f"its input, {describe(shape)}, has an axis of any length. Give the first layer its "
@@ -29,7 +30,7 @@ def elements(shape: Shape) -> int:
 
 
 def shared_axes(shapes: Sequence[Shape]) -> Shape:
-    """The axes before the last, on which a layer's inputs must agree."""
+    """Return the axes before the last, or raise if a layer's inputs differ in them."""
     if len({shape[:-1] for shape in shapes}) > 1:
         raise ConfigurationError(
             f"its inputs, {' and '.join(map(describe, shapes))}, may differ only in their last "
@@ -39,12 +40,13 @@ def shared_axes(shapes: Sequence[Shape]) -> Shape:
 
 
 def fits(shape: Fixed, pattern: Shape) -> bool:
+    """Return whether ``shape`` has no empty axis and matches ``pattern``."""
     return len(shape) == len(pattern) and all(
         size > 0 and wanted in (size, None) for size, wanted in zip(shape, pattern, strict=True)
     )
 
 
 def describe(shape: Shape) -> str:
-    """With the rows, as in ``(rows, any, 8)``."""
+    """Return the shape as text, with the rows, as in ``(rows, any, 8)``."""
     sizes = ", ".join(str(size or "any") for size in shape)
     return f"(rows, {sizes})" if shape else "(rows,)"

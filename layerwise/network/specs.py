@@ -1,11 +1,11 @@
-"""Reads the ``layers`` argument into frozen descriptions, before anything is allocated."""
+"""Parses the ``layers`` argument into frozen specs, before anything is allocated."""
 
 import contextlib
 import math
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from torch import nn
@@ -53,10 +53,10 @@ _OWN_ACTIVATIONS = dict.fromkeys(["gru", "lstm"], "tanh") | dict.fromkeys(
 
 @dataclass(frozen=True, kw_only=True)
 class LayerSpec:
-    """One layer, as it was asked for. Its keys are those of a layer given as a dict.
+    """The description of one layer, as it was asked for. Its keys are those of a layer's dict.
 
-    ``mean``, ``std`` and ``sparsity`` describe the draw of its starting weights. Of a module it
-    knows the ``kind``, the ``shape`` of its output, and each tensor's name, shape and dtype.
+    ``mean``, ``std`` and ``sparsity`` describe its starting weights. Of a module it knows the
+    ``kind``, the ``shape`` of its output, and each tensor's name, shape and dtype.
     """
 
     name: str = saved_as("name")
@@ -79,7 +79,7 @@ class LayerSpec:
     tensors: tuple[tuple[str, tuple[int, ...], str], ...] = saved_as("tensors", ())
 
     def as_dict(self) -> dict[str, Any]:
-        """What ``parse_layers`` needs to give this spec again."""
+        """Return the dict from which ``parse_layers`` gives this spec again."""
         defaults = by_key(LayerSpec(name="", form="")) | {"activation": None}
         return {key: value for key, value in by_key(self).items() if value != defaults[key]}
 
@@ -87,6 +87,7 @@ class LayerSpec:
 def parse_layers(
     layers: Any, output_activation: str, hidden_activation: str = "relu"
 ) -> tuple[LayerSpec, ...]:
+    """Return a checked spec for each item of a model's ``layers`` argument."""
     if isinstance(layers, np.ndarray):
         layers = layers.tolist()
     if isinstance(layers, nn.Module):
@@ -110,28 +111,29 @@ def parse_layers(
             if given.pop("module", None) is not None:
                 given["form"], usual = "module", output_activation if is_output else "linear"
             spec = _check(given, _CHECKS["activation"](usual), is_input=not index)
-            if specs.setdefault(spec.name, spec) is not spec:
-                raise ConfigurationError(
-                    f"the name {spec.name!r} is taken; give each layer its own."
-                )
+            name = spec.name
+            if specs.setdefault(name, spec) is not spec:
+                raise ConfigurationError(f"the name {name!r} is taken; give each layer its own.")
     return tuple(specs.values())
 
 
 def modules_in(layers: Sequence[Any], specs: Sequence[LayerSpec]) -> dict[str, nn.Module]:
-    """By the names of their layers, for ``layers`` that gave these ``specs``."""
-    pairs = (
-        (spec.name, layer)
-        for spec, layer in zip(specs, layers, strict=True)
-        if spec.form == "module"
-    )
-    found = {name: _as_dict(layer, 1).get("module") for name, layer in pairs}
-    for name in (name for name, module in found.items() if not isinstance(module, nn.Module)):
-        raise ConfigurationError(f"layer {name} needs a torch.nn.Module, not {found[name]!r}.")
-    return cast(dict[str, nn.Module], found)
+    """Return the modules in the ``layers`` that gave these ``specs``, by their layers' names."""
+    modules = {}
+    for spec, layer in zip(specs, layers, strict=True):
+        if spec.form == "module":
+            module = _as_dict(layer, 1).get("module")
+            if not isinstance(module, nn.Module):
+                raise ConfigurationError(
+                    f"layer {spec.name} needs a torch.nn.Module, not {module!r}."
+                )
+            modules[spec.name] = module
+    return modules
 
 
 @contextlib.contextmanager
 def naming_layer(index: int, name: str) -> Iterator[None]:
+    """Prefix any ``ConfigurationError`` from the block with the layer's index and name."""
     try:
         yield
     except ConfigurationError as error:
@@ -139,6 +141,7 @@ def naming_layer(index: int, name: str) -> Iterator[None]:
 
 
 def _as_dict(layer: object, index: int) -> dict[str, Any]:
+    """Return the dict form of a layer that is given as a size, a tuple, a module or a dict."""
     if isinstance(layer, Mapping):
         return dict(layer)
     items = layer if isinstance(layer, tuple | list) else [layer]
@@ -158,6 +161,7 @@ def _as_dict(layer: object, index: int) -> dict[str, Any]:
 
 
 def _meaning(word: str) -> str:
+    """Return whether a word in a layer's tuple is its ``"form"`` or its ``"activation"``."""
     name = word.lower()
     if name in FORMS or name in _ALIASES:
         return "form"
@@ -209,15 +213,16 @@ def _width(size: Any) -> int:
 
 
 def checked_shape(given: Any) -> Shape:
+    """Return ``given`` as a shape, or raise ``checks.Expected``."""
     if not isinstance(given, tuple | list) or not 1 <= len(given) <= MAX_AXES:
         raise checks.Expected(f"a tuple of 1 to {MAX_AXES} sizes, such as (28, 28, 1)")
     return *map(checks.optional(_width), given[:-1]), _width(given[-1])
 
 
-def _per_axis(least: int) -> checks.Check:
+def _per_axis(minimum: int) -> checks.Check:
     within = checks.real(
-        f"whole numbers from {least} to {MAX_WIDTH:,}, one for all axes or one for each",
-        lambda size: least <= size <= MAX_WIDTH and size == int(size),
+        f"whole numbers from {minimum} to {MAX_WIDTH:,}, one for all axes or one for each",
+        lambda size: minimum <= size <= MAX_WIDTH and size == int(size),
     )
     return lambda given: tuple(
         int(within(size)) for size in (given if isinstance(given, tuple | list) else [given])
@@ -231,7 +236,7 @@ def _border_mode(given: Any) -> Any:
 
 
 def output_name(given: object) -> str:
-    """A layer's name stands for its ``:out``."""
+    """Return the full name of an output. A layer's name stands for its ``:out``."""
     if not isinstance(given, str):
         raise checks.Expected("the name of a layer or an output, such as 'hid1' or 'hid1:pre'")
     return given if ":" in given else f"{given}:out"

@@ -1,4 +1,4 @@
-"""Everything that makes up a model, behind its public class."""
+"""The state of a model, behind its public class."""
 
 import hashlib
 import weakref
@@ -23,8 +23,8 @@ MODEL_DTYPES = {"float32": torch.float32, "float64": torch.float64}
 
 @dataclass(frozen=True)
 class RunningStage:
-    """While a stage holds the weights where it needs them: its budget, what it holds between
-    batches, and its place for the layers that it does not train."""
+    """What inference must know while a stage holds the weights: the stage's budget, the bytes that
+    it holds between batches, and its place for the layers that it does not train."""
 
     budget_bytes: int
     held_bytes: int
@@ -33,6 +33,8 @@ class RunningStage:
 
 @dataclass(kw_only=True)
 class ModelState:
+    """Everything that makes up a model: its network, losses, settings and history."""
+
     kind: str
     network: Network
     losses: tuple[Loss, ...]
@@ -69,10 +71,11 @@ class ModelState:
 
     @property
     def has_trained_output(self) -> bool:
-        """Its units, and what its classes stand for, are then settled."""
+        """Whether the output layer has been trained, which settles its units and classes."""
         return any(row.get("algo", "pretrain") != "pretrain" for row in self.history)
 
     def defer_pretraining(self, options: RunOptions | None) -> None:
+        """Set the pretraining that the next training call runs first, or clear it with None."""
         self.deferred_pretraining, self.has_deferred_begun = options, False
 
     def require_no_deferred_pretraining(self) -> None:
@@ -83,6 +86,7 @@ class ModelState:
             )
 
     def require_usable_losses(self) -> None:
+        """Raise if a loss cannot take standardized targets, or is a callable that a file lost."""
         for loss in self.losses:
             if loss.is_one_of("kl", "hinge") and self.scale_of(loss.output):
                 raise ConfigurationError(
@@ -96,7 +100,7 @@ class ModelState:
                 )
 
     def scale_of(self, output: str) -> Scale | None:
-        """Between the caller's units and the network's, if they differ for this output."""
+        """Return the scale between the caller's units and the network's for this output, if any."""
         first, last = self.network.layers[0], self.network.layers[-1]
         if output == first.out:
             return self.scaling.inputs
@@ -107,19 +111,19 @@ class ModelState:
         return {param.name: param.values for param in self.network.used_params}
 
     def outline(self) -> str:
-        """All that decides what it computes from its parameters."""
+        """Return a description of all that decides what it computes from its parameters."""
         layers = self.network.layers
         pairs = zip(layers[:1] + layers, layers, strict=False)
         return f"{self.kind}({', '.join(layer.outline(below.out) for below, layer in pairs)})"
 
     def uninitialized_copy(self, modules: Mapping[str, torch.nn.Module]) -> "ModelState":
-        """Shares nothing that can change. Its weights are those of the seed and the ``modules``."""
+        """Return a copy that shares nothing mutable, with weights from the seed and ``modules``."""
         network = Network.build(self.network.specs, self.dtype, self.seed, modules)
         return replace(self, network=network, history=deepcopy(self.history), running_stage=None)
 
 
 def parse_dtype(dtype: Any) -> torch.dtype:
-    """From a name, or from NumPy's or torch's own type."""
+    """Return the torch dtype for a name, or for NumPy's or torch's own type."""
     name = getattr(dtype, "__name__", None) or dtype_name(dtype)
     if name not in MODEL_DTYPES:
         raise ConfigurationError(unknown("dtype", dtype, MODEL_DTYPES))
@@ -127,7 +131,7 @@ def parse_dtype(dtype: Any) -> torch.dtype:
 
 
 def digest(weights: dict[str, Readable]) -> str:
-    """Tells one set of weights from another."""
+    """Return a checksum of the weights' bytes."""
     checksum = hashlib.sha256()
     for values in weights.values():
         for tile in host_bytes(values):

@@ -1,4 +1,4 @@
-"""The layers of each form."""
+"""The layer classes, by the name of their form."""
 
 from .arranging import ChannelsLast, Concat, Flat, Pool, Product, Reshape, Stretch
 from .base import Layer

@@ -13,9 +13,10 @@ from .base import BuildContext, Layer, joined, only
 
 
 class Arranging(Layer):
-    """It needs no context, so an exported model runs the same code."""
+    """A layer that needs no context, so that an exported model can run the same code."""
 
     def arrange(self, inputs: Sequence[Tensor]) -> Tensor:
+        """Return its output, before the activation."""
         raise NotImplementedError
 
     def _transform(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
@@ -23,6 +24,8 @@ class Arranging(Layer):
 
 
 class Flat(Arranging):
+    """A layer that flattens each row."""
+
     is_pointwise = False
 
     def shape_for(self, shapes: Sequence[Shape]) -> Shape:
@@ -33,6 +36,8 @@ class Flat(Arranging):
 
 
 class Reshape(Arranging):
+    """A layer that gives each row the spec's ``shape``."""
+
     is_pointwise = False
 
     def shape_for(self, shapes: Sequence[Shape]) -> Shape:
@@ -51,7 +56,7 @@ class Reshape(Arranging):
 
 
 class Pool(Arranging):
-    """The mean over time or space."""
+    """A layer that takes the mean over time or space."""
 
     needed_axes = 1
     is_pointwise = False
@@ -69,7 +74,7 @@ class Pool(Arranging):
 
 
 class ChannelsLast(Layer):
-    """In temporary heads: turns the output of a module with torch's convolutions our way."""
+    """A layer of temporary heads that moves the channels of torch's convolutions last."""
 
     def shape_for(self, shapes: Sequence[Shape]) -> Shape:
         channels, *positions = only(shapes)
@@ -80,7 +85,7 @@ class ChannelsLast(Layer):
 
 
 class Stretch(Layer):
-    """In temporary heads: picks evenly spaced steps or positions, as many as the targets have.
+    """A layer of temporary heads that picks evenly spaced steps or positions, one for each target.
 
     Its spec's ``shape`` is the one to reach, and its ``partner`` names the targets.
     """
@@ -100,7 +105,7 @@ class Stretch(Layer):
 
 
 class Concat(Arranging):
-    """Joins its inputs along their last axis."""
+    """A layer that joins its inputs along their last axis."""
 
     def shape_for(self, shapes: Sequence[Shape]) -> Shape:
         return *shared_axes(shapes), sum(map(width, shapes))
@@ -110,7 +115,7 @@ class Concat(Arranging):
 
 
 class Product(Arranging):
-    """Multiplies its inputs, element by element."""
+    """A layer that multiplies its inputs, element by element."""
 
     def shape_for(self, shapes: Sequence[Shape]) -> Shape:
         if len(set(shapes)) > 1:

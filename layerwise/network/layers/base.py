@@ -1,4 +1,4 @@
-"""What all layers share, and the layer through which values enter a network."""
+"""The base class of layers, and the layer through which values enter a network."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -20,9 +20,9 @@ from ..specs import LayerSpec
 _STRUCTURE = "filter_size", "stride", "border_mode", "direction", "worker", "vocabulary"
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class BuildContext:
-    """Where a layer stands: the outputs that it reads, their shapes, and the layers below it."""
+    """What a new layer is built from: the outputs that it reads, their shapes, the layers below."""
 
     inputs: tuple[str, ...]
     shapes: tuple[Shape, ...]
@@ -34,20 +34,16 @@ class BuildContext:
 
 
 class Layer:
-    """A subclass works out its shape, makes its parameters, and transforms its inputs."""
+    """The base class of layers.
 
-    needed_axes: ClassVar[int] = 0
-    """The axes, of time or space, that it needs before the last."""
+    A subclass makes its parameters in ``_set_up``, works out its shape in ``shape_for``, and
+    computes its output before the activation in ``_transform``.
+    """
 
-    is_pointwise: ClassVar[bool] = True
-    """Whether it treats each time step on its own, and so takes any number of them."""
-
-    vocabulary: int | None = None
-    """How many ids it knows, if it reads ids."""
-
-    obstacle_to_splitting: str | None = None
-    """Why a batch in pieces would give another result, if it would."""
-
+    needed_axes: ClassVar[int] = 0  # The axes, of time or space, that it needs before the last.
+    is_pointwise: ClassVar[bool] = True  # It treats each step alone, and so takes any number.
+    vocabulary: int | None = None  # How many ids it knows, if it reads ids.
+    obstacle_to_splitting: str | None = None  # Why micro-batches would change its result.
     has_channels_first = False
 
     def __init__(self, spec: LayerSpec, build: BuildContext) -> None:
@@ -63,12 +59,10 @@ class Layer:
                 f"its size is {spec.size}, but from {', '.join(map(describe, build.shapes))} it "
                 f"gives {describe(self.output_shape)}. Correct the size, or leave it out."
             )
-        self.learned = {
-            each.name: self._add(
-                each.name, (self._activated_units(), *each.per_unit), each.mean, each.std
-            )
-            for each in self.activation.learned
-        }
+        self.learned: dict[str, Parameter] = {}
+        for each in self.activation.learned:
+            shape = self._activated_units(), *each.per_unit
+            self.learned[each.name] = self._add(each.name, shape, each.mean, each.std)
         self.out = f"{self.name}:out"
         self.pre = f"{self.name}:pre" if self.params or spec.activation != "linear" else None
 
@@ -76,7 +70,7 @@ class Layer:
         return f"<{type(self).__name__} {self.name} {self.size} {self.spec.activation}>"
 
     def outline(self, usual_input: str) -> str:
-        """All that decides what it computes from its parameters."""
+        """Return a description of all that decides what it computes from its parameters."""
         size = "x".join(str(length or "any") for length in self.output_shape)
         details = {k: v for k, v in self.spec.as_dict().items() if k in _STRUCTURE} | self._links()
         if self.inputs != (usual_input,):
@@ -86,6 +80,7 @@ class Layer:
         return " ".join(words + [f"{key}={value}" for key, value in details.items()])
 
     def _links(self) -> dict[str, object]:
+        """Return what its outline needs besides the spec's structure."""
         return {}
 
     @property
@@ -94,11 +89,11 @@ class Layer:
 
     @property
     def used_params(self) -> list[Parameter]:
-        """Its own, and any that it shares."""
+        """Its own parameters, and any that it shares."""
         return self.params
 
     def shape_for(self, shapes: Sequence[Shape]) -> Shape:
-        """The shape of its outputs. Raises ``ConfigurationError`` if it cannot take these."""
+        """Return its output's shape for such inputs, or raise ``ConfigurationError``."""
         raise NotImplementedError
 
     def forward(self, values: Values, context: Context) -> None:
@@ -110,7 +105,7 @@ class Layer:
         values[self.out] = context.hook(self.out, x)
 
     def _set_up(self, build: BuildContext) -> None:
-        pass
+        """Check the spec and add the parameters. It runs before ``shape_for``."""
 
     def _transform(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
         raise NotImplementedError
@@ -128,7 +123,7 @@ class Layer:
         return self.size
 
     def _widened(self, x: Tensor) -> Tensor:
-        """The output layer leaves half precision, because the loss is taken in full."""
+        """Cast the output layer's result out of half precision, as the loss is taken in full."""
         return cast(x, self._dtype) if self._is_output else x
 
     def _given_size(self) -> int:
@@ -137,35 +132,28 @@ class Layer:
         return self.spec.size
 
     def _add(self, name: str, shape: Fixed, mean: float = 0.0, std: float = 0.0) -> Parameter:
-        draw = Initializer(
-            shape=shape, dtype=self._dtype, key=(*self._key, name), mean=mean, std=std
-        )
-        self.params.append(Parameter(f"{self.name}.{name}", draw))
+        values = Initializer(shape, self._dtype, (*self._key, name), mean, std)
+        self.params.append(Parameter(f"{self.name}.{name}", values))
         return self.params[-1]
 
     def _add_weights(self, name: str, shape: Fixed, std: float, role: Role) -> Parameter:
-        """``std`` serves unless the spec has its own."""
-        spec = self.spec
-        draw = Initializer(
-            shape=shape,
-            dtype=self._dtype,
-            key=(*self._key, name) if self.params else self._key,
-            mean=spec.mean,
-            std=std if spec.std is None else spec.std,
-            sparsity=spec.sparsity,
-        )
-        self.params.append(Parameter(f"{self.name}.{name}", draw, role))
+        """Add weights that are initialized as the spec says, with ``std`` if it gives none."""
+        key = (*self._key, name) if self.params else self._key
+        std = std if self.spec.std is None else self.spec.std
+        values = Initializer(shape, self._dtype, key, self.spec.mean, std, self.spec.sparsity)
+        self.params.append(Parameter(f"{self.name}.{name}", values, role))
         return self.params[-1]
 
     def _starting_std(self, fan_in: int) -> float:
         # A random head on a wide layer starts far from the targets; unlearning it harms the rest.
         if self._is_output and self.spec.activation in ("linear", "softmax"):
             return 0.0
-        return math.sqrt(self.activation.variance_gain / fan_in / (1 - self.spec.sparsity))
+        gain = self.activation.functions[0].variance_gain
+        return math.sqrt(gain / fan_in / (1 - self.spec.sparsity))
 
 
 class Input(Layer):
-    """Takes the value that ``build`` names from outside the network, and gives it that name."""
+    """A layer that takes a value from outside the network, under the name that ``build`` gives."""
 
     def __init__(self, spec: LayerSpec, build: BuildContext) -> None:
         super().__init__(spec, build)
@@ -179,10 +167,12 @@ class Input(Layer):
 
 
 def joined(inputs: Sequence[Tensor]) -> Tensor:
+    """Return the inputs concatenated along their last axis. A single one is not copied."""
     return inputs[0] if len(inputs) == 1 else torch.cat(list(inputs), dim=-1)
 
 
 def only(shapes: Sequence[Shape]) -> Shape:
+    """Return the shape of a layer's one input, or raise if it has several."""
     if len(shapes) > 1:
         raise ConfigurationError("it takes one input. Join these with a 'concat' layer first.")
     return shapes[0]

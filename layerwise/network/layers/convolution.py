@@ -15,7 +15,7 @@ from .base import BuildContext, Layer, joined
 
 
 class Convolution(Layer):
-    """``w`` is (outputs, inputs, *filter_size), as in ``torch.nn``."""
+    """A convolutional layer. ``w`` is (outputs, inputs, *filter_size), as in ``torch.nn``."""
 
     is_pointwise = False
 
@@ -37,7 +37,7 @@ class Convolution(Layer):
         return sizes * (self.needed_axes // len(sizes))
 
     def _padding(self) -> list[tuple[int, int]]:
-        """The zeros before and after each axis."""
+        """Return the number of zeros before and after each axis."""
         mode = self.spec.border_mode
         if not isinstance(mode, str):
             return [(zeros, zeros) for zeros in self._per_axis("border_mode", mode)]
@@ -59,11 +59,10 @@ class Convolution(Layer):
                 f"{self.spec.form} reads (rows, {wanted}, channels), but its input is "
                 f"{describe(shapes[0])}. Give the first layer that shape, or reshape."
             )
+        per_axis = zip(axes, self._filter, self.stride, self.borders, strict=True)
         lengths = [
             length and max(0, (length + sum(border) - size) // stride + 1)
-            for length, size, stride, border in zip(
-                axes, self._filter, self.stride, self.borders, strict=True
-            )
+            for length, size, stride, border in per_axis
         ]
         if 0 in lengths:
             raise ConfigurationError(
@@ -86,8 +85,12 @@ class Convolution(Layer):
 
 
 class Convolution1(Convolution):
+    """A convolution over time."""
+
     needed_axes = 1
 
 
 class Convolution2(Convolution):
+    """A convolution over height and width."""
+
     needed_axes = 2

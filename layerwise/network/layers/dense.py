@@ -12,6 +12,8 @@ from .base import BuildContext, Layer, only
 
 
 class _Affine(Layer):
+    """A layer that multiplies by a matrix and adds its bias ``b``."""
+
     b: Parameter
 
     def _affine(
@@ -28,7 +30,7 @@ def _with_axes_of(x: Tensor, rows: Tensor) -> Tensor:
 
 
 class Dense(_Affine):
-    """With several inputs it has a matrix for each, named after it, and adds up the products."""
+    """A fully connected layer. With several inputs, it sums the products of a matrix for each."""
 
     def _set_up(self, build: BuildContext) -> None:
         size, widths = self._given_size(), [width(shape) for shape in build.shapes]
@@ -52,12 +54,22 @@ class Dense(_Affine):
         return _with_axes_of(inputs[0], total)
 
 
+def _named_partner(name: str, build: BuildContext) -> Dense:
+    if name not in build.below:
+        raise ConfigurationError(unknown("partner", name, build.below))
+    partner = build.below[name]
+    if not isinstance(partner, Dense) or len(partner.inputs) > 1:
+        raise ConfigurationError(f"its partner {name} must be an 'ff' layer with one input.")
+    return partner
+
+
 class Tied(_Affine):
-    """Maps back through its partner's matrix, transposed. Only its bias is its own."""
+    """A decoder that multiplies by its partner's matrix, transposed. Only its bias is its own."""
 
     def _set_up(self, build: BuildContext) -> None:
         inputs = width(only(build.shapes))
-        self.partner = self._named_partner(build) or self._nearest_partner(build, inputs)
+        name = self.spec.partner
+        self.partner = _named_partner(name, build) if name else self._nearest_partner(build, inputs)
         if self.partner.size != inputs:
             raise ConfigurationError(
                 f"it reads {inputs} values, but its partner {self.partner.name} gives "
@@ -65,19 +77,8 @@ class Tied(_Affine):
             )
         self.b = self._add("b", self.partner.w.shape[:1])
 
-    def _named_partner(self, build: BuildContext) -> Dense | None:
-        name = self.spec.partner
-        if name is None:
-            return None
-        if name not in build.below:
-            raise ConfigurationError(unknown("partner", name, build.below))
-        partner = build.below[name]
-        if not isinstance(partner, Dense) or len(partner.inputs) > 1:
-            raise ConfigurationError(f"its partner {name} must be an 'ff' layer with one input.")
-        return partner
-
     def _nearest_partner(self, build: BuildContext, inputs: int) -> Dense:
-        """The last one that fits and is still free, so that pairs nest like brackets."""
+        """Return the last free layer that fits, so that pairs nest like brackets."""
         taken = {layer.partner for layer in build.below.values() if isinstance(layer, Tied)}
         dense = [layer for layer in build.below.values() if isinstance(layer, Dense)]
         for layer in reversed(dense):

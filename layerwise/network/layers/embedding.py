@@ -1,4 +1,4 @@
-"""A table with one learned vector for each word of a vocabulary."""
+"""The embedding layer: a table with one learned vector for each word of a vocabulary."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ from .base import BuildContext, Input, Layer, only
 
 
 class Embedding(Layer):
-    """Reads ids. A last axis of 1 gives way to the vector; any other becomes a time axis."""
+    """A layer that looks up ids. The vector replaces a last axis of 1; any other becomes time."""
 
     def _set_up(self, build: BuildContext) -> None:
         if self.spec.vocabulary is None:
@@ -23,9 +23,7 @@ class Embedding(Layer):
                 "an embedding reads ids, so its input must be the first layer."
             )
         self.vocabulary = self.spec.vocabulary
-        self.w = self._add_weights(
-            "w", (self.spec.vocabulary, self._given_size()), 1.0, Role.WEIGHTS
-        )
+        self.w = self._add_weights("w", (self.vocabulary, self._given_size()), 1.0, Role.WEIGHTS)
 
     def shape_for(self, shapes: Sequence[Shape]) -> Shape:
         shape = only(shapes)

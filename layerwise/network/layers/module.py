@@ -1,6 +1,5 @@
-"""The layer that is a caller's ``torch.nn.Module``, and its stand-in when a file is read."""
+"""The layer that wraps a caller's ``torch.nn.Module``, and its placeholder when a file is read."""
 
-import contextlib
 import hashlib
 import math
 from collections.abc import Sequence
@@ -28,7 +27,7 @@ _TRIAL_LENGTHS = (16, 32), (64, 128), (256, 512), (4, 8), (2, 3)
 
 
 class _Described(Layer):
-    """Its spec lists its own tensors, which is all that a file knows of a module."""
+    """A layer whose spec lists its tensors, which is all that a file knows of a module."""
 
     is_pointwise = False
 
@@ -38,22 +37,24 @@ class _Described(Layer):
 
 
 class AbsentModule(_Described):
-    """It holds a module's tensors, but cannot compute."""
+    """A placeholder that holds a saved module's tensors, but cannot compute."""
 
     def _set_up(self, build: BuildContext) -> None:
         if not self.spec.shape:
             raise ConfigurationError("the form 'module' needs one, as in dict(module=nn.GELU()).")
         self.vocabulary = self.spec.vocabulary
         for name, shape, dtype in self.spec.tensors:
-            draw = Initializer(shape=shape, dtype=DTYPES[dtype])
-            self.params.append(Parameter(f"{self.name}.{name}", draw))
+            self.params.append(Parameter(f"{self.name}.{name}", Initializer(shape, DTYPES[dtype])))
 
     def shape_for(self, shapes: Sequence[Shape]) -> Shape:
         return self.spec.shape
 
 
 class ModuleLayer(_Described):
-    """The weights of plain ``nn.Linear`` children are matrices, unless used in some other way."""
+    """A layer that runs a caller's module.
+
+    The weights of plain ``nn.Linear`` children are matrices, unless used in some other way.
+    """
 
     def _set_up(self, build: BuildContext) -> None:
         assert build.module is not None
@@ -77,19 +78,15 @@ class ModuleLayer(_Described):
             self.obstacle_to_splitting = "couples rows"
         elif training.generators:
             self.obstacle_to_splitting = "draws random numbers"
-        self._adopt_tensors(
-            build, training.multiplied - training.used_otherwise - applying.used_otherwise
-        )
+        matrices = training.multiplied - training.used_otherwise - applying.used_otherwise
+        self._adopt_tensors(build, matrices)
         self._describe(self.shape_for(build.shapes), applying)
 
     def _find_input(self, build: BuildContext) -> Fixed:
-        """A shape that the module takes. One with a table may take ids from the input layer."""
+        """Return a shape that the module takes. One with an embedding may take the input's ids."""
         pattern = only(build.shapes)
-        tables = [
-            x.num_embeddings
-            for x in self.module.modules()
-            if isinstance(x, nn.Embedding | nn.EmbeddingBag)
-        ]
+        parts = self.module.modules()
+        tables = [x.num_embeddings for x in parts if isinstance(x, nn.Embedding | nn.EmbeddingBag)]
         self._probe = Probe(self._runner, self._dtype)
         try:
             return self._trial_inputs(pattern)[0]
@@ -129,7 +126,7 @@ class ModuleLayer(_Described):
         return tuple(a if a == b else None for a, b in zip(short, long, strict=True))
 
     def _adopt_tensors(self, build: BuildContext, matrices: set[str]) -> None:
-        """One that an earlier layer has too is that layer's."""
+        """Make a parameter of each tensor. One that an earlier layer shares stays that layer's."""
         earlier = {
             id(param.module_store.source): param
             for layer in build.below.values()
@@ -139,10 +136,9 @@ class ModuleLayer(_Described):
         self._tensors: dict[str, ModuleParameter] = {}
         self._own: dict[str, ModuleParameter] = {}
         for name, slots in self._runner.slots.items():
-            role = _role(
-                slots.get(), slots.is_parameter, name in matrices and can_factor(slots.get())
-            )
-            param = earlier.get(id(slots.get()))
+            tensor = slots.get()
+            role = _role(tensor, slots.is_parameter, name in matrices and can_factor(tensor))
+            param = earlier.get(id(tensor))
             if param is None:
                 store = ModuleStore(slots, self._dtype)
                 param = self._own[name] = ModuleParameter(f"{self.name}.{name}", store, role)
@@ -152,25 +148,23 @@ class ModuleLayer(_Described):
         self.params += [param for param in self._own.values() if param.is_trained]
 
     def _describe(self, shape: Shape, trial: Trial) -> None:
-        tensors = tuple(
-            (name, param.values.shape, dtype_name(param.values.dtype))
-            for name, param in self._own.items()
-        )
+        stores = {name: param.values for name, param in self._own.items()}
+        tensors = tuple((name, x.shape, dtype_name(x.dtype)) for name, x in stores.items())
         kind = type(self.module).__name__
         self.spec = replace(
             self.spec, shape=shape, kind=kind, tensors=tensors, vocabulary=self.vocabulary
         )
-        filters = [x.weight.shape for x in self.module.modules() if isinstance(x, ConvNd)]
-        channels = [x.out_channels for x in self.module.modules() if isinstance(x, ConvNd)]
-        has_positions = bool(filters) and len(trial.shape) == len(filters[-1]) - 1
-        self.has_channels_first = has_positions and trial.shape[0] in channels
+        convolutions = [x for x in self.module.modules() if isinstance(x, ConvNd)]
+        if convolutions and len(trial.shape) == convolutions[-1].weight.ndim - 1:
+            self.has_channels_first = trial.shape[0] in [x.out_channels for x in convolutions]
 
     def conform(self) -> None:
-        """Give the module the model's dtype, once the whole network is known to be sound."""
+        """Give the module the model's dtype, once the whole network is known to be valid."""
         for param in self._own.values():
             param.module_store.conform()
 
     def require_unchanged(self, for_training: bool) -> None:
+        """Raise if the module has changed in a way that the model cannot follow."""
         if change := self._runner.change(with_freezing=for_training):
             raise ConfigurationError(
                 f"in the module {self.name}, {change} since the model was built. Build a new "
@@ -178,6 +172,7 @@ class ModuleLayer(_Described):
             )
 
     def warn_of_unkept_state(self) -> None:
+        """Warn if the module has state that a saved file will lack."""
         if names := self._runner.unkept_state():
             warn(
                 f"the file will lack {', '.join(names[:5])} of the module {self.name}. It holds "
@@ -194,9 +189,10 @@ class ModuleLayer(_Described):
         tensors = {name: self._tensor(name, x.device, context) for name in self._tensors}
         weights = {name: tensors[name] for name, param in self._tensors.items() if param.is_matrix}
         key = *(context.training_key or ()), self.name
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(seeded(key, x.device, self._generators[is_training]))
-            half = stack.enter_context(devices.autocast(x.device, self._dtype, context.access.half))
+        with (
+            seeded(key, x.device, self._generators[is_training]),
+            devices.autocast(x.device, self._dtype, context.access.half) as half,
+        ):
             multiply = partial(self._multiply, context, half or self._dtype)
             output: Tensor = self._runner.call(
                 x,
@@ -216,9 +212,8 @@ class ModuleLayer(_Described):
     def _tensor(self, name: str, device: torch.device, context: Context) -> Tensor:
         param = self._tensors[name]
         if param.is_matrix:  # Only its shape is for the module to see.
-            return torch.full((), math.nan, dtype=self._dtype, device=device).expand(
-                param.values.shape
-            )
+            nan = torch.full((), math.nan, dtype=self._dtype, device=device)
+            return nan.expand(param.values.shape)
         tensor = context.tensor(param, device).view(param.module_store.own_shape)
         if tensor.requires_grad and context.keeps_changes:
             for hook in backward_hooks(param.module_store.source):

@@ -19,9 +19,7 @@ from .base import BuildContext, Layer, joined
 
 MAX_FIXED_STEPS = 2**14
 
-State = tuple[Tensor, ...]
-"""What a step hands on. The first is what it records, and the last is fed back."""
-
+State = tuple[Tensor, ...]  # What a step hands on. The first is recorded, and the last fed back.
 Activate = Callable[[Tensor], Tensor]
 
 
@@ -49,6 +47,8 @@ _CELLS = {"rnn": (_rnn, 1), "gru": (_gru, 3), "lstm": (_lstm, 4)}
 
 @dataclass(frozen=True)
 class Direction:
+    """The parameters of one direction in time: input matrix, recurrent matrix and bias."""
+
     xh: Parameter
     hh: Parameter
     b: Parameter
@@ -56,7 +56,10 @@ class Direction:
 
 
 class Recurrent(Layer):
-    """A bidirectional layer gives half its units to each direction, the forward ones first."""
+    """An RNN, GRU or LSTM layer.
+
+    A bidirectional one gives half its units to each direction, the forward ones first.
+    """
 
     needed_axes = 1
     is_pointwise = False
@@ -76,23 +79,18 @@ class Recurrent(Layer):
                 f"its input has a fixed length of more than {MAX_FIXED_STEPS:,} steps. Leave the "
                 "length open, by giving the first layer only its width."
             )
-        rows = gates * self._units
+        rows, input_std = gates * self._units, self._starting_std(inputs)
         # At half the variance-preserving scale, the state fades and cannot explode.
         fed_back_std = 0.5 / math.sqrt(self._units * (1 - spec.sparsity))
-        self.directions = [
-            Direction(
-                self._add_weights(
-                    f"{way}xh", (rows, inputs), self._starting_std(inputs), Role.MATRIX
-                ),
-                self._add_weights(f"{way}hh", (rows, self._units), fed_back_std, Role.MATRIX),
-                self._add(f"{way}b", (rows,)),
-                is_backward,
-            )
-            for way, is_backward in ways.items()
-        ]
+        self.directions: list[Direction] = []
+        for way, is_backward in ways.items():
+            xh = self._add_weights(f"{way}xh", (rows, inputs), input_std, Role.MATRIX)
+            hh = self._add_weights(f"{way}hh", (rows, self._units), fed_back_std, Role.MATRIX)
+            self.directions.append(Direction(xh, hh, self._add(f"{way}b", (rows,)), is_backward))
 
     @property
     def looks_ahead(self) -> bool:
+        """Whether a step's output depends on later steps."""
         return self.directions[-1].is_backward
 
     def shape_for(self, shapes: Sequence[Shape]) -> Shape:
@@ -111,7 +109,7 @@ class Recurrent(Layer):
         return joined([self._scan(x, direction, context) for direction in self.directions])
 
     def _scan(self, x: Tensor, direction: Direction, context: Context) -> Tensor:
-        """The state is kept in full precision, as its errors would add up over time."""
+        """Run one direction over time, in full precision, as the state's errors would add up."""
         given = context.multiply(x, direction.xh).to(self._dtype)
         steps = given.add_(context.tensor(direction.b, x.device)).view(*x.shape[:2], -1).unbind(1)
         start = (given.new_zeros(len(x), self._units),) * 2
@@ -126,7 +124,7 @@ class Recurrent(Layer):
         return torch.stack(recorded[::-1] if direction.is_backward else recorded, dim=1)
 
     def _finish(self, pre: Tensor, context: Context) -> Tensor:
-        """A gated cell has applied its activation inside."""
+        """Apply the activation, unless a gated cell has done so inside."""
         if self.step is not _rnn:
             return pre
         return self._activate(pre.unflatten(-1, (-1, self._units)), context).flatten(-2)

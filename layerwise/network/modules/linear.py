@@ -10,21 +10,17 @@ from torch.overrides import TorchFunctionMode
 
 from ... import devices
 from ...storage.product import Matrix, product
-from ...torch_internals import (
-    are_functorch_transforms_active,
-    backward_hooks,
-    parameter_table,
-)
+from ...torch_internals import are_functorch_transforms_active, backward_hooks, parameter_table
 from .shape_only import tensors_in
 
 
 def linear_weight(module: nn.Module) -> Tensor | None:
-    """The weight of a plain ``nn.Linear``. A subclass may use its weight in other ways."""
+    """Return the weight of a plain ``nn.Linear``. A subclass may use its weight in other ways."""
     return parameter_table(module).get("weight") if type(module) is nn.Linear else None
 
 
 def can_factor(weight: Tensor) -> bool:
-    """Whether the weight can now do without a ``.grad``, which hooks and ``torch.func`` need."""
+    """Return whether the weight can do without a ``.grad``, which hooks and ``torch.func`` need."""
     is_traced = torch.jit.is_tracing() or are_functorch_transforms_active()  # type: ignore[attr-defined, no-untyped-call]
     return weight.requires_grad and not (backward_hooks(weight) or is_traced)
 
@@ -32,7 +28,7 @@ def can_factor(weight: Tensor) -> bool:
 def factored_linear(
     x: Tensor, matrix: Matrix, bias: Tensor | None, dtype: torch.dtype, result: torch.dtype
 ) -> Tensor:
-    """``functional.linear``, in ``dtype`` whatever autocast says, and cast to ``result``."""
+    """Compute ``functional.linear`` in ``dtype``, despite autocast, and cast to ``result``."""
     with devices.uncast(x.device):
         total = product(torch.atleast_2d(x).flatten(end_dim=-2).to(dtype), matrix).to(result)
         total = total if bias is None else total.add_(bias)
@@ -40,7 +36,8 @@ def factored_linear(
 
 
 class LinearMode(TorchFunctionMode):
-    """Hands ``linear`` on one of the ``weights`` to ``multiply``, and reports any other use."""
+    """A torch function mode that hands ``linear`` on one of the ``weights`` to ``multiply``, and
+    reports any other use of them."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Tries a module on a few made-up rows, on the CPU, to learn what the rest must allow for."""
+"""Tries a module on a few dummy rows, on the CPU, to learn how it behaves."""
 
 import math
 import random
@@ -24,7 +24,10 @@ _MAX_ROWS = 4
 
 @dataclass
 class Trial:
-    """``multiplied`` and ``used_otherwise`` name the weights of plain ``nn.Linear`` children."""
+    """What one call of a module on dummy rows has shown.
+
+    ``multiplied`` and ``used_otherwise`` name the weights of plain ``nn.Linear`` children.
+    """
 
     shape: Fixed = ()
     output: Tensor | None = None
@@ -35,7 +38,9 @@ class Trial:
     ends_in_softmax: bool = False
 
 
-class _Watch(ShapeOnlyMode):
+class _TrialMode(ShapeOnlyMode):
+    """A dispatch mode that notes random operators and a final softmax, and refuses real weights."""
+
     def __init__(self, trial: Trial, computes_all: bool, real: Collection[Tensor]) -> None:
         super().__init__()
         self._trial, self._computes_all, self._real = trial, computes_all, set(map(id, real))
@@ -53,7 +58,7 @@ class _Watch(ShapeOnlyMode):
 
 @dataclass(frozen=True)
 class Probe:
-    """Trials change neither the module nor the global generators."""
+    """Runs trials of a module. They change neither the module nor the global generators."""
 
     runner: ModuleRunner
     dtype: torch.dtype
@@ -61,18 +66,16 @@ class Probe:
     computes_all: bool = False
 
     def run(self, shape: Fixed, rows: int = 2, is_training: bool = False) -> Trial:
-        """Raises ``ConfigurationError`` unless the module gives a tensor with the same rows."""
+        """Run one trial. Raise ``ConfigurationError`` unless the output has the same rows."""
         trial, name = Trial(), type(self.runner.module).__name__
+        with_gradients = is_training and not self.computes_all
         try:
             with seeded(("probe",), devices.HOST, GENERATORS):
                 before = _other_generators()
-                with devices.computing(
-                    devices.HOST, with_gradients=is_training and not self.computes_all
-                ):
+                with devices.computing(devices.HOST, with_gradients=with_gradients):
                     output = self._call(trial, self._dummy_input(shape, rows), is_training)
-                trial.generators |= {
-                    k for k, now in _other_generators().items() if now != before[k]
-                }
+                after = _other_generators()
+                trial.generators |= {kind for kind in after if after[kind] != before[kind]}
         except Exception as error:
             reason = str(error).partition("\n")[0]
             raise ConfigurationError(
@@ -95,7 +98,7 @@ class Probe:
 
         real = [each.get() for each in slots.values() if each.get().requires_grad]
         linears = LinearMode(weights, multiply, trial.used_otherwise.add)
-        with _Watch(trial, self.computes_all, real):
+        with _TrialMode(trial, self.computes_all, real):
             output = self.runner.call(
                 x,
                 tensors,
@@ -118,7 +121,7 @@ class Probe:
         return own.detach().to(devices.HOST, dtype, copy=True).requires_grad_(own.requires_grad)
 
     def _dummy_input(self, shape: Fixed, rows: int) -> Tensor:
-        """Fewer rows are the first of more."""
+        """Return dummy rows. A smaller batch is the start of a larger one."""
         dtype = torch.int64 if self.reads_ids else self.dtype
         if math.prod(shape) * _MAX_ROWS > MAX_COMPUTED_ELEMENTS:
             return untouched_zeros((rows, *shape), dtype)
@@ -126,7 +129,10 @@ class Probe:
         return torch.from_numpy(values).to(dtype)
 
     def couples_rows(self, shape: Fixed, two_rows: Trial, is_training: bool) -> bool:
-        """By its real weights. Random draws hide it, and rows too large to compute do."""
+        """Return whether a row's output depends on other rows, by the module's real weights.
+
+        It cannot tell if the module draws random numbers, or its rows are too large to compute.
+        """
         largest = max(map(math.prod, (shape, two_rows.shape))) * _MAX_ROWS
         if two_rows.generators or largest > MAX_COMPUTED_ELEMENTS:
             return False
@@ -136,7 +142,7 @@ class Probe:
         return not torch.allclose(more[:2], few, rtol=1e-3, atol=1e-4, equal_nan=True)
 
     def needs_two_rows(self, shape: Fixed) -> bool:
-        """Whether batch norm in it cannot train on a single row."""
+        """Return whether batch norm in the module cannot train on a single row."""
         try:
             if self.runner.batch_norms:
                 self.run(shape, rows=1, is_training=True)
@@ -146,6 +152,7 @@ class Probe:
 
 
 def row_shape(output: object, rows: int, name: str) -> Fixed:
+    """Return the shape of a row of a module's output, or raise if that is not real-valued rows."""
     if not isinstance(output, Tensor):
         raise ConfigurationError(
             f"its module, a {name}, returns a {type(output).__name__}, not a single tensor. Wrap "

@@ -1,4 +1,4 @@
-"""Calls a module with other tensors in its slots, and leaves it as it was."""
+"""Calls a module with other tensors in place of its own, and leaves it as it was."""
 
 import contextlib
 import random
@@ -19,6 +19,8 @@ GENERATORS = "torch", "random", "numpy"
 
 
 class ModuleRunner:
+    """A caller's module, with what is needed to call it on other tensors and to restore it."""
+
     def __init__(self, module: nn.Module) -> None:
         self.module, self._parts = module, list(module.modules())
         _require_supported(self._parts)
@@ -32,7 +34,7 @@ class ModuleRunner:
         ]
 
     def change(self, with_freezing: bool) -> str | None:
-        """What has been done to the module since, of the things that a model cannot follow."""
+        """Describe any change to the module, since it was wrapped, that a model cannot follow."""
         now = [*self.module.modules(), *self.module.parameters()]
         if list(map(id, now)) != list(map(id, [*self._parts, *self._parameters])):
             return "a child or a parameter has been added or replaced"
@@ -41,7 +43,7 @@ class ModuleRunner:
         return None
 
     def unkept_state(self) -> list[str]:
-        """What torch would save of it, but has no slot: extra state, or a buffer made later."""
+        """Return what torch would save but has no slot: extra state, or a buffer made later."""
         kept = {id(table[key]) for slots in self.slots.values() for table, key in slots.places}
         return [
             name
@@ -60,7 +62,10 @@ class ModuleRunner:
         keeps_changes: bool,
         with_batch_statistics: bool = True,
     ) -> Any:
-        """Without ``keeps_changes``, what it notes in its attributes is forgotten again."""
+        """Call the module on ``x``, with ``tensors`` as its parameters and buffers.
+
+        Without ``keeps_changes``, whatever it writes to its attributes is undone.
+        """
         with contextlib.ExitStack() as stack:
             stack.enter_context(LOCK)
             stack.enter_context(self._in_mode(is_training))
@@ -118,7 +123,7 @@ class ModuleRunner:
     def _place_loose_buffers(
         self, device: torch.device, dtype: torch.dtype, keeps_changes: bool
     ) -> None:
-        """Those that torch does not save may change their shape, so they stay the module's own."""
+        """Move non-persistent buffers, which stay the module's own as their shape may change."""
         for part in self._parts:
             for key in unsaved_buffer_names(part):
                 if (tensor := buffer_table(part).get(key)) is not None:
@@ -127,7 +132,7 @@ class ModuleRunner:
 
 
 def _is_frozen_for_eval(part: nn.Module) -> bool:
-    """Frozen and in evaluation mode, as a pretrained backbone is kept."""
+    """Return whether it is frozen and in evaluation mode, as a pretrained backbone is kept."""
     trained = [param.requires_grad for param in part.parameters()]
     return not part.training and bool(trained) and not any(trained)
 
@@ -141,7 +146,7 @@ def _require_supported(parts: list[nn.Module]) -> None:
 
 @contextlib.contextmanager
 def seeded(key: seeds.Key, device: torch.device, kinds: Collection[str]) -> Iterator[None]:
-    """These ``GENERATORS`` give what belongs to ``key``, and are then put back as they were."""
+    """Seed these kinds of ``GENERATORS`` from ``key`` for the block, and then restore them."""
     with contextlib.ExitStack() as stack:
         if kinds:
             stack.enter_context(LOCK)

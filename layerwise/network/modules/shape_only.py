@@ -17,8 +17,10 @@ MAX_COMPUTED_ELEMENTS = 2**20
 
 
 class ShapeOnlyMode(DispatchMode):
+    """A base for dispatch modes that compute only small results."""
+
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Large results get their shapes from the meta device, and memory that is never touched.
+        """Run ``op``. A large result gets its shape from the meta device, and untouched memory.
 
         Small ones are computed, as the first use of that device imports for seconds.
         """
@@ -45,6 +47,7 @@ def _unfilled(like: Tensor, device: str) -> Tensor:
 
 
 def tensors_in(values: Any) -> Iterator[Tensor]:
+    """Yield the tensors in nested lists and tuples."""
     for value in values:
         if isinstance(value, Tensor):
             yield value
@@ -53,5 +56,5 @@ def tensors_in(values: Any) -> Iterator[Tensor]:
 
 
 def untouched_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """The system gives such pages only when they are written to."""
+    """Return zeros that take no memory, as the system gives pages only when they are written to."""
     return torch.from_numpy(np.zeros(shape, dtype_name(dtype)))

@@ -13,13 +13,13 @@ from ...storage.store import DTYPES, IN_MEMORY, MAX_TENSOR_AXES, Place, Store
 from ...torch_internals import buffer_table, can_take_data_of, parameter_table, unsaved_buffer_names
 from .linear import linear_weight
 
+# Held while a module has other tensors in its slots, and while the global generators are ours.
 LOCK = threading.RLock()
-"""Held while a module has stand-ins in its slots, and while the global generators are ours."""
 
 
 @dataclass
 class Slots:
-    """Where a module keeps one tensor: under several names, if it is shared."""
+    """The places where a module keeps one tensor. A shared tensor has several."""
 
     places: list[tuple[dict[str, Any], str]] = field(default_factory=list)
     is_parameter: bool = False
@@ -37,7 +37,7 @@ class Slots:
 
 
 def slots_of(module: nn.Module) -> dict[str, Slots]:
-    """By their names in ``state_dict``. Tensors without elements are left to the module."""
+    """Return a module's slots by their names in ``state_dict``. Empty tensors are left out."""
     by_tensor: dict[int, tuple[str, Slots]] = {}
     for prefix, owner in module.named_modules():
         for table in parameter_table(owner), buffer_table(owner):
@@ -62,11 +62,8 @@ def _require_usable(name: str, tensor: Tensor) -> None:
         )
     is_storable = tensor.is_floating_point() or tensor.dtype in DTYPES.values()
     is_real = not (tensor.is_complex() and tensor.requires_grad)
-    if (
-        not (is_storable and is_real)
-        or tensor.layout != torch.strided
-        or tensor.ndim > MAX_TENSOR_AXES
-    ):
+    is_dense = tensor.layout == torch.strided
+    if not (is_storable and is_real and is_dense) or tensor.ndim > MAX_TENSOR_AXES:
         raise ConfigurationError(
             f"the module's {name} is a {tensor.layout} {tensor.dtype} tensor of {tensor.ndim} "
             f"axes. Only dense ones of up to {MAX_TENSOR_AXES} can be kept, and real ones trained."
@@ -74,7 +71,7 @@ def _require_usable(name: str, tensor: Tensor) -> None:
 
 
 class ModuleStore(Store):
-    """It looks its tensor up at each use, since the module's owner may move that."""
+    """A store over a module's tensor, which it looks up at each use, as the owner may move it."""
 
     def __init__(self, slots: Slots, dtype: torch.dtype) -> None:
         self._slots, original = slots, slots.get()
@@ -125,6 +122,6 @@ class ModuleStore(Store):
         self._placed = place, self.source.data_ptr()
 
     def free(self) -> None:
-        """The caller may still hold the module, so it only leaves the device."""
+        """Only move the tensor off the device, since the caller may still hold the module."""
         if self.device != devices.HOST:
             self.move(IN_MEMORY)
