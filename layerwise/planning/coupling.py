@@ -10,14 +10,15 @@ from .stages import Stage
 
 
 def coupling_loss(model: ModelState, stage: Stage, input_shape: Fixed) -> str | None:
-    """The name of a callable loss that couples rows, found by trying it on made-up ones."""
-    for loss in (loss for loss in stage.objective.losses if loss.is_custom):
-        if _couples_rows(model, loss, model.network.shapes(input_shape)[loss.output]):
+    """Return the name of a callable loss that couples rows, found by trying it on dummy ones."""
+    for loss in stage.objective.losses:
+        if loss.is_custom and _couples_rows(model, loss, input_shape):
             return loss.name
     return None
 
 
-def _couples_rows(model: ModelState, loss: Loss, shape: Fixed) -> bool:
+def _couples_rows(model: ModelState, loss: Loss, input_shape: Fixed) -> bool:
+    shape = model.network.shapes(input_shape)[loss.output]
     values = seeds.generator("probe").uniform(0.1, 0.9, (2, 8, *shape))
     values[1] = values[1].round()  # 0 and 1 are targets that most losses accept.
     output, targets = torch.from_numpy(values).to(model.dtype).to(model.device)
@@ -26,5 +27,5 @@ def _couples_rows(model: ModelState, loss: Loss, shape: Fixed) -> bool:
     try:
         with devices.computing(model.device, with_gradients=False):
             return loss.couples_rows(output, targets)
-    except Exception:  # It may reject made-up values and still be right for the real ones.
+    except Exception:  # It may reject dummy values and still be right for the real ones.
         return False

@@ -1,4 +1,4 @@
-"""The bytes that a stage holds under a given layout."""
+"""Calculates the bytes that a stage holds on the device under a given layout."""
 
 from dataclasses import dataclass
 
@@ -14,17 +14,20 @@ from .memory_profile import ProductConfig
 from .workload import Workload
 
 MAX_RECORDINGS = 2  # For a full batch, and for the short one that ends an epoch.
-# Reading a row can take two float64 copies of it, and is done while the last piece is in use.
+# Reading a row can take two float64 copies of it, and is done while the last micro-batch is in use.
 _STAGING_BYTES_PER_ELEMENT = 24
-# The similarity loss has a value for each pair of rows, which a rehearsal cannot extrapolate.
+# The similarity loss has a value for each pair of rows, which a trace cannot extrapolate.
 _TABLES_OF_PAIRS = 5
 
 
 @dataclass(frozen=True, kw_only=True)
 class Footprint:
-    """Bytes on the device, each kind at its largest. Activations and tiles are never both there,
-    so ``peak`` is less than the sum. ``resident`` is what stays between two batches, and
-    ``exchange`` the most that a team's factors and update need beside that."""
+    """The bytes that a stage holds on the device, each kind at its largest.
+
+    Activations and tiles are never both there, so ``peak`` is less than the sum. ``resident`` is
+    what stays between two batches, and ``exchange`` the most that a process group's factors and the
+    update need beside that.
+    """
 
     weights: int
     head: int
@@ -39,48 +42,41 @@ class Footprint:
     peak: int
 
     def by_label(self) -> dict[str, int]:
-        return {label: getattr(self, kind) for label, kind in _LABELS.items()}
-
-
-# The labels under which the plan shows them.
-_LABELS = {
-    **{kind: kind for kind in ("weights", "head", "state", "gradients", "activations", "tiles")},
-    "aside": "idle",
-    "overhead": "overhead",
-}
+        """Return the sizes under the labels that the plan's table shows."""
+        kinds = "weights", "head", "state", "gradients", "activations", "tiles"
+        sizes = {kind: getattr(self, kind) for kind in kinds}
+        return sizes | {"aside": self.idle, "overhead": self.overhead}
 
 
 def footprint(workload: Workload, layout: Layout) -> Footprint:
+    """Return what the workload would hold on the device under ``layout``."""
     return _Estimator(workload, layout).total()
 
 
 def recording_bytes(workload: Workload, layout: Layout) -> int:
-    """A recorded step keeps all its tensors, and for each an operator with its arguments."""
+    """Return the size of a recorded step: all its tensors, and an operator call for each."""
     training, rows = workload.training(layout.recompute), workload.batches.rows
-    # Each piece of a factor is joined, and norms of adjusted gradients may form each tile twice.
+    # A factor's chunks are joined, and norms of adjusted gradients may form each tile twice.
     joined = sum(x.held_bytes for x in training.factors.values() if x.records > 1)
     takes_norms = workload.formula.steps or workload.stage.options.monitoring.monitor_gradients
-    is_fused = workload.kernel(layout.choices.is_native).fuses(
-        rows * max((factors.rows for factors in training.factors.values()), default=1)
-    )
+    depth = rows * max((factors.rows for factors in training.factors.values()), default=1)
+    is_fused = workload.kernel(layout.choices.is_native).fuses(depth)
     tiles = 0 if is_fused else bytes_of(workload.network.params) * (8 if takes_norms else 1)
     return training.total_bytes(rows) + rows * joined + tiles + 4 * training.graph_bytes
 
 
 class _Estimator:
+    """The parts of a footprint. Methods return bytes, unless they say otherwise."""
+
     def __init__(self, workload: Workload, layout: Layout) -> None:
         self.workload, self.layout, self.choices = workload, layout, layout.choices
-        self.model, self.full = workload.model, workload.model.dtype.itemsize
-        self.options = workload.stage.options
+        self.model, self.itemsize = workload.model, workload.model.dtype.itemsize
+        self.monitors_gradients = workload.stage.options.monitoring.monitor_gradients
         self.is_cpu = workload.model.device == devices.HOST
         self.kernel = workload.kernel(layout.choices.is_native)
         self.training = workload.training(layout.recompute)
         self.dense = frozenset(layout.choices.dense_gradients)
-        self.factored = {
-            name: factors
-            for name, factors in self.training.factors.items()
-            if name not in self.dense
-        }
+        self.factored = {k: v for k, v in self.training.factors.items() if k not in self.dense}
         self.factor_row_bytes = sum(factors.held_bytes for factors in self.factored.values())
         fetched = [*workload.matrices] * self.is_fetched(layout.placement.weights)
         fetched += [*workload.untrained] * self.is_fetched(layout.placement.idle)
@@ -94,7 +90,7 @@ class _Estimator:
         )
 
     def is_fetched(self, location: str) -> bool:
-        """The CPU works on a mapped file in place."""
+        """Return whether a store there is copied for use. The CPU uses mapped files in place."""
         return location != DEVICE and not self.is_cpu
 
     def total(self) -> Footprint:
@@ -103,9 +99,7 @@ class _Estimator:
         held = {kind: size * (getattr(placement, kind) == DEVICE) for kind, size in sizes.items()}
         held["features"] *= self.choices.cached_features
         vectors = bytes_of(workload.network.params) - sizes["weights"]
-        head = bytes_of(
-            [p for p in workload.head if not p.is_matrix or placement.weights == DEVICE]
-        )
+        head = bytes_of(p for p in workload.head if not p.is_matrix or placement.weights == DEVICE)
         untrained = [param for param in workload.network.active_params if not param.is_trained]
         resident = sum(held.values()) + vectors + bytes_of(untrained)
         factors = workload.batches.rows * self.factor_row_bytes
@@ -129,46 +123,41 @@ class _Estimator:
         )
 
     def passes(self, vector_gradients: int) -> int:
-        """The peak of the forward and backward passes, with what earlier pieces have left."""
+        """Return the peak of the passes, with what earlier micro-batches have left."""
         micro = self.choices.micro_batch
         whole, rest = divmod(self.workload.own_rows, micro)
-        pieces = [((whole - 1) * micro, micro)] + [(whole * micro, rest)] * bool(rest)
+        candidates = [((whole - 1) * micro, micro)] + [(whole * micro, rest)] * bool(rest)
         training = max(
-            done * self.factor_row_bytes + bool(done) * vector_gradients + self.piece(rows)
-            for done, rows in pieces
+            done * self.factor_row_bytes + bool(done) * vector_gradients + self.micro_batch(rows)
+            for done, rows in candidates
         )
         validation = self.workload.validation.peak(micro, self.products)
-        # The watch for dead units takes each one's largest output.
-        validation += max((x.size for x in self.workload.network.hidden), default=0) * self.full
+        # The check for dead units takes each one's largest output.
+        validation += max((x.size for x in self.workload.network.hidden), default=0) * self.itemsize
         return max(training, validation, self.frozen_pass(micro))
 
-    def piece(self, rows: int) -> int:
+    def micro_batch(self, rows: int) -> int:
         trained = self.training.peak(rows, self.products)
-        trained += _TABLES_OF_PAIRS * rows**2 * self.full * self.workload.compares_rows
+        trained += _TABLES_OF_PAIRS * rows**2 * self.itemsize * self.workload.compares_rows
         return trained if self.choices.cached_features else max(trained, self.frozen_pass(rows))
 
     def frozen_pass(self, rows: int) -> int:
-        return max(
-            (each.peak(rows, self.products) for each in self.workload.frozen_passes), default=0
-        )
+        return max((x.peak(rows, self.products) for x in self.workload.frozen_passes), default=0)
 
     def joining(self) -> int:
-        """The pieces of each factor are joined into one tensor, a factor at a time."""
+        """Return the bytes for joining each factor's chunks, one factor at a time."""
         rows = self.workload.batches.rows
         is_split = self.choices.micro_batch < rows or not self.workload.group.is_single_process
         joined = [x.larger_bytes for x in self.factored.values() if is_split or x.records > 1]
         return rows * max(joined, default=0)
 
     def summing(self) -> int:
-        """A bucket of the gradients that a team adds up, and the tiles that it is made from."""
+        """Return the bytes of a bucket of gradients to all-reduce, and of the tiles in it."""
         whole = [p for p in self.workload.network.params if p.name not in self.factored]
         if self.workload.group.is_single_process or not whole:
             return 0
-        most = max(
-            self.choices.tile_elements * self.full,
-            *(self.tile_bytes(p.values.shape) for p in whole),
-        )
-        return 2 * min(most, bytes_of(whole))
+        max_tile = max(self.tile_bytes(param.values.shape) for param in whole)
+        return 2 * min(max(self.choices.tile_elements * self.itemsize, max_tile), bytes_of(whole))
 
     def update(self) -> int:
         return update_bytes(
@@ -180,6 +169,7 @@ class _Estimator:
         )
 
     def spec(self, param: Parameter) -> TileSpec:
+        """Return what the kernel needs to know to size its work on a tile of ``param``."""
         shape, factors = param.values.shape, self.factored.get(param.name)
         steps = self.kernel.formula.steps
         steps -= {*PENALTIES, BY_UNIT} if param.role is Role.OTHER else set()
@@ -189,39 +179,35 @@ class _Estimator:
         is_fetched = self.is_fetched(self.layout.placement.gradients)
         is_formed = param.is_matrix and (param.name not in self.dense or is_fetched)
         formed = self.tile_bytes(param.values.shape) * is_formed
-        return TileSpec(shape, steps, depth, formed, self.widened(param), self.takes_norms)
-
-    @property
-    def takes_norms(self) -> bool:
-        return "scale" in self.kernel.formula.steps or self.options.monitoring.monitor_gradients
-
-    def widened(self, param: Parameter) -> int:
-        factors = self.factored.get(param.name)
-        if factors is None:
-            return 0
-        return self.products.widened(factors.use, self.workload.batches.rows * factors.rows)
+        widened = self.products.widened(factors.use, depth) if factors else 0
+        takes_norms = "scale" in self.kernel.formula.steps or self.monitors_gradients
+        return TileSpec(shape, steps, depth, formed, widened, takes_norms)
 
     def tile_bytes(self, shape: tuple[int, ...]) -> int:
-        return elements_per_tile(shape, self.choices.tile_elements) * self.full
+        return elements_per_tile(shape, self.choices.tile_elements) * self.itemsize
 
     def scalars(self) -> int:
-        """Those that wait for the read: the passes' sums, and norms of parameters and tiles."""
+        """Return the bytes of the scalars that the host has yet to read: the passes' sums, and
+        norms of parameters and tiles."""
         shapes = [param.values.shape for param in self.workload.network.params]
         count = sum(-(-s[0] // rows_per_tile(s, self.choices.tile_elements)) for s in shapes)
-        return (4 + self.norms() + 2 * count) * self.full + 16 * self.training.scalars
+        return (4 + self.norms() + 2 * count) * self.itemsize + 16 * self.training.scalars
 
     def norms(self) -> int:
-        is_monitored = self.options.monitoring.monitor_gradients
-        each = 1 + ("scale" in self.kernel.formula.steps) + is_monitored
+        """Return how many norms of whole parameters a step takes."""
+        each = 1 + ("scale" in self.kernel.formula.steps) + self.monitors_gradients
         return each * len(self.workload.network.params)
 
     def packing(self) -> int:
-        """The bounds join them, and all are gathered: after several pieces, in float64."""
+        """Return the bytes for gathering those scalars and the gradients' bounds to be read. After
+        several micro-batches, that is done in float64."""
         count = self.training.scalars + 2 * self.norms() + 1
         is_split = self.choices.micro_batch < self.workload.own_rows
-        return count * (2 * self.full + 16 * is_split)
+        return count * (2 * self.itemsize + 16 * is_split)
 
     def overhead(self, working: int) -> int:
+        """Return the device's context and the allocator's slack. On the CPU, add the data's staging
+        and order, autograd's graph and recorded steps."""
         workload, device = self.workload, self.model.device
         tile = max(self.tile_bytes(param.values.shape) for param in workload.network.used_params)
         overhead = devices.context_bytes(device) + devices.allocator_slack(device, working, tile)

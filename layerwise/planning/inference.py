@@ -1,10 +1,9 @@
-"""The plan for applying a model: where its matrices rest, and how many rows go at a time."""
+"""Plans inference: where a model's matrices live, and how many rows go through at a time."""
 
 import itertools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from typing import cast
 
 from .. import devices
 from ..errors import MemoryBudgetError
@@ -23,14 +22,14 @@ from .tracing import TraceSpec
 
 _MAX_ROWS = 256
 _MIN_ROWS_BEFORE_OFFLOAD = 16
-_MAX_REMEMBERED = 256
+_MAX_CACHED_PLANS = 256
 # On the host, asking what is free takes longer than applying a net that needs less than this.
 _ALWAYS_FREE_BYTES = 2**27
 
 
 @dataclass(frozen=True)
 class InferencePlan:
-    """It allocates up to ``working_bytes`` on the device."""
+    """How to apply a model. It allocates up to ``working_bytes`` on the device."""
 
     rows: int
     tile_elements: int
@@ -38,35 +37,39 @@ class InferencePlan:
     working_bytes: int = 0
 
     def place_of(self, param: Parameter, model: ModelState) -> Place:
+        """Return where ``param`` should live. Under a running stage, it stays where it is."""
         if model.running_stage:
             return param.place or self.matrices
         return self.matrices if param.is_matrix else Place(model.device)
 
     def settle(self, model: ModelState) -> None:
+        """Move the model's parameters to their places."""
         params = model.network.used_params
         move_all(((param, self.place_of(param, model)) for param in params), model.device)
 
 
 def settled_plan(model: ModelState, shape: Fixed, start: int) -> InferencePlan:
-    """A plan, with the weights where it wants them. It is kept for later calls, for as long as its
-    settings stand and its room lasts."""
+    """Return a plan, after moving the weights to where it wants them.
+
+    The plan is cached for as long as the model's settings are the same and its room lasts.
+    """
     settings = model.device, model.memory_budget, model.scratch_dir, model.network, model.losses
     plans = model.inference_plans
     earlier, plan = plans.get((shape, start), (None, None))
     if earlier == settings and not model.running_stage and _is_still_good(model, plan):
-        found: InferencePlan = plan
-        return found
+        return cast(InferencePlan, plan)
     plan = plan_inference(model, shape=shape, start=start)
     plan.settle(model)
     if not model.running_stage:
-        if len(plans) >= _MAX_REMEMBERED:
+        if len(plans) >= _MAX_CACHED_PLANS:
             plans.clear()
         plans[shape, start] = settings, plan
     return plan
 
 
 def _is_still_good(model: ModelState, plan: InferencePlan) -> bool:
-    """A plan that was cramped by other programs, not by a budget, may have more room by now."""
+    """Return whether a cached plan can be reused. One that was cramped by other programs, not by a
+    budget, may have more room by now."""
     if plan.matrices != Place(model.device) and not model.memory_budget:
         return False
     if any(param.place != plan.place_of(param, model) for param in model.network.used_params):
@@ -78,7 +81,7 @@ def _is_still_good(model: ModelState, plan: InferencePlan) -> bool:
 def plan_inference(
     model: ModelState, options: Memory | None = None, shape: Fixed | None = None, start: int = 0
 ) -> InferencePlan:
-    """For rows of ``shape``, or else the shortest ones, that enter above layer ``start``."""
+    """Plan for rows of ``shape``, or else the shortest ones, that enter above layer ``start``."""
     params = model.network.used_params
     largest = max((param.size for param in params), default=1)
     tile_sizes = halvings(devices.tile_elements(model.device, rows=1), smallest_tile(largest))
@@ -86,32 +89,27 @@ def plan_inference(
     if shape is None and not model.running_stage and _has_ample_room(model, options or Memory()):
         return InferencePlan(*sizes[0], Place(model.device))
     profile = _memory_profile(model, shape or model.network.some_input_shape(1), start)
-    working = partial(_working_bytes, model, profile)
     if model.running_stage:
-        return _during_stage(model, model.running_stage, sizes, working)
+        return _during_stage(model, model.running_stage, sizes, profile)
     resources = Resources.survey(model, options or Memory())
     weights = bytes_of(param for param in params if param.is_matrix)
-    offload_location = resources.offload_location(weights)
+    offload = resources.offload_location(weights)
     fixed = bytes_of(params) - weights + devices.context_bytes(model.device)
     needs = []
-    for location, min_rows in (
-        (DEVICE, _MIN_ROWS_BEFORE_OFFLOAD),
-        (offload_location, 1),
-        (DEVICE, 1),
-    ):
+    for location, min_rows in (DEVICE, _MIN_ROWS_BEFORE_OFFLOAD), (offload, 1), (DEVICE, 1):
         for rows, tile in (size for size in sizes if size[0] >= min_rows):
-            needs.append(
-                fixed + weights * (location == DEVICE) + (own := working(rows, tile, location))
-            )
+            working = _working_bytes(model, profile, rows, tile, location)
+            needs.append(fixed + weights * (location == DEVICE) + working)
             if needs[-1] <= resources.budget_bytes:
                 resources.require_disk("the model", weights * (location == DISK))
-                return InferencePlan(rows, tile, resources.place(location), own)
+                return InferencePlan(rows, tile, resources.place(location), working)
     parts = f"{format_bytes(fixed)} of it fixed"
     raise resources.refusal("applying the model", min(needs), parts, "narrow the widest layer")
 
 
 def _has_ample_room(model: ModelState, options: Memory) -> bool:
-    """Then loading a file need not rehearse, which takes as long as the file's layers say."""
+    """Return whether the model fits by a wide margin. Loading a file then needs no trace, whose
+    duration the file's layers would decide."""
     shapes = model.network.shapes(model.network.some_input_shape(1))
     working = 64 * _MIN_ROWS_BEFORE_OFFLOAD * sum(map(math.prod, shapes.values())) + 2**28
     needed = bytes_of(model.network.used_params) + working + devices.context_bytes(model.device)
@@ -121,9 +119,8 @@ def _has_ample_room(model: ModelState, options: Memory) -> bool:
 def _memory_profile(model: ModelState, shape: Fixed, start: int) -> MemoryProfile:
     network, is_fetched = model.network, bool(model.running_stage) and model.device != devices.HOST
     if start:
-        return TraceSpec(
-            whole=(upper := network.above(start)), network=upper, shape=shape
-        ).inference()
+        upper = network.above(start)
+        return TraceSpec(whole=upper, network=upper, shape=shape).inference()
     objective = Objective(losses=model.losses, has_accuracy=model.is_classifier)
     return TraceSpec(
         whole=network,
@@ -136,14 +133,12 @@ def _memory_profile(model: ModelState, shape: Fixed, start: int) -> MemoryProfil
 
 
 def _during_stage(
-    model: ModelState,
-    stage: RunningStage,
-    sizes: list[tuple[int, int]],
-    working: Callable[[int, int, str], int],
+    model: ModelState, stage: RunningStage, sizes: list[tuple[int, int]], profile: MemoryProfile
 ) -> InferencePlan:
+    """Return a plan that fits in what the running stage leaves free."""
     room = min(stage.budget_bytes - stage.held_bytes, devices.free_bytes(model.device))
     for rows, tile in sizes:
-        if (needed := working(rows, tile, HOST)) <= room:
+        if (needed := _working_bytes(model, profile, rows, tile, HOST)) <= room:
             return InferencePlan(rows, tile, stage.idle_place)
     raise MemoryBudgetError(
         f"applying the whole model needs {format_bytes(needed)}, but the running stage leaves only "
@@ -156,14 +151,8 @@ def _working_bytes(
     model: ModelState, profile: MemoryProfile, rows: int, tile_elements: int, location: str
 ) -> int:
     is_fetched, itemsize = location != DEVICE and model.device != devices.HOST, model.dtype.itemsize
-    products = ProductConfig(
-        tile_elements=tile_elements,
-        device=model.device,
-        dtype=model.dtype,
-        fetched=model.weights if is_fetched else (),
-    )
-    working = profile.peak(rows, products)
-    tile = itemsize * max(
-        (elements_per_tile(x.shape, tile_elements) for x in model.weights.values()), default=0
-    )
+    fetched = model.weights if is_fetched else ()
+    working = profile.peak(rows, ProductConfig(tile_elements, model.device, model.dtype, fetched))
+    tiles = (elements_per_tile(x.shape, tile_elements) for x in model.weights.values())
+    tile = itemsize * max(tiles, default=0)
     return working + 8 * itemsize + devices.allocator_slack(model.device, working, tile)

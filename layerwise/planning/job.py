@@ -1,4 +1,4 @@
-"""What a training call works on."""
+"""Gathers what a training call works on: its model, stages, data and process group."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,7 +23,10 @@ from .workload import Workload
 
 @dataclass(frozen=True)
 class Job:
-    """``ratios`` are those of the ``group``, or ``None`` if they are to be measured."""
+    """The inputs of one training call, checked and opened.
+
+    ``ratios`` are the processes' shares of a batch, or None if they are to be measured.
+    """
 
     model: ModelState
     algo: str
@@ -42,15 +45,16 @@ class Job:
                 )
 
     def batches(self, stage: Stage) -> BatchSchedule:
-        return BatchSchedule.of(
-            stage.options.batching, DataSize.of(self.train), DataSize.of(self.valid)
-        )
+        """Return how the stage divides the data into batches."""
+        train, valid = DataSize.of(self.train), DataSize.of(self.valid)
+        return BatchSchedule.of(stage.options.batching, train, valid)
 
     def workload(self, stage: Stage) -> Workload:
         batches, shares_data = self.batches(stage), self.valid is self.train
         return Workload(self.model, stage, batches, shares_data, self.group, self.ratios)
 
     def may_split(self) -> bool:
+        """Return whether the losses allow a batch to be split into micro-batches."""
         return not self.coupling_loss
 
     @cached_property
@@ -61,6 +65,7 @@ class Job:
 def open_job(
     model: ModelState, options: RunOptions, group: ProcessGroup, train: Any, valid: Any
 ) -> Job:
+    """Check the model and the options, connect the process group, and open the data."""
     model.network.require_unchanged_modules(for_training=True)
     stages, ratios = make_stages(model, options), given_ratios(options.sharing, group)
     losses = () if stages[0].reconstructs else model.losses
@@ -72,11 +77,8 @@ def open_job(
     if model.is_seed_random:
         model.seed = seed
     buffering = BufferConfig.of(model, [stage.options.memory for stage in stages])
-    spec = DataSpec(model, losses, model.weighted, buffering, "training", _max_batches(stages))
-    return Job(model, options.algo, stages, *open_for_training(spec, train, valid), group, ratios)
-
-
-def _max_batches(stages: list[Stage]) -> int | None:
-    """Whoever limits the batches of an epoch may have data without an end."""
+    # Whoever limits the batches of an epoch may have data without an end.
     longest = max(stage.options.batching.train_batches or 0 for stage in stages)
-    return max(longest, STREAMED_BATCHES) if longest else None
+    max_batches = max(longest, STREAMED_BATCHES) if longest else None
+    spec = DataSpec(model, losses, model.weighted, buffering, "training", max_batches)
+    return Job(model, options.algo, stages, *open_for_training(spec, train, valid), group, ratios)

@@ -10,7 +10,7 @@ OFFLOADED = "away"  # During the search only: in host memory if there is room, e
 
 @dataclass(frozen=True, kw_only=True)
 class Choices:
-    """The decisions that affect rounding. A resumed run keeps them, so they are file format."""
+    """The decisions that affect rounding. A resumed run keeps them, so they are saved in files."""
 
     micro_batch: int = saved_as("micro_batch")
     dense_gradients: list[str] = saved_as("dense_gradients")
@@ -37,7 +37,7 @@ class Placement:
 
 @dataclass(frozen=True)
 class Layout:
-    """If it ``replays``, the stage records its step, which changes no bit."""
+    """All the decisions for a stage. One that ``replays`` records its step, for the same bits."""
 
     choices: Choices
     placement: Placement

@@ -1,7 +1,7 @@
-"""The memory of a pass over any number of rows, from two runs of the real code over a few.
+"""Predicts the memory of a pass over any number of rows, from two traces over a few.
 
-Every tensor's size is some bytes plus some bytes per row, and two runs tell both. Products are
-left out of the runs and reckoned here, since their memory is all that a layout changes.
+Every tensor's size is some bytes plus some bytes per row, and two traces tell both. Products are
+left out of the traces and calculated here, since their memory is all that a layout changes.
 """
 
 import math
@@ -24,7 +24,7 @@ TRACED_STEPS = 48
 _GRAPH_BYTES_PER_TENSOR = 600
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class ProductConfig:
     """How a layout treats matrices, by name. Fetched ones are copied to the device by tiles."""
 
@@ -36,7 +36,7 @@ class ProductConfig:
     fetches_gradients: bool = False
 
     def working_bytes(self, use: Use, rows: int) -> int:
-        """The most that the work holds at once. For a product, that includes its result."""
+        """Return the peak bytes of an operation. For a product, that includes its result."""
         if use.work is Work.CONVOLUTION:
             is_unfolded = devices.unfolds_convolutions(self.device, use.itemsize)
             return rows * use.shape[1] * use.itemsize * is_unfolded
@@ -54,14 +54,18 @@ class ProductConfig:
         )
 
     def widened(self, use: Use, rows: int) -> int:
+        """Return the bytes for converting half-precision factors to the model's dtype."""
         itemsizes = self.dtype.itemsize, use.itemsize
         return widening_bytes(use.shape, rows, self.tile_elements, itemsizes)
 
 
 @dataclass(frozen=True)
 class Factors:
-    """For each row of a batch: what a matrix's factored gradient holds, the larger factor of it,
-    and the rows of each factor."""
+    """The size of a matrix's factored gradient, for each row of a batch.
+
+    ``held_bytes`` is for both factors, and ``larger_bytes`` for the larger. Each factor has
+    ``rows`` rows. A pass adds to them ``records`` times.
+    """
 
     use: Use
     held_bytes: int
@@ -71,7 +75,10 @@ class Factors:
 
 
 class MemoryProfile:
-    """``stretch`` is how many times longer the real sequences are than the rehearsed ones."""
+    """The memory of a pass, as a function of its rows.
+
+    ``stretch`` is how many times longer the real sequences are than the traced ones.
+    """
 
     def __init__(self, record: Callable[[int], MemoryTrace], stretch: float) -> None:
         # The first step and the last hold less than the others, so the rest must stretch further.
@@ -80,26 +87,23 @@ class MemoryProfile:
         per_row = -(-np.array(few.sizes) // _ROWS[0])  # If a module's steps depend on the rows.
         if len(more.sizes) == len(few.sizes):
             per_row = np.maximum(0, np.subtract(more.sizes, few.sizes))
-        self._sizes = np.stack(
-            [self._stretched(np.maximum(0, few.sizes - _ROWS[0] * per_row)), per_row]
-        )
+        fixed = np.maximum(0, few.sizes - _ROWS[0] * per_row)
+        self._sizes = np.stack([self._stretched(fixed), per_row])
         self._numbers, self._signs = np.array(few.changes).T
         self._kept = dict(few.factors)
         self._places: dict[tuple[Use, int], list[int]] = {}
+        self.factors: dict[str, Factors] = {}
         for use, notes in few.uses.items():
             for place, rows in notes:
                 self._places.setdefault((use, rows // _ROWS[0]), []).append(place)
+            if use.work is Work.GRADIENT:
+                self.factors[use.name] = self._factors(use, notes)
         self._live: dict[frozenset[str], NDArray[np.int64]] = {}
-        self.factors = {
-            use.name: self._factors(use, notes)
-            for use, notes in few.uses.items()
-            if use.work is Work.GRADIENT
-        }
         self.scalars = len(few.stats)
         self.graph_bytes = int(len(few.sizes) * stretch * _GRAPH_BYTES_PER_TENSOR)
 
     def _stretched(self, fixed_sizes: NDArray[np.int64]) -> NDArray[np.int64]:
-        """A size that comes up at every time step comes up more often in a longer sequence."""
+        """Scale up the sizes that occur at every time step, as longer sequences have more."""
         _, kinds, counts = np.unique(fixed_sizes, return_inverse=True, return_counts=True)
         factors = np.where(counts[kinds] >= TRACED_STEPS, self._stretch, 1)
         return np.ceil(fixed_sizes * factors).astype(np.int64)
@@ -118,12 +122,12 @@ class MemoryProfile:
         )
 
     def total_bytes(self, rows: int) -> int:
-        """Of all the tensors that the pass makes, if none were freed."""
+        """Return the size of all the tensors that the pass makes, as if none were freed."""
         fixed, per_row = self._sizes.sum(axis=1)
         return int(fixed + rows * self._stretch * per_row)
 
     def peak(self, rows: int, products: ProductConfig) -> int:
-        """With the factors and the gradients under autograd that the pass leaves."""
+        """Return the peak bytes, with the factors and autograd gradients that the pass leaves."""
         stretched = rows * self._stretch
         fixed, per_row = self._live_bytes(products.dense_gradients)
         live = fixed + np.ceil(stretched * per_row)
@@ -134,7 +138,8 @@ class MemoryProfile:
         return max(int(live.max()), *peaks, 0)
 
     def _live_bytes(self, dense_gradients: frozenset[str]) -> NDArray[np.int64]:
-        """Before each change, and after the last. Factors are never freed."""
+        """Return the fixed and per-row bytes in use before each change, and after the last. Factors
+        are never freed."""
         if dense_gradients not in self._live:
             is_kept = np.zeros(self._sizes.shape[1], bool)
             for (name, _), numbers in self._kept.items():

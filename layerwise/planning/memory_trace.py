@@ -1,4 +1,4 @@
-"""Notes every tensor that a pass makes and frees, while stand-ins take the place of its weights."""
+"""Records every tensor that a pass allocates and frees, with fakes in place of its weights."""
 
 import math
 import weakref
@@ -22,6 +22,8 @@ _aten = torch.ops.aten
 
 
 class Work(Enum):
+    """The kinds of operation whose working memory is calculated instead of traced."""
+
     PRODUCT = auto()
     TRANSPOSED_PRODUCT = auto()
     GRADIENT = auto()
@@ -29,7 +31,7 @@ class Work(Enum):
 
 
 class Use(NamedTuple):
-    """Work whose own memory the recording cannot see. ``shape`` is (outputs, inputs)."""
+    """An operation whose own memory the trace cannot see. ``shape`` is (outputs, inputs)."""
 
     work: Work
     name: str
@@ -38,10 +40,11 @@ class Use(NamedTuple):
 
 
 class MemoryTrace(ShapeOnlyMode):
-    """``changes`` has a storage's number with 1 for each allocation, and -1 for each release.
+    """A dispatch mode that records the allocations and releases of a pass.
 
-    ``uses`` gives, for each use, its place among the changes and the rows of its operand.
-    ``factors`` gives the storages that each of a matrix's two gradient factors would keep.
+    ``changes`` has a storage's number with 1 for each allocation, and -1 for each release. ``uses``
+    gives, for each use, its place among the changes and the rows of its operand. ``factors`` gives
+    the storages that each of a matrix's two gradient factors would keep.
     """
 
     def __init__(self) -> None:
@@ -73,6 +76,7 @@ class MemoryTrace(ShapeOnlyMode):
         self.uses[use].append((len(self.changes), rows))
 
     def number(self, tensor: Tensor, is_counted: bool = True) -> int:
+        """Return the number of the tensor's storage, recording its allocation if it is new."""
         storage = tensor.untyped_storage()
         key = id(storage)
         if key not in self._live:
@@ -84,10 +88,13 @@ class MemoryTrace(ShapeOnlyMode):
         return self._live[key][0]
 
     def close(self) -> None:
+        """Stop recording releases."""
         self._live.clear()
 
 
 class _FakeMatrix(Matrix):
+    """A matrix that records its products, and gives zeros for them."""
+
     def __init__(self, trace: MemoryTrace, param: Parameter, is_trained: bool) -> None:
         gradient = _FakeGradient(trace, param) if is_trained else None
         super().__init__(param.values, param.size, gradient)
@@ -100,6 +107,8 @@ class _FakeMatrix(Matrix):
 
 
 class _FakeGradient(MatrixGradient):
+    """A gradient that records which storages its factors would keep."""
+
     def __init__(self, trace: MemoryTrace, param: Parameter) -> None:
         self._trace, self._param = trace, param
 
@@ -120,7 +129,7 @@ class _FakeGradient(MatrixGradient):
 
 
 class FakeParameters(ParameterAccess):
-    """Never reads a weight. ``fetched`` are copied to the device at each use."""
+    """Parameter access that reads no weight. ``fetched`` are copied to the device at each use."""
 
     keeps_changes = False
 
@@ -144,7 +153,7 @@ class FakeParameters(ParameterAccess):
         return self._leaves[param]
 
     def prepare(self, params: Collection[Parameter]) -> None:
-        """Before recording, make what would be on the device already."""
+        """Make the tensors that would be on the device already. Call it before tracing."""
         for param in params:
             if not param.is_matrix:
                 leaf = untouched_zeros(param.values.shape, param.values.dtype)

@@ -20,7 +20,7 @@ _LARGE_ACTIVATIONS = 2**24
 
 @dataclass(frozen=True, kw_only=True)
 class StagePlan:
-    """``host_bytes`` and ``scratch_bytes`` are what the stage keeps off the device."""
+    """The plan of one stage. ``host_bytes`` and ``scratch_bytes`` are kept off the device."""
 
     number: int
     layer: str
@@ -49,15 +49,17 @@ class StagePlan:
         return self.resources.is_cpu and _LARGE_ACTIVATIONS <= activations <= resident / 16
 
     def without_best_on_disk(self) -> "StagePlan | None":
-        """The plan to fall back on if the disk refuses the best weights, if there is one."""
+        """Return the plan to fall back on if the disk refuses the best weights, if there is one."""
         placement = replace(self.layout.placement, best=self.layout.placement.idle)
         fallback = replace(self, layout=replace(self.layout, placement=placement))
         return fallback if placement != self.layout.placement else None
 
     def place(self, kind: str) -> Place:
+        """Return the place for a ``kind`` of store, which is a field of ``Placement``."""
         return self.resources.place(getattr(self.layout.placement, kind))
 
     def place_of(self, param: Parameter, is_trained: bool) -> Place:
+        """Return where ``param`` lives during the stage."""
         if is_trained and not param.is_matrix:
             return Place(self.resources.device)
         return self.place("weights" if is_trained else "idle")
@@ -66,7 +68,10 @@ class StagePlan:
 def place_stage(
     workload: Workload, resources: Resources, layout: Layout, cached: bool | None
 ) -> StagePlan | None:
-    """``cached`` pins whether features are cached. If there is then no room, there is no plan."""
+    """Return the plan for ``layout``, with a location for everything that it offloads.
+
+    ``cached`` pins whether features are cached. If there is then no room, return None.
+    """
     sizes = workload.bytes_by_kind(layout.choices.dense_gradients)
     features = sizes.pop("features")
     placement, used = vars(layout.placement).copy(), dict.fromkeys([DEVICE, HOST, DISK], 0)
@@ -109,15 +114,18 @@ def _require_room(workload: Workload, resources: Resources, used: dict[str, int]
 
 
 def _keeps_best_on_disk(workload: Workload, resources: Resources, on_disk: int) -> bool:
-    """They are written once a validation at most, so without a budget to spend, a large copy goes
-    to a disk that has room for it and for progress files."""
+    """Return whether the best weights go to disk although they would fit in memory.
+
+    They are written once a validation at most. So without a budget, a large copy goes to a disk
+    that has room for it and for progress files.
+    """
     if resources.is_budget_given or workload.best_bytes < _BEST_ON_DISK_FROM_BYTES:
         return False
     return resources.has_disk(on_disk + workload.best_bytes + 2 * workload.progress_file_bytes)
 
 
 def _with_replay(workload: Workload, resources: Resources, layout: Layout) -> Layout:
-    """Where the step is small, a batch is one piece, and the budget has room to spare."""
+    """Turn on replay if the step is small, batches are not split, and the budget has room."""
     if not workload.may_replay or layout.choices.micro_batch < workload.batches.rows:
         return layout
     replaying = replace(layout, replays=True)
@@ -127,7 +135,7 @@ def _with_replay(workload: Workload, resources: Resources, layout: Layout) -> La
 
 
 def _is_worth_caching(workload: Workload) -> bool:
-    """Not if the stage will see only some of the rows, once."""
+    """Return whether caching features pays. It does not if the stage sees only some rows, once."""
     epochs, batches = workload.stage.options.stopping.epochs, workload.batches
     return epochs is None or epochs * batches.per_epoch * batches.rows >= batches.train.rows
 
@@ -135,14 +143,14 @@ def _is_worth_caching(workload: Workload) -> bool:
 def _with_cache(
     workload: Workload, resources: Resources, layout: Layout, needed: dict[str, int]
 ) -> Layout:
-    """In memory, else on disk, else not at all. ``needed`` is each home's load with the cache."""
+    """Cache the features in memory, else on disk, else not at all. ``needed`` is each location's
+    load with the cache."""
     choices = replace(layout.choices, cached_features=True)
     location = DEVICE if resources.is_cpu else resources.offload_location(needed[HOST])
-    cached = replace(
-        layout, choices=choices, placement=replace(layout.placement, features=location)
-    )
+    placement = replace(layout.placement, features=location)
+    cached = replace(layout, choices=choices, placement=placement)
     if location != DISK and footprint(workload, cached).peak <= resources.budget_bytes:
         return cached
     if needed[DISK] <= resources.disk_bytes():
-        return replace(cached, placement=replace(layout.placement, features=DISK))
+        return replace(cached, placement=replace(placement, features=DISK))
     return layout

@@ -1,4 +1,4 @@
-"""The plan of a whole call, and its table."""
+"""The memory plan of a whole training call, and the table that shows it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,25 +15,34 @@ _LOCATION_NAMES = {DEVICE: "device", HOST: "host", DISK: "disk"}
 
 @dataclass(frozen=True)
 class Plan:
-    """What a run would hold. Each figure is the largest of any stage."""
+    """The memory and disk space that a training call would use, as ``model.plan()`` returns it.
+
+    Print it for a table with a column for each stage. Each size is in bytes, and is the largest of
+    any stage. ``stages`` holds the plan of each stage. ``assumption`` names the input shape that
+    was assumed, if the model leaves it open and none was given.
+    """
 
     stages: tuple[StagePlan, ...]
     assumption: str = ""
 
     @property
     def peak_bytes(self) -> int:
+        """The peak memory on the model's device. This is what ``memory_budget`` limits."""
         return max(stage.peak_bytes for stage in self.stages)
 
     @property
     def host_bytes(self) -> int:
+        """The host memory that holds what is offloaded from the device."""
         return max(stage.host_bytes for stage in self.stages)
 
     @property
     def scratch_bytes(self) -> int:
+        """The disk space used in ``scratch_dir``."""
         return max(stage.scratch_bytes for stage in self.stages)
 
     @property
     def progress_file_bytes(self) -> int:
+        """The size of the largest progress file, without its header."""
         return max(stage.progress_file_bytes for stage in self.stages)
 
     def __repr__(self) -> str:
@@ -61,7 +70,7 @@ def _column(stage: StagePlan) -> dict[str, str]:
         "scratch": stage.scratch_bytes,
         "progress file": stage.progress_file_bytes,
     }
-    dense = len(choices.dense_gradients)
+    dense = f"{len(choices.dense_gradients)} on {_LOCATION_NAMES[placement.gradients]}"
     return {
         "stage": f"{stage.number} {printable(stage.layer)}",
         **{name: f"{max(size / 2**20, 0.1):,.1f}" if size else "-" for name, size in sizes.items()},
@@ -69,9 +78,7 @@ def _column(stage: StagePlan) -> dict[str, str]:
         "recompute": "yes" if stage.layout.recompute else "no",
         "weights on": _LOCATION_NAMES[placement.weights],
         "state on": _LOCATION_NAMES[placement.state],
-        "dense gradients": f"{dense} on {_LOCATION_NAMES[placement.gradients]}"
-        if dense
-        else "none",
+        "dense gradients": dense if choices.dense_gradients else "none",
         "features on": _LOCATION_NAMES[placement.features] if choices.cached_features else "-",
         "tile elements": f"2^{choices.tile_elements.bit_length() - 1}",
         "update": "native" if choices.is_native else "eager",
@@ -79,21 +86,19 @@ def _column(stage: StagePlan) -> dict[str, str]:
 
 
 def make_searches(workloads: Sequence[Workload], may_split: Callable[[], bool]) -> list[Search]:
+    """Return a search for each workload. Those with equal memory options share one survey."""
     options = dict.fromkeys(workload.stage.options.memory for workload in workloads)
     model, group = workloads[0].model, workloads[0].group
     surveys = {memory: Resources.survey(model, memory, group=group) for memory in options}
-    return [
-        Search(workload, surveys[workload.stage.options.memory], may_split)
-        for workload in workloads
-    ]
+    return [Search(each, surveys[each.stage.options.memory], may_split) for each in workloads]
 
 
 def make_plan(searches: Sequence[Search], kept: Sequence[StagePlan | None] = ()) -> Plan:
     """Plan each stage that has no plan in ``kept``, or raise for the one that needs the most."""
     kept = kept or [None] * len(searches)
     stages = [plan or search.best() for plan, search in zip(kept, searches, strict=True)]
-    unmet = [(s, s.least()) for s, plan in zip(searches, stages, strict=True) if plan is None]
+    unmet = [search for search, plan in zip(searches, stages, strict=True) if plan is None]
     if unmet:
-        search, least = max(unmet, key=lambda pair: pair[1].peak)
-        raise search.refusal(least)
+        search, smallest = max(((s, s.min_footprint()) for s in unmet), key=lambda x: x[1].peak)
+        raise search.refusal(smallest)
     return Plan(tuple(plan for plan in stages if plan))

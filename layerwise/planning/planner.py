@@ -73,7 +73,7 @@ def plan_smaller(job: Job, stage: Stage, failed: StagePlan, held: Iterable[Store
         search = search.pinned_to(failed.layout.choices)
     if smaller := search.smaller(failed):
         return smaller
-    needed = search.least().peak
+    needed = search.min_footprint().peak
     raise MemoryBudgetError(
         f"{stage} ran out of memory on {job.model.device}, and no smaller plan is left. It needs "
         f"at least {format_bytes(needed)}. Free some memory, and resume.",
@@ -82,6 +82,7 @@ def plan_smaller(job: Job, stage: Stage, failed: StagePlan, held: Iterable[Store
 
 
 def _is_sharded_as(job: Job, earlier: Sharding) -> bool:
+    """Return whether the job has the same processes and ratios as the ``earlier`` run."""
     has_same_ratios = earlier.ratios == job.ratios if job.ratios else earlier.is_measured
     return len(earlier.choices) == job.group.size and has_same_ratios
 
@@ -89,7 +90,7 @@ def _is_sharded_as(job: Job, earlier: Sharding) -> bool:
 def _own_choices(
     job: Job, saved: Sequence[Choices], sharding: Sharding | None
 ) -> Sequence[Choices]:
-    """This process's choices in the saved run; none if that had other processes or ratios."""
+    """Return this process's choices in the saved run; none if it had other processes or ratios."""
     if sharding is None:
         return saved if job.group.is_single_process else []
     if not _is_sharded_as(job, sharding):
@@ -140,7 +141,7 @@ def _warn_of_split_batches(job: Job, searches: Sequence[Search], plan: Plan) -> 
 def plan_without_data(
     model: ModelState, options: RunOptions, rows: int | None, input_shape: Fixed | None
 ) -> Plan:
-    """Without ``rows``, the data is taken to be one batch long."""
+    """Plan a call from the data's size alone. Without ``rows``, assume one batch of data."""
     network, stages, workloads = model.network, make_stages(model, options), []
     shape = input_shape or network.some_input_shape(_ASSUMED_LENGTH)
     if not any(fits(shape, pattern) for pattern in network.input_patterns):
@@ -152,8 +153,8 @@ def plan_without_data(
         batching = stage.options.batching
         if not (rows or batching.batch_size):
             raise ConfigurationError("batch_size=0 means all rows; tell plan how many with rows=.")
-        extent = DataSize(rows or batching.batch_size * batching.accum_steps, shape)
-        batches = BatchSchedule.of(batching, extent, extent)
+        size = DataSize(rows or batching.batch_size * batching.accum_steps, shape)
+        batches = BatchSchedule.of(batching, size, size)
         workloads.append(
             Workload(model, stage, batches, shares_data=True, group=group, ratios=ratios)
         )

@@ -1,4 +1,4 @@
-"""How much room there is: on the device, in host memory and on disk."""
+"""Finds out how much room there is on the device, in host memory and on disk."""
 
 import os
 import shutil
@@ -23,6 +23,8 @@ _SHARE_OF_HOST = 0.8
 
 @dataclass(frozen=True, kw_only=True)
 class Resources:
+    """The memory and disk space that a plan may use."""
+
     device: torch.device
     budget_bytes: int
     is_budget_given: bool
@@ -38,8 +40,9 @@ class Resources:
         stage_stores: Iterable[Store] = (),
         group: ProcessGroup | None = None,
     ) -> "Resources":
-        """What the weights and ``stage_stores`` take counts as free: a plan may rearrange them.
+        """Measure what is available now.
 
+        What the weights and ``stage_stores`` take counts as free, since a plan may move them.
         Without a budget, the processes of a ``group`` take equal parts of what they share.
         """
         device, held = model.device, Counter[Place]()
@@ -64,13 +67,14 @@ class Resources:
         return self.device == devices.HOST
 
     def offload_location(self, host_bytes: int) -> str:
-        """The home off the device for something that would bring the host's load to this."""
+        """Return where to offload something that would bring the host's load to ``host_bytes``."""
         return DISK if self.is_cpu or host_bytes > self.host_bytes else HOST
 
     def place(self, location: str) -> Place:
         return Place.named(location, self.device, self.scratch_dir)
 
     def disk_bytes(self) -> int:
+        """Return the room in the scratch folder, counting what the model holds there as free."""
         try:
             return shutil.disk_usage(self.scratch_dir).free + self.held_on_disk
         except OSError as error:
@@ -82,6 +86,7 @@ class Resources:
         return os.access(self.scratch_dir, os.W_OK) and size <= self.disk_bytes()
 
     def require_disk(self, what: object, size: int) -> None:
+        """Raise if the scratch folder has no room for ``size`` bytes."""
         if size and size > (free := self.disk_bytes()):
             raise ConfigurationError(
                 f"{what} needs {format_bytes(size)} of disk in {self.scratch_dir}, which has "
@@ -90,6 +95,7 @@ class Resources:
             )
 
     def refusal(self, what: object, needed: int, parts: str, remedy: str) -> MemoryBudgetError:
+        """Return the error which says that ``what`` does not fit the budget."""
         limit = f"only {format_bytes(self.budget_bytes)} is free on {self.device}. Free some"
         if self.is_budget_given:
             limit = f"memory_budget is {format_bytes(self.budget_bytes)}. Raise it to {needed}"

@@ -1,4 +1,4 @@
-"""Splits a training call into stages. Training the whole net is a list of one."""
+"""Splits a training call into stages. Training the whole net at once is a single stage."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -22,9 +22,12 @@ from ..options.groups import RunOptions, StageOptions
 
 @dataclass(frozen=True, kw_only=True)
 class Stage:
-    """``layer`` is the one that the stage adds, or the output layer if it trains the whole net.
-    The ``frozen`` layers, if any, only supply its input. An unsupervised stage has as its
-    targets the output that it ``reconstructs``. A local one has heads on its ``local_tops``."""
+    """One phase of a training call, with its own network, objective and options.
+
+    ``layer`` is the one that the stage adds, or the output layer if it trains the whole net. The
+    ``frozen`` layers, if any, only supply its input. An unsupervised stage has as its targets the
+    output that it ``reconstructs``. A local one has heads on its ``local_tops``.
+    """
 
     number: int
     count: int
@@ -45,7 +48,7 @@ class Stage:
 
     @property
     def may_recompute(self) -> bool:
-        """A derivative by the input needs the activations of all layers at once."""
+        """Whether activations may be recomputed. A derivative by the input needs all at once."""
         return not (self.objective.contractive or self.local_tops)
 
     @property
@@ -53,30 +56,32 @@ class Stage:
         return local.LocalPass if self.local_tops else Pass
 
     def segments(self, network: Network, recompute: bool) -> Sequence[Network]:
+        """Return the parts of ``network`` that a training pass runs one after another."""
         if not self.local_tops:
             return network.segments(recompute)
         similarity = self.options.staging.similarity
         return local.blocks(network, self.local_tops, self.objective.losses, similarity)
 
     def validated(self, network: Network) -> Network:
+        """Return the part of ``network`` that validation runs, which leaves out local heads."""
         return network.subgraph(self.objective.reads) if self.local_tops else network
 
     def kernel(self, model: ModelState, native: bool | None) -> Kernel:
+        """Return the kernel for its updates. If ``native`` is None, the choice is automatic."""
         return kernels.choose(Formula.of_stage(self.options), model.dtype, model.device, native)
 
     def key(self, model: ModelState, call: int) -> seeds.Key:
+        """Return the key of its random streams in the model's training call number ``call``."""
         return model.seed, call, self.number
 
     def networks(self, model: ModelState, call: int = 0) -> tuple[Network, Network]:
-        """The frozen layers, and those that it trains. A head is new each time, and unmade."""
+        """Return the frozen network and the trained one. Heads are new and uninitialized."""
         whole, key = model.network, (*self.key(model, call), "head")
-        top, options = whole.layer(self.layer), self.options.staging
+        top, options, losses = whole.layer(self.layer), self.options.staging, self.objective.losses
         if self.reconstructs:
             network = heads.with_decoders(whole, top, self.reconstructs, options, key)
         elif self.local_tops:
-            network = local.with_local_heads(
-                whole, self.local_tops, self.objective.losses, options, key
-            )
+            network = local.with_local_heads(whole, self.local_tops, losses, options, key)
         elif self.is_last:
             network = whole.subgraph(self.objective.reads)
         else:
@@ -90,6 +95,7 @@ class Stage:
 
 
 def make_stages(model: ModelState, options: RunOptions) -> list[Stage]:
+    """Return the stages of a training call, or raise if the options do not suit the model."""
     added = _added_layers(model, options.algo)
     if len(options.first_stages) > len(added):
         raise ConfigurationError(
@@ -105,7 +111,7 @@ def _hidden_layers(model: ModelState) -> list[Layer]:
 
 
 def _local_tops(model: ModelState, options: StageOptions) -> tuple[str, ...]:
-    """The last hidden layer learns from the real output."""
+    """Return the layers that get local heads. The last hidden one learns from the real output."""
     shape = model.network.by_output[model.losses[0].output].output_shape
     if options.staging.similarity and all(size == 1 for size in shape):
         raise ConfigurationError(
@@ -115,6 +121,7 @@ def _local_tops(model: ModelState, options: StageOptions) -> tuple[str, ...]:
 
 
 def _added_layers(model: ModelState, algo: str) -> list[Layer]:
+    """Return the layer that each stage adds."""
     whole = model.network
     trained = needed_for(model.losses, whole)
     if not trained.params:
@@ -141,9 +148,8 @@ def _stage(model: ModelState, run: RunOptions, added: list[Layer], index: int) -
     if options.staging.freeze and index:
         below = whole.subgraph([*layer.inputs, *(earlier.out for earlier in added[:index])])
         frozen = frozenset(each.name for each in below.layers)
-    reconstructs = None
-    if run.algo == "pretrain":
-        reconstructs = layer.inputs[0] if frozen else whole.layers[0].out
+    source = layer.inputs[0] if frozen else whole.layers[0].out
+    reconstructs = source if run.algo == "pretrain" else None
     stage = Stage(
         number=index + 1,
         count=len(added),
@@ -174,7 +180,7 @@ def _objective(model: ModelState, options: StageOptions, is_unsupervised: bool) 
 
 
 def _with_penalties(stage: Stage, model: ModelState) -> Stage:
-    """They apply to the model's own hidden layers, of those that the stage runs."""
+    """Add the penalties on outputs, for those of the model's hidden layers that the stage runs."""
     network, penalties = stage.networks(model)[1], stage.options.penalties
     if penalties.contractive and network.vocabulary:
         raise ConfigurationError(

@@ -1,11 +1,11 @@
-"""Sets up the passes of a stage, or of applying a model, for rehearsal."""
+"""Runs the passes of a stage, or of inference, on dummy data to get their memory profiles."""
 
 import contextlib
 import itertools
 import math
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -28,11 +28,17 @@ from ..network.shapes import Fixed
 from .memory_profile import TRACED_STEPS, MemoryProfile
 from .memory_trace import FakeParameters, MemoryTrace
 
+_Run = Callable[[MicroBatch, FakeParameters], None]
+
 
 @dataclass(frozen=True, kw_only=True)
 class TraceSpec:
-    """A pass to rehearse. ``shape`` is that of a row of the input of ``whole``, which ``network``
-    is part of. ``reconstructs`` names an entry that serves as the targets."""
+    """A description of a pass to trace.
+
+    ``shape`` is that of a row of the input of ``whole``, which ``network`` is part of.
+    ``reconstructs`` names an entry that serves as the targets. ``fetched`` parameters are copied to
+    the device at each use.
+    """
 
     whole: Network
     network: Network
@@ -41,41 +47,43 @@ class TraceSpec:
     weighted: bool = False
     reconstructs: str | None = None
     fetched: Collection[Parameter] = ()
-    noise: Noise = field(default_factory=lambda: Noise({}, {}))
+    noise: Noise = Noise({}, {})
     half: torch.dtype | None = None
 
     def inference(self) -> MemoryProfile:
+        """Return the memory profile of a forward pass without losses."""
+
         def run(batch: MicroBatch, access: ParameterAccess) -> None:
             self.network.forward(self.network.bind_inputs(batch.inputs), Context(access))
 
-        return self._remembered(run, trained=(), how="inference")
+        return self._cached(run, trained=(), how="inference")
 
     def evaluation(self) -> MemoryProfile:
+        """Return the memory profile of a forward pass and its losses."""
+
         def run(batch: MicroBatch, access: FakeParameters) -> None:
             self._pass(batch, access).evaluate(self.network)
 
-        return self._remembered(run, trained=(), how="evaluation")
+        return self._cached(run, trained=(), how="evaluation")
 
     def training(self, segments: Sequence[Network], kind: type[Pass]) -> MemoryProfile:
+        """Return the memory profile of the forward and backward passes."""
+
         def run(batch: MicroBatch, access: FakeParameters) -> None:
             self._pass(batch, access, kind).train(segments, 1.0, lambda: None)
 
         how = kind, tuple(segment.outputs for segment in segments)
-        return self._remembered(run, set(self.network.params), how)
+        return self._cached(run, set(self.network.params), how)
 
-    def _remembered(
-        self,
-        run: Callable[[MicroBatch, FakeParameters], None],
-        trained: Collection[Parameter],
-        how: object,
-    ) -> MemoryProfile:
-        """Models of the same plain layers share a rehearsal, and its key keeps none alive."""
+    def _cached(self, run: _Run, trained: Collection[Parameter], how: object) -> MemoryProfile:
+        """Return the profile of ``run``, from a cache that models of equal built-in layers share.
+        Its keys keep no model alive."""
         kept = _slot(
             how,
             *(_outline(network) for network in (self.whole, self.network)),
             *(frozenset(param.name for param in some) for some in (trained, self.fetched)),
             *(frozenset(levels.items()) for levels in (self.noise.stds, self.noise.dropouts)),
-            self.objective and without_custom_losses(self.objective),
+            self.objective and _without_custom_losses(self.objective),
             (self.shape, self.weighted, self.reconstructs, self.half),
         )
         if not kept:
@@ -84,13 +92,10 @@ class TraceSpec:
 
     def _pass(self, batch: MicroBatch, access: FakeParameters, kind: type[Pass] = Pass) -> Pass:
         assert self.objective is not None
-        objective = without_custom_losses(self.objective).under(self.noise)
-        hook = self.noise.hook((), 0)
-        return kind(objective=objective, batch=batch, access=access, stats=access.stats, hook=hook)
+        objective = _without_custom_losses(self.objective).under(self.noise)
+        return kind(objective, batch, access, access.stats, self.noise.hook((), 0))
 
-    def _profile(
-        self, run: Callable[[MicroBatch, FakeParameters], None], trained: Collection[Parameter]
-    ) -> MemoryProfile:
+    def _profile(self, run: _Run, trained: Collection[Parameter]) -> MemoryProfile:
         real, shapes = self.whole.shapes(self.shape), self.whole.shapes(self._shortened())
 
         def record(rows: int) -> MemoryTrace:
@@ -106,13 +111,15 @@ class TraceSpec:
         return MemoryProfile(record, _stretch(real, shapes))
 
     def _shortened(self) -> Fixed:
-        """A recurrent layer takes time for each step, so a long sequence is rehearsed by a short
-        one, of a length at which all layers shrink about alike."""
+        """Return the input shape to trace with.
+
+        A recurrent layer takes time for each step, so a long sequence is replaced by a short one,
+        of a length at which all layers shrink about alike.
+        """
         layers, (steps, *rest) = (*self.whole.layers, *self.network.layers), self.shape
         has_steps = len(rest) == 1 and any(isinstance(layer, Recurrent) for layer in layers)
-        if not has_steps or any(
-            isinstance(layer, Flat | Reshape | ModuleLayer) for layer in layers
-        ):
+        is_length_fixed = any(isinstance(layer, Flat | Reshape | ModuleLayer) for layer in layers)
+        if not has_steps or is_length_fixed:
             return self.shape
         real = self.whole.shapes(self.shape)
         for length in itertools.takewhile(lambda n: n < steps, trial_lengths(TRACED_STEPS)):
@@ -123,7 +130,8 @@ class TraceSpec:
         return self.shape
 
     def _dummy_batch(self, rows: int, shapes: Mapping[str, Fixed]) -> MicroBatch:
-        """With the most that data can have, so that a plan made without data is the run's own."""
+        """Return zeros with the largest targets and weights that data can have, so that a plan made
+        without data is the run's own."""
 
         def zeros(shape: Fixed, dtype: torch.dtype = self.whole.dtype) -> Tensor:
             return torch.zeros((rows, *shape), dtype=dtype, device=devices.HOST)
@@ -133,22 +141,25 @@ class TraceSpec:
         if self.objective is None:
             return MicroBatch(list(inputs.values()))
         if self.reconstructs:
-            targets, weighed = [inputs[self.reconstructs]], shapes[self.reconstructs]
+            targets, weights_shape = [inputs[self.reconstructs]], shapes[self.reconstructs]
         else:
             first, *others = self.objective.losses
             shape, has_labels = shapes[first.output], self.objective.has_accuracy
             targets = [zeros(shape[:-1], torch.int64) if has_labels else zeros(shape)]
             targets += [zeros(shapes[loss.output]) for loss in others]
-            weighed = shape[:-1] if has_labels or first.is_one_of("xe") else shape
-        return MicroBatch(list(inputs.values()), targets, zeros(weighed) if self.weighted else None)
+            weights_shape = shape[:-1] if has_labels or first.is_one_of("xe") else shape
+        weights = zeros(weights_shape) if self.weighted else None
+        return MicroBatch(list(inputs.values()), targets, weights)
 
 
 @lru_cache(maxsize=128)
 def _slot(*key: Any) -> list[MemoryProfile]:
+    """Return the cache entry for ``key``: a list that is empty, or holds the profile."""
     return []
 
 
 def _outline(network: Network) -> object:
+    """Return a cache key that describes the network without keeping it alive."""
     layers = tuple(
         (x.spec, x.inputs, x.output_shape, weakref.ref(x) if isinstance(x, ModuleLayer) else None)
         for x in network.layers
@@ -157,15 +168,16 @@ def _outline(network: Network) -> object:
 
 
 def _stretch(real: Mapping[str, Fixed], short: Mapping[str, Fixed]) -> float:
+    """Return the largest ratio of a real output's size to its traced size."""
     return max(math.prod(real[name]) / math.prod(short[name]) for name in real)
 
 
-def without_custom_losses(objective: Objective) -> Objective:
-    """A callable loss may reject made-up values, or hold tensors on its own device."""
-    losses = (replace(x, function=_guess) if x.is_custom else x for x in objective.losses)
+def _without_custom_losses(objective: Objective) -> Objective:
+    """Replace callable losses, which may reject dummy values or hold tensors on their device."""
+    losses = (replace(x, function=_dummy_loss) if x.is_custom else x for x in objective.losses)
     return replace(objective, losses=tuple(losses))
 
 
-def _guess(output: Tensor, targets: Tensor) -> Tensor:
-    """Holds up to six tensors of the output's size, and keeps three."""
+def _dummy_loss(output: Tensor, targets: Tensor) -> Tensor:
+    """Imitate a callable loss: hold up to six tensors of the output's size, and keep three."""
     return (output.tanh() * output.cos() + output.sin()).tanh()

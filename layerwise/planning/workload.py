@@ -1,8 +1,8 @@
-"""What a stage has to do, whatever its layout: its layers, its data and its rehearsals."""
+"""What a stage has to do, whatever its layout: its layers, its data and its memory profiles."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from .. import devices
@@ -34,9 +34,11 @@ class Workload:
     shares_data: bool
     group: ProcessGroup
     ratios: Sequence[float] | None
+    _training: dict[bool, MemoryProfile] = field(default_factory=dict, init=False, compare=False)
 
     @cached_property
     def own_rows(self) -> int:
+        """The rows of a batch that fall to this process."""
         shard = Shard.by(self.ratios, self.group.rank) if self.ratios else Shard()
         return max(1, len(range(*shard.of(self.batches.rows))))
 
@@ -54,12 +56,12 @@ class Workload:
 
     @cached_property
     def untrained(self) -> set[Parameter]:
-        """What the stage uses but does not train, and so keeps aside."""
+        """The parameters that the stage uses but does not train, and so places as idle."""
         return {*self._networks[0].used_params, *self.network.held}
 
     @cached_property
     def obstacles_to_splitting(self) -> list[str]:
-        """What in the stage's layers would give another result for a batch in pieces."""
+        """The reasons why micro-batches would give another result than a whole batch."""
         found = [
             f"the module {layer.name} {layer.obstacle_to_splitting}"
             for layer in self.network.layers
@@ -80,29 +82,26 @@ class Workload:
 
     @property
     def may_replay(self) -> bool:
-        """The caller's code may do anything at each call, and a team changes gradients midway."""
-        has_code = self.network.module_layers or any(
-            x.is_custom for x in self.stage.objective.losses
-        )
-        is_full = self.stage.options.amp.precision == "full"
-        return (
-            self.model.device == devices.HOST
-            and self.group.is_single_process
-            and is_full
-            and not has_code
-        )
+        """Whether its step may be recorded and replayed. The caller's code may do anything at each
+        call, and a process group changes gradients midway."""
+        has_custom_loss = any(loss.is_custom for loss in self.stage.objective.losses)
+        if has_custom_loss or self.network.module_layers or not self.group.is_single_process:
+            return False
+        return self.model.device == devices.HOST and self.stage.options.amp.precision == "full"
 
     @cached_property
     def head(self) -> list[Parameter]:
+        """The parameters of its temporary heads and decoders."""
         return self.network.params_outside(self.model.network)
 
     @cached_property
     def best_bytes(self) -> int:
+        """The size of its copy of the best weights."""
         kept = bytes_of(set(self.network.changing_params) - set(self.head))
         return kept * self.stage.options.stopping.keep_best
 
     def bytes_by_kind(self, dense_gradients: Sequence[str]) -> dict[str, int]:
-        """The size of each kind of store that has a home, wherever that is."""
+        """Return the size of each kind of store in ``Placement``, wherever it lives."""
         dense = set(dense_gradients)
         idle = bytes_of(set(self.model.network.used_params) - set(self.network.active_params))
         return {
@@ -116,62 +115,52 @@ class Workload:
 
     @cached_property
     def _feature_bytes(self) -> int:
-        """Data that may not give the same values again has no cache."""
+        """The size of the cache of frozen features. Data that may vary between epochs has none."""
         batches, network = self.batches, self.network
-        extents = [(batches.train, batches.train.rows), (batches.valid, batches.valid_rows)]
+        sizes = [(batches.train, batches.train.rows), (batches.valid, batches.valid_rows)]
         return sum(
             rows
-            * math.prod(self.model.network.shapes(extent.shape)[entry.out])
+            * math.prod(self.model.network.shapes(size.shape)[entry.out])
             * network.dtype_of(entry).itemsize
-            for extent, rows in extents[: 1 if self.shares_data else 2]
+            for size, rows in sizes[: 1 if self.shares_data else 2]
             for entry in network.entries
-            if self.stage.frozen and not extent.may_vary
+            if self.stage.frozen and not size.may_vary
         )
 
     @cached_property
     def row_elements(self) -> dict[str, int]:
         """The size of a row of each of the model's outputs, in the larger of the two datasets."""
-        shapes = [
-            self.model.network.shapes(x.shape) for x in (self.batches.train, self.batches.valid)
-        ]
+        train, valid = self.batches.train.shape, self.batches.valid.shape
+        shapes = self.model.network.shapes(train), self.model.network.shapes(valid)
         return {name: max(math.prod(each[name]) for each in shapes) for name in shapes[0]}
 
     @property
     def progress_file_bytes(self) -> int:
-        """The largest file that the stage writes, but for its header."""
-        state = state_bytes(self.network.params, self.formula)
-        return (
-            bytes_of(self.model.network.used_params) + bytes_of(self.head) + state + self.best_bytes
-        )
+        """The size of the largest file that the stage writes, without its header."""
+        weights = bytes_of(self.model.network.used_params) + bytes_of(self.head)
+        return weights + state_bytes(self.network.params, self.formula) + self.best_bytes
 
     def training(self, recompute: bool) -> MemoryProfile:
-        return self._recomputing if recompute and self.stage.may_recompute else self._keeping
-
-    @cached_property
-    def _keeping(self) -> MemoryProfile:
-        return self._training(recompute=False)
-
-    @cached_property
-    def _recomputing(self) -> MemoryProfile:
-        return self._training(recompute=True)
+        """Return the memory profile of a training pass."""
+        recompute = recompute and self.stage.may_recompute
+        if recompute not in self._training:
+            half = devices.HALF_DTYPES.get(self.stage.options.amp.precision)
+            spec = self._trace_spec(self.network, self.batches.train.shape)
+            spec = replace(spec, noise=self.stage.noise, half=half)
+            segments = self.stage.segments(self.network, recompute)
+            self._training[recompute] = spec.training(segments, self.stage.kind_of_pass)
+        return self._training[recompute]
 
     @cached_property
     def validation(self) -> MemoryProfile:
-        return self._trace_spec(
-            self.stage.validated(self.network), self.batches.valid.shape
-        ).evaluation()
+        network = self.stage.validated(self.network)
+        return self._trace_spec(network, self.batches.valid.shape).evaluation()
 
     @cached_property
     def frozen_passes(self) -> list[MemoryProfile]:
         shapes = {self.batches.train.shape, self.batches.valid.shape} if self.stage.frozen else ()
         specs = (self._trace_spec(self._networks[0], shape) for shape in shapes)
         return [replace(spec, objective=None).inference() for spec in specs]
-
-    def _training(self, recompute: bool) -> MemoryProfile:
-        half = devices.HALF_DTYPES.get(self.stage.options.amp.precision)
-        spec = self._trace_spec(self.network, self.batches.train.shape)
-        spec = replace(spec, noise=self.stage.noise, half=half)
-        return spec.training(self.stage.segments(self.network, recompute), self.stage.kind_of_pass)
 
     def _trace_spec(self, network: Network, shape: Fixed) -> TraceSpec:
         return TraceSpec(
