@@ -15,13 +15,13 @@ _NAME = "the pickled model"
 
 
 class _Collector:
-    """Keeps the chunks of the model, and lets those of the optimizer's state pass by."""
+    """Receives a file's chunks. It hashes all of them, and keeps only the model's."""
 
     def __init__(self, version: int, length: int, header: bytes) -> None:
         opening = container.opening(version, length, header)
         self.checksum = hashlib.sha256(opening)
         self._offset = len(opening)
-        chunks: dict[int, bytes] = {}
+        chunks: dict[int, bytes] = {}  # A local, so that the lambda makes no cycle through self.
         self._chunks = chunks
         with reading(_NAME):
             self.header, self.tensors = container.parse_header(
@@ -40,12 +40,14 @@ class _Collector:
 
 
 def begin(version: int, length: int, header: bytes) -> _Collector:
+    """Return the object to which the unpickler appends the file's chunks."""
     return _Collector(version, length, header)
 
 
 def finish(collector: _Collector, digest: bytes) -> Model:
+    """Compare the checksum, and return the model."""
     with reading(_NAME):
         if collector.checksum.digest() != digest:
-            raise CheckpointError("it is damaged: its checksum does not match. Use another copy.")
+            raise CheckpointError(container.BAD_CHECKSUM)
         saved = Saved(collector.header, collector.tensors)
     return model_from_state(saved.new_model("auto"))

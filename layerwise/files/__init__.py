@@ -1,1 +1,1 @@
-"""Model and progress files."""
+"""Reads and writes model files and progress files."""

@@ -16,25 +16,27 @@ from ..errors import CheckpointError
 
 
 class Destination:
-    """A path to write to. Paths of one ``family`` clear up each other's unfinished files."""
+    """A path that is written atomically.
+
+    A write deletes the partial files that earlier ones left, for any path of the same ``family``.
+    """
 
     def __init__(self, path: str | os.PathLike[str], family: str | None = None) -> None:
         given = Path(os.path.expanduser(path))
         self._is_compressed = given.suffix.lower() == ".gz"
         self.path = Path(os.path.realpath(given))  # A link stays one, and a chdir changes nothing.
         tag = hashlib.sha256(os.fsencode(family or self.path.name)).hexdigest()[:12]
-        rank = rank_and_size()[
-            0
-        ]  # Processes that save to one path must not clear up each other's files.
+        rank, _ = rank_and_size()  # Processes that share a path must not delete each other's files.
         self._partial_prefix = f".layerwise-{tag}{rank or ''}-"
 
     def check(self) -> None:
-        """Raise now what a save would raise an hour into the run."""
+        """Raise now if the path cannot be written, not an hour into the run."""
         with self._partial():
             pass
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[IO[bytes]]:
+        """Yield a stream whose bytes then replace the file. A name in ``.gz`` is compressed."""
         with self.replacing() as partial, partial.open("wb") as file:
             if self._is_compressed:
                 # Weights hardly compress, so a higher level only costs time.
@@ -45,7 +47,7 @@ class Destination:
 
     @contextlib.contextmanager
     def replacing(self) -> Iterator[Path]:
-        """An empty file to write and close, which then takes the path's place."""
+        """Yield an empty file to write and close, which then takes the path's place."""
         with self._partial() as partial:
             yield partial
             with partial.open("r+b") as file:
@@ -57,12 +59,12 @@ class Destination:
 
     @contextlib.contextmanager
     def _partial(self) -> Iterator[Path]:
-        """A new, empty file beside the target, which is gone afterwards."""
+        """Yield a new, empty file beside the target, and delete it afterwards."""
         partial = self.path.parent / f"{self._partial_prefix}{secrets.token_hex(4)}.partial"
         try:
             self._require_replaceable()
-            for litter in self.path.parent.glob(f"{self._partial_prefix}*.partial"):
-                litter.unlink(missing_ok=True)
+            for leftover in self.path.parent.glob(f"{self._partial_prefix}*.partial"):
+                leftover.unlink(missing_ok=True)
             partial.touch(exist_ok=False)
             try:
                 yield partial
@@ -80,7 +82,7 @@ class Destination:
             raise OSError("it is read-only")
 
     def _sync_folder(self) -> None:
-        """Makes the rename survive a power cut, on systems that can open a folder."""
+        """Make the rename survive a power cut, on systems that can open a folder."""
         with contextlib.suppress(OSError):
             folder = os.open(self.path.parent, os.O_RDONLY)
             try:

@@ -25,6 +25,7 @@ from ..storage.tiles import COPY_ELEMENTS, from_blocks, rows_per_tile, tiles
 from . import limits
 
 VERSION = 3
+BAD_CHECKSUM = "it is damaged: its checksum does not match. Use another copy."
 
 _MAGIC = b"\x80\x05clayerwise.unpickling\nfinish\nclayerwise.unpickling\nbegin\n"
 _FIELDS = struct.Struct("<ci2sqcQ")  # The version, the file's length and the header's.
@@ -38,15 +39,17 @@ _CHUNK_OVERHEAD = _CHUNK_FIELDS.size + len(pickle.APPEND)
 _CLOSING_BYTES = len(_BEFORE_DIGEST) + 32 + len(_AFTER_DIGEST)
 
 ReadChunk = Callable[[int, int], bytearray]
-"""From a chunk's offset in the file and its size, to its bytes."""
+"""Returns a chunk's bytes, given its offset in the file and its size."""
 
 
 def opening(version: int, length: int, header: bytes) -> bytes:
+    """Return the bytes that come before a file's first chunk."""
     opcodes = pickle.BININT, version, pickle.LONG1 + b"\x08", length, pickle.BINBYTES8, len(header)
     return _MAGIC + _FIELDS.pack(*opcodes) + header + _AFTER_HEADER
 
 
 def framed(chunk: bytes | memoryview) -> tuple[bytes, bytes | memoryview, bytes]:
+    """Return a chunk between the opcodes that append it, without copying it."""
     return _CHUNK_FIELDS.pack(pickle.BINBYTES8, len(chunk)), chunk, pickle.APPEND
 
 
@@ -54,7 +57,8 @@ def _closing(digest: bytes) -> bytes:
     return _BEFORE_DIGEST + digest + _AFTER_DIGEST
 
 
-def write(stream: IO[bytes], header: Mapping[str, Any], tensors: Mapping[str, Readable]) -> None:
+def write(stream: IO[bytes], header: dict[str, Any], tensors: Mapping[str, Readable]) -> None:
+    """Write a whole file: the header, the tensors in chunks, and the checksum."""
     checksum = hashlib.sha256()
     for part in _parts(header, tensors):
         checksum.update(part)
@@ -62,9 +66,8 @@ def write(stream: IO[bytes], header: Mapping[str, Any], tensors: Mapping[str, Re
     stream.write(_closing(checksum.digest()))
 
 
-def _parts(
-    header: Mapping[str, Any], tensors: Mapping[str, Readable]
-) -> Iterator[bytes | memoryview]:
+def _parts(header: dict[str, Any], tensors: Mapping[str, Readable]) -> Iterator[bytes | memoryview]:
+    """Yield the bytes that the checksum covers, at most one chunk at a time."""
     table = [
         {
             "name": name,
@@ -74,7 +77,7 @@ def _parts(
         }
         for name, values in tensors.items()
     ]
-    text = json.dumps({**header, "tensors": table}, default=_plain).encode()
+    text = json.dumps({**header, "tensors": table}, default=_jsonable).encode()
     text = limits.readable_header(text)
     payload = sum(nbytes(v) + len(tiles(v.shape)) * _CHUNK_OVERHEAD for v in tensors.values())
     length = _HEADER_START + len(text) + len(_AFTER_HEADER) + payload + _CLOSING_BYTES
@@ -84,8 +87,8 @@ def _parts(
             yield from framed(chunk)
 
 
-def _plain(value: Any) -> Any:
-    """For what callers add to the history, which must not cost them a save."""
+def _jsonable(value: Any) -> Any:
+    """Convert a value that JSON lacks: what callers add to the history must not fail a save."""
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
@@ -117,7 +120,10 @@ class SavedTensor:
 def parse_header(
     version: int, length: int, text: bytes, read_chunk: ReadChunk
 ) -> tuple[dict[str, Any], dict[str, SavedTensor]]:
-    """Raises ``ValueError`` and its kin if the header is not what a writer would produce."""
+    """Return the header and its tensors, which are not read yet.
+
+    Raises ``ValueError`` or a similar built-in error if no writer would produce the header.
+    """
     if version > VERSION:
         raise CheckpointError(
             f"it was written by a newer version of layerwise (file format {version}; this one "
@@ -149,7 +155,7 @@ def _is_possible(shape: tuple[Any, ...], chunk_rows: Any, length: int) -> bool:
 
 
 class Reader:
-    """Reads the file that starts at the position of a seekable ``stream``."""
+    """A reader of the file that starts at the current position of a seekable ``stream``."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream, self._start = stream, stream.tell()
@@ -161,9 +167,10 @@ class Reader:
         fields = _FIELDS.unpack_from(prefix, len(_MAGIC))
         self._version, self._length, self._header_bytes = fields[1::2]
         if isinstance(stream, gzip.GzipFile):  # Before anything is unpacked.
-            limits.require_honest_packing(self._header_bytes, _size(stream.fileobj))
+            limits.require_plausible_compression(self._header_bytes, _size(stream.fileobj))
 
     def verify(self) -> None:
+        """Raise if the file is cut off or its checksum does not match."""
         self._stream.seek(self._start)
         checksum, seen, tail = hashlib.sha256(), 0, b""
         hashed = self._length - _CLOSING_BYTES
@@ -178,9 +185,10 @@ class Reader:
         seen += len(closing)
         if seen < self._length and not (tail + closing).endswith(_AFTER_DIGEST):
             raise CheckpointError(f"it is cut off: it has {seen:,} of its {self._length:,} bytes.")
-        raise CheckpointError("it is damaged: its checksum does not match. Use another copy.")
+        raise CheckpointError(BAD_CHECKSUM)
 
     def contents(self) -> tuple[dict[str, Any], dict[str, SavedTensor]]:
+        """Return the header and its tensors, which are read from the stream on demand."""
         if self._header_bytes > min(self._length, limits.MAX_HEADER_BYTES):
             raise ValueError("its header is too long")
         self._stream.seek(self._start + _HEADER_START + self._header_bytes)
@@ -199,6 +207,7 @@ class Reader:
 
 
 def _size(file: Any) -> int:
+    """Return the size of an open file, and keep its position."""
     position = file.tell()
     file.seek(0, io.SEEK_END)
     size = int(file.tell())
@@ -207,7 +216,7 @@ def _size(file: Any) -> int:
 
 
 def is_other_pickle(prefix: bytes) -> bool:
-    """Whether a file that starts so may be a pickle, but is none that this package wrote."""
+    """Return whether ``prefix`` may start a pickle that this package did not write."""
     is_ours = _MAGIC.startswith(prefix) or b"layerwise." in prefix[:_HEADER_START]
     return prefix.startswith((b"\x80", b"c", b"(")) and not is_ours
 

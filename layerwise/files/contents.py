@@ -1,4 +1,4 @@
-"""What a file says: a model, and in a progress file also the run that is training it."""
+"""Converts a model, and any run that is training it, to and from a file's header and tensors."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -33,6 +33,7 @@ def save(
     run: SavedRun | None = None,
     stage_stores: Mapping[str, Store] | None = None,
 ) -> None:
+    """Write a model file, or a progress file if ``run`` and its stage's stores are given."""
     limits.require_few_losses(len(model.losses))
     for layer in model.network.module_layers:
         layer.warn_of_unkept_state()
@@ -70,7 +71,10 @@ def _describe(model: ModelState) -> dict[str, Any]:
 
 
 class Saved:
-    """An open file. The weights of ``model`` are still in it, and are read when asked for."""
+    """The contents of an open file: a ``model``, and in a progress file a ``run``.
+
+    The model's weights stay in the file, and are read on demand.
+    """
 
     def __init__(self, header: dict[str, Any], tensors: Mapping[str, Readable]) -> None:
         self._tensors = tensors
@@ -93,6 +97,7 @@ class Saved:
         names = from_plain(Names, described.get("names", {}))
         if names.classes and len(names.classes) != network.by_output[losses[0].output].size:
             raise ValueError("its classes do not fit its output layer")
+        inputs, outputs = network.layers[0].size, network.layers[-1].size
         return ModelState(
             kind=described["kind"],
             network=network,
@@ -103,10 +108,7 @@ class Saved:
             dtype=dtype,
             standardize=bool(described["standardize"]),
             device=devices.HOST,
-            scaling=Scaling(
-                self._scale("inputs", network.layers[0].size),
-                self._scale("targets", network.layers[-1].size),
-            ),
+            scaling=Scaling(self._scale("inputs", inputs), self._scale("targets", outputs)),
             history=[dict(row) for row in described["history"]],
         )
 
@@ -123,7 +125,7 @@ class Saved:
         return tensor
 
     def prefer_best_weights(self) -> None:
-        """During a stage, the model has its latest weights and the best ones are put aside."""
+        """If the file was saved during a stage, take its best weights in place of its latest."""
         if self.run is None or self.run.progress.finished:
             return
         for param in self.model.network.params:
@@ -137,14 +139,10 @@ class Saved:
         scratch_dir: Path | None = None,
         modules: Mapping[str, torch.nn.Module] | None = None,
     ) -> ModelState:
-        """A model of its own, which outlives the file. The ``modules`` get its weights."""
-        resolved = devices.resolve(device, self.model.dtype)
-        model = replace(
-            self._with_modules(modules or {}),
-            device=resolved,
-            memory_budget=memory_budget,
-            scratch_dir=scratch_dir,
-        )
+        """Return a model that outlives the file. The ``modules`` get their saved weights."""
+        device = devices.resolve(device, self.model.dtype)
+        model = self._with_modules(modules or {})
+        model = replace(model, device=device, memory_budget=memory_budget, scratch_dir=scratch_dir)
         plan = plan_inference(model)
         if modules:
             self.load_into(model, lambda param: plan.place_of(param, model))
@@ -152,10 +150,10 @@ class Saved:
         return model
 
     def _with_modules(self, modules: Mapping[str, torch.nn.Module]) -> ModelState:
+        """Return the saved model, built around the caller's ``modules``."""
         kinds = {spec.name: spec.kind for spec in self.model.network.specs if spec.form == "module"}
-        if missing := [
-            f"{name!r}: {kind}(...)" for name, kind in kinds.items() if name not in modules
-        ]:
+        missing = [f"{name!r}: {kind}(...)" for name, kind in kinds.items() if name not in modules]
+        if missing:
             raise MismatchError(
                 "files hold a module's tensors, but no code. Give new modules, as in "
                 f"layerwise.load(path, modules={{{', '.join(missing)}}}), or build the model and "
@@ -170,6 +168,7 @@ class Saved:
         return model
 
     def require_same_layers(self, model: ModelState) -> None:
+        """Raise ``MismatchError`` unless ``model`` has the layers of the saved one."""
         for saved, own in zip(self.model.network.specs, model.network.specs, strict=False):
             if saved.form == own.form == "module":
                 _require_same_tensors(saved, own)
@@ -181,7 +180,10 @@ class Saved:
             )
 
     def load_into(self, model: ModelState, place: Callable[[Parameter], Place]) -> None:
-        """Give ``model`` what the saved one has learned. Unmade weights are made in ``place``."""
+        """Copy the saved weights, scaling, names and history into ``model``.
+
+        An uninitialized parameter is allocated where ``place`` says.
+        """
         saved = self.model.weights
         for param in model.network.used_params:
             if param.place is None:
@@ -192,17 +194,19 @@ class Saved:
         model.history[:] = self.model.history
 
     def restore(self, stage_stores: Mapping[str, Store]) -> None:
+        """Fill the stores of a resumed stage, such as the optimizer's state, from the file."""
         for name, store in stage_stores.items():
             store.fill(self._tensor(f"run/{name}", store.shape))
 
 
 def _require_same_tensors(saved: LayerSpec, own: LayerSpec) -> None:
     theirs, ours = ({name: shape for name, shape, _ in spec.tensors} for spec in (saved, own))
-    for name in (name for name in theirs | ours if theirs.get(name) != ours.get(name)):
-        raise MismatchError(
-            f"the module {own.name} is not the file's {saved.kind}: its {name} is "
-            f"{ours.get(name, 'missing')}, and the file's is {theirs.get(name, 'missing')}."
-        )
+    for name in theirs | ours:
+        if theirs.get(name) != ours.get(name):
+            raise MismatchError(
+                f"the module {own.name} is not the file's {saved.kind}: its {name} is "
+                f"{ours.get(name, 'missing')}, and the file's is {theirs.get(name, 'missing')}."
+            )
 
 
 def _read_loss(described: dict[str, Any], network: Network) -> Loss:

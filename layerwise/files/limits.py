@@ -1,4 +1,4 @@
-"""What a file may claim. Each limit is far above real use, and writing obeys it too.
+"""Limits on what a file may claim. Each is far above real use, and writing obeys it too.
 
 The limits on layers and their sizes are those of any model, in ``network/specs.py``.
 """
@@ -25,7 +25,7 @@ _TO_BLANKS = b" \t\n\r" * 64
 
 
 def is_too_deep(text: bytes) -> bool:
-    """Judges JSON without parsing it, as the parser recurses."""
+    """Return whether JSON nests too deeply, without parsing it: the parser recurses."""
     unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
     depth = quotes = 0
     for start in range(0, len(unescaped), _BLOCK_BYTES):
@@ -41,7 +41,8 @@ def is_too_deep(text: bytes) -> bool:
     return False
 
 
-def require_honest_packing(header_bytes: int, stored_bytes: int) -> None:
+def require_plausible_compression(header_bytes: int, stored_bytes: int) -> None:
+    """Raise if a gzipped file claims a far larger header than its size can account for."""
     if header_bytes > FREE_HEADER_BYTES + HEADER_BYTES_PER_STORED_BYTE * stored_bytes:
         raise CheckpointError(
             f"it is damaged or cut off: it claims a header of {header_bytes:,} bytes, but has only "
@@ -50,7 +51,10 @@ def require_honest_packing(header_bytes: int, stored_bytes: int) -> None:
 
 
 def readable_header(text: bytes) -> bytes:
-    """``text`` as a header that no reader will refuse, however hard it is compressed later."""
+    """Return ``text``, padded so that no reader refuses it however hard it is compressed later.
+
+    Raises if it is too deep or too long for any reader.
+    """
     if is_too_deep(text):
         raise CheckpointError(
             f"the history is nested too deeply: a file may have {MAX_NESTING} levels. Remove what "
@@ -65,5 +69,6 @@ def readable_header(text: bytes) -> bytes:
 
 
 def require_few_losses(count: int) -> None:
+    """Raise if a model has more losses than a file may hold."""
     if count > MAX_LOSSES:
         raise CheckpointError(f"the model has {count:,} losses; a file may hold {MAX_LOSSES:,}.")

@@ -1,4 +1,4 @@
-"""Opens a path or a stream, gzipped or not, ours or theanets', and names what is wrong with it."""
+"""Opens a saved model from a path or a stream, gzipped or not, ours or theanets'."""
 
 import contextlib
 import gzip
@@ -21,7 +21,7 @@ _MALFORMED = ArithmeticError, AttributeError, LookupError, RecursionError, TypeE
 
 @contextlib.contextmanager
 def reading(name: object) -> Iterator[None]:
-    """Turns all that can go wrong in reading a file into a ``CheckpointError`` that names it."""
+    """Turn all that can go wrong in reading a file into a ``CheckpointError`` that names it."""
     try:
         yield
     except CheckpointError as error:
@@ -38,7 +38,10 @@ def reading(name: object) -> Iterator[None]:
 def open_saved(
     source: PathOrFile, verify: bool = True, or_theanets: bool = False
 ) -> Iterator[Saved]:
-    """Open a file, having checked all of it unless told not to."""
+    """Open a model or progress file. Its tensors can be read until the context ends.
+
+    ``verify`` compares the checksum first, and ``or_theanets`` also accepts theanets' pickles.
+    """
     is_path = isinstance(source, str | os.PathLike)
     if not is_path:
         require_binary(source, "read")
@@ -63,6 +66,7 @@ def _peek(stream: IO[bytes], size: int) -> bytes:
 
 
 def _byte_stream(source: PathOrFile, stack: contextlib.ExitStack) -> IO[bytes]:
+    """Return a seekable stream of the file's uncompressed bytes."""
     if isinstance(source, str | os.PathLike):
         path = Path(os.path.expanduser(source))
         source = stack.enter_context(path.open("rb"))
@@ -73,5 +77,6 @@ def _byte_stream(source: PathOrFile, stack: contextlib.ExitStack) -> IO[bytes]:
 
 
 def require_binary(file: object, method: str) -> None:
+    """Raise unless ``file`` is a binary file object that has ``method``."""
     if isinstance(file, io.TextIOBase) or not hasattr(file, method):
         raise ConfigurationError(f"expected a path or a file opened in binary mode, not {file!r}.")

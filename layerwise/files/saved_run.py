@@ -1,4 +1,4 @@
-"""The run in a progress file, and the checks that a loop could have been in that state."""
+"""The training run in a progress file, and the checks that its state is a possible one."""
 
 import math
 from dataclasses import dataclass
@@ -10,7 +10,10 @@ from ..serialization import from_plain, saved_as
 
 @dataclass(frozen=True)
 class SavedRun:
-    """``settings`` is what a resumed call must repeat; ``start`` identifies the first weights."""
+    """A training run as a progress file holds it.
+
+    ``settings`` is what a resumed call must repeat, and ``start`` identifies the first weights.
+    """
 
     progress: Progress = saved_as("progress")
     settings: dict[str, Any] = saved_as("settings")
@@ -18,7 +21,7 @@ class SavedRun:
 
     @classmethod
     def from_dict(cls, plain: dict[str, Any]) -> "SavedRun":
-        """Raises ``ValueError`` and its kin for what no run would have saved."""
+        """Parse a run. Raises ``ValueError`` or the like for what no run would have saved."""
         run = from_plain(cls, plain)
         _check_settings(run.settings)
         _check_position(run.progress, len(run.settings["stages"]))
@@ -33,7 +36,7 @@ def _require(holds: bool, otherwise: str) -> None:
 
 
 def _check_settings(settings: dict[str, Any]) -> None:
-    """Their values are only ever compared, so their outline is all that matters."""
+    """Check only the structure of the settings, as their values are only ever compared."""
     stages = settings["stages"]
     is_list = isinstance(stages, list) and all(isinstance(stage, dict) for stage in stages)
     _require(is_list, "has no list of stages")
@@ -56,14 +59,10 @@ def _check_position(progress: Progress, stages: int) -> None:
 
 def _check_stage(current: StageProgress) -> None:
     seen, sums, scale = current.validations, current.sums, current.loss_scale
-    _require(
-        max(current.epochs, current.updates) <= current.batches
-        and (seen.best_at or 0) <= (seen.latest_at or 0) <= current.batches,
-        "has counts that contradict each other",
-    )
+    is_in_order = (seen.best_at or 0) <= (seen.latest_at or 0) <= current.batches
+    has_enough_batches = max(current.epochs, current.updates) <= current.batches
+    _require(is_in_order and has_enough_batches, "has counts that contradict each other")
     _require(seen.latest_at is None or "loss" in seen.latest, "has a validation without a loss")
-    _require(
-        sums.weight >= 0 and all(weight > 0 for weight in sums.monitored_weights.values()),
-        "has sums without their weights",
-    )
+    has_weights = sums.weight >= 0 and all(x > 0 for x in sums.monitored_weights.values())
+    _require(has_weights, "has sums without their weights")
     _require(scale is None or scale.factor >= 1, "has an impossible loss scale")

@@ -1,7 +1,7 @@
-"""NumPy's arrays and scalars, from the records of an inert pickle.
+"""Rebuilds NumPy's arrays and scalars from the records of an inert pickle.
 
-NumPy's own ``__setstate__`` trusts what it is given, so it is never called: a dtype is looked up
-in a list of plain numbers, and the bytes must fit the shape exactly.
+NumPy's own ``__setstate__`` trusts what it is given, so it is never called: a dtype is looked up in
+a list of plain numbers, and the bytes must fit the shape exactly.
 """
 
 import math
@@ -42,7 +42,7 @@ class StoredArray:
 
 
 def number(value: object) -> int | float | None:
-    """The value of one of Python's numbers or of NumPy's."""
+    """Return the value of a Python number or a NumPy scalar, or ``None`` for anything else."""
     match value:
         case int() | float() if not isinstance(value, int) or abs(value) < 2**63:
             return value
@@ -76,7 +76,7 @@ def find_array(value: object, name: str, shape: tuple[int, ...]) -> StoredArray:
 def read_arrays(
     stream: IO[bytes], arrays: Mapping[str, StoredArray], pickle_bytes: int
 ) -> dict[str, NDArray[Any]]:
-    """Each is writable, in C order and native byte order, and float32 or float64."""
+    """Read the arrays. Each is writable, in C order and native byte order, and float32 or 64."""
     if sum(array.nbytes for array in arrays.values()) > _MAX_GROWTH * pickle_bytes:
         raise damaged("its weights are larger than the file")
     done: dict[str, NDArray[Any]] = {}
@@ -94,6 +94,7 @@ def read_arrays(
 
 
 def _read(stream: IO[bytes], data: bytes | str | Span, name: str) -> NDArray[np.uint8]:
+    """Return an array's raw bytes, from the file if they were left there."""
     if isinstance(data, Span):
         stream.seek(data.start)
         if data.decode is bytes:
@@ -141,6 +142,7 @@ def _as_bytes(data: object) -> bytes | None:
 
 
 def _could_fill(data: bytes | str | Span, nbytes: int) -> bool:
+    """Return whether ``data`` has a length that could decode to ``nbytes`` bytes."""
     if not isinstance(data, Span):
         return len(data) == nbytes
     longest = nbytes if data.decode is bytes else _LONGEST_ESCAPE * nbytes

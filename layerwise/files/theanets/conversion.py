@@ -1,4 +1,4 @@
-"""Gives a theanets model the header and tensors that one of our own files would have."""
+"""Converts a theanets model to the header and tensors that one of our own files would have."""
 
 from dataclasses import dataclass
 from typing import IO, Any
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...errors import warn
-from ...storage.store import Readable
+from ...storage.store import Readable, dtype_name
 from .reader import OldLoss, read
 
 _DEFAULT_SEED = 13
@@ -18,6 +18,8 @@ _NOT_MATRICES = ".slope", ".intercept"
 
 @dataclass(frozen=True)
 class _Array:
+    """A NumPy array as a ``Readable``, cast to ``dtype`` a tile at a time."""
+
     array: NDArray[Any]
     dtype: torch.dtype
 
@@ -30,6 +32,7 @@ class _Array:
 
 
 def contents(stream: IO[bytes]) -> tuple[dict[str, Any], dict[str, Readable]]:
+    """Read a pickle of theanets', and return a header and tensors as ``container.Reader`` does."""
     old = read(stream)
     if old.subclass:
         warn(
@@ -37,17 +40,17 @@ def contents(stream: IO[bytes]) -> tuple[dict[str, Any], dict[str, Readable]]:
             f"plain {old.kind}."
         )
     is_double = any(array.itemsize == 8 for array in old.weights.values())
+    dtype = torch.float64 if is_double else torch.float32
     model = {
         "kind": old.kind,
         "layers": old.layers,
         "losses": [_loss(loss, {layer["name"] for layer in old.layers[1:]}) for loss in old.losses],
         "weighted": old.losses[0].weighted,
         "seed": _DEFAULT_SEED,
-        "dtype": "float64" if is_double else "float32",
+        "dtype": dtype_name(dtype),
         "standardize": False,
         "history": [],
     }
-    dtype = torch.float64 if is_double else torch.float32
     tensors: dict[str, Readable] = {
         f"model/{name}": _Array(array if name.endswith(_NOT_MATRICES) else array.T, dtype)
         for name, array in old.weights.items()
@@ -56,7 +59,11 @@ def contents(stream: IO[bytes]) -> tuple[dict[str, Any], dict[str, Readable]]:
 
 
 def _loss(loss: OldLoss, layers: set[str]) -> dict[str, Any]:
-    """One that cannot be rebuilt counts as a callable: the model predicts, and asks for a loss."""
+    """Return the header's entry for a loss.
+
+    One that cannot be rebuilt counts as a callable: the model predicts, but asks for a loss to
+    train.
+    """
     names = {"output_name": loss.output_name}
     if loss.mean_name and loss.covar_name:
         names = {"mean_name": loss.mean_name, "covar_name": loss.covar_name}
@@ -64,8 +71,5 @@ def _loss(loss: OldLoss, layers: set[str]) -> dict[str, Any]:
     if loss.is_custom or loss.name == "mmd" or loss.weight < 0 or not is_known:
         return {"name": loss.name, "is_custom": True}
     floor = {"covar_eps": loss.covar_eps} if loss.covar_eps else {}
-    return {
-        "name": loss.name,
-        "is_custom": False,
-        "options": names | floor | {"weight": loss.weight},
-    }
+    options = names | floor | {"weight": loss.weight}
+    return {"name": loss.name, "is_custom": False, "options": options}

@@ -1,8 +1,8 @@
-"""Reads any pickle without importing or calling anything: what it asks for is only written down.
+"""Reads any pickle without importing or calling anything: what it asks for is only recorded.
 
 A class or function becomes a ``Global``, and a call or an instance a ``Record``. No step recurses,
-and no value is hashed but short text, so depth, cycles and sharing cost nothing extra. Whoever
-uses the result must take the same care: check a value's type before comparing or printing it.
+and no value is hashed but short text, so depth, cycles and sharing cost nothing extra. Whoever uses
+the result must take the same care: check a value's type before comparing or printing it.
 """
 
 import pickle
@@ -30,7 +30,7 @@ class Global:
 
 @dataclass(eq=False, repr=False, slots=True)
 class Record(Global):
-    """What calling a ``Global`` with ``args`` would have made, and what was then put in it."""
+    """A call of a ``Global`` that was never made, with the state and items set on its result."""
 
     args: tuple[object, ...] = ()
     state: object = None
@@ -38,7 +38,7 @@ class Record(Global):
 
 
 def text(value: object) -> str | None:
-    """The value of a short string. Python 2 wrote its own as bytes."""
+    """Return a short string's value, or ``None`` if it is none. Python 2 wrote strings as bytes."""
     if not isinstance(value, bytes):
         return value if isinstance(value, str) else None
     try:
@@ -48,7 +48,7 @@ def text(value: object) -> str | None:
 
 
 def attribute(value: object, *path: str) -> object:
-    """``value.a.b``, or ``None`` if there is no such thing."""
+    """Return ``value.a.b`` for the path ``"a", "b"``, or ``None`` if there is no such thing."""
     for name in path:
         state = value.state if isinstance(value, Record) else None
         if isinstance(state, tuple) and len(state) == 2:  # A class with __slots__.
@@ -58,11 +58,12 @@ def attribute(value: object, *path: str) -> object:
 
 
 def damaged(reason: str) -> CheckpointError:
+    """Return the error to raise for a damaged file."""
     return CheckpointError(f"it is damaged: {reason}. Use another copy.")
 
 
 def load(stream: IO[bytes]) -> object:
-    """Dicts keep only the entries whose keys are text, and sets keep nothing."""
+    """Return the pickle's root value. Dicts keep only text keys, and sets keep nothing."""
     opcodes = Opcodes(stream)
     machine = _Machine(opcodes)
     try:
@@ -99,7 +100,7 @@ _UNSET = object()
 
 
 class _Machine:
-    """Pickle's stack machine. Nonsense raises ``LookupError``, ``TypeError`` or ``ValueError``."""
+    """Pickle's stack machine. Bad input raises ``LookupError``, ``TypeError`` or ``ValueError``."""
 
     def __init__(self, opcodes: Opcodes) -> None:
         self._opcodes = opcodes
@@ -138,6 +139,7 @@ class _Machine:
         return self._memo[index]
 
     def _gather(self, code: bytes, argument: Any, values: list[object]) -> None:
+        """Run an opcode that takes all the ``values`` above the latest mark."""
         match code:
             case pickle.TUPLE:
                 self.stack.append(tuple(values))
@@ -157,7 +159,7 @@ class _Machine:
                 self.stack.append(_call(values[0], tuple(values[1:])))
 
     def _result(self, code: bytes, argument: Any) -> object:
-        """What is on top of the stack after an opcode that takes a fixed number of values."""
+        """Run an opcode that takes a fixed number of values, and return what it pushes."""
         if code in _CONSTANTS:
             return _CONSTANTS[code]
         if code in _TUPLE_SIZES:

@@ -1,4 +1,4 @@
-"""From the records of theanets' layers to layer dicts, and the arrays that belong to them."""
+"""Converts the records of theanets' layers to layer dicts, and finds their arrays."""
 
 from typing import Any
 
@@ -37,7 +37,7 @@ def is_theanets_layer(value: object) -> bool:
 
 
 def form_of(layer: Record) -> str:
-    """Raises an error that names the layer if it is of a kind that cannot be read."""
+    """Return the form of a layer, or raise an error that names it if it cannot be read."""
     name = text(attribute(layer, "name"))
     if not is_theanets_layer(layer):
         raise CheckpointError(
@@ -53,7 +53,10 @@ def form_of(layer: Record) -> str:
 
 
 class Stack:
-    """The layers so far. ``outputs`` maps what theanets called each output to its name here."""
+    """The layers that have been converted so far, and their arrays.
+
+    ``outputs`` maps theanets' name for each output to its name here.
+    """
 
     def __init__(self) -> None:
         self.layers: dict[str, dict[str, Any]] = {}
@@ -63,6 +66,7 @@ class Stack:
         self._parts = 0
 
     def add(self, record: Record) -> None:
+        """Convert the next layer."""
         old_name, form = text(attribute(record, "name")), form_of(record)
         if not old_name or attribute(record, "size") is None:
             raise CheckpointError(
@@ -75,13 +79,13 @@ class Stack:
             self._add_dense(record, layer, old_name)
             self.outputs[f"{old_name}:pre"] = f"{layer['name']}:pre"
         else:
-            self._add_plumbing(record, layer)
+            self._add_weightless(record, layer)
         # To theanets, a bare "out" is the output of the layer just before.
         self.outputs["out"] = self.outputs[f"{old_name}:out"] = f"{layer['name']}:out"
         self.layers[layer["name"]] = self._by_record[record] = layer
 
     def _unique(self, old_name: str) -> str:
-        """theanets allows colons, and lets a layer hide an earlier one of the same name."""
+        """Return a valid, unused name. theanets allows colons, and names that repeat."""
         name = old_name.replace(":", "_")
         while name in self.layers:
             self._count(len(name))
@@ -108,8 +112,8 @@ class Stack:
         self._keep(layer, "b", params.get(f"{old_name}.b"), (size,))
         layer["activation"] = self._activation(record, layer)
 
-    def _add_plumbing(self, record: Record, layer: dict[str, Any]) -> None:
-        """These store an activation but never apply it, and store a size but never check it."""
+    def _add_weightless(self, record: Record, layer: dict[str, Any]) -> None:
+        """Size a layer without weights. theanets ignores its stored activation and size."""
         sizes = [self._size_of(name) for name in self._sources(record, layer).values()]
         match layer["form"], attribute(record, "shape"):
             case "concat", _:
@@ -126,7 +130,10 @@ class Stack:
                 raise damaged(f"layer {layer['name']!r} has no shape")
 
     def _sources(self, record: Record, layer: dict[str, Any]) -> dict[str, str]:
-        """Sets the layer's inputs, sorted by their old names as theanets concatenates them."""
+        """Set the layer's inputs, and return their new names by their old ones.
+
+        They are sorted by the old names, as theanets concatenates them.
+        """
         names = _keys(attribute(record, "inputs"))
         self._count(len(names))
         sources = {old: self.outputs[old] for old in sorted(names) if old in self.outputs}
@@ -143,6 +150,7 @@ class Stack:
         return {text(attribute(param, "name")): param for param in params}
 
     def _partner(self, record: Record, layer: dict[str, Any]) -> str:
+        """Return the name of the earlier layer whose matrix a tied layer shares."""
         other = attribute(record, "partner")
         partner = self._by_record.get(other) if isinstance(other, Record) else None
         if partner is None:
@@ -156,7 +164,10 @@ class Stack:
         return str(partner["name"])
 
     def _activation(self, record: Record, layer: dict[str, Any]) -> str:
-        """The function decides, since a user's class can take over one of theanets' names."""
+        """Return the name of the layer's activation.
+
+        The pickled function decides, since a user's class can take over one of theanets' names.
+        """
         name, function = text(attribute(record, "activation")), attribute(record, "activate")
         match function:
             case Record(package="theanets") if function.name in _LEARNED:
@@ -173,6 +184,7 @@ class Stack:
         )
 
     def _learned(self, function: Record, layer: dict[str, Any]) -> str:
+        """Keep the parameters of a learned activation, and return its name."""
         name, shape = function.name.lower(), (layer["size"],)
         pieces = (_size(attribute(function, "pieces"), layer),) if name == "maxout" else ()
         for label in _LEARNED[function.name]:
@@ -182,6 +194,7 @@ class Stack:
     def _keep(
         self, layer: dict[str, Any], label: str, variable: object, shape: tuple[int, ...]
     ) -> None:
+        """Check a shared variable's array, and note it as the layer's parameter ``label``."""
         name = f"{layer['name']}.{label}"
         if name in self.arrays:
             raise damaged(f"two parameters are called {name!r}")
@@ -191,6 +204,7 @@ class Stack:
         return int(self.layers[output.partition(":")[0]]["size"])
 
     def _count(self, parts: int) -> None:
+        """Add to the work done so far, and raise past ``MAX_PARTS``."""
         self._parts += parts
         if self._parts > MAX_PARTS:
             raise damaged(f"its layers have more than {MAX_PARTS:,} inputs and parameters")
@@ -204,6 +218,7 @@ def _size(value: object, layer: dict[str, Any]) -> int:
 
 
 def _keys(mapping: object) -> list[str]:
+    """Return the keys of a pickled dict or ``OrderedDict``."""
     match mapping:
         case dict(items) | Record(items=dict(items)):
             return list(items)
@@ -214,7 +229,7 @@ def _keys(mapping: object) -> list[str]:
 
 
 def _shared_value(variable: object) -> object:
-    """What one of Theano's shared variables holds, on a CPU or a GPU."""
+    """Return the array record in one of Theano's shared variables, from a CPU or a GPU."""
     match attribute(variable, "container", "storage"):
         case [Record(name=name, args=(array, *_))] if name in _GPU_WRAPPERS:
             return array

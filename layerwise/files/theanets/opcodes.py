@@ -1,8 +1,8 @@
 """Splits a pickle of protocol 0 to 5 into opcodes and their arguments.
 
-The standard library's readers allocate whatever length a file claims. Here a long string is only
-stepped over, and stands as a ``Span`` until somebody wants it, so a false length costs no memory
-and neither do the arrays that nobody asks for.
+The standard library's readers allocate whatever length a file claims. Here a long string is
+skipped, and represented by a ``Span`` until it is needed. So a false length costs no memory, and
+neither do arrays that are never used.
 """
 
 import codecs
@@ -12,6 +12,7 @@ import re
 import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import IO, Any
 
 from ...errors import CheckpointError
@@ -38,7 +39,7 @@ class Span:
 
 
 def _unquote(line: bytes) -> bytes:
-    """Undoes Python 2's ``repr`` of a string."""
+    """Undo Python 2's ``repr`` of a string."""
     if len(line) < 2 or line[:1] not in (b"'", b'"') or line[-1] != line[0]:
         raise ValueError("a string lacks its quotes")
     # The codec only warns of an unknown escape.
@@ -53,10 +54,6 @@ def _utf8(data: bytes) -> str:
 
 def _decimal(line: bytes) -> int:
     return int(line.removesuffix(b"L"))
-
-
-def _twos_complement(data: bytes) -> int:
-    return int.from_bytes(data, "little", signed=True)
 
 
 _U1, _U2, _U4, _U8 = (struct.Struct(f"<{code}") for code in "BHIQ")
@@ -79,8 +76,8 @@ _COUNTED: dict[bytes, tuple[struct.Struct, Decode]] = {
     pickle.SHORT_BINUNICODE: (_U1, _utf8),
     pickle.BINUNICODE: (_U4, _utf8),
     pickle.BINUNICODE8: (_U8, _utf8),
-    pickle.LONG1: (_U1, _twos_complement),
-    pickle.LONG4: (_U4, _twos_complement),
+    pickle.LONG1: (_U1, pickle.decode_long),
+    pickle.LONG4: (_U4, pickle.decode_long),
 }
 _LINES: dict[bytes, Decode] = {
     **dict.fromkeys((pickle.INT, pickle.LONG, pickle.GET, pickle.PUT), _decimal),
@@ -92,10 +89,13 @@ _LINES: dict[bytes, Decode] = {
 
 
 class Opcodes:
-    """Those from the position of ``stream`` up to STOP. A bad argument raises ``ValueError``."""
+    """An iterable of (opcode, argument) pairs, from the position of ``stream`` up to STOP.
+
+    A bad argument raises ``ValueError``.
+    """
 
     def __init__(self, stream: IO[bytes]) -> None:
-        self._stream = stream
+        self._stream, self._take = stream, partial(take, stream)
         self.count = 0
 
     def __iter__(self) -> Iterator[tuple[bytes, Any]]:
@@ -107,6 +107,7 @@ class Opcodes:
             yield code, self._argument(code)
 
     def _allowance(self) -> int:
+        """Return how many opcodes the stored bytes so far allow, or raise if there were more."""
         packed = self._stream.fileobj if isinstance(self._stream, gzip.GzipFile) else None
         stored: Any = packed or self._stream
         allowed = FREE_OPCODES + OPCODES_PER_STORED_BYTE * int(stored.tell())
@@ -129,6 +130,7 @@ class Opcodes:
         return None
 
     def _counted(self, counter: struct.Struct, decode: Decode) -> Any:
+        """Read an argument that follows its length."""
         (length,) = counter.unpack(self._take(counter.size))
         if length <= SHORT_BYTES:
             self.count += length // STRING_BYTES_PER_OPCODE
@@ -139,6 +141,7 @@ class Opcodes:
         return span
 
     def _line(self, decode: Decode) -> Any:
+        """Read an argument that ends at a newline."""
         part = self._stream.readline(SHORT_BYTES + 1)
         if part.endswith(b"\n"):
             self.count += len(part) // STRING_BYTES_PER_OPCODE
@@ -149,11 +152,9 @@ class Opcodes:
                 raise _cut_off()
         return Span(start, self._stream.tell() - 1 - start, decode)
 
-    def _take(self, length: int) -> bytes:
-        return take(self._stream, length)
-
 
 def take(stream: IO[bytes], length: int) -> bytes:
+    """Read exactly ``length`` bytes, or raise."""
     data = stream.read(length)
     if len(data) < length:
         raise _cut_off()

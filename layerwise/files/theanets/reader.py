@@ -31,7 +31,7 @@ _LOSSES = {
 
 @dataclass(frozen=True)
 class OldLoss:
-    """One term of the loss. If it ``is_custom``, ``name`` is that of the user's class."""
+    """One term of a theanets model's loss. If it ``is_custom``, ``name`` is the user's class."""
 
     name: str
     output_name: str
@@ -45,10 +45,11 @@ class OldLoss:
 
 @dataclass(frozen=True)
 class OldModel:
-    """``weights`` are by ``layer.param``, and matrices are (inputs, outputs).
+    """A model as theanets saved it.
 
-    ``subclass`` names the user's class, if the net was of one: its methods are not in the file,
-    and ``kind`` is then inferred.
+    ``weights`` are keyed by ``layer.param``, and matrices are (inputs, outputs). ``subclass`` names
+    the user's class, if the net was of one: its methods are not in the file, and ``kind`` is then
+    inferred.
     """
 
     kind: str
@@ -73,17 +74,15 @@ def read(stream: IO[bytes]) -> OldModel:
     losses = tuple(_loss(record, stack) for record in loss_records) or (_implied(net, kind, stack),)
     weights = read_arrays(stream, stack.arrays, end - start)
     stream.seek(end)
-    return OldModel(
-        kind=kind,
-        layers=list(stack.layers.values()),
-        weights=weights,
-        losses=losses,
-        subclass=None if net.package == "theanets" else net.name,
-    )
+    subclass = None if net.package == "theanets" else net.name
+    return OldModel(kind, list(stack.layers.values()), weights, losses, subclass)
 
 
 def _find_net(root: object) -> tuple[Record, list[Record], list[Record]]:
-    """A user's subclass can have any name, so a net is known by its layers."""
+    """Return the records of the net, its layers and its losses.
+
+    A user's subclass can have any name, so a net is recognized by its layers.
+    """
     for net in root, attribute(root, "network"):  # The second is for an Experiment.
         match net:
             case Record(state=(list(layers), list(losses))):
@@ -108,7 +107,7 @@ def _find_net(root: object) -> tuple[Record, list[Record], list[Record]]:
 
 
 def _require_dense(net: Record, layers: list[Record]) -> None:
-    """Layers come first, because a layer's kind tells the user more than the model's."""
+    """Raise unless the net is dense. Layers are checked first, as their kind says more."""
     forms = [form_of(layer) for layer in layers]
     if family := _UNREADABLE_MODELS.get(net.module):
         raise CheckpointError(f"it holds a {family} model, {net!r}. {ONLY_DENSE}")
@@ -122,12 +121,13 @@ def _require_dense(net: Record, layers: list[Record]) -> None:
 
 
 def _axes(variable: object) -> int | None:
-    """The number of dimensions of one of Theano's symbolic tensors."""
+    """Return the number of dimensions of one of Theano's symbolic tensors."""
     pattern = attribute(variable, "type", "broadcastable")
     return len(pattern) if isinstance(pattern, tuple) else None
 
 
 def _kind(net: Record, input_layer: Record, losses: list[Record]) -> str:
+    """Return the name of the model class that stands for the net."""
     if net.package == "theanets" and net.name in _KINDS:
         return net.name
     # A subclass does not name its base, but what it is trained towards gives that away.
@@ -148,6 +148,7 @@ def _short_name(loss: Record) -> str | None:
 
 
 def _implied(net: Record, kind: str, stack: Stack) -> OldLoss:
+    """Return the loss of a net that stores none, as in theanets 0.6."""
     weighted = bool(number(attribute(net, "weighted")))
     return OldLoss("xe" if kind == "Classifier" else "mse", stack.outputs["out"], weighted=weighted)
 
@@ -172,6 +173,6 @@ def _loss(record: Record, stack: Stack) -> OldLoss:
 
 
 def _finite(value: object, default: float) -> float:
-    """A user can put one of Theano's expressions where a number goes."""
+    """Return a finite number, or else ``default``: users can give a Theano expression instead."""
     found = number(value)
     return float(found) if found is not None and math.isfinite(found) else default
