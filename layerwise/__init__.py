@@ -48,7 +48,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    """These two need extras, so they are imported at their first use."""
+    """Import ``plots`` and ``sklearn`` at their first use, because they need extras."""
     if name not in ("plots", "sklearn"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return importlib.import_module(f"{__name__}.{name}")

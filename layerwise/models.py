@@ -1,4 +1,4 @@
-"""The public classes, and the way between them and files."""
+"""The public model classes, with saving, loading and export."""
 
 import copy
 import io
@@ -42,10 +42,10 @@ class _OnClassOrInstance:
 
 
 class Model(Trainable):
-    """What all models share."""
+    """The base of all models. It adds files, export and copying to ``Trainable``."""
 
     def save(self, path_or_file: PathOrFile) -> None:
-        """Write a model file. A name that ends in ``.gz`` is compressed."""
+        """Write the model to a path or a binary file. A name that ends in ``.gz`` is compressed."""
         self._state.require_no_deferred_pretraining()
         self._state.network.require_unchanged_modules()
         if isinstance(path_or_file, str | os.PathLike):
@@ -65,16 +65,14 @@ class Model(Trainable):
         scratch_dir: str | os.PathLike[str] | None = None,
         best: bool = False,
     ) -> "Model":
-        """On the class, read a new model. On a model, read the file into it and return it."""
+        """Read a saved model, and return it.
+
+        On the class, this makes a new model. On a model, it reads the file into that model, which
+        must have the same layers. The arguments are those of :func:`layerwise.load`.
+        """
         if isinstance(self, type):
-            model = load(
-                path_or_file,
-                device or "auto",
-                memory_budget,
-                modules,
-                scratch_dir=scratch_dir,
-                best=best,
-            )
+            arguments = path_or_file, device or "auto", memory_budget, modules
+            model = load(*arguments, scratch_dir=scratch_dir, best=best)
             if getattr(self, "_kind", model._kind) != model._kind:
                 raise MismatchError(f"the file holds a {model._kind}; use layerwise.load.")
             return model_from_state(model._state, self) if self is not Model else model
@@ -91,7 +89,7 @@ class Model(Trainable):
         return cast(Model, self)
 
     def to_torch(self, input_shape: Shape | None = None) -> torch.nn.Module:
-        """A copy on the CPU that computes the last layer's output, scaling included.
+        """Return a copy on the CPU that computes the last layer's output, scaling included.
 
         It needs only torch, and the classes of any modules of yours. ``input_shape``, that of one
         row, is for a recurrent layer that torch has no cell for.
@@ -105,8 +103,11 @@ class Model(Trainable):
         suffix = os.path.splitext(checks.checked("path", path, checks.path))[1].lower()
         if suffix not in (".onnx", ".safetensors"):
             raise ConfigurationError(f"end the name in .onnx or .safetensors, not in {suffix!r}.")
-        write = formats.save_onnx if suffix == ".onnx" else formats.save_safetensors
-        write(self._state, path, graph.row_shape(self._state, input_shape))
+        shape = graph.row_shape(self._state, input_shape)
+        if suffix == ".onnx":
+            formats.save_onnx(self._state, path, shape)
+        else:
+            formats.save_safetensors(self._state, path)
 
     def __repr__(self) -> str:
         return summary.describe(self._state)
@@ -134,24 +135,27 @@ class Model(Trainable):
 
 
 class Regressor(Model):
-    """Maps rows of inputs to rows of real values."""
+    """A model that maps rows of inputs to rows of real values."""
 
     _kind = "Regressor"
     _default_loss = "mse"
     _output_activation = "linear"
 
     def predict(self, x: Any, out: Any = None) -> Any:
-        """A (rows, outputs) array: a new one, or ``out``, which may be an HDF5 dataset."""
+        """Return the outputs for ``x`` as a (rows, outputs) array.
+
+        If ``out`` is given, it is filled and returned. It may be an HDF5 dataset.
+        """
         return self._output(x, out=out)
 
     def score(self, x: Any, y: Any, w: Any = None) -> float:
-        """R² about the mean of all the targets."""
+        """Return R² about the mean of all the targets ``y``, with optional weights ``w``."""
         inference, data = self._scored([x, y], w)
         return inference.r_squared(data)
 
 
 class Autoencoder(Model):
-    """Maps rows to themselves, through a code."""
+    """A model that reconstructs its input rows through a code."""
 
     _kind = "Autoencoder"
     _default_loss = "mse"
@@ -169,21 +173,21 @@ class Autoencoder(Model):
             raise ConfigurationError("an autoencoder cannot give back ids. Use a Classifier.")
 
     def predict(self, x: Any, out: Any = None) -> Any:
-        """The reconstruction of each row: a new array, or ``out``."""
+        """Return the reconstruction of each row, in a new array or in ``out``."""
         return self._output(x, out=out)
 
     def encode(self, x: Any, layer: str | int | Layer | None = None, out: Any = None) -> Any:
-        """The output of ``layer``, by default the middle one."""
+        """Return the code of each row: the output of ``layer``, by default the middle one."""
         return self._output(x, self._code(layer).out, out)
 
     def decode(self, z: Any, layer: str | int | Layer | None = None, out: Any = None) -> Any:
-        """The reconstruction, if ``z`` were the output of ``layer``."""
+        """Return the reconstruction from codes ``z``, taken as the output of ``layer``."""
         index = self.layers.index(self._code(layer))
         codes = Inputs(self._state, z, "code", self._state.network.above(index))
         return self._inference(codes, index).output(self.layers[-1].out, out)
 
     def score(self, x: Any, w: Any = None) -> float:
-        """R² of the reconstruction, about the mean of all the inputs."""
+        """Return R² of the reconstruction about the mean of all inputs, with optional weights."""
         inference, data = self._scored([x], w)
         return inference.r_squared(data)
 
@@ -194,7 +198,7 @@ class Autoencoder(Model):
 
 
 class Classifier(Model):
-    """Maps rows of inputs to labels: one for each unit of the output layer."""
+    """A model that maps rows of inputs to labels. Its output layer has a unit for each label."""
 
     _kind = "Classifier"
     _default_loss = "xe"
@@ -206,17 +210,20 @@ class Classifier(Model):
         return self._state.names.labels(self.layers[-1].size)
 
     def predict(self, x: Any, out: Any = None) -> Any:
-        """The most likely label of each row, or of each of its time steps."""
+        """Return the most likely label of each row, or of each of its time steps.
+
+        If ``out`` is given, it is filled and returned.
+        """
         return self._inference(Inputs(self._state, x)).labels(out)
 
     classify = predict
 
     def predict_proba(self, x: Any, out: Any = None) -> Any:
-        """The probability of each of ``classes``."""
+        """Return the probability of each of ``classes``, in a new array or in ``out``."""
         return self._output(x, out=out)
 
     def predict_logit(self, x: Any, out: Any = None) -> Any:
-        """The output layer's values before its activation."""
+        """Return the output layer's values before its activation, in a new array or in ``out``."""
         return self._output(x, self.layers[-1].pre, out)
 
     def predict_sequence(
@@ -236,15 +243,17 @@ class Classifier(Model):
         return (each.tolist() if streams > 1 else each.item() for each in drawn)
 
     def score(self, x: Any, y: Any, w: Any = None) -> float:
-        """The share of rows, or of their weight, that get the right label."""
+        """Return the accuracy: the share of rows, or of their weights ``w``, labelled right."""
         inference, data = self._scored([x, y], w)
         return inference.accuracy(data)
 
 
+CLASSES = {kind._kind: kind for kind in (Regressor, Classifier, Autoencoder)}
+
+
 def model_from_state(state: ModelState, cls: type[Model] | None = None) -> Model:
-    model = object.__new__(
-        cls or {kind._kind: kind for kind in (Regressor, Classifier, Autoencoder)}[state.kind]
-    )
+    """Wrap ``state`` in its public class, or in ``cls``, without calling ``__init__``."""
+    model = object.__new__(cls or CLASSES[state.kind])
     model._state = state
     return model
 
@@ -256,6 +265,7 @@ def _modules_by_name(given: Any) -> dict[str, torch.nn.Module]:
     return named
 
 
+# pickle.dump names this function in its output, so it must stay importable from here.
 def load(
     path_or_file: PathOrFile,
     device: str | torch.device = "auto",
@@ -265,11 +275,16 @@ def load(
     scratch_dir: str | os.PathLike[str] | None = None,
     best: bool = False,
 ) -> Model:
-    """Read a model or progress file after checking its checksum, or a pickle of theanets'.
+    """Return the model in a model file, a progress file or a pickle of theanets'.
 
-    Runs no code from it, so ``modules`` must give a module for each layer that was one, by name.
-    With ``best``, a file saved during a stage gives that stage's best weights, not its latest.
-    ``pickle.dump`` names this function in its output, so it must stay importable from here.
+    It compares the checksum of our own files first, and runs no code from any file.
+
+    :param path_or_file: A path or a binary file, gzipped or not.
+    :param device: Any torch device. ``"auto"`` takes CUDA, then MPS, then the CPU.
+    :param memory_budget: The most memory on the device, in bytes or as ``"4GB"``.
+    :param modules: A new ``torch.nn.Module`` for each layer that was one, by the layer's name.
+    :param scratch_dir: The folder for what does not fit in memory.
+    :param best: From a file saved during a stage, take the stage's best weights, not its latest.
     """
     defaults = memory_defaults(memory_budget, scratch_dir)
     defaults["modules"] = checks.checked("modules", modules, checks.optional(_modules_by_name))

@@ -30,14 +30,11 @@ _LOSSES = {
 }
 _ACTIVATIONS = {"leaky-relu": "prelu", "leaky-gain-relu": "lgrelu"}
 
-_OTHER_RULE = "'rmsprop' or 'adam'"
-_OTHER_CELL = "'gru' or 'lstm'"
+_OLD_CELLS = "rrnn", "mrnn", "mut1", "scrn", "clockwork", "arrnn", "lrrnn"
 _UNSUPPORTED = {
-    "algo": dict.fromkeys(["hf", "esgd", "cg", "bfgs", "lm"], _OTHER_RULE),
+    "algo": dict.fromkeys(["hf", "esgd", "cg", "bfgs", "lm"], "'rmsprop' or 'adam'"),
     "loss": {"mmd": "a callable loss"},
-    "layer": dict.fromkeys(
-        ["rrnn", "mrnn", "mut1", "scrn", "clockwork", "arrnn", "lrrnn"], _OTHER_CELL
-    ),
+    "layer": dict.fromkeys(_OLD_CELLS, "'gru' or 'lstm'"),
 }
 
 
@@ -47,6 +44,7 @@ def _require_supported(kind: str, name: object) -> None:
 
 
 def renamed(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keywords under today's names. Raises if one is given under two names."""
     given = {name: value for name, value in keywords.items() if name not in OPTIONS}
     for old in (name for name in keywords if name in OPTIONS):
         if (new := OPTIONS[old]) in given:
@@ -56,7 +54,10 @@ def renamed(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def options(algo: object, keywords: Mapping[str, Any]) -> tuple[object, dict[str, Any]]:
-    """An ``algo`` under an older name takes the place of the default."""
+    """Return a training call's algo and options under today's names.
+
+    An ``algo`` that is given under an older name takes the place of the default.
+    """
     given = renamed(keywords)
     if "algo" in given and algo not in ("rmsprop", "layerwise"):
         raise ConfigurationError("optimize and algorithm are older names for algo; give only one.")
@@ -67,7 +68,7 @@ def options(algo: object, keywords: Mapping[str, Any]) -> tuple[object, dict[str
 
 
 def loss(form: Any, keywords: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """A loss may also come as a dict, with its name under ``form``."""
+    """Return a loss and its options under today's names. A dict has the name under ``form``."""
     given = {**keywords, **form} if isinstance(form, Mapping) else {"form": form, **keywords}
     form = given.pop("form", None)
     if isinstance(form, str):
@@ -77,7 +78,7 @@ def loss(form: Any, keywords: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
 
 
 def layers(given: Any) -> Any:
-    """Anything that is not a list of layers is left for the parser to refuse."""
+    """Return the layers under today's names. What is no list is left for the parser to refuse."""
     if not isinstance(given, Sequence) or isinstance(given, str):
         return given
     result = []
@@ -97,7 +98,10 @@ def _layer(layer: Any) -> Any:
 
 
 def word(given: Any) -> Any:
-    """A form or an activation. theanets' ``classifier`` layer is a dense one with a softmax."""
+    """Return today's name for a form or an activation.
+
+    theanets' ``classifier`` layer is a dense one with a softmax.
+    """
     _require_supported("layer", given)
     if not isinstance(given, str):
         return given

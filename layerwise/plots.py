@@ -24,6 +24,7 @@ __all__ = ["filters", "history", "plan"]
 _pyplot = extra("matplotlib.pyplot", "plots")
 _MAX_NAMED_STAGES = 24
 _MIB = 2**20
+_Rows = Sequence[dict[str, Any]]
 
 
 def _figure(width: float, height: float) -> "tuple[Figure, Axes]":
@@ -33,17 +34,17 @@ def _figure(width: float, height: float) -> "tuple[Figure, Axes]":
 
 
 def _require_models(*given: object) -> None:
-    for kind in (type(each).__name__ for each in given if not isinstance(each, Model)):
-        raise ConfigurationError(f"give a model itself, or an estimator's net_, not a {kind}.")
+    if kinds := [type(each).__name__ for each in given if not isinstance(each, Model)]:
+        raise ConfigurationError(f"give a model itself, or an estimator's net_, not a {kinds[0]}.")
 
 
 def _literal(text: object) -> str:
-    """matplotlib would take what stands between dollar signs for a formula."""
+    """Escape dollar signs, between which matplotlib would see a formula."""
     return str(text).replace("$", r"\$")
 
 
 def history(*models: Model, metric: str = "loss", labels: Sequence[str] | None = None) -> "Figure":
-    """Learning curves, with a break at each new stage.
+    """Plot the training and validation curves of models, with a break at each new stage.
 
     ``metric`` is any key of the history's losses, such as ``"acc"``. With several models,
     ``labels`` names them, and only the first one's stages are marked.
@@ -54,12 +55,8 @@ def history(*models: Model, metric: str = "loss", labels: Sequence[str] | None =
         raise DataError("there is no history to draw: give one or more models that have trained.")
     if labels is not None and len(labels) != len(models):
         raise ConfigurationError(f"there are {len(labels)} labels for {len(models)} models.")
-    values = [
-        value
-        for rows in histories
-        for side in ("train", "valid")
-        for _, value in _points(rows, side, metric)
-    ]
+    curves = [_points(rows, side, metric) for rows in histories for side in ("train", "valid")]
+    values = [value for curve in curves for _, value in curve]
     if not values:
         known = ", ".join(histories[0][-1]["train"])
         raise ConfigurationError(f"the history has no metric {metric!r}; it has {known}.")
@@ -68,9 +65,8 @@ def history(*models: Model, metric: str = "loss", labels: Sequence[str] | None =
     for number, (rows, name) in enumerate(zip(histories, names, strict=True)):
         for side, style, shift in ("train", "-", 0), ("valid", "--", len(models) == 1):
             label = f"{_literal(name)} {'training' if side == 'train' else 'validation'}".strip()
-            _draw_curve(
-                axes, rows, side, metric, linestyle=style, color=f"C{number + shift}", label=label
-            )
+            color = f"C{number + shift}"
+            _draw_curve(axes, rows, side, metric, linestyle=style, color=color, label=label)
     _mark_stages(axes, histories[0])
     is_wide = min(values) > 0 and max(values) > 5 * min(values)
     axes.set(xlabel="epoch", ylabel=_literal(metric), yscale="log" if is_wide else "linear")
@@ -79,30 +75,28 @@ def history(*models: Model, metric: str = "loss", labels: Sequence[str] | None =
     return figure
 
 
-def _points(
-    rows: Sequence[dict[str, Any]], side: str, metric: str, first: int = 1
-) -> list[tuple[int, float]]:
+def _points(rows: _Rows, side: str, metric: str, first: int = 1) -> list[tuple[int, float]]:
+    """Return (epoch, value) for each row that has a finite value of the metric."""
     found = ((n, (row.get(side) or {}).get(metric)) for n, row in enumerate(rows, start=first))
     return [(n, value) for n, value in found if value is not None and math.isfinite(value)]
 
 
-def _stages(rows: Sequence[dict[str, Any]]) -> Iterator[tuple[int, list[dict[str, Any]]]]:
-    """Each one's first epoch, counted over the whole history, and its rows."""
+def _stages(rows: _Rows) -> Iterator[tuple[int, _Rows]]:
+    """Yield each stage's first epoch, counted over the whole history, and its rows."""
     first = 1
     for _, group in itertools.groupby(rows, lambda row: (row.get("call"), row.get("stage"))):
         yield first, (own := list(group))
         first += len(own)
 
 
-def _draw_curve(
-    axes: "Axes", rows: Sequence[dict[str, Any]], side: str, metric: str, **style: Any
-) -> None:
-    gap = math.nan, math.nan
+def _draw_curve(axes: "Axes", rows: _Rows, side: str, metric: str, **style: Any) -> None:
+    gap = math.nan, math.nan  # It breaks the line between stages.
     points = [x for first, own in _stages(rows) for x in (*_points(own, side, metric, first), gap)]
     axes.plot(*zip(*points[:-1], strict=True), marker="o", markersize=3, **style)
 
 
-def _mark_stages(axes: "Axes", rows: Sequence[dict[str, Any]]) -> None:
+def _mark_stages(axes: "Axes", rows: _Rows) -> None:
+    """Shade every other stage, and name the stages if they are few."""
     stages = list(_stages(rows))
     for number, (first, own) in enumerate(stages):
         if number % 2:
@@ -122,7 +116,7 @@ def _mark_stages(axes: "Axes", rows: Sequence[dict[str, Any]]) -> None:
 
 
 def plan(plan: Plan) -> "Figure":
-    """What each stage holds on its device, beside the budget if one was given.
+    """Plot the memory that each stage holds on its device, beside the budget if one was given.
 
     Activations and tiles are never there together, so a stage's peak is marked on its bar.
     """
@@ -142,9 +136,8 @@ def plan(plan: Plan) -> "Figure":
     if resources.is_budget_given or max(budgets) < 10 * max(peaks):
         label = "budget" if resources.is_budget_given else "free"
         axes.hlines(budgets, places - 0.5, places + 0.5, "firebrick", "dashed", label=label)
-    axes.set_xticks(
-        places, [_literal(stage.layer) for stage in plan.stages], rotation=90 * (len(places) > 12)
-    )
+    names = [_literal(stage.layer) for stage in plan.stages]
+    axes.set_xticks(places, names, rotation=90 * (len(places) > 12))
     axes.set(xlabel="stage", ylabel=f"MiB on {resources.device}", ylim=(0, 1.05 * axes.dataLim.y1))
     figure.legend(loc="outside right upper", frameon=False, reverse=True)
     return figure
@@ -153,37 +146,34 @@ def plan(plan: Plan) -> "Figure":
 def filters(
     model: Model, layer: str | int = 1, shape: Sequence[int] | None = None, count: int = 64
 ) -> "Figure":
-    """The incoming weights of a layer's first ``count`` units, each scaled to its own largest.
+    """Plot the incoming weights of a layer's first ``count`` units, each scaled to its largest.
 
-    ``shape`` is the picture that a dense layer's inputs make: ``(28, 28)``, or ``(32, 32, 3)``
-    with colours last. It defaults to a square. A convolution's filters have their own shape.
+    ``shape`` is the picture that a dense layer's inputs make: ``(28, 28)``, or ``(32, 32, 3)`` with
+    colours last. It defaults to a square. A convolution's filters have their own shape.
     """
     _require_models(model)
     count = checks.checked("count", count, checks.whole(1))
-    pictures = _pictures(
-        model, layer, checks.checked("shape", shape, checks.optional(checked_shape)), count
-    )
+    shape = checks.checked("shape", shape, checks.optional(checked_shape))
+    pictures = _pictures(model, layer, shape, count)
     largest = np.abs(pictures).max(axis=(1, 2, 3), keepdims=True)
     pictures = 0.5 + pictures / np.where(largest > 0, 2 * largest, 1)
     height, width, colours = pictures.shape[1:]
     columns = min(len(pictures), max(1, round(math.sqrt(len(pictures) * height / width))))
     rows = -(-len(pictures) // columns)
-    spare = [(0, rows * columns - len(pictures)), (0, 1), (0, 1), (0, 0)]
-    framed = np.pad(pictures, spare, constant_values=1).reshape(
-        rows, columns, height + 1, width + 1, -1
-    )
+    pad = [(0, rows * columns - len(pictures)), (0, 1), (0, 1), (0, 0)]
+    framed = np.pad(pictures, pad, constant_values=1)
+    framed = framed.reshape(rows, columns, height + 1, width + 1, -1)
     sheet = framed.swapaxes(1, 2).reshape(rows * (height + 1), -1, colours)[:-1, :-1]
     figure, axes = _figure(6, 0.3 + 6 * min(1.5, max(0.2, len(sheet) / sheet.shape[1])))
-    axes.imshow(
-        sheet if colours == 3 else sheet[..., 0], "gray", vmin=0, vmax=1, interpolation="nearest"
-    )
+    image = sheet if colours == 3 else sheet[..., 0]
+    axes.imshow(image, "gray", vmin=0, vmax=1, interpolation="nearest")
     axes.set_axis_off()
     axes.set_title(f"{len(pictures)} filters of {_literal(model._state.network.layer(layer).name)}")
     return figure
 
 
 def _pictures(model: Model, key: str | int, shape: Any, count: int) -> NDArray[Any]:
-    """As (units, height, width, colours), with one colour or three."""
+    """Return a layer's weights as (units, height, width, colours), with one colour or three."""
     layer = model._state.network.layer(key)
     weights = next((p for p in layer.used_params if p.role in (Role.MATRIX, Role.WEIGHTS)), None)
     if weights is None or layer.spec.form == "tied":

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, ClassVar
 
 import numpy as np
@@ -27,46 +27,32 @@ _BATCH_SIZE, _USUAL_UPDATES = 200, 2000
 _STAGED = checks.one_of("layerwise", "supervised", "pretrain", "unsupervised", "local")
 _OF_STAGES = [field.name for field in (*fields(Staging), *fields(Overrides))]
 _OF_SAVING = [field.name for field in fields(Saving)]
-_FEWEST_EPOCHS, _MAX_EPOCHS = 20, 200
+_MIN_EPOCHS, _MAX_EPOCHS = 20, 200
 _LEARNING_RATE = 1e-2
 _EPOCHS_PER_STAGE_EPOCH = 5
 
 
+@dataclass(eq=False, repr=False)  # Only for __init__: the rest stays scikit-learn's.
 class _Estimator(BaseEstimator):  # type: ignore[misc]
+    """The parameters and the training that both estimators share."""
+
     _model: ClassVar[type[Regressor] | type[Classifier]]
 
-    def __init__(
-        self,
-        hidden_layer_sizes: int | Sequence[int] = (100,),
-        random_state: Any = None,
-        *,
-        activation: str = "relu",
-        pretrain: str | None = "layerwise",
-        algo: str = "adamw",
-        learning_rate: float = _LEARNING_RATE,
-        weight_decay: float = 0.3,
-        dropout: float = 0.0,
-        batch_size: int | str = "auto",
-        epochs: int | None = None,
-        validation_fraction: float | None = None,
-        device: Any = "auto",
-        memory_budget: int | str | None = None,
-        options: Mapping[str, Any] | None = None,
-    ) -> None:
-        self.hidden_layer_sizes = hidden_layer_sizes
-        self.random_state = random_state
-        self.activation = activation
-        self.pretrain = pretrain
-        self.algo = algo
-        self.learning_rate = learning_rate
-        self.weight_decay = weight_decay
-        self.dropout = dropout
-        self.batch_size = batch_size
-        self.epochs = epochs
-        self.validation_fraction = validation_fraction
-        self.device = device
-        self.memory_budget = memory_budget
-        self.options = options
+    hidden_layer_sizes: int | Sequence[int] = (100,)
+    random_state: Any = None
+    _: KW_ONLY
+    activation: str = "relu"
+    pretrain: str | None = "layerwise"
+    algo: str = "adamw"
+    learning_rate: float = _LEARNING_RATE
+    weight_decay: float = 0.3
+    dropout: float = 0.0
+    batch_size: int | str = "auto"
+    epochs: int | None = None
+    validation_fraction: float | None = None
+    device: Any = "auto"
+    memory_budget: int | str | None = None
+    options: Mapping[str, Any] | None = None
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -74,6 +60,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         return tags
 
     def _trained(self, x: Any, y: NDArray[Any], outputs: int, sample_weight: Any) -> Any:
+        """Build a model, pretrain it if it is deep enough, finetune it and return it."""
         activation = "linear" if self.activation == "identity" else self.activation
         hidden = [(size, activation) for size in np.atleast_1d(self.hidden_layer_sizes).tolist()]
         data = (x, y) if sample_weight is None else (x, y, _weights(sample_weight, x))
@@ -100,16 +87,16 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             return net.finetune(data, self.validation_fraction, self.algo, **own)
 
     def _options(self, rows: int) -> dict[str, Any]:
+        """Return the training options that the parameters stand for, on data of ``rows`` rows."""
         if not isinstance(self.options, Mapping | None):
             raise ConfigurationError(f"options must be a dict or None, not {self.options!r}.")
         given, count = dict(self.options or {}), checks.optional(checks.whole(1))
         size = _BATCH_SIZE if self.batch_size == "auto" else self.batch_size
         size = checks.checked("batch_size", size, checks.whole(0)) or rows
-        usual = min(max(_USUAL_UPDATES // -(-rows // size), _FEWEST_EPOCHS), _MAX_EPOCHS)
+        usual = min(max(_USUAL_UPDATES // -(-rows // size), _MIN_EPOCHS), _MAX_EPOCHS)
         epochs = checks.checked("epochs", self.epochs, count) or usual
-        epochs = checks.checked(
-            "epochs", given.pop("epochs", given.pop("max_updates", epochs)), count
-        )
+        epochs = given.pop("epochs", given.pop("max_updates", epochs))
+        epochs = checks.checked("epochs", epochs, count)
         options = {
             "epochs": epochs,
             "batch_size": size,
@@ -139,7 +126,7 @@ def _without(options: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]
 
 
 def _needs_float64(y: NDArray[Any]) -> bool:
-    """Targets such as dates vary too little beside their size for float32 predictions."""
+    """Return whether targets, such as dates, vary too little beside their size for float32."""
     return y.dtype == np.float64 and bool((y.std(axis=0) < 1e-3 * abs(y.mean(axis=0))).any())
 
 
@@ -157,7 +144,7 @@ def _weights(given: Any, x: Any) -> NDArray[np.float64]:
 
 
 class LayerwiseRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
-    """A net for real targets, which it standardizes, as it does the features.
+    """A scikit-learn regressor. It standardizes the features and the targets.
 
     ``docs/sklearn.rst`` describes the parameters. After ``fit``, ``net_`` is the ``Regressor``.
     """
@@ -170,21 +157,21 @@ class LayerwiseRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
         return tags
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "LayerwiseRegressor":
-        """Train a new net. ``y`` has one target a row, or several."""
+        """Train a new net, and return the estimator. ``y`` has one target a row, or several."""
         x, y = validate_data(self, X, y, multi_output=True, y_numeric=True, **_FEATURES)
         outputs = 1 if y.ndim == 1 else y.shape[1]
         self.net_, self.n_outputs_ = self._trained(x, y, outputs, sample_weight), outputs
         return self
 
     def predict(self, X: Any) -> NDArray[Any]:
-        """(rows,) for one target, and otherwise (rows, targets)."""
+        """Return the predictions: (rows,) for one target, and otherwise (rows, targets)."""
         x = self._checked(X)
         predicted: NDArray[Any] = self.net_.predict(x)
         return predicted[:, 0] if self.n_outputs_ == 1 else predicted
 
 
 class LayerwiseClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
-    """A net for one label a row. It standardizes the features.
+    """A scikit-learn classifier, for one label a row. It standardizes the features.
 
     ``docs/sklearn.rst`` describes the parameters. After ``fit``, ``net_`` is the ``Classifier``,
     whose labels are positions in ``classes_``.
@@ -193,7 +180,7 @@ class LayerwiseClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
     _model = Classifier
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "LayerwiseClassifier":
-        """Train a new net."""
+        """Train a new net, and return the estimator."""
         x, y = validate_data(self, X, y, **_FEATURES)
         check_classification_targets(y)
         classes, labels = np.unique(y, return_inverse=True)
@@ -205,19 +192,19 @@ class LayerwiseClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         return self
 
     def predict(self, X: Any) -> NDArray[Any]:
-        """The most likely of ``classes_`` for each row."""
+        """Return the most likely of ``classes_`` for each row."""
         x = self._checked(X)
         labels: NDArray[Any] = self.classes_[self.net_.predict(x)]
         return labels
 
     def predict_proba(self, X: Any) -> NDArray[Any]:
-        """(rows, classes), in the order of ``classes_``."""
+        """Return probabilities as (rows, classes), in the order of ``classes_``."""
         x = self._checked(X)
         probabilities: NDArray[Any] = self.net_.predict_proba(x)
         return probabilities
 
     def predict_log_proba(self, X: Any) -> NDArray[Any]:
-        """The logarithm of ``predict_proba``, finite even where that rounds to 0."""
+        """Return the logarithm of ``predict_proba``, finite even where that rounds to 0."""
         x = self._checked(X)
         logits = self.net_.predict_logit(x)
         logs: NDArray[Any] = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)

@@ -1,4 +1,4 @@
-"""A model in a few lines of text."""
+"""Describes a model as a table of text."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,10 @@ _MAX_ROWS = 40
 
 
 def table(rows: Sequence[Sequence[object]], alignments: str) -> list[str]:
-    """``alignments`` has ``<`` or ``>`` for each column. A long table loses its middle."""
+    """Return the lines of a table. A long one loses its middle rows.
+
+    ``alignments`` has ``<`` or ``>`` for each column.
+    """
     if len(rows) > _MAX_ROWS:
         rows = [*rows[: _MAX_ROWS // 2], ["..."] * len(alignments), *rows[1 - _MAX_ROWS // 2 :]]
     cells = [list(map(printable, row)) for row in rows]
@@ -22,6 +25,7 @@ def table(rows: Sequence[Sequence[object]], alignments: str) -> list[str]:
 
 
 def describe(model: ModelState, with_device: bool = True) -> str:
+    """Return a title line and a table of the model's layers."""
     layers = model.network.layers
     total = elements_of(model.network.params)
     losses = printable(" + ".join(loss.name for loss in model.losses))

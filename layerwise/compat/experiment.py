@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -21,16 +21,18 @@ _SAME_OPTION = {"epochs": "max_updates", "max_updates": "epochs"}
 
 
 class Experiment:
-    """Takes a model class with its arguments, a model, or the path of a saved one.
+    """A model with default options for training it, as in theanets.
 
-    Keywords that the model does not take are the defaults of ``train`` and ``itertrain``.
+    Give a model class with its arguments, a model, or the path of a saved one. Keywords that the
+    model does not take become the defaults of ``train`` and ``itertrain``. The model is
+    ``network``.
     """
 
     def __init__(self, network: Any, *args: Any, **keywords: Any) -> None:
         if isinstance(network, type) and issubclass(network, Model):
-            self.network = _built(network, args, keywords)
+            self.network = _build_model(network, args, keywords)
         elif isinstance(network, str | os.PathLike) and not args:
-            self.network = load(network, **_taken(keywords, _LOADING_ARGUMENTS))
+            self.network = load(network, **_pop_all(keywords, _LOADING_ARGUMENTS))
         elif isinstance(network, Model) and not args:
             self.network = network
         else:
@@ -43,8 +45,12 @@ class Experiment:
     def train(
         self, train: Any = None, valid: Any = None, algo: Any = None, **options: Any
     ) -> Losses:
-        """``algo`` may list several, which then run in turn."""
-        data, algos, options = self._call(train, valid, algo, options)
+        """Train the model, and return the last training and validation losses.
+
+        It takes the arguments of the model's ``train``, but ``algo`` may list several, which then
+        run in turn.
+        """
+        data, algos, options = self._training_arguments(train, valid, algo, options)
         return [self.network.train(*data, each, **options) for each in algos][-1]
 
     run = train
@@ -52,24 +58,26 @@ class Experiment:
     def itertrain(
         self, train: Any = None, valid: Any = None, algo: Any = None, **options: Any
     ) -> Iterator[Losses]:
-        data, algos, options = self._call(train, valid, algo, options)
+        """Train as :meth:`train` does, but yield the losses after each epoch."""
+        data, algos, options = self._training_arguments(train, valid, algo, options)
         for each in algos:
             yield from self.network.itertrain(*data, each, **options)
 
     def save(self, path_or_file: PathOrFile) -> None:
+        """Write the model to a file."""
         self.network.save(path_or_file)
 
     def load(self, path_or_file: PathOrFile) -> Model:
-        """The file's model takes the place of this experiment's."""
+        """Replace the model by the one in a file, on the same device, and return it."""
         old = self.network._state
-        self.network = load(
-            path_or_file, old.device, old.memory_budget, scratch_dir=old.scratch_dir
-        )
+        budget, folder = old.memory_budget, old.scratch_dir
+        self.network = load(path_or_file, old.device, budget, scratch_dir=folder)
         return self.network
 
-    def _call(
+    def _training_arguments(
         self, train: Any, valid: Any, algo: Any, given: dict[str, Any]
     ) -> tuple[tuple[Any, Any], list[Any], dict[str, Any]]:
+        """Return the data, the algos and the options of a call, with the defaults filled in."""
         data = given.pop("train_set", train), given.pop("valid_set", valid)
         if data[0] is None:
             raise DataError("train needs training data.")
@@ -86,18 +94,22 @@ class Experiment:
         return data, algos, options
 
 
-def _taken(keywords: dict[str, Any], names: set[str]) -> dict[str, Any]:
+def _pop_all(keywords: dict[str, Any], names: set[str]) -> dict[str, Any]:
     return {name: keywords.pop(name) for name in list(keywords) if name in names}
 
 
-def _built(kind: type[Model], args: tuple[Any, ...], keywords: dict[str, Any]) -> Model:
-    arguments, changes = _taken(keywords, _MODEL_ARGUMENTS), _taken(keywords, _LAYER_ARGUMENTS)
+def _build_model(kind: type[Model], args: tuple[Any, ...], keywords: dict[str, Any]) -> Model:
+    """Build a model, and remove the arguments that it takes from ``keywords``."""
+    arguments, changes = _pop_all(keywords, _MODEL_ARGUMENTS), _pop_all(keywords, _LAYER_ARGUMENTS)
     layers = args[0] if args else arguments.pop("layers", None)
-    return kind(_changed(layers, kind, changes) if changes else layers, *args[1:], **arguments)
+    return kind(_edit_layers(layers, kind, changes) if changes else layers, *args[1:], **arguments)
 
 
-def _changed(layers: Any, kind: type[Model], changes: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Activations apply to the layers that name none. ``tied_weights`` ties the upper half."""
+def _edit_layers(layers: Any, kind: type[Model], changes: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the layers with theanets' model-wide keywords applied.
+
+    Activations apply to the layers that name none. ``tied_weights`` ties the upper half.
+    """
     hidden = changes.get("hidden_activation") or changes.get("activation") or "relu"
     output = changes.get("output_activation") or kind._output_activation
     specs = parse_layers(old_names.layers(layers), *map(old_names.word, (output, hidden)))

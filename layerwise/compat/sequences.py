@@ -15,7 +15,10 @@ from ..options import checks
 
 
 class _Windows(Replayable):
-    """``cut`` makes a batch from the windows' starts, of which there are ``choices``."""
+    """A callable that returns batches of random windows.
+
+    ``cut`` makes a batch from the windows' starts, which are drawn from ``range(choices)``.
+    """
 
     def __init__(
         self, cut: Callable[[NDArray[np.int64]], Any], choices: int, batch_size: int, rng: Any
@@ -38,7 +41,7 @@ class _Windows(Replayable):
 def batches(
     arrays: Sequence[Any], steps: int = 100, batch_size: int = 64, rng: Any = None
 ) -> Callable[[], list[NDArray[Any]]]:
-    """A callable that gives the same ``batch_size`` random windows of each of the arrays.
+    """Return a callable that gives ``batch_size`` random windows, the same of each array.
 
     The arrays have time as their first axis, and the windows are (batch_size, steps, ...).
     """
@@ -75,18 +78,20 @@ class Text:
             raise ConfigurationError(f"unknown must be one character, not {unknown!r}.")
         if isinstance(alpha, int):  # As in Text(text, 5).
             alpha, min_count = None, alpha
-        least = checks.checked("min_count", min_count, checks.whole(0))
+        min_count = checks.checked("min_count", min_count, checks.whole(0))
         if alpha is None:
-            alpha = "".join(sorted(char for char, count in Counter(text).items() if count >= least))
+            alpha = "".join(sorted(char for char, n in Counter(text).items() if n >= min_count))
         self.alpha = "".join(dict.fromkeys(alpha)).replace(unknown, "")
         self._characters = unknown + self.alpha
         self._labels = {char: label for label, char in enumerate(self._characters)}
         self.text = text.translate({ord(char): unknown for char in set(text) - set(self.alpha)})
 
     def encode(self, text: str) -> list[int]:
+        """Return the label of each character."""
         return [self._labels.get(char, 0) for char in text]
 
     def decode(self, labels: Iterable[int]) -> str:
+        """Return the text that the labels stand for."""
         given = [int(label) for label in labels]
         if given and not 0 <= min(given) <= max(given) <= len(self.alpha):
             raise DataError(f"the labels of this text go from 0 to {len(self.alpha)}.")
@@ -95,7 +100,7 @@ class Text:
     def classifier_batches(
         self, steps: int, batch_size: int, rng: Any = None, *, one_hot: bool = True
     ) -> Callable[[], list[NDArray[Any]]]:
-        """A callable that gives random windows, and the label that follows each character.
+        """Return a callable that gives random windows, and the label after each character.
 
         The windows are one-hot rows of width ``1 + len(alpha)``, or else ids for an embedding.
         """

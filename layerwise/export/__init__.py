@@ -1,1 +1,1 @@
-"""Copies of a model that need no layerwise: as a torch module, in ONNX, or as safetensors."""
+"""Exports a model to run without layerwise: as a torch module, in ONNX, or as safetensors."""

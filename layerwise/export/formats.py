@@ -1,4 +1,4 @@
-"""Writes a model for other programs. A file appears whole, or not at all."""
+"""Writes a model as ONNX or safetensors. A file appears whole, or not at all."""
 
 import contextlib
 import json
@@ -22,6 +22,7 @@ _MAX_ONNX_BYTES = 2**31 - 2**24  # Protocol Buffers' limit, less room for the gr
 
 
 def save_onnx(model: ModelState, path: str | os.PathLike[str], shape: Shape) -> None:
+    """Write an ONNX file for rows of ``shape``. The batch axis and open axes stay dynamic."""
     for package in "onnx", "onnxscript":
         extra(package, "onnx")
     if (size := bytes_of(model.network.used_params)) > _MAX_ONNX_BYTES:
@@ -64,7 +65,10 @@ def save_onnx(model: ModelState, path: str | os.PathLike[str], shape: Shape) -> 
 
 
 def _forget_lengths(graph: Any, output_shape: Shape) -> None:
-    """Above a recurrent layer the exporter notes the example's length, and would build on it."""
+    """Clear the inferred shapes in an ONNX graph.
+
+    Above a recurrent layer the exporter records the example's length, and would build on it.
+    """
     for value in (value for node in graph for value in node.outputs):
         if value not in graph.outputs:
             value.shape = None
@@ -73,6 +77,7 @@ def _forget_lengths(graph: Any, output_shape: Shape) -> None:
 
 
 def _example(model: ModelState, shape: Shape) -> torch.Tensor:
+    """Return a dummy batch for the exporter to trace."""
     network = model.network
     length = max(network.some_input_shape(1)[:-1], default=1)
     # torch would fix an axis whose length comes down to 1.
@@ -85,7 +90,7 @@ def _example(model: ModelState, shape: Shape) -> torch.Tensor:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporter remarks on its own workings, which are nothing that a caller can mend."""
+    """Silence the exporter's remarks on its own workings, which a caller cannot act on."""
     logger = logging.getLogger("torch.onnx")
     level = logger.level
     logger.setLevel(logging.ERROR)
@@ -97,7 +102,8 @@ def _quietly() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def save_safetensors(model: ModelState, path: str | os.PathLike[str], shape: Shape) -> None:
+def save_safetensors(model: ModelState, path: str | os.PathLike[str]) -> None:
+    """Write the state dict of ``to_torch``, with the layers and names as metadata."""
     writer, destination = extra("safetensors.torch", "safetensors"), Destination(path)
     destination.check()
     module = to_torch(model, model.network.some_input_shape(1))  # Any length has the same tensors.
@@ -107,10 +113,6 @@ def save_safetensors(model: ModelState, path: str | os.PathLike[str], shape: Sha
 
 
 def _metadata(model: ModelState) -> dict[str, str]:
-    names = model.names
-    described = {
-        "layers": [spec.as_dict() for spec in model.network.specs],
-        "columns": names.inputs,
-        "classes": names.classes,
-    }
+    layers = [spec.as_dict() for spec in model.network.specs]
+    described = {"layers": layers, "columns": model.names.inputs, "classes": model.names.classes}
     return {name: json.dumps(value) for name, value in described.items() if value}

@@ -1,9 +1,9 @@
-"""Each form of layer in torch's own modules and functions, applied to ``torch.fx`` proxies."""
+"""Rebuilds each form of layer from torch's own modules and functions, on ``torch.fx`` proxies."""
 
 import copy
 import keyword
 from collections.abc import Sequence
-from functools import cache, singledispatchmethod
+from functools import cache, partial, singledispatchmethod
 from typing import Any
 
 import torch
@@ -25,14 +25,18 @@ from ..storage.tiles import ALL_ROWS
 
 _CELLS: dict[tuple[str, str], Any] = {
     ("rnn", "tanh"): nn.RNN,
-    ("rnn", "relu"): lambda *sizes, **more: nn.RNN(*sizes, nonlinearity="relu", **more),
+    ("rnn", "relu"): partial(nn.RNN, nonlinearity="relu"),
     ("gru", "tanh"): nn.GRU,
     ("lstm", "tanh"): nn.LSTM,
 }
 
 
 class Builder:
-    """``root`` gathers what the graph refers to. ``read`` names the outputs that are used."""
+    """Builds a ``torch.fx`` graph, a layer at a time.
+
+    ``root`` holds the modules and tensors that ``graph`` refers to. ``read`` names the outputs that
+    other layers use.
+    """
 
     def __init__(self, layers: Sequence[Layer], read: set[str]) -> None:
         self.root, self.graph, self._read = nn.Module(), fx.Graph(), read
@@ -42,13 +46,14 @@ class Builder:
         self._copies: dict[int, Any] = {}
 
     def layer(self, layer: Layer, inputs: list[Any], shape: Shape) -> tuple[Any, Any]:
-        """Its output before the activation and after it, for inputs like ``shape``."""
+        """Add a layer for inputs of ``shape``. Return its output before and after activation."""
         if isinstance(layer, Recurrent):
             return self._recurrent(layer, joined(inputs), shape[0])
         pre = self._transform(layer, inputs)
         return pre, self._activate(layer, pre)
 
     def constant(self, owner: str, name: str, value: Tensor) -> Any:
+        """Register a parameter or a buffer as ``owner.name``, and return its proxy."""
         if not hasattr(self.root, owner):
             self.root.add_module(owner, nn.Module())
         holder = self.root.get_submodule(owner)
@@ -58,27 +63,31 @@ class Builder:
             holder.register_buffer(name, value)
         return self.tracer.create_proxy("get_attr", f"{owner}.{name}", (), {})
 
-    def _own(self, layer: Layer, param: Parameter) -> Any:
-        """Kept beside the layer's torch module, which has no place for it."""
+    def _param(self, layer: Layer, param: Parameter) -> Any:
+        """Return the proxy of a parameter for which the layer's torch module has no place."""
         owner, name = f"_{self._names[layer.name]}", f"p{layer.params.index(param)}"
         if hasattr(getattr(self.root, owner, None), name):
             return self.tracer.create_proxy("get_attr", f"{owner}.{name}", (), {})
         return self.constant(owner, name, _copied(param))
 
-    def _call(self, name: str, module: nn.Module, x: Any, **params: Tensor) -> Any:
+    def _call(
+        self, layer: Layer, module: nn.Module, x: Any, suffix: str = "", **params: Tensor
+    ) -> Any:
+        """Give ``module`` its ``params``, register it under the layer's name, and call it."""
         for key, value in params.items():
             setattr(module, key, value)
-        self.root.add_module(name, module)
+        self.root.add_module(name := self._names[layer.name] + suffix, module)
         return self.tracer.create_proxy("call_module", name, (x,), {})
 
     def _activate(self, layer: Layer, x: Any) -> Any:
         for function in layer.activation.functions:
-            learned = [self._own(layer, layer.learned[each.name]) for each in function.learned]
+            learned = [self._param(layer, layer.learned[each.name]) for each in function.learned]
             x = function.apply(x, *learned)
         return x
 
     @singledispatchmethod
     def _transform(self, layer: Layer, inputs: list[Any]) -> Any:
+        """Return the layer's output before its activation."""
         assert isinstance(layer, Arranging)
         return layer.arrange(inputs)
 
@@ -87,9 +96,7 @@ class Builder:
         weight = nn.Parameter(joined([_copied(matrix).data for matrix in layer.matrices]))
         self._weights[layer.w] = self._names[layer.name]
         linear = nn.Linear(weight.shape[1], layer.size, device="meta")
-        return self._call(
-            self._names[layer.name], linear, joined(inputs), weight=weight, bias=_copied(layer.b)
-        )
+        return self._call(layer, linear, joined(inputs), weight=weight, bias=_copied(layer.b))
 
     @_transform.register
     def _tied(self, layer: Tied, inputs: list[Any]) -> Any:
@@ -97,7 +104,7 @@ class Builder:
             weight = self.constant(self._names[layer.name], "weight", _copied(layer.partner.w))
         else:
             weight = self.tracer.create_proxy("get_attr", f"{name}.weight", (), {})
-        return inputs[0] @ weight + self._own(layer, layer.b)
+        return inputs[0] @ weight + self._param(layer, layer.b)
 
     @_transform.register
     def _convolution(self, layer: Convolution, inputs: list[Any]) -> Any:
@@ -106,15 +113,13 @@ class Builder:
         module = kind(channels, outputs, window, layer.stride, device="meta")
         x = joined(inputs).permute(0, layer.needed_axes + 1, *range(1, layer.needed_axes + 1))
         x = functional.pad(x, [zeros for border in layer.borders[::-1] for zeros in border])
-        y = self._call(
-            self._names[layer.name], module, x, weight=_copied(layer.w), bias=_copied(layer.b)
-        )
+        y = self._call(layer, module, x, weight=_copied(layer.w), bias=_copied(layer.b))
         return y.permute(0, *range(2, layer.needed_axes + 2), 1)
 
     @_transform.register
     def _embedding(self, layer: Embedding, inputs: list[Any]) -> Any:
         table = nn.Embedding.from_pretrained(_copied(layer.w), freeze=False)
-        return self._call(self._names[layer.name], table, inputs[0])
+        return self._call(layer, table, inputs[0])
 
     @_transform.register
     def _module(self, layer: ModuleLayer, inputs: list[Any]) -> Any:
@@ -122,55 +127,44 @@ class Builder:
             own = nn.Parameter(tensor.detach().to(devices.HOST, copy=True), tensor.requires_grad)
             self._copies.setdefault(id(tensor), own)
         module = copy.deepcopy(layer.module, self._copies).to(devices.HOST)
-        y = self._call(
-            self._names[layer.name], module, inputs[0].clone() if layer.changes_input else inputs[0]
-        )
+        y = self._call(layer, module, inputs[0].clone() if layer.changes_input else inputs[0])
         y = y.reshape(-1, 1) if layer.output_shape == (1,) else y
         return y.clamp(min=1e-37).log() if layer.outputs_probabilities else y
 
     def _recurrent(self, layer: Recurrent, x: Any, steps: int | None) -> tuple[Any, Any]:
         kind = _CELLS.get((layer.cell, layer.spec.activation))
         if kind and not (layer.cell == "rnn" and layer.pre in self._read):
-            out = joined(
-                [self._by_torchs_cell(layer, n, kind, x) for n in range(len(layer.directions))]
-            )
+            out = joined([self._torch_rnn(layer, n, kind, x) for n in range(len(layer.directions))])
             return out, out
         if steps is None:
             raise ConfigurationError(
                 f"torch has no cell like {layer.name} ({layer.cell}, {layer.spec.activation}), "
                 "so its steps must be written out. Say how many with input_shape=(steps, ...)."
             )
-        pres, outs = zip(
-            *(self._unrolled(layer, direction, x, steps) for direction in layer.directions),
-            strict=True,
-        )
+        unrolled = [self._unrolled(layer, direction, x, steps) for direction in layer.directions]
+        pres, outs = zip(*unrolled, strict=True)
         return joined(pres), joined(outs)
 
-    def _by_torchs_cell(self, layer: Recurrent, number: int, kind: Any, x: Any) -> Any:
-        direction, name = layer.directions[number], f"{self._names[layer.name]}{'__back' * number}"
+    def _torch_rnn(self, layer: Recurrent, number: int, kind: Any, x: Any) -> Any:
+        """Run one direction of the layer with torch's own RNN, GRU or LSTM."""
+        direction = layer.directions[number]
         cell = kind(direction.xh.shape[0], direction.hh.shape[0], batch_first=True, device="meta")
-        y = self._call(
-            name,
-            cell,
-            x.flip(1) if direction.is_backward else x,
-            weight_ih_l0=_copied(direction.xh),
-            weight_hh_l0=_copied(direction.hh),
-            bias_ih_l0=(bias := _copied(direction.b)),
-            bias_hh_l0=nn.Parameter(torch.zeros_like(bias)),
-        )[0]
+        cell.weight_ih_l0, cell.weight_hh_l0 = _copied(direction.xh), _copied(direction.hh)
+        cell.bias_ih_l0 = _copied(direction.b)
+        cell.bias_hh_l0 = nn.Parameter(torch.zeros_like(cell.bias_ih_l0))
+        y = self._call(layer, cell, x.flip(1) if direction.is_backward else x, "__back" * number)[0]
         return y.flip(1) if direction.is_backward else y
 
     def _unrolled(
         self, layer: Recurrent, direction: Direction, x: Any, steps: int
     ) -> tuple[Any, Any]:
-        xh, hh, b = (self._own(layer, param) for param in (direction.xh, direction.hh, direction.b))
-        given, states = functional.linear(x, xh, b), {}
+        """Write out each time step of one direction, for a cell that torch lacks."""
+        xh, hh, b = (self._param(layer, p) for p in (direction.xh, direction.hh, direction.b))
+        given, states, activate = functional.linear(x, xh, b), {}, partial(self._activate, layer)
         state: Any = (torch.zeros_like(given[:, 0, : direction.hh.shape[0]]),) * 2
         for step in reversed(range(steps)) if direction.is_backward else range(steps):
             fed_back = functional.linear(state[-1], hh)
-            state = states[step] = layer.step(
-                given[:, step], fed_back, state, lambda y: self._activate(layer, y)
-            )
+            state = states[step] = layer.step(given[:, step], fed_back, state, activate)
         pre, out = ([states[step][part] for step in range(steps)] for part in (0, -1))
         return torch.stack(pre, dim=1), torch.stack(out, dim=1)
 
@@ -181,7 +175,7 @@ def _taken_names() -> set[str]:
 
 
 def _attribute(name: str, number: int) -> str:
-    """A layer's name becomes part of generated code, so only a plain word may stay."""
+    """Return a layer's attribute name. It enters generated code, so only a plain word may stay."""
     is_word = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
     is_free = name not in _taken_names() and "__" not in name and not name.startswith("_")
     return name if is_word and is_free else f"layer__{number}"

@@ -1,4 +1,4 @@
-"""A model as a ``torch.fx.GraphModule``, whose code calls only torch."""
+"""Converts a model to a ``torch.fx.GraphModule``, whose code calls only torch."""
 
 from typing import Any
 
@@ -16,11 +16,13 @@ from .forms import Builder
 
 
 def row_shape(model: ModelState, given: object) -> Shape:
-    """``given`` may fix an open axis, or add the time axis that a dense net takes too."""
+    """Return the checked shape of one input row: ``given``, or by default the model's own.
+
+    ``given`` may fix an open axis, or add the time axis that a dense net takes too.
+    """
     patterns = model.network.input_patterns
-    shape: Shape = (
-        checks.checked("input_shape", given, checks.optional(checked_shape)) or patterns[0]
-    )
+    shape: Shape | None = checks.checked("input_shape", given, checks.optional(checked_shape))
+    shape = shape or patterns[0]
     if not any(fits(tuple(size or MAX_WIDTH + 1 for size in shape), each) for each in patterns):
         raise ConfigurationError(
             f"input_shape is {shape}, but the model reads {describe(patterns[0])}."
@@ -29,6 +31,7 @@ def row_shape(model: ModelState, given: object) -> Shape:
 
 
 def to_torch(model: ModelState, shape: Shape) -> fx.GraphModule:
+    """Return a copy of the model on the CPU, scaling included, for rows of ``shape``."""
     model.network.require_unchanged_modules()
     network = model.network.subgraph(model.network.outputs)
     shapes: dict[str, Shape] = {name: x.output_shape for name, x in network.by_output.items()}

@@ -1,1 +1,1 @@
-"""The C and CUDA C templates, and all that compiles, loads and calls them."""
+"""The C and CUDA C templates, and the code that compiles, loads and calls them."""

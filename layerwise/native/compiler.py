@@ -36,7 +36,10 @@ _ADVICE = {
 
 
 def load(source: str, flags: Sequence[str]) -> ctypes.CDLL:
-    """The library of this source, for the vectors that torch uses on this CPU."""
+    """Return the library of this C source, from the cache or newly compiled.
+
+    It is built for the vector instructions that torch uses on this CPU.
+    """
     flags = [*flags, *_VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), ())]
     target = sys.platform, platform.machine(), os.environ.get("CC")
     key = _hash(repr((source, flags, target)).encode())
@@ -54,6 +57,7 @@ def load(source: str, flags: Sequence[str]) -> ctypes.CDLL:
 
 
 def discard(library: ctypes.CDLL) -> None:
+    """Delete a library from the cache."""
     with contextlib.suppress(OSError):
         os.unlink(library._name)
 
@@ -71,6 +75,7 @@ def _open(path: Path) -> ctypes.CDLL:
 
 
 def _private_cache() -> Path:
+    """Return the cache folder. Raises ``PermissionError`` if other users can write to it."""
     given = os.environ.get("LAYERWISE_CACHE_DIR")
     folder = Path(given or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "layerwise"))
     folder = folder.expanduser().resolve()
@@ -82,6 +87,7 @@ def _private_cache() -> Path:
 
 
 def _find(folder: Path, key: str) -> Path | None:
+    """Return the cached library for ``key`` whose bytes match its name, if there is one."""
     paths = sorted(folder.glob(f"{key}-*"))
     return next((path for path in paths if path.name == _name(key, path.read_bytes())), None)
 
@@ -99,6 +105,7 @@ def _build(source: str, flags: Sequence[str], folder: Path, key: str) -> Path:
 
 
 def _compiler() -> list[str]:
+    """Return the command that starts the C compiler: ``CC``, or else one on the PATH."""
     given = os.environ.get("CC", "").strip()
     if not given:
         commands = [["clang"]] if sys.platform == "win32" else [["cc"], ["gcc"], ["clang"]]
@@ -115,7 +122,7 @@ def _compiler() -> list[str]:
 
 
 def _is_apples_stub(path: str) -> bool:
-    """Until Apple's tools are installed, running it opens a dialog."""
+    """Return whether ``path`` only opens a dialog that offers to install Apple's tools."""
     if sys.platform != "darwin" or not path.startswith("/usr/bin/"):
         return False
     return subprocess.run(["/usr/bin/xcode-select", "-p"], capture_output=True).returncode != 0
@@ -141,7 +148,7 @@ def _run(command: list[str], folder: str) -> None:
 
 
 def _remove_abandoned_builds(folder: Path) -> None:
-    """Those of processes that were killed."""
+    """Delete the build folders of processes that were killed."""
     for build in folder.glob("layerwise-build-*"):
         with contextlib.suppress(OSError):
             if time.time() - build.stat().st_mtime > 2 * _MAX_SECONDS:

@@ -1,4 +1,4 @@
-"""Calls ``cpu.c``: the thin products, and the update with a compiled formula."""
+"""Calls ``cpu.c``, for thin matrix products and for the update with a compiled formula."""
 
 import ctypes
 import functools
@@ -14,7 +14,7 @@ from torch import Tensor
 from .. import replay
 from ..torch_internals import EXTENSION_PATH
 from . import compiler
-from .templates import MAX_ARRAYS, BuildError, Launch, Operands, addressable, is_plain, source
+from .templates import ADDRESS_FIELDS, BuildError, Launch, Operands, addressable, is_plain, source
 
 MAX_ROWS = 128  # As in cpu.c.
 _SCRATCH_BYTES = 800 * 1024  # For each thread, as in cpu.c.
@@ -27,6 +27,8 @@ RULE_FLAGS = "-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"
 
 
 class _Product(ctypes.Structure):
+    """The arguments of a product, as ``cpu.c`` lays them out."""
+
     _fields_ = (
         *((name, c_longlong) for name in ("rows", "outputs", "inputs")),
         *((name, c_void_p) for name in ("x", "weights", "bias", "result")),
@@ -34,30 +36,32 @@ class _Product(ctypes.Structure):
 
 
 class _Update(ctypes.Structure):
+    """The arguments of an update, as ``cpu.c`` lays them out."""
+
     _fields_ = (
         *((name, c_longlong) for name in ("rows", "columns", "depth", "stride", "array_count")),
-        *((name, c_void_p) for name in ("deltas", "inputs", "unit_scales")),
-        *((f"array{index}", c_void_p) for index in range(MAX_ARRAYS)),
-        *((name, c_void_p) for name in ("scalars", "squares", "ending")),
+        *((name, c_void_p) for name in (*ADDRESS_FIELDS, "scalars", "squares", "ending")),
     )
 
 
 def _openmp_entries() -> list[c_void_p | None]:
-    """GNU's and LLVM's, as far as torch's runtime has them. Windows finds no symbol through the
-    libraries that another one depends on, so there it is named."""
+    """Return GNU's and LLVM's entry points in torch's OpenMP runtime, or ``None`` for each.
+
+    Windows finds no symbol through a library's dependencies, so there the runtime is named.
+    """
     runtime = ctypes.CDLL("libiomp5md.dll" if sys.platform == "win32" else EXTENSION_PATH)
     entries = (getattr(runtime, name, None) for name in ("GOMP_parallel", "__kmpc_fork_call"))
     return [entry and ctypes.cast(entry, c_void_p) for entry in entries]
 
 
 def _run(function: Any, job: ctypes.Structure, multiplications: int, held: object) -> None:
-    """``held`` keeps the memory that the job points to."""
+    """Call a C function on ``job``. ``held`` keeps alive the memory that the job points to."""
     if not function(job, torch.get_num_threads() if multiplications >= _THREADED_FROM else 1):
         raise MemoryError
 
 
 class ThinProducts:
-    """Products of a few rows with a matrix, which BLAS would first copy into its own layout."""
+    """Kernels that multiply a few rows by a matrix, which BLAS would first copy and repack."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
@@ -69,20 +73,17 @@ class ThinProducts:
         self._require_right_results()
 
     def suits(self, x: Tensor, shape: tuple[int, ...]) -> bool:
-        """Whether it beats BLAS for ``x`` and a matrix of this shape."""
+        """Return whether these kernels beat BLAS for ``x`` and a matrix of this shape."""
         if not (x.dtype == self.dtype and x.is_cpu and is_plain(x) and replay.is_unobserved()):
             return False
         return 4 <= x.shape[0] <= 64 and min(shape) >= 32 and shape[0] * shape[1] >= 2**17
 
     def multiply(self, x: Tensor, weights: Tensor, transposed: bool, bias: Tensor | None) -> Tensor:
-        """``x @ weights.T + bias``, or ``x @ weights + bias`` if ``transposed``."""
+        """Return ``x @ weights.T + bias``, or ``x @ weights + bias`` if ``transposed``."""
         (rows, width), shape = x.shape, weights.shape
-        fits = bias is None or (bias.shape, bias.dtype) == ((shape[transposed],), x.dtype)
-        if (
-            not fits
-            or rows > MAX_ROWS
-            or (width, x.dtype) != (shape[not transposed], weights.dtype)
-        ):
+        x_fits = rows <= MAX_ROWS and (width, x.dtype) == (shape[not transposed], weights.dtype)
+        bias_fits = bias is None or (bias.shape, bias.dtype) == ((shape[transposed],), x.dtype)
+        if not (x_fits and bias_fits):
             raise RuntimeError(f"shapes {tuple(x.shape)} and {tuple(shape)} cannot be multiplied")
         result = x.new_empty((rows, shape[transposed]))
         held = [each if each is None else addressable(each) for each in (x, weights, bias, result)]
@@ -92,7 +93,7 @@ class ThinProducts:
         return result
 
     def _require_right_results(self) -> None:
-        """Small whole numbers have exact products."""
+        """Raise if the compiled products are wrong. Small integers make the comparison exact."""
         values = torch.arange(71 * 71, dtype=self.dtype, device="cpu").view(71, 71) * 5 % 13 - 6
         for transposed, weights in (False, values[:67]), (True, values[:, :67]):
             x, bias = values[:39], values[1, :67]
@@ -106,7 +107,11 @@ thin_products: Callable[[torch.dtype], ThinProducts] = functools.cache(ThinProdu
 
 
 class CpuRule:
-    """A formula's two endings, which ``cpu.c`` calls. Each formula has only those to compile."""
+    """A ``NativeRule`` for the CPU.
+
+    ``cpu.c`` forms the gradient and hands it to one of two endings, ``apply_rule`` or
+    ``sum_squares``. Only those are compiled for each formula.
+    """
 
     max_depth = MAX_ROWS
 

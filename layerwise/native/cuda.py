@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .templates import MAX_ARRAYS, BuildError, Launch, Operands, source
+from .templates import ADDRESS_FIELDS, BuildError, Launch, Operands, source
 
 _WARP, _ROWS = 32, 4  # As in cuda.cu.
 _BLOCK_THREADS = 128
@@ -24,10 +24,9 @@ _OUT_OF_MEMORY = 2
 
 
 def load_nvrtc(major: int) -> ctypes.CDLL:
-    """torch has loaded its own on import, so the name is enough."""
-    return ctypes.CDLL(
-        f"nvrtc64_{major}0_0.dll" if sys.platform == "win32" else f"libnvrtc.so.{major}"
-    )
+    """Return the NVRTC library. torch has loaded its own on import, so the name is enough."""
+    name = f"nvrtc64_{major}0_0.dll" if sys.platform == "win32" else f"libnvrtc.so.{major}"
+    return ctypes.CDLL(name)
 
 
 def load_driver() -> ctypes.CDLL:
@@ -35,7 +34,7 @@ def load_driver() -> ctypes.CDLL:
 
 
 def compile_cubin(nvrtc: ctypes.CDLL, text: str, architecture: str) -> bytes:
-    """Machine code, since PTX would need a driver that is as new as NVRTC."""
+    """Compile CUDA C to machine code. PTX would need a driver that is as new as NVRTC."""
     program, size = c_void_p(), c_size_t()
     # Unfused, an element rounds alike in every variant of a formula, and as on the CPU.
     options = f"--gpu-architecture={architecture}".encode(), b"--fmad=false"
@@ -57,7 +56,7 @@ def compile_cubin(nvrtc: ctypes.CDLL, text: str, architecture: str) -> bytes:
 
 
 class Module:
-    """Compiled source in the context that torch uses on a card."""
+    """A compiled CUDA module, loaded into the context that torch uses on a device."""
 
     def __init__(self, text: str, device: torch.device) -> None:
         if not torch.version.cuda:
@@ -80,18 +79,16 @@ class Module:
         return function
 
     def launch(self, function: c_void_p, blocks: int, argument: ctypes.Structure) -> None:
-        """On torch's current stream. The driver copies the argument before it returns."""
+        """Launch a kernel on torch's current stream. The driver copies ``argument`` at once."""
         stream = c_void_p(torch.cuda.current_stream(self._device).cuda_stream)
-        sizes, arguments = (
-            (blocks, 1, 1, _BLOCK_THREADS, 1, 1),
-            c_void_p(ctypes.addressof(argument)),
-        )
+        sizes = blocks, 1, 1, _BLOCK_THREADS, 1, 1
+        arguments = c_void_p(ctypes.addressof(argument))
         with self._in_context():
             self._call("cuLaunchKernel", function, *sizes, 0, stream, byref(arguments), None)
 
     @contextlib.contextmanager
     def _in_context(self) -> Iterator[None]:
-        """This thread's current context may be another card's, or none."""
+        """Make the device's context current. This thread may have another device's, or none."""
         self._call("cuCtxPushCurrent_v2", self._context)
         try:
             yield
@@ -105,7 +102,7 @@ class Module:
 
 
 class CudaRule:
-    """A formula's two kernels."""
+    """A ``NativeRule`` for CUDA: one kernel that updates, and one that takes norms."""
 
     max_depth = 64  # Beyond it, the time goes into products, at which cuBLAS is better.
 
@@ -113,9 +110,7 @@ class CudaRule:
         class Update(ctypes.Structure):
             _fields_ = (
                 *((name, c_longlong) for name in ("rows", "columns", "depth", "stride", "span")),
-                *((name, c_void_p) for name in ("deltas", "inputs", "unit_scales")),
-                *((f"array{index}", c_void_p) for index in range(MAX_ARRAYS)),
-                ("squares", c_void_p),
+                *((name, c_void_p) for name in (*ADDRESS_FIELDS, "squares")),
                 ("scalars", _REALS[dtype] * macros["SCALAR_COUNT"]),
             )
 

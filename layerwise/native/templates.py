@@ -11,37 +11,44 @@ from ..torch_internals import has_storage
 
 MAX_ARRAYS = 5  # As in common.h.
 C_TYPES = {torch.float32: "float", torch.float64: "double"}
+# In the order of both templates' structs.
+ADDRESS_FIELDS = "deltas", "inputs", "unit_scales", *(f"array{n}" for n in range(MAX_ARRAYS))
 
 Launch = Callable[[Sequence[float]], None]
 """Runs a kernel on the tensors that it was bound to, with these scalars."""
 
 
 class BuildError(Exception):
-    """A native kernel cannot be had. The text says why, and what to do."""
+    """A native kernel cannot be built or loaded. The message says why, and what to do."""
 
 
 def source(template: str, dtype: torch.dtype, macros: Mapping[str, object]) -> str:
+    """Return a template's full source, for this dtype and with these macros defined."""
     lines = [f"typedef {C_TYPES[dtype]} real;", *(f"#define {k} {v}" for k, v in macros.items())]
     files = (Path(__file__).with_name(name).read_text("utf-8") for name in ("common.h", template))
     return "\n".join([*lines, *files])
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """A subclass, or a tensor of ``torch.vmap``, may keep its values where no pointer leads."""
+    """Return whether a pointer leads to the values, which a subclass or ``vmap`` may hide."""
     return type(tensor) is Tensor and has_storage(tensor)
 
 
 def addressable(tensor: Tensor) -> Tensor:
-    """With its values in memory, in row order. torch may hold zeros and negations as flags."""
+    """Return the tensor with its values in memory in row order, copying it if need be.
+
+    torch may hold zeros and negations as mere flags.
+    """
     if tensor.is_contiguous() and tensor.data_ptr() and not tensor.is_neg():
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
 class Operands(NamedTuple):
-    """One tile. Its gradient is ``deltas.T @ inputs``, or without ``deltas`` just ``inputs``.
+    """The tensors for the update of one tile.
 
-    ``arrays`` are the weights and their state. A vector counts as one row.
+    Its gradient is ``deltas.T @ inputs``, or without ``deltas`` just ``inputs``. ``arrays`` are the
+    weights and their state. A vector counts as one row.
     """
 
     deltas: Tensor | None
@@ -50,7 +57,10 @@ class Operands(NamedTuple):
     unit_scales: Tensor | None = None
 
     def sizes(self) -> tuple[int, int, int, int]:
-        """Rows, columns, depth and the stride of ``deltas``. C would not notice a misfit."""
+        """Return rows, columns, depth and the stride of ``deltas``.
+
+        Raises if a tensor does not fit them, which C would not notice.
+        """
         deltas, inputs, arrays, unit_scales = self
         rows = inputs.shape[0] if inputs.ndim > 1 else 1
         columns, depth, stride = inputs.numel() // rows, 0, 0
@@ -67,24 +77,25 @@ class Operands(NamedTuple):
         return rows, columns, depth, stride
 
     def addresses(self) -> list[int]:
-        """As both templates list them. Arrays that are missing are never touched."""
+        """Return the pointers for ``ADDRESS_FIELDS``. The padding arrays are never touched."""
         spare = [self.inputs] * (MAX_ARRAYS - len(self.arrays))
         tensors = self.deltas, self.inputs, self.unit_scales, *self.arrays, *spare
         return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
 
 
 class NativeRule(Protocol):
-    """A formula, compiled for a device. It takes factors of up to ``max_depth`` rows."""
+    """An update formula, compiled for a device. It takes factors of up to ``max_depth`` rows."""
 
     max_depth: int
 
-    def bind(self, operands: Operands) -> Launch: ...
+    def bind(self, operands: Operands) -> Launch:
+        """Return a function that updates these tensors, given the step's scalars."""
 
     def row_squares(self, operands: Operands, scalars: Sequence[float]) -> Tensor:
-        """The squared norm of each row of the adjusted gradient."""
+        """Return the squared norm of each row of the adjusted gradient."""
 
     def scratch_bytes(self, rows: int, columns: int, takes_norms: bool) -> int:
-        """The most that it allocates for such a tile."""
+        """Return the most memory that the rule allocates for such a tile."""
 
     def discard(self) -> None:
-        """It has given a wrong result, so no cache may keep it."""
+        """Remove the rule from any cache, because it has given a wrong result."""
