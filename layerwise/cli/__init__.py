@@ -1,10 +1,9 @@
-"""The command ``layerwise``. A failure is one line on stderr, and a status that is not 0."""
+"""The ``layerwise`` command. A failure prints one line on stderr, and gives a nonzero status."""
 
 import os
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 from ..errors import Error
 from ..units import printable
@@ -12,8 +11,9 @@ from .arguments import UsageError, parser
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command line, and return the exit status: 0 unless it failed."""
     with warnings.catch_warnings():
-        warnings.showwarning = _show_warning
+        warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
         try:
             given = parser().parse_args(arguments)
             given.command(given)
@@ -32,7 +32,3 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _say(text: str) -> None:
     print("layerwise:", printable(" ".join(text.splitlines())), file=sys.stderr)
-
-
-def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
-    _say(f"warning: {message}")

@@ -1,9 +1,9 @@
-"""What the five commands do. Their docstrings are their help."""
+"""The five commands. Their docstrings are their help."""
 
-import contextlib
 import os
 import sys
 from argparse import Namespace
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +20,13 @@ from ..units import printable
 from . import arrays, options
 from .arrays import Address
 
-KINDS: dict[str, type[models.Model]] = {
-    kind.__name__.lower(): kind
-    for kind in (models.Regressor, models.Classifier, models.Autoencoder)
-}
-_OTHER_FORMATS = ".h5", ".hdf5", ".hdf", ".npy", ".npz", ".onnx", ".safetensors"
+KINDS = {name.lower(): kind for name, kind in models.CLASSES.items()}
+_EXPORTS = ".onnx", ".safetensors"
 _MODEL_ARGUMENTS = "loss", "rng", "dtype", "standardize"
 
 
 def _tell(text: str) -> None:
+    """Print a message for a person at a terminal, but not into a pipe."""
     if sys.stdout.isatty():
         print(text)
 
@@ -57,10 +55,10 @@ def train(given: Namespace) -> None:
     if progress and Destination(progress).path == output.path:
         raise ConfigurationError("--output and --save-progress need two files, to resume.")
     if progress and given.start:
-        _refuse_overwriting(Address(Path(progress), None), Address(Path(given.start), None))
-    with contextlib.ExitStack() as stack:
-        written = [Address(Path(path), None) for path in (output.path, progress) if path]
-        data, valid = (_parts(given, prefix, written, stack) for prefix in ("", "valid_"))
+        _refuse_overwriting(Address(Path(progress)), Address(Path(given.start)))
+    with ExitStack() as stack:
+        written = [Address(Path(path)) for path in (output.path, progress) if path]
+        data, valid = (_open_data(given, prefix, written, stack) for prefix in ("", "valid_"))
         for address in written:
             _require_model_name(address.path)
         if valid and given.valid is not None:
@@ -68,29 +66,30 @@ def train(given: Namespace) -> None:
         net = _starting_model(given, data, wanted)
         if is_writer := rank_and_size()[0] == 0 or wanted.get("distributed") is False:
             output.check()
-        net.finetune(
-            tuple(data.values()), tuple(valid.values()) or given.valid, given.algo, **wanted
-        )
+        validation = tuple(valid.values()) or given.valid
+        net.finetune(tuple(data.values()), validation, given.algo, **wanted)
     if is_writer:
         net.save(output.path)
         _tell(f"Saved {printable(given.output)}. {_last_validation(net.history)}")
 
 
-def _parts(
-    given: Namespace, prefix: str, written: list[Address], stack: contextlib.ExitStack
+def _open_data(
+    given: Namespace, prefix: str, written: list[Address], stack: ExitStack
 ) -> dict[str, Any]:
-    texts = {part: getattr(given, prefix + part) for part in ("x", "y", "weights")}
-    if any(texts.values()) and any(
-        bool(texts[part]) != bool(getattr(given, part)) for part in texts
-    ):
-        flags = " and ".join(f"--valid-{part}" for part in texts if getattr(given, part))
+    """Open the training data's arrays by name, or with the prefix ``valid_`` the validation's."""
+    parts = "x", "y", "weights"
+    texts = {part: text for part in parts if (text := getattr(given, prefix + part))}
+    expected = [part for part in parts if getattr(given, part)]
+    if texts and list(texts) != expected:
+        flags = " and ".join(f"--valid-{part}" for part in expected)
         raise ConfigurationError(
             f"the validation data must have the parts of the training data: {flags}."
         )
-    return {part: _read(text, written, stack) for part, text in texts.items() if text}
+    return {part: _read(text, written, stack) for part, text in texts.items()}
 
 
-def _read(text: str, written: list[Address], stack: contextlib.ExitStack) -> Any:
+def _read(text: str, written: list[Address], stack: ExitStack) -> Any:
+    """Open the array that ``text`` names, unless one of the outputs would overwrite it."""
     array = arrays.read(source := Address.parse(text), stack)
     for output in written:
         _refuse_overwriting(output, source, array)
@@ -105,29 +104,26 @@ def _refuse_overwriting(output: Address, source: Address, array: Any = None) -> 
 
 
 def _require_model_name(path: Path) -> None:
-    if (suffix := Path(path.name.lower().removesuffix(".gz")).suffix) in _OTHER_FORMATS:
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix in (*arrays.SUFFIXES, *_EXPORTS):
         raise ConfigurationError(
             f"{path} would be a model file, not {suffix}. End its name in .pkl or .pkl.gz."
         )
 
 
 def _starting_model(given: Namespace, data: dict[str, Any], wanted: dict[str, Any]) -> models.Model:
+    """Return the model to train: a new one of ``--layers``, or the one that ``--from`` names."""
     if bool(given.layers) == bool(given.start):
         raise ConfigurationError("give either --layers for a new model, or --from for a saved one.")
     if not given.start:
         return _new_model(given, _kind_for(given, data.get("y")), weighted="weights" in data)
-    if fixed := [
-        name for name in ("kind", *_MODEL_ARGUMENTS) if getattr(given, name, None) is not None
-    ]:
-        raise ConfigurationError(
-            f"--{fixed[0]} is part of the model that --from names; leave it out."
-        )
-    net = models.load(
-        given.start,
-        given.device,
-        wanted.get("memory_budget"),
-        scratch_dir=wanted.get("scratch_dir"),
-    )
+    for name in "kind", *_MODEL_ARGUMENTS:
+        if getattr(given, name, None) is not None:
+            raise ConfigurationError(
+                f"--{name} is part of the model that --from names; leave it out."
+            )
+    budget, folder = wanted.get("memory_budget"), wanted.get("scratch_dir")
+    net = models.load(given.start, given.device, budget, scratch_dir=folder)
     if net._state.weighted != ("weights" in data):
         wanted_flag = "with" if net._state.weighted else "without"
         raise ConfigurationError(f"the model that --from names trains {wanted_flag} --weights.")
@@ -135,6 +131,7 @@ def _starting_model(given: Namespace, data: dict[str, Any], wanted: dict[str, An
 
 
 def _kind_for(given: Namespace, targets: Any) -> str:
+    """Return the kind of model that the targets call for."""
     if targets is None:
         return "regressor" if given.algo.lower() in ("pretrain", "unsupervised") else "autoencoder"
     if given.kind:
@@ -159,15 +156,15 @@ def _loaded(given: Namespace, device: str) -> Any:
 
 def predict(given: Namespace) -> None:
     """Apply a model to any number of rows."""
-    _refuse_overwriting(output := Address.parse(given.output), Address(Path(given.file), None))
+    _refuse_overwriting(output := Address.parse(given.output), Address(Path(given.file)))
     net = _loaded(given, given.device)
     if given.proba and not isinstance(net, models.Classifier):
         raise ConfigurationError(f"--proba is for classifiers, and this is a {type(net).__name__}.")
     apply = net.predict_proba if given.proba else net.predict
     # Windows needs the input closed before the output replaces a file.
-    with contextlib.ExitStack() as writing, contextlib.ExitStack() as reading:
+    with ExitStack() as writing, ExitStack() as reading:
         x = _read(given.x, [output], reading)
-        Inputs(net._state, x)  # So that a misfit is told with the shape of all the rows.
+        Inputs(net._state, x)  # Checked whole, so that an error names the shape of all the rows.
         first = apply(x[:1])
         out = writing.enter_context(arrays.writing(output, (len(x), *first.shape[1:]), first.dtype))
         with tqdm(total=len(x), unit="row", disable=None) as bar:
@@ -176,6 +173,8 @@ def predict(given: Namespace) -> None:
 
 
 class _Counted:
+    """An output array that advances a progress bar as it is filled."""
+
     def __init__(self, out: Any, bar: Any) -> None:
         self._out, self._bar, self.shape, self.dtype = out, bar, out.shape, out.dtype
 
@@ -195,48 +194,35 @@ def info(given: Namespace) -> None:
 
 
 def _history(history: list[dict[str, Any]]) -> list[str]:
-    """Callers may have added to it, so no key is taken for granted."""
+    """Return the history as a table. Callers may have edited it, so any key may be missing."""
     counts, rows = ("call", "algo", "stage", "layer", "epoch", "updates"), []
     for row in history:
-        train, valid = (
-            x if isinstance(x := row.get(side), dict) else {} for side in ("train", "valid")
-        )
+        sides = row.get("train"), row.get("valid")
+        train, valid = (side if isinstance(side, dict) else {} for side in sides)
         figures = train.get("loss"), valid.get("loss"), valid.get("acc"), row.get("seconds")
         shown = [f"{x:.4g}" if isinstance(x, float) else "" for x in figures]
-        rows.append(
-            [*(row.get(key, "") for key in counts), *shown, "best" * (row.get("best") is True)]
-        )
-    header = [
-        *counts,
-        "train loss",
-        "valid loss",
-        "accuracy" * any(row[8] for row in rows),
-        "seconds",
-        "",
-    ]
-    return [
-        f"History: {len(rows)} epoch(s)",
-        *(summary.table([header, *rows], "><><>>>>>><") if rows else []),
-    ]
+        best = "best" if row.get("best") is True else ""
+        rows.append([*(row.get(key, "") for key in counts), *shown, best])
+    accuracy = "accuracy" if any(row[8] for row in rows) else ""
+    header = [*counts, "train loss", "valid loss", accuracy, "seconds", ""]
+    table = summary.table([header, *rows], "><><>>>>>><") if rows else []
+    return [f"History: {len(rows)} epoch(s)", *table]
 
 
 def _state(saved: Saved) -> str:
+    """Return a line that says how far the file's run has come."""
     if saved.run is None:
         return "State: a model, with no run to resume."
     progress, settings = saved.run.progress, saved.run.settings
-    stage, current = f"stage {progress.stage + 1} of {len(progress.choices)}", progress.current
-    where = (
-        f"in {stage}, after {current.epochs} epoch(s) and {current.updates} update(s)"
-        if current
-        else f"before {stage}"
-    )
+    stage = f"stage {progress.stage + 1} of {len(progress.choices)}"
+    where = f"before {stage}"
+    if current := progress.current:
+        where = f"in {stage}, after {current.epochs} epoch(s) and {current.updates} update(s)"
     group = f" by {len(progress.sharding.choices)} processes" if progress.sharding else ""
     run = f"run of {printable(settings.get('algo'))}{group}"
-    return (
-        f"State: a finished {run}, which ended {where}."
-        if progress.finished
-        else f"State: an unfinished {run}, {where}."
-    )
+    if progress.finished:
+        return f"State: a finished {run}, which ended {where}."
+    return f"State: an unfinished {run}, {where}."
 
 
 def convert(given: Namespace) -> None:
@@ -244,13 +230,13 @@ def convert(given: Namespace) -> None:
     if bool(given.output) == bool(given.named_output):
         raise ConfigurationError("give one output, as in: layerwise convert net.pkl net.onnx")
     output = Path(os.path.expanduser(given.output or given.named_output))
-    if output.suffix.lower() not in (".pkl", ".pickle", ".gz", ".onnx", ".safetensors"):
+    if output.suffix.lower() not in (".pkl", ".pickle", ".gz", *_EXPORTS):
         raise ConfigurationError(
             f"end the name {output.name} in .pkl, .pkl.gz, .onnx or .safetensors."
         )
-    _refuse_overwriting(Address(output, None), Address(Path(given.file), None))
+    _refuse_overwriting(Address(output), Address(Path(given.file)))
     net = _loaded(given, "cpu")
-    if output.suffix.lower() in (".onnx", ".safetensors"):
+    if output.suffix.lower() in _EXPORTS:
         net.export(output, given.input_shape)
     else:
         _require_model_name(output)
