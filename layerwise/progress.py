@@ -67,11 +67,9 @@ class StageProgress:
 
     def validation_columns(self) -> dict[str, object]:
         """Return the history's columns on validation, for the epoch that has just ended."""
-        is_fresh = self.validations.latest_at == self.batches
-        return {
-            "valid": dict(self.validations.latest) if is_fresh else None,
-            "best": self.is_at_best,
-        }
+        seen = self.validations
+        valid = dict(seen.latest) if seen.latest_at == self.batches else None
+        return {"valid": valid, "best": self.is_at_best}
 
     @property
     def is_at_best(self) -> bool:

@@ -2,10 +2,11 @@
 
 import sys
 from collections.abc import Callable, Collection, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.modules.dropout import _DropoutNd
@@ -22,6 +23,15 @@ dispatch_mode_count = torch._C._len_torch_dispatch_stack
 are_functorch_transforms_active = torch._C._are_functorch_transforms_active
 current_backward_id = torch._C._current_graph_task_id
 will_backward_reach = torch._C._will_engine_execute_node
+after_this_backward = torch.autograd.Variable._execution_engine.queue_callback
+
+schema_of = attrgetter("_schema")  # Of an operator.
+unwrapped = attrgetter("_op")  # An operator without its Python wrapper.
+version_of = attrgetter("_version")  # Of a tensor. It rises at each change in place.
+accumulation_hooks = attrgetter("_post_accumulate_grad_hooks")
+# The dicts in which a module keeps its own tensors, and the buffers that it does not save.
+parameter_table, buffer_table = attrgetter("_parameters"), attrgetter("_buffers")
+unsaved_buffer_names = attrgetter("_non_persistent_buffers_set")
 
 SOFTMAX_OPERATOR = torch.ops.aten._softmax.default
 # The tables of torch's own functions, which are called in a third of an operator's time.
@@ -74,15 +84,6 @@ def is_compiler_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
-def schema_of(operator: Any) -> Any:
-    return operator._schema
-
-
-def unwrapped(operator: Any) -> Any:
-    """The operator without its Python wrapper."""
-    return operator._op
-
-
 def fast_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
     """``function.apply`` without support for ``torch.func``, which costs as much as a product."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
@@ -95,32 +96,5 @@ def run_backward(roots: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
     )
 
 
-def after_this_backward(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-def version_of(tensor: Tensor) -> int:
-    """It rises at each change in place."""
-    return tensor._version
-
-
 def backward_hooks(tensor: Tensor) -> Collection[Any]:
     return (tensor._backward_hooks or {}).values()
-
-
-def has_accumulation_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._post_accumulate_grad_hooks)
-
-
-def parameter_table(module: nn.Module) -> dict[str, Any]:
-    """The dict in which the module keeps its own parameters."""
-    return module._parameters
-
-
-def buffer_table(module: nn.Module) -> dict[str, Any]:
-    """The dict in which the module keeps its own buffers."""
-    return module._buffers
-
-
-def unsaved_buffer_names(module: nn.Module) -> set[str]:
-    return module._non_persistent_buffers_set

@@ -83,9 +83,8 @@ class Trainable:
             raise ConfigurationError("build a Regressor, a Classifier or an Autoencoder.")
         seed, precision = checks.checked("rng", rng, checks.seed), parse_dtype(dtype)
         specs = parse_layers(old_names.layers(layers), self._output_activation)
-        self._check_network(
-            network := Network.build(specs, precision, seed, modules_in(layers, specs))
-        )
+        network = Network.build(specs, precision, seed, modules_in(layers, specs))
+        self._check_network(network)
         if strays := [name for name in loss_options if name not in OPTION_NAMES]:
             known = [*inspect.signature(Trainable).parameters, *OPTION_NAMES]
             raise ConfigurationError(unknown("argument", strays[0], set(known) - {"loss_options"}))

@@ -9,17 +9,8 @@ from typing import NamedTuple
 import torch
 
 from ..options.groups import Clipping, OptimizerOptions, Penalties, StageOptions
-from .expression import (
-    GRADIENT,
-    UNIT_SCALE,
-    Assignments,
-    Expr,
-    array,
-    clamp,
-    hardshrink,
-    scalar,
-    sign,
-)
+from . import expression
+from .expression import GRADIENT, UNIT_SCALE, Assignments, Expr, array, hardshrink, scalar
 from .rules import RULES, Rule
 
 # The state that decays where the gradient is 0, and the power in which rules use it.
@@ -65,11 +56,11 @@ def adjusted(steps: Collection[str]) -> Expr:
     if "unscale" in steps:
         g = g * unscale
     if "l1" in steps:
-        g = g + l1 * sign(_WEIGHTS)
+        g = g + l1 * expression.sign(_WEIGHTS)
     if "l2" in steps:
         g = g + l2 * _WEIGHTS
     if "most" in steps:
-        g = clamp(g, least, most)
+        g = expression.clamp(g, least, most)
     if BY_UNIT in steps:
         g = g * UNIT_SCALE
     return g * scale if "scale" in steps else g

@@ -8,17 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import devices
+from .. import devices, torch_internals
 from ..native.cpu import ThinProducts
 from ..network.modules.linear import can_factor, factored_linear, linear_weight
 from ..storage.product import Matrix
 from ..storage.store import Place, Store
-from ..torch_internals import (
-    after_this_backward,
-    current_backward_id,
-    has_accumulation_hooks,
-    will_backward_reach,
-)
 from .growing import GrowingGradient
 
 Thin = Callable[[Tensor], ThinProducts | None]
@@ -42,7 +36,7 @@ class _Weight(Matrix):
         return self._parameter.view_as(self._parameter)
 
     def is_gradient_wanted(self, node: Any) -> bool:
-        is_wanted: bool = will_backward_reach(node.next_functions[1][0])
+        is_wanted: bool = torch_internals.will_backward_reach(node.next_functions[1][0])
         if is_wanted := is_wanted and self._parameter.requires_grad:
             self._watch.before_recording()
         return is_wanted
@@ -62,10 +56,10 @@ class _ResetWatch:
         self._task: int | None = None
 
     def before_recording(self) -> None:
-        if (task := current_backward_id()) != self._task:
+        if (task := torch_internals.current_backward_id()) != self._task:
             self._task = task
             self._clear_if(p.grad is None or p.grad is not old() for p, old in self._seen)
-            after_this_backward(self._note_gradients)
+            torch_internals.after_this_backward(self._note_gradients)
 
     def before_step(self) -> None:
         self._clear_if(param.grad is None for param, _ in self._seen)
@@ -123,7 +117,7 @@ def _linear(
     weight, half = linear.weight, devices.autocast_dtype(input.device)
     half = half if weight.dtype == torch.float32 else None
     is_ours = weight is gradient.weight and torch.is_grad_enabled() and can_factor(weight)
-    is_ours &= not has_accumulation_hooks(weight)
+    is_ours &= not torch_internals.accumulation_hooks(weight)
     is_usual = input.layout == torch.strided and not input.is_nested and input.numel() > 0
     fits = is_usual and input.shape[-1:] == weight.shape[1:] and input.device == weight.device
     if not (is_ours and fits and (half or input.dtype == weight.dtype)):
@@ -152,12 +146,8 @@ class LinearPatcher:
     def __init__(
         self, module: nn.Module, place_for: Callable[[torch.device], Place], tile: int, thin: Thin
     ) -> None:
-        self._module, self._place_for, self._tile_elements, self._thin = (
-            module,
-            place_for,
-            tile,
-            thin,
-        )
+        self._module, self._thin = module, thin
+        self._new_gradient = functools.partial(GrowingGradient, place_for=place_for, tile=tile)
         self.gradients: dict[Tensor, GrowingGradient] = {}
         self._params: set[Tensor] = set()
         self.watch = _ResetWatch(self._params, self.gradients)
@@ -170,8 +160,7 @@ class LinearPatcher:
         for linear in self._module.modules():
             weight = linear_weight(linear)
             if weight is not None and weight in new and _is_replaceable(linear, "forward"):
-                gradient = GrowingGradient(weight, self._place_for, self._tile_elements)
-                gradient = self.gradients.setdefault(weight, gradient)
+                gradient = self.gradients.setdefault(weight, self._new_gradient(weight))
                 self._forwards.append(_Forward(linear, gradient, self.watch, self._thin))
         for part in self._module.modules():
             if _forwards_in(part) and _is_replaceable(part, "zero_grad"):

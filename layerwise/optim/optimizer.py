@@ -117,9 +117,8 @@ class Optimizer(UnscalingOptimizer):
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Return the norm of all gradients together, which the next ``step`` holds to
         ``max_norm``."""
-        self._next_norm = (
-            0.0 if max_norm == math.inf else checks.checked("max_norm", max_norm, checks.positive)
-        )
+        is_limited = max_norm != math.inf
+        self._next_norm = checks.checked("max_norm", max_norm, checks.positive) if is_limited else 0
         options = replace(self._options, clipping=Clipping(), penalties=Penalties())
         if not (updater := self._updater(self._gradients(), options, 1.0)):
             return torch.zeros(())
@@ -197,9 +196,8 @@ class Optimizer(UnscalingOptimizer):
             self.state[param] = {"step": int(state["step"])}
             for slot in state.keys() - {"step"}:
                 self._state_store(param, slot).fill(_store(state[slot]))
-        self._loss_scale = state_dict["loss_scale"] and from_plain(
-            LossScale, state_dict["loss_scale"]
-        )
+        scale = state_dict["loss_scale"]
+        self._loss_scale = scale and from_plain(LossScale, scale)
 
     def _params(self) -> Iterator[Tensor]:
         return (param for group in self.param_groups for param in group["params"])

@@ -53,7 +53,7 @@ def checked_group(
     """Check and complete a caller's group. Keys such as a name are kept as they are."""
     given = _under_our_names(group)
     own = {name: given.pop(name) for name in _OF_A_GROUP & given.keys()}
-    if rule != "adamw" and own.pop("weight_decay", 0):
+    if not RULES[rule].decays_weights and own.pop("weight_decay", 0):
         raise ConfigurationError("a group can have a weight_decay of its own only under 'adamw'.")
     if shared := _OF_THE_WHOLE & given.keys():
         raise ConfigurationError(

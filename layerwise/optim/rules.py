@@ -4,33 +4,27 @@ A rule returns the step ``d``, which is subtracted from the weights, and then it
 """
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
+from ..options.declaration import RuleOptions
 from ..options.groups import OptimizerOptions
 from .expression import Expr, clamp, lerp, maximum, minimum, sign, sqrt
 
 StepAndState = tuple[Expr, ...]
 
 
-@dataclass(frozen=True)
-class Rule:
+@dataclass(frozen=True, eq=False)
+class Rule(RuleOptions):
     """An update rule.
 
     ``step`` takes the gradient, then the ``state`` by slot, then the ``scalars``. Those come from
-    the options, the learning rate and the update's number, from 1. Of the options in which rules
-    differ it reads only its ``options``, and any other draws a warning. It may have ``defaults`` of
-    its own, and ``fixed`` values that the caller cannot change.
+    the options, the learning rate and the update's number, from 1.
     """
 
     step: Callable[..., StepAndState]
     state: tuple[str, ...]
     scalars: Callable[[OptimizerOptions, float, int], tuple[float, ...]]
-    options: tuple[str, ...] = field(default=("learning_rate",), compare=False)
-    defaults: Mapping[str, Any] = field(default_factory=dict, compare=False)
-    fixed: Mapping[str, Any] = field(default_factory=dict, compare=False)
-    decays_weights: bool = False
 
 
 def _moments(g: Expr, mean: Expr, square: Expr, rate1: Expr, rate2: Expr) -> tuple[Expr, Expr]:
@@ -103,6 +97,10 @@ def _adagrad(g: Expr, squares: Expr, learning_rate: Expr, epsilon: Expr) -> Step
     return learning_rate * g / sqrt(squares + epsilon), squares
 
 
+def _adagrad_scalars(options: OptimizerOptions, learning_rate: float, _: int) -> tuple[float, ...]:
+    return learning_rate, options.rms_regularizer
+
+
 def _adadelta(
     g: Expr, square: Expr, step_square: Expr, factor: Expr, rate: Expr, epsilon: Expr
 ) -> StepAndState:
@@ -157,30 +155,22 @@ _ADAM = *_RMS, "beta1_halflife", "beta2_halflife", "betas"
 _BOUNDED = *_ADAM, "final_lr", "gamma"
 _RPROP = "learning_rate", "rprop_increase", "rprop_decrease", "rprop_min_step", "rprop_max_step"
 _TORCHS_BETAS = {"beta1_halflife": -1 / math.log2(0.9), "beta2_halflife": -1 / math.log2(0.999)}
+_ADAMW = _TORCHS_BETAS | {"weight_decay": 0.01}
+_ADADELTA = "rms_regularizer", "rms_halflife"
 _MOMENTS = "mean", "square"
 _SGD = Rule(_sgd, (), lambda options, learning_rate, update: (learning_rate,))
+_ADABOUND = Rule(_adabound, _MOMENTS, _adabound_scalars, options=_BOUNDED, defaults=_TORCHS_BETAS)
 
 # Progress files hold the names of the rules and of their state.
 RULES = {
     "sgd": _SGD,
     "nag": replace(_SGD, fixed={"nesterov": True}),
-    "rmsprop": Rule(_rmsprop, _MOMENTS, _rmsprop_scalars, (*_RMS, "rms_halflife")),
-    "adam": Rule(_adam, _MOMENTS, _adam_scalars, _ADAM),
-    "adamw": Rule(
-        _adam,
-        _MOMENTS,
-        _adam_scalars,
-        _ADAM,
-        _TORCHS_BETAS | {"weight_decay": 0.01},
-        decays_weights=True,
-    ),
-    "adagrad": Rule(
-        _adagrad, ("squares",), lambda o, rate, update: (rate, o.rms_regularizer), _RMS
-    ),
-    "adadelta": Rule(
-        _adadelta, ("square", "step_square"), _adadelta_scalars, ("rms_regularizer", "rms_halflife")
-    ),
-    "rprop": Rule(_rprop, ("size", "last_sign"), _rprop_scalars, _RPROP),
-    "adabound": Rule(_adabound, _MOMENTS, _adabound_scalars, _BOUNDED, _TORCHS_BETAS),
-    "amsbound": Rule(_amsbound, (*_MOMENTS, "largest"), _adabound_scalars, _BOUNDED, _TORCHS_BETAS),
+    "rmsprop": Rule(_rmsprop, _MOMENTS, _rmsprop_scalars, options=(*_RMS, "rms_halflife")),
+    "adam": Rule(_adam, _MOMENTS, _adam_scalars, options=_ADAM),
+    "adamw": Rule(_adam, _MOMENTS, _adam_scalars, options=_ADAM, defaults=_ADAMW),
+    "adagrad": Rule(_adagrad, ("squares",), _adagrad_scalars, options=_RMS),
+    "adadelta": Rule(_adadelta, ("square", "step_square"), _adadelta_scalars, options=_ADADELTA),
+    "rprop": Rule(_rprop, ("size", "last_sign"), _rprop_scalars, options=_RPROP),
+    "adabound": _ADABOUND,
+    "amsbound": replace(_ADABOUND, step=_amsbound, state=(*_MOMENTS, "largest")),
 }

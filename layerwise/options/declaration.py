@@ -1,7 +1,7 @@
 """How an option is declared: as a dataclass field with its default and its check."""
 
-from collections.abc import Iterator
-from dataclasses import field, fields
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 from .checks import Check
@@ -27,11 +27,28 @@ class Option(NamedTuple):
 def option(default: Any, check: Check, **more: Any) -> Any:
     """Return the dataclass field of an ``Option``. The string below the field is its help, whose
     first sentence must stand alone."""
-    return field(
-        default_factory=lambda: default, metadata={"option": Option(default, check, **more)}
-    )
+    declared = Option(default, check, **more)
+    return field(default_factory=lambda: default, metadata={"option": declared})
 
 
 def options_in(group: type) -> Iterator[tuple[str, Option]]:
     """Yield the name and the declaration of each option of a group."""
     return ((each.name, each.metadata["option"]) for each in fields(group))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RuleOptions:
+    """The options of an update rule.
+
+    Of those in which rules differ it reads only its ``options``, and any other draws a warning. It
+    may have ``defaults`` of its own, and ``fixed`` values that the caller cannot change.
+    """
+
+    options: tuple[str, ...] = ("learning_rate",)
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def decays_weights(self) -> bool:
+        """Whether ``weight_decay`` is decoupled, as it is for a rule that has a default for it."""
+        return "weight_decay" in self.defaults

@@ -25,6 +25,7 @@ _EPSILON = checks.real("at least 1e-30", lambda value: value >= 1e-30)
 _GROWTH = checks.real("1 or more", lambda value: value >= 1)
 _SHRINKAGE = checks.real("above 0, up to 1", lambda value: 0 < value <= 1)
 _PATH = "str | PathLike[str]"
+_LOCATION = "str | Literal[False]"
 _AUTO = 'bool | Literal["auto"]'
 _of_updates = partial(option, not_for=("sample",))  # That algo makes none.
 
@@ -222,13 +223,9 @@ class Memory:
     micro_batch: int | None = option(None, _LIMIT)
     """Rows on the device at a time. It changes the result only by rounding, with dropout, noise,
     weights and clipping included, unless a loss or a module couples rows."""
-    offload: str | None = _of_updates(
-        None, optional(checks.offload), given_as="str | Literal[False]"
-    )
+    offload: str | None = _of_updates(None, optional(checks.offload), given_as=_LOCATION)
     """Where the optimizer's state lives: ``"cpu"``, ``"disk"``, or ``False`` for the device."""
-    offload_weights: str | None = option(
-        None, optional(checks.offload), given_as="str | Literal[False]"
-    )
+    offload_weights: str | None = option(None, optional(checks.offload), given_as=_LOCATION)
     """Where the matrices of dense and recurrent layers live, with the values of ``offload``."""
     scratch_dir: Path | None = option(None, optional(checks.folder), given_as=_PATH)
     """The folder for what goes to disk; by default, the system's temporary one."""
@@ -314,7 +311,7 @@ class StageOptions:
         return [group for group in vars(self).values() if not isinstance(group, others)]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class RunOptions:
     """The checked options of one training call."""
 

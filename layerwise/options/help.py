@@ -15,6 +15,7 @@ from .groups import GROUPS, OPTIONS
 from .parsing import Rules, Values, rules_reading
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_WHOLE_NET = "training the whole net"
 HEADING = "These are the options, as keywords."
 
 HELP = dict.fromkeys(OPTIONS, "")
@@ -34,10 +35,8 @@ def applicability(name: str, rules: Rules) -> str:
         return f"{'Only' if is_rare else 'Not'} for {', '.join(readers if is_rare else others)}."
     # That "sample" has no use for the options of updates goes without saying.
     algos = [algo for algo in OPTIONS[name].not_for if algo != "sample"]
-    shown = [
-        "training the whole net" if algo == ANY_RULE else f'``algo="{algo}"``' for algo in algos
-    ]
-    return f"Not for {' or '.join(shown)}." if shown else ""
+    shown = " or ".join(_WHOLE_NET if algo == ANY_RULE else f'``algo="{algo}"``' for algo in algos)
+    return f"Not for {shown}." if shown else ""
 
 
 def describe(group: type, rules: Rules, defaults: Values, names: Collection[str] = OPTIONS) -> str:
@@ -45,13 +44,11 @@ def describe(group: type, rules: Rules, defaults: Values, names: Collection[str]
     entries = []
     for name, declared in (pair for pair in options_in(group) if pair[0] in names):
         others = "".join(f" (or ``{alias}``)" for alias in declared.aliases)
-        text = f"{HELP[name]} {applicability(name, rules)}"
-        entries += [
-            f"``{name}={defaults.get(name, declared.default)!r}``{others}",
-            *textwrap.wrap(
-                text, 84, initial_indent="    ", subsequent_indent="    ", break_on_hyphens=False
-            ),
-        ]
+        text = textwrap.fill(
+            f"{HELP[name]} {applicability(name, rules)}", 80, break_on_hyphens=False
+        )
+        entries.append(f"``{name}={defaults.get(name, declared.default)!r}``{others}")
+        entries.append(textwrap.indent(text, "    "))
     return "\n".join(entries)
 
 
@@ -60,13 +57,12 @@ def with_options(
 ) -> Callable[[Function], Function]:
     """Return a decorator that adds the options to a function's docstring and signature, where
     ``help()`` and notebooks find them."""
-    lists = {group: describe(group, rules, defaults or {}, names) for group in GROUPS}
+    values = {name: OPTIONS[name].default for name in OPTIONS if name in names}
+    values.update(defaults or {})
+    lists = {group: describe(group, rules, values, names) for group in GROUPS}
     sections = [f"{group.__doc__}\n\n{text}" for group, text in lists.items() if text]
 
     heading = f"{HEADING}\nThe update rules are {', '.join(rules)}."
-    values = {name: OPTIONS[name].default for name in OPTIONS if name in names} | dict(
-        defaults or {}
-    )
     keywords = [Parameter(k, Parameter.KEYWORD_ONLY, default=value) for k, value in values.items()]
 
     def add(function: Function) -> Function:

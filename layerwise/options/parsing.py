@@ -1,53 +1,23 @@
 """Turns a call's keywords into options, and reports all that is wrong with them at once."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from ..errors import ConfigurationError, unknown, warn
-from . import checks
-from .declaration import ANY_RULE, options_in
-from .groups import (
-    ALIASES,
-    OPTIONS,
-    STAGE_GROUPS,
-    Reporting,
-    RunOptions,
-    Saving,
-    Sharing,
-    StageOptions,
-)
+from . import checks, groups
+from .declaration import ANY_RULE, RuleOptions, options_in
+from .groups import ALIASES, OPTIONS, STAGE_GROUPS, RunOptions, StageOptions
 
 Group = TypeVar("Group")
 Values = Mapping[str, Any]
 
-_STAGED_ALGOS = {
-    "layerwise": "layerwise",
-    "supervised": "layerwise",
-    "pretrain": "pretrain",
-    "unsupervised": "pretrain",
-    "local": "local",
-    "sample": "sample",
-}
+_STAGED_ALGOS = "layerwise", "pretrain", "local", "sample"
+_OTHER_NAMES = {"supervised": "layerwise", "unsupervised": "pretrain"}
 # It makes no updates, so it needs no state.
 _FIXED_BY_SAMPLING = {"subalgo": "sgd", "momentum": 0.0, "keep_best": False, "epochs": 1}
 _SAME_PENALTY = {"weight_decay", "weight_l2"}
 _HALFLIVES = "beta1_halflife", "beta2_halflife"
 _OF_STAGES = {name for group in STAGE_GROUPS.values() for name, _ in options_in(group)}
-
-
-class RuleOptions(Protocol):
-    """The part of an ``optim.rules.Rule`` that parsing needs."""
-
-    @property
-    def options(self) -> Collection[str]: ...
-
-    @property
-    def defaults(self) -> Values: ...
-
-    @property
-    def fixed(self) -> Values: ...
-
-
 Rules = Mapping[str, RuleOptions]
 
 
@@ -60,7 +30,7 @@ def parse(
     overrides = [parser.checked(own, _OF_STAGES) for own in given.get("stage_options") or ()]
     parser.raise_problems()
     default, *first = stages = [parser.stage(given, own) for own in ({}, *overrides)]
-    saving = _group(Saving, given)
+    saving = _group(groups.Saving, given)
     if saving.resume and not saving.save_progress:
         parser.problems.append("resume=True needs save_progress, the file to go on from.")
     if saving.resume and "{}" in (saving.save_progress or ""):
@@ -77,14 +47,8 @@ def parse(
             parser.warn_if_unused(name, value, [stage])
     if saving.save_every and not saving.save_progress:
         warn("save_every has no effect without save_progress: nothing will be saved.")
-    return RunOptions(
-        algo=parser.algo,
-        saving=saving,
-        reporting=_group(Reporting, given),
-        sharing=_group(Sharing, given),
-        default_stage=default,
-        first_stages=tuple(first),
-    )
+    reporting, sharing = _group(groups.Reporting, given), _group(groups.Sharing, given)
+    return RunOptions(parser.algo, saving, reporting, sharing, default, tuple(first))
 
 
 def rules_reading(name: str, rules: Rules) -> list[str]:
@@ -100,11 +64,11 @@ class _Parser:
     """Checks the keywords of one call, and gathers their ``problems``."""
 
     def __init__(self, algo: object, rules: Rules, defaults: Values) -> None:
-        self.algo = _STAGED_ALGOS.get(checks.word(algo), checks.word(algo))
+        self.algo = _OTHER_NAMES.get(checks.word(algo), checks.word(algo))
         self.rules, self.defaults = rules, defaults
         self.problems: list[str] = []
         if self.algo not in (*_STAGED_ALGOS, *rules):
-            self.problems.append(unknown("algo", algo, [*_STAGED_ALGOS, *rules]))
+            self.problems.append(unknown("algo", algo, [*_STAGED_ALGOS, *_OTHER_NAMES, *rules]))
         self.fixed: Values = _FIXED_BY_SAMPLING if self.algo == "sample" else {}
         if self.algo in rules:
             self.fixed = {"subalgo": self.algo}
@@ -140,9 +104,8 @@ class _Parser:
     def stage(self, shared: Values, own: Values) -> StageOptions:
         """Return the options of a stage that has its ``own`` values beside the ``shared`` ones."""
         given = {**shared, **own, **self.fixed}
-        name = given.get("subalgo", OPTIONS["subalgo"].default)
-        rule = self.rules[name]
-        if "weight_decay" not in rule.defaults:
+        rule = self.rules[given.get("subalgo", OPTIONS["subalgo"].default)]
+        if not rule.decays_weights:
             if _SAME_PENALTY & own.keys():
                 given = {k: v for k, v in given.items() if k in own or k not in _SAME_PENALTY}
             if "weight_decay" in given:
@@ -153,9 +116,8 @@ class _Parser:
                     )
                 given["weight_l2"] = given.pop("weight_decay")
         # Progress files hold all that is not a declared default, and with betas no half-life.
-        usual = {
-            k: v for k, v in rule.defaults.items() if k not in _HALFLIVES or not given.get("betas")
-        }
+        replaced = _HALFLIVES if given.get("betas") else ()
+        usual = {name: value for name, value in rule.defaults.items() if name not in replaced}
         values = {**usual, **self.defaults, **given, **rule.fixed}
         options = StageOptions(**{k: _group(group, values) for k, group in STAGE_GROUPS.items()})
         if options.staging.similarity and self.algo != "local":

@@ -29,11 +29,8 @@ class ProgressBar:
         self._figures_due = 0.0  # Making them takes a tenth of a small net's batch.
 
     def show(self, event: Event) -> None:
-        stage, progress, batches = (
-            self._trainer.stage,
-            self._trainer.progress,
-            self._trainer.batches,
-        )
+        stage, progress = self._trainer.stage, self._trainer.progress
+        batches = self._trainer.batches
         if self._bar is None and event is not Event.STAGE_DONE:
             total = batches.expected
             self._bar = _Bar(total=total, unit="batch", disable=self._disable, dynamic_ncols=True)

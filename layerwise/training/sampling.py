@@ -36,9 +36,8 @@ def sample_weights(workspace: Workspace, data: Data, key: seeds.Key) -> Iterator
     for layer in (layer for layer in workspace.network.layers if isinstance(layer, Dense)):
         for name, matrix in zip(layer.inputs, layer.matrices, strict=True):
             if layer is not model.network.layers[-1]:
-                yield from _fill(
-                    workspace, matrix, data, _output_reader(workspace, name), key, axis=0
-                )
+                read = _output_reader(workspace, name)
+                yield from _fill(workspace, matrix, data, read, key, axis=0)
             elif model.losses[0].output == layer.out and not model.is_classifier:
                 yield from _fill(workspace, matrix, data, _read_targets, key, axis=1)
 

@@ -123,9 +123,8 @@ class StageTrainer:
             progress.sums = yield from self._evaluate(self._train)
             progress.batches = end
             yield Event.BATCH_DONE
-        iterator = BatchIterator(
-            self.job.train, self._order, end, partial(self._loader, self._train)
-        )
+        loader = partial(self._loader, self._train)
+        iterator = BatchIterator(self.job.train, self._order, end, loader)
         with contextlib.closing(iterator):
             while progress.batches < end:
                 yield from self._retrying(partial(self._train_batch, iterator))

@@ -17,7 +17,6 @@ from ..distributed.balancing import Shard
 from ..network.context import Context
 from ..network.micro_batch import MicroBatch
 from ..storage.store import Store
-from ..storage.tiles import spans
 from .events import Event
 from .workspace import Workspace
 
@@ -81,7 +80,8 @@ class StageData:
         for entry in network.entries[len(self._caches) :]:
             shape = size, *data.x.output_shapes[entry.out]
             self._caches.append(workspace.allocate("features", shape, network.dtype_of(entry)))
-        for span in spans(size, workspace.choices.micro_batch, self._cached_rows):
+        while (done := self._cached_rows) < size:
+            span = slice(done, min(size, done + workspace.choices.micro_batch))
             self._cache(span, self._compute(data.x.read(subset(rows, span))))
             yield Event.PAUSE
 
