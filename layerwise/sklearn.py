@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from .errors import ConfigurationError, DataError, extra
 from .models import Classifier, Regressor
+from .optim.rules import RULES
 from .options import checks
 from .options.groups import Overrides, Saving, Staging
 
@@ -76,8 +77,11 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         options = self._options(x.shape[0])
         is_staged = checks.checked("pretrain", self.pretrain, checks.optional(_STAGED))
         with warnings.catch_warnings():
-            if self.learning_rate == _LEARNING_RATE:  # The caller has not chosen it.
-                warnings.filterwarnings("ignore", "learning_rate has no effect")
+            # Both calls get all options, and the caller may not have chosen the learning rate.
+            rules = (RULES.get(checks.word(x)) for x in (self.algo, options.get("subalgo")))
+            used = [name for rule in rules if rule for name in rule.options]
+            for name in used + ["learning_rate"] * (self.learning_rate == _LEARNING_RATE):
+                warnings.filterwarnings("ignore", f"{name} has no effect with the rule")
             if is_staged and len(hidden) > 1:
                 epochs = options["epochs"] and -(-options["epochs"] // _EPOCHS_PER_STAGE_EPOCH)
                 own = _without(options, _OF_SAVING) | {"epochs": epochs}

@@ -65,6 +65,7 @@ class Trainable:
         """Build the model. Its weights are made when they are first needed.
 
         :param layers: Input, hidden layers and output, as in ``[784, (256, "tanh"), 10]``.
+            A layer may name a form, as in ``(64, "lstm")``; the manual's page on layers lists them.
         :param loss: A name, or a function from outputs and targets to unreduced losses.
         :param weighted: Whether training data is ``(x, y, weights)``.
         :param rng: The seed of weights, heads, row order and noise.

@@ -35,6 +35,7 @@ DATA = regression()
         ({"stage_options": {"epochs": 1}}, "one dict of options per stage"),
         ({"stage_options": [{"epoch": 1}]}, "did you mean 'epochs'"),
         ({"stage_options": [{"resume": True}]}, "whole call"),
+        ({"epochs": -1, "resume": True}, "(?s)epochs must.*needs save_progress"),
         ({"epoch": 1, "momentum": -1}, "(?s)'epoch'.*momentum"),
     ],
 )
@@ -82,6 +83,8 @@ def test_other_names_and_numpy_scalars_mean_the_same(path):
         ({"algo": "adam", "betas": (0.5, 0.5), "beta1_halflife": 3}, "beta1_halflife .* betas"),
         ({"nesterov": True}, "nesterov has no effect without momentum"),
         ({"algo": "nag", "nesterov": False, "momentum": 0.5}, "nesterov .* rule 'nag'"),
+        ({"algo": "nag", "nesterov": None}, "nesterov .* rule 'nag'"),
+        ({"algo": "sample", "momentum": None}, "momentum .* algo='sample'"),
         ({"freeze": True}, "freeze has no effect"),
         ({"algo": "local", "freeze": 1}, "freeze has no effect with algo='local'"),
         ({"head": lambda shape, size: None}, "head has no effect"),
@@ -106,6 +109,7 @@ def test_an_option_without_effect_draws_one_warning(options, message):
         {"algo": "sgd", "rms_halflife": 14, "betas": None, "freeze": False},
         {"algo": "adam", "subalgo": "Adam"},
         {"algo": "sample", "weight_l2": 0.1},
+        {"algo": "nag", "momentum": 0.5},
         {"algo": "layerwise", "betas": (0.5, 0.5), "stage_options": [{}, {"subalgo": "adam"}]},
     ],
 )
@@ -113,19 +117,28 @@ def test_a_default_or_an_option_that_some_stage_uses_draws_none(options):
     assert regressor().train(DATA, epochs=1, **options)[0]["loss"] > 0
 
 
+@ignore_advice
 def test_optimizer_warns_once_and_an_estimator_not_of_its_own_rate():
     with pytest.warns(TrainingWarning, match="rms_regularizer has no effect") as caught:
         layerwise.Optimizer(torch.nn.Linear(2, 2), "sgd", eps=0.1).close()
     assert len(caught) == 1
-    assert LayerwiseRegressor(algo="adadelta", epochs=1).fit(*DATA).loss_curve_
+    assert LayerwiseRegressor(8, 0, algo="adadelta", epochs=1).fit(*DATA).loss_curve_
     with pytest.warns(TrainingWarning, match="learning_rate has no effect"):
-        LayerwiseRegressor(algo="adadelta", epochs=1, learning_rate=1).fit(*DATA)
+        LayerwiseRegressor(8, 0, algo="adadelta", epochs=1, learning_rate=1).fit(*DATA)
+
+
+@ignore_advice
+def test_no_warning_is_drawn_by_what_a_scheduler_or_the_other_call_may_use():
+    layerwise.Optimizer(torch.nn.Linear(2, 2), "adadelta", lr=1.0, nesterov=True).close()
+    options = {"subalgo": "adam", "betas": (0.5, 0.5)}
+    fitted = LayerwiseRegressor((4, 4), 0, algo="adadelta", learning_rate=0.1, options=options)
+    assert len(fitted.set_params(epochs=1).fit(*DATA).loss_curve_) == 3
 
 
 @pytest.mark.parametrize("rule", RULES)
 def test_a_rule_declares_just_the_options_that_change_its_steps(rule):
     def scalars(**given):
-        options = OptimizerOptions(**given)
+        options = OptimizerOptions(**RULES[rule].defaults | given)
         return [RULES[rule].scalars(options, options.learning_rate, update) for update in (1, 5)]
 
     changed = {

@@ -42,7 +42,7 @@ def test_private_names_of_torch_stand_in_one_module():
     ours = {name for tree in TREES.values() for name in names_defined_in(tree)}
     ours |= {"_replace", "_asdict", "_fields", "_option_string_actions"}  # The standard library's.
     found = {path: set(foreign_private_names(tree, ours)) for path, tree in TREES.items()}
-    assert {"_C", "_schema", "_pytree"} <= found.pop(internals)
+    assert {"_C", "_backward_hooks", "_pytree"} <= found.pop(internals)
     assert {path.name: names for path, names in found.items() if names} == {}
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from ..errors import ConfigurationError, unknown
+from ..optim.rules import RULES
 from ..version import __version__
 from . import commands, options
 
@@ -95,7 +96,7 @@ def _add_model(command: ArgumentParser, needs_layers: bool) -> None:
     add("--layers", type=layers, required=needs_layers, help=text)
     text = "by default, what the targets call for"
     add("--kind", choices=commands.KINDS, type=str.lower, help=text)
-    text = "layerwise, pretrain, local, sample, or a rule such as adam (default: rmsprop)"
+    text = f"layerwise, pretrain, local, sample, or a rule: {', '.join(RULES)} (default: rmsprop)"
     add("--algo", default="rmsprop", help=text)
     add("--loss", default=SUPPRESS, help="mse, mae, xe, kl, hinge or gll")
     add("--rng", "--seed", type=int, default=SUPPRESS, help="the seed (default: 13)")

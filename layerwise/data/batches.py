@@ -88,7 +88,8 @@ class Loader:
                     some = rows if end - start == count else subset(rows, slice(start, end))
                     total_weight = weight or data.total_weight(some)
                     weights = data.w.values(some) if data.w else None
-                    targets = [load(some, weights) for load in load_targets]
+                    # A Dataset draws anew once its inputs, an autoencoder's first target, are read.
+                    targets = [load(some, weights) for load in load_targets[::-1]][::-1]
                     yield MicroBatch(
                         inputs=[load(some, weights) for load in load_inputs],
                         targets=targets,

@@ -46,9 +46,9 @@ FORMS = {
     "module": (*_ANY, "kind", "shape", "tensors", "vocabulary"),
 }
 _ALIASES = {"feedforward": "ff", "flatten": "flat", "concatenate": "concat"}
-_OWN_ACTIVATIONS = dict.fromkeys(["gru", "lstm"], "tanh") | dict.fromkeys(
-    ["input", "flat", "reshape", "pool", "concat", "product", "embedding"], "linear"
-)
+# These forms have the model's activation unless they name one, gated cells tanh, and others none.
+_ACTIVATED = "ff", "tied", "conv1", "conv2", "rnn", "module"
+_OWN_ACTIVATIONS = {"gru": "tanh", "lstm": "tanh"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -176,8 +176,9 @@ def _check(given: dict[str, Any], usual_activation: str, is_input: bool) -> Laye
             raise ConfigurationError(unknown("key", key, _CHECKS))
     values = {key: checks.checked(key, value, _CHECKS[key]) for key, value in given.items()}
     form = values["form"]
-    cell = values.get("worker") if form == "bidirectional" else form
-    values.setdefault("activation", _OWN_ACTIVATIONS.get(cell or "", usual_activation))
+    cell = values.get("worker", "rnn") if form == "bidirectional" else form
+    usual = usual_activation if cell in _ACTIVATED else _OWN_ACTIVATIONS.get(cell, "linear")
+    values.setdefault("activation", usual)
     spec = LayerSpec(**{saved_fields(LayerSpec)[key][0]: value for key, value in values.items()})
     if is_input != (form == "input"):
         raise ConfigurationError("the first layer is the input, and no other layer is.")

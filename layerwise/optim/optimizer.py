@@ -282,11 +282,9 @@ class Optimizer(UnscalingOptimizer):
         return float(scale)
 
     def _note_outcome(self, is_finite: bool) -> None:
-        may_continue = is_finite
-        if self._applied_scale or hasattr(self, "found_inf"):
-            self._loss_scale = self._loss_scale or LossScale(2.0**16)
-            may_continue = self._loss_scale.update(is_finite)
-        if not may_continue:
+        is_scaled = self._applied_scale or hasattr(self, "found_inf")
+        scale = self._loss_scale = self._loss_scale or (LossScale(2.0**16) if is_scaled else None)
+        if not (scale.update(is_finite) if scale and (is_scaled or is_finite) else is_finite):
             self.zero_grad()
             raise DivergenceError(
                 "a gradient overflowed or is NaN, so no weight was changed. Lower the learning "

@@ -15,6 +15,8 @@ _OF_THE_WHOLE = {"weight_l1", "weight_l2", "offload", "scratch_dir", "compile"}
 _OF_THE_WHOLE |= {field.name for field in fields(Clipping)}
 OPTION_NAMES = _OF_A_GROUP | _OF_THE_WHOLE
 _HALFLIVES = {"beta1_halflife", "beta2_halflife"}
+# A scheduler may give these an effect: it measures its factor by the rate, and may set momentum.
+_SCHEDULED = "learning_rate", "nesterov"
 _FIRST_RATE = "first_learning_rate"
 
 
@@ -35,7 +37,7 @@ def parse_options(algo: object, keywords: Mapping[str, Any]) -> StageOptions:
             raise ConfigurationError(f"Optimizer takes no {name}; use a torch.optim.lr_scheduler.")
         known = [*OPTION_NAMES, *TORCHS_NAMES, "param_groups"]
         raise ConfigurationError(unknown("option", name, known))
-    return parsing.parse(algo, given, RULES).default_stage
+    return parsing.parse(algo, given, RULES, may_be_unused=_SCHEDULED).default_stage
 
 
 def as_group(rule: str, rule_options: OptimizerOptions) -> dict[str, Any]:
@@ -59,7 +61,7 @@ def checked_group(
         raise ConfigurationError(
             f"{min(shared)} holds for all groups; give it to Optimizer itself."
         )
-    options = parsing.parse(rule, own, RULES, defaults=vars(defaults)).default_stage
+    options = parsing.parse(rule, own, RULES, vars(defaults), _SCHEDULED).default_stage
     return given | as_group(rule, options.optimizer)
 
 

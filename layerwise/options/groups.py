@@ -78,7 +78,7 @@ class OptimizerOptions:
     Small nets need 1e-3 to 1e-2, or 1e-4 to 3e-4 with that momentum."""
     momentum: float = option(0.0, checks.fraction)
     """The share of the last step that joins the next, from 0 to below 1."""
-    nesterov: bool = _of_updates(False, flag)
+    nesterov: bool = _of_updates(False, checks.flag_or_none)
     """Use Nesterov's form of momentum."""
     rms_halflife: float = _of_updates(14.0, positive)
     """The half-life of the running means, in updates."""
@@ -91,9 +91,9 @@ class OptimizerOptions:
     betas: tuple[float, float] | None = _of_updates(
         None, optional(checks.betas), given_as="Sequence[float]"
     )
-    """Adam's two rates of decay, in place of the half-lives. Except for ``adam`` itself, the
-    default is torch's, ``(0.9, 0.999)``."""
-    weight_decay: float = _of_updates(0.0, _STRENGTH)
+    """Adam's two rates of decay, in place of the half-lives. For ``adamw``, ``adabound`` and
+    ``amsbound`` the default is torch's, ``(0.9, 0.999)``."""
+    weight_decay: float = option(0.0, _STRENGTH)
     """Decoupled weight decay for ``adamw``, where the default is 0.01. Under other rules it means
     ``weight_l2``, and warns."""
     rprop_increase: float = _of_updates(1.01, _GROWTH)

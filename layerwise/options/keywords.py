@@ -26,7 +26,7 @@ else:
 class _SharedKeywords(TypedDict, total=False):
     learning_rate: float
     momentum: float
-    nesterov: bool
+    nesterov: bool | None
     rms_halflife: float
     rms_regularizer: float
     beta1_halflife: float

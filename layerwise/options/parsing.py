@@ -22,16 +22,18 @@ Rules = Mapping[str, RuleOptions]
 
 
 def parse(
-    algo: object, keywords: Values, rules: Rules, defaults: Values | None = None
+    algo: object,
+    keywords: Values,
+    rules: Rules,
+    defaults: Values | None = None,
+    may_be_unused: Collection[str] = (),
 ) -> RunOptions:
     """Return the options of one training call. ``defaults`` replace the declared ones."""
     parser = _Parser(algo, rules, defaults or {})
     given = parser.checked(keywords, OPTIONS)
     overrides = [parser.checked(own, _OF_STAGES) for own in given.get("stage_options") or ()]
-    parser.raise_problems()
-    default, *first = stages = [parser.stage(given, own) for own in ({}, *overrides)]
     saving = _group(groups.Saving, given)
-    if saving.resume and not saving.save_progress:
+    if saving.resume and keywords.get("save_progress") is None:
         parser.problems.append("resume=True needs save_progress, the file to go on from.")
     if saving.resume and "{}" in (saving.save_progress or ""):
         parser.problems.append(
@@ -39,9 +41,11 @@ def parse(
             "save. Remove the {}."
         )
     parser.raise_problems()
-    for name, value in given.items():
+    default, *first = stages = [parser.stage(given, own) for own in ({}, *overrides)]
+    parser.raise_problems()
+    for name in (name for name in given if name not in may_be_unused):
         users = [x for x, own in zip(stages, [{}, *overrides], strict=True) if name not in own]
-        parser.warn_if_unused(name, value, users)
+        parser.warn_if_unused(name, given[name], users)
     for stage, own in zip(first, overrides, strict=True):
         for name, value in own.items():
             parser.warn_if_unused(name, value, [stage])
@@ -92,6 +96,8 @@ class _Parser:
                 self.problems.append(
                     f"{name} holds for the whole call; take it out of stage_options."
                 )
+            elif name in self.fixed and name != "subalgo":  # Whatever it is, it is not used.
+                values[name] = value
             else:
                 try:
                     values[name] = checks.checked(name, value, OPTIONS[name].check)

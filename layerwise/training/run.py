@@ -107,8 +107,8 @@ class Run:
         call = 1 + max((call for call in calls if isinstance(call, int)), default=0)
         slabs = Slabs.of(train.sources) if isinstance(train, Examples) else None
         # One process may keep in a file what another has in memory, but all need one order.
-        own = to_plain(Progress(call, [], slabs=slabs))
-        progress = from_plain(Progress, self.group.from_main("the order of rows", own))
+        call, plain = self.group.from_main("the order of rows", [call, to_plain(slabs)])
+        progress = Progress(call, [], slabs=plain and from_plain(Slabs, plain))
         plan = self._plan(progress)
         if job.algo != "pretrain":
             diagnostics.warn_if_losses_do_not_fit(model)

@@ -316,6 +316,23 @@ def test_inputs_and_targets_of_an_augmented_item_stay_together():
     assert net.finetune(Flipped(X, lambda x: 1.0), **options).score(X) > 0.9
 
 
+def test_all_targets_of_an_autoencoder_come_from_one_draw_of_an_item():
+    class Fresh(Dataset):
+        random = np.random.default_rng(0)
+
+        def __len__(self):
+            return 40
+
+        def __getitem__(self, row):
+            return (x := self.random.normal(size=4)), x.copy()
+
+    net = layerwise.Autoencoder([4, (4, "linear"), 4], device="cpu")
+    for layer in "hid1", "out":
+        net.find(layer, "w").set_value(np.eye(4))
+    net.add_loss("mse", output_name="hid1")
+    assert net.evaluate(Fresh())["loss"] == 0
+
+
 def test_a_validation_does_not_disturb_a_loader_that_has_one_iterator():
     class Persistent:
         def __iter__(self):
