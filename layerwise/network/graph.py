@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeVar
 
@@ -25,7 +25,7 @@ Item = TypeVar("Item")
 _MAX_DOUBLINGS = 17
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Network:
     """Layers in the order in which they run, and the outputs that are wanted of them.
 
@@ -37,6 +37,9 @@ class Network:
     outputs: tuple[str, ...]
     dtype: torch.dtype
     held: frozenset[Parameter] = frozenset()
+    # Caches, for the sake of small predictions.
+    _pruned: dict[tuple[str, ...], "Network"] = field(default_factory=dict, init=False)
+    _last_shapes: dict[Fixed, Mapping[str, Fixed]] = field(default_factory=dict, init=False)
 
     @classmethod
     def build(
@@ -155,10 +158,6 @@ class Network:
             self._pruned[outputs] = replace(self.subgraph(outputs), outputs=())
         return self._pruned[outputs]
 
-    @cached_property
-    def _pruned(self) -> dict[tuple[str, ...], "Network"]:
-        return {}
-
     def split(self, count: int) -> tuple["Network", "Network"]:
         """Return the first ``count`` layers, and the rest with entries for the outputs of those."""
         lower = replace(self, layers=self.layers[:count], outputs=self._crossing(count))
@@ -200,13 +199,17 @@ class Network:
         is_pointwise = all(x.is_pointwise and len(x.output_shape) == 1 for x in self.layers)
         return [shape, (None, *shape)] if is_pointwise else [shape]
 
-    def shapes(self, input_shape: Fixed) -> dict[str, Fixed]:
+    def shapes(self, input_shape: Fixed) -> Mapping[str, Fixed]:
         """Return each output's shape for such an input, or raise if a layer cannot take its own."""
+        if known := self._last_shapes.get(input_shape):
+            return known
         shapes = {self.layers[0].out: input_shape}
         for index, layer in enumerate(self.layers[1:], start=1):
             with naming_layer(index, layer.name):
                 shape = fixed(layer.shape_for([shapes[name] for name in layer.inputs]))
             shapes.update(dict.fromkeys(layer.output_names, shape))
+        self._last_shapes.clear()
+        self._last_shapes[input_shape] = shapes
         return shapes
 
     def some_input_shape(self, min_length: int) -> Fixed:

@@ -17,6 +17,7 @@ def spans(rows: int, size: int) -> list[slice]:
     return [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
 
 
+@functools.lru_cache(maxsize=1024)
 def rows_per_tile(shape: tuple[int, ...], elements: int) -> int:
     """Return the number of rows that hold about ``elements``, and at least one.
 
@@ -27,6 +28,7 @@ def rows_per_tile(shape: tuple[int, ...], elements: int) -> int:
     return min(shape[0], rows if rows < 16 else rows - rows % 16)
 
 
+@functools.lru_cache(maxsize=1024)
 def elements_per_tile(shape: tuple[int, ...], elements: int) -> int:
     """Return the size of the largest of ``tiles(shape, elements)``."""
     return rows_per_tile(shape, elements) * math.prod(shape[1:])
