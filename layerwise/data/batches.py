@@ -91,12 +91,13 @@ class Loader:
                     # A Dataset draws anew once its inputs, an autoencoder's first target, are read.
                     targets = [load(some, weights) for load in load_targets[::-1]][::-1]
                     yield MicroBatch(
-                        inputs=[load(some, weights) for load in load_inputs],
+                        inputs=[load(some, None) for load in load_inputs],
                         targets=targets,
                         weights=None if weights is None else data.x.tensor(weights),
                         rows=some,
                         first_row=done + start,
                         total_weight=total_weight,
+                        batch_rows=total,
                         is_last=done + end == stop,
                         is_replayable=end - start == total and total * width <= planned,
                     )

@@ -69,7 +69,9 @@ class Field:
 
     def _read(self, rows: Rows) -> NDArray[Any]:
         """Return the rows as numbers, with NaN for missing ones. Raise if any is not a number."""
-        values = self._read_raw(rows)
+        return self._numbers(self._read_raw(rows), rows)
+
+    def _numbers(self, values: NDArray[Any], rows: Rows) -> NDArray[Any]:
         if values.dtype.kind in "biuf":
             return values
         is_missing = np.vectorize(lambda x: x is None or type(x).__name__ == "NAType", "?")

@@ -62,6 +62,8 @@ class Gatherer:
             return fallback
 
         def load(rows: Rows, weights: Any) -> Tensor:
+            if weights is not None and not weights.all():  # Only the readers hide what has none.
+                return fallback(rows, weights)
             stored = rows
             if select:
                 places = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows

@@ -52,6 +52,11 @@ class Reader:
     def row_bytes(self) -> int:
         return max(1, math.prod(self.shape[1:]) * self.dtype.itemsize)
 
+    def column_dtypes(self) -> list[str]:
+        """Return the name of the dtype that the caller keeps: one, or one for each named column."""
+        dtypes = self._part.dtypes if self.columns else [getattr(self._part, "dtype", self.dtype)]
+        return [str(getattr(x, "name", x)).lower().removeprefix("torch.") for x in dtypes]
+
     def read(self, rows: Rows) -> NDArray[Any]:
         """Return the rows as an array. Masked values become NaN."""
         values = self._part[rows]

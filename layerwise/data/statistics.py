@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,18 +12,23 @@ from ..errors import warn
 from ..network.scaling import Scale, Scaling
 from ..network.state import ModelState
 from ..storage.tiles import tile_spans
+from .custom_losses import CustomLossTargets
 from .examples import Examples, subset
-from .fields import RowWeights, spread_over
+from .fields import Field, RowWeights, spread_over
 from .order import representative_rows, spread_evenly
 from .streams import Data
 
 _SAMPLED_ROWS = 16
+# The spread, beside the mean, that rounding alone gives a constant. Sums add to it, but so few
+# digits as half precision has may be all that real values differ in.
+_ROUNDING = {"float32": 2.0**-22, "float16": 2.0**-11, "bfloat16": 2.0**-8}
 
 
 class Moments:
     """The weighted mean and squared deviation of each column, accumulated chunk by chunk."""
 
-    def __init__(self, columns: int) -> None:
+    def __init__(self, columns: int, dtypes: Sequence[str] = ("float64",)) -> None:
+        self._rounding = np.array([_ROUNDING.get(name, 1e-13) for name in dtypes])
         self.weight = np.zeros(columns)
         self.mean = np.zeros(columns)
         self.squares = np.zeros(columns)
@@ -41,11 +47,13 @@ class Moments:
 
     def is_constant(self) -> NDArray[np.bool_]:
         """Return whether each column's spread is no more than the rounding of its mean."""
-        return self._spread() <= 1e-13 * np.abs(self.mean)
+        return np.asarray(self._spread() <= self._rounding * np.abs(self.mean))
 
     def scale(self) -> Scale:
-        """Return the scale that standardizes the columns. Constant ones are only centred."""
-        return Scale(self.mean, np.where(self.is_constant(), 1.0, self._spread()))
+        """Return the scale that standardizes the columns. Constant ones are centred, and shrunk if
+        their rounding would be more than a thousandth."""
+        spread = self._spread()
+        return Scale(self.mean, np.where(self.is_constant(), np.maximum(1, 1e3 * spread), spread))
 
     def _spread(self) -> NDArray[np.float64]:
         return np.asarray(np.sqrt(_ratio(self.squares, self.weight)))
@@ -61,15 +69,21 @@ def learn_scaling(model: ModelState, data: Data) -> Scaling:
     They are taken for each feature or channel, over all rows, steps and positions.
     """
     first, last, known = model.network.layers[0], model.network.layers[-1], model.scaling
-    inputs = None if known.inputs or model.network.vocabulary else Moments(first.size)
+    inputs = (
+        None if known.inputs or model.network.vocabulary else _moments_of(data.first.x, first.size)
+    )
     scales_targets = _has_targets_to_scale(model)
-    targets = Moments(last.size) if scales_targets and data.first.targets else None
+    targets = None
+    if scales_targets and data.first.targets:
+        targets = _moments_of(data.first.targets[0], last.size)
+    custom = CustomLossTargets(model, data.first)
     row_sets = representative_rows(data, key=("scaling",)) if inputs or targets else ()
     for part, rows, size in row_sets:
         widest = max(math.prod(each.shape) for each in (part.x, *part.targets))
         for span in tile_spans((size, widest)):
             weights = part.weights(subset(rows, span))
             if targets:
+                custom.add(part, subset(rows, span), weights)
                 targets.add(part.targets[0].values(subset(rows, span), weights), weights)
             if inputs:
                 values = part.x.values(subset(rows, span))
@@ -79,8 +93,15 @@ def learn_scaling(model: ModelState, data: Data) -> Scaling:
                 inputs.add(values, weights)
     of_inputs = inputs.scale() if inputs else known.inputs
     if scales_targets and model.is_autoencoder and not targets:  # A tied decoder trains anyway.
-        return Scaling(of_inputs, of_inputs)
-    return Scaling(of_inputs, targets.scale() if targets else known.targets)
+        return Scaling(of_inputs, custom.allowed(of_inputs) if of_inputs else None)
+    return Scaling(of_inputs, custom.allowed(targets.scale()) if targets else known.targets)
+
+
+def _moments_of(field: Field, columns: int) -> Moments:
+    dtypes = field.source.reader.column_dtypes()
+    # The columns of a table of sequences are steps, and then the finest dtype holds for all.
+    finest = min(dtypes, key=lambda name: _ROUNDING.get(name, 0))
+    return Moments(columns, dtypes if len(dtypes) == columns else [finest])
 
 
 def _has_targets_to_scale(model: ModelState) -> bool:
@@ -129,8 +150,22 @@ def hashed_sample(data: Examples) -> str:
     rows = spread_evenly(_SAMPLED_ROWS, data.rows)
     weights = data.weights(rows)
     checksum = hashlib.sha256()
-    for part in data.x.values(rows), *(y.values(rows, weights) for y in data.targets), weights:
+    for part in (
+        data.x.values(rows),
+        *(y.unmasked_values(rows, weights) for y in data.targets),
+        weights,
+    ):
         if part is not None:
             with np.errstate(over="ignore"):
                 checksum.update(part.astype("<f4").tobytes())
     return checksum.hexdigest()
+
+
+def mean_weight(data: Data) -> float | None:
+    """Return the mean weight of a row; ``None`` without weights, or for data without an end."""
+    if data.first.w is None or not (isinstance(data, Examples) or data.has_passes):
+        return None
+    weight = count = 0.0
+    for part, rows, size in representative_rows(data, key=("weights",)):
+        weight, count = weight + part.total_weight(rows), count + size
+    return weight / count or None

@@ -1,5 +1,6 @@
 """Targets and labels, checked against an output and the losses that read it."""
 
+import contextlib
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -22,6 +23,8 @@ from .sources import Source
 class Targets(Field):
     """Real values of the shape of an output, which ``losses`` compare with it."""
 
+    _always_valid = 1
+
     def __init__(self, model: ModelState, source: Source, shape: Fixed, losses: list[Loss]) -> None:
         super().__init__(model, source)
         self._output, self._size = losses[0].output, shape[-1]
@@ -39,11 +42,36 @@ class Targets(Field):
         return error
 
     def values(self, rows: Rows, weights: RowWeights) -> NDArray[Any]:
-        """Return the checked targets of these rows. Missing ones whose weight is 0 become 0."""
-        values = self._read(rows)
-        if weights is not None and values.dtype.kind == "f":
-            values = np.where((spread_over(weights, values) == 0) & np.isnan(values), 0, values)
-        return self.validate(self._finite(values, rows), rows, weights)
+        """Return the checked targets of these rows.
+
+        Whatever stands under weight 0 gives way to a value that any loss can take: a target that
+        counts, or the mean where they are standardized.
+        """
+        values = self._read_raw(rows)
+        if weights is None or weights.all():
+            return self._checked(values, rows, weights)
+        is_counted = spread_over(weights, values) > 0
+        valid = np.where(is_counted, values, np.array(self._always_valid, values.dtype))
+        values = self._checked(valid, rows, weights)
+        is_counted, scale = spread_over(weights, values) > 0, self._model.scale_of(self._output)
+        return np.where(
+            is_counted, values, scale.mean if scale else values.flat[is_counted.argmax()]
+        )
+
+    def _checked(self, values: NDArray[Any], rows: Rows, weights: RowWeights) -> NDArray[Any]:
+        return self.validate(self._finite(self._numbers(values, rows), rows), rows, weights)
+
+    def unmasked_values(self, rows: Rows, weights: RowWeights) -> NDArray[Any]:
+        """Return the targets as the sample in a progress file has them.
+
+        Under weight 0 it has 0 for NaN, and other values as they are if all of them are valid.
+        """
+        with contextlib.suppress(DataError):
+            values = self._read(rows)
+            if weights is not None and values.dtype.kind == "f":
+                values = np.where((spread_over(weights, values) == 0) & np.isnan(values), 0, values)
+            return self.validate(self._finite(values, rows), rows, weights)
+        return self.values(rows, weights)
 
     def loader(self) -> Load:
         """Return the function that loads rows as a tensor."""
@@ -72,6 +100,7 @@ class Labels(Targets):
     """Class labels, given as whole numbers, one-hot rows or text, and read as whole numbers."""
 
     _kinds = "biufOUST"
+    _always_valid = 0
 
     @cached_property
     def is_text(self) -> bool:

@@ -90,5 +90,8 @@ class ItemPart(Reader):
         self._items, self._index = items, index
         self.shape, self.dtype = (items.count, *items.first[index].shape), items.first[index].dtype
 
+    def column_dtypes(self) -> list[str]:
+        return [self.dtype.name]
+
     def read(self, rows: Rows) -> NDArray[Any]:
         return self._items.part(rows, self._index)

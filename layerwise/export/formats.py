@@ -85,7 +85,8 @@ def _example(model: ModelState, shape: Shape) -> torch.Tensor:
     sizes = [size or length for size in shape]
     has_embedding = any(layer.spec.form == "embedding" for layer in network.layers)
     sizes = sizes[:-1] if has_embedding and sizes[-1] == 1 else sizes
-    return torch.zeros((3, *sizes), dtype=network.dtype_of(network.layers[0]))
+    dtype = torch.int64 if network.vocabulary else model.dtype_of(network.layers[0].out)
+    return torch.zeros((3, *sizes), dtype=dtype)
 
 
 @contextlib.contextmanager

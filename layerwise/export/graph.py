@@ -41,7 +41,8 @@ def to_torch(model: ModelState, shape: Shape) -> fx.GraphModule:
     x: Any = builder.tracer.create_proxy("placeholder", "x", (), {})
     if scale := model.scaling.inputs:  # In float64, as an offset may be large beside the spread.
         mean, spread = _constants(builder, "inputs", scale)
-        x = ((x - mean) / spread).type_as(x)
+        scaled = (x - mean) / spread
+        x = scaled.to(model.dtype) if scale.needs_float64 else scaled.type_as(x)
     values = {network.layers[0].out: x}
     for layer in network.layers[1:]:
         inputs = [values[name] for name in layer.inputs]
@@ -50,7 +51,7 @@ def to_torch(model: ModelState, shape: Shape) -> fx.GraphModule:
     y = values[network.outputs[0]]
     if scale := model.scaling.targets:
         mean, spread = _constants(builder, "targets", scale)
-        y = (y * spread + mean).type_as(y)
+        y = y * spread + mean if scale.needs_float64 else (y * spread + mean).type_as(y)
     builder.graph.output(y.node)
     return fx.GraphModule(builder.root, builder.graph, model.kind).eval()
 

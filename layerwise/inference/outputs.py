@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from ..data.buffers import Buffer, BufferConfig
 from ..data.readers import refuse_closed
-from ..errors import DataError
+from ..errors import DataError, warn
+from ..network.scaling import Scale
 
 Chunks = Iterator[tuple[slice, NDArray[Any]]]
 
@@ -35,6 +36,18 @@ def collect(
         except (OSError, RuntimeError, ValueError) as error:
             raise DataError(f"out cannot be written to: {error}") from error
     return out
+
+
+def warn_if_too_coarse(out: Any, scale: Scale | None) -> None:
+    """Warn if the dtype of ``out`` rounds results by over a hundredth of their spread."""
+    dtype = getattr(out, "dtype", None)
+    if not (scale and isinstance(dtype, np.dtype) and dtype.kind == "f"):
+        return
+    if (np.finfo(dtype).eps * np.abs(scale.mean) > 0.01 * scale.spread).any():
+        warn(
+            f"out has dtype {dtype}, which rounds away much of what these results differ in. "
+            "Give it the dtype float64."
+        )
 
 
 def _in_whole_chunks(

@@ -26,7 +26,7 @@ from ..planning.inference import settled_plan
 from ..stats import MetricSums
 from ..storage.store import dtype_name
 from ..storage.tiles import spans
-from .outputs import Chunks, collect
+from .outputs import Chunks, collect, warn_if_too_coarse
 
 
 class Predictor:
@@ -43,13 +43,14 @@ class Predictor:
 
     def output(self, name: str, out: Any = None) -> Any:
         """Return the output with this name for all rows, in ``out`` if that is given."""
-        dtype, buffering = dtype_name(self._model.dtype), BufferConfig.of(self._model)
+        dtype, buffering = dtype_name(self._model.dtype_of(name)), BufferConfig.of(self._model)
+        warn_if_too_coarse(out, self._model.scale_of(name))
         return collect(self._values(name), self._shape(name), dtype, out, buffering)
 
     def all_outputs(self) -> dict[str, NDArray[Any]]:
         """Return the output of every layer, by name."""
-        names, dtype = list(self._model.network.by_output), dtype_name(self._model.dtype)
-        results = {name: np.empty(self._shape(name), dtype) for name in names}
+        names, dtype_of = list(self._model.network.by_output), self._model.dtype_of
+        results = {name: np.empty(self._shape(name), dtype_name(dtype_of(name))) for name in names}
         for rows, found in self._passes(names):
             for name, values in found.items():
                 results[name][rows] = values

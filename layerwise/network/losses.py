@@ -1,5 +1,6 @@
 """Loss functions. Each gives unreduced values, which a pass sums over its micro-batch."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from .context import Values
 from .graph import Network
 from .shapes import describe
 from .specs import output_name
+from .torch_losses import TorchLossInputs
 
 LossFunction = Callable[[Tensor, Tensor], Tensor]
 
@@ -122,6 +124,8 @@ class Loss:
     min_variance: float = 0.0
     is_custom: bool = False
     function: LossFunction | None = None
+    # That of the output. Without it, torch's losses inside a callable get the output as it is.
+    activation: str | None = None
 
     @classmethod
     def parse(cls, form: Any, options: Mapping[str, Any], network: Network) -> "Loss":
@@ -137,14 +141,16 @@ class Loss:
         output = given.get("mean_name") or given.get("output_name") or usual or network.outputs[0]
         _require_output(network, output)
         loss = cls(name=name, output=output, weight=given.get("weight", 1.0))
+        layer = network.by_output[output]
+        activations = layer.spec.activation.split("+") if output == layer.out else ["linear"]
         if callable(form):
+            logits = layer.pre if activations in (["softmax"], ["logistic"]) else None
+            loss = replace(loss, logits=logits, activation=activations[-1])
             return replace(loss, is_custom=True, function=form)
         if is_gaussian:
             variance = _variance(network, output, given.get("covar_name"))
             return replace(loss, variance=variance, min_variance=given.get("covar_eps", 1e-3))
-        layer = network.by_output[output]
-        is_softmax = output == layer.out and layer.spec.activation == "softmax"
-        reads_logits = is_softmax and loss.is_one_of(*_ON_LOGITS)
+        reads_logits = activations == ["softmax"] and loss.is_one_of(*_ON_LOGITS)
         return replace(loss, logits=layer.pre) if reads_logits else loss
 
     @property
@@ -166,9 +172,12 @@ class Loss:
     def unreduced(self, values: Values, targets: Tensor, dtype: torch.dtype) -> Tensor:
         """Return one or more losses for each row, in ``dtype``."""
         value = cast(values[self.output], dtype)
-        if self.function is not None:
-            return self._checked_call(self.function, value, targets)
         logits = cast(values[self.logits], dtype) if self.logits else None
+        if self.function is not None:
+            mode = self.activation and TorchLossInputs(value, self.activation, logits)
+            with mode or contextlib.nullcontext():
+                losses = self.function(value, targets)
+            return self._checked_result(losses, value, targets)
         variance = None
         if self.variance:  # Below the floor it keeps its gradient, and so can rise again.
             raw = values[self.variance].to(dtype)
@@ -178,13 +187,20 @@ class Loss:
     def couples_rows(self, outputs: Tensor, targets: Tensor) -> bool:
         """Return whether the losses of these rows change when the rows are taken in two halves."""
         pairs = zip((outputs, *outputs.chunk(2)), (targets, *targets.chunk(2)), strict=True)
-        whole, *parts = (self.unreduced({self.output: y}, t, outputs.dtype) for y, t in pairs)
+        alone = replace(self, logits=None)
+        whole, *parts = (alone.unreduced({self.output: y}, t, outputs.dtype) for y, t in pairs)
         if parts[0].shape[1:] != whole.shape[1:]:
             return True
         return not torch.allclose(whole, torch.cat(parts), rtol=1e-4, atol=1e-6, equal_nan=True)
 
-    def _checked_call(self, function: LossFunction, value: Tensor, targets: Tensor) -> Tensor:
-        losses = function(value, targets)
+    def torch_functions(self, outputs: Tensor, targets: Tensor) -> set[Callable[..., Any]]:
+        """Return the torch functions that a callable runs on these values, as far as it gets."""
+        with TorchLossInputs(outputs, "linear") as mode, contextlib.suppress(Exception):
+            assert self.function is not None
+            self.function(outputs, targets)
+        return set(mode.called)
+
+    def _checked_result(self, losses: object, value: Tensor, targets: Tensor) -> Tensor:
         if not isinstance(losses, Tensor) or losses.shape[:1] != targets.shape[:1]:
             got = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else type(losses)
             raise ConfigurationError(

@@ -25,6 +25,7 @@ class MicroBatch(NamedTuple):
     rows: slice | NDArray[np.int64] | None = None  # In the data. None if it is empty.
     first_row: int = 0  # In its batch, or in the validation.
     total_weight: float = 0.0  # Of its whole batch; in a validation, its own.
+    batch_rows: int = 0  # Of its whole batch, in all processes.
     is_last: bool = False  # Of its batch.
     is_replayable: bool = False  # It is a whole batch, and no larger than planned.
 

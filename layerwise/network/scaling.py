@@ -1,6 +1,7 @@
 """The shift and scale between the caller's units and the network's."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,11 @@ class Scale:
 
     mean: NDArray[np.float64] = saved_as("mean")
     spread: NDArray[np.float64] = saved_as("spread")
+
+    @cached_property
+    def needs_float64(self) -> bool:
+        """Whether a column, such as one of dates, varies too little beside its size for float32."""
+        return bool((self.spread < 1e-3 * np.abs(self.mean)).any())
 
     def apply(self, values: NDArray[Any]) -> NDArray[np.float64]:
         """Convert from the caller's units to the network's."""

@@ -99,6 +99,11 @@ class ModelState:
                     "no code. Give it again with set_loss(...), and any others with add_loss(...)."
                 )
 
+    def dtype_of(self, output: str) -> torch.dtype:
+        """Return the dtype of this output in the caller's units."""
+        scale = self.scale_of(output)
+        return torch.float64 if scale and scale.needs_float64 else self.dtype
+
     def scale_of(self, output: str) -> Scale | None:
         """Return the scale between the caller's units and the network's for this output, if any."""
         first, last = self.network.layers[0], self.network.layers[-1]

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import logging
 from collections.abc import Callable, Generator, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,7 @@ from ..planning import planner
 from ..planning.inference import plan_inference
 from ..planning.job import open_job
 from ..planning.plan import Plan
+from ..planning.stages import Stage
 from ..progress import Progress
 from ..serialization import from_plain, to_plain
 from ..storage.store import Place, Store
@@ -107,8 +109,10 @@ class Run:
         call = 1 + max((call for call in calls if isinstance(call, int)), default=0)
         slabs = Slabs.of(train.sources) if isinstance(train, Examples) else None
         # One process may keep in a file what another has in memory, but all need one order.
-        call, plain = self.group.from_main("the order of rows", [call, to_plain(slabs)])
-        progress = Progress(call, [], slabs=plain and from_plain(Slabs, plain))
+        own = [call, to_plain(slabs), statistics.mean_weight(train)]
+        call, plain, weight = self.group.from_main("the order of rows", own)
+        progress = Progress(call, [], mean_weight=weight, converts_for_torch_losses=True)
+        progress.slabs = plain and from_plain(Slabs, plain)
         plan = self._plan(progress)
         if job.algo != "pretrain":
             diagnostics.warn_if_losses_do_not_fit(model)
@@ -119,6 +123,8 @@ class Run:
 
     def _resume(self, progress: Progress, saved: Saved | None) -> Plan:
         """Load the saved model, and plan what is left: nothing, if the run had finished."""
+        if not progress.converts_for_torch_losses:
+            self._job = replace(self._job, stages=list(map(_unconverted, self._job.stages)))
         model, stage = self._job.model, self._job.stages[progress.stage]
         if progress.is_complete(stage.options.stopping):
             place: Callable[[Parameter], Place]
@@ -256,6 +262,12 @@ class Run:
         if self._file and not self._is_saved:
             self._is_saved = True  # A save that fails is not tried again on the way out.
             self._file.save(trainer.run, trainer.stores())
+
+
+def _unconverted(stage: Stage) -> Stage:
+    """Return the stage with losses that give torch's own the output as it is."""
+    losses = tuple(replace(loss, activation=None) for loss in stage.objective.losses)
+    return replace(stage, objective=replace(stage.objective, losses=losses))
 
 
 @contextlib.contextmanager

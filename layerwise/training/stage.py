@@ -61,6 +61,9 @@ class StageTrainer:
         if job.valid is not job.train:
             self._valid = StageData(workspace, job.valid, self.batches.valid_limit)
         self._balancer = run.sharding and LoadBalancer(job.group, run.sharding.ratios, self._device)
+        # A batch's own weight as the divisor would cancel that of a rare, heavy row.
+        is_full_batch = self.batches.rows == job.train.rows and not self.batches.train.is_streamed
+        self._mean_weight = 0.0 if is_full_batch else run.mean_weight or 0.0
         self._trims_heap = self._has_warned_of_dead_units = False
 
     def events(self, restore: Restore) -> Generator[Event, None, None]:
@@ -199,8 +202,8 @@ class StageTrainer:
             sums = sums or MetricSums(batch.total_weight)
             if batch.rows is None:
                 break
-            # Divided by the weight of the whole batch, the micro-batches' gradients simply add up.
-            scale = loss_scale / sums.weight
+            # With one divisor for the whole batch, the micro-batches' gradients simply add up.
+            scale = loss_scale / (self._mean_weight * batch.batch_rows or sums.weight)
             if workspace.plan.layout.replays and batch.is_replayable:
                 recorded = workspace.recorded_steps.find(batch, key, scale, workspace.new_step)
             if recorded:

@@ -1,0 +1,141 @@
+"""A caller's loss gets the values that it expects."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import layerwise
+
+from ..helpers import (
+    assert_same_weights,
+    classification,
+    classifier,
+    ignore_advice,
+    randomized,
+    regression,
+    regressor,
+)
+
+pytestmark = ignore_advice
+
+X, LABELS = classification(40)
+Y = regression(40)[1].astype(float)
+QUICK = {"epochs": 2, "batch_size": 10, "learning_rate": 0.01}
+NONE = {"reduction": "none"}
+
+
+@pytest.mark.parametrize("has_steps", [False, True])
+@pytest.mark.parametrize(
+    "loss",
+    [
+        nn.CrossEntropyLoss(**NONE),
+        nn.NLLLoss(**NONE),
+        lambda p, t: F.cross_entropy(p, t, **NONE),
+        lambda p, t: F.cross_entropy(input=p, target=t, **NONE),
+        lambda p, t: F.cross_entropy(p.movedim(-1, 1), t, **NONE),
+        lambda p, t: F.cross_entropy(p.reshape(-1, 3), t.reshape(-1), **NONE).view(t.shape),
+        lambda p, t: F.cross_entropy(p.movedim(-1, 1).clone().double(), t, **NONE),
+        # These two already take probabilities, and must stay as they are.
+        lambda p, t: F.nll_loss(p.log().movedim(-1, 1), t, **NONE),
+        lambda p, t: -p.gather(-1, t[..., None])[..., 0].log(),
+    ],
+)
+def test_cross_entropy_trains_as_the_built_in_one(loss, has_steps):
+    data = (X.reshape(10, 4, 6), LABELS.reshape(10, 4)) if has_steps else (X, LABELS)
+    net, want = (classifier(loss=each).pretrain(data, **QUICK) for each in (loss, "xe"))
+    assert_same_weights(net, want, 1e-9)
+
+
+@pytest.mark.parametrize(
+    ("activation", "loss", "prepare"),
+    [
+        ("logistic", nn.BCEWithLogitsLoss(**NONE), lambda z: z),
+        ("linear", nn.BCEWithLogitsLoss(**NONE), lambda z: z),
+        ("logistic", nn.MultiLabelSoftMarginLoss(**NONE), lambda z: z),
+        ("logistic", nn.BCELoss(**NONE), torch.sigmoid),
+        ("softmax", nn.KLDivLoss(**NONE), lambda z: z.log_softmax(dim=1)),
+        ("softmax", nn.CrossEntropyLoss(label_smoothing=0.1, **NONE), lambda z: z),
+        ("softmax", nn.MSELoss(**NONE), lambda z: z.softmax(dim=1)),
+    ],
+)
+def test_torch_losses_get_what_they_document(activation, loss, prepare):
+    net, targets = randomized(regressor([6, 5, (3, activation)], loss=loss)), np.eye(3)[LABELS]
+    want = loss(prepare(torch.tensor(net.feed_forward(X)["out:pre"])), torch.tensor(targets))
+    assert net.evaluate((X, targets))["loss"] == pytest.approx(want.mean().item(), abs=1e-12)
+
+
+def test_probabilities_that_are_taken_for_logits_draw_a_warning():
+    def loss(output, labels):
+        return F.cross_entropy(output / 2, labels, **NONE)
+
+    with pytest.warns(layerwise.TrainingWarning, match="cross_entropy, which takes logits"):
+        classifier(loss=loss).finetune((X, LABELS), **QUICK)
+    net = randomized(classifier(loss=loss, output_name="out:pre"))
+    want = loss(torch.tensor(net.predict_logit(X)), torch.tensor(LABELS)).mean().item()
+    assert net.evaluate((X, LABELS))["loss"] == pytest.approx(want, abs=1e-12)
+
+
+def test_a_sure_and_wrong_output_keeps_its_loss():
+    net = classifier([1, 2], loss=nn.CrossEntropyLoss(**NONE), dtype="float32")
+    net.find("out", "w").set_value([[0, 500]])
+    assert net.evaluate(([[1]], [0]))["loss"] == pytest.approx(500)
+
+
+def poisson(output, target):
+    return output.exp() - target * output
+
+
+COUNTS = np.random.default_rng(0).poisson(3, (40, 3))
+
+
+@pytest.mark.parametrize(
+    ("loss", "targets"),
+    [
+        (nn.BCEWithLogitsLoss(**NONE), Y > 0.5),
+        (nn.BCEWithLogitsLoss(**NONE), np.abs(Y)),
+        (nn.SoftMarginLoss(**NONE), np.sign(Y)),
+        (nn.PoissonNLLLoss(**NONE), COUNTS / 2),
+        (poisson, COUNTS),
+        (poisson, COUNTS.astype(np.float32)),
+        (lambda y, t: F.softplus(y) - t * y, Y > 0.5),
+    ],
+)
+def test_probabilities_and_counts_are_not_standardized(loss, targets):
+    net = regressor(loss=loss, standardize=True).finetune((X, targets), **QUICK)
+    standardized = (X - X.mean(axis=0, dtype=float)) / X.std(axis=0, dtype=float)
+    assert_same_weights(net, regressor(loss=loss).finetune((standardized, targets), **QUICK), 1e-9)
+
+
+def test_real_targets_beside_counts_are_standardized():
+    seen = []
+
+    def loss(output, target):
+        seen.append(target)
+        return (output - target) ** 2
+
+    targets = np.column_stack([COUNTS[:, 0], 50 + 9 * Y[:, 1:]])
+    net = regressor(loss=loss, standardize=True).finetune((X, targets), **QUICK)
+    net.evaluate((X, targets))
+    real = (Y[:, 1:] - Y[:, 1:].mean(axis=0)) / Y[:, 1:].std(axis=0)
+    np.testing.assert_allclose(seen[-1], np.column_stack([COUNTS[:, 0], real]), atol=1e-12)
+
+
+def test_whole_numbers_are_standardized_for_a_loss_of_real_values():
+    data = X, 1000 * COUNTS
+    net, want = (regressor(loss=each, standardize=True) for each in (nn.MSELoss(**NONE), "mse"))
+    assert_same_weights(net.finetune(data, **QUICK), want.finetune(data, **QUICK), 1e-9)
+
+
+def test_large_counts_draw_a_warning():
+    net = regressor(loss=lambda y, t: (y - t).abs(), standardize=True)
+    with pytest.warns(layerwise.TrainingWarning, match="large whole numbers"):
+        net.finetune((X, 1000 * COUNTS), **QUICK)
+
+
+def test_a_model_that_has_scaled_its_targets_refuses_a_loss_that_cannot_take_that():
+    net = regressor(standardize=True).finetune((X, Y > 0), **QUICK)
+    net.set_loss(nn.BCEWithLogitsLoss(**NONE))
+    with pytest.raises(layerwise.ConfigurationError, match="standardizes its targets"):
+        net.finetune((X, Y > 0), **QUICK)
