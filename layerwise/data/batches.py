@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from ..distributed.balancing import Shard
 from ..network.micro_batch import MicroBatch
 from .buffers import Prefetcher
-from .examples import Examples, subset
+from .examples import Examples
 from .order import Order, RowSet, representative_rows
+from .readers import subset
 from .streams import Data
 
 # Below this many values, handing a micro-batch from thread to thread takes longer than reading it.

@@ -29,6 +29,11 @@ class BufferConfig:
     folder: Path | None = None
     memory_bytes: int = 2 * WINDOW_BYTES
 
+    @property
+    def is_tight(self) -> bool:
+        """Whether a budget leaves no room for buffers in memory."""
+        return self.memory_bytes < WINDOW_BYTES
+
     @classmethod
     def of(cls, model: ModelState, options: Iterable[Memory] = ()) -> "BufferConfig":
         """Return the configuration that the model and the stages' options call for.
@@ -51,18 +56,18 @@ class Buffer:
         size = math.prod(shape) * dtype.itemsize
         self._file: mmap.mmap | None = None
         if dtype.hasobject or size <= 2**20:
-            self._array: NDArray[Any] = np.empty(shape, dtype)
+            self.array: NDArray[Any] = np.empty(shape, dtype)
             return
         if size > buffering.memory_bytes:
             self._file = host.map_scratch_file(size, host.scratch_folder(buffering.folder))
-        self._array = np.frombuffer(self._file or host.map_memory(size), dtype).reshape(shape)
+        self.array = np.frombuffer(self._file or host.map_memory(size), dtype).reshape(shape)
 
     def __setitem__(self, index: Any, values: NDArray[Any]) -> None:
-        self._array[index] = values
+        self.array[index] = values
         self._release()
 
     def __getitem__(self, rows: NDArray[np.int64]) -> NDArray[Any]:
-        values = self._array[rows]
+        values = self.array[rows]
         self._release()
         return values
 

@@ -9,24 +9,31 @@ import torch
 from numpy.typing import NDArray
 
 from ..errors import DataError
+from .buffers import BufferConfig
+from .columns import by_name, positions_of, shared_columns
 from .readers import (
     Chunked,
     Frame,
     Indexed,
     Mapped,
     Reader,
-    Sparse,
     TorchTensor,
     as_array,
     refuse_closed,
 )
+from .sparse import Sparse
+from .torch_datasets import ItemPart
 
 _ACCEPTED = "a NumPy array, a tensor, an h5py dataset, a pandas object, a sparse matrix or lists"
 _NUMERIC_PANDAS_TYPES = "integer", "floating", "mixed-integer-float", "decimal", "boolean"
 
 
-def reader_for(name: str, part: Any, columns: Sequence[str] | None) -> Reader:
-    """Return the reader for ``part``. ``columns`` picks those of a DataFrame by name."""
+def reader_for(
+    name: str, part: Any, columns: Sequence[str] | None, buffering: BufferConfig
+) -> Reader:
+    """Return the reader for ``part``. ``columns`` picks those that have names."""
+    if isinstance(part, ItemPart) and columns:
+        part.match(name, columns)
     if isinstance(part, Reader):
         return part
     refuse_closed(name, part)
@@ -34,11 +41,15 @@ def reader_for(name: str, part: Any, columns: Sequence[str] | None) -> Reader:
         members = list(part)[:20]
         raise DataError(f"the {name} are an HDF5 group. Give one of its datasets: {members}.")
     if isinstance(part, list | tuple | range):
-        return Reader(_from_lists(name, part))
+        own = shared_columns(part)
+        columns = columns or own
+        reader = Reader(_from_lists(name, by_name(name, part, columns) if columns else part))
+        reader.columns = tuple(columns) if columns and own else None
+        return reader
     if hasattr(part, "iloc") or type(part).__module__.startswith("pandas"):
         return _from_pandas(name, part, columns)
     if hasattr(part, "tocsr"):
-        return Sparse(part.tocsr())
+        return Sparse(part, buffering)
     if isinstance(part, torch.Tensor) and part.layout == torch.strided and not part.is_nested:
         return TorchTensor(part)
     if isinstance(part, np.ndarray):
@@ -75,27 +86,16 @@ def _from_pandas(name: str, part: Any, columns: Sequence[str] | None) -> Reader:
         return Reader(_column_values(Series(part)))
     if not hasattr(part, "columns"):
         raise DataError(f"the {name} are a {type(part).__name__}; give {_ACCEPTED}.")
-    positions = {str(column): i for i, column in enumerate(part.columns)}
-    if len(positions) < part.shape[1]:
-        twice = next(c for i, c in enumerate(part.columns) if positions[str(c)] != i)
-        raise DataError(f"the {name} have two columns named {str(twice)!r}. Rename one.")
-    if missing := [column for column in columns or () if column not in positions]:
-        raise DataError(
-            f"the {name} have no column {', '.join(map(repr, missing[:10]))}, which the model was "
-            "trained with. Add it, or give an array to go by position."
-        )
-    if columns and tuple(positions) != tuple(columns):
-        part = part.iloc[:, [positions[column] for column in columns]]
-    for i, dtype in enumerate(part.dtypes):
+    positions, dtypes = positions_of(name, part.columns, columns), list(part.dtypes)
+    for i, dtype in ((i, dtypes[i]) for i in positions):
         if dtype.kind not in "biuf" and not _holds_numbers(part.iloc[:, i]):
-            if part.shape[1] == 1 and "labels" in name:
-                return Reader(_column_values(part.iloc[:, 0]))
+            if len(positions) == 1 and "labels" in name:
+                return Reader(_column_values(part.iloc[:, i]))
             raise DataError(
                 f"the {name} have a column that is not numeric: {str(part.columns[i])!r}, of "
                 f"type {dtype}. Drop it, or encode it, as pandas.get_dummies does."
             )
-    objects = {column: "Float64" for column, dtype in part.dtypes.items() if dtype == np.dtype("O")}
-    return Frame(part.astype(objects) if objects else part)
+    return Frame(part, positions)
 
 
 def _holds_numbers(column: Any) -> bool:
@@ -105,7 +105,9 @@ def _holds_numbers(column: Any) -> bool:
 
 
 def _column_values(column: Any) -> NDArray[Any]:
-    """Return a pandas column as float64, or else as objects. Missing values are NaN or None."""
+    """Return a pandas column as numbers, or else as objects. Missing values are NaN or None."""
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
+        return np.asarray(column)  # Without a copy.
     if column.dtype.kind in "biuf" or _holds_numbers(column):
         return np.asarray(column.astype("Float64").to_numpy(np.float64, na_value=np.nan))
     return np.asarray(column.to_numpy(object, na_value=None))

@@ -1,7 +1,8 @@
 """Inputs with their targets and weights, read a micro-batch at a time."""
 
 import copy
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -11,11 +12,10 @@ from ..errors import DataError
 from ..network.losses import Loss
 from ..network.specs import MAX_AXES
 from ..network.state import ModelState
-from ..storage.tiles import tile_spans
 from .buffers import BufferConfig
 from .fields import Field, Inputs, RowWeights, Weights
 from .gathering import Load
-from .readers import Rows
+from .readers import Rows, pieces
 from .selections import Selection
 from .sources import Source
 from .targets import Labels, Targets
@@ -58,7 +58,7 @@ class Examples:
         self.w: Weights | None = None
         if w:
             within = self.x.output_shapes[(losses or model.losses)[0].output]
-            source = self._source(f"{role} weights", w[0])
+            source = self._source_like(f"{role} weights", w[0], self.targets)
             self.w = Weights(model, source, within[:-1] if model.is_classifier else within)
         if not self.rows:
             raise DataError(f"the {self.x.source.name} have no rows.")
@@ -77,6 +77,12 @@ class Examples:
     def may_vary(self) -> bool:
         """Whether rows may differ from read to read, as a ``Dataset`` may augment at random."""
         return isinstance(self.x.source.reader, ItemPart)
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the model may tell values apart that are equal as float32."""
+        model = self._model
+        return bool(model.dtype.itemsize > 4 or model.standardize or model.network.vocabulary)
 
     def selecting(self, selection: Selection) -> "Examples":
         """Return a view of the selected rows."""
@@ -107,11 +113,11 @@ class Examples:
                 f"the losses read outputs of shapes {' and '.join(map(str, shapes))}, so they "
                 "cannot share their targets. Give targets for each loss, in order."
             )
-        targets = []
+        targets: list[Targets] = []
         for index, (part, shape) in enumerate(zip(parts, shapes, strict=False)):
             name = "labels" if model.is_classifier and not index else "targets"
             if index:
-                source = self._source(f"{role} {name} of loss {index + 1}", part)
+                source = self._source_like(f"{role} {name} of loss {index + 1}", part, targets)
             elif model.is_autoencoder:
                 source = self.x.source
             else:
@@ -131,6 +137,13 @@ class Examples:
             )
         return source
 
+    def _source_like(self, name: str, part: Any, targets: list[Targets]) -> Source:
+        """Return the source of a part, matched by name if it has the first targets' columns."""
+        source = self._source(name, part)
+        own, theirs = source.reader.columns, targets[0].source.reader.columns if targets else None
+        is_reordered = own and theirs and own != theirs and set(own) == set(theirs)
+        return self._source(name, part, theirs) if is_reordered else source
+
     def weights(self, rows: Rows) -> RowWeights:
         """Return the weights of these rows, or ``None`` if the data has none."""
         return self.w.values(rows) if self.w else None
@@ -140,8 +153,13 @@ class Examples:
         count = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
         if self.w is None:
             return float(count)
-        spans = tile_spans((count, *self.w.shape))
-        return sum(float(self.w.values(subset(rows, span)).sum()) for span in spans)
+        row_bytes = 8 * math.prod(self.w.shape)
+        return sum(float(self.w.values(some).sum()) for some in pieces(rows, row_bytes))
+
+    def pieces(self, rows: Rows, min_row_bytes: int = 1) -> Iterator[Rows]:
+        """Cut rows into the pieces of a pass, judged by the widest part as float64."""
+        widest = max(math.prod(part.shape) for part in (self.x, *self.targets))
+        return pieces(rows, max(8 * widest, min_row_bytes))
 
     def loaders(self, with_inputs: bool = True) -> tuple[list[Load], list[Load]]:
         """Return the functions that load the inputs, and those that load the targets.
@@ -160,13 +178,6 @@ class Examples:
             return own.cast(own.validate(read[-1], rows, weights))
 
         return [lambda rows, weights: self.x.cast(read.pop())], [load_target, *targets[1:]]
-
-
-def subset(rows: Rows, span: slice) -> Rows:
-    """Return ``rows[span]``, also where ``rows`` is a slice."""
-    if isinstance(rows, slice):
-        return slice(rows.start + span.start, rows.start + span.stop)
-    return rows[span]
 
 
 def _holds_labels(

@@ -124,7 +124,7 @@ class Field:
             return
         position, *rest = map(int, np.unravel_index(is_bad.argmax(), is_bad.shape))
         row, names = self.source.stored_rows(rows)[position], self.source.reader.columns
-        column = repr(names[sum(rest)]) if names else sum(rest)
+        column = repr(names[sum(rest)]) if names and len(rest) < 2 else sum(rest)
         where = f"position {tuple(rest)}" if len(rest) > 1 else f"column {column}"
         value = values[(position, *rest)]
         shown = repr(as_text(value)[:80]) if isinstance(value, str | bytes) else str(value)[:80]

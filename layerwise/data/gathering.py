@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import devices
 from ..storage.store import DTYPES
-from .readers import Reader, Rows
+from .readers import Reader, Rows, indices
 
 # To look up whether a narrower row was checked takes as long as to check it.
 _REMEMBERED_FROM_BYTES = 256
@@ -41,6 +41,7 @@ class Gatherer:
     """
 
     is_on_device = False
+    working_bytes = 0
 
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
@@ -64,8 +65,7 @@ class Gatherer:
         def load(rows: Rows, weights: Any) -> Tensor:
             stored = rows
             if select:
-                places = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
-                stored = select(places)
+                stored = select(indices(rows))
             if (tensor := self._gather(values, stored, spec)) is None:
                 return fallback(rows, weights)
             return tensor if tensor.shape[1:] == spec.shape else tensor.view(-1, *spec.shape)
@@ -90,6 +90,7 @@ class _OnHost(Gatherer):
         super().__init__(reader)
         self._dtype = _TORCH_DTYPES.get(reader.dtype)
         self._is_remembered = reader.row_bytes >= _REMEMBERED_FROM_BYTES
+        self.working_bytes = reader.shape[0] * self._is_remembered
         self._is_checked: NDArray[np.bool_] | None = None
 
     def _serves(self, values: Any, spec: TensorSpec) -> bool:

@@ -8,8 +8,7 @@ from typing import Any
 from ..errors import DataError
 from ..network.state import ModelState
 from ..options import checks
-from ..storage.tiles import spans
-from .examples import DataSpec, Examples, starts_with_inputs, subset
+from .examples import DataSpec, Examples, starts_with_inputs
 from .order import representative_rows
 from .readers import refuse_closed
 from .selections import hold_out
@@ -18,7 +17,7 @@ from .targets import Labels
 from .torch_datasets import is_dataset
 
 _SHARE = checks.real("data, or a share above 0 and below 1", lambda share: 0 < share < 1)
-_LABELS_AT_A_TIME = 2**10
+_LABEL_BYTES = 2**11  # For a row of text, as Python objects.
 
 
 def open_data(spec: DataSpec, data: Any) -> Data:
@@ -83,10 +82,9 @@ def _learn_classes(model: ModelState, datasets: Iterable[Data]) -> None:
     """Name the model's classes after the labels in the data, if those are text."""
     found: set[str | bytes] = set()
     for data in (data for data in datasets if _text_labels(data.first)):
-        for part, rows, size in representative_rows(data, key=("classes",)):
-            for span in spans(size, _LABELS_AT_A_TIME):
+        for part, rows, _ in representative_rows(data, key=("classes",)):
+            for some in part.pieces(rows, _LABEL_BYTES):
                 if labels := _text_labels(part):
-                    some = subset(rows, span)
                     found |= labels.texts(some, part.weights(some))
     if not found:
         return

@@ -32,7 +32,8 @@ class RowSet(NamedTuple):
 class DataSize:
     """The size of the data: its rows, or those of one batch of a stream, and a row's shape.
 
-    A stream that ``has_passes`` may know their ``length`` in batches.
+    A stream that ``has_passes`` may know their ``length`` in batches. Reading takes
+    ``reading_bytes`` of host memory beside the rows.
     """
 
     rows: int
@@ -42,6 +43,7 @@ class DataSize:
     is_streamed: bool = False
     has_passes: bool = False
     length: int | None = None
+    reading_bytes: int = 0
 
     @classmethod
     def of(cls, data: Data) -> "DataSize":
@@ -50,7 +52,8 @@ class DataSize:
             size = cls(rows, shape, may_vary=True, is_streamed=True)
             return replace(size, has_passes=data.has_passes, length=data.length)
         slabs = Slabs.of(data.sources)
-        return cls(rows, shape, slabs.windows if slabs else 1, data.may_vary)
+        reading = sum(source.working_bytes for source in data.sources)
+        return cls(rows, shape, slabs.windows if slabs else 1, data.may_vary, reading_bytes=reading)
 
 
 @dataclass(frozen=True)

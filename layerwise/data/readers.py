@@ -3,7 +3,7 @@
 import contextlib
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -14,7 +14,8 @@ import torch
 from numpy.typing import DTypeLike, NDArray
 
 from ..errors import DataError
-from ..storage.tiles import spans
+from ..storage.tiles import rows_per_tile, spans
+from . import hdf5
 
 Rows = slice | NDArray[np.int64]
 Block = tuple[tuple[slice, ...], NDArray[Any]]
@@ -22,22 +23,51 @@ Block = tuple[tuple[slice, ...], NDArray[Any]]
 
 MIN_SLAB_BYTES = 2**17  # Smaller reads spend their time in calls and seeks.
 MAX_PARTS = 4
-_BLOCK_BYTES = 2**22
+PIECE_BYTES = 2**21
 _MAX_UNWANTED_CHUNKS = 2
 _MANY_CHUNKS = 2**10
 _INDEX_CACHE_BYTES = 2**17
 _CACHE_LOCK = threading.Lock()
 
 
+def count_of(rows: Rows) -> int:
+    return int(rows.stop - rows.start) if isinstance(rows, slice) else len(rows)
+
+
+def indices(rows: Rows) -> NDArray[np.int64]:
+    """Return the rows as an array. NumPy's own choice of type has 32 bits on some systems."""
+    return np.arange(rows.start, rows.stop, dtype=np.int64) if isinstance(rows, slice) else rows
+
+
+def subset(rows: Rows, span: slice) -> Rows:
+    """Return ``rows[span]``, also where ``rows`` is a slice."""
+    if isinstance(rows, slice):
+        return slice(rows.start + span.start, rows.start + span.stop)
+    return rows[span]
+
+
+def pieces(rows: Rows, row_bytes: int) -> Iterator[Rows]:
+    """Cut rows into pieces of ``PIECE_BYTES``, or of one row. Every pass over data goes by them."""
+    return (subset(rows, span) for span in _piece_spans(count_of(rows), row_bytes))
+
+
+def _piece_spans(count: int, row_bytes: int) -> Iterator[slice]:
+    size = max(1, rows_per_tile((count, row_bytes), PIECE_BYTES))
+    return (slice(start, min(start + size, count)) for start in range(0, count, size))
+
+
 class Reader:
     """Reads rows of an array in memory, and is the base of the readers of all other forms.
 
     ``chunk_rows`` rows are stored, and so read, together. A reader that ``is_slow`` is worth a
-    prefetching thread.
+    prefetching thread. Values that are ``is_held`` take as much memory as they do once read, and
+    other readers may need ``working_bytes`` beside the rows that they return.
     """
 
     is_on_disk = False
     is_slow = False
+    is_held = True
+    working_bytes = 0
     chunk_rows = 1
     columns: tuple[str, ...] | None = None
 
@@ -68,8 +98,8 @@ class Reader:
         return part if is_plain else None
 
     def blocks(self, rows: NDArray[np.int64]) -> Iterator[Block]:
-        """Yield the values of ``rows``, which must be sorted, a few megabytes at a time."""
-        for span in spans(len(rows), max(1, _BLOCK_BYTES // self.row_bytes)):
+        """Yield the values of ``rows``, which must be sorted, a piece at a time."""
+        for span in _piece_spans(len(rows), self.row_bytes):
             yield (span,), self.read(rows[span])
 
 
@@ -77,6 +107,7 @@ class Mapped(Reader):
     """Reads a NumPy array that is mapped from a file."""
 
     is_on_disk = True
+    is_held = False
 
 
 class TorchTensor(Reader):
@@ -102,37 +133,51 @@ def as_array(values: torch.Tensor) -> NDArray[Any]:
     return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
 
 
-class Sparse(Reader):
-    """Reads a SciPy CSR matrix as dense rows."""
-
-    def read(self, rows: Rows) -> NDArray[Any]:
-        return np.asarray(self._part[rows].toarray())
-
-
 class Frame(Reader):
-    """Reads a DataFrame of numbers as float64. Missing values become NaN."""
+    """Reads the columns at ``positions`` of a DataFrame as float64. Missing values become NaN."""
 
-    def __init__(self, part: Any) -> None:
+    def __init__(self, part: Any, positions: Sequence[int]) -> None:
         super().__init__(part, np.float64)
-        self.columns = tuple(map(str, part.columns))
+        self.shape = len(part), len(positions)
+        labels, dtypes = list(part.columns), list(part.dtypes)
+        self.columns = tuple(str(labels[i]) for i in positions)
+        self._positions = None if positions == [*range(len(labels))] else positions
+        self._objects = {labels[i]: "Float64" for i in positions if dtypes[i] == np.dtype("O")}
 
     def read(self, rows: Rows) -> NDArray[Any]:
-        return np.asarray(self._part.iloc[rows].to_numpy(np.float64, na_value=np.nan))
+        some = self._part.iloc[rows]  # Rows first, or pandas would copy whole columns.
+        some = some if self._positions is None else some.iloc[:, self._positions]
+        some = some.astype(self._objects) if self._objects else some
+        return np.asarray(some.to_numpy(np.float64, na_value=np.nan))
 
 
 class Indexed(Reader):
     """Reads anything else with a shape. That may take only increasing indices, as h5py does."""
 
     is_slow = True
+    is_held = False
+
+    def __init__(self, part: Any) -> None:
+        super().__init__(part)
+        self._presence = None
+        if (dataset := hdf5.dataset_of(part)) is not None:
+            hdf5.warn_of_conventions(dataset)
+            self._presence = hdf5.Presence(dataset)
+
+    def _present(self, rows: Rows, values: NDArray[Any]) -> NDArray[Any]:
+        """Return the values that were read for these rows. Raise if the file lacks them."""
+        if self._presence:
+            self._presence.require(indices(rows), values)
+        return values
 
     def read(self, rows: Rows) -> NDArray[Any]:
         if isinstance(rows, slice):
-            return super().read(rows)
+            return self._present(rows, super().read(rows))
         distinct, places = np.unique(rows, return_inverse=True)
         return self._read_increasing(distinct)[places]
 
     def _read_increasing(self, rows: NDArray[np.int64]) -> NDArray[Any]:
-        return super().read(rows)
+        return self._present(rows, super().read(rows))
 
 
 class Chunked(Indexed):
@@ -145,6 +190,14 @@ class Chunked(Indexed):
         super().__init__(part)
         self._chunks = tuple(part.chunks or (1, *part.shape[1:]))
         self.chunk_rows, self._has_chunks = self._chunks[0], bool(part.chunks)
+        # What was read and the rows taken from it, and a chunk both packed and unpacked.
+        chunk = math.prod(self._chunks) * self.dtype.itemsize * self._has_chunks
+        read = min(slab_rows(self.chunk_rows, self.row_bytes) * self.row_bytes, PIECE_BYTES)
+        self.working_bytes = (
+            min(2 * max(read, chunk) + 2 * chunk, 4 * part.shape[0] * self.row_bytes)
+            if part.shape
+            else 0
+        )
         self._index_cache: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
         if isinstance(part, h5py.Dataset):
             if part.chunks and part.size > _MANY_CHUNKS * math.prod(part.chunks):
@@ -156,7 +209,7 @@ class Chunked(Indexed):
         if not isinstance(rows, slice):
             return super().read(rows)
         with self._index_cache():
-            return np.asarray(self._part[rows])
+            return self._present(rows, np.asarray(self._part[rows]))
 
     def _read_increasing(self, rows: NDArray[np.int64]) -> NDArray[Any]:
         result = np.empty((len(rows), *self.shape[1:]), self.dtype)
@@ -175,15 +228,17 @@ class Chunked(Indexed):
                 with self._index_cache():
                     index = slice(first, stop), *columns
                     values = np.asarray(self._part[index if columns else index[0]])
-                for strip in spans(span.stop - span.start, max(1, _BLOCK_BYTES // self.row_bytes)):
+                    self._present(rows[span], values)
+                for strip in _piece_spans(span.stop - span.start, self.row_bytes):
                     some = slice(span.start + strip.start, span.start + strip.stop)
                     yield (some, *columns), values[rows[some] - first]
+                del values  # Or two reads would be in memory.
 
     def _column_groups(self, rows: int) -> list[tuple[slice, ...]]:
         """Return the column index of each read. Tall, narrow chunks are read a few at a time."""
-        if rows * self.row_bytes <= _BLOCK_BYTES or len(self._chunks) == 1:
+        if rows * self.row_bytes <= PIECE_BYTES or len(self._chunks) == 1:
             return [()]
-        fitting = _BLOCK_BYTES * self.shape[1] // (rows * self.row_bytes * self._chunks[1])
+        fitting = PIECE_BYTES * self.shape[1] // (rows * self.row_bytes * self._chunks[1])
         return [(span,) for span in spans(self.shape[1], max(1, fitting) * self._chunks[1])]
 
 

@@ -16,17 +16,21 @@ Indices = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class Selection:
-    """A subset of ``count`` rows. ``rows`` maps places in the subset to rows of the whole.
+    """A subset of ``count`` rows. ``mapping`` takes places in the subset to rows of the whole.
 
     It ``is_sorted`` if a later place never has an earlier row.
     """
 
     count: int
-    rows: Callable[[Indices], Indices]
+    mapping: Callable[[Indices], Indices]
     is_sorted: bool = True
 
+    def rows(self, places: Indices) -> Indices:
+        """Return the rows at these places. Products of 32-bit places would overflow."""
+        return self.mapping(places.astype(np.int64, copy=False))
+
     def all_rows(self) -> Indices:
-        return self.rows(np.arange(self.count))
+        return self.rows(np.arange(self.count, dtype=np.int64))
 
     def then(self, inner: "Selection") -> "Selection":
         """Return the subset that ``inner`` selects from this one."""

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from .. import seeds
 from ..serialization import saved_as
 from .buffers import WINDOW_BYTES, Buffer, Prefetcher
-from .readers import Rows, runs, slab_rows
+from .readers import Rows, indices, runs, slab_rows
 from .selections import Indices
 from .sources import Source
 
@@ -74,7 +74,7 @@ class Grid:
         if selection and not selection.is_sorted:
             self._places = np.argsort(source.stored_rows(slice(0, count)), kind="stable")
             self._ranks = np.argsort(self._places)
-        starts = np.arange(0, source.reader.shape[0], rows_per_slab)
+        starts = np.arange(0, source.reader.shape[0], rows_per_slab, dtype=np.int64)
         low, high = np.zeros_like(starts), np.full_like(starts, count)
         while (low < high).any():  # For all slabs at once, the first rank at or past their start.
             middle = np.minimum((low + high) // 2, count - 1)
@@ -108,16 +108,16 @@ class PassOrder:
     @cached_property
     def _starts(self) -> Indices:
         if self._grid is None:
-            return np.array([0, self._rows])
+            return np.array([0, self._rows], np.int64)
         sizes = np.bincount(self._window_of_slab, np.diff(self._grid.edges))
         return np.append(0, sizes.astype(np.int64).cumsum())
 
     def members(self, window: int) -> Indices:
         """Return the rows of a window, in increasing order."""
         if self._grid is None:
-            return np.arange(self._rows)
+            return indices(slice(0, self._rows))
         edges, slabs = self._grid.edges, np.flatnonzero(self._window_of_slab == window)
-        ranks = np.concatenate([np.arange(edges[slab], edges[slab + 1]) for slab in slabs])
+        ranks = np.concatenate([indices(slice(*edges[slab : slab + 2])) for slab in slabs])
         return np.sort(self._grid.places(ranks))
 
     def window_of(self, rows: Indices) -> Indices:
@@ -140,8 +140,8 @@ class PassOrder:
         """Return the rows of a window, shuffled. Only the latest window is kept."""
         if self._shuffled is None or self._shuffled[0] != window:
             random = seeds.generator(*self._key, *([window] if self._grid else []))
-            rows = self.members(window) if self._grid else self._rows
-            self._shuffled = window, random.permutation(rows)
+            random.shuffle(rows := self.members(window))
+            self._shuffled = window, rows
         return self._shuffled[1]
 
 

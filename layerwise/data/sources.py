@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import DataError
+from . import hdf5
 from .buffers import WINDOW_BYTES, Buffer, BufferConfig
 from .dispatch import reader_for
 from .gathering import Gatherer
-from .readers import Chunked, Rows, slab_rows
+from .readers import Chunked, Rows, indices, slab_rows
 from .selections import Indices, Selection
 
 _MAX_CACHED_BYTES = 2**30
@@ -41,7 +42,7 @@ class Source:
         self.name, self._buffering = name, buffering or BufferConfig()
         self.selection = part.selection if isinstance(part, Selected) else None
         self._part = part.whole if isinstance(part, Selected) else part
-        self.reader = reader_for(name, self._part, columns)
+        self.reader = reader_for(name, self._part, columns, self._buffering)
         if not self.reader.shape:
             raise DataError(
                 f"the {name} are a single value; give an array with one row per example."
@@ -54,6 +55,11 @@ class Source:
         shape = self.reader.shape
         return (self.selection.count, *shape[1:]) if self.selection else shape
 
+    @property
+    def working_bytes(self) -> int:
+        """The host memory that reading takes, beside the rows that are returned."""
+        return self.reader.working_bytes + self.gatherer.working_bytes
+
     def selecting(self, selection: Selection) -> "Source":
         """Return a view of the selected rows."""
         clone = copy.copy(self)
@@ -63,7 +69,7 @@ class Source:
 
     def stored_rows(self, rows: Rows) -> Indices:
         """Return the numbers that these rows have in the whole array or file."""
-        places = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
+        places = indices(rows)
         return self.selection.rows(places) if self.selection else places
 
     def read(self, rows: Rows) -> NDArray[Any]:
@@ -101,7 +107,7 @@ class Source:
             if self._cached is None or self._cached[0] != slab:
                 self._cached = None
                 self._cached = slab, self.load(slab)
-            places = np.arange(max(start, rows.start), min(slab.stop, rows.stop))
+            places = indices(slice(max(start, rows.start), min(slab.stop, rows.stop)))
             parts.append(self._cached[1][places - start])
         if rows.stop == self.shape[0]:
             self._cached = None
@@ -114,7 +120,9 @@ class Source:
             raise DataError(message) from error
         is_file = isinstance(self.reader, Chunked) or hasattr(self._part, "dtype")
         if is_file and isinstance(error, OSError | RuntimeError):
-            raise DataError(f"the {self.name} cannot be read: {error}") from error
+            dataset = hdf5.dataset_of(self._part)
+            advice = hdf5.advice_on_filters(dataset) if dataset else ""
+            raise DataError(f"the {self.name} cannot be read: {error}{advice}") from error
         raise mark_data_error(error) from error.__cause__
 
 

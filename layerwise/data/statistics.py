@@ -1,7 +1,5 @@
-"""Statistics of the data itself: its scale, and its fingerprint."""
+"""Statistics of the data itself: its scale."""
 
-import hashlib
-import math
 from typing import Any
 
 import numpy as np
@@ -10,13 +8,12 @@ from numpy.typing import NDArray
 from ..errors import warn
 from ..network.scaling import Scale, Scaling
 from ..network.state import ModelState
-from ..storage.tiles import tile_spans
-from .examples import Examples, subset
+from .examples import Examples
 from .fields import RowWeights, spread_over
 from .order import representative_rows, spread_evenly
 from .streams import Data
 
-_SAMPLED_ROWS = 16
+SAMPLED_ROWS = 16
 
 
 class Moments:
@@ -65,14 +62,13 @@ def learn_scaling(model: ModelState, data: Data) -> Scaling:
     scales_targets = _has_targets_to_scale(model)
     targets = Moments(last.size) if scales_targets and data.first.targets else None
     row_sets = representative_rows(data, key=("scaling",)) if inputs or targets else ()
-    for part, rows, size in row_sets:
-        widest = max(math.prod(each.shape) for each in (part.x, *part.targets))
-        for span in tile_spans((size, widest)):
-            weights = part.weights(subset(rows, span))
+    for part, rows, _ in row_sets:
+        for some in part.pieces(rows):
+            weights = part.weights(some)
             if targets:
-                targets.add(part.targets[0].values(subset(rows, span), weights), weights)
+                targets.add(part.targets[0].values(some, weights), weights)
             if inputs:
-                values = part.x.values(subset(rows, span))
+                values = part.x.values(some)
                 # A weight for each output says nothing of the input in the same column.
                 if weights is not None and weights.ndim == values.ndim:
                     weights = weights.mean(axis=-1)
@@ -103,34 +99,14 @@ def warn_if_badly_scaled(data: Examples) -> None:
     """Warn if a sample of the inputs is far from unit size."""
     if data.x.network.vocabulary:
         return
-    sample = data.x.values(spread_evenly(_SAMPLED_ROWS, data.rows)).astype(np.float64)
-    typical = float(np.abs(sample).reshape(-1, sample.shape[-1]).mean(axis=0).max())
+    sums, count = np.zeros(1), 0
+    for some in data.pieces(spread_evenly(SAMPLED_ROWS, data.rows)):
+        sample = data.x.values(some).astype(np.float64)
+        sizes = np.abs(sample, out=sample).reshape(-1, sample.shape[-1])
+        sums, count = sums + sizes.sum(axis=0), count + len(sizes)
+    typical = float(sums.max()) / count
     if typical > 20 or 0 < typical < 1e-3:
         warn(
             f"the inputs are badly scaled: their largest column is around {typical:.3g}, and "
             "training works best near 1. Build the model with standardize=True, or scale them."
         )
-
-
-def fingerprint(data: Data) -> dict[str, Any]:
-    """Return the number of rows and a hash of some, the same in whatever form they are kept.
-
-    Most streams have no hash, and nor has a dataset that augments its items at random.
-    """
-    if not isinstance(data, Examples):
-        return {"rows": None, "sample": hashed_sample(data.first) if data.is_replayable else None}
-    sample = hashed_sample(data)
-    is_random = data.may_vary and sample != hashed_sample(data)
-    return {"rows": data.rows, "sample": None if is_random else sample}
-
-
-def hashed_sample(data: Examples) -> str:
-    """Return the SHA-256 of a few rows from all over the data, taken as float32."""
-    rows = spread_evenly(_SAMPLED_ROWS, data.rows)
-    weights = data.weights(rows)
-    checksum = hashlib.sha256()
-    for part in data.x.values(rows), *(y.values(rows, weights) for y in data.targets), weights:
-        if part is not None:
-            with np.errstate(over="ignore"):
-                checksum.update(part.astype("<f4").tobytes())
-    return checksum.hexdigest()

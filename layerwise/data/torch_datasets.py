@@ -1,6 +1,6 @@
 """Makes a map-style torch ``Dataset`` look like one array for each part of its items."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset, IterableDataset, TensorDataset
 
 from ..errors import DataError
+from .columns import by_name, shared_columns
 from .readers import Reader, Rows, as_array
 
 
@@ -39,8 +40,19 @@ class _Items:
 
     def __init__(self, name: str, dataset: Any) -> None:
         self._name, self._dataset, self.count = name, dataset, len(dataset)
-        self.first = self._parts(0)
+        self._given = self._fetched(0)
+        self.columns = [shared_columns([part]) for part in self._given]
+        if any(self.columns):  # Labels that change from item to item are not names of columns.
+            pairs = zip(self._given, self._fetched(self.count - 1), strict=False)
+            self.columns = [shared_columns(pair) for pair in pairs]
+        self.wanted = {index: (name, names) for index, names in enumerate(self.columns) if names}
+        self.first = self._arrays(self._given, 0)
         self._latest: tuple[list[int], list[list[NDArray[Any]]]] = [], []
+
+    def match(self, index: int, name: str, columns: Sequence[str]) -> None:
+        """From now on, give these columns of part ``index``, wherever it has names for them."""
+        self.wanted[index] = name, tuple(columns)
+        self.first = self._arrays(self._given, 0)
 
     def part(self, rows: Rows, index: int) -> NDArray[Any]:
         """Return part ``index`` of these items, stacked."""
@@ -54,7 +66,7 @@ class _Items:
 
     def _like_first(self, number: int) -> list[NDArray[Any]]:
         """Return the parts of an item. Raise if their shapes differ from those of item 0."""
-        parts = self._parts(number)
+        parts = self._arrays(self._fetched(number), number)
         shapes, wanted = ([part.shape for part in each] for each in (parts, self.first))
         if shapes != wanted:
             raise DataError(
@@ -63,13 +75,20 @@ class _Items:
             )
         return parts
 
-    def _parts(self, number: int) -> list[NDArray[Any]]:
+    def _fetched(self, number: int) -> list[Any]:
         item = self._dataset[number]
         if isinstance(item, Mapping):
             raise DataError(f"the items of the {self._name} are dicts; give (x, y) tuples.")
         is_row = isinstance(item, list) and all(np.isscalar(value) for value in item)
-        parts = item if isinstance(item, tuple | list) and not is_row else [item]
-        return [self._copied(part, number) for part in parts]
+        return list(item) if isinstance(item, tuple | list) and not is_row else [item]
+
+    def _arrays(self, parts: list[Any], number: int) -> list[NDArray[Any]]:
+        arrays = []
+        for index, part in enumerate(parts):
+            if wanted := self.wanted.get(index):
+                part = by_name(wanted[0], part, wanted[1])
+            arrays.append(self._copied(part, number))
+        return arrays
 
     def _copied(self, part: Any, number: int) -> NDArray[Any]:
         if isinstance(part, torch.Tensor):
@@ -84,11 +103,21 @@ class ItemPart(Reader):
     """Reads one part of each item of a ``Dataset``."""
 
     is_slow = True
+    is_held = False
     in_memory = None
 
     def __init__(self, items: _Items, index: int) -> None:
         self._items, self._index = items, index
-        self.shape, self.dtype = (items.count, *items.first[index].shape), items.first[index].dtype
+        self._describe(items.columns[index])
+
+    def match(self, name: str, columns: Sequence[str]) -> None:
+        """Pick these columns by name, if the items have names for theirs."""
+        self._items.match(self._index, name, columns)
+        self._describe(self.columns and tuple(columns))
+
+    def _describe(self, columns: tuple[str, ...] | None) -> None:
+        first, self.columns = self._items.first[self._index], columns
+        self.shape, self.dtype = (self._items.count, *first.shape), first.dtype
 
     def read(self, rows: Rows) -> NDArray[Any]:
         return self._items.part(rows, self._index)

@@ -15,7 +15,10 @@ from .workload import Workload
 
 MAX_RECORDINGS = 2  # For a full batch, and for the short one that ends an epoch.
 # Reading a row can take two float64 copies of it, and is done while the last micro-batch is in use.
-_STAGING_BYTES_PER_ELEMENT = 24
+STAGING_BYTES_PER_ELEMENT = 24
+# A pass that checks, hashes or standardizes has up to four copies of a piece, and ten of its sums.
+_PASS_BYTES_PER_ELEMENT, _SCALING_BYTES_PER_COLUMN = 32, 80
+_DATA_BYTES_IN_SLACK = 2**21
 # The similarity loss has a value for each pair of rows, which a trace cannot extrapolate.
 _TABLES_OF_PAIRS = 5
 
@@ -216,11 +219,27 @@ class _Estimator:
             read = [self.model.network.layers[0].out, *(x.output for x in self.model.losses)]
             is_random = noise.stds or noise.dropouts or workload.stage.objective.contractive
             elements = sum(sizes[name] for name in read) + bool(is_random) * max(sizes.values())
-            overhead += self.choices.micro_batch * elements * _STAGING_BYTES_PER_ELEMENT
-            # The order of this pass and the last. The slack covers that of smaller data.
-            rows, windows = workload.batches.train.rows, workload.batches.train.windows
-            overhead += 16 * max(0, (rows if windows == 1 else 4 * rows // windows) - 2**17)
+            staging = self.choices.micro_batch * elements * STAGING_BYTES_PER_ELEMENT
+            overhead += max(staging, self.data_pass(max(sizes[name] for name in read)) - working)
+            overhead += max(0, self.order() + self.reading() - _DATA_BYTES_IN_SLACK)
             overhead += self.training.graph_bytes
             if self.layout.replays:
                 overhead += MAX_RECORDINGS * recording_bytes(workload, self.layout)
         return overhead
+
+    def data_pass(self, row_elements: int) -> int:
+        """Return the bytes of a pass over the data, which comes before any batch. The slack
+        covers a piece of several rows, so this counts a piece of one."""
+        layers = self.model.network.layers
+        columns = (layers[0].size + layers[-1].size) * self.model.standardize
+        return row_elements * _PASS_BYTES_PER_ELEMENT + columns * _SCALING_BYTES_PER_COLUMN
+
+    def order(self) -> int:
+        """Return the bytes of the order of this pass and the last."""
+        batches = self.workload.batches
+        rows, windows = batches.train.rows, batches.train.windows
+        return 16 * (rows if windows == 1 else 4 * rows // windows) * batches.shuffle
+
+    def reading(self) -> int:
+        """Return what the readers need. A file's next window is read during a validation too."""
+        return self.workload.batches.train.reading_bytes + self.workload.batches.valid.reading_bytes

@@ -15,12 +15,14 @@ from ..options.groups import Memory
 from ..storage.store import DEVICE, DISK, HOST, Place, move_all
 from ..storage.tiles import elements_per_tile
 from ..units import format_bytes
+from .footprint import STAGING_BYTES_PER_ELEMENT
 from .memory_profile import MemoryProfile, ProductConfig
 from .resources import Resources
 from .search import halvings, smallest_tile
 from .tracing import TraceSpec
 
 _MAX_ROWS = 256
+_MAX_INPUT_BYTES = 2**26  # Of the rows that go through together.
 _MIN_ROWS_BEFORE_OFFLOAD = 16
 _MAX_CACHED_PLANS = 256
 # On the host, asking what is free takes longer than applying a net that needs less than this.
@@ -85,7 +87,10 @@ def plan_inference(
     params = model.network.used_params
     largest = max((param.size for param in params), default=1)
     tile_sizes = halvings(devices.tile_elements(model.device, rows=1), smallest_tile(largest))
-    sizes = list(itertools.product(halvings(_MAX_ROWS, 1), tile_sizes))
+    elements = math.prod(shape or model.network.some_input_shape(1))
+    fitting = max(1, _MAX_INPUT_BYTES // (elements * model.dtype.itemsize))
+    row_counts = [rows for rows in halvings(_MAX_ROWS, 1) if rows <= fitting]
+    sizes = list(itertools.product(row_counts, tile_sizes))
     if shape is None and not model.running_stage and _has_ample_room(model, options or Memory()):
         return InferencePlan(*sizes[0], Place(model.device))
     profile = _memory_profile(model, shape or model.network.some_input_shape(1), start)
@@ -96,9 +101,11 @@ def plan_inference(
     offload = resources.offload_location(weights)
     fixed = bytes_of(params) - weights + devices.context_bytes(model.device)
     needs = []
-    for location, min_rows in (DEVICE, _MIN_ROWS_BEFORE_OFFLOAD), (offload, 1), (DEVICE, 1):
+    staging = elements * STAGING_BYTES_PER_ELEMENT * (model.device == devices.HOST)
+    enough_rows = min(_MIN_ROWS_BEFORE_OFFLOAD, row_counts[0])
+    for location, min_rows in (DEVICE, enough_rows), (offload, 1), (DEVICE, 1):
         for rows, tile in (size for size in sizes if size[0] >= min_rows):
-            working = _working_bytes(model, profile, rows, tile, location)
+            working = _working_bytes(model, profile, rows, tile, location) + rows * staging
             needs.append(fixed + weights * (location == DEVICE) + working)
             if needs[-1] <= resources.budget_bytes:
                 resources.require_disk("the model", weights * (location == DISK))

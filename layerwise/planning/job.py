@@ -1,7 +1,7 @@
 """Gathers what a training call works on: its model, stages, data and process group."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,8 +14,10 @@ from ..distributed import agreement
 from ..distributed.balancing import given_ratios
 from ..distributed.group import ProcessGroup
 from ..errors import ConfigurationError
+from ..network.names import Names
 from ..network.state import ModelState
 from ..options.groups import RunOptions
+from ..serialization import from_plain, to_plain
 from .coupling import coupling_loss
 from .stages import Stage, make_stages
 from .workload import Workload
@@ -63,9 +65,17 @@ class Job:
 
 
 def open_job(
-    model: ModelState, options: RunOptions, group: ProcessGroup, train: Any, valid: Any
+    model: ModelState,
+    options: RunOptions,
+    group: ProcessGroup,
+    train: Any,
+    valid: Any,
+    saved: Names,
 ) -> Job:
-    """Check the model and the options, connect the process group, and open the data."""
+    """Check the model and the options, connect the process group, and open the data.
+
+    A model without names of columns takes those that the main process found ``saved``.
+    """
     model.network.require_unchanged_modules(for_training=True)
     stages, ratios = make_stages(model, options), given_ratios(options.sharing, group)
     losses = () if stages[0].reconstructs else model.losses
@@ -73,7 +83,11 @@ def open_job(
         model.require_usable_losses()
     agreement.refuse_presplit(group, train, valid)
     group.connect(model.device)
-    seed = group.from_main("the seed", model.seed)
+    seed, plain = group.from_main("the seed", [model.seed, to_plain(saved)])
+    own, saved = model.names, from_plain(Names, plain)
+    model.names = replace(
+        own, inputs=own.inputs or saved.inputs, targets=own.targets or saved.targets
+    )
     if model.is_seed_random:
         model.seed = seed
     buffering = BufferConfig.of(model, [stage.options.memory for stage in stages])

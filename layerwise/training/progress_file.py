@@ -16,6 +16,7 @@ from ..files.contents import Saved, save
 from ..files.opening import open_saved
 from ..files.saved_run import SavedRun
 from ..network.graph import Network
+from ..network.names import Names
 from ..network.parameters import Initializer, ModuleParameter
 from ..network.state import ModelState, digest
 from ..options.groups import Saving
@@ -145,6 +146,19 @@ class ProgressFile:
         save(destination, self._model, run, stores)
         self._note_file()
         logger.info("saved progress to %s", destination.path)
+
+
+def saved_names(options: Saving, model: ModelState) -> Names:
+    """Return the names in the file that a call is to resume from, by which its data is matched.
+
+    There are none if the file will not do, which is said when it is opened.
+    """
+    if options.resume and options.save_progress:
+        path = Path(os.path.expanduser(options.save_progress))
+        with contextlib.suppress(CheckpointError, OSError), open_saved(path, verify=False) as saved:
+            saved.require_same_layers(model)
+            return saved.model.names if saved.run else Names()
+    return Names()
 
 
 def _fits(progress: Progress, job: Job) -> bool:

@@ -29,7 +29,7 @@ from ..storage.store import Place, Store
 from . import diagnostics, settings
 from .bars import ProgressBar
 from .events import Event
-from .progress_file import ProgressFile
+from .progress_file import ProgressFile, saved_names
 from .signals import Interrupts, before_termination
 from .stage import StageTrainer
 
@@ -48,7 +48,8 @@ class Run:
         path, self._names_before = options.saving.save_progress, model.names
         try:
             with group.propagating_errors():
-                job = self._job = open_job(model, options, group, train, valid)
+                names = saved_names(options.saving, model) if group.is_main else model.names
+                job = self._job = open_job(model, options, group, train, valid, names)
                 self._file = ProgressFile(options.saving, job) if path and group.is_main else None
                 if not group.is_single_process:
                     settings.require_same_in_all_processes(job)

@@ -16,7 +16,7 @@ from ..errors import DataError
 from ..network.context import Context
 from ..network.layers.dense import Dense
 from ..network.parameters import Parameter
-from ..storage.tiles import ALL_ROWS, tile_spans
+from ..storage.tiles import ALL_ROWS
 from .events import Event
 from .workspace import Workspace
 
@@ -101,7 +101,7 @@ def _draws(
 
 def _weighted_rows(data: Examples) -> np.ndarray:
     if data.w is None:
-        return np.arange(data.rows)
-    parts = (data.w.values(span) for span in tile_spans((data.rows, *data.w.shape)))
+        return np.arange(data.rows, dtype=np.int64)
+    parts = (data.w.values(span) for span in data.pieces(slice(0, data.rows)))
     is_weighted = [part.reshape(len(part), -1).any(axis=1) for part in parts]
     return np.flatnonzero(np.concatenate(is_weighted))

@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict
 from typing import Any
 
-from ..data.statistics import fingerprint, hashed_sample
+from ..data.hashes import fingerprint, hashed_sample
 from ..data.streams import Stream
 from ..distributed import agreement
 from ..errors import MismatchError
@@ -82,7 +82,15 @@ def require_same_in_all_processes(job: Job) -> None:
     for role, data in roles.items():
         described[f"length of the {role} data"] = getattr(data, "length", None)
         described[f"number of rows in the {role} data"] = described[f"{role} data"].pop("rows")
+    hashes = {f"{role} data": described[f"{role} data"].pop("hashes", {}) for role in roles}
     agreement.require_same_settings(job.group, described)
+    # One process may hash all of an array, while another has the same values in a large file.
+    everyones = job.group.all_gather("the hashes of the data", hashes)
+    shared = {
+        name: {key: own[key] for key in own if all(key in each[name] for each in everyones)}
+        for name, own in hashes.items()
+    }
+    agreement.require_same_settings(job.group, shared)
     for role, data in roles.items():
         if isinstance(data, Stream) and (role == "training" or data is not job.train):
             agreement.warn_of_unlike_batches(job.group, role, hashed_sample(data.first))
@@ -106,8 +114,19 @@ def _differences(saved: dict[str, Any], current: dict[str, Any]) -> list[str]:
     return [
         _difference(name, saved.get(name), current.get(name))
         for name in saved | current
-        if saved.get(name) != current.get(name)
+        if not _is_same(name, saved.get(name), current.get(name))
     ]
+
+
+def _is_same(name: str, saved: Any, current: Any) -> bool:
+    """Return whether a setting is unchanged. Data is judged by the hashes that both sides have."""
+    if name not in ("training data", "validation data"):
+        return bool(saved == current)
+    theirs, ours = saved.get("hashes"), current.get("hashes", {})
+    hashes = theirs.items() if isinstance(theirs, dict) else ()
+    return all(saved.get(key) == current[key] for key in ("rows", "sample")) and all(
+        value is None or value == ours.get(key, value) for key, value in hashes
+    )
 
 
 def _difference(name: str, saved: Any, current: Any) -> str:

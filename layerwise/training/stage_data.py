@@ -9,9 +9,9 @@ from torch import Tensor
 
 from .. import devices
 from ..data.batches import Loader
-from ..data.examples import Examples, subset
+from ..data.examples import Examples
 from ..data.order import representative_rows
-from ..data.readers import Rows
+from ..data.readers import Rows, indices, subset
 from ..data.streams import Data
 from ..distributed.balancing import Shard
 from ..network.context import Context
@@ -98,7 +98,7 @@ class StageData:
 
     def _look_up(self, rows: Rows) -> list[Tensor]:
         assert self._cacheable is not None
-        positions = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
+        positions = indices(rows)
         if not isinstance(self._cacheable.rows, slice):
             positions = np.searchsorted(self._cacheable.rows, positions)
         index, device = torch.from_numpy(positions), self._workspace.model.device

@@ -44,7 +44,7 @@ def small_windows(monkeypatch):
     monkeypatch.setattr(slabs, "WINDOW_BYTES", 2**17)
     monkeypatch.setattr(slabs, "MIN_SLABS", 8)
     monkeypatch.setattr(readers, "MIN_SLAB_BYTES", 2**11)
-    monkeypatch.setattr(readers, "_BLOCK_BYTES", 2**11)
+    monkeypatch.setattr(readers, "PIECE_BYTES", 2**11)
 
 
 class CountedFile(io.BytesIO):
