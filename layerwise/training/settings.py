@@ -123,10 +123,12 @@ def _is_same(name: str, saved: Any, current: Any) -> bool:
     if name not in ("training data", "validation data"):
         return bool(saved == current)
     theirs, ours = saved.get("hashes"), current.get("hashes", {})
-    hashes = theirs.items() if isinstance(theirs, dict) else ()
-    return all(saved.get(key) == current[key] for key in ("rows", "sample")) and all(
-        value is None or value == ours.get(key, value) for key, value in hashes
-    )
+    pairs = theirs.items() if isinstance(theirs, dict) else ()
+    matches = [value == ours[key] for key, value in pairs if value and key in ours]
+    # The sample tells -0.0 from 0.0, which not every form does, so it only stands in.
+    if not (matches and all(theirs.values())):
+        matches.append(saved.get("sample") == current["sample"])
+    return saved["rows"] == current["rows"] and all(matches)
 
 
 def _difference(name: str, saved: Any, current: Any) -> str:

@@ -204,7 +204,10 @@ def test_the_next_batch_is_read_while_this_one_trains_but_never_while_the_caller
 
 
 @pytest.mark.parametrize("prefetch", [False, True])
-def test_a_readers_error_reaches_the_caller_in_its_turn_with_progress_saved(prefetch, path):
+def test_a_readers_error_reaches_the_caller_in_its_turn_with_progress_saved(
+    prefetch, path, monkeypatch
+):
+    monkeypatch.undo()  # The hash then reads all rows at once.
     (x, y), before, threads = regression(), threading.active_count(), set()
 
     def fail(rows):
