@@ -1,4 +1,4 @@
-"""Passes over all of the data: hashes, conversions and checks, and what the plan counts for them."""
+"""Passes over the data: hashes, conversions and checks, and what the plan counts for them."""
 
 import tracemalloc
 
