@@ -1,6 +1,5 @@
 """Targets and labels, checked against an output and the losses that read it."""
 
-import contextlib
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -62,16 +61,11 @@ class Targets(Field):
         return self.validate(self._finite(self._numbers(values, rows), rows), rows, weights)
 
     def unmasked_values(self, rows: Rows, weights: RowWeights) -> NDArray[Any]:
-        """Return the targets as the sample in a progress file has them.
-
-        Under weight 0 it has 0 for NaN, and other values as they are if all of them are valid.
-        """
-        with contextlib.suppress(DataError):
-            values = self._read(rows)
-            if weights is not None and values.dtype.kind == "f":
-                values = np.where((spread_over(weights, values) == 0) & np.isnan(values), 0, values)
-            return self.validate(self._finite(values, rows), rows, weights)
-        return self.values(rows, weights)
+        """Return the checked targets, those of weight 0 included. Among those, NaN becomes 0."""
+        values = self._read(rows)
+        if weights is not None and values.dtype.kind == "f":
+            values = np.where((spread_over(weights, values) == 0) & np.isnan(values), 0, values)
+        return self.validate(self._finite(values, rows), rows, weights)
 
     def loader(self) -> Load:
         """Return the function that loads rows as a tensor."""
@@ -133,6 +127,9 @@ class Labels(Targets):
         advice = f"The model's classes are {list(classes[:12])}{', ...' * (len(classes) > 12)}."
         self._refuse(values, rows, _where_weighted(found < 0, weights), advice)
         return np.asarray(np.maximum(found, 0), np.int64)[..., 0]
+
+    def unmasked_values(self, rows: Rows, weights: RowWeights) -> NDArray[Any]:
+        return (self.values if self.is_text else super().unmasked_values)(rows, weights)
 
     def _patterns(self, shape: Fixed) -> list[Shape]:
         return [(*shape[:-1], 1), *[shape] * (self.source.reader.dtype.kind not in "UST")]

@@ -19,7 +19,10 @@ _AFTER_SOFTMAX = {F.cross_entropy, F.nll_loss, F.kl_div, F.multi_margin_loss}
 _AFTER_LOGISTIC = {F.binary_cross_entropy_with_logits, F.multilabel_soft_margin_loss}
 _ON_LOGARITHMS = {F.nll_loss, F.kl_div}
 _WITH_CLASSES_SECOND = {F.cross_entropy, F.nll_loss}
-_AFTER = {"softmax": _AFTER_SOFTMAX, "logistic": _AFTER_LOGISTIC}
+_AFTER: dict[str, set[Any]] = {
+    "softmax": _AFTER_SOFTMAX,
+    "logistic": _AFTER_LOGISTIC,
+}
 
 # The names of the functions that may copy values and leave them as they are.
 _COPYING = {"clone", "contiguous", "reshape", "reshape_as", "flatten", "__getitem__"}
