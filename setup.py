@@ -18,7 +18,13 @@ setup(
     packages=find_packages(include=["layerwise", "layerwise.*"]),
     package_data={"layerwise": ["py.typed"], "layerwise.native": ["*.c", "*.cu", "*.h"]},
     python_requires=">=3.10",
-    install_requires=["torch>=2.11,<3", "numpy>=1.26", "h5py>=3.10", "tqdm>=4.66"],
+    install_requires=[
+        "torch>=2.11,<3",
+        "numpy>=1.26",
+        "h5py>=3.10",
+        "tqdm>=4.66",
+        "psutil>=5.9; sys_platform != 'linux'",
+    ],
     extras_require={
         **FEATURES,
         "all": ALL_FEATURES,

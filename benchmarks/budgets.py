@@ -12,7 +12,7 @@ import warnings
 from pathlib import Path
 
 import layerwise
-from layerwise import host
+from layerwise import limits
 from tests import simulated_card
 
 from .contenders import LEARNING_RATE, MOMENTUM, REFERENCE, hardware, made_up_data
@@ -84,12 +84,12 @@ class AnonymousPeak(threading.Thread):
 
     def __init__(self):
         super().__init__(daemon=True)
-        self.baseline, self.peak = host.anonymous_bytes(), 0
+        self.baseline, self.peak = limits.anonymous_bytes(), 0
         self.start()
 
     def run(self):
         while True:
-            self.peak = max(self.peak, host.anonymous_bytes() - self.baseline)
+            self.peak = max(self.peak, limits.anonymous_bytes() - self.baseline)
             time.sleep(0.001)
 
 

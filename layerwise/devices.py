@@ -11,15 +11,24 @@ from contextlib import AbstractContextManager
 import torch
 from torch import Tensor
 
-from . import host
+from . import backend_flags, host, limits
 from .errors import ConfigurationError, MemoryBudgetError
-from .torch_internals import HAS_ONEDNN
+from .torch_internals import HAS_ONEDNN, fp32_precision_of
 
 HOST = torch.device("cpu")
 
 _AUTOCASTING = "cpu", "cuda", "mps"
 _COPIES_IN_FLIGHT = 4
 HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+# In the words of CUDA and MPS, cuBLAS and cuDNN 8, cuDNN 9, and MPS for one huge tensor.
+_OUT_OF_MEMORY = "out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED", "Invalid buffer size"
+# In those of torch on Unix and on Windows, C++, and cuDNN 9.
+_OUT_OF_HOST_MEMORY = "can't allocate memory", "not enough memory", "bad_alloc", "HOST_ALLOCATION"
+_BUILDS = "https://pytorch.org/get-started/locally/"
+_INSTALL_FOR_OLD_CARDS = (
+    'pip install --force-reinstall "torch<2.15" --index-url https://download.pytorch.org/whl/cu126'
+)
 
 
 def resolve(device: str | torch.device, dtype: torch.dtype) -> torch.device:
@@ -34,11 +43,37 @@ def resolve(device: str | torch.device, dtype: torch.dtype) -> torch.device:
             raise TypeError("it keeps no values")
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         reason = str(error).partition("\n")[0]
+        advice = "Use 'auto', 'cpu' or a device that this build of PyTorch has."
+        if str(device).startswith("cuda") and not torch.backends.cuda.is_built():
+            advice += f" For a card, install a build with CUDA from {_BUILDS}."
         raise ConfigurationError(
-            f"device {device!r} cannot hold {dtype} tensors here ({reason}). "
-            "Use 'auto', 'cpu' or a device that this build of PyTorch has."
+            f"device {device!r} cannot hold {dtype} tensors here ({reason}). {advice}"
         ) from error
+    if probe.is_cuda:
+        _require_kernels(probe.device)
     return probe.device
+
+
+@functools.cache
+def _require_kernels(device: torch.device) -> None:
+    """Raise if this build of torch has no code for the card. Only running some tells for sure."""
+    try:
+        torch.ones(1, device=device).item()
+    except RuntimeError as error:
+        if is_out_of_memory(error):  # The plan gives the clearer error.
+            return
+        if not _says(error, ("no kernel image", "invalid device function")):
+            raise
+        major, minor = capability = torch.cuda.get_device_capability(device)
+        advice = f"Install a newer build from {_BUILDS}"
+        if capability < (5, 0):
+            advice = "No build of PyTorch 2.11 or later has any. Use a newer card"
+        elif capability < (7, 5):
+            advice = f"Install the build for CUDA 12.6 with `{_INSTALL_FOR_OLD_CARDS}`"
+        raise ConfigurationError(
+            f"PyTorch {torch.__version__} has no code for the {torch.cuda.get_device_name(device)} "
+            f"(compute capability {major}.{minor}). {advice}, or give device='cpu'."
+        ) from error
 
 
 def _best_device(dtype: torch.dtype) -> str:
@@ -67,17 +102,29 @@ def synchronize(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
-def computing(device: torch.device, with_gradients: bool) -> AbstractContextManager[object]:
-    """Return a context that overrides the caller's grad mode, inference mode and autocast."""
-    if device.type == "cuda" or autocast_dtype(device) or torch.is_inference_mode_enabled():
-        return _in_own_modes(device, with_gradients)
+def computing(
+    device: torch.device, with_gradients: bool, tf32: bool = False
+) -> AbstractContextManager[object]:
+    """Return a context that overrides the caller's grad mode, inference mode, autocast and
+    precision of float32. Only CUDA has ``tf32``."""
+    has_flags = device.type == "cuda" or bool(backend_flags.requests) or _may_round_on_cpu()
+    if has_flags or autocast_dtype(device) or torch.is_inference_mode_enabled():
+        flags = backend_flags.overridden(tf32) if has_flags else contextlib.nullcontext()
+        return _in_own_modes(device, with_gradients, flags)
     return torch.set_grad_enabled(with_gradients)
 
 
+def _may_round_on_cpu() -> bool:
+    """Return whether the caller has let float32 products on the CPU keep fewer bits."""
+    precisions = fp32_precision_of("mkldnn", "matmul"), fp32_precision_of("mkldnn", "conv")
+    return "tf32" in precisions or "bf16" in precisions
+
+
 @contextlib.contextmanager
-def _in_own_modes(device: torch.device, with_grad: bool) -> Iterator[None]:
-    cudnn = _deterministic_cudnn() if device.type == "cuda" else contextlib.nullcontext()
-    with uncast(device), cudnn, torch.inference_mode(False), torch.set_grad_enabled(with_grad):
+def _in_own_modes(
+    device: torch.device, with_grad: bool, flags: AbstractContextManager[None]
+) -> Iterator[None]:
+    with uncast(device), flags, torch.inference_mode(False), torch.set_grad_enabled(with_grad):
         yield
 
 
@@ -117,18 +164,6 @@ def seeded(device: torch.device, seed: int) -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def _deterministic_cudnn() -> Iterator[None]:
-    """Keep cuDNN from picking convolutions whose sums differ from run to run."""
-    cudnn = torch.backends.cudnn
-    before = cudnn.deterministic, cudnn.benchmark
-    cudnn.deterministic, cudnn.benchmark = True, False
-    try:
-        yield
-    finally:
-        cudnn.deterministic, cudnn.benchmark = before
-
-
 def unfolds_convolutions(device: torch.device, itemsize: int) -> bool:
     """Return whether a convolution copies each window of its input, as the CPU's plain one does."""
     return device == HOST and (itemsize != 4 or not HAS_ONEDNN)
@@ -162,7 +197,7 @@ def empty_cache(device: torch.device) -> None:
 def bytes_in_use(device: torch.device) -> int:
     """Return the bytes of an accelerator's live tensors, or the process's anonymous memory."""
     if device == HOST:
-        return host.anonymous_bytes()
+        return limits.anonymous_bytes()
     module = torch.get_device_module(device)
     if device.type == "mps":
         return int(module.current_allocated_memory())
@@ -172,14 +207,22 @@ def bytes_in_use(device: torch.device) -> int:
 def free_bytes(device: torch.device) -> int:
     """Return the bytes that can still be allocated, the allocator's own cache included."""
     if device == HOST:
-        return host.free_bytes()
+        return limits.free_bytes()
     module = torch.get_device_module(device)
     if device.type == "mps":
-        return int(module.recommended_max_memory()) - bytes_in_use(device)
+        used = bytes_in_use(device)
+        cached = module.driver_allocated_memory() - used
+        return int(min(module.recommended_max_memory() - used, limits.free_bytes() + cached))
     if not hasattr(module, "mem_get_info"):
-        return host.UNLIMITED
-    cached = module.memory_reserved(device) - module.memory_allocated(device)
-    return int(module.mem_get_info(device)[0] + cached)
+        return limits.UNLIMITED
+    (free, total), used = module.mem_get_info(device), module.memory_allocated(device)
+    share = module.get_per_process_memory_fraction(device) if device.type == "cuda" else 1
+    return int(min(free + module.memory_reserved(device), share * total) - used)
+
+
+def uses_host_memory(device: torch.device) -> bool:
+    """Return whether the device's tensors take the host's memory, as those of a Mac's GPU do."""
+    return device.type in ("cpu", "mps")
 
 
 @functools.cache
@@ -207,10 +250,16 @@ def allocator_slack(device: torch.device, working_bytes: int, tile_bytes: int) -
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Return whether memory ran out. For that, the CPU and MPS raise a plain ``RuntimeError``."""
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return True
-    phrases = "out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED"
+    """Return whether memory ran out. Most back ends raise a plain ``RuntimeError`` for that."""
+    is_on_device = isinstance(error, torch.OutOfMemoryError) or _says(error, _OUT_OF_MEMORY)
+    return is_on_device or is_out_of_host_memory(error)
+
+
+def is_out_of_host_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or _says(error, _OUT_OF_HOST_MEMORY)
+
+
+def _says(error: BaseException, phrases: tuple[str, ...]) -> bool:
     return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
 
 

@@ -1,4 +1,4 @@
-"""The host's memory and disk: large allocations, scratch files, and how much room there is."""
+"""The host's memory and disk: large allocations and scratch files."""
 
 import contextlib
 import ctypes
@@ -18,8 +18,6 @@ from torch import Tensor
 
 from .errors import ConfigurationError
 from .units import format_bytes
-
-UNLIMITED = 2**62
 
 _MAPPED_FROM_BYTES = 2**21
 _MAX_REUSED_BYTES = 2**24  # Larger tiles belong to large batches, whose time is in products.
@@ -63,15 +61,12 @@ def release_freed_memory() -> None:
 
 def map_memory(size: int) -> mmap.mmap:
     """Return an anonymous mapping of ``size`` bytes, or raise ``MemoryError``."""
+    # A forked child must get its own copy. Windows cannot fork, and would charge for that twice.
+    access = mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY
     try:
-        return mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        return mmap.mmap(-1, size, access=access)
     except OSError as error:
         raise MemoryError(f"the host cannot give {format_bytes(size)}") from error
-
-
-def scratch_folder(*given: Path | None) -> Path:
-    """Return the first folder that is given, or else the system's temporary one."""
-    return next(filter(None, given), None) or Path(tempfile.gettempdir())
 
 
 def map_scratch_file(size: int, folder: Path) -> mmap.mmap:
@@ -97,28 +92,3 @@ def reserve(file: IO[bytes], size: int) -> None:
         os.posix_fallocate(file.fileno(), file.tell(), size)
     else:
         file.writelines(bytes(min(2**20, size - done)) for done in range(0, size, 2**20))
-
-
-def anonymous_bytes() -> int:
-    """Return the process's resident memory that no file backs. Outside Linux, return 0."""
-    pages = _words("/proc/self/statm")
-    return (int(pages[1]) - int(pages[2])) * mmap.PAGESIZE if pages else 0
-
-
-def free_bytes() -> int:
-    """Return what the process can still take without swapping or passing its container's limit."""
-    info, limit = _words("/proc/meminfo"), _words("/sys/fs/cgroup/memory.max")
-    if b"MemAvailable:" not in info:
-        has_total = "SC_PHYS_PAGES" in getattr(os, "sysconf_names", ())
-        return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE * 2 // 3 if has_total else UNLIMITED
-    available = 1024 * int(info[info.index(b"MemAvailable:") + 1])
-    if limit and limit[0].isdigit():
-        return min(available, int(limit[0]) - anonymous_bytes())
-    return available
-
-
-def _words(path: str) -> list[bytes]:
-    try:
-        return Path(path).read_bytes().split()
-    except OSError:
-        return []

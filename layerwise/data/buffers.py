@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import devices, host
+from .. import devices, host, limits
 from ..network.state import ModelState
 from ..options.groups import Memory
 
@@ -54,7 +54,7 @@ class Buffer:
             self._array: NDArray[Any] = np.empty(shape, dtype)
             return
         if size > buffering.memory_bytes:
-            self._file = host.map_scratch_file(size, host.scratch_folder(buffering.folder))
+            self._file = host.map_scratch_file(size, limits.scratch_folder(buffering.folder))
         self._array = np.frombuffer(self._file or host.map_memory(size), dtype).reshape(shape)
 
     def __setitem__(self, index: Any, values: NDArray[Any]) -> None:

@@ -204,4 +204,4 @@ def folder(value: Any) -> Path:
 
 
 def precision(value: Any) -> str:
-    return "full" if value is None else str(one_of("full", "bf16", "fp16")(value))
+    return "full" if value is None else str(one_of("full", "tf32", "bf16", "fp16")(value))

@@ -196,7 +196,8 @@ class MixedPrecision:
 
     precision: str = _of_updates("full", checks.precision)
     """With ``"bf16"`` or ``"fp16"``, layers multiply in half precision. Weights, state and
-    validation keep full precision, and fp16 scales the loss."""
+    validation keep full precision, and fp16 scales the loss. With ``"tf32"``, a recent NVIDIA card
+    rounds the operands of float32 products to 10 bits."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -228,7 +229,7 @@ class Memory:
     offload_weights: str | None = option(None, optional(checks.offload), given_as=_LOCATION)
     """Where the matrices of dense and recurrent layers live, with the values of ``offload``."""
     scratch_dir: Path | None = option(None, optional(checks.folder), given_as=_PATH)
-    """The folder for what goes to disk; by default, the system's temporary one."""
+    """The folder for what goes to disk; by default, a temporary one on a real disk."""
     recompute: bool | None = option(None, auto_or_flag, given_as=_AUTO, not_for=("local", "sample"))
     """Keep only some layers' outputs, and compute the rest again in the backward pass."""
     prefetch: bool | None = option(None, auto_or_flag, given_as=_AUTO)

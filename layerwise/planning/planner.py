@@ -21,7 +21,7 @@ from .layout import Choices, Sharding
 from .placement import StagePlan
 from .plan import Plan, make_plan, make_searches
 from .resources import Resources
-from .search import Search
+from .search import Search, Shortage
 from .stages import Stage, make_stages
 from .workload import Workload
 
@@ -65,13 +65,15 @@ def plan_sharding(job: Job, own: Sequence[Choices], earlier: Sharding | None) ->
     )
 
 
-def plan_smaller(job: Job, stage: Stage, failed: StagePlan, held: Iterable[Store]) -> StagePlan:
+def plan_smaller(
+    job: Job, stage: Stage, failed: StagePlan, held: Iterable[Store], shortage: Shortage
+) -> StagePlan:
     """Plan a stage again after it ran out of memory. What it has ``held`` so far may be moved."""
     resources = Resources.survey(job.model, stage.options.memory, held, job.group)
     search = Search(job.workload(stage), resources, job.may_split)
     if not job.group.is_single_process:
         search = search.pinned_to(failed.layout.choices)
-    if smaller := search.smaller(failed):
+    if smaller := search.smaller(failed, shortage):
         return smaller
     needed = search.min_footprint().peak
     raise MemoryBudgetError(

@@ -1,21 +1,24 @@
 """Finds a layout that fits, trying the cheapest remedies first. It never changes the batch."""
 
 import bisect
+import contextlib
 import copy
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from .. import devices
+from ..errors import ConfigurationError
 from ..optim.state import BUNDLE_ELEMENTS
 from ..storage.gradient import is_factored_smaller
-from ..storage.store import DEVICE, HOST, nbytes
+from ..storage.store import DEVICE, DISK, HOST, nbytes
 from ..units import format_bytes
 from .footprint import Footprint, footprint
 from .layout import OFFLOADED, Choices, Layout, Placement
 from .placement import StagePlan, place_stage
-from .resources import Resources
+from .resources import Pool, Resources
 from .workload import Workload
 
 _MAX_TILES_PER_MATRIX = 256
@@ -36,6 +39,15 @@ def halvings(start: int, minimum: int) -> list[int]:
     return [size for size in halves if size == start or size >= minimum]
 
 
+@dataclass(frozen=True, kw_only=True)
+class Shortage:
+    """How memory ran out: where, whether in making the stores, and how often in a row before."""
+
+    is_on_host: bool
+    is_in_stores: bool
+    earlier_tries: int
+
+
 class Search:
     """The search for one stage's plan.
 
@@ -51,6 +63,7 @@ class Search:
         max_rows = min(workload.own_rows, workload.batches.rows_at_a_time)
         self._max_rows = min(self._options.micro_batch or max_rows, max_rows)
         self._pinned: Choices | None = None
+        self._overflows: dict[int, Pool] = {}  # By their loads, under layouts that fit the budget.
 
     def _may_split(self) -> bool:
         return not self.workload.obstacles_to_splitting and self._loss_allows_splitting()
@@ -86,15 +99,40 @@ class Search:
                 return plan
         return None
 
-    def smaller(self, failed: StagePlan) -> StagePlan | None:
-        """Return a plan with half the micro-batch of ``failed``, or else a tenth less memory."""
-        choices, budget = failed.layout.choices, self.resources.budget_bytes
+    def smaller(self, failed: StagePlan, shortage: Shortage) -> StagePlan | None:
+        """Return a plan that needs less than ``failed`` of what ran out, if there is one."""
+        choices, peak, free = failed.layout.choices, failed.peak_bytes, self.resources
         rows = choices.micro_batch
-        can_halve = rows > 1 and (rows < self.workload.batches.rows or self._may_split())
-        limit = failed.peak_bytes if can_halve else failed.peak_bytes * 9 // 10
-        self.resources = replace(self.resources, budget_bytes=min(budget, limit))
-        rows = -(-rows // 2) if can_halve else rows
-        return self._first(rows, is_fixed=not can_halve, like=choices)
+        # A host that has run out once is not trusted with more later.
+        host_bytes = min(free.host_bytes, failed.resources.host_bytes)
+        was_asked_for = HOST in (self._options.offload, self._options.offload_weights)
+        spares_host = shortage.is_on_host and not (free.is_cpu or was_asked_for)
+        if spares_host:
+            host_bytes = min(host_bytes, failed.host_bytes // 2)
+
+        def within(limit: int, rows: int, is_fixed: bool) -> StagePlan | None:
+            budget = min(free.budget_bytes, limit)
+            room = free.host_bytes if was_asked_for else host_bytes
+            self.resources = replace(free, budget_bytes=budget, host_bytes=room)
+            return self._first(rows, is_fixed, like=choices)
+
+        def halved() -> StagePlan | None:
+            may_halve = rows > 1 and (rows < self.workload.batches.rows or self._may_split())
+            return within(peak, -(-rows // 2), is_fixed=False) if may_halve else None
+
+        def leaner() -> StagePlan | None:
+            context = devices.context_bytes(free.device)
+            offloading = within(context + failed.footprint.resident - 1, rows, is_fixed=True)
+            return offloading or within(context + (peak - context) * 9 // 10, rows, is_fixed=True)
+
+        if free.budget_bytes < peak or (spares_host and failed.host_bytes):  # The cause is known.
+            return within(peak, rows, is_fixed=bool(self._options.micro_batch)) or halved()
+        # Stores do not shrink with the rows. In a batch it may be either, so the two take turns.
+        if shortage.is_in_stores or shortage.earlier_tries % 2:
+            with contextlib.suppress(ConfigurationError):  # There is nowhere to offload to.
+                if plan := leaner():
+                    return plan
+        return halved() or leaner()
 
     def min_footprint(self) -> Footprint:
         """Return the footprint of the smallest layout that the options allow."""
@@ -107,6 +145,9 @@ class Search:
 
     def refusal(self, smallest: Footprint) -> Exception:
         """Return the error which says that even ``smallest`` does not fit, and what would help."""
+        if self._overflows:
+            needed = min(self._overflows)
+            return self._overflows[needed].refusal(self.workload.stage, needed)
         sizes = smallest.by_label()
         parts = ", ".join(f"{kind} {format_bytes(size)}" for kind, size in sizes.items() if size)
         names = "micro_batch", "offload", "offload_weights", "recompute", "compile"
@@ -129,7 +170,16 @@ class Search:
         return None
 
     def _placed(self, layout: Layout, cached: bool | None) -> StagePlan | None:
-        return place_stage(self.workload, self.resources, layout, cached)
+        if not self.resources.pools:
+            return place_stage(self.workload, self.resources, layout, cached)
+        left = self.resources.beside(footprint(self.workload, layout).peak)
+        plan = place_stage(self.workload, left, layout, cached)
+        if not (plan and plan.layout.choices.cached_features):
+            return plan
+        loads = {DEVICE: plan.peak_bytes, HOST: plan.host_bytes, DISK: plan.scratch_bytes}
+        if self._fits_pools(loads):
+            return plan
+        return None if cached else place_stage(self.workload, left, layout, cached=False)
 
     def _layouts(self, min_tile: int, is_native: bool) -> Iterator[Layout]:
         """Yield the candidate layouts, from the fastest to the slowest."""
@@ -208,7 +258,18 @@ class Search:
 
     def _fits(self, layout: Layout, rows: int) -> bool:
         peak = footprint(self.workload, _with_rows(layout, rows)).peak
-        return peak <= self.resources.budget_bytes
+        if peak > self.resources.budget_bytes or not self.resources.pools:
+            return peak <= self.resources.budget_bytes
+        loads = Counter[str]()
+        for kind, size in self.workload.bytes_by_kind(layout.choices.dense_gradients).items():
+            location = getattr(layout.placement, kind)
+            loads[DISK if location == OFFLOADED else location] += size
+        return self._fits_pools({**loads, DEVICE: peak})
+
+    def _fits_pools(self, loads: dict[str, int]) -> bool:
+        full = {x.load(loads): x for x in self.resources.pools if x.load(loads) > x.size}
+        self._overflows |= full
+        return not full
 
 
 def _with_rows(layout: Layout, rows: int) -> Layout:

@@ -87,7 +87,8 @@ class Workload:
         has_custom_loss = any(loss.is_custom for loss in self.stage.objective.losses)
         if has_custom_loss or self.network.module_layers or not self.group.is_single_process:
             return False
-        return self.model.device == devices.HOST and self.stage.options.amp.precision == "full"
+        is_half = self.stage.options.amp.precision in devices.HALF_DTYPES
+        return self.model.device == devices.HOST and not is_half
 
     @cached_property
     def head(self) -> list[Parameter]:

@@ -9,7 +9,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from .. import devices, host
+from .. import devices, host, limits
 from .tiles import ALL_ROWS, tiles
 
 
@@ -58,7 +58,7 @@ class Place:
     def named(cls, location: str | None, device: torch.device, folder: Path | None) -> "Place":
         """Return the place that an offload option names. Any but host and disk is the device."""
         if location == DISK:
-            return cls(folder=host.scratch_folder(folder))
+            return cls(folder=limits.scratch_folder(folder))
         return cls() if location == HOST else cls(device)
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

@@ -26,6 +26,7 @@ from ..optim.penalties import WEIGHT_PENALTY
 from ..planning.job import Job
 from ..planning.placement import StagePlan
 from ..planning.planner import plan_smaller
+from ..planning.search import Shortage
 from ..progress import Progress, StageProgress
 from ..stats import MetricSums, Stats
 from ..storage.store import Store
@@ -61,6 +62,7 @@ class StageTrainer:
         if job.valid is not job.train:
             self._valid = StageData(workspace, job.valid, self.batches.valid_limit)
         self._balancer = run.sharding and LoadBalancer(job.group, run.sharding.ratios, self._device)
+        self._tf32 = stage.options.amp.precision == "tf32"
         self._trims_heap = self._has_warned_of_dead_units = False
 
     def events(self, restore: Restore) -> Generator[Event, None, None]:
@@ -158,9 +160,9 @@ class StageTrainer:
         try:
             if self._balancer:
                 self._balancer.start()
-            with devices.computing(self._device, with_gradients=True):
+            with devices.computing(self._device, with_gradients=True, tf32=self._tf32):
                 sums, stats, recorded = self._backward(batches, factor)
-            with devices.computing(self._device, with_gradients=False):
+            with devices.computing(self._device, with_gradients=False, tf32=self._tf32):
                 if self._balancer:  # Norms are those of the shared gradient, so it reads twice.
                     sums, stats = self._all_reduce(self._balancer, sums, stats), Stats()
                 with without_retry(self._device) if self._balancer else contextlib.nullcontext():
@@ -260,7 +262,7 @@ class StageTrainer:
         It must change nothing before its last allocation. If it is a generator, its events and its
         result are passed on.
         """
-        workspace = self.workspace
+        workspace, tries = self.workspace, 0
         while True:
             try:
                 if workspace.step is None:
@@ -270,12 +272,20 @@ class StageTrainer:
             except (RuntimeError, MemoryError) as error:
                 if not devices.is_out_of_memory(error):
                     raise
+                shortage = Shortage(
+                    is_on_host=devices.is_out_of_host_memory(error),
+                    is_in_stores=workspace.step is None,
+                    earlier_tries=tries,
+                )
                 workspace.drop_frames(error)
             # Out here, the exception no longer holds any tensor.
             workspace.drop_steps()
             devices.empty_cache(self._device)
+            tries += 1
             try:
-                plan = plan_smaller(self.job, self.stage, workspace.plan, workspace.own_stores())
+                plan = plan_smaller(
+                    self.job, self.stage, workspace.plan, workspace.own_stores(), shortage
+                )
             except Error:
                 if can_save:
                     yield Event.FAILING

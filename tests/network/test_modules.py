@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 import layerwise
-from layerwise import host
+from layerwise import limits
 
 from ..helpers import (
     assert_same_weights,
@@ -425,8 +425,8 @@ def test_the_plan_covers_modules(on_card, name, options):
 
 
 def test_a_large_input_is_planned_without_its_memory():
-    grown, before = [], host.anonymous_bytes()
-    watch = Function(lambda self, x: grown.append(host.anonymous_bytes() - before) or x)
+    grown, before = [], limits.anonymous_bytes()
+    watch = Function(lambda self, x: grown.append(limits.anonymous_bytes() - before) or x)
     net = regressor(
         [(3, 2048, 2048), nn.Conv2d(3, 32, 3), watch, nn.AdaptiveAvgPool2d(1), "flat", 3]
     )

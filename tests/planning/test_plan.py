@@ -1,5 +1,6 @@
 import itertools
 import shutil
+import sys
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 
 import layerwise
-from layerwise import CheckpointError, ConfigurationError, MemoryBudgetError, host
+from layerwise import CheckpointError, ConfigurationError, MemoryBudgetError, limits
 from layerwise.network.modules import shape_only
 from layerwise.planning import tracing
 
@@ -112,11 +113,11 @@ def test_the_table_gives_bytes_by_kind_and_the_choices(on_card):
 
 
 def planned_with_host(card, free_bytes, options):
-    original, host.free_bytes = host.free_bytes, lambda: free_bytes
+    original, limits.free_bytes = limits.free_bytes, lambda: free_bytes
     try:
         return reference_plan(card, 1024 * MIB, options)
     finally:
-        host.free_bytes = original
+        limits.free_bytes = original
 
 
 def test_what_the_host_cannot_hold_goes_to_disk_unless_told_otherwise(on_card):
@@ -167,14 +168,14 @@ def growth_and_needed_on_cpu(options):
     data, samples = regression(32, 3000, 10), []
 
     def sampling_loss(output, target):
-        samples.append(host.anonymous_bytes())
+        samples.append(limits.anonymous_bytes())
         return (output - target).square()
 
     warnings.simplefilter("ignore", layerwise.TrainingWarning)
     layerwise.Regressor(LAYERS, sampling_loss, device="cpu").finetune(DATA, **options)  # Imports.
     net = layerwise.Regressor([3000, 2000, 1000, 10], sampling_loss, device="cpu")
     net.plan(**options)
-    before, samples[:] = host.anonymous_bytes(), []
+    before, samples[:] = limits.anonymous_bytes(), []
     needed = refused_then_met(net, data, options | {"batch_size": 4})
     return max(samples) - before, needed
 
@@ -194,7 +195,7 @@ def test_needed_bytes_is_the_smallest_budget_that_works(on_card, processes, devi
     options = OPTIONS | options | {"train_batches": 1, "valid_batches": 1}
     if device == "card":
         peak, needed = on_card(peak_and_needed_on_card, options)
-    elif not host.anonymous_bytes():
+    elif sys.platform != "linux":
         pytest.skip("only Linux tells a process's memory")
     else:
         with ProcessPoolExecutor(1, processes) as pool:
@@ -204,7 +205,7 @@ def test_needed_bytes_is_the_smallest_budget_that_works(on_card, processes, devi
 
 def test_without_a_budget_large_best_weights_go_to_a_disk_that_has_room(monkeypatch):
     net, size = layerwise.Regressor(REFERENCE, device="cpu"), weight_bytes(REFERENCE)
-    monkeypatch.setattr(host, "free_bytes", lambda: 2**34)
+    monkeypatch.setattr(limits, "free_bytes", lambda: 2**34)
     monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=2**34))
     assert (net.plan().scratch_bytes, net.plan(memory_budget="8GB").scratch_bytes) == (size, 0)
     assert regressor(LAYERS).plan().scratch_bytes == 0
@@ -250,7 +251,7 @@ def test_a_batch_whose_loss_couples_rows_is_never_split_unasked(on_card):
     [("4GB", 4 * 10**9), (" 1.5 gib", 3 * 2**29), ("300MiB", 300 * MIB), (2e8, 2 * 10**8)],
 )
 def test_budgets_are_read_as_people_write_them(budget, size, monkeypatch):
-    monkeypatch.setattr(host, "free_bytes", lambda: 2**40)
+    monkeypatch.setattr(limits, "free_bytes", lambda: 2**40)
     assert regressor(memory_budget=budget).plan().stages[0].resources.budget_bytes == size
     assert (
         regressor(memory_budget=1).plan(memory_budget=budget).stages[0].resources.budget_bytes
@@ -259,7 +260,7 @@ def test_budgets_are_read_as_people_write_them(budget, size, monkeypatch):
 
 
 def test_free_memory_is_the_ceiling(monkeypatch):
-    monkeypatch.setattr(host, "free_bytes", lambda: 1000)
+    monkeypatch.setattr(limits, "free_bytes", lambda: 1000)
     with pytest.raises(MemoryBudgetError, match="only 1000 B is free on cpu"):
         regressor(memory_budget="1GB").plan()
 

@@ -5,7 +5,7 @@ from unittest import mock
 import numpy as np
 
 import layerwise
-from layerwise import host
+from layerwise import limits
 
 from ..helpers import (
     Watched,
@@ -48,7 +48,7 @@ def features_kept(card, host_bytes, disk_bytes):
         "input_noise": 0.1,
     }
     with (
-        mock.patch.object(host, "free_bytes", lambda: host_bytes),
+        mock.patch.object(limits, "free_bytes", lambda: host_bytes),
         mock.patch.object(shutil, "disk_usage", lambda folder: SimpleNamespace(free=disk_bytes)),
     ):
         layout = net.plan("layerwise", rows=1000, **options).stages[1].layout

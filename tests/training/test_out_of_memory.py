@@ -1,6 +1,9 @@
 import gc
 import itertools
+import math
+import re
 import shutil
+import warnings
 from types import SimpleNamespace
 from unittest import mock
 
@@ -8,7 +11,7 @@ import pytest
 import torch
 
 import layerwise
-from layerwise import MemoryBudgetError, TrainingWarning
+from layerwise import MemoryBudgetError, TrainingWarning, host
 from layerwise.optim.updater import Updater
 
 from ..helpers import (
@@ -44,6 +47,8 @@ def undisturbed(**options):
         torch.OutOfMemoryError(),
         MemoryError(),
         RuntimeError("DefaultCPUAllocator: can't allocate memory"),
+        RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"),
+        RuntimeError("Invalid buffer size: 18.63 GB"),
     ],
 )
 def test_after_running_out_in_the_third_piece_the_same_batch_runs_in_smaller_ones(error):
@@ -137,6 +142,39 @@ def test_a_shrinking_card_offloads_or_else_saves_and_says_what_it_needs(
 ):
     result, saved = on_card(squeezed, capacity, path)
     assert saved == saved_epochs
+    assert_same_weights(result, undisturbed(), 1e-9)
+
+
+def remedies(card, fault):
+    """Returns the weights, and the plan that each warning tells of."""
+    net, zeros = randomized(regressor(LAYERS, device="card")), host.zeros
+    options, hidden = {}, mock.patch.object(card, "mem_get_info", lambda *_: (2**32, 2**32))
+
+    def only_on_disk(shape, dtype, folder=None):
+        if folder is None and math.prod(shape) >= 250 * 200:
+            raise MemoryError
+        return zeros(shape, dtype, folder)
+
+    if fault == "host":
+        options = {"memory_budget": 2_000_000, "keep_best": False}
+        hidden = mock.patch.object(host, "zeros", only_on_disk)
+    elif fault == "stores":
+        card.capacity = 1_700_000
+    else:
+        options = {"callback": lambda row: setattr(card, "capacity", 2_000_000)}
+    with warnings.catch_warnings(record=True) as caught, hidden:
+        warnings.simplefilter("always")
+        net.finetune(DATA, **OPTIONS | options)
+    plans = (re.search(r"(\d+) rows at a time, state on (\w+)", str(x.message)) for x in caught)
+    return weights(net), [(int(plan[1]), plan[2]) for plan in plans if plan]
+
+
+@pytest.mark.parametrize(
+    ("fault", "last"), [("stores", (32, "cpu")), ("batch", (16, "cpu")), ("host", (32, "disk"))]
+)
+def test_the_remedy_fits_what_ran_out_though_the_counters_show_room(on_card, fault, last):
+    result, plans = on_card(remedies, fault)
+    assert plans[-1] == last
     assert_same_weights(result, undisturbed(), 1e-9)
 
 

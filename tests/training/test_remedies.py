@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import layerwise
-from layerwise import devices, host
+from layerwise import devices, limits
 from layerwise.optim.rules import RULES
 
 from ..helpers import (
@@ -215,10 +215,10 @@ linux_only = pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="re
 
 def growth_under(budget, folder, answer):
     data, samples = regression(64, 2048, 8), []
-    before = host.anonymous_bytes()
+    before = limits.anonymous_bytes()
 
     def sampling_loss(output, target):
-        samples.append(host.anonymous_bytes() - before)
+        samples.append(limits.anonymous_bytes() - before)
         return (output - target).square()
 
     net = layerwise.Regressor(
@@ -226,7 +226,7 @@ def growth_under(budget, folder, answer):
     )
     net.pretrain(data, epochs=1, momentum=0.9, save_progress=folder / f"{budget}.pkl")
     layerwise.load(folder / f"{budget}.pkl", "cpu", budget).predict(data[0])
-    answer.send(max(*samples, host.anonymous_bytes() - before))
+    answer.send(max(*samples, limits.anonymous_bytes() - before))
 
 
 @linux_only
