@@ -10,8 +10,9 @@ import mmap
 import os
 import sys
 import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import torch
 from torch import Tensor
@@ -26,20 +27,22 @@ _MAX_REUSED_BYTES = 2**24  # Larger tiles belong to large batches, whose time is
 _mappings_made = itertools.count()
 
 
-def zeros(shape: tuple[int, ...], dtype: torch.dtype, folder: Path | None = None) -> Tensor:
-    """Return a long-lived tensor of zeros, in a scratch file if given a folder.
+def zeros(
+    shape: tuple[int, ...], dtype: torch.dtype, allocate: Callable[[int], Any] | None = None
+) -> Tensor:
+    """Return a long-lived tensor of zeros, in memory or in the bytes that ``allocate`` gives.
 
     A large one is a mapping of its own, so that freeing it returns the memory to the system.
     """
     count = math.prod(shape)
     is_large = count * dtype.itemsize >= _MAPPED_FROM_BYTES
-    if folder is None and not is_large:
+    if allocate is None and not is_large:
         return torch.zeros(shape, dtype=dtype, device="cpu")
     # On huge pages, tensors that start alike share cache sets, which made the update three times
     # slower. Multiples of 64 bytes keep the alignment, and with it every bit of a product.
     offset = next(_mappings_made) % 61 * 73 * 64 if is_large else 0
     size = offset + count * dtype.itemsize
-    memory = map_scratch_file(size, folder) if folder else map_memory(size)
+    memory = (allocate or map_memory)(size)
     with contextlib.suppress(AttributeError, OSError):  # Only Linux has huge pages on request.
         memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=dtype, offset=offset, count=count).view(shape)
@@ -79,10 +82,19 @@ def map_scratch_file(size: int, folder: Path) -> mmap.mmap:
 
     The file has no name, so the system removes it however the process ends.
     """
+    with (
+        scratch_errors(size, folder),
+        tempfile.TemporaryFile(dir=folder, prefix="layerwise-", buffering=0) as file,
+    ):
+        reserve(file, size)  # Or writing to the mapping would kill the process on a full disk.
+        return mmap.mmap(file.fileno(), size)
+
+
+@contextlib.contextmanager
+def scratch_errors(size: int, folder: Path) -> Iterator[None]:
+    """Turn the system's refusal to keep ``size`` bytes in ``folder`` into advice."""
     try:
-        with tempfile.TemporaryFile(dir=folder, prefix="layerwise-", buffering=0) as file:
-            reserve(file, size)  # Or writing to the mapping would kill the process on a full disk.
-            return mmap.mmap(file.fileno(), size)
+        yield
     except OSError as error:
         is_out_of_files = error.errno == errno.EMFILE
         advice = "Raise ulimit -n." if is_out_of_files else "Choose another scratch_dir."

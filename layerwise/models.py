@@ -1,26 +1,30 @@
 """The public model classes, with saving, loading and export."""
 
+import contextlib
 import copy
 import io
 import os
 import types
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from . import seeds, summary
+from . import devices, seeds, summary
+from .concurrency import MODULES
 from .data.fields import Inputs
 from .errors import ConfigurationError, MismatchError
 from .export import formats, graph
-from .files import contents
+from .files import contents, functions
 from .files.atomic import Destination
 from .files.opening import PathOrFile, open_saved, require_binary
 from .inference import generation
 from .network.graph import Network
 from .network.layers.base import Layer
+from .network.losses import Loss
 from .network.shapes import Shape, describe
 from .network.state import ModelState
 from .options import checks
@@ -29,6 +33,8 @@ from .storage.store import Store
 from .trainable import Trainable, memory_defaults
 
 Self = TypeVar("Self", bound="Model")
+
+_NOT_IN_FILES = "memory_budget", "is_seed_random", "deferred_pretraining", "has_deferred_begun"
 
 
 class _OnClassOrInstance:
@@ -113,18 +119,28 @@ class Model(Trainable):
         return summary.describe(self._state)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        file = io.BytesIO()
-        self.save(file)
-        file.seek(0)
-        modules = self._state.network.modules  # The caller's own pickle may hold their classes.
-        return load, (file, "auto", None, modules) if modules else (file,)
+        state, file = self._state, io.BytesIO()
+        state.network.require_unchanged_modules()
+        contents.save(file, state)
+        shared = _shared_with_losses(self)
+        settings = {name: getattr(state, name) for name in _NOT_IN_FILES} | {
+            "device": str(state.device),
+            "scratch_dir": state.scratch_dir and str(state.scratch_dir),
+            "losses": [x.function and functions.dumped(x.function, shared) for x in state.losses],
+        }
+        own = self.__getstate__() if hasattr(self, "__getstate__") else vars(self)
+        if isinstance(own, dict):
+            own = {name: value for name, value in own.items() if name != "_state"}
+        # The caller's own pickle may hold the classes of the model and of its modules.
+        return unpickled, (type(self), file.getvalue(), state.network.modules, settings), own
 
     def __deepcopy__(self: Self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = object.__new__(type(self))
+        with MODULES:  # First, as an attribute may hold one of them too.
+            modules = copy.deepcopy(self._state.network.modules, memo)
         for name, value in vars(self).items():
             if name != "_state":
                 setattr(twin, name, copy.deepcopy(value, memo))
-        modules = copy.deepcopy(self._state.network.modules, memo)
         twin._state = self._state.uninitialized_copy(modules)
         plan = plan_inference(twin._state)
         originals = {param.name: param for param in self._state.network.used_params}
@@ -265,7 +281,38 @@ def _modules_by_name(given: Any) -> dict[str, torch.nn.Module]:
     return named
 
 
-# pickle.dump names this function in its output, so it must stay importable from here.
+def _shared_with_losses(model: Model) -> list[object]:
+    """Return what a callable loss may refer to, and must not get a copy of."""
+    modules = model._state.network.modules.values()
+    return [model, *(x for module in modules for x in (*module.modules(), *module.parameters()))]
+
+
+# Pickles name this function and ``load``, so both must stay importable from here.
+def unpickled(
+    cls: type[Model], file: bytes, modules: dict[str, torch.nn.Module], settings: dict[str, Any]
+) -> Model:
+    """Return the model that ``pickle.dump`` wrote, less a device or a folder that is missing."""
+    for module in modules.values():
+        for tensor in (*module.parameters(), *module.buffers()):
+            if tensor.is_cpu and tensor.is_shared():  # multiprocessing sends the sender's memory.
+                tensor.data = tensor.data.clone()
+    folder = settings["scratch_dir"]
+    folder = Path(folder) if folder and os.path.isdir(folder) else None
+    with open_saved(io.BytesIO(file)) as saved:
+        device: str | torch.device = "auto"
+        with contextlib.suppress(ConfigurationError):
+            device = devices.resolve(settings["device"], saved.model.dtype)
+        state = saved.new_model(device, settings["memory_budget"], folder, modules)
+    vars(state).update({name: settings[name] for name in _NOT_IN_FILES})
+    model = model_from_state(state, cls)
+    found = (functions.loaded(data, _shared_with_losses(model)) for data in settings["losses"])
+    state.losses = tuple(
+        loss if function is None else Loss.parse(function, loss.options, state.network)
+        for loss, function in zip(state.losses, found, strict=True)
+    )
+    return model
+
+
 def load(
     path_or_file: PathOrFile,
     device: str | torch.device = "auto",

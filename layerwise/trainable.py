@@ -320,10 +320,11 @@ class Trainable:
         changes = {k: v for k, v in memory_defaults(memory_budget, scratch_dir).items() if v}
         changes["device"] = devices.resolve(device or previous, state.dtype)
         calls.close_open_run(state)
-        plan = plan_inference(replace(state, **changes))
-        vars(state).update(changes)
-        if any(param.place for param in state.network.used_params):
-            plan.settle(state)
+        with state.turn:
+            plan = plan_inference(replace(state, **changes))
+            vars(state).update(changes)
+            if any(param.place for param in state.network.used_params):
+                plan.settle(state)
         devices.empty_cache(previous)
         return plan
 

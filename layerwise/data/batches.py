@@ -26,7 +26,8 @@ class Loader:
 
     The plan expects ``row_elements`` inputs in a row. A stream may bring longer rows, and then gets
     fewer at a time once they use up the plan's ``headroom``. A stage that caches its features reads
-    without inputs.
+    without inputs. With ``calls_in_turn``, the caller's code that gives rows runs in no other
+    thread.
     """
 
     micro_batch: int
@@ -35,6 +36,7 @@ class Loader:
     with_inputs: bool = True
     prefetch: bool | None = None
     shard: Shard | None = None
+    calls_in_turn: bool = False
 
     def for_training(self, data: Data, order: Order, numbers: range) -> MicroBatches:
         """Yield the micro-batches of the batches with these numbers, until the data ends."""
@@ -51,6 +53,9 @@ class Loader:
         sources = data.first.sources
         # For data that is on the device already, the plan has room for only one micro-batch.
         if self.prefetch is False or any(source.gatherer.is_on_device for source in sources):
+            return loaded
+        is_code = not isinstance(data, Examples) or data.may_vary
+        if self.calls_in_turn and is_code:
             return loaded
         elements = self.micro_batch * sum(math.prod(source.shape[1:]) for source in sources)
         is_slow = not isinstance(data, Examples) or any(x.reader.is_slow for x in sources)

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
@@ -13,6 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike, NDArray
 
+from ..concurrency import HDF5_CACHE
 from ..errors import DataError
 from ..storage.tiles import spans
 
@@ -26,7 +26,6 @@ _BLOCK_BYTES = 2**22
 _MAX_UNWANTED_CHUNKS = 2
 _MANY_CHUNKS = 2**10
 _INDEX_CACHE_BYTES = 2**17
-_CACHE_LOCK = threading.Lock()
 
 
 class Reader:
@@ -194,7 +193,7 @@ def _small_index_cache(file: Any) -> Iterator[None]:
     HDF5 keeps the index of each chunk that it has read, at twenty times the size that it counts, so
     memory would grow with the file.
     """
-    with _CACHE_LOCK:
+    with HDF5_CACHE:
         theirs, ours = file.get_mdc_config(), file.get_mdc_config()
         ours.min_size = ours.initial_size = ours.max_size = _INDEX_CACHE_BYTES
         ours.set_initial_size = theirs.set_initial_size = True

@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 from torch.nn import functional
 
 from .. import devices
+from ..concurrency import MODULES
 from ..errors import ConfigurationError
 from ..network.layers.arranging import Arranging
 from ..network.layers.base import Layer, joined
@@ -126,7 +127,8 @@ class Builder:
         for tensor in layer.module.parameters():  # So that the copy takes no room on a card.
             own = nn.Parameter(tensor.detach().to(devices.HOST, copy=True), tensor.requires_grad)
             self._copies.setdefault(id(tensor), own)
-        module = copy.deepcopy(layer.module, self._copies).to(devices.HOST)
+        with MODULES:
+            module = copy.deepcopy(layer.module, self._copies).to(devices.HOST)
         y = self._call(layer, module, inputs[0].clone() if layer.changes_input else inputs[0])
         y = y.reshape(-1, 1) if layer.output_shape == (1,) else y
         return y.clamp(min=1e-37).log() if layer.outputs_probabilities else y

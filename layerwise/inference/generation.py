@@ -59,8 +59,7 @@ def _sample(model: ModelState, labels: NDArray[np.int64], state: Any, random: An
     network = model.network
     x = labels[None, :, None]
     inputs = Inputs(model, x if network.vocabulary else x == np.arange(network.layers[0].size))
-    predictor = Predictor(model, inputs)
-    predictor.context.carried = state
+    predictor = Predictor(model, inputs, carried=state)
     probabilities = predictor.output(network.outputs[0]).reshape(-1, network.layers[-1].size)[-1]
     if not (probabilities.min() >= 0 and probabilities.sum() > 0):
         raise ConfigurationError("predict_sequence needs probabilities: end the net in a softmax.")

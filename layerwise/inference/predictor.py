@@ -32,27 +32,45 @@ from .outputs import Chunks, collect
 class Predictor:
     """Computes a model's outputs and scores for some inputs, in the caller's units.
 
-    The ``inputs`` enter above layer ``start``.
+    The ``inputs`` enter above layer ``start``. Recurrent layers keep their state in ``carried``.
     """
 
-    def __init__(self, model: ModelState, inputs: Inputs, start: int = 0) -> None:
+    def __init__(
+        self, model: ModelState, inputs: Inputs, start: int = 0, carried: Any = None
+    ) -> None:
         model.network.require_unchanged_modules()
-        plan = settled_plan(model, inputs.shape, start)
-        self._model, self._inputs = model, inputs
-        self._rows, self.context = plan.rows, Context(ParameterAccess(plan.tile_elements))
+        self._model, self._inputs, self._start, self._carried = model, inputs, start, carried
+
+    @contextlib.contextmanager
+    def _planned(self) -> Iterator[bool]:
+        """Plan a call, and yield whether it runs alone.
+
+        A plan may spend the whole budget, so threads take turns, unless memory is no concern.
+        """
+        model = self._model
+        with model.turn:
+            plan = settled_plan(model, self._inputs.shape, self._start)
+            self._rows = plan.rows
+            self.context = Context(ParameterAccess(plan.tile_elements), carried=self._carried)
+            if model.memory_budget or model.running_stage or not plan.is_slight(model):
+                yield True
+                return
+        yield False
 
     def output(self, name: str, out: Any = None) -> Any:
         """Return the output with this name for all rows, in ``out`` if that is given."""
         dtype, buffering = dtype_name(self._model.dtype), BufferConfig.of(self._model)
-        return collect(self._values(name), self._shape(name), dtype, out, buffering)
+        with self._planned():
+            return collect(self._values(name), self._shape(name), dtype, out, buffering)
 
     def all_outputs(self) -> dict[str, NDArray[Any]]:
         """Return the output of every layer, by name."""
         names, dtype = list(self._model.network.by_output), dtype_name(self._model.dtype)
         results = {name: np.empty(self._shape(name), dtype) for name in names}
-        for rows, found in self._passes(names):
-            for name, values in found.items():
-                results[name][rows] = values
+        with self._planned():
+            for rows, found in self._passes(names):
+                for name, values in found.items():
+                    results[name][rows] = values
         return results
 
     def labels(self, out: Any = None) -> Any:
@@ -60,26 +78,29 @@ class Predictor:
         *shape, count = self._shape(self._model.network.outputs[0])
         classes = self._model.names.labels(count)
         chunks = ((rows, classes[numbers]) for rows, numbers in self._labels())
-        return collect(chunks, tuple(shape), classes.dtype, out, BufferConfig.of(self._model))
+        with self._planned():
+            return collect(chunks, tuple(shape), classes.dtype, out, BufferConfig.of(self._model))
 
     def accuracy(self, data: Examples) -> float:
         """Return the weighted share of labels that are predicted correctly."""
         correct, total = 0.0, 0.0
-        for rows, labels in self._labels():
-            given = data.weights(rows)
-            weights = spread_over(given, labels)
-            correct += float(weights[labels == data.targets[0].values(rows, given)].sum())
-            total += float(weights.sum())
+        with self._planned():
+            for rows, labels in self._labels():
+                given = data.weights(rows)
+                weights = spread_over(given, labels)
+                correct += float(weights[labels == data.targets[0].values(rows, given)].sum())
+                total += float(weights.sum())
         return correct / _positive(total)
 
     def r_squared(self, data: Examples) -> float:
         """Return R², taken about the mean of all the targets, not of each column."""
         residual, moments = 0.0, Moments(1)
-        for rows, predicted in self._values(self._model.network.outputs[0]):
-            given = data.weights(rows)
-            targets = data.targets[0].values(rows, given).astype(np.float64)
-            residual += float((spread_over(given, targets) * (targets - predicted) ** 2).sum())
-            moments.add(targets, given)
+        with self._planned():
+            for rows, predicted in self._values(self._model.network.outputs[0]):
+                given = data.weights(rows)
+                targets = data.targets[0].values(rows, given).astype(np.float64)
+                residual += float((spread_over(given, targets) * (targets - predicted) ** 2).sum())
+                moments.add(targets, given)
         _positive(float(moments.weight[0]))
         if moments.is_constant()[0]:
             return float(residual == 0)
@@ -91,10 +112,14 @@ class Predictor:
         model.require_usable_losses()
         objective = Objective(losses=model.losses, has_accuracy=model.is_classifier)
         network, sums = model.network.subgraph(objective.reads), MetricSums()
-        loader = Loader(self._rows, math.prod(self._inputs.shape))
-        with contextlib.closing(loader.for_evaluation(data)) as batches:
-            for _ in evaluate(sums, batches, network, objective, self.context.access, model.device):
-                pass
+        with self._planned() as is_alone:
+            # A reader in another thread could wait for this turn, or race a module for a generator.
+            in_turn = is_alone or any(layer.draws for layer in network.module_layers)
+            loader = Loader(self._rows, math.prod(self._inputs.shape), calls_in_turn=in_turn)
+            with contextlib.closing(loader.for_evaluation(data)) as batches:
+                access = self.context.access
+                for _ in evaluate(sums, batches, network, objective, access, model.device):
+                    pass
         require_weight(sums)
         return sums.means(model.is_classifier)
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ..concurrency import Lock
 from ..errors import ConfigurationError, DataError, unknown
 from ..options.groups import RunOptions
 from ..storage.store import Place, Readable, dtype_name, host_bytes
@@ -55,6 +56,8 @@ class ModelState:
     has_deferred_begun: bool = False
     open_run: "weakref.ref[Any] | None" = field(default=None, init=False)
     inference_plans: dict[Any, Any] = field(default_factory=dict, init=False)
+    # Held to move the weights, and by a prediction that may take the whole budget.
+    turn: Lock = field(default_factory=Lock, init=False)
 
     @property
     def is_classifier(self) -> bool:

@@ -42,6 +42,10 @@ class InferencePlan:
             return param.place or self.matrices
         return self.matrices if param.is_matrix else Place(model.device)
 
+    def is_slight(self, model: ModelState) -> bool:
+        """Return whether it needs so little of the host's memory that there is always room."""
+        return model.device == devices.HOST and self.working_bytes < _ALWAYS_FREE_BYTES
+
     def settle(self, model: ModelState) -> None:
         """Move the model's parameters to their places."""
         params = model.network.used_params
@@ -74,8 +78,7 @@ def _is_still_good(model: ModelState, plan: InferencePlan) -> bool:
         return False
     if any(param.place != plan.place_of(param, model) for param in model.network.used_params):
         return False
-    is_slight = model.device == devices.HOST and plan.working_bytes < _ALWAYS_FREE_BYTES
-    return is_slight or plan.working_bytes <= devices.free_bytes(model.device)
+    return plan.is_slight(model) or plan.working_bytes <= devices.free_bytes(model.device)
 
 
 def plan_inference(

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from .. import devices, host
+from .. import concurrency, devices, host
+from . import scratch
 from .tiles import ALL_ROWS, tiles
 
 
@@ -64,7 +66,8 @@ class Place:
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         with torch.inference_mode(False):
             if self.device == devices.HOST:
-                return host.zeros(shape, dtype, self.folder)
+                in_file = partial(scratch.allocate, self.folder) if self.folder else None
+                return host.zeros(shape, dtype, in_file)
             return torch.zeros(shape, dtype=dtype, device=self.device)
 
 
@@ -106,7 +109,13 @@ class Store:
             return tile
         return devices.copier(device).fetch(tile, device) if tile.is_cpu else tile.to(device)
 
+    def make_own(self) -> None:
+        """Prepare for writes. In a file that a fork has frozen, they would pile up in memory."""
+        if concurrency.forks and self.place.folder:
+            scratch.make_own(self._tensor.data_ptr())
+
     def write(self, rows: slice | tuple[slice, slice], tile: Tensor) -> None:
+        self.make_own()
         self._tensor[rows].copy_(tile)
 
     def write_back(self, rows: slice, tile: Tensor) -> None:

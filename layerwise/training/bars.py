@@ -1,11 +1,11 @@
 """One progress bar per stage, showing the epoch, the losses and the memory in use."""
 
-import threading
 import time
 from typing import Any
 
 from tqdm.auto import tqdm
 
+from ..concurrency import BARS
 from ..units import format_bytes
 from .events import Event
 from .stage import StageTrainer
@@ -15,7 +15,7 @@ class _Bar(tqdm):  # type: ignore[type-arg]
     monitor_interval = 0  # tqdm's monitor thread would outlive the run.
 
 
-_Bar.set_lock(threading.RLock())  # tqdm's own is a semaphore, which a killed run would leak.
+_Bar.set_lock(BARS)
 
 
 class ProgressBar:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from .. import devices, host
+from .. import concurrency, devices, host
 from ..data.batches import BatchIterator, Loader
 from ..data.order import order_of
 from ..data.sources import is_data_error
@@ -147,6 +147,8 @@ class StageTrainer:
     def _train_batch(self, iterator: BatchIterator) -> None:
         """Compute the next batch's gradient, and update the weights if it is finite."""
         progress, workspace, started = self.progress, self.workspace, time.perf_counter()
+        if workspace.forks_seen != concurrency.forks:
+            workspace.make_own()
         scale = progress.loss_scale
         factor, rate = scale.factor if scale else 1.0, self._learning_rate()
         batches: Iterable[MicroBatch] = iterator.batch(progress.batches)

@@ -39,6 +39,7 @@ class StageData:
     def loader(self, shard: Shard | None) -> Loader:
         """Return the loader that the current plan calls for."""
         workspace = self._workspace
+        modules = *workspace.frozen.module_layers, *workspace.network.module_layers
         return Loader(
             micro_batch=workspace.choices.micro_batch,
             row_elements=math.prod(self.data.first.x.shape),
@@ -46,6 +47,7 @@ class StageData:
             with_inputs=not self._caches,
             prefetch=workspace.stage.options.memory.prefetch,
             shard=shard,
+            calls_in_turn=any(layer.draws for layer in modules),  # Both may use one generator.
         )
 
     def prepare(self, batch: MicroBatch) -> MicroBatch:

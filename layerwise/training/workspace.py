@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from .. import devices, errors
+from .. import concurrency, devices, errors
 from ..errors import ConfigurationError
 from ..network.context import ParameterAccess
 from ..network.parameters import Parameter, Role, elements_of
@@ -59,6 +59,7 @@ class Workspace:
         self._kept = [param for param in kept if param not in self._head]
         self._best: dict[torch.dtype, Store] = {}
         self._owned: defaultdict[str, list[Store]] = defaultdict(list)
+        self.forks_seen = 0
 
     @property
     def choices(self) -> Choices:
@@ -188,6 +189,13 @@ class Workspace:
         size = elements_of(self.network.params)
         what = f"{', '.join(names)} ({size:,} parameters)"
         logger.info("%s: training %s with %s", self.stage, what, self.stage.options.rule)
+
+    def make_own(self) -> None:
+        """After a fork, prepare the stores that a batch changes in place."""
+        self.forks_seen = concurrency.forks
+        trained = [param.store for param in self.network.params]
+        for store in (*trained, *self._dense.values(), *self._owned.get("state", ())):
+            store.make_own()
 
     def copy_buffers(self) -> list[tuple[Store, torch.Tensor]]:
         """Return the store of each of the modules' buffers, with a copy of its values."""

@@ -180,6 +180,11 @@ class ModuleLayer(_Described):
             )
 
     @property
+    def draws(self) -> bool:
+        """Whether its calls take over a global generator."""
+        return any(self._generators.values())
+
+    @property
     def used_params(self) -> list[Parameter]:
         return list(dict.fromkeys([*self._tensors.values(), *self.params]))
 

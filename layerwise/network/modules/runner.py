@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from ... import devices, seeds
+from ...concurrency import MODULES
 from ...errors import ConfigurationError
 from ...torch_internals import BatchNorm, buffer_table, is_compiler_loaded, unsaved_buffer_names
 from .linear import LinearMode
-from .tensors import LOCK, slots_of
+from .tensors import slots_of
 
 GENERATORS = "torch", "random", "numpy"
 
@@ -35,7 +36,8 @@ class ModuleRunner:
 
     def change(self, with_freezing: bool) -> str | None:
         """Describe any change to the module, since it was wrapped, that a model cannot follow."""
-        now = [*self.module.modules(), *self.module.parameters()]
+        with MODULES:
+            now = [*self.module.modules(), *self.module.parameters()]
         if list(map(id, now)) != list(map(id, [*self._parts, *self._parameters])):
             return "a child or a parameter has been added or replaced"
         if with_freezing and self._trained != [param.requires_grad for param in self._parameters]:
@@ -44,10 +46,12 @@ class ModuleRunner:
 
     def unkept_state(self) -> list[str]:
         """Return what torch would save but has no slot: extra state, or a buffer made later."""
-        kept = {id(table[key]) for slots in self.slots.values() for table, key in slots.places}
+        with MODULES:
+            kept = {id(table[key]) for slots in self.slots.values() for table, key in slots.places}
+            state = self.module.state_dict(keep_vars=True)
         return [
             name
-            for name, value in self.module.state_dict(keep_vars=True).items()
+            for name, value in state.items()
             if id(value) not in kept and not (isinstance(value, Tensor) and not value.numel())
         ]
 
@@ -67,7 +71,7 @@ class ModuleRunner:
         Without ``keeps_changes``, whatever it writes to its attributes is undone.
         """
         with contextlib.ExitStack() as stack:
-            stack.enter_context(LOCK)
+            stack.enter_context(MODULES)
             stack.enter_context(self._in_mode(is_training))
             if not keeps_changes:
                 stack.enter_context(self._unchanged())
@@ -149,7 +153,7 @@ def seeded(key: seeds.Key, device: torch.device, kinds: Collection[str]) -> Iter
     """Seed these kinds of ``GENERATORS`` from ``key`` for the block, and then restore them."""
     with contextlib.ExitStack() as stack:
         if kinds:
-            stack.enter_context(LOCK)
+            stack.enter_context(MODULES)
             seed = int(seeds.stream(*key).random_raw()) % 2**32
         if "torch" in kinds:
             stack.enter_context(devices.seeded(device, seed))

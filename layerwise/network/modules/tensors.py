@@ -1,6 +1,5 @@
 """A module's parameters and buffers as stores, so that it is trained, moved and loaded in place."""
 
-import threading
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,13 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from ... import devices
+from ...concurrency import MODULES
 from ...errors import ConfigurationError
 from ...storage.store import DTYPES, IN_MEMORY, MAX_TENSOR_AXES, Place, Store
 from ...torch_internals import buffer_table, can_take_data_of, parameter_table, unsaved_buffer_names
 from .linear import linear_weight
-
-# Held while a module has other tensors in its slots, and while the global generators are ours.
-LOCK = threading.RLock()
 
 
 @dataclass
@@ -89,7 +86,7 @@ class ModuleStore(Store):
     def source(self) -> Tensor:
         if self._parameter is not None:
             return self._parameter
-        with LOCK:
+        with MODULES:
             return self._slots.get()
 
     @property
@@ -104,7 +101,7 @@ class ModuleStore(Store):
     @_tensor.setter
     def _tensor(self, tensor: Tensor) -> None:
         tensor, parameter = tensor.view(self.own_shape), self._parameter
-        with LOCK, torch.inference_mode(False):
+        with MODULES, torch.inference_mode(False):
             if parameter is None:
                 self._slots.put(tensor)
             elif can_take_data_of(parameter, tensor):  # As Module.to does.

@@ -1,0 +1,108 @@
+"""Threads and forks: the package's locks, and what a forked child inherits.
+
+A thread takes them in this order: a model's ``turn``, ``MODULES``, ``SCRATCH``. A fork waits for
+the last two, since what they guard is not whole while they are held. The child gets every other
+lock free.
+"""
+
+import ctypes
+import inspect
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+
+import torch
+
+from .torch_internals import EXTENSION_PATH
+
+_OMP_PAUSE_SOFT = 1
+
+
+class Lock:
+    """A reentrant lock that a forked child finds free, unless the forking thread held it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        _locks.add(weakref.ref(self, _locks.discard))
+
+    def acquire(self) -> None:
+        self._lock.acquire()
+
+    def release(self, *error: object) -> None:
+        self._lock.release()
+
+    __enter__, __exit__ = acquire, release
+
+    def forget_other_threads(self) -> None:
+        if self._lock.acquire(blocking=False):
+            self._lock.release()
+        else:
+            self._lock = threading.RLock()
+
+
+_locks: set[weakref.ref[Lock]] = set()
+
+# Held while a module has other tensors in its slots, and while the global generators are ours.
+MODULES = threading.RLock()
+SCRATCH = threading.RLock()  # Held while the scratch files of stores change.
+HDF5_CACHE = Lock()  # Held while a file's cache has our setting.
+BARS = Lock()  # tqdm's own is a semaphore, which a killed run would leak.
+
+forks = 0  # Of this process and its ancestors. A run watches it, to learn of a new one.
+_watchers: list[Callable[[], Callable[[bool], None]]] = []
+_endings: list[Callable[[bool], None]] = []
+
+
+def at_fork(prepare: Callable[[], Callable[[bool], None]]) -> None:
+    """Call ``prepare`` before each fork, and its result afterwards, with whether in the child."""
+    _watchers.append(prepare)
+
+
+def calling_modules() -> Iterator[str]:
+    """Yield the module of each function that this thread is in, from the innermost."""
+    frame = inspect.currentframe()
+    while frame:
+        yield frame.f_globals.get("__name__", "")
+        frame = frame.f_back
+
+
+def _end_openmp_threads() -> Callable[[bool], None]:
+    """End this thread's team in GNU's OpenMP, for which a child would wait for ever.
+
+    Each process starts a new one when it needs it. LLVM's runtime sees to a fork by itself.
+    """
+    runtime = ctypes.CDLL(EXTENSION_PATH)
+    is_safe = hasattr(runtime, "__kmpc_fork_call") or not hasattr(runtime, "GOMP_parallel")
+    if not is_safe and hasattr(runtime, "omp_pause_resource_all"):
+        is_safe = not runtime.omp_pause_resource_all(_OMP_PAUSE_SOFT)
+    return lambda is_child: torch.set_num_threads(1) if is_child and not is_safe else None
+
+
+def _before_fork() -> None:
+    global forks
+    MODULES.acquire()
+    SCRATCH.acquire()
+    forks += 1
+    _endings.extend(prepare() for prepare in _watchers)
+
+
+def _after_fork(is_child: bool) -> None:
+    try:
+        for reference in list(_locks) if is_child else ():
+            if lock := reference():
+                lock.forget_other_threads()
+        while _endings:
+            _endings.pop()(is_child)
+    finally:
+        SCRATCH.release()
+        MODULES.release()
+
+
+at_fork(_end_openmp_threads)
+if hasattr(os, "register_at_fork"):  # Windows does not fork.
+    os.register_at_fork(
+        before=_before_fork,
+        after_in_parent=lambda: _after_fork(is_child=False),
+        after_in_child=lambda: _after_fork(is_child=True),
+    )

@@ -1,0 +1,46 @@
+"""Carries a model's callable losses through a pickle, where that can be done.
+
+Each is a pickle of its own, so that one which cannot be written, such as a lambda, or cannot be
+found again, does not take the model with it. The model then asks for it when it is needed.
+"""
+
+import contextlib
+import io
+import pickle
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from .. import concurrency
+
+
+def dumped(function: object, shared: Sequence[object]) -> bytes | None:
+    """Return a pickle that names the ``shared`` objects by their positions, or else ``None``."""
+    positions, file = {id(each): number for number, each in enumerate(shared)}, io.BytesIO()
+    # joblib sends models to its workers with cloudpickle, which can write any function.
+    modules = (sys.modules.get(name) for name in concurrency.calling_modules())
+    base: Any = next(
+        (vars(x)["CloudPickler"] for x in modules if x and "CloudPickler" in vars(x)),
+        pickle.Pickler,
+    )
+
+    class Pickler(base):  # type: ignore[misc]
+        def persistent_id(self, value: object) -> int | None:
+            return positions.get(id(value))
+
+    with contextlib.suppress(Exception):
+        Pickler(file).dump(function)
+        return file.getvalue()
+    return None
+
+
+def loaded(data: bytes | None, shared: Sequence[object]) -> Any:
+    """Return the function that ``dumped`` wrote, or ``None`` if this program lacks it."""
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, position: int) -> object:
+            return shared[position]
+
+    with contextlib.suppress(AttributeError, ImportError):
+        return Unpickler(io.BytesIO(data)).load() if data else None
+    return None
