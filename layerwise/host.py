@@ -24,6 +24,7 @@ UNLIMITED = 2**62
 
 _MAPPED_FROM_BYTES = 2**21
 _MAX_REUSED_BYTES = 2**24  # Larger tiles belong to large batches, whose time is in products.
+_HEAP_BLOCK_BYTES = 120 * 1024
 _mappings_made = itertools.count()
 
 
@@ -62,6 +63,23 @@ def release_freed_memory() -> None:
     """Give the gaps in malloc's heap back to the system. Only glibc has this call."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
+
+
+def release_threads_memory(size: int) -> None:
+    """Give back what this thread has freed, which glibc keeps from other threads.
+
+    It gives back only gaps, and never the end of a thread's own heap. So ``size`` bytes of
+    untouched blocks, each too small for a mapping, turn that end into a gap.
+    """
+    if sys.platform == "linux":
+        libc = ctypes.CDLL(None)
+        libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+        count = size // _HEAP_BLOCK_BYTES + 1
+        blocks = sorted(libc.malloc(_HEAP_BLOCK_BYTES) or 0 for _ in range(count))
+        for block in blocks[:-1]:
+            libc.free(block)
+        release_freed_memory()
+        libc.free(blocks[-1])
 
 
 def map_memory(size: int) -> mmap.mmap:

@@ -26,8 +26,8 @@ class Loader:
 
     The plan expects ``row_elements`` inputs in a row. A stream may bring longer rows, and then gets
     fewer at a time once they use up the plan's ``headroom``. A stage that caches its features reads
-    without inputs. With ``calls_in_turn``, the caller's code that gives rows runs in no other
-    thread.
+    without inputs. With ``calls_in_turn``, slow data, which the caller's own code gives, is read
+    in no other thread.
     """
 
     micro_batch: int
@@ -54,11 +54,10 @@ class Loader:
         # For data that is on the device already, the plan has room for only one micro-batch.
         if self.prefetch is False or any(source.gatherer.is_on_device for source in sources):
             return loaded
-        is_code = not isinstance(data, Examples) or data.may_vary
-        if self.calls_in_turn and is_code:
-            return loaded
         elements = self.micro_batch * sum(math.prod(source.shape[1:]) for source in sources)
         is_slow = not isinstance(data, Examples) or any(x.reader.is_slow for x in sources)
+        if is_slow and self.calls_in_turn:
+            return loaded
         if self.prefetch or is_slow or elements >= _THREAD_FROM_ELEMENTS:
             return Prefetcher(loaded)
         return _in_bursts(loaded, min(_MAX_IN_A_BURST, _BURST_ELEMENTS // elements))

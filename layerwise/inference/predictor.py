@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .. import devices
+from .. import devices, host
 from ..data.batches import Loader
 from ..data.buffers import BufferConfig
 from ..data.examples import Examples
@@ -27,6 +28,8 @@ from ..stats import MetricSums
 from ..storage.store import dtype_name
 from ..storage.tiles import spans
 from .outputs import Chunks, collect
+
+_SLIGHT_GROWTH_BYTES, _THREAD_HEAP_BYTES = 2**20, 2**26
 
 
 class Predictor:
@@ -53,7 +56,8 @@ class Predictor:
             self._rows = plan.rows
             self.context = Context(ParameterAccess(plan.tile_elements), carried=self._carried)
             if model.memory_budget or model.running_stage or not plan.is_slight(model):
-                yield True
+                with _leaving_no_memory(model, plan.working_bytes):
+                    yield True
                 return
         yield False
 
@@ -148,6 +152,16 @@ class Predictor:
                 entering = network.bind_inputs([self._inputs.read(rows)])
                 network.forward(entering, replace(self.context, hook=take))
             yield rows, found
+
+
+@contextlib.contextmanager
+def _leaving_no_memory(model: ModelState, working_bytes: int) -> Iterator[None]:
+    """On the CPU, keep each thread from holding on to a call's worth of memory."""
+    is_main = threading.current_thread() is threading.main_thread()
+    before = 0 if is_main or model.device != devices.HOST else host.anonymous_bytes()
+    yield
+    if before and (growth := host.anonymous_bytes() - before) > _SLIGHT_GROWTH_BYTES:
+        host.release_threads_memory(working_bytes + min(growth, _THREAD_HEAP_BYTES))
 
 
 def _positive(total_weight: float) -> float:

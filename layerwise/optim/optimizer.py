@@ -23,6 +23,7 @@ from ..options.help import with_options
 from ..options.keywords import OptimizerKeywords, Unpack
 from ..serialization import from_plain, to_plain
 from ..stats import Stats
+from ..storage import scratch
 from ..storage.gradient import AutogradGradient, Gradient
 from ..storage.store import Place, Store
 from ..storage.tiles import ALL_ROWS
@@ -300,6 +301,8 @@ class Optimizer(UnscalingOptimizer):
             state[slot] = place.zeros(tuple(param.shape), param.dtype)
             if old is not None:
                 state[slot].copy_(old)
+        if place.folder:
+            scratch.make_own(state[slot].data_ptr())
         return _store(state[slot])
 
 

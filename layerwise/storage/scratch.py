@@ -130,6 +130,8 @@ def allocate(folder: Path, size: int) -> Any:
 
 def make_own(address: int) -> None:
     """Move the buffer around ``address`` to a file of this process's own, if a fork froze it."""
+    if not concurrency.forks:
+        return
     with concurrency.SCRATCH:
         old = _region_at(address)
         if old is None or not old.file.is_frozen:

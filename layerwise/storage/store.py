@@ -10,7 +10,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from .. import concurrency, devices, host
+from .. import devices, host
 from . import scratch
 from .tiles import ALL_ROWS, tiles
 
@@ -111,7 +111,7 @@ class Store:
 
     def make_own(self) -> None:
         """Prepare for writes. In a file that a fork has frozen, they would pile up in memory."""
-        if concurrency.forks and self.place.folder:
+        if self.place.folder:
             scratch.make_own(self._tensor.data_ptr())
 
     def write(self, rows: slice | tuple[slice, slice], tile: Tensor) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import logging
+import os
 from collections.abc import Callable, Generator, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -58,6 +59,7 @@ class Run:
         self._reporting, self._interrupts = options.reporting, Interrupts()
         self._is_saved = self._has_updated = False
         self.latest: Losses = {}, {}
+        self._process = os.getpid()
         self.is_iterated = False  # By the caller, whose code then runs between the epochs.
 
     def check_memory(self) -> None:
@@ -220,6 +222,7 @@ class Run:
     @contextlib.contextmanager
     def _callers_turn(self, trainer: StageTrainer, deliver: bool = True) -> Iterator[None]:
         """Run the caller's code under its own signal handlers, and save if it ends the run."""
+        self._process = os.getpid()
         try:
             self._interrupts.release()
             if deliver and self._interrupts.pending:
@@ -247,6 +250,8 @@ class Run:
         self._interrupts.deliver()
 
     def _save_unless_replaced(self, trainer: StageTrainer) -> None:
+        if os.getpid() != self._process:  # A child that drops its copy leaves the parent's file.
+            return
         if self._file and not self._is_saved and self._file.was_replaced():
             warn("an older run was closed without saving: another has since written its file.")
         else:

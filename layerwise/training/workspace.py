@@ -126,7 +126,7 @@ class Workspace:
             self._dense[param] = self.allocate("gradients", param.values.shape)
 
     def _allocate_best(self, size: int, dtype: torch.dtype) -> Store:
-        """Allocate one store for all the best weights, as a scratch file takes a descriptor."""
+        """Allocate one store for all the best weights, so that a full disk refuses all or none."""
         try:
             return self.allocate("best", (size,), dtype)
         except ConfigurationError:
