@@ -27,7 +27,8 @@ class Loader:
 
     The plan expects ``row_elements`` inputs in a row. A stream may bring longer rows, and then gets
     fewer at a time once they use up the plan's ``headroom``. A stage that caches its features reads
-    without inputs.
+    without inputs. With ``calls_in_turn``, slow data, which the caller's own code gives, is read
+    in no other thread.
     """
 
     micro_batch: int
@@ -36,6 +37,7 @@ class Loader:
     with_inputs: bool = True
     prefetch: bool | None = None
     shard: Shard | None = None
+    calls_in_turn: bool = False
 
     def for_training(self, data: Data, order: Order, numbers: range) -> MicroBatches:
         """Yield the micro-batches of the batches with these numbers, until the data ends."""
@@ -55,6 +57,8 @@ class Loader:
             return loaded
         elements = self.micro_batch * sum(math.prod(source.shape[1:]) for source in sources)
         is_slow = not isinstance(data, Examples) or any(x.reader.is_slow for x in sources)
+        if is_slow and self.calls_in_turn:
+            return loaded
         if self.prefetch or is_slow or elements >= _THREAD_FROM_ELEMENTS:
             return Prefetcher(loaded)
         return _in_bursts(loaded, min(_MAX_IN_A_BURST, _BURST_ELEMENTS // elements))
