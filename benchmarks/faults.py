@@ -136,8 +136,10 @@ class ModuleRunner:
         now_saved, new_litter = saved_epochs(folder), strays(folder) - litter
         require(now_saved >= saved, "saved epochs were lost")
         was_killed = heard["exit"] == -signal.SIGKILL
-        require(len(new_litter) <= was_killed, f"it left {new_litter}")
-        self.tally.half_written += len(new_litter)
+        partial = {name for name in new_litter if not name.endswith(".lock")}
+        require(len(partial) <= was_killed, f"it left {partial}")
+        require(heard["exit"] < 0 or not new_litter, f"it left {new_litter}")
+        self.tally.half_written += len(partial)
         if isinstance(fault, Shortage):
             error = heard.get("error", "no error")
             require(error.startswith("CheckpointError") and WORDS[fault.kind] in error, error)

@@ -8,9 +8,14 @@ import warnings
 from collections.abc import Iterable
 from types import ModuleType
 
+from .units import printable
+
 
 class Error(Exception):
-    """The base of every error that layerwise raises."""
+    """The base of every error that layerwise raises. Each argument is a line of its message."""
+
+    def __str__(self) -> str:
+        return "\n".join(map(printable, self.args))
 
 
 class ConfigurationError(Error, ValueError):
@@ -58,7 +63,7 @@ def warn(message: str) -> None:
     level, frame = 1, inspect.currentframe()
     while frame and frame.f_globals.get("__name__", "").startswith(("layerwise.", "contextlib")):
         level, frame = level + 1, frame.f_back
-    warnings.warn(message, TrainingWarning, stacklevel=level)
+    warnings.warn(printable(message), TrainingWarning, stacklevel=level)
 
 
 def drop_frames(error: BaseException | None, up_to: BaseException | None = None) -> None:

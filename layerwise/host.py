@@ -93,10 +93,15 @@ def map_scratch_file(size: int, folder: Path) -> mmap.mmap:
 
 def reserve(file: IO[bytes], size: int) -> None:
     """Allocate ``size`` more bytes of real disk to a file whose position is at its end."""
-    if hasattr(os, "posix_fallocate"):
-        os.posix_fallocate(file.fileno(), file.tell(), size)
-    else:
-        file.writelines(bytes(min(2**20, size - done)) for done in range(0, size, 2**20))
+    try:
+        if hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(file.fileno(), file.tell(), size)
+            return
+    except OSError as error:  # Any other error means that the file system lacks the call.
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+    file.writelines(bytes(min(2**20, size - done)) for done in range(0, size, 2**20))
+    file.flush()
 
 
 def anonymous_bytes() -> int:

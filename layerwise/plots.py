@@ -14,6 +14,7 @@ from .network.parameters import Role
 from .network.specs import checked_shape
 from .options import checks
 from .planning.plan import Plan
+from .units import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -39,8 +40,8 @@ def _require_models(*given: object) -> None:
 
 
 def _literal(text: object) -> str:
-    """Escape dollar signs, between which matplotlib would see a formula."""
-    return str(text).replace("$", r"\$")
+    """Escape what is unprintable, and dollar signs, between which matplotlib sees a formula."""
+    return printable(text).replace("$", r"\$")
 
 
 def history(*models: Model, metric: str = "loss", labels: Sequence[str] | None = None) -> "Figure":

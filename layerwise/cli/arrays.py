@@ -165,8 +165,8 @@ def _into_hdf5(
         raise CheckpointError(f"cannot add to {old}: it is not an HDF5 file.")
     if old.exists():
         shutil.copyfile(old, new)
-    with new.open("ab") as raw:  # HDF5 can crash if a write fails, so try the room first.
-        size = raw.tell()
+    with new.open("r+b") as raw:  # HDF5 can crash if a write fails, so try the room first.
+        size = raw.seek(0, os.SEEK_END)  # Where fallocate is emulated, it cannot append.
         host.reserve(raw, math.prod(shape) * (dtype.itemsize + 48 * (dtype.kind == "U")) + 2**16)
         raw.truncate(size)
     stored_dtype = h5py.string_dtype() if dtype.kind == "U" else dtype

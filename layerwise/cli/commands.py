@@ -28,7 +28,7 @@ _MODEL_ARGUMENTS = "loss", "rng", "dtype", "standardize"
 def _tell(text: str) -> None:
     """Print a message for a person at a terminal, but not into a pipe."""
     if sys.stdout.isatty():
-        print(text)
+        print(printable(text))
 
 
 def _new_model(given: Namespace, kind: str, **more: Any) -> models.Model:
@@ -70,7 +70,7 @@ def train(given: Namespace) -> None:
         net.finetune(tuple(data.values()), validation, given.algo, **wanted)
     if is_writer:
         net.save(output.path)
-        _tell(f"Saved {printable(given.output)}. {_last_validation(net.history)}")
+        _tell(f"Saved {given.output}. {_last_validation(net.history)}")
 
 
 def _open_data(
@@ -169,7 +169,7 @@ def predict(given: Namespace) -> None:
         out = writing.enter_context(arrays.writing(output, (len(x), *first.shape[1:]), first.dtype))
         with tqdm(total=len(x), unit="row", disable=None) as bar:
             apply(x, out=_Counted(out, bar))
-    _tell(f"Wrote {printable(given.output)}.")
+    _tell(f"Wrote {given.output}.")
 
 
 class _Counted:
@@ -241,4 +241,4 @@ def convert(given: Namespace) -> None:
     else:
         _require_model_name(output)
         net.save(output)
-    _tell(f"Wrote {printable(output)}.")
+    _tell(f"Wrote {output}.")

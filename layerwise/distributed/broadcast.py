@@ -14,6 +14,7 @@ from ..network.state import ModelState
 from ..serialization import from_plain, to_plain
 from ..storage.store import Place, Store, host_bytes
 from ..storage.tiles import tiles
+from ..units import printable
 from .group import ProcessGroup
 
 logger = logging.getLogger("layerwise")
@@ -69,7 +70,7 @@ def broadcast_stores(group: ProcessGroup, stores: Mapping[str, Store]) -> None:
                 group.broadcast(tile)
                 store.write(rows, tile)
     if differing:
-        logger.debug("sent process 0's %s to the others", ", ".join(differing))
+        logger.debug("sent process 0's %s to the others", printable(", ".join(differing)))
 
 
 def _checksum(store: Store) -> int:

@@ -8,6 +8,8 @@ import contextlib
 import itertools
 import json
 import socket
+import threading
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -21,6 +23,7 @@ from .rendezvous import groups, rank_and_size
 
 _SLOT_BYTES = 512  # Most messages fit, and then take one trip.
 _MAX_CAUSE_CHARACTERS = 2000
+_SECONDS_AFTER_SIGNAL = 5.0  # How long a process that is about to end waits for the others.
 _calls = itertools.count(1)
 
 
@@ -37,6 +40,7 @@ class ProcessGroup:
         self.on_host = self.on_device = 1
         self._others = [rank for rank in range(self.size) if rank != self.rank]
         self._backend, self._device, self._call = "gloo", devices.HOST, ""
+        self._waiting_since: float | None = None
 
     def connect(self, device: torch.device) -> None:
         """Find out which processes share a host or a device, and choose the back end.
@@ -89,14 +93,46 @@ class ProcessGroup:
             raise
         except BaseException as error:
             if not (self.is_single_process or is_collective_error(error)):
-                self.report_failure(**_describe_error(_mark_collective(error)))
+                is_urgent = not isinstance(error, Exception)  # Ctrl-C, or a handler's exit.
+                self.report_failure(is_urgent=is_urgent, **_describe_error(_mark_collective(error)))
             raise
 
-    def report_failure(self, cause: str, **details: Any) -> None:
-        """Send the others the cause of this process's failure, in place of its next message."""
-        if not self.is_single_process:
+    def report_failure(self, cause: str, is_urgent: bool = False, **details: Any) -> None:
+        """Send the others the cause of this process's failure, in place of its next message.
+
+        If it ``is_urgent``, those that do not take it within seconds only lose contact.
+        """
+        if self.is_single_process:
+            return
+        limit = threading.Timer(_SECONDS_AFTER_SIGNAL, groups.cut)
+        if is_urgent:
+            limit.start()
+        try:
             with contextlib.suppress(ProcessError):
                 self._exchange_json({"cause": cause[:_MAX_CAUSE_CHARACTERS], **details})
+        finally:
+            limit.cancel()
+
+    def end_long_wait(self) -> None:
+        """From another thread, make a wait for the others fail if it has lasted some seconds."""
+        since = self._waiting_since
+        if since is not None and time.monotonic() - since > _SECONDS_AFTER_SIGNAL:
+            groups.cut()
+
+    @contextlib.contextmanager
+    def _talking_to(self, whom: str) -> Iterator[None]:
+        """Note the time of a wait, and turn a failure of the transport into a ``ProcessError``."""
+        self._waiting_since = time.monotonic()
+        try:
+            yield
+        except RuntimeError as error:
+            reason = str(error).partition("\n")[0]
+            raise ProcessError(
+                f"lost contact with {whom}, which has ended or cannot be reached. Start the "
+                f"processes again; with resume=True they go on. ({reason})"
+            ) from error
+        finally:
+            self._waiting_since = None
 
     def _exchange_json(self, message: dict[str, Any]) -> list[dict[str, Any]]:
         """Return each process's message. They travel as JSON, so that nothing is unpickled."""
@@ -122,10 +158,10 @@ class ProcessGroup:
                 for post, part in (dist.irecv, parts[rank]), (dist.isend, parts[self.rank]):
                     if part:
                         tensor = torch.frombuffer(part, dtype=torch.uint8)
-                        with _talking_to(f"process {rank}"):
+                        with self._talking_to(f"process {rank}"):
                             requests.append((rank, post(tensor, rank, groups.of("gloo"))))
             while requests:
-                with _talking_to(f"process {requests[0][0]}"):
+                with self._talking_to(f"process {requests[0][0]}"):
                     requests.pop(0)[1].wait()
         return parts
 
@@ -145,7 +181,7 @@ class ProcessGroup:
     def all_reduce(self, values: Tensor) -> Tensor:
         """Return the sum over the processes, the same bits in each. May overwrite ``values``."""
         total = values.to(self._device)
-        with _talking_to("another process"):
+        with self._talking_to("another process"):
             dist.all_reduce(total, group=groups.of(self._backend))
         return total
 
@@ -168,14 +204,14 @@ class ProcessGroup:
                 for post, part in ((dist.irecv, parts[rank]), (dist.isend, parts[self.rank]))
                 if len(part)
             ]
-        with _talking_to("another process"):
+        with self._talking_to("another process"):
             for request in dist.batch_isend_irecv(posts) if posts else ():
                 request.wait()
         return matrices
 
     def broadcast(self, values: Tensor) -> None:
         """Overwrite a tensor in host memory with that of process 0."""
-        with _talking_to("another process"):
+        with self._talking_to("another process"):
             dist.broadcast(values, 0, groups.of("gloo"))
 
 
@@ -184,19 +220,6 @@ def _move(chunks: list[Tensor], destination: Tensor) -> None:
     for chunk, rows in zip(chunks, destination.split(list(map(len, chunks))), strict=True):
         rows.copy_(chunk)
     chunks.clear()
-
-
-@contextlib.contextmanager
-def _talking_to(whom: str) -> Iterator[None]:
-    """Turn a failure of the transport into a ``ProcessError``."""
-    try:
-        yield
-    except RuntimeError as error:
-        reason = str(error).partition("\n")[0]
-        raise ProcessError(
-            f"lost contact with {whom}, which has ended or cannot be reached. Start the processes "
-            f"again; with resume=True they go on. ({reason})"
-        ) from error
 
 
 def is_collective_error(error: BaseException) -> bool:
@@ -226,4 +249,4 @@ def _rebuild_error(rank: int, cause: str, kind: str = "", needed: int | None = N
     if needed is not None:
         return errors.MemoryBudgetError(message, needed)
     kinds: list[type[Exception]] = [*errors.Error.__subclasses__(), errors.MismatchError]
-    return {each.__name__: each for each in kinds}.get(kind, ProcessError)(message)
+    return {each.__name__: each for each in kinds}.get(kind, ProcessError)(*message.split("\n"))

@@ -10,15 +10,18 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
-from ..errors import ProcessError
+from ..errors import ProcessError, warn
 
 logger = logging.getLogger("layerwise")
 
 # Long enough for process 0 to save, or to learn the scale of a large file.
 _TIMEOUT = timedelta(hours=1)
 _QUIET_SECONDS = 20
+_UNUSED_TAG = 2**30
+_VARIABLES = {"RANK", "WORLD_SIZE", "MASTER_ADDR"}
 
 
 class _Groups:
@@ -48,6 +51,18 @@ class _Groups:
         self._is_broken = True
         with contextlib.suppress(RuntimeError, ValueError, KeyError):
             dist.destroy_process_group(self._made.pop("gloo"))
+
+    def cut(self) -> None:
+        """End this process's own wait for the others, from another thread.
+
+        gloo cannot cancel a wait. But when any wait times out, it fails all those of the group.
+        """
+        if (group := self._made.get("gloo")) is None:
+            return
+        for rank in set(range(group.size())) - {group.rank()}:
+            with contextlib.suppress(RuntimeError, ValueError):
+                request: Any = dist.irecv(torch.zeros(1, device="cpu"), rank, group, _UNUSED_TAG)
+                request.wait(timedelta(milliseconds=1))
 
     def _shut_down(self) -> None:
         self._is_broken, self._made = True, {}
@@ -104,10 +119,22 @@ def _wait_until(has_happened: Callable[[], bool], rank: int) -> None:
     raise ProcessError(f"the other processes never made a training call. {advice}")
 
 
+def warn_if_tasks_are_separate() -> None:
+    """Warn if srun has started several tasks, and nothing has joined them into a group."""
+    tasks = os.environ.get("SLURM_STEP_NUM_TASKS", "")
+    has_group = dist.is_available() and dist.is_initialized()
+    if tasks.isdecimal() and int(tasks) > 1 and not (has_group or os.environ.keys() >= _VARIABLES):
+        warn(
+            f"srun has started {tasks} tasks, but without RANK, WORLD_SIZE and MASTER_ADDR each "
+            "trains a model of its own. To share the work, have srun start torchrun once on each "
+            "node. If that is not wanted, pass distributed=False."
+        )
+
+
 def rank_and_size() -> tuple[int, int]:
     """Return this process's rank and the number of processes, without communicating."""
     if dist.is_available() and dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
-    if dist.is_available() and {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
+    if dist.is_available() and os.environ.keys() >= _VARIABLES:
         return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     return 0, 1

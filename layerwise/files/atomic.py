@@ -5,29 +5,41 @@ import errno
 import gzip
 import hashlib
 import os
-import secrets
 import shutil
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, cast
 
+from .. import locks
 from ..distributed.rendezvous import rank_and_size
 from ..errors import CheckpointError
+
+# On Windows, a scanner or a reader that has a file open blocks its renaming for a moment.
+_RENAME_PAUSES = 0.01, 0.05, 0.2, 0.5, 1.0, 2.0
+_REFUSED = errno.EACCES, errno.EPERM, errno.EBUSY
+_UNSUPPORTED = errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP
+
+
+class RenameRefusedError(OSError):
+    """The file system keeps refusing a rename. Both files are as they were."""
 
 
 class Destination:
     """A path that is written atomically.
 
-    A write deletes the partial files that earlier ones left, for any path of the same ``family``.
+    A write deletes the partial files that killed ones left, for any path of the same ``family``.
     """
 
     def __init__(self, path: str | os.PathLike[str], family: str | None = None) -> None:
         given = Path(os.path.expanduser(path))
         self._is_compressed = given.suffix.lower() == ".gz"
         self.path = Path(os.path.realpath(given))  # A link stays one, and a chdir changes nothing.
-        tag = hashlib.sha256(os.fsencode(family or self.path.name)).hexdigest()[:12]
-        rank, _ = rank_and_size()  # Processes that share a path must not delete each other's files.
-        self._partial_prefix = f".layerwise-{tag}{rank or ''}-"
+        self.lock_path = self.path.parent / f"{_hidden_name(self.path.name)}.lock"
+        rank, _ = (
+            rank_and_size()
+        )  # So that they leave each other's files alone, even without locks.
+        self._partial_prefix = f"{_hidden_name(family or self.path.name)}{rank or ''}-"
 
     def check(self) -> None:
         """Raise now if the path cannot be written, not an hour into the run."""
@@ -50,28 +62,24 @@ class Destination:
         """Yield an empty file to write and close, which then takes the path's place."""
         with self._partial() as partial:
             yield partial
-            with partial.open("r+b") as file:
-                os.fsync(file.fileno())
-            if self.path.exists():
+            _sync_file(partial)
+            with contextlib.suppress(OSError):  # There is no old file, or a share has no modes.
                 shutil.copymode(self.path, partial)
-            partial.replace(self.path)
+            rename(partial, self.path)
             self._sync_folder()
 
     @contextlib.contextmanager
     def _partial(self) -> Iterator[Path]:
         """Yield a new, empty file beside the target, and delete it afterwards."""
-        partial = self.path.parent / f"{self._partial_prefix}{secrets.token_hex(4)}.partial"
+        folder = self.path.parent
         try:
             self._require_replaceable()
-            for leftover in self.path.parent.glob(f"{self._partial_prefix}*.partial"):
-                leftover.unlink(missing_ok=True)
-            partial.touch(exist_ok=False)
-            try:
+            locks.remove_abandoned(folder, self._partial_prefix)
+            with locks.temporary_path(folder, self._partial_prefix, ".partial") as partial:
+                partial.touch(exist_ok=False)
                 yield partial
-            finally:
-                partial.unlink(missing_ok=True)
         except OSError as error:
-            raise CheckpointError(f"cannot write {self.path}: {_explain(error)}") from error
+            raise CheckpointError(f"cannot write {self.path}: {_explain(error, folder)}") from error
 
     def _require_replaceable(self) -> None:
         if not self.path.exists():
@@ -91,9 +99,39 @@ class Destination:
                 os.close(folder)
 
 
-def _explain(error: OSError) -> str:
+def _hidden_name(name: str) -> str:
+    return f".layerwise-{hashlib.sha256(os.fsencode(name)).hexdigest()[:12]}"
+
+
+def rename(source: Path, target: Path) -> None:
+    """Put ``source`` in the place of ``target``, and try for some seconds if that is refused."""
+    for pause in *_RENAME_PAUSES, None:
+        try:
+            os.replace(source, target)
+            return
+        except OSError as error:
+            if error.errno not in _REFUSED:
+                raise
+            if pause is None:
+                raise RenameRefusedError(f"a rename is refused ({error.strerror})") from error
+            time.sleep(pause)
+
+
+def _sync_file(path: Path) -> None:
+    """Write a file through to the disk, where the file system can."""
+    try:
+        with path.open("r+b") as file:
+            os.fsync(file.fileno())
+    except OSError as error:
+        if error.errno not in (*_REFUSED, *_UNSUPPORTED):
+            raise
+
+
+def _explain(error: OSError, folder: Path) -> str:
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return "the disk is full. Any earlier file there is whole. Free space, or use another disk."
+    if error.errno == errno.ENOENT and os.path.isdir(folder):
+        return "its new file vanished. Is another process writing to the same path?"
     if error.errno == errno.ENOENT:
         return "its folder does not exist. Create it, or choose another path."
     return f"{error.strerror or error}. Any earlier file there is whole. Choose another path."

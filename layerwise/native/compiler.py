@@ -15,12 +15,12 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
 
+from .. import locks
 from .templates import BuildError
 
 _VECTOR_FLAGS = {
@@ -29,6 +29,7 @@ _VECTOR_FLAGS = {
 }
 _SUFFIX = ".dll" if sys.platform == "win32" else ".so"
 _MAX_SECONDS = 120
+_BUILD_PREFIX = "layerwise-build-"
 _ADVICE = {
     "darwin": "Install Apple's with xcode-select --install",
     "win32": "Install Clang for MinGW-w64 (llvm-mingw) and put it on the PATH",
@@ -44,11 +45,12 @@ def load(source: str, flags: Sequence[str]) -> ctypes.CDLL:
     target = sys.platform, platform.machine(), os.environ.get("CC")
     key = _hash(repr((source, flags, target)).encode())
     with contextlib.suppress(OSError, RuntimeError):  # A cache only saves time.
-        folder = _private_cache()
+        _remove_abandoned_builds(folder := _private_cache())
         return _open(_find(folder, key) or _build(source, flags, folder, key))
     try:
-        with tempfile.TemporaryDirectory(prefix="layerwise-", ignore_cleanup_errors=True) as name:
-            return _open(_build(source, flags, Path(name), key))
+        _remove_abandoned_builds(parent := Path(tempfile.gettempdir()))
+        with _build_folder(parent) as folder:
+            return _open(_build(source, flags, folder, key))
     except OSError as error:
         raise BuildError(
             f"its library cannot be written or loaded ({error}). Set LAYERWISE_CACHE_DIR to a "
@@ -94,11 +96,10 @@ def _find(folder: Path, key: str) -> Path | None:
 
 def _build(source: str, flags: Sequence[str], folder: Path, key: str) -> Path:
     command = [*_compiler(), "-shared", "-fPIC", *flags, "kernel.c", "-o", f"kernel{_SUFFIX}"]
-    _remove_abandoned_builds(folder)
-    with tempfile.TemporaryDirectory(prefix="layerwise-build-", dir=folder) as name:
-        Path(name, "kernel.c").write_text(source, "utf-8")
-        _run(command, name)
-        built = Path(name, f"kernel{_SUFFIX}")
+    with _build_folder(folder) as build:
+        (build / "kernel.c").write_text(source, "utf-8")
+        _run(command, str(build))
+        built = build / f"kernel{_SUFFIX}"
         if not built.exists():
             raise BuildError(f"the C compiler {command[0]} wrote no library. {_ADVICE}")
         return built.replace(folder / _name(key, built.read_bytes()))
@@ -147,9 +148,14 @@ def _run(command: list[str], folder: str) -> None:
         ) from error
 
 
-def _remove_abandoned_builds(folder: Path) -> None:
+@contextlib.contextmanager
+def _build_folder(parent: Path) -> Iterator[Path]:
+    """Yield a new, private folder, and delete it afterwards."""
+    with locks.temporary_path(parent, _BUILD_PREFIX) as folder:
+        folder.mkdir(0o700)
+        yield folder
+
+
+def _remove_abandoned_builds(parent: Path) -> None:
     """Delete the build folders of processes that were killed."""
-    for build in folder.glob("layerwise-build-*"):
-        with contextlib.suppress(OSError):
-            if time.time() - build.stat().st_mtime > 2 * _MAX_SECONDS:
-                shutil.rmtree(build)
+    locks.remove_abandoned(parent, _BUILD_PREFIX, 2 * _MAX_SECONDS)

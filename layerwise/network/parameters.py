@@ -15,6 +15,7 @@ from .. import devices, seeds
 from ..errors import ConfigurationError
 from ..storage.store import IN_MEMORY, Place, Readable, Store, dtype_name, nbytes
 from ..storage.tiles import ALL_ROWS, from_blocks, rows_per_tile
+from ..units import printable
 from .modules.tensors import ModuleStore
 
 # Part of what a seed means: another block size would give other starting weights.
@@ -75,7 +76,7 @@ class Parameter:
         self.role = role
 
     def __repr__(self) -> str:
-        return f"<Parameter {self.name} {self.shape}>"
+        return f"<Parameter {printable(self.name)} {self.shape}>"
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -79,7 +79,7 @@ class _Parser:
 
     def raise_problems(self) -> None:
         if self.problems:
-            raise ConfigurationError("\n".join(dict.fromkeys(self.problems)))
+            raise ConfigurationError(*dict.fromkeys(self.problems))
 
     def checked(self, keywords: Values, known: Collection[str]) -> dict[str, Any]:
         """Return the checked values under their main names, less those that have a problem."""

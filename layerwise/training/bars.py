@@ -6,7 +6,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from ..units import format_bytes
+from ..units import format_bytes, printable
 from .events import Event
 from .stage import StageTrainer
 
@@ -41,7 +41,7 @@ class ProgressBar:
         if epoch != self._epoch:
             limit = stage.options.stopping.epochs
             title = f"{stage} {stage.layer}, epoch {epoch}" + (f"/{limit}" if limit else "")
-            self._bar.set_description(title, refresh=False)
+            self._bar.set_description(printable(title), refresh=False)
             self._bar.reset()
             self._epoch = epoch
         if event not in (Event.BATCH_DONE, Event.PAUSE) or time.monotonic() >= self._figures_due:

@@ -11,7 +11,7 @@ from datetime import datetime
 from pathlib import Path
 
 from ..errors import CheckpointError, MismatchError, warn
-from ..files.atomic import Destination
+from ..files.atomic import Destination, RenameRefusedError, rename
 from ..files.contents import Saved, save
 from ..files.opening import open_saved
 from ..files.saved_run import SavedRun
@@ -24,9 +24,10 @@ from ..planning.placement import StagePlan
 from ..planning.plan import Plan
 from ..progress import Progress
 from ..storage.store import Readable, Store
-from ..units import format_bytes
+from ..units import format_bytes, printable
 from . import settings
 from .events import Event
+from .progress_lock import ProgressLock
 
 logger = logging.getLogger("layerwise")
 
@@ -48,7 +49,9 @@ class ProgressFile:
         self._resume = options.resume
         self._every = _DEFAULT_MINUTES if options.save_every is None else options.save_every
         self._job, self._model = job, job.model
-        self._destination().check()
+        self.lock = ProgressLock(None if "{}" in template.name else self._destination())
+        with self.lock.held():
+            self._destination().check()
         self._settings = settings.describe(job)
         self._start: str | None = None
         self._note_file()
@@ -125,7 +128,7 @@ class ProgressFile:
         earlier = path.stat().st_size if path.exists() else 0
         needed = max(size, 2 * size - earlier) if self._every else size
         needed += max(_new_scratch_bytes(stage, path.parent) for stage in plan.stages)
-        if needed > (free := shutil.disk_usage(path.parent).free):
+        if (free := _free_bytes(path.parent)) is not None and needed > free:
             raise CheckpointError(
                 f"cannot write {path}: saving progress needs {format_bytes(needed)} of disk, but "
                 f"{format_bytes(free)} is free. Free space, or use another disk."
@@ -133,18 +136,43 @@ class ProgressFile:
 
     def is_due(self, event: Event, epochs: int) -> bool:
         """Return whether to save at this event, with so many epochs of the stage done."""
-        if event in (Event.STAGE_DONE, Event.FAILING):
+        if event is Event.STAGE_DONE:
             return True
         if isinstance(self._every, float) and event is not Event.PAUSE:
             return 0 < 60 * self._every <= time.monotonic() - self._saved_at
         return event is Event.EPOCH_DONE and bool(self._every) and epochs % self._every == 0
 
-    def save(self, progress: Progress, stores: Mapping[str, Store]) -> None:
+    def save(self, progress: Progress, stores: Mapping[str, Store], may_skip: bool = False) -> bool:
+        """Write the file, and return whether that was done.
+
+        With ``may_skip``, a previous file that cannot be replaced just now stays, with a warning.
+        """
         destination = self._destination()
         run = SavedRun(progress, self._settings, self._start)
-        save(destination, self._model, run, stores)
+        try:
+            save(destination, self._model, run, stores)
+        except CheckpointError as error:
+            is_blocked = isinstance(cause := error.__cause__, RenameRefusedError)
+            if not (may_skip and is_blocked and destination.path.exists()):
+                raise
+            warn(
+                f"{destination.path} keeps its earlier progress: {cause}. Close any program that "
+                "has it open. Training goes on, and the next save tries again."
+            )
+            self._saved_at = time.monotonic()
+            return False
         self._note_file()
-        logger.info("saved progress to %s", destination.path)
+        logger.info("saved progress to %s", printable(destination.path))
+        return True
+
+
+def _free_bytes(folder: Path) -> int | None:
+    """Return the free space, or ``None`` on a file system that does not tell."""
+    try:
+        usage = shutil.disk_usage(folder)
+    except OSError:
+        return None
+    return usage.free if usage.total else None
 
 
 def _fits(progress: Progress, job: Job) -> bool:
@@ -195,7 +223,7 @@ def _move_aside_if_unfinished(path: Path) -> None:
     names = (path.with_name(f"{stem}-unfinished-{n}{dot}{suffixes}") for n in itertools.count(1))
     idle = next(name for name in names if not name.exists())
     try:
-        path.rename(idle)
+        rename(path, idle)
     except OSError as error:
-        raise CheckpointError(f"cannot move {path} aside: {error.strerror}.") from error
+        raise CheckpointError(f"cannot move {path} aside: {error.strerror or error}.") from error
     warn(f"{path} {reason}. It was moved to {idle.name}.")

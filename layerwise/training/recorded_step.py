@@ -14,6 +14,7 @@ from ..optim.kernel import Scalars
 from ..planning.footprint import MAX_RECORDINGS
 from ..replay import Recording
 from ..stats import Stats
+from ..units import printable
 from .step import Step
 
 logger = logging.getLogger("layerwise")
@@ -110,5 +111,5 @@ def _record(
         cause = "a replay gave other bits"
     except (RuntimeError, TypeError) as error:  # A fault of the step itself comes up again.
         cause = str(error)
-    logger.debug("the step is not replayed: %s", cause)
+    logger.debug("the step is not replayed: %s", printable(cause))
     return None

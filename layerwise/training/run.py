@@ -14,6 +14,7 @@ from ..data.slabs import Slabs
 from ..data.sources import is_data_error
 from ..distributed import broadcast
 from ..distributed.group import ProcessGroup
+from ..distributed.rendezvous import warn_if_tasks_are_separate
 from ..errors import warn
 from ..files.contents import Saved
 from ..network.parameters import Parameter
@@ -45,8 +46,12 @@ class Run:
 
     def __init__(self, model: ModelState, options: RunOptions, train: Any, valid: Any) -> None:
         group = self.group = ProcessGroup(options.sharing.distributed)
+        if options.sharing.distributed:
+            warn_if_tasks_are_separate()
         path, self._names_before = options.saving.save_progress, model.names
+        self._interrupts = Interrupts(None if group.is_single_process else group.end_long_wait)
         try:
+            self._interrupts.watch()
             with group.propagating_errors():
                 job = self._job = open_job(model, options, group, train, valid)
                 self._file = ProgressFile(options.saving, job) if path and group.is_main else None
@@ -55,7 +60,9 @@ class Run:
         except BaseException:
             model.names = self._names_before
             raise
-        self._reporting, self._interrupts = options.reporting, Interrupts()
+        finally:
+            self._interrupts.release()
+        self._reporting = options.reporting
         self._is_saved = self._has_updated = False
         self.latest: Losses = {}, {}
         self.is_iterated = False  # By the caller, whose code then runs between the epochs.
@@ -71,8 +78,11 @@ class Run:
         group, model = self.group, self._job.model
         with contextlib.ExitStack() as stack:
             stack.callback(self._interrupts.deliver)
+            self._interrupts.watch()
             stack.enter_context(group.propagating_errors())
             stack.enter_context(_logging_if(group.is_main))
+            if self._file:
+                stack.enter_context(self._file.lock.held())
             # Its own stack, because Windows cannot replace a file that is still open.
             reading = stack.enter_context(contextlib.ExitStack())
             saved = self._file.open(reading) if self._file else None
@@ -183,13 +193,15 @@ class Run:
         # The callback comes before any save, so that a file holds its verdict.
         if event is Event.ROW_ADDED:
             progress.stop_requested = self._is_stop_requested(trainer)
-        if self._file and self._file.is_due(event, progress.epochs):
-            self._save(trainer)
+        if event is Event.FAILING:
+            self._save_before_error(trainer)
+        elif self._file and self._file.is_due(event, progress.epochs):
+            self._save(trainer, may_skip=not trainer.run.finished)
         if event is Event.EPOCH_DONE:
             self._note_latest(progress.validations.latest)
             if self.is_iterated:
                 self._forget_checks()
-            with self._callers_turn(trainer):
+            with self._callers_turn(trainer), self._idling():
                 yield self.latest
         elif self._interrupts.pending:
             self._deliver_signals(trainer)
@@ -239,11 +251,16 @@ class Run:
                 diagnostics.warn_of_untrained_layers(self._job, trainer.stage)
             raise
 
+    def _idling(self) -> contextlib.AbstractContextManager[None]:
+        return self._file.lock.idling() if self._file else contextlib.nullcontext()
+
     def _deliver_signals(self, trainer: StageTrainer) -> None:
         self._interrupts.hold()
         self._save(trainer)
         if self._interrupts.is_fatal:
-            self.group.report_failure("it was terminated by a signal.")
+            if self._file:
+                self._file.lock.release()
+            self.group.report_failure("it was terminated by a signal.", is_urgent=True)
         self._interrupts.deliver()
 
     def _save_unless_replaced(self, trainer: StageTrainer) -> None:
@@ -252,10 +269,17 @@ class Run:
         else:
             self._save(trainer)
 
-    def _save(self, trainer: StageTrainer) -> None:
+    def _save_before_error(self, trainer: StageTrainer) -> None:
+        """Save, without hiding the error that ends the run. It may have broken the device."""
+        try:
+            self._save(trainer)
+        except Exception as error:
+            warn(f"the failing run could not be saved: {error}")
+
+    def _save(self, trainer: StageTrainer, may_skip: bool = False) -> None:
         if self._file and not self._is_saved:
             self._is_saved = True  # A save that fails is not tried again on the way out.
-            self._file.save(trainer.run, trainer.stores())
+            self._is_saved = self._file.save(trainer.run, trainer.stores(), may_skip)
 
 
 @contextlib.contextmanager

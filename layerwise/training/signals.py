@@ -1,12 +1,17 @@
 """Holds Ctrl-C and SIGTERM back until the run is at a point where it can be saved."""
 
 import contextlib
+import os
 import signal
+import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 _CHILD_ENDED = getattr(signal, "SIGCHLD", None)  # Windows has none.
+_STOPPING = signal.SIGINT, signal.SIGTERM
+_ENDING_HANDLERS = signal.SIG_DFL, signal.default_int_handler
+_WATCH_SECONDS = 0.1
 
 
 def _can_set_handlers() -> bool:
@@ -37,20 +42,71 @@ def before_termination(action: Callable[[], None] | None) -> Iterator[None]:
         action = None
 
 
+class _Watcher(threading.Thread):
+    """A thread that calls ``action`` again and again, once a signal of these ``numbers`` has come.
+
+    Python's handlers do not run while the main thread waits inside torch. But the signal's number
+    is written to the wakeup descriptor at once.
+    """
+
+    def __init__(self, numbers: Collection[int], action: Callable[[], None], has_come: bool):
+        super().__init__(name="layerwise-signals", daemon=True)
+        self._numbers, self._action, self._has_come = numbers, action, has_come
+        self._reader, self._writer = socket.socketpair()
+        self._writer.setblocking(False)
+        self._callers_descriptor = signal.set_wakeup_fd(self._writer.fileno())
+        self.start()
+
+    def run(self) -> None:
+        while True:
+            self._reader.settimeout(_WATCH_SECONDS if self._has_come else None)
+            try:
+                numbers = self._reader.recv(64)
+            except TimeoutError:
+                self._action()
+                continue
+            if not numbers:
+                return
+            self._has_come |= any(number in self._numbers for number in numbers)
+            with contextlib.suppress(OSError):  # An event loop learns of its signals this way.
+                os.write(self._callers_descriptor, numbers)
+
+    def close(self) -> None:
+        """Give the wakeup descriptor back, and end the thread."""
+        signal.set_wakeup_fd(self._callers_descriptor)
+        if self.is_alive():  # Not in a forked child, which shares the sockets.
+            self._writer.shutdown(socket.SHUT_WR)
+            self.join()
+        self._reader.close()
+        self._writer.close()
+
+
 class Interrupts:
     """Defers signals: while held, they are only noted in ``pending``. Only the main thread can
-    hold."""
+    hold.
 
-    def __init__(self) -> None:
+    Once a signal has come that will end the run, another thread keeps calling ``hurry``.
+    """
+
+    def __init__(self, hurry: Callable[[], None] | None = None) -> None:
+        self._hurry = hurry
+        self._watcher: _Watcher | None = None
         self.pending: list[int] = []
         self._previous: dict[int, Any] = {}
         self._has_child_ended = False
+
+    def watch(self) -> None:
+        """Look out for signals until ``release``, but leave them to the caller's handlers."""
+        if self._hurry and not self._watcher and _can_set_handlers():
+            ending = {n for n in _STOPPING if signal.getsignal(n) in _ENDING_HANDLERS}
+            self._watcher = _Watcher(ending, self._hurry, not ending.isdisjoint(self.pending))
 
     def hold(self) -> None:
         """Take over the handlers."""
         if self._previous or not _can_set_handlers():
             return
-        for number in signal.SIGINT, signal.SIGTERM:
+        self.watch()
+        for number in _STOPPING:
             # None is a handler from outside Python, which could not be put back.
             if signal.getsignal(number) not in (None, signal.SIG_IGN):
                 self._previous[number] = signal.signal(number, self._note)
@@ -65,6 +121,9 @@ class Interrupts:
 
     def release(self) -> None:
         """Put the caller's handlers back; Ctrl-C's last, as it may raise at once."""
+        if self._watcher:
+            self._watcher.close()
+            self._watcher = None
         while self._previous:
             signal.signal(*self._previous.popitem())
 

@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from .. import devices, host
 from ..data.batches import BatchIterator, Loader
@@ -62,6 +62,7 @@ class StageTrainer:
             self._valid = StageData(workspace, job.valid, self.batches.valid_limit)
         self._balancer = run.sharding and LoadBalancer(job.group, run.sharding.ratios, self._device)
         self._trims_heap = self._has_warned_of_dead_units = False
+        self._is_whole = False  # Whether work is under way that has changed nothing so far.
 
     def events(self, restore: Restore) -> Generator[Event, None, None]:
         """Train the stage. ``restore`` fills the stores of a resumed one with what was saved."""
@@ -77,8 +78,8 @@ class StageTrainer:
                 while self._is_inside_epoch() or not progress.has_ended(stopping):
                     yield from self._epoch()
                 yield from self._validate_last_epoch()
-            except Exception as error:
-                if progress.updates and (is_data_error(error) or is_collective_error(error)):
+            except (Exception, KeyboardInterrupt, SystemExit) as error:
+                if progress.updates and self._can_save_after(error):
                     yield Event.FAILING
                 raise
             self._order.close()
@@ -96,6 +97,14 @@ class StageTrainer:
         """Return the tensors that a progress file holds beside the model."""
         has_spare = self.progress.validations.best_at is not None and not self.progress.is_at_best
         return self.workspace.stores(with_spare=has_spare) if self.run.current else {}
+
+    def _can_save_after(self, error: BaseException) -> bool:
+        """Return whether the error has left the run as it was at the last event.
+
+        That covers the caller's losses, modules and schedules, which never run inside an update.
+        """
+        is_from_data = isinstance(error, Exception) and is_data_error(error)
+        return self._is_whole or is_from_data or is_collective_error(error)
 
     def _begin(self, restore: Restore) -> None:
         """Restore a resumed stage's tensors, or start a new stage's progress."""
@@ -170,6 +179,7 @@ class StageTrainer:
                 workspace.step.clear()
             for store, values in () if is_finite else before:
                 store.write(ALL_ROWS, values)
+        self._is_whole = False
         if sums is None:  # The data has ended the epoch.
             progress.batches = (progress.epochs + 1) * self.batches.per_epoch
             return
@@ -239,6 +249,7 @@ class StageTrainer:
             sums.monitor(f"grad({param.name})", values[param] * sums.weight)
         number = self.progress.updates + 1
         shared = step.kernel.formula.scalars(options.optimizer, learning_rate, number)
+        self._is_whole = False
         (recorded or step).apply({param: own + shared for param, own in adjustments.items()})
         return True
 
@@ -266,12 +277,16 @@ class StageTrainer:
                 if workspace.step is None:
                     workspace.arrange()
                     self._trims_heap = workspace.plan.trims_heap
-                return (yield from task() or ())
+                self._is_whole = True
+                result: Any = yield from cast(Any, task() or ())
+                self._is_whole = False
+                return result
             except (RuntimeError, MemoryError) as error:
                 if not devices.is_out_of_memory(error):
                     raise
                 workspace.drop_frames(error)
             # Out here, the exception no longer holds any tensor.
+            self._is_whole = False
             workspace.drop_steps()
             devices.empty_cache(self._device)
             try:

@@ -21,7 +21,7 @@ from ..planning.stages import Stage
 from ..storage.gradient import AutogradGradient, DenseGradient, FactoredGradient, Gradient
 from ..storage.store import Place, Store, move_all, nbytes
 from ..storage.tiles import ALL_ROWS
-from ..units import format_bytes
+from ..units import format_bytes, printable
 from .recorded_step import RecordedSteps
 from .step import Step
 
@@ -186,7 +186,7 @@ class Workspace:
         if self._head:
             names.append("temporary decoders" if self.stage.reconstructs else "a temporary head")
         size = elements_of(self.network.params)
-        what = f"{', '.join(names)} ({size:,} parameters)"
+        what = f"{printable(', '.join(names))} ({size:,} parameters)"
         logger.info("%s: training %s with %s", self.stage, what, self.stage.options.rule)
 
     def copy_buffers(self) -> list[tuple[Store, torch.Tensor]]:

@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
@@ -13,7 +14,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import layerwise
-from layerwise.distributed import gradients
+from layerwise.distributed import gradients, group
 from layerwise.distributed.rendezvous import _restart_token
 from layerwise.files.opening import open_saved
 
@@ -143,7 +144,7 @@ def test_the_leader_raises(worker_pools, path):
     own, other = worker_pools[2].errors(run, path, victim=0)
     assert isinstance(own, ZeroDivisionError)
     assert "process 0 stopped" in str(other)
-    assert_resumes_exactly(worker_pools[2], path, updates_left=16)
+    assert_resumes_exactly(worker_pools[2], path)
 
 
 def interrupt():
@@ -184,6 +185,67 @@ def test_one_process_is_lost(processes, worker_pools, path, fault, own, words, u
     assert [type(error) for error in found] == [layerwise.ProcessError, own, layerwise.ProcessError]
     assert words in str(found[0])
     assert_resumes_exactly(worker_pools[3], path, updates_left)
+
+
+def signalled_while_waiting(rank, path, number, where):
+    """Process 1 stops for good. Process 0 gets the signal while it waits."""
+    group._SECONDS_AFTER_SIGNAL = 0.3
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def stop(*given):
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+    def fault():
+        if not rank:
+            threading.Timer(0.2, os.kill, (os.getpid(), number)).start()
+        elif where == "message":
+            stop()
+        else:
+            gradients._all_reduce_bucket = stop
+
+    run(rank, path, rank, fault)
+
+
+@pytest.mark.parametrize(
+    ("number", "where", "own"),
+    [(signal.SIGTERM, "message", BrokenProcessPool), (signal.SIGINT, "sum", KeyboardInterrupt)],
+)
+def test_a_signal_ends_the_wait_for_a_stopped_process(
+    processes, worker_pools, path, number, where, own
+):
+    with WorkerPool(processes, 2) as doomed:
+        first, _ = doomed._start(signalled_while_waiting, (path, number, where), {})
+        assert isinstance(first.exception(60), own)
+    assert os.listdir(path.parent) == [path.name]
+    assert_resumes_exactly(worker_pools[2], path)
+
+
+def interrupted_alone(rank, is_training):
+    group._SECONDS_AFTER_SIGNAL = 0.3
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    next(epochs := regressor().itertrain(regression()))
+    if rank:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    elif is_training:
+        epochs.throw(KeyboardInterrupt)
+    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+    regressor().finetune(regression())
+
+
+@pytest.mark.parametrize("is_training", [True, False])
+def test_ctrl_c_needs_no_answer_from_a_stopped_process(processes, is_training):
+    with WorkerPool(processes, 2) as doomed:
+        first, _ = doomed._start(interrupted_alone, (is_training,), {})
+        assert isinstance(first.exception(60), KeyboardInterrupt)
+
+
+def test_tasks_of_plain_srun_are_told_that_they_train_alone(monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
+    with pytest.warns(layerwise.TrainingWarning, match="srun has started 4 tasks"):
+        regressor().finetune(regression(), epochs=1)
+    regressor().finetune(regression(), epochs=1, distributed=False)
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "1")
+    regressor().finetune(regression(), epochs=1)
 
 
 def replanned(rank, path, **options):

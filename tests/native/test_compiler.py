@@ -200,6 +200,17 @@ def test_what_a_killed_build_left_is_removed_later(cache):
     assert [path.name for path in cache.glob("layerwise-*")] == ["layerwise-build-running"]
 
 
+def test_a_builds_lock_tells_at_once_whether_it_was_killed(cache):
+    compiler.load(SOURCE, ())
+    (cache / "layerwise-build-killed").mkdir()
+    (cache / "layerwise-build-killed.lock").touch()
+    with compiler._build_folder(cache) as running:
+        os.utime(running, (0, 0))
+        compiler.load(SOURCE, ())
+        assert running.exists()
+    assert [path.suffix for path in cache.iterdir()] == [".so"]
+
+
 def test_clang_gives_the_same_bits(cache, monkeypatch):
     if not (shutil.which("clang") and shutil.which("gcc")):
         pytest.skip("needs both clang and gcc")

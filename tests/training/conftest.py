@@ -11,8 +11,9 @@ def snapshots(monkeypatch, tmp_path):
     copies, save = [], ProgressFile.save
 
     def save_and_copy(self, *state):
-        save(self, *state)
+        is_saved = save(self, *state)
         copies.append(shutil.copy(tmp_path / "progress.pkl", tmp_path / f"{len(copies)}.pkl"))
+        return is_saved
 
     monkeypatch.setattr(ProgressFile, "save", save_and_copy)
     yield copies

@@ -1,11 +1,14 @@
 import itertools
 import os
 import signal
+import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import layerwise
+from layerwise.training.signals import Interrupts
 
 from ..helpers import Watched, assert_same_weights, ignore_advice, regression, regressor
 
@@ -82,6 +85,21 @@ def test_training_works_in_a_thread(path):
     assert_same_weights(net, pretrain(regressor()))
 
 
+def test_watching_for_signals_keeps_an_event_loops_wakeup_descriptor():
+    reader, writer = socket.socketpair()
+    writer.setblocking(False)
+    reader.settimeout(30)
+    threads, interrupts = threading.active_count(), Interrupts(lambda: None)
+    with reader, writer:
+        previous = signal.set_wakeup_fd(writer.fileno())
+        interrupts.hold()
+        signal.raise_signal(signal.SIGTERM)
+        interrupts.release()
+        assert signal.set_wakeup_fd(previous) == writer.fileno()
+        assert reader.recv(8) == bytes([signal.SIGTERM])
+    assert threading.active_count() == threads
+
+
 def exit_code(process):
     process.join(60)
     process.kill()
@@ -111,7 +129,7 @@ def test_a_kill_during_a_save_leaves_the_previous_file_and_the_next_run_clears_u
     process = processes.Process(target=killed_while_saving, args=(path,))
     process.start()
     assert exit_code(process) == -signal.SIGKILL
-    assert len(os.listdir(path.parent)) == 2
+    assert len(list(path.parent.glob(".*.partial"))) == 1
     assert len(layerwise.load(path).history) == 2
     pretrain(regressor(), path)
     assert os.listdir(path.parent) == [path.name]

@@ -11,6 +11,7 @@ from torch import Tensor
 from ... import seeds
 from ...errors import ConfigurationError
 from ...storage.store import cast
+from ...units import printable
 from ..activations import parse_activation
 from ..context import Context, Values
 from ..parameters import Initializer, Parameter, Role
@@ -67,7 +68,7 @@ class Layer:
         self.pre = f"{self.name}:pre" if self.params or spec.activation != "linear" else None
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.name} {self.size} {self.spec.activation}>"
+        return f"<{type(self).__name__} {printable(self.name)} {self.size} {self.spec.activation}>"
 
     def outline(self, usual_input: str) -> str:
         """Return a description of all that decides what it computes from its parameters."""
