@@ -129,9 +129,9 @@ def _deterministic_cudnn() -> Iterator[None]:
         cudnn.deterministic, cudnn.benchmark = before
 
 
-def unfolds_convolutions(device: torch.device, itemsize: int) -> bool:
-    """Return whether a convolution copies each window of its input, as the CPU's plain one does."""
-    return device == HOST and (itemsize != 4 or not HAS_ONEDNN)
+def unfolds_convolutions(itemsize: int) -> bool:
+    """Return whether the CPU's convolution may be the plain one, which copies each window."""
+    return itemsize != 4 or not HAS_ONEDNN
 
 
 def tile_elements(device: torch.device, rows: int) -> int:

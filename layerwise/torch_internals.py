@@ -34,6 +34,11 @@ parameter_table, buffer_table = attrgetter("_parameters"), attrgetter("_buffers"
 unsaved_buffer_names = attrgetter("_non_persistent_buffers_set")
 
 SOFTMAX_OPERATOR = torch.ops.aten._softmax.default
+# What ``nn.MultiheadAttention`` and ``nn.TransformerEncoderLayer`` run without gradients.
+FUSED_ATTENTION_OPERATORS = (
+    torch.ops.aten._native_multi_head_attention.default,
+    torch.ops.aten._transformer_encoder_layer_fwd.default,
+)
 # The tables of torch's own functions, which are called in a third of an operator's time.
 FUNCTION_TABLES = torch._C._VariableFunctions, torch._C._nn
 # It links to torch's OpenMP runtime.

@@ -107,7 +107,7 @@ class _Estimator:
         exchange = factors + max(update, self.packing(), self.joining(), self.summing())
         working = max(passes, vectors + exchange) + self.scalars()
         working += bytes_of(p for p in untrained if p.role is Role.BUFFER)  # To undo a batch.
-        overhead = self.overhead(working)
+        overhead = self.overhead(working) + self.cpu_kernels()
         return Footprint(
             weights=held["weights"] + vectors + bytes_of(untrained) - head,
             head=head,
@@ -204,6 +204,15 @@ class _Estimator:
         count = self.training.scalars + 2 * self.norms() + 1
         is_split = self.choices.micro_batch < self.workload.own_rows
         return count * (2 * self.itemsize + 16 * is_split)
+
+    def cpu_kernels(self) -> int:
+        """Return what the CPU's kernels take whatever the rows, with the code that they keep."""
+        workload, micro = self.workload, self.choices.micro_batch
+        if not self.is_cpu:
+            return 0
+        profiles = self.training, workload.validation, *workload.frozen_passes
+        code = workload.code_bytes(self.training, micro) + workload.earlier_code_bytes
+        return code + max(profile.kernel_bytes for profile in profiles)
 
     def overhead(self, working: int) -> int:
         """Return the device's context and the allocator's slack. On the CPU, add the data's staging

@@ -155,4 +155,7 @@ def _working_bytes(
     working = profile.peak(rows, ProductConfig(tile_elements, model.device, model.dtype, fetched))
     tiles = (elements_per_tile(x.shape, tile_elements) for x in model.weights.values())
     tile = itemsize * max(tiles, default=0)
-    return working + 8 * itemsize + devices.allocator_slack(model.device, working, tile)
+    slack = devices.allocator_slack(model.device, working, tile)
+    if model.device == devices.HOST:  # The last rows may be fewer, and get code of their own.
+        slack += profile.kernel_bytes + 2 * profile.code_bytes
+    return working + 8 * itemsize + slack

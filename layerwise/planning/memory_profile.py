@@ -37,9 +37,8 @@ class ProductConfig:
 
     def working_bytes(self, use: Use, rows: int) -> int:
         """Return the peak bytes of an operation. For a product, that includes its result."""
-        if use.work is Work.CONVOLUTION:
-            is_unfolded = devices.unfolds_convolutions(self.device, use.itemsize)
-            return rows * use.shape[1] * use.itemsize * is_unfolded
+        if use.work is Work.CPU_SCRATCH:
+            return rows * use.itemsize * (self.device == devices.HOST)
         if use.work is Work.GRADIENT:
             tile = elements_per_tile(use.shape, self.tile_elements) * self.dtype.itemsize
             adding = tile * self.fetches_gradients + self.widened(use, rows)
@@ -77,7 +76,8 @@ class Factors:
 class MemoryProfile:
     """The memory of a pass, as a function of its rows.
 
-    ``stretch`` is how many times longer the real sequences are than the traced ones.
+    ``stretch`` is how many times longer the real sequences are than the traced ones. On the CPU,
+    kernels take ``kernel_bytes`` whatever the rows, and keep ``code_bytes`` for each number of rows.
     """
 
     def __init__(self, record: Callable[[int], MemoryTrace], stretch: float) -> None:
@@ -101,6 +101,9 @@ class MemoryProfile:
         self._live: dict[frozenset[str], NDArray[np.int64]] = {}
         self.scalars = len(few.stats)
         self.graph_bytes = int(len(few.sizes) * stretch * _GRAPH_BYTES_PER_TENSOR)
+        kernels = few.scratch.values()
+        self.kernel_bytes = int(stretch * max((x.fixed_bytes for x in kernels), default=0))
+        self.code_bytes = int(stretch * sum(x.code_bytes for x in kernels))
 
     def _stretched(self, fixed_sizes: NDArray[np.int64]) -> NDArray[np.int64]:
         """Scale up the sizes that occur at every time step, as longer sequences have more."""

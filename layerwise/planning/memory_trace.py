@@ -1,6 +1,5 @@
 """Records every tensor that a pass allocates and frees, with fakes in place of its weights."""
 
-import math
 import weakref
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -11,14 +10,14 @@ import torch
 from torch import Tensor
 
 from ..network.context import ParameterAccess
-from ..network.modules.shape_only import ShapeOnlyMode, tensors_in, untouched_zeros
+from ..network.modules.outlines import tensors_in
+from ..network.modules.shape_only import ShapeOnlyMode, uncomputed, untouched_zeros
 from ..network.parameters import Parameter
 from ..stats import Stats
 from ..storage.gradient import MatrixGradient
 from ..storage.product import Matrix
 from ..storage.tiles import COPY_ELEMENTS
-
-_aten = torch.ops.aten
+from .cpu_kernels import CONVOLUTIONS, Scratch, scratch_of
 
 
 class Work(Enum):
@@ -27,7 +26,7 @@ class Work(Enum):
     PRODUCT = auto()
     TRANSPOSED_PRODUCT = auto()
     GRADIENT = auto()
-    CONVOLUTION = auto()
+    CPU_SCRATCH = auto()  # Its "rows" are elements.
 
 
 class Use(NamedTuple):
@@ -44,7 +43,8 @@ class MemoryTrace(ShapeOnlyMode):
 
     ``changes`` has a storage's number with 1 for each allocation, and -1 for each release. ``uses``
     gives, for each use, its place among the changes and the rows of its operand. ``factors`` gives
-    the storages that each of a matrix's two gradient factors would keep.
+    the storages that each of a matrix's two gradient factors would keep. ``scratch`` has what CPU
+    kernels take, for each operator and shape of its operands.
     """
 
     def __init__(self) -> None:
@@ -53,24 +53,21 @@ class MemoryTrace(ShapeOnlyMode):
         self.changes: list[tuple[int, int]] = []
         self.uses: defaultdict[Use, list[tuple[int, int]]] = defaultdict(list)
         self.factors: defaultdict[tuple[str, int], set[int]] = defaultdict(set)
+        self.scratch: dict[tuple[Any, ...], Scratch] = {}
         self.stats = Stats()
         self._live: dict[int, tuple[int, object]] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for tensor in tensors_in(args):  # Those that NumPy made are first seen here.
             self.number(tensor)
-        result = self.run(op, args, kwargs or {})
+        # Even over a few rows, a convolution may take more than the budget.
+        result = (uncomputed if op in CONVOLUTIONS else self.run)(op, args, kwargs or {})
         for tensor in tensors_in([result]):
             self.number(tensor)
-        if op is _aten.convolution.default:
-            self._note_convolution(result, args[1])
-        elif op is _aten.convolution_backward.default:
-            self._note_convolution(args[0], args[2])
+        if scratch := scratch_of(op, args, result):
+            self.note(Use(Work.CPU_SCRATCH, "", (), args[0].itemsize), scratch.elements)
+            self.scratch[op, tuple(tensor.shape for tensor in tensors_in(args))] = scratch
         return result
-
-    def _note_convolution(self, output: Tensor, filters: Tensor) -> None:
-        shape = len(filters), math.prod(filters.shape[1:])
-        self.note(Use(Work.CONVOLUTION, "", shape, output.itemsize), output.numel() // len(filters))
 
     def note(self, use: Use, rows: int) -> None:
         self.uses[use].append((len(self.changes), rows))

@@ -1,7 +1,7 @@
 """The memory plan of a whole training call, and the table that shows it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..storage.store import DEVICE, DISK, HOST
 from ..units import format_bytes, printable
@@ -90,7 +90,12 @@ def make_searches(workloads: Sequence[Workload], may_split: Callable[[], bool]) 
     options = dict.fromkeys(workload.stage.options.memory for workload in workloads)
     model, group = workloads[0].model, workloads[0].group
     surveys = {memory: Resources.survey(model, memory, group=group) for memory in options}
-    return [Search(each, surveys[each.stage.options.memory], may_split) for each in workloads]
+    searches, code = [], 0
+    for each in workloads:
+        workload = replace(each, earlier_code_bytes=code)
+        searches.append(Search(workload, surveys[each.stage.options.memory], may_split))
+        code += workload.code_bytes(workload.training(recompute=False))
+    return searches
 
 
 def make_plan(searches: Sequence[Search], kept: Sequence[StagePlan | None] = ()) -> Plan:

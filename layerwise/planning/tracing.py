@@ -108,7 +108,11 @@ class TraceSpec:
             trace.close()
             return trace
 
-        return MemoryProfile(record, _stretch(real, shapes))
+        with devices.out_of_memory_as(
+            "a tensor of this net needs more memory than the host has, for a few rows or for its "
+            "own weights. Narrow the widest layer."
+        ):
+            return MemoryProfile(record, _stretch(real, shapes))
 
     def _shortened(self) -> Fixed:
         """Return the input shape to trace with.

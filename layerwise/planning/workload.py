@@ -26,6 +26,7 @@ class Workload:
     """A stage and the size of its data. ``shares_data`` if it validates on what it trains.
 
     ``ratios`` are those of the ``group``; while they are unknown, any share may fall to a process.
+    ``earlier_code_bytes`` is the most code that earlier stages leave to the CPU's kernels.
     """
 
     model: ModelState
@@ -34,6 +35,7 @@ class Workload:
     shares_data: bool
     group: ProcessGroup
     ratios: Sequence[float] | None
+    earlier_code_bytes: int = 0
     _training: dict[bool, MemoryProfile] = field(default_factory=dict, init=False, compare=False)
 
     @cached_property
@@ -139,6 +141,19 @@ class Workload:
         """The size of the largest file that the stage writes, without its header."""
         weights = bytes_of(self.model.network.used_params) + bytes_of(self.head)
         return weights + state_bytes(self.network.params, self.formula) + self.best_bytes
+
+    def code_bytes(self, training: MemoryProfile, micro_batch: int | None = None) -> int:
+        """Return the code that the CPU's kernels keep after such micro-batches, or after any.
+
+        They generate it for each number of rows: that of a micro-batch, of what a batch leaves
+        over, and of what the last batch of an epoch does.
+        """
+        counts, batches = 3, self.batches
+        if micro_batch and self.group.is_single_process and not batches.train.may_vary:
+            ends = self.own_rows, batches.train.rows % batches.rows
+            counts = len({rows % micro_batch for rows in ends} | {0})
+        forward = sum(profile.code_bytes for profile in (self.validation, *self.frozen_passes))
+        return counts * training.code_bytes + 3 * forward
 
     def training(self, recompute: bool) -> MemoryProfile:
         """Return the memory profile of a training pass."""

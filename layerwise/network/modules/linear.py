@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from ... import devices
 from ...storage.product import Matrix, product
 from ...torch_internals import are_functorch_transforms_active, backward_hooks, parameter_table
-from .shape_only import tensors_in
+from .outlines import tensors_in
 
 
 def linear_weight(module: nn.Module) -> Tensor | None:

@@ -16,8 +16,9 @@ from ...errors import ConfigurationError
 from ...torch_internals import SOFTMAX_OPERATOR, are_functorch_transforms_active, version_of
 from ..shapes import Fixed, describe
 from .linear import LinearMode
+from .outlines import tensors_in
 from .runner import GENERATORS, ModuleRunner, seeded
-from .shape_only import MAX_COMPUTED_ELEMENTS, ShapeOnlyMode, tensors_in, untouched_zeros
+from .shape_only import MAX_COMPUTED_ELEMENTS, ShapeOnlyMode, untouched_zeros
 
 _MAX_ROWS = 4
 

@@ -1,16 +1,16 @@
 """Runs torch's operators for their shapes: large results get no values, and so take no memory."""
 
 import math
-from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ... import host
 from ...storage.store import dtype_name
 from ...torch_internals import DispatchMode, schema_of, tree_map_only
+from .outlines import outline, tensors_in
 
 _aten = torch.ops.aten
 MAX_COMPUTED_ELEMENTS = 2**20
@@ -20,10 +20,7 @@ class ShapeOnlyMode(DispatchMode):
     """A base for dispatch modes that compute only small results."""
 
     def run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Run ``op``. A large result gets its shape from the meta device, and untouched memory.
-
-        Small ones are computed, as the first use of that device imports for seconds.
-        """
+        """Run ``op``. The results of large operands get only their shapes, and untouched memory."""
         if op is _aten.embedding_dense_backward.default:
             return untouched_zeros((args[2], args[0].shape[-1]), args[0].dtype)
         sizes = [tensor.numel() for tensor in tensors_in(args)]
@@ -33,26 +30,26 @@ class ShapeOnlyMode(DispatchMode):
             return op(*args, **kwargs)
         if schema_of(op).is_mutable:
             return kwargs.get("out", args[0])
-        given, named = tree_map_only(Tensor, partial(_unfilled, device="meta"), (args, kwargs))
         try:
-            outline = op(*given, **named | ({"device": "meta"} if "device" in kwargs else {}))
+            return uncomputed(op, args, kwargs)
         except NotImplementedError:  # The result's shape depends on the values.
             return op(*args, **kwargs)
-        return tree_map_only(Tensor, partial(_unfilled, device="cpu"), outline)
 
 
-def _unfilled(like: Tensor, device: str) -> Tensor:
-    tensor = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
-    return tensor if like.numel() > MAX_COMPUTED_ELEMENTS else tensor.zero_()
+def uncomputed(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Return stand-ins for the results of ``op``."""
+    return tree_map_only(Tensor, _unfilled, outline(op, args, kwargs))
 
 
-def tensors_in(values: Any) -> Iterator[Tensor]:
-    """Yield the tensors in nested lists and tuples."""
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, tuple | list):
-            yield from tensors_in(value)
+def _unfilled(like: Tensor) -> Tensor:
+    """Return zeros that are laid out as ``like`` is. A small result that has values keeps them."""
+    if like.numel() <= MAX_COMPUTED_ELEMENTS and not like.is_meta:
+        return like
+    if like.numel() <= MAX_COMPUTED_ELEMENTS:
+        return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="cpu").zero_()
+    # A mapping of its own, as malloc may hand out pages that are in use, with old values.
+    memory = host.map_memory(like.untyped_storage().nbytes())
+    return torch.frombuffer(memory, dtype=like.dtype).as_strided(like.shape, like.stride())
 
 
 def untouched_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
