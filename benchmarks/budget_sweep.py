@@ -16,6 +16,7 @@ import traceback
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import h5py
 import numpy as np
@@ -123,6 +124,8 @@ class Job:
         options = {"batch_size": draw.choice([4, 16, 32]), "epochs": 1, "progress": False}
         extras = {"momentum": 0.9, "hidden_dropout": 0.1, "precision": "bf16"}
         options |= {name: value for name, value in extras.items() if draw.random() < 0.15}
+        if net == "nn.LSTM":  # On a CPU without bf16, torch's own fails under autocast.
+            options.pop("precision", None)
         call, dtype = draw.choice(["pretrain", "finetune", "predict"]), "float32"
         if "precision" not in options and draw.random() < 0.4:
             dtype = "float64"
@@ -177,9 +180,16 @@ def anonymous_bytes(pid):
     return (int(pages[1]) - int(pages[2])) * mmap.PAGESIZE
 
 
+class Run(NamedTuple):
+    """A call's peak growth and CPU time, and what it needs if it was refused."""
+
+    grown_bytes: int
+    seconds: float
+    needed_bytes: int
+
+
 def growth(prepare):
-    """Call ``prepare()()`` in a forked process, and return the peak growth of the second call, its
-    CPU time, and the bytes that it needs if it is refused."""
+    """Call ``prepare()()`` in a forked process, and measure the second call."""
     shared = np.frombuffer(mmap.mmap(-1, 24))  # The baseline, the time and the need.
 
     def child():
@@ -204,7 +214,7 @@ def growth(prepare):
         time.sleep(0.001)
     if process.exitcode:
         raise ChildProcessError(f"it ended with status {process.exitcode}")
-    return int(peak), shared[1], int(shared[2])
+    return Run(int(peak), shared[1], int(shared[2]))
 
 
 def warm_up():
@@ -243,7 +253,7 @@ def main():
             failures += 1
             print(f"{seed}: {error}: {Job.random(seed)}")
         sys.stdout.flush()
-    print(f"{failures} failed. The worst ratio of growth to budget is {worst[0]:.2f}, at {worst[1]}.")
+    print(f"{failures} failed. The worst growth is {worst[0]:.2f} of a budget, at seed {worst[1]}.")
     sys.exit(bool(failures))
 
 

@@ -60,7 +60,9 @@ def _convolution(
     blocked = sum(map(_in_whole_blocks, (x, y))) * (x.stride(1) != 1 or x.ndim == 3)
     taps, rows = filters.shape[-1], max(1, len(x))
     is_unrolled = taps <= _MAX_UNROLLED_TAPS
-    unfolders = x.numel() // rows <= _MAX_UNFOLDED_LONE_ROW if is_unrolled else torch.get_num_threads()
+    unfolders = (
+        x.numel() // rows <= _MAX_UNFOLDED_LONE_ROW if is_unrolled else torch.get_num_threads()
+    )
     code = _CODE_BYTES_PER_STEP * narrow.shape[-1] * (1 + is_backward * is_unrolled * taps)
     # The code grows in a buffer that is copied when it is full.
     return Scratch(blocked, max(code, unfolders * unfolded // rows * x.itemsize), code)

@@ -77,7 +77,7 @@ class MemoryProfile:
     """The memory of a pass, as a function of its rows.
 
     ``stretch`` is how many times longer the real sequences are than the traced ones. On the CPU,
-    kernels take ``kernel_bytes`` whatever the rows, and keep ``code_bytes`` for each number of rows.
+    kernels take ``kernel_bytes`` whatever the rows, and keep ``code_bytes`` for each count of them.
     """
 
     def __init__(self, record: Callable[[int], MemoryTrace], stretch: float) -> None:

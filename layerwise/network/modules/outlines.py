@@ -20,7 +20,8 @@ _KEEPS_AXES = (
     *("sum", "mean", "amax", "amin", "max", "min", "argmax", "any", "all", "var", "std"),
     *("linalg_vector_norm", "logsumexp", "softmax", "log_softmax", "safe_softmax", "cumsum"),
     *("softmax_backward_data", "log_softmax_backward_data", "mm", "bmm", "addmm", "baddbmm"),
-    *("to_copy", "zeros_like", "ones_like", "empty_like", "full_like", "mse_loss"),
+    *("to_copy", "zeros_like", "ones_like", "empty_like", "full_like"),
+    *("mse_loss", "mse_loss_backward", "softplus_backward"),
     "scaled_dot_product_flash_attention_for_cpu",
     "scaled_dot_product_flash_attention_for_cpu_backward",
 )
@@ -52,7 +53,8 @@ def outline(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         deltas, x, filters = args[:3]
         bias = torch.empty(deltas.shape[1], dtype=x.dtype, device="meta")
         results = _laid_out_as(x, x.shape), _laid_out_as(x, filters.shape), bias
-        return tuple(x if is_wanted else None for x, is_wanted in zip(results, args[-1], strict=True))
+        wanted = zip(results, args[-1], strict=True)
+        return tuple(result if is_wanted else None for result, is_wanted in wanted)
     if torch.Tag.pointwise in op.tags or _name_of(op) in _KEEPS_AXES:
         return _from_miniature(op, args, kwargs)
     is_filling = op in (_aten.zeros.default, _aten.new_zeros.default)

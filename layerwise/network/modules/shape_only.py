@@ -46,7 +46,9 @@ def _unfilled(like: Tensor) -> Tensor:
     if like.numel() <= MAX_COMPUTED_ELEMENTS and not like.is_meta:
         return like
     if like.numel() <= MAX_COMPUTED_ELEMENTS:
-        return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="cpu").zero_()
+        return torch.empty_strided(
+            like.shape, like.stride(), dtype=like.dtype, device="cpu"
+        ).zero_()
     # A mapping of its own, as malloc may hand out pages that are in use, with old values.
     memory = host.map_memory(like.untyped_storage().nbytes())
     return torch.frombuffer(memory, dtype=like.dtype).as_strided(like.shape, like.stride())

@@ -1,0 +1,81 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+import layerwise
+from layerwise.network.modules.outlines import outline, tensors_in
+from layerwise.torch_internals import HAS_ONEDNN
+
+MIB = 2**20
+aten = torch.ops.aten
+IMAGES, FILTERS = torch.ones(3, 9, 8, 4).movedim(-1, 1), torch.ones(5, 4, 3, 2)
+WINDOWS = [2, 1], [1, 0], [1, 1], False, [0, 0], 1
+DELTAS = aten.convolution(IMAGES, FILTERS, None, *WINDOWS)
+needs_onednn = pytest.mark.skipif(not HAS_ONEDNN, reason="this torch has no oneDNN")
+
+
+@pytest.mark.parametrize(
+    ("op", "args"),
+    [
+        (aten.add.Tensor, (IMAGES, torch.ones(8, dtype=torch.float64))),
+        (aten.gt.Scalar, (torch.ones(7, 5).T, 0)),
+        (aten.sum.dim_IntList, (torch.ones(3, 7, 5), [1], True)),
+        (aten.bmm.default, (torch.ones(3, 7, 5), torch.ones(3, 5, 7))),
+        (aten.cat.default, ([torch.ones(3, 7), torch.ones(3, 2)], 1)),
+        (aten.convolution.default, (IMAGES, FILTERS, None, *WINDOWS)),
+        (aten.convolution.default, (IMAGES.contiguous(), FILTERS, None, *WINDOWS)),
+        (aten.convolution_backward.default, (DELTAS, IMAGES, FILTERS, [5], *WINDOWS, [True] * 3)),
+    ],
+)
+def test_an_outline_has_the_shapes_layouts_and_dtypes_of_the_real_results(op, args):
+    def described(results):
+        return [(x.shape, x.dtype, x.is_contiguous()) for x in tensors_in([results])]
+
+    assert described(outline(op, args, {})) == described(op(*args))
+
+
+def test_planning_large_nets_does_not_import_the_compiler():
+    """That takes seconds, and more memory than a small budget."""
+    script = """if True:
+        import sys, pytest, torch, layerwise
+        block = torch.nn.TransformerEncoderLayer(32, 8, 64, batch_first=True)
+        layerwise.Regressor([(256, 32), block, "pool", 1], device="cpu").plan()
+        with pytest.raises(layerwise.MemoryBudgetError, match="needs at least"):
+            layerwise.Regressor([2**26, 2**26, 1], device="cpu", memory_budget="1GiB").plan()
+        assert not {"torch._dynamo", "sympy"} & set(sys.modules)
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_net_too_large_to_trace_is_refused():
+    table = {"form": "embedding", "size": 2**24, "vocabulary": 2**26}
+    with pytest.raises(layerwise.MemoryBudgetError, match="Narrow the widest layer"):
+        layerwise.Regressor([1, table, 1], device="cpu").plan()
+
+
+def footprint(layers, dtype="float32", **options):
+    return (
+        layerwise.Regressor(layers, device="cpu", dtype=dtype).plan(**options).stages[-1].footprint
+    )
+
+
+@needs_onednn
+def test_the_code_of_a_long_convolution_counts_for_each_number_of_rows():
+    """With AVX2, oneDNN keeps 10.5 MiB for the gradient of 9 taps over 20,000 steps."""
+    layers = [(20000, 1), {"form": "conv1", "size": 1, "filter_size": 9}, "pool", 1]
+    even, uneven = (footprint(layers, batch_size=n, micro_batch=2).overhead for n in (4, 5))
+    assert uneven - even > 10.5 * MIB
+
+
+@needs_onednn
+def test_a_convolution_with_channels_first_counts_whole_blocks_of_them():
+    layers = [(2, 100, 100), nn.Conv2d(2, 2, 1), "pool", 1]
+    assert footprint(layers, batch_size=32).activations > 32 * 2 * 8 * 100 * 100 * 4
+
+
+def test_a_transposed_convolution_counts_its_windows():
+    layers = [(1, 1000), nn.ConvTranspose1d(1, 4, 50), "pool", 1]
+    assert footprint(layers, "float64", batch_size=32).activations > 32 * 1000 * 4 * 50 * 8
