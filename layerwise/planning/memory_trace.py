@@ -1,5 +1,6 @@
 """Records every tensor that a pass allocates and frees, with fakes in place of its weights."""
 
+import math
 import weakref
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -10,8 +11,13 @@ import torch
 from torch import Tensor
 
 from ..network.context import ParameterAccess
-from ..network.modules.outlines import tensors_in
-from ..network.modules.shape_only import ShapeOnlyMode, uncomputed, untouched_zeros
+from ..network.modules.outlines import ZEROS, keeps_axes, outline, tensors_in
+from ..network.modules.shape_only import (
+    MAPPED_FROM_ELEMENTS,
+    ShapeOnlyMode,
+    uncomputed,
+    untouched_zeros,
+)
 from ..network.parameters import Parameter
 from ..stats import Stats
 from ..storage.gradient import MatrixGradient
@@ -60,8 +66,8 @@ class MemoryTrace(ShapeOnlyMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for tensor in tensors_in(args):  # Those that NumPy made are first seen here.
             self.number(tensor)
-        # Even over a few rows, a convolution may take more than the budget.
-        result = (uncomputed if op in CONVOLUTIONS else self.run)(op, args, kwargs or {})
+        call = op, args, kwargs or {}
+        result = uncomputed(*call) if _is_worth_skipping(*call) else self.run(*call)
         for tensor in tensors_in([result]):
             self.number(tensor)
         if scratch := scratch_of(op, args, result):
@@ -87,6 +93,16 @@ class MemoryTrace(ShapeOnlyMode):
     def close(self) -> None:
         """Stop recording releases."""
         self._live.clear()
+
+
+def _is_worth_skipping(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Return whether to leave a call uncomputed, as a trace has more rows than the least budget
+    has room for. Indices and masks are computed, since shapes may follow from them."""
+    if op in ZEROS:
+        return bool(math.prod(args[-1]) >= MAPPED_FROM_ELEMENTS)
+    if any(x.numel() >= MAPPED_FROM_ELEMENTS for x in tensors_in(args)) and keeps_axes(op):
+        return all(x.is_floating_point() for x in tensors_in([outline(op, args, kwargs)]))
+    return op in CONVOLUTIONS
 
 
 class _FakeMatrix(Matrix):

@@ -29,6 +29,7 @@ from .memory_profile import TRACED_STEPS, MemoryProfile
 from .memory_trace import FakeParameters, MemoryTrace
 
 _Run = Callable[[MicroBatch, FakeParameters], None]
+_TRIMMED_FROM_BYTES = 2**22
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,6 +107,8 @@ class TraceSpec:
                 with trace:
                     run(self._dummy_batch(rows, shapes), access)
             trace.close()
+            if sum(trace.sizes) > _TRIMMED_FROM_BYTES:  # Or malloc would keep what they took.
+                devices.empty_cache(devices.HOST)
             return trace
 
         with devices.out_of_memory_as(

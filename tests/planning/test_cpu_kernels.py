@@ -1,11 +1,9 @@
-import subprocess
-import sys
-
 import pytest
 import torch
 from torch import nn
 
 import layerwise
+from layerwise.network.modules import outlines
 from layerwise.network.modules.outlines import outline, tensors_in
 from layerwise.torch_internals import HAS_ONEDNN
 
@@ -22,6 +20,7 @@ needs_onednn = pytest.mark.skipif(not HAS_ONEDNN, reason="this torch has no oneD
     [
         (aten.add.Tensor, (IMAGES, torch.ones(8, dtype=torch.float64))),
         (aten.gt.Scalar, (torch.ones(7, 5).T, 0)),
+        (aten.remainder.Tensor, (torch.arange(7), torch.arange(1, 8))),
         (aten.sum.dim_IntList, (torch.ones(3, 7, 5), [1], True)),
         (aten.bmm.default, (torch.ones(3, 7, 5), torch.ones(3, 5, 7))),
         (aten.cat.default, ([torch.ones(3, 7), torch.ones(3, 2)], 1)),
@@ -37,17 +36,13 @@ def test_an_outline_has_the_shapes_layouts_and_dtypes_of_the_real_results(op, ar
     assert described(outline(op, args, {})) == described(op(*args))
 
 
-def test_planning_large_nets_does_not_import_the_compiler():
-    """That takes seconds, and more memory than a small budget."""
-    script = """if True:
-        import sys, pytest, torch, layerwise
-        block = torch.nn.TransformerEncoderLayer(32, 8, 64, batch_first=True)
-        layerwise.Regressor([(256, 32), block, "pool", 1], device="cpu").plan()
-        with pytest.raises(layerwise.MemoryBudgetError, match="needs at least"):
-            layerwise.Regressor([2**26, 2**26, 1], device="cpu", memory_budget="1GiB").plan()
-        assert not {"torch._dynamo", "sympy"} & set(sys.modules)
-    """
-    subprocess.run([sys.executable, "-c", script], check=True)
+def test_planning_large_nets_computes_nothing_on_the_meta_device(monkeypatch):
+    """That would import torch's compiler, which takes seconds and more than a small budget."""
+    monkeypatch.delattr(outlines, "_on_meta")
+    block = nn.TransformerEncoderLayer(32, 8, 64, batch_first=True)
+    layerwise.Regressor([(256, 32), block, "pool", 1], device="cpu").plan()
+    with pytest.raises(layerwise.MemoryBudgetError, match="needs at least"):
+        layerwise.Regressor([2**26, 2**26, 1], device="cpu", memory_budget="1GiB").plan()
 
 
 def test_a_net_too_large_to_trace_is_refused():

@@ -13,6 +13,7 @@ from torch import Tensor
 from ...torch_internals import schema_of, tree_map_only
 
 _aten = torch.ops.aten
+ZEROS = _aten.zeros.default, _aten.new_zeros.default
 # Beside operands of this size, that import is slight.
 _META_FROM_ELEMENTS = 2**24
 # Like pointwise operators, these take no sizes, and each axis of a result is one of an operand's.
@@ -27,9 +28,13 @@ _KEEPS_AXES = (
 )
 
 
-def _name_of(op: Any) -> str:
-    """Return an operator's name, without namespace, overload or leading underscore."""
-    return str(schema_of(op).name).partition("::")[2].lstrip("_")
+def keeps_axes(op: Any) -> bool:
+    """Return whether ``op`` makes new results whose axes are all among its operands'."""
+    schema = schema_of(op)
+    name = schema.name.partition("::")[2].lstrip("_")
+    if schema.is_mutable or torch.Tag.data_dependent_output in op.tags:
+        return False
+    return torch.Tag.pointwise in op.tags or name in _KEEPS_AXES
 
 
 def tensors_in(values: Any) -> Iterator[Tensor]:
@@ -55,10 +60,12 @@ def outline(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         results = _laid_out_as(x, x.shape), _laid_out_as(x, filters.shape), bias
         wanted = zip(results, args[-1], strict=True)
         return tuple(result if is_wanted else None for result, is_wanted in wanted)
-    if torch.Tag.pointwise in op.tags or _name_of(op) in _KEEPS_AXES:
+    if op in ZEROS:
+        dtype = op(*args[:-1], [0], **kwargs).dtype
+        return torch.empty(args[-1], dtype=dtype, device="meta")
+    if keeps_axes(op):
         return _from_miniature(op, args, kwargs)
-    is_filling = op in (_aten.zeros.default, _aten.new_zeros.default)
-    if not is_filling and all(x.numel() < _META_FROM_ELEMENTS for x in tensors_in(args)):
+    if all(x.numel() < _META_FROM_ELEMENTS for x in tensors_in(args)):
         return op(*args, **kwargs)
     given, named = tree_map_only(Tensor, _on_meta, (args, kwargs))
     return op(*given, **named | ({"device": "meta"} if "device" in kwargs else {}))
@@ -67,13 +74,15 @@ def outline(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _from_miniature(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run ``op`` with a short axis in place of each long one, and read the lengths back."""
     lengths = sorted({0, 1}.union(*(x.shape for x in tensors_in([args, [*kwargs.values()]]))))
+    # Each divides the next, as the heads of grouped attention must.
+    short = {length: 2**index // 2 for index, length in enumerate(lengths)}
+    long = {size: length for length, size in short.items()}
 
     def shrunk(tensor: Tensor) -> Tensor:
-        shape = [lengths.index(length) for length in tensor.shape]
-        return _laid_out_as(tensor, shape, "cpu").zero_()
+        return _laid_out_as(tensor, [short[length] for length in tensor.shape], "cpu").fill_(1)
 
     def grown(tensor: Tensor) -> Tensor:
-        return _laid_out_as(tensor, [lengths[index] for index in tensor.shape])
+        return _laid_out_as(tensor, [long[size] for size in tensor.shape])
 
     given, named = tree_map_only(Tensor, shrunk, (args, kwargs))
     return tree_map_only(Tensor, grown, op(*given, **named))
@@ -83,7 +92,7 @@ def _laid_out_as(like: Tensor, shape: Sequence[int], device: str = "meta") -> Te
     """Return a dense tensor of ``shape``, whose axes lie in memory in the order of ``like``'s."""
     order = list(range(like.ndim))
     if 0 not in like.stride():
-        order.sort(key=lambda axis: (-like.stride(axis), like.shape[axis] == 1))
+        order.sort(key=lambda axis: (-like.stride()[axis], like.shape[axis] == 1))
     strides, step = [0] * like.ndim, 1
     for axis in reversed(order):
         strides[axis], step = step, step * max(1, shape[axis])

@@ -10,10 +10,11 @@ from torch import Tensor
 from ... import host
 from ...storage.store import dtype_name
 from ...torch_internals import DispatchMode, schema_of, tree_map_only
-from .outlines import outline, tensors_in
+from .outlines import ZEROS, outline, tensors_in
 
 _aten = torch.ops.aten
 MAX_COMPUTED_ELEMENTS = 2**20
+MAPPED_FROM_ELEMENTS = 2**14
 
 
 class ShapeOnlyMode(DispatchMode):
@@ -24,7 +25,7 @@ class ShapeOnlyMode(DispatchMode):
         if op is _aten.embedding_dense_backward.default:
             return untouched_zeros((args[2], args[0].shape[-1]), args[0].dtype)
         sizes = [tensor.numel() for tensor in tensors_in(args)]
-        if op in (_aten.zeros.default, _aten.new_zeros.default):
+        if op in ZEROS:
             sizes = [math.prod(args[-1])]
         if op.is_view or max(sizes, default=0) <= MAX_COMPUTED_ELEMENTS:
             return op(*args, **kwargs)
@@ -45,7 +46,7 @@ def _unfilled(like: Tensor) -> Tensor:
     """Return zeros that are laid out as ``like`` is. A small result that has values keeps them."""
     if like.numel() <= MAX_COMPUTED_ELEMENTS and not like.is_meta:
         return like
-    if like.numel() <= MAX_COMPUTED_ELEMENTS:
+    if like.numel() < MAPPED_FROM_ELEMENTS:
         return torch.empty_strided(
             like.shape, like.stride(), dtype=like.dtype, device="cpu"
         ).zero_()
