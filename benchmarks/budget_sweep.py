@@ -145,13 +145,13 @@ class Job:
 
     def data(self, folder):
         """What the call takes first."""
-        values, rows = np.random.default_rng(0), 2 * self.options["batch_size"]
+        values, rows = np.random.default_rng(0), 3 * self.options["batch_size"] // 2
         x = values.random((rows, *self.row), np.float32)
         x = (100 * x).astype(int) if self.net == "embedding" else x
         y = values.integers(3, size=rows) if self.kind == "Classifier" else values.random((rows, 3))
         if self.form in ("dataset", "loader"):
             dataset = TensorDataset(torch.from_numpy(x), torch.from_numpy(y))
-            return dataset if self.form == "dataset" else DataLoader(dataset, rows // 2)
+            return dataset if self.form == "dataset" else DataLoader(dataset, 2 * rows // 3)
         if self.form == "memmap":
             np.save(folder / "x.npy", x)
             x = np.load(folder / "x.npy", mmap_mode="r")
