@@ -335,9 +335,12 @@ class PeakMeter:
         self._earlier_peak = self._counter()
         self._sampled = 0
 
+    def current_bytes(self) -> int:
+        return bytes_in_use(self._device) - self._baseline
+
     def sample(self) -> None:
         """Note the memory that is in use now."""
-        self._sampled = max(self._sampled, bytes_in_use(self._device) - self._baseline)
+        self._sampled = max(self._sampled, self.current_bytes())
 
     def peak_bytes(self) -> int:
         self.sample()

@@ -102,6 +102,7 @@ class MemoryProfile:
         self.scalars = len(few.stats)
         self.graph_bytes = int(len(few.sizes) * stretch * _GRAPH_BYTES_PER_TENSOR)
         kernels = few.scratch.values()
+        self.has_scratch = any(x.elements for x in kernels)
         self.kernel_bytes = int(stretch * max((x.fixed_bytes for x in kernels), default=0))
         self.code_bytes = int(stretch * sum(x.code_bytes for x in kernels))
 

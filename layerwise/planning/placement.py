@@ -16,6 +16,7 @@ _BEST_ON_DISK_FROM_BYTES = 2**26
 # A larger step spends its time in its operators, and gains more from reusing memory.
 _MAX_RECORDED_BYTES = 2**23
 _LARGE_ACTIVATIONS = 2**24
+_WATCHED_ACTIVATIONS = 2**22  # Beside less, reading the memory in use would take noticeable time.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +31,7 @@ class StagePlan:
     host_bytes: int
     scratch_bytes: int
     progress_file_bytes: int
+    has_kernel_scratch: bool = False
 
     @property
     def peak_bytes(self) -> int:
@@ -47,6 +49,18 @@ class StagePlan:
         that fill them again are slight only beside the products of a large net."""
         activations, resident = self.footprint.activations, self.footprint.resident
         return self.resources.is_cpu and _LARGE_ACTIVATIONS <= activations <= resident / 16
+
+    @property
+    def heap_limit(self) -> int | None:
+        """The memory in use between micro-batches past which the heap's gaps are given back.
+
+        malloc often fails to reuse a large aligned block, so the heap creeps up by one at a time.
+        A kernel's scratch is such a block, in each of the two passes.
+        """
+        activations = self.footprint.activations
+        is_watched = self.resources.is_cpu and activations >= _WATCHED_ACTIVATIONS
+        room = activations * (1 + self.has_kernel_scratch)
+        return self.resources.budget_bytes - room if is_watched else None
 
     def without_best_on_disk(self) -> "StagePlan | None":
         """Return the plan to fall back on if the disk refuses the best weights, if there is one."""
@@ -100,6 +114,7 @@ def place_stage(
         host_bytes=used[HOST],
         scratch_bytes=used[DISK],
         progress_file_bytes=workload.progress_file_bytes,
+        has_kernel_scratch=workload.training(layout.recompute).has_scratch,
     )
 
 

@@ -62,6 +62,7 @@ class StageTrainer:
             self._valid = StageData(workspace, job.valid, self.batches.valid_limit)
         self._balancer = run.sharding and LoadBalancer(job.group, run.sharding.ratios, self._device)
         self._trims_heap = self._has_warned_of_dead_units = False
+        self._heap_limit: int | None = None
 
     def events(self, restore: Restore) -> Generator[Event, None, None]:
         """Train the stage. ``restore`` fills the stores of a resumed one with what was saved."""
@@ -210,7 +211,7 @@ class StageTrainer:
                 stats.fold()
                 workspace.step.backward(batch, stats, key, scale, on_peak_memory)
             del batch  # Before the one after the next is read.
-            if self._trims_heap:
+            if self._trims_heap or (self._heap_limit and self._is_heap_past_limit()):
                 host.release_freed_memory()
         return sums, stats, recorded
 
@@ -249,6 +250,9 @@ class StageTrainer:
         total = (options.stopping.epochs or 0) * (self.batches.expected or 0)
         return schedules.learning_rate(options.optimizer, self.progress.updates, total)
 
+    def _is_heap_past_limit(self) -> bool:
+        return self._heap_limit is not None and self.meter.current_bytes() > self._heap_limit
+
     def _is_inside_epoch(self) -> bool:
         return self.progress.batches > self.progress.epochs * self.batches.per_epoch
 
@@ -266,6 +270,7 @@ class StageTrainer:
                 if workspace.step is None:
                     workspace.arrange()
                     self._trims_heap = workspace.plan.trims_heap
+                    self._heap_limit = workspace.plan.heap_limit
                 return (yield from task() or ())
             except (RuntimeError, MemoryError) as error:
                 if not devices.is_out_of_memory(error):
@@ -319,6 +324,8 @@ class StageTrainer:
             batches, access = map(data.prepare, loaded), workspace.eval_access
             with contextlib.closing(loaded):
                 for _ in evaluate(sums, batches, network, objective, access, self._device, hook):
+                    if self._is_heap_past_limit():
+                        host.release_freed_memory()
                     yield Event.PAUSE
             assert workspace.step
             sums.penalty += workspace.step.updater.penalty() * sums.weight

@@ -1,8 +1,11 @@
+import warnings
+
 import pytest
 import torch
 from torch import nn
 
 import layerwise
+from layerwise import devices, host
 from layerwise.network.modules import outlines
 from layerwise.network.modules.outlines import outline, tensors_in
 from layerwise.torch_internals import HAS_ONEDNN
@@ -74,3 +77,16 @@ def test_a_convolution_with_channels_first_counts_whole_blocks_of_them():
 def test_a_transposed_convolution_counts_its_windows():
     layers = [(1, 1000), nn.ConvTranspose1d(1, 4, 50), "pool", 1]
     assert footprint(layers, "float64", batch_size=32).activations > 32 * 1000 * 4 * 50 * 8
+
+
+@pytest.mark.parametrize(("in_use", "is_trimmed"), [(0, False), (100 * MIB, True)])
+def test_the_heap_is_trimmed_only_when_it_nears_the_budget(monkeypatch, in_use, is_trimmed):
+    trims = []
+    monkeypatch.setattr(devices.PeakMeter, "current_bytes", lambda self: in_use)
+    monkeypatch.setattr(devices, "empty_cache", lambda device: None)
+    monkeypatch.setattr(host, "release_freed_memory", lambda: trims.append(1))
+    net = layerwise.Regressor([(1000, 2), 64, "pool", 1], device="cpu", memory_budget=100 * MIB)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", layerwise.TrainingWarning)
+        net.finetune((torch.ones(32, 1000, 2), torch.ones(32, 1)), epochs=1, progress=False)
+    assert bool(trims) == is_trimmed
