@@ -164,9 +164,9 @@ def seeded(device: torch.device, seed: int) -> Iterator[None]:
         yield
 
 
-def unfolds_convolutions(device: torch.device, itemsize: int) -> bool:
-    """Return whether a convolution copies each window of its input, as the CPU's plain one does."""
-    return device == HOST and (itemsize != 4 or not HAS_ONEDNN)
+def unfolds_convolutions(itemsize: int) -> bool:
+    """Return whether the CPU's convolution may be the plain one, which copies each window."""
+    return itemsize != 4 or not HAS_ONEDNN
 
 
 def tile_elements(device: torch.device, rows: int) -> int:
@@ -384,9 +384,12 @@ class PeakMeter:
         self._earlier_peak = self._counter()
         self._sampled = 0
 
+    def current_bytes(self) -> int:
+        return bytes_in_use(self._device) - self._baseline
+
     def sample(self) -> None:
         """Note the memory that is in use now."""
-        self._sampled = max(self._sampled, bytes_in_use(self._device) - self._baseline)
+        self._sampled = max(self._sampled, self.current_bytes())
 
     def peak_bytes(self) -> int:
         self.sample()

@@ -11,14 +11,19 @@ import torch
 from torch import Tensor
 
 from ..network.context import ParameterAccess
-from ..network.modules.shape_only import ShapeOnlyMode, tensors_in, untouched_zeros
+from ..network.modules.outlines import ZEROS, keeps_axes, outline, tensors_in
+from ..network.modules.shape_only import (
+    MAPPED_FROM_ELEMENTS,
+    ShapeOnlyMode,
+    uncomputed,
+    untouched_zeros,
+)
 from ..network.parameters import Parameter
 from ..stats import Stats
 from ..storage.gradient import MatrixGradient
 from ..storage.product import Matrix
 from ..storage.tiles import COPY_ELEMENTS
-
-_aten = torch.ops.aten
+from .cpu_kernels import CONVOLUTIONS, Scratch, scratch_of
 
 
 class Work(Enum):
@@ -27,7 +32,7 @@ class Work(Enum):
     PRODUCT = auto()
     TRANSPOSED_PRODUCT = auto()
     GRADIENT = auto()
-    CONVOLUTION = auto()
+    CPU_SCRATCH = auto()  # Its "rows" are elements.
 
 
 class Use(NamedTuple):
@@ -44,7 +49,8 @@ class MemoryTrace(ShapeOnlyMode):
 
     ``changes`` has a storage's number with 1 for each allocation, and -1 for each release. ``uses``
     gives, for each use, its place among the changes and the rows of its operand. ``factors`` gives
-    the storages that each of a matrix's two gradient factors would keep.
+    the storages that each of a matrix's two gradient factors would keep. ``scratch`` has what CPU
+    kernels take, for each operator and shape of its operands.
     """
 
     def __init__(self) -> None:
@@ -53,24 +59,21 @@ class MemoryTrace(ShapeOnlyMode):
         self.changes: list[tuple[int, int]] = []
         self.uses: defaultdict[Use, list[tuple[int, int]]] = defaultdict(list)
         self.factors: defaultdict[tuple[str, int], set[int]] = defaultdict(set)
+        self.scratch: dict[tuple[Any, ...], Scratch] = {}
         self.stats = Stats()
         self._live: dict[int, tuple[int, object]] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for tensor in tensors_in(args):  # Those that NumPy made are first seen here.
             self.number(tensor)
-        result = self.run(op, args, kwargs or {})
+        call = op, args, kwargs or {}
+        result = uncomputed(*call) if _is_worth_skipping(*call) else self.run(*call)
         for tensor in tensors_in([result]):
             self.number(tensor)
-        if op is _aten.convolution.default:
-            self._note_convolution(result, args[1])
-        elif op is _aten.convolution_backward.default:
-            self._note_convolution(args[0], args[2])
+        if scratch := scratch_of(op, args, result):
+            self.note(Use(Work.CPU_SCRATCH, "", (), args[0].itemsize), scratch.elements)
+            self.scratch[op, tuple(tensor.shape for tensor in tensors_in(args))] = scratch
         return result
-
-    def _note_convolution(self, output: Tensor, filters: Tensor) -> None:
-        shape = len(filters), math.prod(filters.shape[1:])
-        self.note(Use(Work.CONVOLUTION, "", shape, output.itemsize), output.numel() // len(filters))
 
     def note(self, use: Use, rows: int) -> None:
         self.uses[use].append((len(self.changes), rows))
@@ -90,6 +93,16 @@ class MemoryTrace(ShapeOnlyMode):
     def close(self) -> None:
         """Stop recording releases."""
         self._live.clear()
+
+
+def _is_worth_skipping(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Return whether to leave a call uncomputed, as a trace has more rows than the least budget
+    has room for. Indices and masks are computed, since shapes may follow from them."""
+    if op in ZEROS:
+        return bool(math.prod(args[-1]) >= MAPPED_FROM_ELEMENTS)
+    if any(x.numel() >= MAPPED_FROM_ELEMENTS for x in tensors_in(args)) and keeps_axes(op):
+        return all(x.is_floating_point() for x in tensors_in([outline(op, args, kwargs)]))
+    return op in CONVOLUTIONS
 
 
 class _FakeMatrix(Matrix):

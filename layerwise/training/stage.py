@@ -68,6 +68,7 @@ class StageTrainer:
         self._tf32 = stage.options.amp.precision == "tf32"
         self._trims_heap = self._has_warned_of_dead_units = False
         self._is_whole = False  # Whether work is under way that has changed nothing so far.
+        self._heap_limit: int | None = None
 
     def events(self, restore: Restore) -> Generator[Event, None, None]:
         """Train the stage. ``restore`` fills the stores of a resumed one with what was saved."""
@@ -227,7 +228,7 @@ class StageTrainer:
                 stats.fold()
                 workspace.step.backward(batch, stats, key, scale, on_peak_memory)
             del batch  # Before the one after the next is read.
-            if self._trims_heap:
+            if self._trims_heap or (self._heap_limit and self._is_heap_past_limit()):
                 host.release_freed_memory()
         return sums, stats, recorded
 
@@ -267,6 +268,9 @@ class StageTrainer:
         total = (options.stopping.epochs or 0) * (self.batches.expected or 0)
         return schedules.learning_rate(options.optimizer, self.progress.updates, total)
 
+    def _is_heap_past_limit(self) -> bool:
+        return self._heap_limit is not None and self.meter.current_bytes() > self._heap_limit
+
     def _is_inside_epoch(self) -> bool:
         return self.progress.batches > self.progress.epochs * self.batches.per_epoch
 
@@ -284,6 +288,7 @@ class StageTrainer:
                 if workspace.step is None:
                     workspace.arrange()
                     self._trims_heap = workspace.plan.trims_heap
+                    self._heap_limit = workspace.plan.heap_limit
                 self._is_whole = True
                 result: Any = yield from cast(Any, task() or ())
                 self._is_whole = False
@@ -349,6 +354,8 @@ class StageTrainer:
             batches, access = map(data.prepare, loaded), workspace.eval_access
             with contextlib.closing(loaded):
                 for _ in evaluate(sums, batches, network, objective, access, self._device, hook):
+                    if self._is_heap_past_limit():
+                        host.release_freed_memory()
                     yield Event.PAUSE
             assert workspace.step
             sums.penalty += workspace.step.updater.penalty() * sums.weight
