@@ -1,16 +1,25 @@
 """The memory plan of a whole training call, and the table that shows it."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 from ..storage.store import DEVICE, DISK, HOST
 from ..units import format_bytes, printable
+from .layout import Choices
 from .placement import StagePlan
-from .resources import Resources
 from .search import Search
-from .workload import Workload
 
 _LOCATION_NAMES = {DEVICE: "device", HOST: "host", DISK: "disk"}
+
+
+@dataclass(frozen=True)
+class DeferredStage:
+    """A stage whose ``choices`` are made, and which ``plan()`` completes when its turn comes."""
+
+    choices: Choices
+    plan: Callable[[], StagePlan]
 
 
 @dataclass(frozen=True)
@@ -20,39 +29,63 @@ class Plan:
     Print it for a table with a column for each stage. Each size is in bytes, and is the largest of
     any stage. ``stages`` holds the plan of each stage. ``assumption`` names the input shape that
     was assumed, if the model leaves it open and none was given.
+
+    In a deep net, the table and the sizes leave out stages that a deeper one has chosen for.
     """
 
-    stages: tuple[StagePlan, ...]
+    entries: tuple[StagePlan | DeferredStage, ...]
     assumption: str = ""
+
+    @cached_property
+    def stages(self) -> tuple[StagePlan, ...]:
+        """The plan of each stage."""
+        return tuple(self.in_turn())
+
+    def in_turn(self) -> Iterator[StagePlan]:
+        """Yield the plan of each stage, making those that were deferred as they are asked for."""
+        return (x if isinstance(x, StagePlan) else x.plan() for x in self.entries)
+
+    @property
+    def planned(self) -> list[StagePlan]:
+        """The plans of the stages that were not deferred."""
+        return [entry for entry in self.entries if isinstance(entry, StagePlan)]
+
+    @property
+    def choices(self) -> list[Choices]:
+        """What each stage has chosen that affects rounding."""
+        return [x.layout.choices if isinstance(x, StagePlan) else x.choices for x in self.entries]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Plan, (self.stages, self.assumption)
 
     @property
     def peak_bytes(self) -> int:
         """The peak memory on the model's device. This is what ``memory_budget`` limits."""
-        return max(stage.peak_bytes for stage in self.stages)
+        return max(stage.peak_bytes for stage in self.planned)
 
     @property
     def host_bytes(self) -> int:
         """The host memory that holds what is offloaded from the device."""
-        return max(stage.host_bytes for stage in self.stages)
+        return max(stage.host_bytes for stage in self.planned)
 
     @property
     def scratch_bytes(self) -> int:
         """The disk space used in ``scratch_dir``."""
-        return max(stage.scratch_bytes for stage in self.stages)
+        return max(stage.scratch_bytes for stage in self.planned)
 
     @property
     def progress_file_bytes(self) -> int:
         """The size of the largest progress file, without its header."""
-        return max(stage.progress_file_bytes for stage in self.stages)
+        return max(stage.progress_file_bytes for stage in self.planned)
 
     def __repr__(self) -> str:
-        resources = max(self.stages, key=lambda stage: stage.peak_bytes).resources
+        resources = max(self.planned, key=lambda stage: stage.peak_bytes).resources
         limit = "budgeted" if resources.is_budget_given else "free"
         title = (
             f"Peak {format_bytes(self.peak_bytes)} on {resources.device}, of "
             f"{format_bytes(resources.budget_bytes)} {limit}. Sizes are in MiB." + self.assumption
         )
-        columns = [_column(stage) for stage in self.stages]
+        columns = [_column(stage) for stage in self.planned]
         labels = [label for label in columns[0] if any(column[label] != "-" for column in columns)]
         widths = [2 + max(len(column[label]) for label in labels) for column in columns]
         rows = [
@@ -83,19 +116,6 @@ def _column(stage: StagePlan) -> dict[str, str]:
         "tile elements": f"2^{choices.tile_elements.bit_length() - 1}",
         "update": "native" if choices.is_native else "eager",
     }
-
-
-def make_searches(workloads: Sequence[Workload], may_split: Callable[[], bool]) -> list[Search]:
-    """Return a search for each workload. Those with equal memory options share one survey."""
-    options = dict.fromkeys(workload.stage.options.memory for workload in workloads)
-    model, group = workloads[0].model, workloads[0].group
-    surveys = {memory: Resources.survey(model, memory, group=group) for memory in options}
-    searches, code = [], 0
-    for each in workloads:
-        workload = replace(each, earlier_code_bytes=code)
-        searches.append(Search(workload, surveys[each.stage.options.memory], may_split))
-        code += workload.code_bytes(workload.training(recompute=False))
-    return searches
 
 
 def make_plan(searches: Sequence[Search], kept: Sequence[StagePlan | None] = ()) -> Plan:

@@ -16,10 +16,11 @@ from ..serialization import from_plain, to_plain
 from ..storage.store import Store
 from ..units import format_bytes
 from .coupling import coupling_loss
+from .deferring import Searches
 from .job import Job
 from .layout import Choices, Sharding
 from .placement import StagePlan
-from .plan import Plan, make_plan, make_searches
+from .plan import Plan, make_plan
 from .resources import Resources
 from .search import Search, Shortage
 from .stages import Stage, make_stages
@@ -32,26 +33,26 @@ _ASSUMED_LENGTH = 100
 
 def plan_alone(job: Job) -> Plan:
     """Plan all stages without asking the other processes, to learn early whether they fit."""
-    return make_plan(make_searches(list(map(job.workload, job.stages)), job.may_split))
+    return make_plan(Searches(list(map(job.workload, job.stages)), job.may_split).ahead)
 
 
 def plan_job(job: Job, first: int, saved: Sequence[Choices], sharding: Sharding | None) -> Plan:
     """Plan the stages from ``first`` on, with a ``saved`` run's choices where they still fit."""
-    stages = job.stages[first:]
-    searches = make_searches(list(map(job.workload, stages)), job.may_split)
-    earlier = zip(searches, _own_choices(job, saved, sharding)[first:], strict=False)
-    kept = {search: search.with_available_kernel(choices) for search, choices in earlier}
-    plan = make_plan(searches, [search.keeping(choices) for search, choices in kept.items()])
+    searches = Searches(list(map(job.workload, job.stages[first:])), job.may_split)
+    earlier = searches.pair_with(_own_choices(job, saved, sharding)[first:])
+    ahead, kept = searches.ahead, [earlier[search] for search in searches.ahead if earlier]
+    plan = make_plan(ahead, list(map(Search.keeping, ahead, kept)))
     if not job.group.is_single_process:
-        plan = _common_plan(job.group, searches, plan)
+        plan = _common_plan(job.group, ahead, plan)
     logger.debug("%s", plan)
-    if saved and list(kept.values()) != [stage.layout.choices for stage in plan.stages]:
+    if saved and kept != plan.choices:
         warn(
             "the saved run's plan does not fit this call's memory, options or processes, so it "
             "was planned again. The result will agree with an unbroken run's to rounding."
         )
-    _warn_of_split_batches(job, searches, plan)
-    return plan
+    _warn_of_split_batches(job, ahead, plan)
+    is_kept = all(job.group.all_gather("whether the plan is kept", kept == plan.choices))
+    return searches.with_deferred(plan, earlier if is_kept else {})
 
 
 def plan_sharding(job: Job, own: Sequence[Choices], earlier: Sharding | None) -> Sharding | None:
@@ -110,7 +111,7 @@ def _common_plan(group: ProcessGroup, searches: Sequence[Search], own: Plan) -> 
 
     Gradients must have one form to be shared, and updates one kernel and tile to round alike.
     """
-    proposals = _all_gather(group, "the plan", [stage.layout.choices for stage in own.stages])
+    proposals = _all_gather(group, "the plan", own.choices)
     pinned, kept = [], []
     for search, stage, *proposed in zip(searches, own.stages, *proposals, strict=True):
         dense = {name for each in proposed for name in each.dense_gradients}
@@ -161,7 +162,8 @@ def plan_without_data(
             Workload(model, stage, batches, shares_data=True, group=group, ratios=ratios)
         )
     may_split = cache(lambda: not coupling_loss(model, stages[0], shape))
-    plan = make_plan(make_searches(workloads, may_split))
+    searches = Searches(workloads, may_split)
+    plan = searches.with_deferred(make_plan(searches.ahead), {})
     if input_shape or None not in network.layers[0].output_shape:
         return plan
     return replace(plan, assumption=f"\nIt assumes input_shape={shape}; give the data's own.")

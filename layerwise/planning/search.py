@@ -75,6 +75,12 @@ class Search:
         search._pinned = common
         return search
 
+    def within(self, limit: int) -> "Search":
+        """Return a search whose budget is at most ``limit``."""
+        search, budget = copy.copy(self), min(limit, self.resources.budget_bytes)
+        search.resources = replace(self.resources, budget_bytes=budget)
+        return search
+
     def best(self) -> StagePlan | None:
         """Return the fastest plan that fits, if any does."""
         return self._first(self._max_rows, is_fixed=bool(self._options.micro_batch))

@@ -53,6 +53,11 @@ class Workload:
         return self._networks[1]
 
     @cached_property
+    def layer_names(self) -> set[str]:
+        """The names of the layers that it runs, frozen or trained."""
+        return {layer.name for network in self._networks for layer in network.layers}
+
+    @cached_property
     def matrices(self) -> list[Parameter]:
         return [param for param in self.network.params if param.is_matrix]
 

@@ -128,7 +128,7 @@ class ProgressFile:
         path, size = self._destination().path, plan.progress_file_bytes
         earlier = path.stat().st_size if path.exists() else 0
         needed = max(size, 2 * size - earlier) if self._every else size
-        needed += max(_new_scratch_bytes(stage, path.parent) for stage in plan.stages)
+        needed += max(_new_scratch_bytes(stage, path.parent) for stage in plan.planned)
         if (free := _free_bytes(path.parent)) is not None and needed > free:
             raise CheckpointError(
                 f"cannot write {path}: saving progress needs {format_bytes(needed)} of disk, but "

@@ -102,7 +102,8 @@ class Run:
             found = model.network.bytes_in(Place(model.device))
             baseline = devices.bytes_in_use(model.device) - found
             self._interrupts.hold()
-            for stage_plan in plan.stages:
+            for stage_plan in plan.in_turn():
+                progress.choices[progress.stage] = stage_plan.layout.choices
                 meter = devices.PeakMeter(model.device, baseline)
                 trainer = StageTrainer(self._job, progress, stage_plan, meter)
                 bar = ProgressBar(trainer, self._reporting.progress if group.is_main else False)
@@ -162,13 +163,13 @@ class Run:
         plan = planner.plan_job(self._job, progress.stage, progress.choices, progress.sharding)
         if self._file:
             self._file.require_room(plan)
-        progress.choices[progress.stage :] = [stage.layout.choices for stage in plan.stages]
+        progress.choices[progress.stage :] = plan.choices
         progress.sharding = planner.plan_sharding(self._job, progress.choices, progress.sharding)
         return plan
 
     def _places(self, plan: Plan) -> Callable[[Parameter], Place]:
         """Return where the plan's first stage wants each parameter."""
-        first = plan.stages[0]
+        first = plan.planned[0]
         trained = set(self._job.stages[first.number - 1].networks(self._job.model)[1].active_params)
         return lambda param: first.place_of(param, param in trained)
 
