@@ -40,6 +40,7 @@ def collect(
 
 def warn_if_too_coarse(out: Any, scale: Scale | None) -> None:
     """Warn if the dtype of ``out`` rounds results by over a hundredth of their spread."""
+    refuse_closed("out", out)
     dtype = getattr(out, "dtype", None)
     if not (scale and isinstance(dtype, np.dtype) and dtype.kind == "f"):
         return

@@ -67,6 +67,21 @@ def with_a_module(path, epochs):
     )
 
 
+def weighted(path, epochs):
+    """Version 4 changed what such weights mean, and what such a loss is given."""
+    loss, weights = nn.CrossEntropyLoss(reduction="none"), np.arange(40) % 7 // 2 * 3.0
+    net = layerwise.Classifier([4, 6, 3], loss, weighted=True, dtype="float64", device="cpu")
+    options = {"batch_size": 6, "learning_rate": 0.5, "save_progress": path, "resume": bool(path)}
+    return net.finetune((X, X[:, :3].argmax(axis=1), weights), algo="sgd", epochs=epochs, **options)
+
+
+def write_weighted(folder):
+    weighted(folder / "weighted.pkl", epochs=2)
+    (folder / "weighted.json").write_text(
+        json.dumps(weighted(None, 4).predict_proba(X[:5]).tolist())
+    )
+
+
 def write_files(folder):
     """Run once for each new format version."""
     folder.mkdir()
@@ -92,6 +107,7 @@ def write_files(folder):
         "classifier": classifier.predict_proba(X[:5]).tolist(),
     }
     extended.unlink()
+    write_weighted(folder)
     (folder / "expected.json").write_text(json.dumps(expected))
 
 
@@ -136,6 +152,14 @@ def test_old_files_give_their_modules_and_go_on(folder, expected, path):
     np.testing.assert_allclose(net.predict(X[:5]), expected["module"], atol=1e-12)
     net = with_a_module(shutil.copy(folder / "module.pkl", path), epochs=4)
     np.testing.assert_allclose(net.predict(X[:5]), expected["extended"], atol=1e-6)
+
+
+@ignore_advice
+@pytest.mark.parametrize("folder", [FORMATS / str(version) for version in VERSIONS[2:]])
+def test_an_old_run_keeps_its_way_with_weights_and_torch_losses(folder, path):
+    weighted(shutil.copy(folder / "weighted.pkl", path), epochs=3)  # Saved again in today's format.
+    expected = json.loads((folder / "weighted.json").read_text())
+    np.testing.assert_allclose(weighted(path, epochs=4).predict_proba(X[:5]), expected, atol=1e-10)
 
 
 @needs_compiler

@@ -41,7 +41,7 @@ def test_a_value_of_the_wrong_type_is_refused_by_its_key(plain):
         from_plain(After, plain)
 
 
-@pytest.mark.parametrize("name", ["progress.pkl", "finished.pkl", "compiled.pkl"])
+@pytest.mark.parametrize("name", ["progress.pkl", "finished.pkl", "weighted.pkl"])
 def test_a_released_run_is_written_again_under_the_same_keys(name):
     with (RELEASED / name).open("rb") as file:
         run = container.Reader(file).contents()[0]["run"]

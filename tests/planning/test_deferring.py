@@ -54,7 +54,7 @@ def test_deferred_stages_train_to_the_same_bits(monkeypatch, algo, freeze):
 
 @pytest.mark.parametrize(("algo", "freeze"), KINDS)
 def test_the_least_budget_holds_every_stage(algo, freeze):
-    net, options = regressor([6, *[200] * 12, 3]), {"freeze": freeze, "batch_size": 300}
+    net, options = regressor([6, *[64] * 12, 3]), {"freeze": freeze, "batch_size": 100}
     with pytest.raises(layerwise.MemoryBudgetError) as refused:
         net.plan(algo, memory_budget=1, **options)
     for budget in refused.value.needed_bytes, 2 * refused.value.needed_bytes, None:
@@ -68,6 +68,7 @@ def test_the_least_budget_holds_every_stage(algo, freeze):
 @pytest.mark.filterwarnings("ignore:training was closed")
 def test_a_run_resumes_inside_a_deferred_stage(path):
     options = QUICK | {"algo": "layerwise", "epochs": 2, "micro_batch": 5}
+    options |= {"validate_every": 1, "min_improvement": 0, "patience": 5}
     assert 9 not in [stage.number for stage in regressor(DEEP).plan(**options).planned]
     with contextlib.closing(regressor(DEEP).itertrain(DATA, save_progress=path, **options)) as run:
         list(itertools.islice(run, 17))

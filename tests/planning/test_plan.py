@@ -292,7 +292,7 @@ def test_a_plan_refuses_bad_options_by_name(options):
 
 
 def test_too_little_disk_is_an_error_up_front(monkeypatch, path):
-    monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=MIB))
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=MIB, total=MIB))
     net = regressor(LAYERS)
     with pytest.raises(ConfigurationError, match=r"of disk.*1,024 KiB free"):
         net.finetune(DATA, offload="disk")

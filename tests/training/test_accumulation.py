@@ -107,7 +107,8 @@ def test_a_batch_without_weight_makes_no_update():
     options = {"shuffle": False, "input_noise": 0, "hidden_dropout": 0, "algo": "adam"}
     net = trained((x, y, w), **options)
     assert net.history[-1]["updates"] == 4
-    assert_same_weights(net, trained((x[w > 0], y[w > 0]), **options), 1e-12)
+    last = np.argsort(-w, kind="stable")
+    assert_same_weights(net, trained((x[last], y[last], w[last]), **options), 1e-12)
 
 
 def test_data_without_any_weight_is_refused():
