@@ -1,12 +1,12 @@
 """torch's global flags for TF32 and cuDNN, which we set while we compute, and then put back."""
 
 import contextlib
-import os
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+
+from .concurrency import FLAGS
 
 _backends: Any = torch.backends
 _cudnn, _onednn = _backends.cudnn, _backends.mkldnn
@@ -15,13 +15,8 @@ _CPU_OPERATORS = _onednn.matmul, _onednn.conv, _onednn.rnn
 _OPERATORS = *_CUDA_OPERATORS, *_CPU_OPERATORS
 
 # The flags belong to the process. So the first call in saves them, and the last one out restores.
-_lock = threading.Lock()
 requests: list[bool] = []  # For each call under way, whether it wants TF32.
 _callers_flags = contextlib.ExitStack()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
 
 
 @contextlib.contextmanager
@@ -29,14 +24,14 @@ def overridden(tf32: bool) -> Iterator[None]:
     """Make float32 keep all its bits, except on CUDA with ``tf32``. Also keep cuDNN from picking
     convolutions whose sums differ from run to run."""
     try:
-        with _lock:
+        with FLAGS:
             requests.append(tf32)
             if len(requests) == 1:
                 _callers_flags.callback(_restorer())
             _set(all(requests))
         yield
     finally:
-        with _lock:
+        with FLAGS:
             requests.remove(tf32)
             if requests:
                 _set(all(requests))

@@ -1,8 +1,8 @@
 """Threads and forks: the package's locks, and what a forked child inherits.
 
-A thread takes them in this order: a model's ``turn``, ``MODULES``, ``SCRATCH``. A fork waits for
-the last two, since what they guard is not whole while they are held. The child gets every other
-lock free.
+A thread takes them in this order: a model's ``turn``, ``MODULES``, ``SCRATCH``, ``FLAGS``. A fork
+waits for the last three, since what they guard is not whole while they are held. The child gets
+every other lock free.
 """
 
 import ctypes
@@ -46,6 +46,8 @@ _locks: set[weakref.ref[Lock]] = set()
 # Held while a module has other tensors in its slots, and while the global generators are ours.
 MODULES = threading.RLock()
 SCRATCH = threading.RLock()  # Held while the scratch files of stores change.
+FLAGS = threading.RLock()  # Held while torch's global flags change.
+PROGRESS_FILES = Lock()  # Held while a run takes its file, or lets go of it.
 HDF5_CACHE = Lock()  # Held while a file's cache has our setting.
 BARS = Lock()  # tqdm's own is a semaphore, which a killed run would leak.
 
@@ -57,6 +59,11 @@ _endings: list[Callable[[bool], None]] = []
 def at_fork(prepare: Callable[[], Callable[[bool], None]]) -> None:
     """Call ``prepare`` before each fork, and its result afterwards, with whether in the child."""
     _watchers.append(prepare)
+
+
+def in_each_child(forget: Callable[[], None]) -> None:
+    """Call ``forget`` in each forked child, to drop what belongs to its parent."""
+    at_fork(lambda: lambda is_child: forget() if is_child else None)
 
 
 def calling_modules() -> Iterator[str]:
@@ -83,6 +90,7 @@ def _before_fork() -> None:
     global forks
     MODULES.acquire()
     SCRATCH.acquire()
+    FLAGS.acquire()
     forks += 1
     _endings.extend(prepare() for prepare in _watchers)
 
@@ -95,6 +103,7 @@ def _after_fork(is_child: bool) -> None:
         while _endings:
             _endings.pop()(is_child)
     finally:
+        FLAGS.release()
         SCRATCH.release()
         MODULES.release()
 

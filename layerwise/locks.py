@@ -12,6 +12,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from .concurrency import in_each_child
+
 if sys.platform == "win32":
     import msvcrt
 else:
@@ -95,8 +97,7 @@ def _forget_all() -> None:
         lock.forget()
 
 
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_forget_all)
+in_each_child(_forget_all)
 
 
 @contextlib.contextmanager

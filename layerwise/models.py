@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from . import devices, seeds, summary
 from .concurrency import MODULES
 from .data.fields import Inputs
-from .errors import ConfigurationError, MismatchError
+from .errors import ConfigurationError, MismatchError, warn
 from .export import formats, graph
 from .files import contents, functions
 from .files.atomic import Destination
@@ -128,11 +128,9 @@ class Model(Trainable):
             "scratch_dir": state.scratch_dir and str(state.scratch_dir),
             "losses": [x.function and functions.dumped(x.function, shared) for x in state.losses],
         }
-        own = self.__getstate__() if hasattr(self, "__getstate__") else vars(self)
-        if isinstance(own, dict):
-            own = {name: value for name, value in own.items() if name != "_state"}
         # The caller's own pickle may hold the classes of the model and of its modules.
-        return unpickled, (type(self), file.getvalue(), state.network.modules, settings), own
+        cls, own = _picklable_parts(self)
+        return unpickled, (cls, file.getvalue(), state.network.modules, settings), own
 
     def __deepcopy__(self: Self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = object.__new__(type(self))
@@ -279,6 +277,22 @@ def _modules_by_name(given: Any) -> dict[str, torch.nn.Module]:
     if not all(isinstance(module, torch.nn.Module) for module in named.values()):
         raise checks.Expected("a dict from the names of layers to torch.nn.Modules")
     return named
+
+
+def _picklable_parts(model: Model) -> tuple[type, Any]:
+    """Return the model's class and attributes, less those that would cost it its whole pickle."""
+    cls = next(
+        x for x in type(model).__mro__ if issubclass(x, Model) and functions.can_dump(x, Model)
+    )
+    lost = [f"the class {type(model).__name__}"] * (cls is not type(model))
+    own = model.__getstate__() if hasattr(model, "__getstate__") else vars(model)
+    if isinstance(own, dict):
+        given = {name: value for name, value in own.items() if name != "_state"}
+        own = {name: value for name, value in given.items() if functions.can_dump(value, Model)}
+        lost += [f"the attribute {name}" for name in given if name not in own]
+    if lost:
+        warn(f"the model is pickled without {' and '.join(lost)}, which pickle cannot write.")
+    return cls, own
 
 
 def _shared_with_losses(model: Model) -> list[object]:

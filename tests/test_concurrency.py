@@ -252,6 +252,13 @@ def test_no_reader_races_a_modules_dropout(wrap):
     assert len(data.threads) > 1
 
 
+@pytest.mark.parametrize("draw", [lambda: torch.rand(()), np.random.rand, lambda: 0.5])
+def test_no_reader_races_a_loss_that_draws(draw):
+    data, is_random = Augmented(), draw() != draw()
+    regressor(loss=lambda y, t: (y - t) ** 2 * draw()).finetune(data, **QUICK)
+    assert (data.threads == {threading.get_ident()}) == is_random
+
+
 def test_a_model_with_a_module_is_applied_and_copied_from_threads():
     net = randomized(with_module())
     expected = net.predict(X)
@@ -340,6 +347,18 @@ def test_a_pickle_opens_without_its_device_its_folder_or_its_loss(tmp_path, monk
     assert back._state.scratch_dir is None
     with pytest.raises(layerwise.ConfigurationError, match="set_loss"):
         back.evaluate(DATA)
+
+
+def test_a_pickle_does_without_a_class_or_an_attribute_that_it_cannot_hold():
+    class Local(Positive):
+        pass
+
+    net = randomized(Local(LAYERS, device="cpu"))
+    net.factor, net.hook = 2, lambda: None
+    with pytest.warns(layerwise.TrainingWarning, match="class Local and the attribute hook"):
+        back = pickle.loads(pickle.dumps(net))
+    assert type(back) is Positive and back.factor == 2
+    assert_same_weights(back, net)
 
 
 def test_joblibs_pickler_keeps_a_lambda():

@@ -56,10 +56,9 @@ class Loader:
         if self.prefetch is False or any(source.gatherer.is_on_device for source in sources):
             return loaded
         elements = self.micro_batch * sum(math.prod(source.shape[1:]) for source in sources)
-        is_slow = not isinstance(data, Examples) or any(x.reader.is_slow for x in sources)
-        if is_slow and self.calls_in_turn:
+        if is_slow(data) and self.calls_in_turn:
             return loaded
-        if self.prefetch or is_slow or elements >= _THREAD_FROM_ELEMENTS:
+        if self.prefetch or is_slow(data) or elements >= _THREAD_FROM_ELEMENTS:
             return Prefetcher(loaded)
         return _in_bursts(loaded, min(_MAX_IN_A_BURST, _BURST_ELEMENTS // elements))
 
@@ -108,6 +107,11 @@ class Loader:
                     )
                     del targets, weights
                 done += count
+
+
+def is_slow(data: Data) -> bool:
+    """Return whether reading the data runs the caller's own code."""
+    return not isinstance(data, Examples) or any(x.reader.is_slow for x in data.sources)
 
 
 def _in_bursts(loaded: Iterator[MicroBatch], count: int) -> _Loading:

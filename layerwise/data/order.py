@@ -33,7 +33,7 @@ class DataSize:
     """The size of the data: its rows, or those of one batch of a stream, and a row's shape.
 
     A stream that ``has_passes`` may know their ``length`` in batches. Reading takes
-    ``reading_bytes`` of host memory beside the rows.
+    ``reading_bytes`` of host memory beside the rows, and a stream's batch ``batch_bytes``.
     """
 
     rows: int
@@ -44,12 +44,14 @@ class DataSize:
     has_passes: bool = False
     length: int | None = None
     reading_bytes: int = 0
+    batch_bytes: int = 0
 
     @classmethod
     def of(cls, data: Data) -> "DataSize":
         rows, shape = data.rows, data.first.x.shape
         if isinstance(data, Stream):
-            size = cls(rows, shape, may_vary=True, is_streamed=True)
+            held = rows * sum(source.reader.row_bytes for source in data.first.sources)
+            size = cls(rows, shape, may_vary=True, is_streamed=True, batch_bytes=held)
             return replace(size, has_passes=data.has_passes, length=data.length)
         slabs = Slabs.of(data.sources)
         reading = sum(source.working_bytes for source in data.sources)

@@ -129,7 +129,8 @@ class IterableStream(Stream):
         token = self._tokens[id(iterator)] = object()
         while (batch := next(iterator, token)) is not token:
             if (number := number + 1) >= start:
-                yield self._checked(batch, number)
+                batch = self._checked(batch, number)  # The loader's own is freed.
+                yield batch
                 if self._tokens[id(iterator)] is not token:
                     return number + 1
         if number < 0:

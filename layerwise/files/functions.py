@@ -1,14 +1,15 @@
-"""Carries a model's callable losses through a pickle, where that can be done.
+"""Carries a caller's losses and attributes through a pickle, where that can be done.
 
-Each is a pickle of its own, so that one which cannot be written, such as a lambda, or cannot be
-found again, does not take the model with it. The model then asks for it when it is needed.
+Each loss is a pickle of its own, so that one which cannot be written, such as a lambda, or cannot
+be found again, does not take the model with it. The model then asks for it when it is needed.
 """
 
 import contextlib
 import io
 import pickle
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 from .. import concurrency
@@ -17,6 +18,17 @@ from .. import concurrency
 def dumped(function: object, shared: Sequence[object]) -> bytes | None:
     """Return a pickle that names the ``shared`` objects by their positions, or else ``None``."""
     positions, file = {id(each): number for number, each in enumerate(shared)}, io.BytesIO()
+    is_written = _dump(function, file, lambda value: positions.get(id(value)))
+    return file.getvalue() if is_written else None
+
+
+def can_dump(value: object, trusted: type) -> bool:
+    """Return whether the pickler that is at work can write ``value``, short of ``trusted`` ones."""
+    nowhere = SimpleNamespace(write=lambda data: None)
+    return _dump(value, nowhere, lambda part: 0 if isinstance(part, trusted) else None)
+
+
+def _dump(value: object, file: Any, name_of: Callable[[object], int | None]) -> bool:
     # joblib sends models to its workers with cloudpickle, which can write any function.
     modules = (sys.modules.get(name) for name in concurrency.calling_modules())
     base: Any = next(
@@ -26,12 +38,12 @@ def dumped(function: object, shared: Sequence[object]) -> bytes | None:
 
     class Pickler(base):  # type: ignore[misc]
         def persistent_id(self, value: object) -> int | None:
-            return positions.get(id(value))
+            return name_of(value)
 
     with contextlib.suppress(Exception):
-        Pickler(file).dump(function)
-        return file.getvalue()
-    return None
+        Pickler(file).dump(value)
+        return True
+    return False
 
 
 def loaded(data: bytes | None, shared: Sequence[object]) -> Any:

@@ -1,9 +1,12 @@
-"""Finds out whether a caller's loss couples rows, in which case no plan may split a batch."""
+"""Tries a caller's loss on dummy rows, to see whether it couples them or draws random numbers."""
+
+from functools import partial
 
 import torch
 
 from .. import devices, seeds
 from ..network.losses import Loss
+from ..network.modules.probing import draws
 from ..network.shapes import Fixed
 from ..network.state import ModelState
 from .stages import Stage
@@ -15,6 +18,12 @@ def coupling_loss(model: ModelState, stage: Stage, input_shape: Fixed) -> str | 
         if loss.is_custom and _couples_rows(model, loss, input_shape):
             return loss.name
     return None
+
+
+def has_random_loss(model: ModelState, stage: Stage, input_shape: Fixed) -> bool:
+    """Return whether a callable loss draws from a global generator."""
+    custom = (loss for loss in stage.objective.losses if loss.is_custom)
+    return any(draws(partial(_couples_rows, model, x, input_shape), model.device) for x in custom)
 
 
 def _couples_rows(model: ModelState, loss: Loss, input_shape: Fixed) -> bool:

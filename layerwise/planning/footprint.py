@@ -251,4 +251,9 @@ class _Estimator:
 
     def reading(self) -> int:
         """Return what the readers need. A file's next window is read during a validation too."""
-        return self.workload.batches.train.reading_bytes + self.workload.batches.valid.reading_bytes
+        batches = self.workload.batches
+        train, valid = batches.train.batch_bytes, batches.valid.batch_bytes
+        # A stream keeps its first batch, and those of two updates. Three more are on their way.
+        streams = train * (1 + 2 * batches.rows // batches.train.rows) + 3 * max(train, valid)
+        streams += valid * (not self.workload.shares_data)
+        return batches.train.reading_bytes + batches.valid.reading_bytes + streams

@@ -18,7 +18,7 @@ from ..network.names import Names
 from ..network.state import ModelState
 from ..options.groups import RunOptions
 from ..serialization import from_plain, to_plain
-from .coupling import coupling_loss
+from .coupling import coupling_loss, has_random_loss
 from .stages import Stage, make_stages
 from .workload import Workload
 
@@ -62,6 +62,10 @@ class Job:
     @cached_property
     def coupling_loss(self) -> str | None:
         return coupling_loss(self.model, self.stages[0], self.train.first.x.shape)
+
+    @cached_property
+    def has_random_loss(self) -> bool:
+        return has_random_loss(self.model, self.stages[0], self.train.first.x.shape)
 
 
 def open_job(

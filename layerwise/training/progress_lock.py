@@ -1,11 +1,10 @@
 """Keeps a second run from using a progress file while the first one does."""
 
 import contextlib
-import os
-import threading
 from collections.abc import Iterator
 from typing import ClassVar
 
+from ..concurrency import PROGRESS_FILES, in_each_child
 from ..errors import CheckpointError
 from ..files.atomic import Destination
 from ..locks import FileLock
@@ -19,7 +18,6 @@ class ProgressLock:
     """
 
     _holders: ClassVar[dict["ProgressLock", FileLock]] = {}
-    _guard = threading.RLock()  # The garbage collector can close a run anywhere.
 
     def __init__(self, destination: Destination | None) -> None:
         self._destination, self._is_idle = destination, False
@@ -27,7 +25,7 @@ class ProgressLock:
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         """Hold the file, or raise if another run does."""
-        with self._guard:
+        with PROGRESS_FILES:
             if self._destination:
                 self._holders[self] = self._take(self._destination)
         try:
@@ -59,7 +57,7 @@ class ProgressLock:
 
     def release(self) -> None:
         """Let go of the file, if it is held."""
-        with self._guard:
+        with PROGRESS_FILES:
             lock = self._holders.pop(self, None)
             if lock and lock not in list(self._holders.values()):
                 lock.release()
@@ -67,8 +65,7 @@ class ProgressLock:
     @classmethod
     def forget_all(cls) -> None:
         """Start a forked child with no holds."""
-        cls._holders, cls._guard = {}, threading.RLock()
+        cls._holders = {}
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=ProgressLock.forget_all)
+in_each_child(ProgressLock.forget_all)

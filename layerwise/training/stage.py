@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, cast
 
 from .. import concurrency, devices, host
-from ..data.batches import BatchIterator, Loader
+from ..data.batches import BatchIterator, Loader, is_slow
 from ..data.order import order_of
 from ..data.sources import is_data_error
 from ..distributed.balancing import LoadBalancer
@@ -394,7 +394,8 @@ class StageTrainer:
         return diagnostics.divergence(self.stage, where, has_best)
 
     def _loader(self, data: StageData) -> Loader:
-        return data.loader(self._balancer.shard if self._balancer else None)
+        is_random = is_slow(data.data) and self.job.has_random_loss
+        return data.loader(self._balancer.shard if self._balancer else None, is_random)
 
     def _all_reduce(
         self, balancer: LoadBalancer, sums: MetricSums | None, stats: Stats

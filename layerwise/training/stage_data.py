@@ -36,7 +36,7 @@ class StageData:
         stage, is_host = workspace.stage, workspace.model.device == devices.HOST
         self.needs_preparing = bool(stage.frozen or stage.reconstructs or not is_host)
 
-    def loader(self, shard: Shard | None) -> Loader:
+    def loader(self, shard: Shard | None, has_random_loss: bool = False) -> Loader:
         """Return the loader that the current plan calls for."""
         workspace = self._workspace
         modules = *workspace.frozen.module_layers, *workspace.network.module_layers
@@ -47,7 +47,8 @@ class StageData:
             with_inputs=not self._caches,
             prefetch=workspace.stage.options.memory.prefetch,
             shard=shard,
-            calls_in_turn=any(layer.draws for layer in modules),  # Both may use one generator.
+            # The data may use the same generator.
+            calls_in_turn=has_random_loss or any(layer.draws for layer in modules),
         )
 
     def prepare(self, batch: MicroBatch) -> MicroBatch:

@@ -143,3 +143,24 @@ def test_an_order_is_charged_for_only_if_it_is_made():
         for rows, shuffle in [(1000, False), (10**7, False), (10**7, True)]
     )
     assert few == plain < shuffled - 15 * 10**7
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+def test_the_plan_counts_the_batches_that_a_stream_holds(steps):
+    def batch():
+        return np.ones((64, 4096)), np.ones((64, 1))
+
+    def train(budget):
+        net = regressor([4096, 1], dtype="float32", memory_budget=budget)
+        net.finetune(batch, epochs=1, train_batches=9, valid_batches=4, accum_steps=steps)
+
+    def least(work):
+        with pytest.raises(layerwise.MemoryBudgetError) as refused:
+            work(1)
+        return refused.value.needed_bytes
+
+    budget, options = least(train), {"batch_size": 64, "accum_steps": steps}
+    counted = budget - least(
+        lambda x: regressor([4096, 1], dtype="float32").plan(memory_budget=x, **options)
+    )
+    assert 2**22 < peak_of(lambda: train(budget)) <= counted + 2**21 + 2**19

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -165,6 +165,21 @@ def row_shape(output: object, rows: int, name: str) -> Fixed:
             f"{tuple(output.shape)}. It must give real numbers for each row, with the rows first."
         )
     return tuple(output.shape[1:]) or (1,)
+
+
+def draws(function: Callable[[], object], device: torch.device) -> bool:
+    """Return whether ``function`` uses a global generator. They are all left as they were."""
+
+    def after(call: Callable[[], object]) -> object:
+        with seeded(("probe",), device, GENERATORS):
+            call()
+            return (
+                _other_generators(),
+                torch.rand(2).tolist(),
+                torch.rand(2, device=device).tolist(),
+            )
+
+    return after(function) != after(lambda: None)
 
 
 def _other_generators() -> dict[str, Collection[object]]:
