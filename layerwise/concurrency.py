@@ -5,6 +5,7 @@ waits for the last three, since what they guard is not whole while they are held
 every other lock free.
 """
 
+import contextlib
 import ctypes
 import inspect
 import os
@@ -17,6 +18,7 @@ import torch
 from .torch_internals import EXTENSION_PATH
 
 _OMP_PAUSE_SOFT = 1
+_RUNNER = "layerwise.network.modules.runner"
 
 
 class Lock:
@@ -26,8 +28,8 @@ class Lock:
         self._lock = threading.RLock()
         _locks.add(weakref.ref(self, _locks.discard))
 
-    def acquire(self) -> None:
-        self._lock.acquire()
+    def acquire(self, blocking: bool = True) -> bool:
+        return self._lock.acquire(blocking)
 
     def release(self, *error: object) -> None:
         self._lock.release()
@@ -59,6 +61,31 @@ _endings: list[Callable[[bool], None]] = []
 def at_fork(prepare: Callable[[], Callable[[bool], None]]) -> None:
     """Call ``prepare`` before each fork, and its result afterwards, with whether in the child."""
     _watchers.append(prepare)
+
+
+@contextlib.contextmanager
+def taking(turn: Lock) -> Iterator[bool]:
+    """Wait for a model's turn, and yield whether it was had.
+
+    A module that calls a model holds ``MODULES``, for which the turn's holder may be waiting. So
+    it goes on without.
+    """
+    is_taken = turn.acquire(blocking=False) or (_RUNNER not in calling_modules() and turn.acquire())
+    try:
+        yield is_taken
+    finally:
+        if is_taken:
+            turn.release()
+
+
+@contextlib.contextmanager
+def giving_up(turn: Lock) -> Iterator[None]:
+    """Let go of a turn while the caller's code runs, which may wait for a thread that needs it."""
+    turn.release()
+    try:
+        yield
+    finally:
+        turn.acquire()
 
 
 def in_each_child(forget: Callable[[], None]) -> None:

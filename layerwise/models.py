@@ -122,15 +122,20 @@ class Model(Trainable):
         state, file = self._state, io.BytesIO()
         state.network.require_unchanged_modules()
         contents.save(file, state)
-        shared = _shared_with_losses(self)
         settings = {name: getattr(state, name) for name in _NOT_IN_FILES} | {
             "device": str(state.device),
             "scratch_dir": state.scratch_dir and str(state.scratch_dir),
-            "losses": [x.function and functions.dumped(x.function, shared) for x in state.losses],
         }
         # The caller's own pickle may hold the classes of the model and of its modules.
         cls, own = _picklable_parts(self)
-        return unpickled, (cls, file.getvalue(), state.network.modules, settings), own
+        arguments = cls, file.getvalue(), state.network.modules, settings
+        losses = [_carried(loss.function, self) for loss in state.losses]
+        return unpickled, arguments, (own, losses), None, None, restore
+
+    def __copy__(self: Self) -> Self:
+        """Return a model with weights of its own, which shares this one's attributes."""
+        own, losses = vars(self).values(), (loss.function for loss in self._state.losses)
+        return copy.deepcopy(self, {id(x): x for x in (*own, *losses)})
 
     def __deepcopy__(self: Self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = object.__new__(type(self))
@@ -286,13 +291,27 @@ def _picklable_parts(model: Model) -> tuple[type, Any]:
     )
     lost = [f"the class {type(model).__name__}"] * (cls is not type(model))
     own = model.__getstate__() if hasattr(model, "__getstate__") else vars(model)
-    if isinstance(own, dict):
-        given = {name: value for name, value in own.items() if name != "_state"}
-        own = {name: value for name, value in given.items() if functions.can_dump(value, Model)}
-        lost += [f"the attribute {name}" for name in given if name not in own]
+
+    def picklable(part: Any) -> Any:
+        if not isinstance(part, dict):
+            return part
+        given = {name: value for name, value in part.items() if name != "_state"}
+        kept = {name: value for name, value in given.items() if functions.can_dump(value, Model)}
+        lost.extend(f"the attribute {name}" for name in given if name not in kept)
+        return kept
+
+    own = tuple(map(picklable, own)) if type(own) is tuple else picklable(own)  # With slots.
     if lost:
         warn(f"the model is pickled without {' and '.join(lost)}, which pickle cannot write.")
     return cls, own
+
+
+def _carried(function: object, model: Model) -> object:
+    """Return a callable loss as a pickle of its own, or as it is if it refers to other models."""
+    shared = _shared_with_losses(model)
+    if function is None or functions.refers_to(function, Model, shared):
+        return function
+    return functions.dumped(function, shared)
 
 
 def _shared_with_losses(model: Model) -> list[object]:
@@ -301,7 +320,7 @@ def _shared_with_losses(model: Model) -> list[object]:
     return [model, *(x for module in modules for x in (*module.modules(), *module.parameters()))]
 
 
-# Pickles name this function and ``load``, so both must stay importable from here.
+# Pickles name this function, ``restore`` and ``load``, so all must stay importable from here.
 def unpickled(
     cls: type[Model], file: bytes, modules: dict[str, torch.nn.Module], settings: dict[str, Any]
 ) -> Model:
@@ -318,13 +337,26 @@ def unpickled(
             device = devices.resolve(settings["device"], saved.model.dtype)
         state = saved.new_model(device, settings["memory_budget"], folder, modules)
     vars(state).update({name: settings[name] for name in _NOT_IN_FILES})
-    model = model_from_state(state, cls)
-    found = (functions.loaded(data, _shared_with_losses(model)) for data in settings["losses"])
+    return model_from_state(state, cls)
+
+
+def restore(model: Model, parts: tuple[Any, list[Any]]) -> None:
+    """Give an unpickled model its attributes and its callable losses."""
+    (own, losses), state = parts, model._state
+    if own is not None and hasattr(model, "__setstate__"):
+        model.__setstate__(own)
+    elif own:
+        attributes, slots = own if type(own) is tuple else (own, {})
+        vars(model).update(attributes or {})
+        for name, value in slots.items():
+            setattr(model, name, value)
+    model._state = state
+    shared = _shared_with_losses(model)
+    found = (functions.loaded(x, shared) if isinstance(x, bytes) else x for x in losses)
     state.losses = tuple(
         loss if function is None else Loss.parse(function, loss.options, state.network)
         for loss, function in zip(state.losses, found, strict=True)
     )
-    return model
 
 
 def load(

@@ -375,3 +375,63 @@ def test_a_module_sent_to_a_worker_is_not_trained_in_the_sender():
         ours.send(net)
         assert result()
     assert_same_weights(net, before)
+
+
+class Ensemble:
+    def __init__(self):
+        self.members = [regressor(rng=seed, loss=self.loss) for seed in range(4)]
+
+    def loss(self, output, target):
+        return (output - target) ** 4
+
+
+def test_models_whose_losses_refer_to_each_other_are_pickled_once():
+    back = pickle.loads(data := pickle.dumps(ensemble := Ensemble()))
+    assert len(data) < 5 * len(pickle.dumps(regressor()))
+    assert back.members[3]._state.losses[0].function.__self__ is back
+    assert back.members[3].evaluate(DATA) == ensemble.members[3].evaluate(DATA)
+
+
+class Slotted(layerwise.Regressor):
+    __slots__ = ("factor",)
+
+
+class Restoring(layerwise.Regressor):
+    def __setstate__(self, attributes):
+        self.__dict__ = attributes
+
+
+@pytest.mark.parametrize("kind", [Slotted, Restoring])
+def test_a_subclass_may_keep_its_attributes_in_its_own_way(kind):
+    net = randomized(kind(LAYERS, device="cpu"))
+    net.factor = 2
+    back = pickle.loads(pickle.dumps(net))
+    assert back.factor == 2
+    assert_same_weights(back, net)
+
+
+def test_a_shallow_copy_has_weights_of_its_own():
+    net = randomized(regressor())
+    net.notes, before = [], weights(net)
+    assert copy.copy(net).finetune(DATA, **QUICK).notes is net.notes
+    assert_same_weights(net, before)
+
+
+def test_data_may_be_made_by_the_model_in_another_thread():
+    net = randomized(regressor(memory_budget="1GB"))
+    with ThreadPoolExecutor(1) as pool:
+
+        def targets():
+            return pool.submit(net.predict, X).result(timeout=30)
+
+        assert net.evaluate((X, Watched(targets(), lambda rows: targets())))["loss"] == 0
+        assert len(net.predict(Watched(X, lambda rows: targets()))) == len(X)
+
+
+def test_a_module_may_call_a_model_whose_turn_is_taken():
+    teacher, student = regressor(memory_budget="1GB"), with_module()
+    student.layers[1].module.register_forward_pre_hook(
+        lambda *_: teacher.predict(X) is None or None
+    )
+    with ThreadPoolExecutor(1) as pool, teacher._state.turn:
+        assert len(pool.submit(student.predict, X).result(timeout=30)) == len(X)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import DataError
+from ..errors import DataError, warn
 
 
 def positions_of(name: str, given: Sequence[Any], columns: Sequence[str] | None) -> list[int]:
@@ -39,7 +39,10 @@ def by_name(name: str, rows: Any, columns: Sequence[str]) -> Any:
     labels = _labels(rows)
     if labels and labels != columns:
         is_pandas = hasattr(rows, "iloc")
-        if (is_pandas and _is_text(labels)) or set(columns) <= set(map(str, labels)):
+        if is_pandas and rows.ndim == 1 and _is_text(labels) and set(labels).isdisjoint(columns):
+            # They may be no names at all, but the dates of a window.
+            warn(f"the {name} have none of the model's names for columns, and go by position.")
+        elif (is_pandas and _is_text(labels)) or set(columns) <= set(map(str, labels)):
             places = positions_of(name, labels, columns)
             return rows.take(places, axis=rows.ndim - 1) if is_pandas else [rows[i] for i in places]
     return [by_name(name, row, columns) for row in rows] if _is_nested(rows) else rows

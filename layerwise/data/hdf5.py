@@ -1,5 +1,6 @@
 """Finds what an HDF5 dataset lacks. HDF5 itself reads that as zeros, and reports nothing."""
 
+import contextlib
 import itertools
 import math
 import os
@@ -62,6 +63,7 @@ class Presence:
         fill = dataset.id.get_create_plist().fill_value_defined()
         self._may_have_gaps = fill == h5py.h5d.FILL_VALUE_USER_DEFINED
         self._is_whole = self._may_have_gaps
+        self._whole_sources: set[tuple[str, str]] = set()
 
     def require(self, rows: NDArray[np.int64], values: NDArray[Any]) -> None:
         """Raise ``OSError`` if any of these rows, just read as ``values``, is missing."""
@@ -141,15 +143,33 @@ class Presence:
     def _require_source(self, file: str, name: str) -> None:
         own = self._dataset.file
         if file == ".":
-            is_there = name in own
+            if (is_there := name in own) and (file, name) not in self._whole_sources:
+                self._require_mapped_written(own[name], file, name)
         elif path := next(filter(Path.exists, self._places_of(Path(file))), None):
             with h5py.File(path, "r") as source:
                 _Length(source).require()
-                is_there = name in source
+                if (is_there := name in source) and (file, name) not in self._whole_sources:
+                    self._require_mapped_written(source[name], file, name)
         else:
             is_there = False
         if not is_there:
             raise OSError(f"they are virtual, and their source {file}:{name} is gone. Restore it.")
+
+    def _require_mapped_written(self, source: Any, file: str, name: str) -> None:
+        """Check the rows that are mapped from a source for gaps of their own."""
+        inner = Presence(source)
+        for _, *where, space in self._dataset.virtual_sources():
+            if where == [file, name] and source.size and not source.is_virtual:
+                rows = np.arange(len(source), dtype=np.int64)
+                if space.get_select_type() == h5py.h5s.SEL_HYPERSLABS:
+                    with contextlib.suppress(OSError, RuntimeError, ValueError):  # It has no end.
+                        first, last = (corner[0] for corner in space.get_select_bounds())
+                        rows = rows[first : last + 1]
+                try:
+                    inner.require(rows, np.zeros(1))
+                except OSError as error:
+                    raise OSError(f"in their source {file}:{name}, {error}") from None
+        self._whole_sources.add((file, name))
 
     def _places_of(self, file: Path) -> list[Path]:
         """Return where HDF5 looks for a source, in its order."""

@@ -13,19 +13,21 @@ from .custom_losses import CustomLossTargets
 from .examples import Examples
 from .fields import Field, RowWeights, spread_over
 from .order import representative_rows, spread_evenly
-from .streams import Data
+from .streams import STREAMED_BATCHES, Data, Stream
 
 SAMPLED_ROWS = 16
 # The spread, beside the mean, that rounding alone gives a constant. Sums add to it, but so few
 # digits as half precision has may be all that real values differ in.
 _ROUNDING = {"float32": 2.0**-22, "float16": 2.0**-11, "bfloat16": 2.0**-8}
+_FINEST = 1e-13
+_FLOAT32_RESOLVES = 1e-5  # A spread, beside the mean, that it rounds by under a hundredth.
 
 
 class Moments:
     """The weighted mean and squared deviation of each column, accumulated chunk by chunk."""
 
     def __init__(self, columns: int, dtypes: Sequence[str] = ("float64",)) -> None:
-        self._rounding = np.array([_ROUNDING.get(name, 1e-13) for name in dtypes])
+        self._rounding = np.array([_ROUNDING.get(name, _FINEST) for name in dtypes])
         self.weight = np.zeros(columns)
         self.mean = np.zeros(columns)
         self.squares = np.zeros(columns)
@@ -44,13 +46,25 @@ class Moments:
 
     def is_constant(self) -> NDArray[np.bool_]:
         """Return whether each column's spread is no more than the rounding of its mean."""
-        return np.asarray(self._spread() <= self._rounding * np.abs(self.mean))
+        rounding = self._rounding * np.abs(self.mean)
+        # Where floats are whole numbers, as with years or seconds, each step is meant.
+        rounding = np.where(rounding < 0.25, rounding, _FINEST * np.abs(self.mean))
+        return np.asarray(self._spread() <= rounding)
 
     def scale(self) -> Scale:
         """Return the scale that standardizes the columns. Constant ones are centred, and shrunk if
         their rounding would be more than a thousandth."""
-        spread = self._spread()
-        return Scale(self.mean, np.where(self.is_constant(), np.maximum(1, 1e3 * spread), spread))
+        spread, is_constant, size = self._spread(), self.is_constant(), np.abs(self.mean)
+        if (
+            is_doubtful := is_constant & (spread > self._rounding * size / 2 + _FINEST * size)
+        ).any():
+            warn(
+                f"column {is_doubtful.argmax()} differs only in the last bits of its dtype, and is "
+                "taken for a constant. If it is none, subtract its mean, or keep it in float64."
+            )
+        is_fine = (self._rounding == _FINEST) & ~is_constant & (spread < _FLOAT32_RESOLVES * size)
+        spread = np.where(is_constant, np.maximum(1, 1e3 * spread), spread)
+        return Scale(self.mean, spread, needs_float64=bool(is_fine.any()))
 
     def _spread(self) -> NDArray[np.float64]:
         return np.asarray(np.sqrt(_ratio(self.squares, self.weight)))
@@ -133,11 +147,19 @@ def warn_if_badly_scaled(data: Examples) -> None:
         )
 
 
-def mean_weight(data: Data) -> float | None:
-    """Return the mean weight of a row; ``None`` without weights, or for data without an end."""
-    if data.first.w is None or not (isinstance(data, Examples) or data.has_passes):
+def mean_weight(data: Data, train_batches: int | None = None) -> float | None:
+    """Return the mean weight of a row; ``None`` without weights, or for data that may not end.
+
+    Of a stream whose epochs have ``train_batches``, it reads no more than an epoch or 100 batches.
+    """
+    limit = None
+    if isinstance(data, Stream):
+        if not data.has_passes or (train_batches and not data.length):
+            return None
+        limit = train_batches and max(train_batches, STREAMED_BATCHES) * data.rows
+    if data.first.w is None:
         return None
     weight = count = 0.0
-    for part, rows, size in representative_rows(data, key=("weights",)):
+    for part, rows, size in representative_rows(data, limit, key=("weights",)):
         weight, count = weight + part.total_weight(rows), count + size
     return weight / count or None

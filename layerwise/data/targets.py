@@ -28,6 +28,9 @@ class Targets(Field):
         super().__init__(model, source)
         self._output, self._size = losses[0].output, shape[-1]
         self._loss_names = {loss.name for loss in losses if not loss.is_custom}
+        # A later loss that gives one value for a row counts all of it, by the row's weight.
+        later = (loss for loss in losses if loss is not model.losses[0])
+        self._may_count_rows_whole = any(x.is_custom or x.is_one_of("xe") for x in later)
         self.shape = self._fitting(*self._patterns(shape))
 
     def _patterns(self, shape: Fixed) -> list[Shape]:
@@ -46,16 +49,22 @@ class Targets(Field):
         Whatever stands under weight 0 gives way to a value that any loss can take: a target that
         counts, or the mean where they are standardized.
         """
-        values = self._read_raw(rows)
+        values, given = self._read_raw(rows), weights
         if weights is None or weights.all():
             return self._checked(values, rows, weights)
         is_counted = spread_over(weights, values) > 0
+        if self._may_count_rows_whole:
+            weights = weights.reshape(len(weights), -1).max(axis=1)
+            values = np.where(is_counted | self._is_usable(values), values, 0)
+            is_counted = spread_over(weights, values) > 0
         valid = np.where(is_counted, values, np.array(self._always_valid, values.dtype))
-        values = self._checked(valid, rows, weights)
+        values = self._checked(valid, rows, given)
         is_counted, scale = spread_over(weights, values) > 0, self._model.scale_of(self._output)
-        return np.where(
-            is_counted, values, scale.mean if scale else values.flat[is_counted.argmax()]
-        )
+        filler = scale.mean if scale else values.flat[is_counted.argmax()]
+        return np.where(is_counted, values, filler)
+
+    def _is_usable(self, values: NDArray[Any]) -> NDArray[Any]:
+        return np.asarray(np.isfinite(values.astype(np.float64)))
 
     def _checked(self, values: NDArray[Any], rows: Rows, weights: RowWeights) -> NDArray[Any]:
         return self.validate(self._finite(self._numbers(values, rows), rows), rows, weights)
@@ -130,6 +139,9 @@ class Labels(Targets):
 
     def unmasked_values(self, rows: Rows, weights: RowWeights) -> NDArray[Any]:
         return (self.values if self.is_text else super().unmasked_values)(rows, weights)
+
+    def _is_usable(self, values: NDArray[Any]) -> NDArray[Any]:
+        return np.isin(values.astype(np.float64), np.arange(self._size))
 
     def _patterns(self, shape: Fixed) -> list[Shape]:
         return [(*shape[:-1], 1), *[shape] * (self.source.reader.dtype.kind not in "UST")]

@@ -11,7 +11,6 @@ from ..network.shapes import Shape, describe, fits, fixed
 from ..network.specs import MAX_WIDTH, checked_shape
 from ..network.state import ModelState
 from ..options import checks
-from ..serialization import by_key
 from .forms import Builder
 
 
@@ -57,4 +56,5 @@ def to_torch(model: ModelState, shape: Shape) -> fx.GraphModule:
 
 
 def _constants(builder: Builder, owner: str, scale: Scale) -> list[Any]:
-    return [builder.constant(owner, name, torch.tensor(x)) for name, x in by_key(scale).items()]
+    parts = {"mean": scale.mean, "spread": scale.spread}
+    return [builder.constant(owner, name, torch.tensor(x)) for name, x in parts.items()]

@@ -13,7 +13,7 @@ from typing import IO, cast
 
 from .. import locks
 from ..distributed.rendezvous import rank_and_size
-from ..errors import CheckpointError
+from ..errors import CheckpointError, warn
 
 # On Windows, a scanner or a reader that has a file open blocks its renaming for a moment.
 _RENAME_PAUSES = 0.01, 0.05, 0.2, 0.5, 1.0, 2.0
@@ -110,6 +110,12 @@ def rename(source: Path, target: Path) -> None:
             os.replace(source, target)
             return
         except OSError as error:
+            if error.errno in _UNSUPPORTED:
+                warn(
+                    f"{target.parent} cannot rename files, so a kill during a save can damage one."
+                )
+                _sync_file(shutil.copyfile(source, target))
+                return
             if error.errno not in _REFUSED:
                 raise
             if pause is None:

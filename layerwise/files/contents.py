@@ -40,8 +40,10 @@ def save(
     header = {"model": _describe(model), "run": to_plain(run)}
     tensors = {f"model/{name}": values for name, values in model.weights.items()}
     for side, scale in by_key(model.scaling).items():
-        for name, values in by_key(scale).items() if scale else ():
+        for name, values in (("mean", scale.mean), ("spread", scale.spread)) if scale else ():
             tensors[f"scaling/{side}.{name}"] = Store(torch.from_numpy(values))
+        if scale and scale.needs_float64:
+            tensors[f"scaling/{side}.needs_float64"] = Store(torch.ones(1))
     tensors |= {f"run/{name}": store for name, store in (stage_stores or {}).items()}
     if isinstance(target, Destination):
         with target.writing() as stream:
@@ -116,7 +118,8 @@ class Saved:
         if f"scaling/{side}.mean" not in self._tensors:
             return None
         parts = (self._tensor(f"scaling/{side}.{name}", (size,)) for name in ("mean", "spread"))
-        return Scale(*(part.read(ALL_ROWS, devices.HOST).numpy() for part in parts))
+        mean, spread = (part.read(ALL_ROWS, devices.HOST).numpy() for part in parts)
+        return Scale(mean, spread, needs_float64=f"scaling/{side}.needs_float64" in self._tensors)
 
     def _tensor(self, name: str, shape: tuple[int, ...]) -> Readable:
         tensor = self._tensors.get(name)

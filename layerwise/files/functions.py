@@ -14,6 +14,8 @@ from typing import Any
 
 from .. import concurrency
 
+_NOWHERE = SimpleNamespace(write=lambda data: None)
+
 
 def dumped(function: object, shared: Sequence[object]) -> bytes | None:
     """Return a pickle that names the ``shared`` objects by their positions, or else ``None``."""
@@ -24,8 +26,19 @@ def dumped(function: object, shared: Sequence[object]) -> bytes | None:
 
 def can_dump(value: object, trusted: type) -> bool:
     """Return whether the pickler that is at work can write ``value``, short of ``trusted`` ones."""
-    nowhere = SimpleNamespace(write=lambda data: None)
-    return _dump(value, nowhere, lambda part: 0 if isinstance(part, trusted) else None)
+    return _dump(value, _NOWHERE, lambda part: 0 if isinstance(part, trusted) else None)
+
+
+def refers_to(value: object, kind: type, shared: Sequence[object]) -> bool:
+    """Return whether a pickle of ``value`` would hold an object of this kind that is not shared."""
+    known, found = set(map(id, shared)), []
+
+    def name_of(part: object) -> int | None:
+        if isinstance(part, kind) and id(part) not in known:
+            found.append(part)
+        return 0 if isinstance(part, kind) or id(part) in known else None
+
+    return _dump(value, _NOWHERE, name_of) and bool(found)
 
 
 def _dump(value: object, file: Any, name_of: Callable[[object], int | None]) -> bool:

@@ -1,9 +1,11 @@
 """Applies a model to any number of rows, a bounded number at a time."""
 
 import contextlib
+import itertools
 import math
 import threading
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -11,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .. import devices, host, limits
-from ..data.batches import Loader
+from .. import concurrency, devices, host, limits
+from ..data.batches import Loader, is_slow
 from ..data.buffers import BufferConfig
 from ..data.examples import Examples
 from ..data.fields import Inputs, spread_over
@@ -21,6 +23,7 @@ from ..data.streams import Data
 from ..errors import DataError
 from ..network.context import Context, ParameterAccess
 from ..network.evaluation import evaluate, require_weight
+from ..network.micro_batch import MicroBatch
 from ..network.objective import Objective
 from ..network.state import ModelState
 from ..planning.inference import settled_plan
@@ -43,6 +46,7 @@ class Predictor:
     ) -> None:
         model.network.require_unchanged_modules()
         self._model, self._inputs, self._start, self._carried = model, inputs, start, carried
+        self._has_turn = False
 
     @contextlib.contextmanager
     def _planned(self) -> Iterator[bool]:
@@ -51,7 +55,7 @@ class Predictor:
         A plan may spend the whole budget, so threads take turns, unless memory is no concern.
         """
         model = self._model
-        with model.turn:
+        with concurrency.taking(model.turn) as self._has_turn:
             plan = settled_plan(model, self._inputs.shape, self._start)
             self._rows = plan.rows
             self.context = Context(ParameterAccess(plan.tile_elements), carried=self._carried)
@@ -59,7 +63,21 @@ class Predictor:
                 with _leaving_no_memory(model, plan.working_bytes):
                     yield True
                 return
+        self._has_turn = False
         yield False
+
+    def _reading(self, is_callers_code: bool) -> AbstractContextManager[None]:
+        """Return the context in which to read data."""
+        is_given_up = is_callers_code and self._has_turn
+        return concurrency.giving_up(self._model.turn) if is_given_up else contextlib.nullcontext()
+
+    def _read_in_turn(self, batches: Iterator[MicroBatch], data: Data) -> Iterator[MicroBatch]:
+        while True:
+            with self._reading(is_slow(data)):
+                read = list(itertools.islice(batches, 1))
+            if not read:
+                return
+            yield read.pop()
 
     def output(self, name: str, out: Any = None) -> Any:
         """Return the output with this name for all rows, in ``out`` if that is given."""
@@ -122,8 +140,8 @@ class Predictor:
             in_turn = is_alone or any(layer.draws for layer in network.module_layers)
             loader = Loader(self._rows, math.prod(self._inputs.shape), calls_in_turn=in_turn)
             with contextlib.closing(loader.for_evaluation(data)) as batches:
-                access = self.context.access
-                for _ in evaluate(sums, batches, network, objective, access, model.device):
+                access, read = self.context.access, self._read_in_turn(batches, data)
+                for _ in evaluate(sums, read, network, objective, access, model.device):
                     pass
         require_weight(sums)
         return sums.means(model.is_classifier)
@@ -150,7 +168,8 @@ class Predictor:
 
         for rows in spans(self._inputs.rows, self._rows):
             with devices.computing(self._model.device, with_gradients=False):
-                entering = network.bind_inputs([self._inputs.read(rows)])
+                with self._reading(self._inputs.source.reader.is_slow):
+                    entering = network.bind_inputs([self._inputs.read(rows)])
                 network.forward(entering, replace(self.context, hook=take))
             yield rows, found
 

@@ -3,7 +3,8 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple, TypedDict
 
 import torch
@@ -126,6 +127,7 @@ class Loss:
     function: LossFunction | None = None
     # That of the output. Without it, torch's losses inside a callable get the output as it is.
     activation: str | None = None
+    _found: dict[str, bool] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     @classmethod
     def parse(cls, form: Any, options: Mapping[str, Any], network: Network) -> "Loss":
@@ -174,7 +176,8 @@ class Loss:
         value = cast(values[self.output], dtype)
         logits = cast(values[self.logits], dtype) if self.logits else None
         if self.function is not None:
-            mode = self.activation and TorchLossInputs(value, self.activation, logits)
+            gathers = partial(self._only_gathers, value, targets)
+            mode = self.activation and TorchLossInputs(value, self.activation, logits, gathers)
             with mode or contextlib.nullcontext():
                 losses = self.function(value, targets)
             return self._checked_result(losses, value, targets)
@@ -183,6 +186,16 @@ class Loss:
             raw = values[self.variance].to(dtype)
             variance = raw.detach().clamp(min=self.min_variance) + (raw - raw.detach())
         return _BUILT_IN[self.name](_Output(value, logits, variance), targets)
+
+    def _only_gathers(self, like: Tensor, targets: Tensor) -> bool:
+        """Return whether a callable that gives probabilities to ``nll_loss`` means to, as a focal
+        loss may. One that takes them for logarithms has losses below 0."""
+        if "gathers" not in self._found:
+            assert self.function is not None
+            even = torch.full_like(like, 1 / like.shape[-1])
+            with contextlib.suppress(RuntimeError):  # torch wants the classes on another axis.
+                self._found["gathers"] = bool(self.function(even, targets).sum() > 0)
+        return self._found.get("gathers", False)
 
     def couples_rows(self, outputs: Tensor, targets: Tensor) -> bool:
         """Return whether the losses of these rows change when the rows are taken in two halves."""

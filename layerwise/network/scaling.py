@@ -1,7 +1,6 @@
 """The shift and scale between the caller's units and the network's."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,16 +13,13 @@ from ..serialization import saved_as
 class Scale:
     """The mean and spread of each column.
 
-    They are in float64, so that a large offset does not swallow a small spread.
+    They are in float64, so that a large offset does not swallow a small spread. With
+    ``needs_float64``, the caller's own values, such as dates, were too fine for float32 too.
     """
 
-    mean: NDArray[np.float64] = saved_as("mean")
-    spread: NDArray[np.float64] = saved_as("spread")
-
-    @cached_property
-    def needs_float64(self) -> bool:
-        """Whether a column, such as one of dates, varies too little beside its size for float32."""
-        return bool((self.spread < 1e-3 * np.abs(self.mean)).any())
+    mean: NDArray[np.float64]
+    spread: NDArray[np.float64]
+    needs_float64: bool = False
 
     def apply(self, values: NDArray[Any]) -> NDArray[np.float64]:
         """Convert from the caller's units to the network's."""

@@ -4,7 +4,7 @@ A callable gets the network's output, which may be probabilities with the classe
 losses of classification want logits or logarithms, with the classes on axis 1.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from ..errors import warn
+from ..torch_internals import version_of
 
 # The losses that take logits or logarithms, by the activation that they would apply or undo.
 _AFTER_SOFTMAX = {F.cross_entropy, F.nll_loss, F.kl_div, F.multi_margin_loss}
@@ -24,9 +25,13 @@ _AFTER: dict[str, set[Any]] = {
     "logistic": _AFTER_LOGISTIC,
 }
 
-# The names of the functions that may copy values and leave them as they are.
-_COPYING = {"clone", "contiguous", "reshape", "reshape_as", "flatten", "__getitem__"}
-_COPYING |= {"to", "type", "type_as", "float", "double"}
+# The functions that pick, rearrange or cast values, and otherwise leave them as they are.
+_REARRANGING = {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "ravel"}
+_REARRANGING |= {"squeeze", "unsqueeze", "transpose", "permute", "movedim", "moveaxis", "swapaxes"}
+_REARRANGING |= {"__getitem__", "narrow", "select", "chunk", "split", "unbind", "t", "__get__"}
+_REARRANGING |= {"clone", "contiguous", "to", "type", "type_as", "float", "double"}
+_LOGARITHMS = {"log", "log_", "log1p", "logit", "special_logit"}
+OF_LIKELIHOODS = {*_LOGARITHMS, "exp", "lgamma", "xlogy", "softplus", "sigmoid", "log_sigmoid"}
 
 ON_ANY_SCALE = {F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss}
 ON_OWN_SCALE = {
@@ -37,55 +42,81 @@ ON_OWN_SCALE = {
 """The losses whose targets are probabilities, counts or signs, and cannot be standardized."""
 
 
+_Picking = Callable[[Tensor], Tensor]
+
+
+def names_of(functions: Iterable[object]) -> set[str]:
+    return {getattr(function, "__name__", "") for function in functions}
+
+
 class TorchLossInputs(TorchFunctionMode):
     """Converts ``output``, or a view or copy of it, on its way into one of torch's losses.
 
     ``activation`` gave it, from the ``logits`` if those are at hand. ``called`` gathers every torch
-    function that ran.
+    function that ran. ``only_gathers`` tells whether ``nll_loss`` merely picks the labels' values.
     """
 
-    def __init__(self, output: Tensor, activation: str, logits: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        output: Tensor,
+        activation: str,
+        logits: Tensor | None = None,
+        only_gathers: Callable[[], bool] = lambda: False,
+    ) -> None:
         super().__init__()
         self._output, self._activation, self._logits = output, activation, logits
-        self._storages = [output.untyped_storage()]
+        self._only_gathers = only_gathers
         self.called: set[Callable[..., Any]] = set()
+        # By id, each tensor that holds the output's values, and how it was made from the output.
+        self._derived: dict[int, tuple[Tensor, int, _Picking]] = {}
+        self._note(output, lambda whole: whole)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.called.add(func)
-        if func in ON_OWN_SCALE and args and self._is_output(args[0]):
-            given, targets, *rest = args
-            scores = self._converted(func, given)
-            if func in _WITH_CLASSES_SECOND and given is self._output and given.ndim > 2:
-                scores = scores.movedim(-1, 1)
-                targets = targets.movedim(-1, 1) if targets.is_floating_point() else targets
-            args = scores, targets, *rest
-        elif func in _AFTER.get(self._activation, ()) and not self._has_taken_logarithms():
-            warn(
-                f"the loss changes the output, which is probabilities, and gives it to torch's "
-                f"{func.__name__}, which takes logits or logarithms. Take its logarithm first, or "
-                "give the loss the values before the activation, with output_name='NAME:pre'."
-            )
-        result = func(*args, **kwargs or {})
-        is_copy = getattr(func, "__name__", "") in _COPYING and isinstance(result, Tensor)
-        if is_copy and args and self._is_output(args[0]):
-            self._storages.append(result.untyped_storage())
+        pick, kwargs = self._picking(args[0]) if args else None, kwargs or {}
+        if func in _AFTER.get(self._activation, ()) or func in _WITH_CLASSES_SECOND:
+            args = self._converted(func, pick, *args)
+        result = func(*args, **kwargs)
+        if pick and getattr(func, "__name__", "") in _REARRANGING:
+
+            def again(whole: Tensor) -> Any:
+                return func(pick(whole), *args[1:], **kwargs)
+
+            self._note(result, again)
         return result
 
-    def _is_output(self, value: object) -> bool:
-        if not isinstance(value, Tensor) or value.layout != torch.strided:
-            return False
-        return any(value.untyped_storage() is storage for storage in self._storages)
+    def _note(self, result: object, pick: Callable[[Tensor], Any]) -> None:
+        if isinstance(result, Tensor):
+            self._derived[id(result)] = result, version_of(result), pick
+        for index, part in enumerate(result) if type(result) is tuple else ():
+            self._note(part, lambda whole, index=index: pick(whole)[index])  # type: ignore[misc]
 
-    def _has_taken_logarithms(self) -> bool:
-        names = {getattr(function, "__name__", "") for function in self.called}
-        return not names.isdisjoint(("log", "log1p", "logit", "special_logit"))
+    def _picking(self, value: object) -> _Picking | None:
+        found = self._derived.get(id(value))
+        return found[2] if found and version_of(found[0]) == found[1] else None
 
-    def _converted(self, loss: Callable[..., Any], given: Tensor) -> Tensor:
-        if loss not in _AFTER.get(self._activation, ()):
-            return given
-        logits, limits = self._logits if given is self._output else None, torch.finfo(given.dtype)
+    def _converted(
+        self, loss: Callable[..., Any], pick: _Picking | None, given: Tensor, *rest: Any
+    ) -> tuple[Any, ...]:
+        scores, (targets, *others) = given, rest
+        if loss in _AFTER.get(self._activation, ()):
+            if pick and not (loss is F.nll_loss and self._only_gathers()):
+                scores = pick(self._scores_for(loss))
+            elif not pick and names_of(self.called).isdisjoint(_LOGARITHMS):
+                warn(
+                    f"the loss changes the output, which is probabilities, and gives it to torch's "
+                    f"{loss.__name__}, which takes logits or logarithms. Take its logarithm first, "
+                    "or ask for the values before the activation, with output_name='NAME:pre'."
+                )
+        if loss in _WITH_CLASSES_SECOND and given is self._output and given.ndim > 2:
+            scores = scores.movedim(-1, 1)
+            targets = targets.movedim(-1, 1) if targets.is_floating_point() else targets
+        return scores, targets, *others
+
+    def _scores_for(self, loss: Callable[..., Any]) -> Tensor:
+        output, logits, limits = self._output, self._logits, torch.finfo(self._output.dtype)
         if self._activation == "logistic":
-            return given.logit(limits.eps) if logits is None else logits
+            return output.logit(limits.eps) if logits is None else logits
         if logits is None:  # The logarithms serve as logits too.
-            return given.clamp(min=limits.tiny).log()
+            return output.clamp(min=limits.tiny).log()
         return logits.log_softmax(dim=-1) if loss in _ON_LOGARITHMS else logits

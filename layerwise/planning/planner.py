@@ -115,9 +115,12 @@ def _common_plan(group: ProcessGroup, searches: Sequence[Search], own: Plan) -> 
     pinned, kept = [], []
     for search, stage, *proposed in zip(searches, own.stages, *proposals, strict=True):
         dense = {name for each in proposed for name in each.dense_gradients}
+        names = stage.layout.choices.dense_gradients
+        if dense != set(names):
+            names = [p.name for p in search.workload.matrices if p.name in dense]
         common = replace(
             stage.layout.choices,
-            dense_gradients=[p.name for p in search.workload.matrices if p.name in dense],
+            dense_gradients=names,
             tile_elements=min(each.tile_elements for each in proposed),
             is_native=all(each.is_native for each in proposed),
         )

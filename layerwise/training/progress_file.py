@@ -68,6 +68,10 @@ class ProgressFile:
         """Return whether someone else has written the file since this run last did."""
         return self._current_stamp() not in (None, self._stamp)
 
+    def was_taken_over(self) -> bool:
+        """Return whether a newer run has shared this one's lock, and has written the file."""
+        return self.lock.was_shared and self.was_replaced()
+
     def _destination(self) -> Destination:
         now = datetime.now().strftime("%Y%m%d-%H%M%S-%f")
         name = self._template.name

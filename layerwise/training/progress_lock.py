@@ -21,6 +21,7 @@ class ProgressLock:
 
     def __init__(self, destination: Destination | None) -> None:
         self._destination, self._is_idle = destination, False
+        self.was_shared = False
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
@@ -49,6 +50,8 @@ class ProgressLock:
             with contextlib.suppress(BlockingIOError):
                 return FileLock(destination.lock_path)
         elif all(other._is_idle for other in others):
+            for other in others:
+                other.was_shared = True
             return holders[others[0]]
         raise CheckpointError(
             f"another run, in {'this' if others else 'another'} process, is saving its progress to "

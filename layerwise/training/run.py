@@ -11,13 +11,14 @@ from typing import Any
 
 from .. import devices
 from ..data import statistics
+from ..data.batches import is_slow
 from ..data.examples import Examples
 from ..data.slabs import Slabs
 from ..data.sources import is_data_error
 from ..distributed import broadcast
 from ..distributed.group import ProcessGroup
 from ..distributed.rendezvous import warn_if_tasks_are_separate
-from ..errors import warn
+from ..errors import CheckpointError, warn
 from ..files.contents import Saved
 from ..network.parameters import Parameter
 from ..network.state import ModelState
@@ -123,7 +124,7 @@ class Run:
         call = 1 + max((call for call in calls if isinstance(call, int)), default=0)
         slabs = Slabs.of(train.sources) if isinstance(train, Examples) else None
         # One process may keep in a file what another has in memory, but all need one order.
-        own = [call, to_plain(slabs), statistics.mean_weight(train)]
+        own = [call, to_plain(slabs), self._mean_weight()]
         call, plain, weight = self.group.from_main("the order of rows", own)
         progress = Progress(call, [], mean_weight=weight, converts_for_torch_losses=True)
         progress.slabs = plain and from_plain(Slabs, plain)
@@ -134,6 +135,10 @@ class Run:
             diagnostics.warn_of_tall_chunks(train.first, slabs)
         broadcast.broadcast_weights(self.group, model, self._places(plan))
         return progress, plan
+
+    def _mean_weight(self) -> float | None:
+        batching = self._job.stages[0].options.batching
+        return statistics.mean_weight(self._job.train, batching.train_batches)
 
     def _resume(self, progress: Progress, saved: Saved | None) -> Plan:
         """Load the saved model, and plan what is left: nothing, if the run had finished."""
@@ -213,6 +218,14 @@ class Run:
                 self._forget_checks()
             with self._callers_turn(trainer), self._idling():
                 yield self.latest
+            if self._file and self.is_iterated and self._file.was_taken_over():
+                raise CheckpointError(
+                    "a newer run has saved to this one's progress file while it waited. Give each "
+                    "run its own save_progress."
+                )
+            may_be_edited = self.is_iterated or self._reporting.callback
+            if may_be_edited and trainer.run.mean_weight and not is_slow(self._job.train):
+                trainer.run.mean_weight = self._mean_weight() or trainer.run.mean_weight
         elif self._interrupts.pending:
             self._deliver_signals(trainer)
             self._interrupts.hold()

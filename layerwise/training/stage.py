@@ -62,9 +62,9 @@ class StageTrainer:
         if job.valid is not job.train:
             self._valid = StageData(workspace, job.valid, self.batches.valid_limit)
         self._balancer = run.sharding and LoadBalancer(job.group, run.sharding.ratios, self._device)
-        # A batch's own weight as the divisor would cancel that of a rare, heavy row.
-        is_full_batch = self.batches.rows == job.train.rows and not self.batches.train.is_streamed
-        self._mean_weight = 0.0 if is_full_batch else run.mean_weight or 0.0
+        self._is_full_batch = (
+            self.batches.rows == job.train.rows and not self.batches.train.is_streamed
+        )
         self._tf32 = stage.options.amp.precision == "tf32"
         self._trims_heap = self._has_warned_of_dead_units = False
         self._is_whole = False  # Whether work is under way that has changed nothing so far.
@@ -213,12 +213,14 @@ class StageTrainer:
         on_peak_memory: Callable[[], None]
         on_peak_memory = (lambda: None) if self._is_inside_epoch() else self.meter.sample
         sums, stats, recorded = None, Stats(), None
+        # A batch's own weight as the divisor would cancel that of a rare, heavy row.
+        mean_weight = 0.0 if self._is_full_batch else self.run.mean_weight or 0.0
         for batch in batches:
             sums = sums or MetricSums(batch.total_weight)
             if batch.rows is None:
                 break
             # With one divisor for the whole batch, the micro-batches' gradients simply add up.
-            scale = loss_scale / (self._mean_weight * batch.batch_rows or sums.weight)
+            scale = loss_scale / (mean_weight * batch.batch_rows or sums.weight)
             if workspace.plan.layout.replays and batch.is_replayable:
                 recorded = workspace.recorded_steps.find(batch, key, scale, workspace.new_step)
             if recorded:

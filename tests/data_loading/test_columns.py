@@ -89,3 +89,11 @@ def test_a_resumed_run_matches_columns_by_the_saved_names(path):
         next(epochs)
     resumed = regressor().finetune((BACKWARDS, TARGETS[[*"wvu"]]), **options)
     assert_same_weights(resumed, regressor().finetune((X, Y), **options | {"resume": False}))
+
+
+def test_series_with_none_of_the_names_go_by_position_with_a_warning():
+    x, y = regression(20)
+    net = regressor().finetune(([pd.Series(row, list("abcdef")) for row in x], y), epochs=1)
+    with pytest.warns(layerwise.TrainingWarning, match="go by position"):
+        found = net.predict([pd.Series(row, list("ghijkl")) for row in x])
+    np.testing.assert_array_equal(found, net.predict(x))

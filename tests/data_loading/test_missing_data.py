@@ -99,3 +99,18 @@ def test_packed_values_and_marks_for_gaps_draw_a_warning(name, idle, path):
         file["x"].attrs[name] = [-999.0]
         with pytest.warns(TrainingWarning, match=f"/x has {name}"):
             assert_reads(file["x"])
+
+
+@pytest.mark.parametrize("rows", [20, 40])
+def test_a_gap_in_a_virtual_datasets_source_is_refused_where_it_is_mapped(tmp_path, rows):
+    with h5py.File(tmp_path / "source.h5", "w") as file:
+        file.create_dataset("x", (40, 6), "f4", chunks=(10, 6))[:20] = np.eye(20, 6)
+    layout = h5py.VirtualLayout((rows, 6), "f4")
+    layout[:] = h5py.VirtualSource(tmp_path / "source.h5", "x", (40, 6))[:rows]
+    with h5py.File(tmp_path / "virtual.h5", "w") as file:
+        x, net = file.create_virtual_dataset("x", layout), regressor()
+        if rows == 20:
+            np.testing.assert_array_equal(net.predict(x), net.predict(x[:]))
+        else:
+            with pytest.raises(DataError, match=r"source .* row 20, or part of it, was never"):
+                net.predict(x)

@@ -90,3 +90,25 @@ def test_a_column_that_differs_by_its_own_rounding_is_constant(form, step):
 def test_the_same_differences_are_signal_in_float64():
     x, y = 1 - 2.0**-23 * (X[:, :1] > 0).astype(np.float64), 1.0 * (X[:, :1] > 0)
     assert trained(x, y).score(x, y) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("dtype", "start", "step"), [(np.float32, OFFSET, 128), (np.float16, 2021, 1)]
+)
+def test_steps_of_whole_numbers_are_signal_in_any_dtype(dtype, start, step):
+    y = np.arange(80)[:, None] % 3
+    x = (start + step * y).astype(dtype)
+    assert trained(x, y).score(x, y) > 0.9
+
+
+def test_a_constant_that_is_in_doubt_draws_a_warning():
+    with pytest.warns(layerwise.TrainingWarning, match="column 0 differs only in the last bits"):
+        trained((1 + 2.0**-23 * (np.arange(80)[:, None] % 5)).astype(np.float32), Y)
+
+
+def test_only_data_that_is_too_fine_for_float32_leaves_it(path):
+    latitudes = 37.77 + 0.02 * X[:, :1].astype(np.float64)
+    for y in latitudes, (OFFSET + 100 * SMALL).astype(np.float32), np.full((80, 1), OFFSET):
+        assert trained(X, y).predict(X).dtype == np.float32
+    trained(X, OFFSET + SMALL).save(path)
+    assert layerwise.load(path).predict(X).dtype == np.float64

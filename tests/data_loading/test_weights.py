@@ -121,3 +121,37 @@ def test_a_target_that_counts_is_still_checked():
     labels = np.where(np.arange(24) == 7, -100, under(-100, labels))
     with pytest.raises(layerwise.DataError, match="row 7"):
         classifier(weighted=True).finetune((x, labels, ~HIDDEN), **QUICK)
+
+
+@pytest.mark.parametrize("rows", [24, 5])
+def test_a_later_loss_of_whole_rows_gets_the_real_targets(rows):
+    net, weight = linear(), (np.arange(72).reshape(24, 3) % 4 > 0) * 1.0
+    net.add_loss(lambda y, t: (y - t).abs().sum(dim=1))
+    errors = net.predict(X) - Y
+    want = (weight * errors**2).sum() + weight.sum(axis=1) @ np.abs(errors).sum(axis=1)
+    net.finetune((X, Y, weight), micro_batch=rows, **SGD | {"learning_rate": 0})
+    assert net.history[-1]["train"]["loss"] == pytest.approx(want / weight.sum(), abs=1e-12)
+
+
+def test_the_mean_weight_follows_weights_that_the_caller_changes():
+    def trained(factor):
+        net, weight = linear(), W.copy()
+        for _ in net.itertrain((X, Y, weight), **SGD | {"epochs": 3, "batch_size": 5}):
+            weight *= factor
+        return net
+
+    assert_same_weights(trained(1e-3), trained(1), 1e-12)
+
+
+def test_a_long_loader_is_not_read_to_its_end_for_a_short_epoch():
+    read = []
+
+    class Long:
+        def __len__(self):
+            return 5000
+
+        def __iter__(self):
+            return (read.append(1) or (X, Y, W) for _ in range(5000))
+
+    linear().finetune(Long(), (X, Y, W), epochs=1, train_batches=5)
+    assert len(read) < 110

@@ -175,3 +175,27 @@ def test_a_full_disk_is_not_taken_for_a_missing_call(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "posix_fallocate", refusing(errno.ENOSPC), raising=False)
     with pytest.raises(layerwise.ConfigurationError, match="No space"):
         host.map_scratch_file(100, tmp_path)
+
+
+def test_a_run_is_saved_where_nothing_can_be_renamed(path, monkeypatch):
+    replace = os.replace
+
+    def refuse(source, target):
+        if target == path:
+            raise OSError(errno.ENOSYS, "Function not implemented")
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", refuse)
+    with pytest.warns(layerwise.TrainingWarning, match="cannot rename"):
+        net = regressor().finetune(regression(), epochs=2, save_progress=path, save_every=1)
+    assert_same_weights(layerwise.load(path), net)
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_an_older_run_does_not_wake_to_overwrite_a_newer_ones_file(path):
+    older = regressor(rng=1).itertrain(regression(), epochs=2, save_progress=path, save_every=0)
+    next(older)
+    newer = regressor().finetune(regression(), epochs=1, save_progress=path)
+    with pytest.raises(layerwise.CheckpointError, match="a newer run has saved"):
+        list(older)
+    assert_same_weights(layerwise.load(path), newer)

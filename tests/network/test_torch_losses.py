@@ -26,6 +26,10 @@ QUICK = {"epochs": 2, "batch_size": 10, "learning_rate": 0.01}
 NONE = {"reduction": "none"}
 
 
+def halves(*tensors):
+    return zip(*(x.chunk(2) for x in tensors), strict=True)
+
+
 @pytest.mark.parametrize("has_steps", [False, True])
 @pytest.mark.parametrize(
     "loss",
@@ -37,7 +41,14 @@ NONE = {"reduction": "none"}
         lambda p, t: F.cross_entropy(p.movedim(-1, 1), t, **NONE),
         lambda p, t: F.cross_entropy(p.reshape(-1, 3), t.reshape(-1), **NONE).view(t.shape),
         lambda p, t: F.cross_entropy(p.movedim(-1, 1).clone().double(), t, **NONE),
-        # These two already take probabilities, and must stay as they are.
+        lambda p, t: F.nll_loss(p.movedim(-1, 1), t, **NONE),
+        lambda p, t: torch.cat(
+            [F.cross_entropy(a.movedim(-1, 1), b, **NONE) for a, b in halves(p, t)]
+        ),
+        # These already take probabilities, and must stay as they are.
+        lambda p, t: F.nll_loss(p.clone().log_().movedim(-1, 1), t, **NONE),
+        lambda p, t: -(-F.nll_loss(p.movedim(-1, 1), t, **NONE)).log(),
+        lambda p, t: -torch.vmap(lambda a, b: a.gather(-1, b[..., None])[..., 0].log())(p, t),
         lambda p, t: F.nll_loss(p.log().movedim(-1, 1), t, **NONE),
         lambda p, t: -p.gather(-1, t[..., None])[..., 0].log(),
     ],
@@ -77,8 +88,9 @@ def test_probabilities_that_are_taken_for_logits_draw_a_warning():
     assert net.evaluate((X, LABELS))["loss"] == pytest.approx(want, abs=1e-12)
 
 
-def test_a_sure_and_wrong_output_keeps_its_loss():
-    net = classifier([1, 2], loss=nn.CrossEntropyLoss(**NONE), dtype="float32")
+@pytest.mark.parametrize("view", [lambda p: p, lambda p: p.T.T[None].squeeze(0).double()])
+def test_a_sure_and_wrong_output_keeps_its_loss(view):
+    net = classifier([1, 2], loss=lambda p, t: F.cross_entropy(view(p), t, **NONE), dtype="float32")
     net.find("out", "w").set_value([[0, 500]])
     assert net.evaluate(([[1]], [0]))["loss"] == pytest.approx(500)
 
@@ -108,23 +120,33 @@ def test_probabilities_and_counts_are_not_standardized(loss, targets):
     assert_same_weights(net, regressor(loss=loss).finetune((standardized, targets), **QUICK), 1e-9)
 
 
-def test_real_targets_beside_counts_are_standardized():
+def mixed(y, t):
+    shares = F.binary_cross_entropy_with_logits(y[:, 0], t[:, 0], **NONE)
+    return shares + F.mse_loss(y[:, 1:], t[:, 1:], **NONE).sum(dim=1)
+
+
+@pytest.mark.parametrize(("inner", "kept"), [(poisson, COUNTS[:, 0]), (mixed, np.abs(Y[:, 0]))])
+def test_real_targets_beside_others_are_standardized(inner, kept):
     seen = []
 
     def loss(output, target):
         seen.append(target)
-        return (output - target) ** 2
+        return inner(output, target)
 
-    targets = np.column_stack([COUNTS[:, 0], 50 + 9 * Y[:, 1:]])
+    targets = np.column_stack([kept, 50 + 9 * Y[:, 1:]])
     net = regressor(loss=loss, standardize=True).finetune((X, targets), **QUICK)
     net.evaluate((X, targets))
     real = (Y[:, 1:] - Y[:, 1:].mean(axis=0)) / Y[:, 1:].std(axis=0)
-    np.testing.assert_allclose(seen[-1], np.column_stack([COUNTS[:, 0], real]), atol=1e-12)
+    np.testing.assert_allclose(seen[-1], np.column_stack([kept, real]), atol=1e-12)
+
+
+def by_rows(y, t):
+    return F.mse_loss(y, t, **NONE).mean(dim=1)
 
 
 def test_whole_numbers_are_standardized_for_a_loss_of_real_values():
     data = X, 1000 * COUNTS
-    net, want = (regressor(loss=each, standardize=True) for each in (nn.MSELoss(**NONE), "mse"))
+    net, want = (regressor(loss=each, standardize=True) for each in (by_rows, "mse"))
     assert_same_weights(net.finetune(data, **QUICK), want.finetune(data, **QUICK), 1e-9)
 
 
