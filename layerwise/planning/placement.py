@@ -16,7 +16,7 @@ _BEST_ON_DISK_FROM_BYTES = 2**26
 # A larger step spends its time in its operators, and gains more from reusing memory.
 _MAX_RECORDED_BYTES = 2**23
 _LARGE_ACTIVATIONS = 2**24
-_WATCHED_ACTIVATIONS = 2**22  # Beside less, reading the memory in use would take noticeable time.
+_WATCHED_ACTIVATIONS = 2**20  # Beside less, reading the memory in use would take noticeable time.
 
 
 @dataclass(frozen=True, kw_only=True)
