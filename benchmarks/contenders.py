@@ -22,8 +22,8 @@ def made_up_data(layers, rows):
     return tuple(random.standard_normal((rows, layers[i]), np.float32) for i in (0, -1))
 
 
-def plain_net(layers, device="cpu"):
-    torch.manual_seed(0)
+def plain_net(layers, device="cpu", seed=0):
+    torch.manual_seed(seed)
     linears = [torch.nn.Linear(*pair, device=device) for pair in itertools.pairwise(layers)]
     return torch.nn.Sequential(*[m for linear in linears for m in (linear, torch.nn.ReLU())][:-1])
 

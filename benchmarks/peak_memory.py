@@ -4,6 +4,7 @@ Each figure comes from a process of its own. The device "card" is the simulated 
 """
 
 import argparse
+import bisect
 import gc
 import itertools
 import multiprocessing
@@ -27,7 +28,7 @@ def plain(data, batch_size, device, compiled=False):
     list(itertools.islice(plain_loop(REFERENCE, data, batch_size, device, compiled), UPDATES))
 
 
-def ours(data, batch_size, device, pretrain=False, accum_steps=1):
+def ours(data, batch_size, device, pretrain=False, accum_steps=1, rule="rmsprop"):
     net = layerwise.Regressor(REFERENCE, device=device)
     options = {
         "batch_size": batch_size // accum_steps,
@@ -39,9 +40,11 @@ def ours(data, batch_size, device, pretrain=False, accum_steps=1):
         "momentum": MOMENTUM,
         "progress": False,
     }
+    if rule == "whitened":
+        options |= {"learning_rate": 0.05, "momentum": 0}
     if pretrain:
-        net.pretrain(data, **options)
-    net.finetune(data, **options)
+        net.pretrain(data, subalgo=rule, **options)
+    net.finetune(data, algo=rule, **options)
 
 
 def resident_bytes(field):
@@ -74,6 +77,29 @@ def peak_bytes(job, batch_size, device):
     return [anonymous.result() - before[0], resident_bytes("VmHWM") - before[1]]
 
 
+def largest(rule):
+    """The reference net with all hidden layers widened, as far as it fits with nothing offloaded."""
+    simulated_card.install(capacity=8 * 2**30)
+    options = rule | {"offload": False, "offload_weights": False, "memory_budget": "4GB"}
+
+    def net(first):
+        hidden = [size * first // REFERENCE[1] for size in REFERENCE[1:-1]]
+        return layerwise.Regressor([REFERENCE[0], *hidden, REFERENCE[-1]], device="card")
+
+    def is_refused(first):
+        try:
+            net(first).plan("layerwise", **options)
+        except layerwise.MemoryBudgetError:
+            return True
+        return False
+
+    widths = range(8192, 65536, 256)
+    found = net(widths[bisect.bisect(widths, False, key=is_refused) - 1])
+    return [
+        layer.size for layer in found.layers
+    ], f"{sum(x.size for x in found.params):,} parameters"
+
+
 def in_new_process(function, *args):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *args).result()
@@ -87,6 +113,7 @@ def main():
         ("plain loop", 32, plain),
         ("plain loop, compiled optimizer", 32, partial(plain, compiled=True)),
         ("layerwise, pretrain and finetune", 32, partial(ours, pretrain=True)),
+        ("the same, whitened", 32, partial(ours, pretrain=True, rule="whitened")),
         ("plain loop", 4096, plain),
         ("layerwise, 16 x 256 rows", 4096, partial(ours, pretrain=True, accum_steps=16)),
     ]
@@ -94,6 +121,9 @@ def main():
     if device == "cpu":
         print("Growth of RssAnon, sampled each millisecond, and of the resident peak")
     baselines = {}
+    if device == "card":
+        for rule in {"subalgo": "rmsprop", "momentum": MOMENTUM}, {"subalgo": "whitened"}:
+            print(f"The largest such net in 4 GB under {rule}:", in_new_process(largest, rule))
     for name, batch_size, job in cases:
         if device == "card" and "compiled" in name:
             continue  # The simulated card has no compiler.

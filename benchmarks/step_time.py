@@ -51,6 +51,7 @@ def contenders(layers, batch_size, updates, device):
         "layerwise, compile=False": ours(compile=False),
         "plain loop, fused Adam": by_epochs(plain_loop(*job, fused_adam=True), updates),
         "layerwise, adam": ours(algo="adam", momentum=0),
+        "layerwise, whitened": ours(algo="whitened", momentum=0, learning_rate=0.01),
     }
     return found | ({"scikit-learn, adam": sklearn_loop(*job[:3])} if device == "cpu" else {})
 

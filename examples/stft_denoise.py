@@ -9,7 +9,6 @@ import logging
 import wave
 from pathlib import Path
 
-import h5py
 import numpy as np
 import torch
 from tqdm.contrib.logging import logging_redirect_tqdm
@@ -20,6 +19,7 @@ ROOT = Path(__file__).resolve().parents[1]
 FRAME, HOP, CONTEXT = 2048, 256, 8
 WINDOW = torch.hann_window(FRAME)
 SIGNAL_TO_NOISE_DB = 0
+RIDGE_STRENGTHS = 3e3, 1e4, 3e4
 
 
 def read_wav(path):
@@ -34,9 +34,10 @@ def write_wav(path, samples):
         file.writeframes((samples.clamp(-1, 1).numpy() * 32767).astype("<i2").tobytes())
 
 
-def add_noise(clean, path):
-    noise = np.random.default_rng(list(path.name.encode())).standard_normal(len(clean), np.float32)
-    return clean + torch.from_numpy(noise) * 0.05 * 10 ** (-SIGNAL_TO_NOISE_DB / 20)
+def add_noise(clean, path, draw=0):
+    random = np.random.default_rng([*path.name.encode(), *[draw] * bool(draw)])
+    noise = torch.from_numpy(random.standard_normal(len(clean), np.float32))
+    return clean + noise * 0.05 * 10 ** (-SIGNAL_TO_NOISE_DB / 20)
 
 
 def stft(samples):
@@ -47,27 +48,63 @@ def log_magnitudes(samples):
     return stft(samples).abs().log1p().numpy()
 
 
-def windows(frames):
-    """For each frame, the 8 around it, less their top bin: 8192 values."""
-    around = np.arange(len(frames))[:, None] + np.arange(CONTEXT) - CONTEXT // 2
-    return frames[around.clip(0, len(frames) - 1), :-1].reshape(len(frames), -1)
+def contexts(recordings):
+    """For each frame, the 8 around it, less their top bin: 8192 values. Each is stored once."""
+    ends = (CONTEXT // 2, CONTEXT // 2 - 1), (0, 0)
+    padded = [np.pad(frames[:, :-1], ends, "edge") for frames in recordings]
+    is_inside = [np.arange(len(frames)) <= len(frames) - CONTEXT for frames in padded]
+    windows = layerwise.windows(np.concatenate(padded), CONTEXT)
+    return layerwise.rows(windows, np.flatnonzero(np.concatenate(is_inside)))
 
 
-def write_dataset(path, splits):
-    partial = path.with_suffix(".partial")  # So that a killed run leaves no half-written data.
-    with h5py.File(partial, "w") as file:
-        for split, clips in splits.items():
-            clean = [read_wav(clip) for clip in clips]
-            noisy = [log_magnitudes(add_noise(*pair)) for pair in zip(clean, clips, strict=True)]
-            file[f"{split}/x"] = np.concatenate([windows(frames) for frames in noisy])
-            file[f"{split}/y"] = np.concatenate([log_magnitudes(samples) for samples in clean])
-            file[f"{split}/noisy"] = np.concatenate(noisy)
-    partial.replace(path)
+def dataset(clips, draws=(0,)):
+    """The noisy contexts and their clean frames, once for each of these draws of noise."""
+    pairs = [(read_wav(clip), clip) for clip in clips]
+    noisy = [log_magnitudes(add_noise(*pair, draw)) for draw in draws for pair in pairs]
+    clean = np.concatenate([log_magnitudes(samples) for samples, _ in pairs])
+    return contexts(noisy), layerwise.rows(clean, np.tile(np.arange(len(clean)), len(draws)))
+
+
+def splits():
+    """The clips to train on, to validate on, and to test on."""
+    russian, english = (
+        sorted((ROOT / "data" / "speech" / name).glob("*.wav")) for name in ("russian", "english")
+    )
+    return russian[:9], russian[9:10], {"same voice": russian[10:], "other voice": english}
+
+
+def error(guess, clean):
+    return np.mean((guess - clean[:]) ** 2)
+
+
+def ridge(train, valid):
+    """The weights and bias of a linear model, whose penalty is chosen on the validation clip."""
+    x, y = train
+    blocks = [slice(start, start + 2048) for start in range(0, len(x), 2048)]
+    x_mean, y_mean = (sum(part[rows].sum(axis=0) for rows in blocks) / len(x) for part in train)
+    covariance, cross = np.zeros((8192, 8192), np.float32), np.zeros((8192, 1025), np.float32)
+    for rows in blocks:
+        centred = x[rows] - x_mean
+        covariance += centred.T @ centred
+        cross += centred.T @ (y[rows] - y_mean)
+    variances, models = covariance.diagonal().copy(), []
+    for strength in RIDGE_STRENGTHS:
+        np.fill_diagonal(covariance, variances + strength)
+        root = torch.linalg.cholesky(torch.from_numpy(covariance))
+        weights = torch.cholesky_solve(torch.from_numpy(cross), root).numpy()
+        models.append(np.vstack([weights, y_mean - x_mean @ weights]))
+    return min(models, key=lambda model: error(linear(model, valid[0]), valid[1]))
+
+
+def linear(model, x):
+    return x[:] @ model[:-1] + model[-1]
 
 
 def denoise(net, noisy):
     """The predicted magnitudes, with the noisy phases."""
-    magnitudes = torch.from_numpy(net.predict(windows(log_magnitudes(noisy)))).expm1().clamp(min=0)
+    magnitudes = (
+        torch.from_numpy(net.predict(contexts([log_magnitudes(noisy)]))).expm1().clamp(min=0)
+    )
     spectrum = torch.polar(magnitudes, stft(noisy).angle())
     return torch.istft(spectrum.T, FRAME, HOP, window=WINDOW, length=len(noisy))
 
@@ -95,50 +132,48 @@ def main():
     hidden = [256, 256] if args.small else [8192, 4096, 2730, 2048, 1025]
     folder = args.output / ("small" if args.small else "reference")
     folder.mkdir(parents=True, exist_ok=True)
-    print(f"Writing to {folder}; this needs up to {0.5 if args.small else 7.5} GB of disk.")
+    print(f"Writing to {folder}; this needs up to {0.2 if args.small else 4.5} GB of disk.")
 
-    russian, english = (
-        sorted((ROOT / "data" / "speech" / name).glob("*.wav")) for name in ("russian", "english")
+    clips, valid_clips, tests = splits()
+    draws = range(3 if args.small else 5)  # A net would learn a single draw of noise by heart.
+    valid, net = dataset(valid_clips), layerwise.Regressor([8192, *hidden, 1025])
+    shared = {"schedule": "cosine", "save_every": 2.0, "resume": True}
+    net.pretrain(
+        dataset(clips, draws[:-1]),
+        valid,
+        algo="layerwise",
+        subalgo="whitened",
+        learning_rate=0.04,
+        damping=0.03,
+        epochs=3 if args.small else 1,
+        # The last stage is the whole net, and takes most of the updates.
+        stage_options=[{"epochs": 1, "train_batches": 32, "valid_batches": 8}] * (len(hidden) - 1),
+        save_progress=folder / "pretrain.pkl",
+        **shared,
     )
-    tests = {"same voice": russian[10:], "other voice": english}
-    if not (folder / "stft.h5").exists():
-        write_dataset(folder / "stft.h5", {"train": russian[:9], "valid": russian[9:10], **tests})
+    net.finetune(
+        dataset(clips, draws[-1:]),
+        valid,
+        algo="rmsprop",
+        learning_rate=1e-5,
+        warmup_steps=16,
+        epochs=1,
+        train_batches=96,
+        save_progress=folder / "finetune.pkl",
+        **shared,
+    )
 
-    with h5py.File(folder / "stft.h5") as data:
-        train, valid = ((data[f"{split}/x"], data[f"{split}/y"]) for split in ("train", "valid"))
-        net = layerwise.Regressor([8192, *hidden, 1025])
-        shared = {
-            "learning_rate": 1e-5,  # With 8192 inputs and momentum, more kills the units.
-            "momentum": 0.9,
-            "valid_batches": 8,
-            "save_every": 2.0,
-            "resume": True,
-        }
-        net.pretrain(
-            train,
-            valid,
-            algo="layerwise",
-            epochs=1,
-            train_batches=64,
-            save_progress=folder / "pretrain.pkl",
-            **shared,
-        )
-        net.finetune(
-            train,
-            valid,
-            algo="rmsprop",
-            epochs=3 if args.small else 2,
-            schedule="cosine",
-            save_progress=folder / "finetune.pkl",
-            **shared,
-        )
-
-        mean = train[1][:].mean(axis=0)
-        print(f"{'Mean squared error':20}{'noisy input':>14}{'the mean':>14}{'the net':>14}")
-        for split in tests:
-            x, y, noisy = (data[f"{split}/{name}"] for name in ("x", "y", "noisy"))
-            errors = [np.mean((guess - y[:]) ** 2) for guess in (noisy[:], mean, net.predict(x))]
-            print(f"{split:20}" + "".join(f"{error:14.4f}" for error in errors))
+    if not (folder / "ridge.npy").exists():  # Under another name, so that a kill leaves no half.
+        np.save(folder / "partial.npy", ridge(dataset(clips, draws), valid))
+        (folder / "partial.npy").replace(folder / "ridge.npy")
+    model, mean = np.load(folder / "ridge.npy"), dataset(clips)[1][:].mean(axis=0)
+    columns = "noisy input", "the mean", "ridge", "the net"
+    print(f"{'Mean squared error':20}" + "".join(f"{column:>14}" for column in columns))
+    for split, clips in tests.items():
+        x, y = dataset(clips)
+        noisy = np.concatenate([log_magnitudes(add_noise(read_wav(clip), clip)) for clip in clips])
+        guesses = noisy, mean, linear(model, x), net.predict(x)
+        print(f"{split:20}" + "".join(f"{error(guess, y):14.4f}" for guess in guesses))
 
     for split, clips in tests.items():
         clean, name = read_wav(clips[0]), split.replace(" ", "-")

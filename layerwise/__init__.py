@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 
 from .compat import Experiment, Network, convolution, feedforward, graph, main, recurrent
-from .data.subsets import rows
+from .data.subsets import rows, windows
 from .errors import (
     CheckpointError,
     ConfigurationError,
@@ -44,6 +44,7 @@ __all__ = [
     "main",
     "recurrent",
     "rows",
+    "windows",
 ]
 
 

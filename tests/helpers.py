@@ -20,6 +20,13 @@ same_options_for_all_rules = pytest.mark.filterwarnings("ignore:.* has no effect
 needs_compiler = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 
 
+def suited(options):
+    """The options, less the ones that their rule refuses."""
+    is_whitened = "whitened" in (options.get("algo"), options.get("subalgo"))
+    refused = ("weight_l1", "weight_l2", "max_gradient_elem", "contractive") * is_whitened
+    return {name: value for name, value in options.items() if name not in refused}
+
+
 def regression(rows=103, inputs=6, outputs=3, seed=0):
     """Values that float16 holds exactly, so that every dtype can keep the same data."""
     x = np.random.default_rng(seed).normal(size=(rows, inputs))

@@ -16,6 +16,7 @@ from .helpers import (
     ignore_advice,
     regression,
     same_options_for_all_rules,
+    suited,
     weight_bytes,
     weights,
 )
@@ -52,7 +53,7 @@ def test_every_form_agrees_with_the_cpu_and_repeats_exactly(name):
 @pytest.mark.parametrize("rule", RULES)
 @same_options_for_all_rules
 def test_every_rule_has_a_native_kernel_that_agrees_with_the_eager_one(rule, dtype):
-    options = OPTIONS | {"algo": rule, "weight_l2": 0.1, "max_global_norm": 0.1}
+    options = suited(OPTIONS | {"algo": rule, "weight_l2": 0.1, "max_global_norm": 0.1})
     nets = [layerwise.Regressor(LAYERS, device="cuda", dtype=dtype) for _ in range(2)]
     assert repr(nets[0].plan(**options)).endswith("native")
     for net, compile in zip(nets, (True, False), strict=True):

@@ -139,7 +139,10 @@ def test_no_warning_is_drawn_by_what_a_scheduler_or_the_other_call_may_use():
 def test_a_rule_declares_just_the_options_that_change_its_steps(rule):
     def scalars(**given):
         options = OptimizerOptions(**RULES[rule].defaults | given)
-        return [RULES[rule].scalars(options, options.learning_rate, update) for update in (1, 5)]
+        found = [RULES[rule].scalars(options, options.learning_rate, update) for update in (1, 5)]
+        if rest := RULES[rule].for_the_rest:  # Whitening itself reads the damping.
+            found += [rest.scalars(options, rest.rate(options, 1), 5), options.damping]
+        return found
 
     changed = {
         name: (0.5, 0.5) if name == "betas" else 0.5

@@ -14,7 +14,7 @@ from layerwise.network.specs import LayerSpec
 from layerwise.optim.rules import RULES
 from layerwise.options import groups
 
-from .helpers import assert_same_weights, randomized, regression, regressor, train_losses
+from .helpers import assert_same_weights, randomized, regression, regressor, suited, train_losses
 from .zoo import ZOO
 
 pytestmark = pytest.mark.filterwarnings("ignore::layerwise.TrainingWarning")
@@ -128,7 +128,7 @@ def check_garbled_layers(draw):
 
 def random_options(draw):
     options = {name: draw.choice(OPTIONS[name]) for name in draw.sample(list(OPTIONS), 6)}
-    return options | {"algo": draw.choice([*RULES, "layerwise", "pretrain"]), "epochs": 1}
+    return suited(options | {"algo": draw.choice([*RULES, "layerwise", "pretrain"]), "epochs": 1})
 
 
 def assert_trains(options):

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from ..errors import DataError
 from .buffers import BufferConfig
 from .columns import by_name, positions_of, shared_columns
+from .frames import WindowReader, Windows
 from .readers import (
     Chunked,
     Frame,
@@ -36,6 +37,9 @@ def reader_for(
         part.match(name, columns)
     if isinstance(part, Reader):
         return part
+    if isinstance(part, Windows):
+        frames = reader_for(name, part.frames, part.frame_columns(columns), buffering)
+        return WindowReader(part, frames)
     refuse_closed(name, part)
     if isinstance(part, h5py.Group):
         members = list(part)[:20]

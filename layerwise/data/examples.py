@@ -19,7 +19,7 @@ from .readers import Rows, pieces
 from .selections import Selection
 from .sources import Source
 from .targets import Labels, Targets
-from .torch_datasets import ItemPart, dataset_parts, is_dataset
+from .torch_datasets import dataset_parts, is_dataset
 
 SomeField = TypeVar("SomeField", bound=Field)
 
@@ -76,7 +76,7 @@ class Examples:
     @property
     def may_vary(self) -> bool:
         """Whether rows may differ from read to read, as a ``Dataset`` may augment at random."""
-        return isinstance(self.x.source.reader, ItemPart)
+        return self.x.source.reader.may_vary
 
     @property
     def is_exact(self) -> bool:

@@ -66,6 +66,7 @@ class Reader:
     is_on_disk = False
     is_slow = False
     is_held = True
+    may_vary = False  # From one read of a row to the next.
     working_bytes = 0
     chunk_rows = 1
     columns: tuple[str, ...] | None = None

@@ -1,4 +1,4 @@
-"""``layerwise.rows``: a subset of the data that is not read until it is used."""
+"""``layerwise.rows`` and ``layerwise.windows``: views of data that is not read until it is used."""
 
 from typing import Any
 
@@ -7,10 +7,12 @@ import torch
 from numpy.typing import NDArray
 
 from ..errors import DataError
+from ..options import checks
+from .frames import Windows
 from .readers import MAX_PARTS, refuse_closed
 from .selections import select
 from .sources import Selected, Source
-from .torch_datasets import is_dataset
+from .torch_datasets import dataset_parts, is_dataset
 
 
 class Subset(Selected):
@@ -27,7 +29,8 @@ class Subset(Selected):
         return self.shape[0]
 
     def __repr__(self) -> str:
-        return f"<{len(self):,} rows of a {type(self.whole).__name__}, shape {self.shape}>"
+        kind = "windows" if isinstance(self.whole, Windows) else f"a {type(self.whole).__name__}"
+        return f"<{len(self):,} rows of {kind}, shape {self.shape}>"
 
     def __getitem__(self, index: Any) -> Any:
         first, *rest = index if isinstance(index, tuple) else (index,)
@@ -65,6 +68,26 @@ def rows(data: Any, index: Any) -> Any:
     if len(set(lengths)) > 1:
         raise DataError(f"the parts have {lengths} rows. They need the same number.")
     return (list if isinstance(data, list) else tuple)(rows(part, index) for part in data)
+
+
+def windows(frames: Any, size: int, step: int = 1) -> Any:
+    """Return overlapping windows of ``frames`` as rows, without storing any frame twice.
+
+    Row ``i`` is the frames ``i * step`` to ``i * step + size - 1``, flattened. ``frames`` is
+    anything that inputs may be, such as an array, a DataFrame or an HDF5 dataset, and so is the
+    result. To predict each next frame: ``net.finetune((windows(frames[:-1], 8), frames[8:]))``.
+
+    Raises ``DataError`` if there are fewer than ``size`` frames.
+    """
+    size = checks.checked("size", size, checks.whole(1))
+    step = checks.checked("step", step, checks.whole(1))
+    frames = dataset_parts("frames", frames)[0] if is_dataset(frames) else frames
+    if (count := Source("frames", frames).shape[0]) < size:
+        raise DataError(f"there are {count} frames, too few for a window of {size}.")
+    whole, selection = (
+        (frames.whole, frames.selection) if isinstance(frames, Subset) else (frames, None)
+    )
+    return Subset(Windows(whole, selection, size, min(step, count)), slice(None))
 
 
 def _lists_parts(data: Any) -> bool:

@@ -104,6 +104,7 @@ class ItemPart(Reader):
 
     is_slow = True
     is_held = False
+    may_vary = True
     in_memory = None
 
     def __init__(self, items: _Items, index: int) -> None:

@@ -15,7 +15,7 @@ from .. import devices
 from ..network.parameters import Parameter
 from ..serialization import from_plain, to_plain
 from ..stats import MetricSums
-from ..storage.gradient import FactoredGradient, Gradient, WholeGradient
+from ..storage.gradient import FactoredGradient, Gradient, TwoSidedGradient, WholeGradient
 from ..storage.tiles import tile_spans
 from .group import ProcessGroup
 
@@ -39,9 +39,14 @@ def all_reduce_batch(
     Running out of memory can be retried only before the first collective. So this first checks that
     the device has the ``needed_bytes`` for the factors of all processes and for the update.
     """
-    factored = {p: g for p, g in gradients.items() if isinstance(g, FactoredGradient)}
-    devices.require_room(device, max(0, needed_bytes - sum(g.nbytes for g in factored.values())))
-    rows = [gradient.depth for gradient in factored.values()]
+    factored = {
+        side: param
+        for param, whole in gradients.items()
+        for side in (whole.sides if isinstance(whole, TwoSidedGradient) else [whole])
+        if isinstance(side, FactoredGradient)
+    }
+    devices.require_room(device, max(0, needed_bytes - sum(g.nbytes for g in factored)))
+    rows = [gradient.depth for gradient in factored]
     message = own and {"sums": to_plain(own), "rows": rows, "tile": tile_elements}
     messages = group.all_gather(topic, message)
     if None in messages:
@@ -54,11 +59,11 @@ def all_reduce_batch(
         row_counts = zip(*(message["rows"] for message in messages), strict=True)
         owned = [
             (chunks, counts, width)
-            for (param, gradient), counts in zip(factored.items(), row_counts, strict=True)
+            for (gradient, param), counts in zip(factored.items(), row_counts, strict=True)
             for chunks, width in zip(gradient.pieces, param.values.shape, strict=True)
         ]
         factors = group.all_gather_rows(owned, factor_dtype)
-        for gradient in factored.values():
+        for gradient in factored:
             gradient.add(factors.pop(0).to(device), factors.pop(0).to(device))
         try:
             for bucket in _buckets(gradients, min(message["tile"] for message in messages)):

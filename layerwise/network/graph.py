@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -93,6 +94,21 @@ class Network:
     def used_params(self) -> tuple[Parameter, ...]:
         """All the parameters and buffers that its layers read."""
         return tuple(dict.fromkeys(param for layer in self.layers for param in layer.used_params))
+
+    @cached_property
+    def biases(self) -> dict[Parameter, list[Parameter | None]]:
+        """For each matrix that it trains, the bias of its products, and if it is tied, that of its
+        transpose's. A bias counts if it is trained, and the two are only used together."""
+        trained, products = set(self.params), {x for layer in self.layers for x in layer.products}
+        uses = Counter((x.matrix, x.is_transposed) for x in products)
+        owners = Counter(x.bias for x in products)
+        found: dict[Parameter, list[Parameter | None]] = {
+            x: [None] * (1 + bool(uses[x, True])) for x in self.params if x.is_matrix
+        }
+        for matrix, bias, side in products:
+            if matrix in found and bias in trained and uses[matrix, side] == owners[bias] == 1:
+                found[matrix][side] = bias
+        return found
 
     @cached_property
     def entries(self) -> tuple[Layer, ...]:

@@ -107,6 +107,13 @@ class Formula:
         """The names of the state's slots."""
         return (*self.rule.state, "velocity") if self.has_momentum else self.rule.state
 
+    @property
+    def for_the_rest(self) -> "Formula | None":
+        """The formula for the parameters that this one does not serve, if there can be any."""
+        if (rule := self.rule.for_the_rest) is None:
+            return None
+        return Formula(rule, has_momentum=False, nesterov=False, steps=self.steps)
+
     def scalars(
         self, options: OptimizerOptions, learning_rate: float, update: int
     ) -> tuple[float, ...]:
@@ -114,6 +121,8 @@ class Formula:
 
         The last says whether to ``flush`` after it.
         """
+        if self.rule.rate:
+            learning_rate = self.rule.rate(options, learning_rate)
         kept = 1 - learning_rate * options.weight_decay
         own = self.rule.scalars(options, learning_rate, update)
         return options.momentum, kept, *own, float(update % FLUSH_EVERY_UPDATES == 0)

@@ -11,11 +11,17 @@ from ..storage.store import Place, Store
 
 
 class GrowingGradient(MatrixGradient):
-    """A gradient that keeps its factors while those are the smaller form, and then turns dense."""
+    """A gradient that keeps its factors while those are the smaller form, and then turns dense,
+    unless it ``stays_factored``."""
 
     def __init__(
-        self, weight: Tensor, place_for: Callable[[torch.device], Place], tile: int
+        self,
+        weight: Tensor,
+        place_for: Callable[[torch.device], Place],
+        tile: int,
+        stays_factored: bool,
     ) -> None:
+        self._stays_factored = stays_factored
         self.weight, self._place_for, self.tile_elements = weight, place_for, tile
         self._offloaded: Store | None = None
         self._form: FactoredGradient | DenseGradient | None = None
@@ -30,7 +36,8 @@ class GrowingGradient(MatrixGradient):
         if isinstance(form, FactoredGradient):
             place = self._place_for(weight.device)
             size = form.nbytes + deltas.nbytes + inputs.nbytes
-            if is_factored_smaller(size, weight.nbytes, place != Place(weight.device)):
+            is_offloaded = place != Place(weight.device)
+            if self._stays_factored or is_factored_smaller(size, weight.nbytes, is_offloaded):
                 deltas, inputs = deltas.clone(), inputs.clone()  # The caller may refill its own.
             else:
                 form = self._multiplied_out(form, place)

@@ -31,6 +31,7 @@ class TileSpec(NamedTuple):
     """A tile as the plan sees it. ``depth`` is the rows of its gradient's factors, or 0.
 
     Forming it with torch takes ``formed_bytes``, which stay, and ``forming_bytes`` for a moment.
+    ``whitening_bytes`` are the most that the whitened rule holds before any tile, and during them.
     """
 
     shape: tuple[int, ...]
@@ -39,6 +40,7 @@ class TileSpec(NamedTuple):
     formed_bytes: int = 0
     forming_bytes: int = 0
     takes_norms: bool = False
+    whitening_bytes: tuple[int, int] = 0, 0
 
 
 class Kernel(ABC):

@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
@@ -144,10 +145,9 @@ class LinearPatcher:
     """
 
     def __init__(
-        self, module: nn.Module, place_for: Callable[[torch.device], Place], tile: int, thin: Thin
+        self, module: nn.Module, new_gradient: Callable[[Tensor], GrowingGradient], thin: Thin
     ) -> None:
-        self._module, self._thin = module, thin
-        self._new_gradient = functools.partial(GrowingGradient, place_for=place_for, tile=tile)
+        self._module, self._thin, self._new_gradient = module, thin, new_gradient
         self.gradients: dict[Tensor, GrowingGradient] = {}
         self._params: set[Tensor] = set()
         self.watch = _ResetWatch(self._params, self.gradients)
@@ -165,6 +165,15 @@ class LinearPatcher:
         for part in self._module.modules():
             if _forwards_in(part) and _is_replaceable(part, "zero_grad"):
                 _Override(part, "zero_grad", functools.partial(_zero_grad, part))
+
+    def biases(self) -> dict[Tensor, Tensor]:
+        """Return the bias of each patched weight, where the two are only used together."""
+        pairs = {(x.gradient.weight, x.owner.bias) for x in self._forwards}
+        uses = Counter(tensor for pair in pairs for tensor in pair)
+        return {w: b for w, b in pairs if isinstance(b, Tensor) and uses[w] == uses[b] == 1}
+
+    def name_of(self, weight: Tensor) -> str:
+        return next(name for name, param in self._module.named_parameters() if param is weight)
 
     @property
     def is_taken_over(self) -> bool:

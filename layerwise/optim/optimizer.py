@@ -30,6 +30,7 @@ from ..storage.tiles import ALL_ROWS
 from ..torch_internals import UnscalingOptimizer
 from . import kernels
 from .formula import Formula, possible_steps
+from .growing import GrowingGradient
 from .kernel import Kernel
 from .linears import LinearPatcher
 from .loss_scale import LossScale
@@ -37,6 +38,7 @@ from .param_groups import OPTION_NAMES, as_group, checked_group, options_of, par
 from .rules import RULES
 from .state import BUNDLE_ELEMENTS, RuleState
 from .updater import Updater
+from .whitening import SLOT, SLOT_SHAPE, Biases, formulas_for
 
 _TILES_PER_MODULE = 128  # At least, with offload, so that they stay small beside the weights.
 _Gradients = dict[Tensor, tuple[Parameter, Gradient]]
@@ -77,7 +79,14 @@ class Optimizer(UnscalingOptimizer):
         self._tile_elements = _tile_elements(module, size, self._options.memory)
         self._place_for = partial(_place_for, self._options.memory)
         thin = partial(_thin_products, self._options)
-        self._linears = LinearPatcher(module, self._place_for, self._tile_elements, thin)
+        self._needs_factors = RULES[self._options.rule].needs_factors
+        new_gradient = partial(
+            GrowingGradient,
+            place_for=self._place_for,
+            tile=self._tile_elements,
+            stays_factored=self._needs_factors,
+        )
+        self._linears = LinearPatcher(module, new_gradient, thin)
         self._release = weakref.finalize(self, self._linears.release)
         self._loss_scale: LossScale | None = None
         self._next_norm = self._applied_scale = 0.0
@@ -188,7 +197,8 @@ class Optimizer(UnscalingOptimizer):
         pairs = zip(self._params(), numbers, strict=False)
         saved = {param: state_dict["state"][n] for param, n in pairs if n in state_dict["state"]}
         for param, state in saved.items():
-            if any(x.shape != param.shape for x in state.values() if isinstance(x, Tensor)):
+            tensors = ((slot, x) for slot, x in state.items() if isinstance(x, Tensor))
+            if any(x.shape != _slot_shape(param, slot) for slot, x in tensors):
                 raise MismatchError(
                     f"the state does not fit a parameter of shape {tuple(param.shape)}."
                 )
@@ -222,6 +232,12 @@ class Optimizer(UnscalingOptimizer):
             growing = self._linears.gradients.get(param)
             if (growing is None or growing.is_empty) and param.grad is None:
                 continue
+            if self._needs_factors and growing is not None and param.grad is not None:
+                raise ConfigurationError(
+                    f"{self._linears.name_of(param)} has a dense .grad, but the rule "
+                    f"{self._options.rule!r} needs its gradient's factors. Use that weight only "
+                    "through its nn.Linear, with weight_decay for a penalty, or use another rule."
+                )
             handle = Parameter("", _store(param), Role.WEIGHTS if param.ndim > 1 else Role.OTHER)
             is_factored = growing is not None and not growing.is_empty
             found[param] = handle, growing if growing and is_factored else _ordinary(param, handle)
@@ -255,22 +271,37 @@ class Optimizer(UnscalingOptimizer):
         self._note_outcome(adjustments is not None)
         if adjustments is None:
             return
-        groups, scalars = [], {}
+        groups, scalars, biases = [], {}, self._biases(handles)
         for group, rate in zip(self.param_groups, rates, strict=True):
             options, like = options_of(group), next(iter(handles))
-            kernel = _kernel(self._options, options, updater.steps, like)
-            of_formula = functools.cache(partial(kernel.formula.scalars, options, rate))
-            for param, handle in ((p, handles[p]) for p in group["params"] if p in handles):
-                number = self.state[param].setdefault("step", 0) + 1
-                scalars[handle] = adjustments[handle] + of_formula(number)
-                state = RuleState([handle], kernel, partial(self._state_store, param))
-                groups.append((state.groups[0], kernel))
+            params = {handles[param]: param for param in group["params"] if param in handles}
+            whole = Formula.of(self._options.rule, options, updater.steps)
+            for formula, some in formulas_for(whole, list(params), biases).items():
+                kernel = kernels.choose(
+                    formula, like.dtype, like.device, self._options.memory.compile
+                )
+                of_formula = functools.cache(partial(formula.scalars, options, rate))
+                for handle in some:
+                    number = self.state[params[handle]].setdefault("step", 0) + 1
+                    scalars[handle] = adjustments[handle] + of_formula(number)
+                    store_for = partial(self._state_store, params[handle])
+                    state = RuleState([handle], kernel, store_for, options, biases)
+                    groups.append((state.groups[0], kernel))
+        if biases:  # A matrix works out its bias's step, which may be in an earlier group.
+            groups.sort(key=lambda pair: not pair[0].whitening)
         updater.apply(groups, scalars)
         torch.autograd.graph.increment_version(list(handles))  # torch does not see a kernel write.
         for param, handle in handles.items():
             self.state[param]["step"] += 1
             if not param.is_contiguous():
                 param.copy_(handle.store.read(ALL_ROWS, param.device))
+
+    def _biases(self, handles: Mapping[Tensor, Parameter]) -> Biases:
+        """Return the weights that are whitened, each with its bias."""
+        if not self._needs_factors:
+            return {}
+        biases, weights = self._linears.biases(), self._linears.gradients.keys() & handles.keys()
+        return {handles[w]: [handles.get(biases[w]) if w in biases else None] for w in weights}
 
     def _scale_in_force(self) -> float:
         if not hasattr(self, "found_inf"):
@@ -298,12 +329,16 @@ class Optimizer(UnscalingOptimizer):
         state, place = self.state[param], self._place_for(param.device)
         old = state.get(slot)
         if old is None or (old.device, old.dtype) != (place.device, param.dtype):
-            state[slot] = place.zeros(tuple(param.shape), param.dtype)
+            state[slot] = place.zeros(_slot_shape(param, slot), param.dtype)
             if old is not None:
                 state[slot].copy_(old)
         if place.folder:
             scratch.make_own(state[slot].data_ptr())
         return _store(state[slot])
+
+
+def _slot_shape(param: Tensor, slot: str) -> tuple[int, ...]:
+    return SLOT_SHAPE if slot == SLOT else tuple(param.shape)
 
 
 def _kernel(

@@ -56,7 +56,9 @@ def checked_group(
     given = _under_our_names(group)
     own = {name: given.pop(name) for name in _OF_A_GROUP & given.keys()}
     if not RULES[rule].decays_weights and own.pop("weight_decay", 0):
-        raise ConfigurationError("a group can have a weight_decay of its own only under 'adamw'.")
+        raise ConfigurationError(
+            "a group can have a weight_decay of its own only under 'adamw' and 'whitened'."
+        )
     if shared := _OF_THE_WHOLE & given.keys():
         raise ConfigurationError(
             f"{min(shared)} holds for all groups; give it to Optimizer itself."

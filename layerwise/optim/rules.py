@@ -19,12 +19,15 @@ class Rule(RuleOptions):
     """An update rule.
 
     ``step`` takes the gradient, then the ``state`` by slot, then the ``scalars``. Those come from
-    the options, the learning rate and the update's number, from 1.
+    the options, the learning rate and the update's number, from 1. A rule that is only for
+    matrices and their biases has another ``for_the_rest``, which may have a ``rate`` of its own.
     """
 
     step: Callable[..., StepAndState]
     state: tuple[str, ...]
     scalars: Callable[[OptimizerOptions, float, int], tuple[float, ...]]
+    for_the_rest: "Rule | None" = None
+    rate: Callable[[OptimizerOptions, float], float] | None = None
 
 
 def _moments(g: Expr, mean: Expr, square: Expr, rate1: Expr, rate2: Expr) -> tuple[Expr, Expr]:
@@ -136,6 +139,17 @@ def _rprop_scalars(
     return _scheduled(options, learning_rate), start, *changes, least, most
 
 
+def _whitened_scalars(
+    options: OptimizerOptions, learning_rate: float, update: int
+) -> tuple[float, ...]:
+    """The step comes from ``whitening.py``. This corrects the bias of its running mean."""
+    return (learning_rate * math.sqrt(1 - betas_of(options)[1] ** update),)
+
+
+def _adam_rate(options: OptimizerOptions, learning_rate: float) -> float:
+    return options.adam_learning_rate * _scheduled(options, learning_rate)
+
+
 def _scheduled(options: OptimizerOptions, learning_rate: float) -> float:
     """Return the factor of the schedule and the warm-up."""
     return learning_rate / options.learning_rate if options.learning_rate else 0.0
@@ -160,6 +174,15 @@ _ADADELTA = "rms_regularizer", "rms_halflife"
 _MOMENTS = "mean", "square"
 _SGD = Rule(_sgd, (), lambda options, learning_rate, update: (learning_rate,))
 _ADABOUND = Rule(_adabound, _MOMENTS, _adabound_scalars, options=_BOUNDED, defaults=_TORCHS_BETAS)
+_WHITENED = Rule(
+    _sgd,
+    (),
+    _whitened_scalars,
+    Rule(_adam, _MOMENTS, _adam_scalars, rate=_adam_rate, defaults=_ADAMW),
+    options=(*_ADAM, "damping", "adam_learning_rate"),
+    defaults={"learning_rate": 0.05, "weight_decay": 0.0},
+    needs_factors=True,
+)
 
 # Progress files hold the names of the rules and of their state.
 RULES = {
@@ -173,4 +196,5 @@ RULES = {
     "rprop": Rule(_rprop, ("size", "last_sign"), _rprop_scalars, options=_RPROP),
     "adabound": _ADABOUND,
     "amsbound": replace(_ADABOUND, step=_amsbound, state=(*_MOMENTS, "largest")),
+    "whitened": _WHITENED,
 }

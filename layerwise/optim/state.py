@@ -1,12 +1,15 @@
 """A rule's state: one store per slot for each large parameter, and each bundle of small ones."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..network.parameters import Parameter, bytes_of, elements_of
+from ..options.groups import OptimizerOptions
 from ..storage.store import Store
 from .formula import Formula
 from .kernel import Kernel
+from .whitening import SLOT, SLOT_SHAPE, Biases, Whitening
 
 # No plan's tiles are smaller, so a bundle is always one tile.
 BUNDLE_ELEMENTS = 2**14
@@ -17,6 +20,7 @@ class Group(NamedTuple):
 
     params: Sequence[Parameter]
     state: Sequence[Store]
+    whitening: Whitening | None = None
 
 
 def bundle(params: Sequence[Parameter], kernel: Kernel) -> list[list[Parameter]]:
@@ -24,7 +28,7 @@ def bundle(params: Sequence[Parameter], kernel: Kernel) -> list[list[Parameter]]
 
     Only the eager rule makes enough calls to gain by bundling small ones.
     """
-    if kernel.is_native:
+    if kernel.is_native or kernel.formula.rule.needs_factors:
         return [[param] for param in params]
     large = [[param] for param in params if param.size > BUNDLE_ELEMENTS]
     small: list[list[Parameter]] = []
@@ -49,30 +53,37 @@ def group_shape(params: Sequence[Parameter]) -> tuple[int, ...]:
 
 def state_bytes(params: Sequence[Parameter], formula: Formula) -> int:
     """Return the size of the ``RuleState`` of these parameters."""
-    return bytes_of(params) * len(formula.state)
+    whitened = [x for x in params if x.is_matrix and formula.rule.needs_factors]
+    scalars = sum(math.prod(SLOT_SHAPE) * x.values.dtype.itemsize for x in whitened)
+    return bytes_of(params) * len(formula.state) + scalars
 
 
 class RuleState:
     """The optimizer state that ``kernel`` needs. ``store_for`` gives the store of a slot and a
-    shape."""
+    shape. The whitened rule also takes the ``options``, and the matrices' ``biases``."""
 
     def __init__(
         self,
         params: Sequence[Parameter],
         kernel: Kernel,
         store_for: Callable[[str, tuple[int, ...]], Store],
+        options: OptimizerOptions,
+        biases: Biases,
     ) -> None:
-        self._slots = kernel.formula.state
-        self.groups = [
-            Group(group, [store_for(slot, group_shape(group)) for slot in self._slots])
-            for group in bundle(params, kernel)
-        ]
+        self.kernel, self._slots, self.groups = kernel, kernel.formula.state, []
+        for group in bundle(params, kernel):
+            stores, whitening = [store_for(slot, group_shape(group)) for slot in self._slots], None
+            if kernel.formula.rule.needs_factors and group[0] in biases:
+                whitening = Whitening(biases[group[0]], store_for(SLOT, SLOT_SHAPE), options)
+            self.groups.append(Group(group, stores, whitening))
 
     def named(self) -> dict[str, Store]:
         """Return the stores by slot and parameter, as in ``velocity/hid1.w``, however they are
         bundled."""
         named = {}
-        for params, stores in self.groups:
+        for params, stores, whitening in self.groups:
+            if whitening:
+                named[f"{SLOT}/{params[0].name}"] = whitening.rms
             for slot, store in zip(self._slots, stores, strict=True):
                 start = 0
                 for param in params:

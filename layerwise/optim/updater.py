@@ -21,6 +21,7 @@ from .penalties import WEIGHT_PENALTY, WeightPenalty
 from .state import Group, bundle, group_shape
 
 _BOUND = "bound"
+_SHARE_FOR_FACTORS = 1e-4  # In half precision, a bound is an element, and not a norm.
 
 
 def update_bytes(
@@ -46,7 +47,8 @@ def update_bytes(
         if len(group) > 1:  # The gradients are joined, and then the weights.
             rule = kernel.scratch_bytes(TileSpec(group_shape(group), frozenset()))
             working = max(tile - min(own) + making, 2 * tile + state + rule)
-        needs.append(weights * fetches_weights + working)
+        before, during = specs[group[0]].whitening_bytes
+        needs.append(max(before, during + weights * fetches_weights + working))
     return max(needs)
 
 
@@ -70,6 +72,7 @@ class Updater:
         self.device, self.steps = device, kernel.formula.steps
         self._tile_elements = tile_elements
         self._working_bytes = working_bytes
+        self._needs_factors = kernel.formula.rule.needs_factors
         self._unadjusted = dict.fromkeys(gradients, UNADJUSTED)
         self._lost_memory = (
             f"{device} lost memory in the middle of an update, which cannot be redone. Free some, "
@@ -127,6 +130,8 @@ class Updater:
         if self.steps & PENALTIES:
             limit -= self._penalty.gradient_bound(values[WEIGHT_PENALTY])
         limit *= loss_scale
+        if self._needs_factors:  # It squares the factors themselves.
+            return norm <= self._root_of_largest * _SHARE_FOR_FACTORS
         return norm * (1 + norm) <= limit or all(
             float(gradient.largest(param.values.shape, self._tile_elements)) <= limit
             for param, gradient in self._gradients.items()
@@ -141,15 +146,17 @@ class Updater:
                 self._update_bundle(group, kernel, scalars)
                 continue
             (param,) = group.params
-            stores = [param.store, *group.state]
-            for rows in self._tiles(param, stores, kernel):
-                self._update_tile(param, stores, rows, kernel, scalars[param])
+            stores, step = [param.store, *group.state], self._gradients[param]
+            if group.whitening:
+                unscale = Adjustment.among(scalars[param]).unscale
+                step = group.whitening.step(param, self._gradients, unscale, self.device)
+            for rows in self._tiles(param, stores, kernel.fuses(step.depth)):
+                self._update_tile(param, step, stores, rows, kernel, scalars[param])
 
-    def _tiles(self, param: Parameter, stores: list[Store], kernel: Kernel) -> tuple[slice, ...]:
+    def _tiles(self, param: Parameter, stores: list[Store], is_fused: bool) -> tuple[slice, ...]:
         """Return the tiles to update. A fused kernel takes the whole matrix, unless it is
         offloaded."""
         is_resident = all(store.device == self.device for store in stores)
-        is_fused = kernel.fuses(self._gradients[param].depth)
         if is_resident and is_fused and not self._clips_units(param):
             return (ALL_ROWS,)
         return tiles(param.values.shape, self._tile_elements)
@@ -165,9 +172,17 @@ class Updater:
         return tile._replace(unit_scales=self.clipper.unit_scales(tile, squares))
 
     def _update_tile(
-        self, param: Parameter, stores: list[Store], rows: slice, kernel: Kernel, scalars: Scalars
+        self,
+        param: Parameter,
+        step: Gradient,
+        stores: list[Store],
+        rows: slice,
+        kernel: Kernel,
+        scalars: Scalars,
     ) -> None:
+        """Apply the rule to ``step``, which is the gradient unless that has been whitened."""
         tile = self._tile(param, rows, kernel, scalars)
+        tile = tile if step is tile.gradient else tile._replace(gradient=step)
         slots = [store.read(rows, self.device) for store in stores[1:]]
         kernel.update(tile, slots, scalars)
         for store, changed in zip(stores, [tile.weights, *slots], strict=True):

@@ -41,12 +41,14 @@ class RuleOptions:
     """The options of an update rule.
 
     Of those in which rules differ it reads only its ``options``, and any other draws a warning. It
-    may have ``defaults`` of its own, and ``fixed`` values that the caller cannot change.
+    may have ``defaults`` of its own, and ``fixed`` values that the caller cannot change. One that
+    ``needs_factors`` of a gradient cannot have what changes a gradient element by element.
     """
 
     options: tuple[str, ...] = ("learning_rate",)
     defaults: Mapping[str, Any] = field(default_factory=dict)
     fixed: Mapping[str, Any] = field(default_factory=dict)
+    needs_factors: bool = False
 
     @property
     def decays_weights(self) -> bool:

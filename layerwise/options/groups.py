@@ -22,6 +22,7 @@ _STRENGTH = zero_when_off(non_negative)
 _RATE = zero_when_off(checks.fraction)
 # Any smaller, and a step could overflow although its gradient passed the check.
 _EPSILON = checks.real("at least 1e-30", lambda value: value >= 1e-30)
+_DAMPING = checks.real("from 1e-6 to 1e6", lambda value: 1e-6 <= value <= 1e6)
 _GROWTH = checks.real("1 or more", lambda value: value >= 1)
 _SHRINKAGE = checks.real("above 0, up to 1", lambda value: 0 < value <= 1)
 _PATH = "str | PathLike[str]"
@@ -75,7 +76,8 @@ class OptimizerOptions:
 
     learning_rate: float = _of_updates(1e-4, non_negative)
     """The size of a step. The default suits layers of thousands, which need 1e-5 with momentum 0.9.
-    Small nets need 1e-3 to 1e-2, or 1e-4 to 3e-4 with that momentum."""
+    Small nets need 1e-3 to 1e-2, or 1e-4 to 3e-4 with that momentum. For ``whitened`` the default
+    is 0.05, at any width."""
     momentum: float = option(0.0, checks.fraction)
     """The share of the last step that joins the next, from 0 to below 1."""
     nesterov: bool = _of_updates(False, checks.flag_or_none)
@@ -94,8 +96,13 @@ class OptimizerOptions:
     """Adam's two rates of decay, in place of the half-lives. For ``adamw``, ``adabound`` and
     ``amsbound`` the default is torch's, ``(0.9, 0.999)``."""
     weight_decay: float = option(0.0, _STRENGTH)
-    """Decoupled weight decay for ``adamw``, where the default is 0.01. Under other rules it means
-    ``weight_l2``, and warns."""
+    """Decoupled weight decay for ``adamw``, where the default is 0.01, and for ``whitened``. Under
+    other rules it means ``weight_l2``, and warns."""
+    damping: float = _of_updates(0.1, _DAMPING)
+    """What whitening adds to each eigenvalue, as a share of a row's mean square norm. More brings
+    the step closer to the plain gradient's."""
+    adam_learning_rate: float = _of_updates(1e-3, non_negative)
+    """The rate of the parameters that are neither a matrix nor its bias, which learn by adam."""
     rprop_increase: float = _of_updates(1.01, _GROWTH)
     """A step's factor while its sign holds."""
     rprop_decrease: float = _of_updates(0.99, _SHRINKAGE)

@@ -33,6 +33,8 @@ class _SharedKeywords(TypedDict, total=False):
     beta2_halflife: float
     betas: Sequence[float] | None
     weight_decay: float | None
+    damping: float
+    adam_learning_rate: float
     rprop_increase: float
     rprop_decrease: float
     rprop_min_step: float

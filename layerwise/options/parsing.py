@@ -16,6 +16,12 @@ _OTHER_NAMES = {"supervised": "layerwise", "unsupervised": "pretrain"}
 # It makes no updates, so it needs no state.
 _FIXED_BY_SAMPLING = {"subalgo": "sgd", "momentum": 0.0, "keep_best": False, "epochs": 1}
 _SAME_PENALTY = {"weight_decay", "weight_l2"}
+_WITHOUT_FACTORS = {
+    "max_gradient_elem": "max_gradient_norm",
+    "weight_l1": "weight_decay",
+    "weight_l2": "weight_decay",
+    "contractive": "input_noise",
+}
 _HALFLIVES = "beta1_halflife", "beta2_halflife"
 _OF_STAGES = {name for group in STAGE_GROUPS.values() for name, _ in options_in(group)}
 Rules = Mapping[str, RuleOptions]
@@ -131,6 +137,11 @@ class _Parser:
         if options.penalties.contractive and self.algo == "local":
             self.problems.append(
                 "contractive needs a gradient through all layers, which algo='local' has not."
+            )
+        for name in (name for name in _WITHOUT_FACTORS if rule.needs_factors and values.get(name)):
+            self.problems.append(
+                f"{name} has no factored form, which the rule {options.rule!r} needs. Use "
+                f"{_WITHOUT_FACTORS[name]}, or another rule."
             )
         if options.optimizer.rprop_min_step > options.optimizer.rprop_max_step:
             self.problems.append("rprop_min_step cannot be above rprop_max_step.")

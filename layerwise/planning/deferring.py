@@ -13,7 +13,7 @@ from ..network.layers.base import Layer
 from ..storage.store import DISK
 from .layout import Choices
 from .placement import StagePlan
-from .plan import DeferredStage, Plan, make_plan
+from .plan import DeferredStage, LazyStages, Plan, make_plan
 from .resources import Resources
 from .search import Search
 from .workload import Workload
@@ -52,7 +52,7 @@ class Searches:
                 continue
             choices = saved.get(search) or _adopted(planned[leader].layout.choices, leader, search)
             entries.append(DeferredStage(choices, partial(_plan_deferred, search, choices, peak)))
-        return Plan(tuple(entries))
+        return Plan(LazyStages(entries)) if len(entries) > len(planned) else ahead
 
 
 def _leaders(workloads: Sequence[Workload]) -> list[int]:

@@ -4,13 +4,15 @@ from dataclasses import dataclass
 
 from .. import devices
 from ..network.parameters import Parameter, Role, bytes_of
+from ..optim import kernels
 from ..optim.formula import BY_UNIT, PENALTIES
 from ..optim.kernel import TileSpec
 from ..optim.updater import update_bytes
+from ..optim.whitening import whitening_bytes
 from ..storage.store import DEVICE
 from ..storage.tiles import elements_per_tile, rows_per_tile
 from .layout import Layout
-from .memory_profile import ProductConfig
+from .memory_profile import Factors, ProductConfig
 from .workload import Workload
 
 MAX_RECORDINGS = 2  # For a full batch, and for the short one that ends an epoch.
@@ -65,7 +67,23 @@ def recording_bytes(workload: Workload, layout: Layout) -> int:
     depth = rows * max((factors.rows for factors in training.factors.values()), default=1)
     is_fused = workload.kernel(layout.choices.is_native).fuses(depth)
     tiles = 0 if is_fused else bytes_of(workload.network.params) * (8 if takes_norms else 1)
+    tiles += sum(
+        sum(_whitening_bytes(workload, param, training.factors.get(param.name)))
+        for param in workload.matrices
+    )
     return training.total_bytes(rows) + rows * joined + tiles + 4 * training.graph_bytes
+
+
+def _whitening_bytes(
+    workload: Workload, param: Parameter, factors: Factors | None
+) -> tuple[int, int]:
+    if not (factors and workload.formula.rule.needs_factors):
+        return 0, 0
+    depth, sides = workload.batches.rows * factors.rows, len(workload.network.biases[param])
+    itemsize = workload.model.dtype.itemsize
+    return whitening_bytes(
+        param.values.shape, depth, sides, itemsize, factors.use.itemsize < itemsize
+    )
 
 
 class _Estimator:
@@ -163,13 +181,18 @@ class _Estimator:
         return 2 * min(max(self.choices.tile_elements * self.itemsize, max_tile), bytes_of(whole))
 
     def update(self) -> int:
-        return update_bytes(
-            {param: self.spec(param) for param in self.workload.network.params},
-            self.kernel,
-            self.choices.tile_elements,
-            fetches_weights=self.is_fetched(self.layout.placement.weights),
-            fetches_state=self.is_fetched(self.layout.placement.state),
-        )
+        model, needs = self.model, []
+        for formula, params in self.workload.formulas.items():
+            kernel = kernels.choose(formula, model.dtype, model.device, self.choices.is_native)
+            need = update_bytes(
+                {param: self.spec(param) for param in params},
+                kernel,
+                self.choices.tile_elements,
+                fetches_weights=self.is_fetched(self.layout.placement.weights),
+                fetches_state=self.is_fetched(self.layout.placement.state),
+            )
+            needs.append(need)
+        return max(needs)
 
     def spec(self, param: Parameter) -> TileSpec:
         """Return what the kernel needs to know to size its work on a tile of ``param``."""
@@ -184,7 +207,10 @@ class _Estimator:
         formed = self.tile_bytes(param.values.shape) * is_formed
         widened = self.products.widened(factors.use, depth) if factors else 0
         takes_norms = "scale" in self.kernel.formula.steps or self.monitors_gradients
-        return TileSpec(shape, steps, depth, formed, widened, takes_norms)
+        whitening = _whitening_bytes(self.workload, param, factors)
+        if whitening[0] and len(self.workload.network.biases[param]) > 1:
+            widened += formed * (takes_norms or BY_UNIT in steps)  # Each side forms a tile.
+        return TileSpec(shape, steps, depth, formed, widened, takes_norms, whitening)
 
     def tile_bytes(self, shape: tuple[int, ...]) -> int:
         return elements_per_tile(shape, self.choices.tile_elements) * self.itemsize

@@ -1,8 +1,7 @@
 """The memory plan of a whole training call, and the table that shows it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from ..storage.store import DEVICE, DISK, HOST
@@ -22,6 +21,28 @@ class DeferredStage:
     plan: Callable[[], StagePlan]
 
 
+class LazyStages(Sequence[StagePlan]):
+    """The plans of a deep net's stages. Those that were deferred are made when they are read."""
+
+    def __init__(self, entries: Sequence[StagePlan | DeferredStage]) -> None:
+        self.entries, self._made = entries, dict[int, StagePlan]()
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return tuple(map(self.__getitem__, range(len(self))[index]))
+        if isinstance(entry := self.entries[index], StagePlan):
+            return entry
+        if id(entry) not in self._made:
+            self._made[id(entry)] = entry.plan()
+        return self._made[id(entry)]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, (list(self),)
+
+
 @dataclass(frozen=True)
 class Plan:
     """The memory and disk space that a training call would use, as ``model.plan()`` returns it.
@@ -33,30 +54,22 @@ class Plan:
     In a deep net, the table and the sizes leave out stages that a deeper one has chosen for.
     """
 
-    entries: tuple[StagePlan | DeferredStage, ...]
+    stages: Sequence[StagePlan]
     assumption: str = ""
 
-    @cached_property
-    def stages(self) -> tuple[StagePlan, ...]:
-        """The plan of each stage."""
-        return tuple(self.in_turn())
-
-    def in_turn(self) -> Iterator[StagePlan]:
-        """Yield the plan of each stage, making those that were deferred as they are asked for."""
-        return (x if isinstance(x, StagePlan) else x.plan() for x in self.entries)
+    @property
+    def _entries(self) -> Sequence[StagePlan | DeferredStage]:
+        return self.stages.entries if isinstance(self.stages, LazyStages) else self.stages
 
     @property
     def planned(self) -> list[StagePlan]:
         """The plans of the stages that were not deferred."""
-        return [entry for entry in self.entries if isinstance(entry, StagePlan)]
+        return [entry for entry in self._entries if isinstance(entry, StagePlan)]
 
     @property
     def choices(self) -> list[Choices]:
         """What each stage has chosen that affects rounding."""
-        return [x.layout.choices if isinstance(x, StagePlan) else x.choices for x in self.entries]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Plan, (self.stages, self.assumption)
+        return [x.layout.choices if isinstance(x, StagePlan) else x.choices for x in self._entries]
 
     @property
     def peak_bytes(self) -> int:

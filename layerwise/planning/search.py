@@ -222,6 +222,8 @@ class Search:
         smaller, and, off the device, all."""
         if self._pinned:
             return [self._pinned.dense_gradients]
+        if self.workload.formula.rule.needs_factors:
+            return [[]]
         matrices, rows = self.workload.matrices, self.workload.batches.rows
         factors = self.workload.training(recompute=False).factors
         smaller = [

@@ -12,11 +12,13 @@ from ..network.layers.dense import Dense, Tied
 from ..network.losses import Loss, needed_for
 from ..network.noise import Noise, matching
 from ..network.objective import Objective
+from ..network.parameters import Parameter
 from ..network.passes import Pass
 from ..network.state import ModelState
 from ..optim import kernels
 from ..optim.formula import Formula
 from ..optim.kernel import Kernel
+from ..optim.whitening import formulas_for
 from ..options.groups import RunOptions, StageOptions
 
 
@@ -69,6 +71,12 @@ class Stage:
     def kernel(self, model: ModelState, native: bool | None) -> Kernel:
         """Return the kernel for its updates. If ``native`` is None, the choice is automatic."""
         return kernels.choose(Formula.of_stage(self.options), model.dtype, model.device, native)
+
+    def formulas(self, network: Network) -> dict[Formula, list[Parameter]]:
+        """Return the parameters of its trained ``network``, by the formula that updates them."""
+        formula = Formula.of_stage(self.options)
+        biases = network.biases if formula.rule.needs_factors else {}
+        return formulas_for(formula, network.params, biases)
 
     def key(self, model: ModelState, call: int) -> seeds.Key:
         """Return the key of its random streams in the model's training call number ``call``."""

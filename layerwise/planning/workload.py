@@ -84,6 +84,14 @@ class Workload:
     def formula(self) -> Formula:
         return Formula.of_stage(self.stage.options)
 
+    @cached_property
+    def formulas(self) -> dict[Formula, list[Parameter]]:
+        return self.stage.formulas(self.network)
+
+    @cached_property
+    def state_bytes(self) -> int:
+        return sum(state_bytes(params, formula) for formula, params in self.formulas.items())
+
     def kernel(self, native: bool | None) -> Kernel:
         return self.stage.kernel(self.model, native)
 
@@ -114,7 +122,7 @@ class Workload:
         idle = bytes_of(set(self.model.network.used_params) - set(self.network.active_params))
         return {
             "weights": bytes_of(self.matrices),
-            "state": state_bytes(self.network.params, self.formula),
+            "state": self.state_bytes,
             "gradients": bytes_of([param for param in self.matrices if param.name in dense]),
             "idle": idle,
             "best": self.best_bytes,
@@ -146,7 +154,7 @@ class Workload:
     def progress_file_bytes(self) -> int:
         """The size of the largest file that the stage writes, without its header."""
         weights = bytes_of(self.model.network.used_params) + bytes_of(self.head)
-        return weights + state_bytes(self.network.params, self.formula) + self.best_bytes
+        return weights + self.state_bytes + self.best_bytes
 
     def code_bytes(self, training: MemoryProfile, micro_batch: int | None = None) -> int:
         """Return the code that the CPU's kernels keep after such micro-batches, or after any.

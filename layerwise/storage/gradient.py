@@ -56,7 +56,7 @@ class Gradient(ABC):
 
     @abstractmethod
     def bounds(self) -> Sequence[Tensor]:
-        """Return up to two tensors at hand, the product of whose norms no element exceeds."""
+        """Return tensors at hand. If their norms sum to ``s``, no element exceeds ``s + s²``."""
 
     @abstractmethod
     def clear(self) -> None:
@@ -74,6 +74,10 @@ class MatrixGradient(Gradient):
     @abstractmethod
     def add(self, deltas: Tensor, inputs: Tensor) -> None:
         """Add ``deltas.T @ inputs`` to the gradient."""
+
+    def add_transposed(self, deltas: Tensor, inputs: Tensor) -> None:
+        """Add the gradient of a product with the matrix's transpose, as a tied layer takes."""
+        self.add(inputs, deltas)
 
 
 class WholeGradient(Gradient):
@@ -144,6 +148,29 @@ class FactoredGradient(MatrixGradient):
             self._deltas = [torch.cat(self._deltas)]
             self._inputs = [torch.cat(self._inputs)]
         return self._deltas[0], self._inputs[0]
+
+
+class TwoSidedGradient(MatrixGradient):
+    """A tied matrix's gradient, with the factors of its transpose's products kept apart."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
+        self.sides = FactoredGradient(shape, dtype, device), FactoredGradient(shape, dtype, device)
+
+    def add(self, deltas: Tensor, inputs: Tensor) -> None:
+        self.sides[0].add(deltas, inputs)
+
+    def add_transposed(self, deltas: Tensor, inputs: Tensor) -> None:
+        self.sides[1].add(inputs, deltas)
+
+    def tile(self, rows: slice) -> Tensor:
+        return self.sides[0].tile(rows).add_(self.sides[1].tile(rows))
+
+    def bounds(self) -> Sequence[Tensor]:
+        return [tensor for side in self.sides for tensor in side.bounds()]
+
+    def clear(self) -> None:
+        for side in self.sides:
+            side.clear()
 
 
 class DenseGradient(MatrixGradient, WholeGradient):

@@ -135,8 +135,8 @@ class _Product(torch.autograd.Function):
     def backward(ctx: Any, deltas: Tensor) -> tuple[Tensor | None, ...]:
         matrix, (needs_x, _, needs_bias, _, _) = ctx.matrix, ctx.needs_input_grad
         if matrix.gradient is not None and matrix.is_gradient_wanted(ctx):
-            x = ctx.saved_tensors[0]
-            matrix.gradient.add(*((x, deltas) if ctx.transposed else (deltas, x)))
+            add = matrix.gradient.add_transposed if ctx.transposed else matrix.gradient.add
+            add(deltas, ctx.saved_tensors[0])
         x_gradient = product(deltas, matrix, not ctx.transposed) if needs_x else None
         return x_gradient, None, deltas.sum(0) if needs_bias else None, None, None
 

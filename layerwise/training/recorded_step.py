@@ -47,7 +47,7 @@ class RecordedStep:
         """Replay ``Step.apply``, or record it at the first call."""
         if self._apply:
             self._apply.replay(scalars)
-        elif self.step.kernel.is_native:
+        elif all(kernel.is_native for kernel in self.step.params_by_kernel):
             with (recording := Recording()).capturing():
                 self.step.apply(scalars)
             self._apply = recording

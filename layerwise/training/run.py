@@ -103,7 +103,7 @@ class Run:
             found = model.network.bytes_in(Place(model.device))
             baseline = devices.bytes_in_use(model.device) - found
             self._interrupts.hold()
-            for stage_plan in plan.in_turn():
+            for stage_plan in plan.stages:
                 progress.choices[progress.stage] = stage_plan.layout.choices
                 meter = devices.PeakMeter(model.device, baseline)
                 trainer = StageTrainer(self._job, progress, stage_plan, meter)

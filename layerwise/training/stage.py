@@ -257,10 +257,12 @@ class StageTrainer:
             return False
         for param in step.gradients if options.monitoring.monitor_gradients else ():
             sums.monitor(f"grad({param.name})", values[param] * sums.weight)
-        number = self.progress.updates + 1
-        shared = step.kernel.formula.scalars(options.optimizer, learning_rate, number)
+        number, scalars = self.progress.updates + 1, {}
+        for kernel, params in step.params_by_kernel.items():
+            shared = kernel.formula.scalars(options.optimizer, learning_rate, number)
+            scalars.update({param: adjustments[param] + shared for param in params})
         self._is_whole = False
-        (recorded or step).apply({param: own + shared for param, own in adjustments.items()})
+        (recorded or step).apply(scalars)
         return True
 
     def _learning_rate(self) -> float:

@@ -4,8 +4,10 @@
 second. Neither waits for the device, so both can be recorded and replayed.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from .. import seeds
 from ..network.context import ParameterAccess
@@ -31,7 +33,6 @@ class Step:
     gradients: dict[Parameter, Gradient]
     access: ParameterAccess
     updater: Updater
-    kernel: Kernel
     groups: Sequence[tuple[Group, Kernel]]
 
     def backward(
@@ -54,6 +55,13 @@ class Step:
         if self.stage.options.monitoring.monitor_gradients:
             self.updater.clipper.measure_unclipped(stats, loss_scale)
         stats.pack()
+
+    @cached_property
+    def params_by_kernel(self) -> dict[Kernel, list[Parameter]]:
+        found = defaultdict[Kernel, list[Parameter]](list)
+        for group, kernel in self.groups:
+            found[kernel] += group.params
+        return dict(found)
 
     def apply(self, scalars: Mapping[Parameter, Scalars]) -> None:
         """Update the weights and the optimizer's state."""

@@ -4,7 +4,6 @@ import logging
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from functools import partial
 
 import torch
 
@@ -13,12 +12,20 @@ from ..errors import ConfigurationError
 from ..network.context import ParameterAccess
 from ..network.parameters import Parameter, Role, elements_of
 from ..network.state import ModelState, RunningStage
+from ..optim import kernels
+from ..optim.formula import Formula
 from ..optim.state import RuleState
 from ..optim.updater import Updater
 from ..planning.layout import Choices
 from ..planning.placement import StagePlan
 from ..planning.stages import Stage
-from ..storage.gradient import AutogradGradient, DenseGradient, FactoredGradient, Gradient
+from ..storage.gradient import (
+    AutogradGradient,
+    DenseGradient,
+    FactoredGradient,
+    Gradient,
+    TwoSidedGradient,
+)
 from ..storage.store import Place, Store, move_all, nbytes
 from ..storage.tiles import ALL_ROWS
 from ..units import format_bytes, printable
@@ -54,7 +61,7 @@ class Workspace:
         self._dense: dict[Parameter, Store] = {}
         self._head = self.network.params_outside(model.network)
         self.buffers = [p for p in self.network.active_params if p.role is Role.BUFFER]
-        self._state: RuleState | None = None
+        self._states: list[RuleState] = []
         kept = self.network.changing_params if stage.options.stopping.keep_best else []
         self._kept = [param for param in kept if param not in self._head]
         self._best: dict[torch.dtype, Store] = {}
@@ -115,15 +122,22 @@ class Workspace:
 
     def _make_missing(self) -> None:
         params = self.network.params
-        if self._state is None:
+        if not self._states:
             self._free("state")
-            allocate = partial(self.allocate, "state")
-            self._state = RuleState(params, self._kernel, lambda slot, shape: allocate(shape))
+            self._states = [self._new_state(*x) for x in self.stage.formulas(self.network).items()]
         for dtype in {param.values.dtype for param in self._kept} - self._best.keys():
             size = elements_of(param for param in self._kept if param.values.dtype == dtype)
             self._best[dtype] = self._allocate_best(size, dtype)
         for param in (param for param in params if param.name in self.choices.dense_gradients):
             self._dense[param] = self.allocate("gradients", param.values.shape)
+
+    def _new_state(self, formula: Formula, params: list[Parameter]) -> RuleState:
+        model, options = self.model, self.stage.options.optimizer
+        kernel = kernels.choose(formula, model.dtype, model.device, self._kernel.is_native)
+        biases = self.network.biases if formula.rule.needs_factors else {}
+        return RuleState(
+            params, kernel, lambda _, shape: self.allocate("state", shape), options, biases
+        )
 
     def _allocate_best(self, size: int, dtype: torch.dtype) -> Store:
         """Allocate one store for all the best weights, so that a full disk refuses all or none."""
@@ -144,7 +158,6 @@ class Workspace:
 
     def new_step(self) -> Step:
         """Make a step with gradients of its own. Only the stores of dense ones are shared."""
-        assert self._state is not None
         stage, options, tile_elements = self.stage, self.stage.options, self.choices.tile_elements
         gradients = {param: self._gradient(param) for param in self.network.params}
         half, kernel = devices.HALF_DTYPES.get(options.amp.precision), self._kernel
@@ -156,8 +169,7 @@ class Workspace:
             gradients=gradients,
             access=ParameterAccess(tile_elements, gradients, half, kernel.products),
             updater=Updater(gradients, options, kernel, device, tile_elements, room),
-            kernel=kernel,
-            groups=[(group, kernel) for group in self._state.groups],
+            groups=[(group, state.kernel) for state in self._states for group in state.groups],
         )
 
     def allocate(
@@ -177,6 +189,8 @@ class Workspace:
     def _gradient(self, param: Parameter) -> Gradient:
         if not param.is_matrix:
             return AutogradGradient(param.store)
+        if self._kernel.formula.rule.needs_factors and len(self.network.biases[param]) > 1:
+            return TwoSidedGradient(param.values.shape, self.model.dtype, self.model.device)
         if param not in self._dense:
             return FactoredGradient(param.values.shape, self.model.dtype, self.model.device)
         return DenseGradient(self._dense[param], self.model.device, self.choices.tile_elements)
@@ -225,9 +239,9 @@ class Workspace:
     def stores(self, with_spare: bool) -> dict[str, Store]:
         """Return what a progress file holds beside the model. The spare weights are the best ones,
         or the latest after ``exchange_with_best``."""
-        assert self._state is not None
         stores = {f"head/{param.name}": param.store for param in self._head}
-        stores |= {f"state/{name}": store for name, store in self._state.named().items()}
+        for state in self._states:
+            stores |= {f"state/{name}": store for name, store in state.named().items()}
         if with_spare:
             stores |= {f"spare/{param.name}": store for param, store in self._best_weights()}
         return stores

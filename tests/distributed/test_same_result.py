@@ -19,6 +19,7 @@ from ..helpers import (
     learned,
     regression,
     regressor,
+    suited,
     weights,
 )
 from ..zoo import ZOO
@@ -52,7 +53,7 @@ def weighted_data(rows=65):
 
 def trained(rank=0, own=({}, {}, {}), algo="layerwise", model=None, **options):
     net = regressor(WIDE, weighted=True, **model or {})
-    net.pretrain(weighted_data(), weighted_data(37), algo, **OPTIONS | options | own[rank])
+    net.pretrain(weighted_data(), weighted_data(37), algo, **suited(OPTIONS | options | own[rank]))
     return weights(net), learned(net)
 
 
@@ -86,6 +87,8 @@ def test_unequal_shares_give_one_processs_weights(worker_pools, ratios):
         {"subalgo": "rmsprop", "learning_rate": 1e-3, "adaptive_clipping": 0.1},
         {"algo": "pretrain", "contractive": 0.1},
         {"algo": "sample"},
+        {"subalgo": "whitened", "momentum": 0},
+        {"subalgo": "whitened", "momentum": 0, "algo": "pretrain", "batch_size": 0},
         {"train_batches": 3, "valid_batches": 1},
         {"model": {"standardize": True}},
     ],

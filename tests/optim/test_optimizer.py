@@ -19,6 +19,7 @@ from ..helpers import (
     regression,
     regressor,
     same_options_for_all_rules,
+    suited,
 )
 
 
@@ -121,12 +122,13 @@ def test_a_new_group_takes_its_parameters_from_the_implicit_one(pair):
 @same_options_for_all_rules
 def test_every_rule_equals_the_one_loop(rule):
     options = {"learning_rate": 0.01, "momentum": 0.5, "max_global_norm": 0.1, "weight_l2": 0.1}
+    options = suited(options | {"algo": rule})
     torch.manual_seed(0)
     module = nn.Sequential(nn.Linear(6, 40), nn.Tanh(), nn.Linear(40, 3)).double()
     twin, data = copy.deepcopy(module), regression(4)
-    regressor([6, twin]).finetune(data, algo=rule, epochs=3, keep_best=False, **options)
+    regressor([6, twin]).finetune(data, epochs=3, keep_best=False, **options)
     x, y = (torch.tensor(part).double() for part in data)
-    with layerwise.Optimizer(module, rule, **options) as optimizer:
+    with layerwise.Optimizer(module, **options) as optimizer:
         for _ in range(3):
             optimizer.step(lambda: nn.functional.mse_loss(module(x), y).backward())
     assert_same_weights(module.state_dict(), twin.state_dict(), 1e-12)

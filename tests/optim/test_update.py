@@ -16,6 +16,7 @@ from ..helpers import (
     regression,
     regressor,
     same_options_for_all_rules,
+    suited,
 )
 from ..oracle import PlainNet
 
@@ -100,7 +101,9 @@ def test_the_tile_size_changes_nothing(rule, compile, monkeypatch):
         "epochs": 1,
         "learning_rate": 0.01,
     }
-    options |= {"weight_l2": 0.1, "max_global_norm": 0.5, "layers": [6, 3000, 7, 3]}
+    options = suited(
+        options | {"weight_l2": 0.1, "max_global_norm": 0.5, "layers": [6, 3000, 7, 3]}
+    )
     whole, _ = ours(**options)
     monkeypatch.setattr(search.devices, "tile_elements", lambda device, rows: 5000)
     assert_same_weights(ours(**options)[0], whole, 1e-12)

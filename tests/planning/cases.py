@@ -9,11 +9,15 @@ import layerwise
 from layerwise import devices
 from layerwise.optim.rules import RULES
 
+from ..helpers import suited
+
+OTHER_RULES, WHITENED = [rule for rule in RULES if rule != "whitened"], 1000
 WIDTHS = 3, 10, 33, 64, 200, 500, 900, 1700
 ACTIVATIONS = "relu", "relu", "tanh", "logistic", "linear"
 
 
 def random_case(seed):
+    """A seed from ``WHITENED`` on has that rule."""
     draw = random.Random(seed)
 
     def sometimes(chance, **options):
@@ -27,7 +31,8 @@ def random_case(seed):
         model["layers"][-1] = {"size": model["layers"][-1], "activation": "softmax"}
         model["loss"] = "xe"
     model |= sometimes(0.3, loss=["mse", "mae"], weighted=[True], dtype=["float64"])
-    options = {"batch_size": draw.choice([1, 8, 32, 100, 512]), "algo": draw.choice(list(RULES))}
+    options = {"batch_size": draw.choice([1, 8, 32, 100, 512]), "algo": draw.choice(OTHER_RULES)}
+    options |= {"algo": "whitened"} if seed >= WHITENED else {}
     if draw.random() < 0.4:
         options |= {"algo": "layerwise", "subalgo": options["algo"]} | sometimes(0.5, freeze=[True])
     options |= sometimes(0.6, momentum=[0.9])
@@ -40,7 +45,7 @@ def random_case(seed):
     options |= sometimes(0.1, weight_l1=[0.1], weight_l2=[0.1], max_global_norm=[1e-3])
     options |= sometimes(0.1, max_gradient_elem=[1e-3], keep_best=[False])
     kind = draw.choice([layerwise.Regressor, layerwise.Classifier])
-    return kind, model, options, draw.choice([1, 1, 0.8, 0.5, 0.2])
+    return kind, model, suited(options), draw.choice([1, 1, 0.8, 0.5, 0.2])
 
 
 def planned_and_measured(card, seed):
@@ -111,6 +116,7 @@ def graph_planned_and_measured(card, seed):
     extras = {"hidden_l1": 0.1, "adaptive_clipping": 0.1, "monitor_gradients": True}
     extras |= {"monitors": {"hid*": 0}, "contractive": 0.1 * (not has_ids)}
     options |= {name: value for name, value in extras.items() if draw.random() < 0.15}
+    options = suited(options)
     if has_ids:
         options |= {"input_noise": 0, "input_dropout": 0}
     elif options["algo"] == "layerwise" and draw.random() < 0.4:

@@ -39,6 +39,14 @@ def test_so_it_is_for_layers_of_every_form(on_card, seed):
     assert measured <= planned <= min(budget, 1.1 * measured)
 
 
+@pytest.mark.parametrize("case", [cases.planned_and_measured, cases.graph_planned_and_measured])
+@pytest.mark.parametrize("seed", range(cases.WHITENED, cases.WHITENED + 10))
+def test_the_plan_counts_what_whitening_takes(on_card, case, seed):
+    """It also counts a copy inside the inversion, which the simulated card does not see."""
+    planned, measured, budget = on_card(case, seed)
+    assert measured <= planned <= min(budget, 1.8 * measured)
+
+
 @pytest.mark.parametrize("name", ["learned activations", "several inputs", "conv2", "lstm"])
 def test_a_rehearsal_that_computes_nothing_finds_the_same_peak(name, monkeypatch):
     def peak():

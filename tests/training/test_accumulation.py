@@ -13,6 +13,7 @@ from ..helpers import (
     regression,
     regressor,
     same_options_for_all_rules,
+    suited,
     train_losses,
 )
 
@@ -43,7 +44,7 @@ def uneven_weights(*shape):
 
 def trained(data, build=regressor, **options):
     net = randomized(build(LAYERS, weighted=len(data) == 3))
-    return net.finetune(data, **EVERYTHING | options)
+    return net.finetune(data, **suited(EVERYTHING | options))
 
 
 def assert_same_run(split, whole):

@@ -21,6 +21,7 @@ from ..helpers import (
     randomized,
     regression,
     regressor,
+    suited,
     weights,
 )
 
@@ -46,7 +47,7 @@ PLACES = [False, "cpu", "disk"]
 
 def trained(card, device, options):
     net = randomized(regressor(LAYERS, weighted=True, device=device))
-    return weights(net.finetune(DATA, **EVERYTHING | options))
+    return weights(net.finetune(DATA, **suited(EVERYTHING | options)))
 
 
 @pytest.mark.parametrize("device", ["cpu", "card"])
@@ -187,7 +188,7 @@ def test_predicting_during_a_run_stays_inside_its_budget(on_card):
 def resumed_under(card, path, first_budget, second_budget):
     def run(budget, **options):
         net = regressor(LAYERS, weighted=True, device="card", memory_budget=budget)
-        return weights(net.finetune(DATA, **EVERYTHING | options))
+        return weights(net.finetune(DATA, **suited(EVERYTHING | options)))
 
     unbroken = run(first_budget)
     with pytest.raises(ZeroDivisionError):

@@ -141,5 +141,6 @@ def test_best_weights_take_one_scratch_file_or_else_memory(monkeypatch, is_refus
     monkeypatch.setattr(placement, "_BEST_ON_DISK_FROM_BYTES", 1)
     monkeypatch.setattr(host, "reserve", reserving)
     assert_same_weights(train(), expected)
-    assert sizes == [8 * sum(param.size for param in expected.params)]
+    # After a refusal in a file that other stores have begun, it tries a new one.
+    assert sizes[: 1 if is_refused else None] == [8 * sum(param.size for param in expected.params)]
     assert not expected.history[-1]["best"] and any(row["best"] for row in expected.history)

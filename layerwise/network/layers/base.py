@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,6 +32,14 @@ class BuildContext:
     is_output: bool = False
     below: Mapping[str, "Layer"] = field(default_factory=dict)
     module: torch.nn.Module | None = None
+
+
+class Product(NamedTuple):
+    """A layer's use of a matrix, with the bias that is added to the result."""
+
+    matrix: Parameter
+    bias: Parameter | None
+    is_transposed: bool = False
 
 
 class Layer:
@@ -92,6 +100,11 @@ class Layer:
     def used_params(self) -> list[Parameter]:
         """Its own parameters, and any that it shares."""
         return self.params
+
+    @property
+    def products(self) -> list[Product]:
+        """Its uses of matrices."""
+        return []
 
     def shape_for(self, shapes: Sequence[Shape]) -> Shape:
         """Return its output's shape for such inputs, or raise ``ConfigurationError``."""

@@ -8,7 +8,7 @@ from ...errors import ConfigurationError, unknown
 from ..context import Context
 from ..parameters import Parameter, Role
 from ..shapes import Shape, shared_axes, width
-from .base import BuildContext, Layer, only
+from .base import BuildContext, Layer, Product, only
 
 
 class _Affine(Layer):
@@ -43,6 +43,10 @@ class Dense(_Affine):
             for name, inputs in zip(names, widths, strict=True)
         ]
         self.w, self.b = self.matrices[0], self._add("b", (size,))
+
+    @property
+    def products(self) -> list[Product]:
+        return [Product(matrix, self.b if matrix is self.w else None) for matrix in self.matrices]
 
     def shape_for(self, shapes: Sequence[Shape]) -> Shape:
         return *shared_axes(shapes), self._given_size()
@@ -96,6 +100,10 @@ class Tied(_Affine):
     @property
     def used_params(self) -> list[Parameter]:
         return [self.partner.w, *self.params]
+
+    @property
+    def products(self) -> list[Product]:
+        return [Product(self.partner.w, self.b, is_transposed=True)]
 
     def shape_for(self, shapes: Sequence[Shape]) -> Shape:
         return *only(shapes)[:-1], self.b.shape[0]

@@ -14,13 +14,13 @@ from ...errors import ConfigurationError, warn
 from ...storage.store import DTYPES, dtype_name
 from ...torch_internals import ConvNd, DropoutNd, backward_hooks
 from ..context import Context, owner
-from ..modules.linear import LinearMode, can_factor, factored_linear
+from ..modules.linear import LinearMode, can_factor, factored_linear, linear_weight
 from ..modules.probing import Probe, Trial, row_shape
 from ..modules.runner import ModuleRunner, seeded
 from ..modules.tensors import ModuleStore
 from ..parameters import Initializer, ModuleParameter, Parameter, Role
 from ..shapes import Fixed, Shape, fixed
-from .base import BuildContext, Input, Layer, only
+from .base import BuildContext, Input, Layer, Product, only
 
 # For an axis of any length, pairs of lengths to try. Which axes of the output follow it shows then.
 _TRIAL_LENGTHS = (16, 32), (64, 128), (256, 512), (4, 8), (2, 3)
@@ -146,6 +146,13 @@ class ModuleLayer(_Described):
                 param.role = role
             self._tensors[name] = param
         self.params += [param for param in self._own.values() if param.is_trained]
+
+    @property
+    def products(self) -> list[Product]:
+        params = {id(x.module_store.source): x for x in self._tensors.values()}
+        linears = (x for x in self.module.modules() if linear_weight(x) is not None)
+        pairs = ((params.get(id(x.weight)), params.get(id(x.bias))) for x in linears)
+        return [Product(matrix, bias) for matrix, bias in pairs if matrix and matrix.is_matrix]
 
     def _describe(self, shape: Shape, trial: Trial) -> None:
         stores = {name: param.values for name, param in self._own.items()}

@@ -15,7 +15,7 @@ from ...errors import ConfigurationError
 from ..context import Context
 from ..parameters import Parameter, Role
 from ..shapes import Shape, describe, shared_axes, width
-from .base import BuildContext, Layer, joined
+from .base import BuildContext, Layer, Product, joined
 
 MAX_FIXED_STEPS = 2**14
 
@@ -87,6 +87,12 @@ class Recurrent(Layer):
             xh = self._add_weights(f"{way}xh", (rows, inputs), input_std, Role.MATRIX)
             hh = self._add_weights(f"{way}hh", (rows, self._units), fed_back_std, Role.MATRIX)
             self.directions.append(Direction(xh, hh, self._add(f"{way}b", (rows,)), is_backward))
+
+    @property
+    def products(self) -> list[Product]:
+        return [
+            x for way in self.directions for x in (Product(way.xh, way.b), Product(way.hh, None))
+        ]
 
     @property
     def looks_ahead(self) -> bool:
