@@ -78,7 +78,7 @@ def peak_bytes(job, batch_size, device):
 
 
 def largest(rule):
-    """The reference net with all hidden layers widened, as far as it fits with nothing offloaded."""
+    """The reference net with its hidden layers widened, as far as it fits without offload."""
     simulated_card.install(capacity=8 * 2**30)
     options = rule | {"offload": False, "offload_weights": False, "memory_budget": "4GB"}
 

@@ -82,7 +82,7 @@ class Task:
     hidden: list | None  # The character model has none.
     target: float
     updates: int
-    rates: tuple = (3e-4, 1e-3, 3e-3)
+    rates: tuple = (3e-4, 1e-3, 3e-3, 1e-2)
     batch_size: int = 32
     longest: int = 4  # Times ``updates``.
 
@@ -100,12 +100,12 @@ class Task:
 
 SMALL_RATES = 1e-3, 3e-3, 1e-2, 3e-2
 TASKS = {
-    "speech": Task(speech, [512, 512], 0.030, 800, (3e-5, 1e-4, 3e-4), longest=2),
+    "speech": Task(speech, [512, 512], 0.030, 800, (1e-4, 3e-4, 1e-3, 3e-3), longest=2),
     "fashion": Task(fashion, [256, 256], 0.36, 1000),
     "fashion, long": Task(fashion, [256, 256], 0.30, 2000, batch_size=128, longest=2),
-    "digits": Task(partial(table, datasets.load_digits), [100], 0.10, 200, SMALL_RATES),
+    "digits": Task(partial(table, datasets.load_digits), [100], 0.15, 100, SMALL_RATES),
     "diabetes": Task(partial(table, datasets.load_diabetes), [32, 32], 0.65, 50, SMALL_RATES),
-    "characters": Task(characters, None, 1.9, 200, (3e-3, 1e-2, 3e-2), longest=2),
+    "characters": Task(characters, None, 1.9, 200, (1e-3, 3e-3, 1e-2, 3e-2), longest=2),
 }
 
 
@@ -167,6 +167,7 @@ def report(name, task, trainer, first_run=None):
         took, loss = run(seed, rung)
         seconds.append(took if loss <= task.target else math.inf)
         missed = "" if loss <= task.target else f" (only {loss:.4f})"
+        missed = missed or f" ({loss:.4f}, after {run(seed, rung - 1)[1]:.4f})"
         cells.append(f"{took:.3g} s for {updates_at(task, rung)}{missed}")
     print(f"  {name:16}median {statistics.median(seconds):6.3g} s: {', '.join(cells)}", flush=True)
     return statistics.median(seconds)
@@ -186,6 +187,7 @@ def main():
         ours, theirs = report("whitened", task, whitened), []
         for name, make in PLAIN.items():
             runs = {rate: plain(make, rate, task, task.updates, SEEDS[0]) for rate in task.rates}
+            print(f"  {name}, by rate:", *(f"{k:g}: {run[1]:.4f};" for k, run in runs.items()))
             rate = min(runs, key=lambda rate: np.nan_to_num(runs[rate][1], nan=np.inf))
             theirs.append(report(f"{name} {rate:g}", task, partial(plain, make, rate), runs[rate]))
         print(f"  whitened is {min(theirs) / ours:.2f} times as fast as the better of them")
