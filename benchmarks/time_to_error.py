@@ -144,6 +144,8 @@ def shortest(run, task, rung):
     def reaches(rung):
         return run(rung)[1] <= task.target
 
+    while not reaches(rung) and updates_at(task, rung) > 4 and run(rung - 1)[1] < run(rung)[1]:
+        rung -= 1  # It overfits.
     while not reaches(rung) and 2 ** ((rung + 1) / 2) <= task.longest:
         rung += 1
     while reaches(rung) and updates_at(task, rung) > 4 and reaches(rung - 1):

@@ -42,6 +42,7 @@ GIVEN = {
     "progress": "x y vx vy",
     "theanets": "x y vx vy old.pkl.gz",
     "training": "x y vx vy",
+    "whitened": "x y",
 }
 
 random = np.random.default_rng(0)
@@ -255,16 +256,16 @@ def steps_of(page):
         called = getattr(getattr(node, "func", None), "attr", None)
         if called in ("pretrain", "finetune", "train", "itertrain", "Optimizer"):
             given = {word.arg: getattr(word.value, "value", None) for word in node.keywords}
-            yield given.get("learning_rate", given.get("lr", 1e-4)), given.get("momentum", 0)
+            if "whitened" not in given.values():  # It has one rate for all widths.
+                yield given.get("learning_rate", given.get("lr", 1e-4)), given.get("momentum", 0)
 
 
 def test_the_readme_trains_the_reference_net_as_the_example_does():
     example = (ROOT / "examples/stft_denoise.py").read_text("utf-8")
-    (rate,), (momentum,) = (
-        re.findall(rf'"{option}": ([\d.e-]+)', example) for option in ("learning_rate", "momentum")
-    )
+    (rate,) = re.findall(r'algo="rmsprop",\s+learning_rate=([\d.e-]+)', example)
     assert REFERENCE_NET in blocks("README")[0]
-    assert list(steps_of("README")) == [(float(rate), float(momentum))] * 2
+    assert all('subalgo="whitened"' in text for text in (example, blocks("README")[0]))
+    assert list(steps_of("README")) == [(float(rate), 0)]
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if any(steps_of(page))])

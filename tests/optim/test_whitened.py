@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 import layerwise
+from layerwise import cli
+from layerwise.sklearn import LayerwiseRegressor
 
 from ..helpers import (
     assert_same_weights,
@@ -274,3 +276,21 @@ def test_a_batch_that_is_not_finite_changes_nothing():
     by_optimizer(module, optimizer, [8])
     by_optimizer(want := block(), layerwise.Optimizer(want, "whitened"), [0, 8])
     assert_same_weights(regressor([6, module]), regressor([6, want]))
+
+
+def test_an_estimator_takes_it():
+    model = LayerwiseRegressor((32, 32), 0, algo="whitened", learning_rate=0.05, epochs=60)
+    assert model.fit(X, Y).score(X, Y) > 0.95
+    assert {row["algo"] for row in model.net_.history} == {"layerwise", "whitened"}
+
+
+def test_the_command_takes_it(tmp_path):
+    for name, values in ("x", X), ("y", Y):
+        np.save(tmp_path / f"{name}.npy", values)
+    files = [f"--{name}={tmp_path / name}.npy" for name in "xy"]
+    flags = ["--layers=6,9,3", "--algo=whitened", "--damping=0.3", "--epochs=2", "--rng=0"]
+    cli.main(["train", *files, *flags, f"--output={tmp_path / 'net.pkl'}"])
+    want = layerwise.Regressor([6, 9, 3], rng=0).finetune(
+        (X, Y), algo="whitened", damping=0.3, epochs=2
+    )
+    assert_same_weights(layerwise.load(tmp_path / "net.pkl"), want)
