@@ -135,6 +135,10 @@ def test_training():
     assert_learned(run("training")[-1]["net"], calls=2)
 
 
+def test_whitened():
+    assert_learned(run("whitened")[-1]["net"], calls=2)
+
+
 def test_data():
     names = run("data")[-1]
     assert_learned(names["net"], calls=2)
