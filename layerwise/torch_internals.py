@@ -3,15 +3,16 @@
 import sys
 from collections.abc import Callable, Collection, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.modules.dropout import _DropoutNd
-from torch.utils import _python_dispatch, _pytree
+from torch.utils import _foreach_utils, _python_dispatch, _pytree
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 BatchNorm, ConvNd, DropoutNd = _BatchNorm, _ConvNd, _DropoutNd
 
 tree_leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
@@ -22,9 +23,9 @@ has_storage = torch._C._has_storage
 can_take_data_of = torch._has_compatible_shallow_copy_type
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 are_functorch_transforms_active = torch._C._are_functorch_transforms_active
-current_backward_id = torch._C._current_graph_task_id
-will_backward_reach = torch._C._will_engine_execute_node
-after_this_backward = torch.autograd.Variable._execution_engine.queue_callback
+# Unlike ``torch.compiler.disable``, it imports the compiler only at the first call.
+never_compiled: Callable[[Function], Function] = vars(torch)["_disable_dynamo"]
+REPLICATE = "_replicate_for_data_parallel"  # The method by which ``DataParallel`` copies a module.
 
 schema_of = attrgetter("_schema")  # Of an operator.
 unwrapped = attrgetter("_op")  # An operator without its Python wrapper.
@@ -80,10 +81,42 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
         return False
 
 
-class UnscalingOptimizer(torch.optim.Optimizer):
-    """A ``GradScaler`` leaves its gradients scaled, and sets ``grad_scale`` and ``found_inf``."""
+class WrapperTensor(Tensor):
+    """A tensor without memory, whose operators go to its class's ``__torch_dispatch__``."""
 
-    _step_supports_amp_scaling = True
+    def __new__(cls, like: Tensor, *_: Any) -> Any:
+        return Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
+
+    def __init_subclass__(cls) -> None:
+        _foreach_utils._foreach_supported_types.append(cls)  # Or ``foreach=True`` is refused.
+
+
+as_plain_tensors = torch._C.DisableTorchFunctionSubclass
+UNSCALE_OPERATOR = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
+FOREACH_OPERATORS = {  # Each with the operator that it applies to every tensor.
+    torch.ops.aten._foreach_norm: torch.ops.aten.linalg_vector_norm,
+    torch.ops.aten._foreach_mul_: torch.ops.aten.mul_,
+    torch.ops.aten._foreach_div_: torch.ops.aten.div_,
+    torch.ops.aten._foreach_zero_: torch.ops.aten.zero_,
+}
+
+
+def let_step_unscale(optimizer: torch.optim.Optimizer) -> None:
+    """Make a ``GradScaler`` always call ``step``, with ``grad_scale`` and ``found_inf`` set."""
+    vars(optimizer)["_step_supports_amp_scaling"] = True
+
+
+def will_accumulate(node: Any) -> bool | None:
+    """Return whether this backward pass adds to the ``.grad`` of a leaf's node, or ``None`` if it
+    is ``autograd.grad``, and returns that gradient."""
+    try:
+        return node is not None and torch._C._will_engine_execute_node(node)
+    except RuntimeError:
+        return None
+
+
+def is_forward_mode_active() -> bool:
+    return bool(torch.autograd.forward_ad._current_level >= 0)
 
 
 def is_compiler_loaded() -> bool:

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import devices, replay
-from ..distributed.rendezvous import rank_and_size
-from ..errors import ConfigurationError, DivergenceError, MismatchError, warn
+from ..errors import ConfigurationError, DivergenceError
 from ..native.cpu import ThinProducts
 from ..native.templates import C_TYPES, is_plain
 from ..network.parameters import Parameter, Role
@@ -23,85 +22,82 @@ from ..options.help import with_options
 from ..options.keywords import OptimizerKeywords, Unpack
 from ..serialization import from_plain, to_plain
 from ..stats import Stats
-from ..storage import scratch
-from ..storage.gradient import AutogradGradient, Gradient
+from ..storage import scratch, widened
+from ..storage.gradient import DenseGradient, Gradient, TwoSidedGradient
 from ..storage.store import Place, Store
 from ..storage.tiles import ALL_ROWS
-from ..torch_internals import UnscalingOptimizer
+from ..torch_internals import let_step_unscale, never_compiled
 from . import kernels
 from .formula import Formula, possible_steps
-from .growing import GrowingGradient
+from .grad_tensor import FactoredGrad
+from .growing import Growth
 from .kernel import Kernel
-from .linears import LinearPatcher
+from .loading import checked_state, slot_layout
 from .loss_scale import LossScale
 from .param_groups import OPTION_NAMES, as_group, checked_group, options_of, parse_options
+from .patching import LayerPatcher
 from .rules import RULES
 from .state import BUNDLE_ELEMENTS, RuleState
 from .updater import Updater
-from .whitening import SLOT, SLOT_SHAPE, Biases, formulas_for
+from .whitening import Biases, formulas_for
 
 _TILES_PER_MODULE = 128  # At least, with offload, so that they stay small beside the weights.
 _Gradients = dict[Tensor, tuple[Parameter, Gradient]]
 
 
-class Optimizer(UnscalingOptimizer):
-    """A ``torch.optim.Optimizer`` with factored gradients and offload, for a loop of your own.
+class Optimizer(torch.optim.Optimizer):
+    """A ``torch.optim.Optimizer`` with factored gradients and offload, for your loop or a trainer.
 
-    The weights of the module's plain ``nn.Linear`` children get no ``.grad``, so torch's
-    ``clip_grad_norm_``, ``GradScaler.unscale_`` and ``DistributedDataParallel`` cannot see their
-    gradients. Use :meth:`clip_grad_norm_` or ``max_global_norm``, and :meth:`scale`.
+    The weight of each plain ``nn.Linear``, ``nn.Embedding`` and GPT-2 ``Conv1D`` gets a ``.grad``
+    that holds only its factors. Norms, scaling and zeroing leave it so, and any other use makes it
+    dense. Unlike torch's optimizers, :meth:`step` clears the gradients.
 
     Example::
 
-        optimizer = layerwise.Optimizer(module, "adamw", lr=1e-3)
+        optimizer = layerwise.Optimizer(module.parameters(), "adamw", lr=1e-3)
         for x, y in loader:
             torch.nn.functional.mse_loss(module(x), y).backward()
+            torch.nn.utils.clip_grad_norm_(module.parameters(), 1.0)
             optimizer.step()
     """
 
     @with_options(RULES, names=OPTION_NAMES)
     def __init__(
         self,
-        module: nn.Module,
-        algo: str = "rmsprop",
+        module: nn.Module | Iterable[Any] | None = None,
+        algo: str | None = None,
         *,
+        params: Iterable[Any] | None = None,
         param_groups: Iterable[Any] | None = None,
         **options: Unpack[OptimizerKeywords],
     ) -> None:
-        """Take over the module's ``nn.Linear`` layers, until :meth:`close`.
+        """Take over the layers that own these parameters, until :meth:`close`.
 
-        ``param_groups`` chooses among its parameters, and ``algo`` names the update rule. ``lr``
-        and ``eps`` are other names for ``learning_rate`` and ``rms_regularizer``.
+        The first argument is a module, among whose parameters ``param_groups`` may choose. Or it
+        is parameters or groups, as for torch's optimizers, and may then be named ``params``.
+        ``algo`` names the update rule: by default "rmsprop" for a module, and "adamw" otherwise.
+        ``lr`` and ``eps`` are other names for ``learning_rate`` and ``rms_regularizer``.
         """
-        _require_module(module)
+        module, given = _module_and_params(module, params, param_groups)
+        algo = algo if algo is not None else "adamw" if module is None else "rmsprop"
         self._options = parse_options(algo, OptimizerKeywords(**options))
-        size = sum(param.numel() for param in module.parameters())
-        self._tile_elements = _tile_elements(module, size, self._options.memory)
         self._place_for = partial(_place_for, self._options.memory)
-        thin = partial(_thin_products, self._options)
         self._needs_factors = RULES[self._options.rule].needs_factors
-        new_gradient = partial(
-            GrowingGradient,
-            place_for=self._place_for,
-            tile=self._tile_elements,
-            stays_factored=self._needs_factors,
-        )
-        self._linears = LinearPatcher(module, new_gradient, thin)
-        self._release = weakref.finalize(self, self._linears.release)
+        self._layers = LayerPatcher(module, partial(_thin_products, self._options))
+        self._release = weakref.finalize(self, self._layers.release)
         self._loss_scale: LossScale | None = None
         self._next_norm = self._applied_scale = 0.0
-        defaults = as_group(self._options.rule, self._options.optimizer)
-        self._has_implicit_group = False
-        params = module.parameters() if param_groups is None else param_groups
-        try:
-            super().__init__(params, defaults)
-        except BaseException:
-            self._release()
-            raise
-        self._has_implicit_group = param_groups is None
+        self._has_implicit_group = self._is_built = False
+        super().__init__(given, as_group(self._options.rule, self._options.optimizer))
+        self._tile_elements = _tile_elements(list(self._params()), self._options.memory)
+        self._take(self._params())
+        self._has_implicit_group = module is not None and params is param_groups is None
+        self._is_built = True
+        if module is not None:  # Then a loop may count on step() to clear an overflow too.
+            let_step_unscale(self)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add a group. Without ``param_groups``, its parameters leave the first group."""
+        """Add a group. If only a module was given, its parameters leave the first group."""
         self._require_open()
         group = checked_group(self._options.rule, self._options.optimizer, param_group)
         given = group["params"]
@@ -112,7 +108,8 @@ class Optimizer(UnscalingOptimizer):
             first = self.param_groups[0]
             first["params"] = [param for param in first["params"] if param not in moved]
         super().add_param_group(group)
-        self._linears.take(self.param_groups[-1]["params"])
+        if self._is_built:
+            self._take(self.param_groups[-1]["params"])
 
     def scale(self, loss: Tensor) -> Tensor:
         """Multiply an fp16 loss by the loss scale, as a ``GradScaler`` would.
@@ -124,6 +121,7 @@ class Optimizer(UnscalingOptimizer):
         self._applied_scale = self._loss_scale.factor
         return loss * self._applied_scale
 
+    @never_compiled
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Return the norm of all gradients together, which the next ``step`` holds to
         ``max_norm``."""
@@ -137,6 +135,7 @@ class Optimizer(UnscalingOptimizer):
             norm = math.sqrt(sum(stats.read().values()))
         return torch.tensor(norm / (self._applied_scale or 1.0), dtype=torch.float64)
 
+    @never_compiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the parameters that have a gradient, and clear all gradients.
 
@@ -159,11 +158,9 @@ class Optimizer(UnscalingOptimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
         self._next_norm = self._applied_scale = 0.0
-        for gradient in self._linears.gradients.values():
-            gradient.clear()
 
     def close(self) -> None:
-        """Free the state and the gradients, and give the module its own ``nn.Linear`` back."""
+        """Free the state and the gradients, and give the layers their own ``forward`` back."""
         self._release()
         self.zero_grad()
         self.state.clear()
@@ -186,29 +183,23 @@ class Optimizer(UnscalingOptimizer):
         return super().state_dict() | {"algo": self._options.rule, "loss_scale": scale}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load the state. It is copied to where ``offload`` wants it, and never whole to the
-        device."""
-        if (algo := state_dict.get("algo")) != self._options.rule:
-            whose = f"for {algo!r}" if algo else "not layerwise's"
-            raise MismatchError(
-                f"the state is {whose}, and this optimizer is {self._options.rule!r}."
-            )
-        numbers = [number for group in state_dict["param_groups"] for number in group["params"]]
-        pairs = zip(self._params(), numbers, strict=False)
-        saved = {param: state_dict["state"][n] for param, n in pairs if n in state_dict["state"]}
-        for param, state in saved.items():
-            tensors = ((slot, x) for slot, x in state.items() if isinstance(x, Tensor))
-            if any(x.shape != _slot_shape(param, slot) for slot, x in tensors):
-                raise MismatchError(
-                    f"the state does not fit a parameter of shape {tuple(param.shape)}."
-                )
-        super().load_state_dict({"state": {}, "param_groups": state_dict["param_groups"]})
-        for param, state in saved.items():
+        """Load a state of this rule or, under "adam" and "adamw", one of torch's Adam or AdamW.
+
+        It is copied to where ``offload`` wants it, and never whole to the device. One that does not
+        fit raises ``CheckpointError``, and changes nothing.
+        """
+        rule, name_of = self._options.rule, self._layers.name_of
+        groups, states = checked_state(state_dict, rule, self.param_groups, name_of)
+        scale = state_dict.get("loss_scale")
+        self._loss_scale = scale and from_plain(LossScale, scale)
+        super().load_state_dict({"state": {}, "param_groups": groups})
+        for param, state in states.items():
             self.state[param] = {"step": int(state["step"])}
             for slot in state.keys() - {"step"}:
                 self._state_store(param, slot).fill(_store(state[slot]))
-        scale = state_dict["loss_scale"]
-        self._loss_scale = scale and from_plain(LossScale, scale)
+
+    def _take(self, params: Iterable[Tensor]) -> None:
+        self._layers.take(params, Growth(self._place_for, self._tile_elements, self._needs_factors))
 
     def _params(self) -> Iterator[Tensor]:
         return (param for group in self.param_groups for param in group["params"])
@@ -216,42 +207,53 @@ class Optimizer(UnscalingOptimizer):
     def _require_open(self) -> None:
         if not self._release.alive:
             raise ConfigurationError("this Optimizer is closed; make a new one.")
-        if self._linears.is_taken_over:
-            raise ConfigurationError(
-                "a newer Optimizer has taken over this one's nn.Linear layers. Close this one, or "
-                "give each its own parameters with param_groups."
-            )
 
     def _gradients(self) -> _Gradients:
         self._require_open()
-        self._linears.watch.before_step()
         found: _Gradients = {}
-        for param in (param for param in self._params() if param.numel()):
-            if param.grad is not None and param.grad.is_sparse:
-                param.grad = param.grad.to_dense()
-            growing = self._linears.gradients.get(param)
-            if (growing is None or growing.is_empty) and param.grad is None:
-                continue
-            if self._needs_factors and growing is not None and param.grad is not None:
+        for param in (
+            param for param in self._params() if param.grad is not None and param.numel()
+        ):
+            if hasattr(param, "device_mesh"):
                 raise ConfigurationError(
-                    f"{self._linears.name_of(param)} has a dense .grad, but the rule "
-                    f"{self._options.rule!r} needs its gradient's factors. Use that weight only "
-                    "through its nn.Linear, with weight_decay for a penalty, or use another rule."
+                    f"{self._layers.name_of(param)} is a DTensor, as under FSDP, which Optimizer "
+                    "cannot update. Use DistributedDataParallel, or one of torch's optimizers."
                 )
-            handle = Parameter("", _store(param), Role.WEIGHTS if param.ndim > 1 else Role.OTHER)
-            is_factored = growing is not None and not growing.is_empty
-            found[param] = handle, growing if growing and is_factored else _ordinary(param, handle)
+            role = Role.WEIGHTS if param.ndim > 1 else Role.OTHER
+            found[param] = Parameter("", _weights(param), role), self._gradient_of(param)
         return found
+
+    def _gradient_of(self, param: Tensor) -> Gradient:
+        grad = param.grad
+        growing = grad.gradient if isinstance(grad, FactoredGrad) else None
+        if self._needs_factors and self._layers.is_matrix(param):
+            if growing is None or not growing.is_factored:
+                raise ConfigurationError(
+                    f"{self._layers.name_of(param)} has a dense .grad, but the rule "
+                    f"{self._options.rule!r} needs its factors. Use that weight only through its "
+                    "layer, with no hook or DistributedDataParallel, and only measure, scale or "
+                    "zero its .grad. For a penalty, use weight_decay."
+                )
+            if growing.growth.is_transposed:
+                sides = TwoSidedGradient(growing.shape, _working_dtype(param), param.device)
+                sides.add_transposed(*growing.factors()[::-1])
+                return sides
+        if growing:
+            return growing
+        assert grad is not None
+        grad = torch.atleast_1d(grad.detach().to_dense())
+        grad = grad.to(_working_dtype(param)) if grad.ndim == 1 else grad  # A step may replace it.
+        return DenseGradient.holding(grad, self._tile_elements)
 
     def _updater(
         self, gradients: _Gradients, options: StageOptions, scale: float
     ) -> Updater | None:
-        kinds = {(param.device, param.dtype) for param in gradients}
+        kinds = {(param.device, _working_dtype(param)) for param in gradients}
         if len(kinds) > 1 or any(dtype not in C_TYPES for _, dtype in kinds):
-            found = " and ".join(sorted(f"{dtype} on {device}" for device, dtype in kinds))
+            found = " and ".join(sorted({f"{x.dtype} on {x.device}" for x in gradients}))
             raise ConfigurationError(
-                f"the parameters are {found}, but Optimizer needs them on one device, in float32 "
-                "or float64. For half precision, use torch.autocast."
+                f"the parameters are {found}, but Optimizer needs them on one device, and either "
+                "all in float64, or each in float32, bfloat16 or float16."
             )
         if not kinds:
             return None
@@ -271,6 +273,9 @@ class Optimizer(UnscalingOptimizer):
         self._note_outcome(adjustments is not None)
         if adjustments is None:
             return
+        for param, handle in handles.items():
+            if isinstance(handle.values, widened.WidenedStore):
+                handle.values.remainders = self._state_store(param, widened.SLOT)
         groups, scalars, biases = [], {}, self._biases(handles)
         for group, rate in zip(self.param_groups, rates, strict=True):
             options, like = options_of(group), next(iter(handles))
@@ -278,7 +283,7 @@ class Optimizer(UnscalingOptimizer):
             whole = Formula.of(self._options.rule, options, updater.steps)
             for formula, some in formulas_for(whole, list(params), biases).items():
                 kernel = kernels.choose(
-                    formula, like.dtype, like.device, self._options.memory.compile
+                    formula, _working_dtype(like), like.device, self._options.memory.compile
                 )
                 of_formula = functools.cache(partial(formula.scalars, options, rate))
                 for handle in some:
@@ -300,18 +305,17 @@ class Optimizer(UnscalingOptimizer):
         """Return the weights that are whitened, each with its bias."""
         if not self._needs_factors:
             return {}
-        biases, weights = self._linears.biases(), self._linears.gradients.keys() & handles.keys()
-        return {handles[w]: [handles.get(biases[w]) if w in biases else None] for w in weights}
+        biases, found = self._layers.biases(), {}
+        for weight in filter(self._layers.is_matrix, handles):
+            bias = handles.get(biases[weight]) if weight in biases else None
+            found[handles[weight]] = [None, bias] if _is_transposed(weight) else [bias]
+        return found
 
     def _scale_in_force(self) -> float:
         if not hasattr(self, "found_inf"):
             return self._applied_scale or 1.0
-        if (scale := getattr(self, "grad_scale", None)) is None:
-            raise ConfigurationError(
-                "GradScaler.unscale_ cannot see the gradients of nn.Linear weights. Leave it out: "
-                "max_global_norm and Optimizer.clip_grad_norm_ clip after unscaling."
-            )
-        return float(scale)
+        scale = getattr(self, "grad_scale", None)  # There is none after ``unscale_``.
+        return 1.0 if scale is None else float(scale)
 
     def _note_outcome(self, is_finite: bool) -> None:
         is_scaled = self._applied_scale or hasattr(self, "found_inf")
@@ -327,9 +331,9 @@ class Optimizer(UnscalingOptimizer):
         """Return a slot of a parameter's state. It is made at need, and follows a move or a
         cast."""
         state, place = self.state[param], self._place_for(param.device)
-        old = state.get(slot)
-        if old is None or (old.device, old.dtype) != (place.device, param.dtype):
-            state[slot] = place.zeros(_slot_shape(param, slot), param.dtype)
+        old, (shape, dtype) = state.get(slot), slot_layout(param, slot)
+        if old is None or (old.device, old.dtype) != (place.device, dtype):
+            state[slot] = place.zeros(shape, dtype)
             if old is not None:
                 state[slot].copy_(old)
         if place.folder:
@@ -337,15 +341,19 @@ class Optimizer(UnscalingOptimizer):
         return _store(state[slot])
 
 
-def _slot_shape(param: Tensor, slot: str) -> tuple[int, ...]:
-    return SLOT_SHAPE if slot == SLOT else tuple(param.shape)
+def _working_dtype(param: Tensor) -> torch.dtype:
+    return widened.working_dtype(param.dtype)
+
+
+def _is_transposed(weight: Tensor) -> bool:
+    return isinstance(weight.grad, FactoredGrad) and weight.grad.gradient.growth.is_transposed
 
 
 def _kernel(
     options: StageOptions, rule_options: OptimizerOptions, steps: frozenset[str], like: Tensor
 ) -> Kernel:
     formula = Formula.of(options.rule, rule_options, steps)
-    return kernels.choose(formula, like.dtype, like.device, options.memory.compile)
+    return kernels.choose(formula, _working_dtype(like), like.device, options.memory.compile)
 
 
 def _thin_products(options: StageOptions, weight: Tensor) -> ThinProducts | None:
@@ -356,27 +364,30 @@ def _thin_products(options: StageOptions, weight: Tensor) -> ThinProducts | None
     return _kernel(options, options.optimizer, steps, weight).products
 
 
-def _require_module(module: object) -> None:
-    if not isinstance(module, nn.Module):
+def _module_and_params(first: Any, *named: Iterable[Any] | None) -> tuple[nn.Module | None, Any]:
+    """Return the module, if the first argument is one, and the parameters or groups."""
+    module = first if isinstance(first, nn.Module) else None
+    given = [x for x in (first, *named) if x is not None and x is not module]
+    if len(given) > 1 or (not given and module is None):
         raise ConfigurationError(
-            f"Optimizer takes the module, not a {type(module).__name__}, as it must find the "
-            "nn.Linear layers. To choose parameters, add param_groups=[{'params': ...}, ...]."
+            "Optimizer takes a module, with or without param_groups, or else parameters or groups."
         )
-    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+    found = given[0] if given else first.parameters()
+    is_listed = isinstance(found, Iterable) and not isinstance(found, Tensor | str | Mapping)
+    if not (is_listed and (listed := list(found))):
+        what = "none" if is_listed else f"a {type(found).__name__}"
         raise ConfigurationError(
-            f"{type(module).__name__} cannot see the gradients of nn.Linear weights. For several "
-            "devices, make the module a layer of a Regressor or Classifier, under torchrun."
+            f"Optimizer takes the module, or a list of parameters, but got {what}."
         )
-    if rank_and_size()[1] > 1:
-        warn("Optimizer shares no gradients between processes, and DistributedDataParallel cannot.")
+    return module, listed
 
 
 def _place_for(options: Memory, device: torch.device) -> Place:
     return Place.named(options.offload, device, options.scratch_dir)
 
 
-def _tile_elements(module: nn.Module, size: int, options: Memory) -> int:
-    device = next((param.device for param in module.parameters()), devices.HOST)
+def _tile_elements(params: list[Tensor], options: Memory) -> int:
+    device, size = params[0].device if params else devices.HOST, sum(map(Tensor.numel, params))
     most = devices.tile_elements(device, rows=1)
     is_offloaded = _place_for(options, device) != Place(device)
     return max(BUNDLE_ELEMENTS, min(most, size // _TILES_PER_MODULE)) if is_offloaded else most
@@ -387,8 +398,10 @@ def _store(tensor: Tensor) -> Store:
     return Store(torch.atleast_1d(tensor.detach().contiguous()), Place(tensor.device))
 
 
-def _ordinary(param: Tensor, handle: Parameter) -> Gradient:
-    assert param.grad is not None
-    gradient = AutogradGradient(handle.store)
-    gradient.leaf.grad = torch.atleast_1d(param.grad.detach())
-    return gradient
+def _weights(param: Tensor) -> Store:
+    store = _store(param)
+    return (
+        store
+        if store.dtype.itemsize != 2
+        else widened.WidenedStore(store.read(ALL_ROWS, param.device))
+    )

@@ -35,7 +35,7 @@ def parse_options(algo: object, keywords: Mapping[str, Any]) -> StageOptions:
     for name in (name for name in given if name not in OPTION_NAMES):
         if name in ("schedule", "warmup_steps"):
             raise ConfigurationError(f"Optimizer takes no {name}; use a torch.optim.lr_scheduler.")
-        known = [*OPTION_NAMES, *TORCHS_NAMES, "param_groups"]
+        known = [*OPTION_NAMES, *TORCHS_NAMES, "params", "param_groups"]
         raise ConfigurationError(unknown("option", name, known))
     return parsing.parse(algo, given, RULES, may_be_unused=_SCHEDULED).default_stage
 
@@ -70,4 +70,6 @@ def checked_group(
 def options_of(group: Mapping[str, Any]) -> OptimizerOptions:
     """Return a group's options, with its first rate, by which some rules measure a schedule."""
     current = {name: group[name] for name in _OF_A_GROUP & group.keys()}
+    if "eps" in group:  # The caller has set it since.
+        current["rms_regularizer"] = group["eps"]
     return OptimizerOptions(**current | {"learning_rate": group[_FIRST_RATE]})

@@ -156,7 +156,7 @@ class Updater:
     def _tiles(self, param: Parameter, stores: list[Store], is_fused: bool) -> tuple[slice, ...]:
         """Return the tiles to update. A fused kernel takes the whole matrix, unless it is
         offloaded."""
-        is_resident = all(store.device == self.device for store in stores)
+        is_resident = all(store.gives_views_on(self.device) for store in stores)
         if is_resident and is_fused and not self._clips_units(param):
             return (ALL_ROWS,)
         return tiles(param.values.shape, self._tile_elements)

@@ -1,15 +1,16 @@
 """A parameter's gradient over one batch: accumulated in one of several forms, read by tiles."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from .. import devices
 from ..matmul import Multiplier, add_matmul, matmul, with_fixed_right
-from .store import Store, cast
+from .store import Place, Store, cast
 from .tiles import ALL_ROWS, elements_per_tile, rows_of, tiles
+from .widened import working_dtype
 
 
 def _largest_magnitude(tensor: Tensor) -> Tensor:
@@ -104,7 +105,8 @@ class FactoredGradient(MatrixGradient):
 
     @property
     def pieces(self) -> tuple[list[Tensor], list[Tensor]]:
-        """The lists of deltas and of inputs themselves, which ``all_gather_rows`` empties."""
+        """The lists of deltas and of inputs themselves, for the caller to change."""
+        self._times_inputs = None
         return self._deltas, self._inputs
 
     @property
@@ -129,7 +131,7 @@ class FactoredGradient(MatrixGradient):
 
     def bounds(self) -> Sequence[Tensor]:
         deltas, inputs = self.factors()
-        if inputs.dtype == self._dtype:
+        if deltas.dtype == inputs.dtype == self._dtype:
             return deltas, inputs
         # A norm in half precision would overflow.
         largest = [_largest_magnitude(factor).to(self._dtype) for factor in (deltas, inputs)]
@@ -181,31 +183,51 @@ class DenseGradient(MatrixGradient, WholeGradient):
         self._tiles = tiles(store.shape, tile_elements)
         self._is_empty = True
 
+    @classmethod
+    def holding(cls, values: Tensor, tile_elements: int) -> "DenseGradient":
+        """Return a gradient over these values, which it shares."""
+        gradient = cls(Store(values, Place(values.device)), values.device, tile_elements)
+        gradient._is_empty = False
+        return gradient
+
     def add(self, deltas: Tensor, inputs: Tensor) -> None:
-        deltas_t, inputs = deltas.T, cast(inputs, self._store.dtype)
+        deltas_t, inputs, is_first = deltas.T, cast(inputs, self._store.dtype), self._is_empty
+
+        def add_to(total: Tensor, rows: slice) -> None:
+            add_matmul(total, cast(rows_of(deltas_t, rows), total.dtype), inputs, is_first)
+
+        self._each_tile(add_to)
+        self._is_empty = False
+
+    def change(self, change: Callable[[Tensor, slice], object]) -> None:
+        """Let a function change each tile in place, given its rows."""
+        self._zero_if_empty()
+        self._each_tile(change)
+
+    def _each_tile(self, change: Callable[[Tensor, slice], object]) -> None:
         try:
             for rows in self._tiles:
                 total = self._store.read(rows, self._device)
-                add_matmul(
-                    total, cast(rows_of(deltas_t, rows), total.dtype), inputs, self._is_empty
-                )
+                change(total, rows)
                 self._store.write_back(rows, total)
                 del total  # Before the next tile is fetched.
         finally:
             devices.copier(self._device).finish()
-        self._is_empty = False
+
+    def _zero_if_empty(self) -> None:
+        if self._is_empty:  # This process had no rows, or a module has left the matrix out.
+            self._store.read(ALL_ROWS, self._store.device).zero_()
+            self._is_empty = False
 
     def write(self, rows: slice, tile: Tensor) -> None:
         self._store.write(rows, tile)
 
     def tile(self, rows: slice) -> Tensor:
-        if self._is_empty:  # This process had no rows, or a module has left the matrix out.
-            self._store.read(ALL_ROWS, self._store.device).zero_()
-            self._is_empty = False
-        return self._store.read(rows, self._device)
+        self._zero_if_empty()
+        return cast(self._store.read(rows, self._device), working_dtype(self._store.dtype))
 
     def bounds(self) -> Sequence[Tensor]:
-        if self._store.device == self._device:
+        if self._store.device == self._device and self._store.dtype.itemsize > 2:
             return (self.tile(ALL_ROWS),)
         return (self.largest(self._store.shape, self._tile_elements),)
 

@@ -11,6 +11,7 @@ from ..torch_internals import fast_apply
 from .gradient import MatrixGradient
 from .store import Readable, cast
 from .tiles import ALL_ROWS, elements_per_tile, tiles
+from .widened import working_dtype
 
 
 class Matrix:
@@ -50,12 +51,14 @@ class Matrix:
         is_reached = x.requires_grad or (bias is not None and bias.requires_grad)
         return None if is_reached else x.new_empty(0).requires_grad_()
 
-    def is_gradient_wanted(self, node: Any) -> bool:
-        """Return whether this backward pass should add to the matrix's gradient.
+    def record(self, node: Any, deltas: Tensor, x: Tensor) -> Tensor | None:
+        """Add the factors of a backward pass to the gradient, and return the anchor's, if any.
 
-        With grad mode on, it should not: the pass then takes a derivative of the net for a loss.
+        With grad mode on, nothing is added: the pass then takes a derivative of the net for a loss.
         """
-        return not torch.is_grad_enabled()
+        if self.gradient is not None and not torch.is_grad_enabled():
+            (self.gradient.add_transposed if node.transposed else self.gradient.add)(deltas, x)
+        return None
 
     def _tile(self, rows: slice, like: Tensor) -> Tensor:
         return cast(self.values.read(rows, like.device), like.dtype)
@@ -71,7 +74,7 @@ class Matrix:
 
     def _backward_by_tiles(self, x: Tensor) -> Tensor:
         """Return ``x @ matrix``. The sum over tiles is taken in full precision."""
-        total = x.new_empty((len(x), self.values.shape[1]), dtype=self.values.dtype)
+        total = x.new_empty((len(x), self.values.shape[1]), dtype=working_dtype(self.values.dtype))
         for rows in self._tiles:
             add_matmul(total, x[:, rows], self._tile(rows, x), is_first=not rows.start)
         return total.to(x.dtype)
@@ -127,18 +130,17 @@ class _Product(torch.autograd.Function):
         matrix: Matrix,
         transposed: bool,
     ) -> Tensor:
-        ctx.save_for_backward(x)
+        # An anchor that is the weight itself makes autograd refuse a pass after it has changed.
+        ctx.save_for_backward(x, anchor if ctx.needs_input_grad[0] else None)
         ctx.matrix, ctx.transposed = matrix, transposed
         return matrix.multiply(x, transposed, bias)
 
     @staticmethod
     def backward(ctx: Any, deltas: Tensor) -> tuple[Tensor | None, ...]:
         matrix, (needs_x, _, needs_bias, _, _) = ctx.matrix, ctx.needs_input_grad
-        if matrix.gradient is not None and matrix.is_gradient_wanted(ctx):
-            add = matrix.gradient.add_transposed if ctx.transposed else matrix.gradient.add
-            add(deltas, ctx.saved_tensors[0])
+        anchor_gradient = matrix.record(ctx, deltas, ctx.saved_tensors[0])
         x_gradient = product(deltas, matrix, not ctx.transposed) if needs_x else None
-        return x_gradient, None, deltas.sum(0) if needs_bias else None, None, None
+        return x_gradient, anchor_gradient, deltas.sum(0) if needs_bias else None, None, None
 
 
 _apply_product = fast_apply(_Product)

@@ -98,6 +98,10 @@ class Store:
     def device(self) -> torch.device:
         return self.place.device
 
+    def gives_views_on(self, device: torch.device) -> bool:
+        """Return whether reading there takes no memory."""
+        return device == self.place.device
+
     def move(self, place: Place) -> None:
         if place != self.place:
             self._tensor, self.place = Store.copy_of(self, place)._tensor, place

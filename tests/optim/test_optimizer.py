@@ -21,56 +21,12 @@ from ..helpers import (
     same_options_for_all_rules,
     suited,
 )
-
-
-class Model(nn.Module):
-    """It shares one weight, uses another outside its Linear, and has a layer that it may skip."""
-
-    def __init__(self):
-        super().__init__()
-        self.table, self.decoder = nn.Embedding(20, 24), nn.Linear(24, 20)
-        self.decoder.weight = self.table.weight
-        self.block = nn.TransformerEncoderLayer(24, 2, 64, dropout=0.0, batch_first=True)
-        self.twice, self.twin, self.rare = (nn.Linear(24, 24) for _ in range(3))
-        self.twin.weight = self.twice.weight
-        self.filters = nn.Conv2d(2, 2, 2, padding=1).to(memory_format=torch.channels_last)
-        self.gain = nn.Parameter(torch.tensor(1.0))
-
-    def forward(self, ids):
-        x = self.twin(self.twice(self.block(self.table(ids))).relu_())
-        x = x @ self.twice.weight + (self.rare(x) if len(ids) > 2 else 0)
-        x = x + self.filters(x.view(-1, 2, 3, 4))[..., 1:, 1:].reshape(x.shape)
-        return self.decoder(x) * self.gain / 10
+from .own_loop import assert_as_torchs, assert_same, is_factored, loop, loss_of, twins
 
 
 @pytest.fixture
 def pair():
-    torch.manual_seed(0)
-    model = Model().double()
-    return model, copy.deepcopy(model)
-
-
-def loss_of(model, number, rows=2):
-    ids = torch.randint(20, (rows, 3), generator=torch.Generator().manual_seed(number))
-    ids = ids.to(model.gain.device)
-    return nn.functional.cross_entropy(model(ids).flatten(0, 1), ids.flatten().roll(1))
-
-
-def loop(model, optimizer, steps=range(6), scheduler=None, clip=None):
-    """With one to three backward passes a step, so that factors do and do not become dense."""
-    for step in steps:
-        optimizer.zero_grad()
-        for rows in [2, 1, 9][: step % 3 + 1]:
-            loss_of(model, step + rows, rows).backward()
-        if clip:
-            clip()
-        optimizer.step()
-        if scheduler:
-            scheduler.step()
-
-
-def assert_same(first, second, tolerance=1e-9):
-    torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=tolerance)
+    return twins()
 
 
 SCHEDULERS = {
@@ -164,9 +120,9 @@ def test_only_backward_passes_for_the_weights_count(pair):
     assert_same(*pair)
 
 
-@pytest.mark.parametrize("offload", [False, "disk"])
-def test_state_dict_resumes_exactly(pair, offload):
-    unbroken = layerwise.Optimizer(pair[0], "rmsprop", lr=0.01, momentum=0.9)
+@pytest.mark.parametrize(("before", "offload"), [(False, False), ("disk", "disk"), (False, "disk")])
+def test_state_dict_resumes_exactly(pair, before, offload):
+    unbroken = layerwise.Optimizer(pair[0], "rmsprop", lr=0.01, momentum=0.9, offload=before)
     loop(pair[0], unbroken, range(3))
     torch.save([pair[0].state_dict(), unbroken.state_dict()], file := io.BytesIO())
     loop(pair[0], unbroken)
@@ -175,7 +131,7 @@ def test_state_dict_resumes_exactly(pair, offload):
     resumed = layerwise.Optimizer(pair[1], "rmsprop", offload=offload)
     resumed.load_state_dict(state)
     loop(pair[1], resumed)
-    assert_same(*pair, 0)
+    assert_same(*pair, 0 if before == offload else 1e-12)  # Offloaded gradients turn dense sooner.
     with pytest.raises(layerwise.CheckpointError, match="for 'rmsprop'"):
         layerwise.Optimizer(pair[1], "adam").load_state_dict(state)
 
@@ -222,21 +178,46 @@ def test_an_overflow_is_skipped_under_a_scale_and_otherwise_raises(pair):
     assert not optimizer.state
 
 
-def test_a_grad_scaler_that_has_unscaled_is_refused(pair):
-    optimizer, scaler = layerwise.Optimizer(pair[0]), torch.amp.GradScaler("cpu")
-    scaler.scale(loss_of(pair[0], 0)).backward()
-    scaler.unscale_(optimizer)
-    with pytest.raises(layerwise.ConfigurationError, match="unscale_ cannot see"):
+@pytest.mark.parametrize(
+    "given", [lambda model: model, nn.Module.parameters], ids=["module", "params"]
+)
+def test_a_grad_scaler_unscales_clips_and_skips_as_with_torch(pair, given):
+    def scaled(model, optimizer):
+        scaler, norms = torch.amp.GradScaler("cpu", 1024), []
+        for factor in 1, torch.inf, 1:
+            optimizer.zero_grad()
+            only_a_matrix = model.rare(torch.full((1, 24), float(factor))) - model.rare.bias
+            scaler.scale(loss_of(model, 0) + only_a_matrix.sum()).backward()
+            scaler.unscale_(optimizer)
+            norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.1))
+            assert is_factored(model.rare.weight) == (model is pair[0])
+            scaler.step(optimizer)
+            scaler.update()
+        return norms[::2], scaler.get_scale()
+
+    ours, theirs = (model.float() for model in pair)
+    found = scaled(ours, layerwise.Optimizer(given(ours), "sgd", lr=0.1))
+    torch.testing.assert_close(found, scaled(theirs, torch.optim.SGD(theirs.parameters(), 0.1)))
+    assert found[1] == 512
+    assert_same(ours, theirs, 1e-6)
+
+
+def test_under_a_grad_scaler_a_loop_needs_no_zero_grad(pair):
+    optimizer, scaler = layerwise.Optimizer(pair[0].float(), "sgd"), torch.amp.GradScaler("cpu")
+    for factor in torch.inf, 1:
+        scaler.scale(loss_of(pair[0], 0) * factor).backward()
         scaler.step(optimizer)
+        scaler.update()
+    assert scaler.get_scale() == 2**15
 
 
 @pytest.mark.parametrize("ending", ["close", "drop", "copy"])
-def test_linears_get_no_grad_until_the_optimizer_is_gone(pair, ending):
+def test_gradients_are_factored_until_the_optimizer_is_gone(pair, ending):
     model, attributes = pair[0], [set(vars(part)) for part in pair[0].modules()]
     optimizer = layerwise.Optimizer(model)
     loss_of(model, 0, 3).backward()
-    assert model.rare.weight.grad is None
-    assert model.rare.bias.grad is not None
+    assert is_factored(model.rare.weight)
+    model.zero_grad()
     if ending == "close":
         optimizer.close()
         with pytest.raises(layerwise.ConfigurationError, match="closed"):
@@ -249,24 +230,71 @@ def test_linears_get_no_grad_until_the_optimizer_is_gone(pair, ending):
     else:
         assert [set(vars(part)) for part in model.modules()] == attributes
     loss_of(model, 0, 3).backward()
-    assert model.rare.weight.grad is not None
+    assert type(model.rare.weight.grad) is torch.Tensor
 
 
-def test_a_newer_optimizer_takes_over(pair):
-    old = layerwise.Optimizer(pair[0])
-    new = layerwise.Optimizer(pair[0], "sgd", lr=0.1)
-    with pytest.raises(layerwise.ConfigurationError, match="taken over"):
-        old.step()
+def test_two_optimizers_take_turns_on_one_module(pair):
+    old, new = (layerwise.Optimizer(pair[0], "sgd", lr=0.1) for _ in range(2))
+    loop(pair[0], old, range(2))
+    loop(pair[0], new, range(2, 4))
     old.close()
-    loop(pair[0], new)
+    loop(pair[0], new, range(4, 6))
     loop(pair[1], torch.optim.SGD(pair[1].parameters(), 0.1))
     assert_same(*pair)
+    loss_of(pair[0], 0, 3).backward()
+    assert is_factored(pair[0].rare.weight)
+
+
+WAYS_TO_BUILD = {
+    "parameters": lambda model: {"module": model.parameters()},
+    "named": lambda model: {"module": model.named_parameters()},
+    "keyword": lambda model: {"params": model.parameters()},
+    "groups": lambda model: {"module": [{"params": [p]} for p in model.parameters()]},
+    "empty group": lambda model: {"params": [{"params": []}, {"params": model.parameters()}]},
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_BUILD.values(), ids=WAYS_TO_BUILD)
+def test_it_is_built_as_torchs_are_and_is_then_adamw(pair, way):
+    optimizer = layerwise.Optimizer(**way(pair[0]), lr=0.01)
+    loss_of(pair[0], 0).backward()
+    assert all(map(is_factored, [pair[0].table.weight, pair[0].block.linear1.weight]))
+    assert "forward" not in vars(pair[1].rare)
+    loop(pair[0], optimizer)
+    assert all(param.grad is None for param in pair[0].parameters())
+    loop(pair[1], torch.optim.AdamW(pair[1].parameters(), 0.01))
+    assert_same(*pair)
+
+
+def test_a_groups_eps_can_be_changed_under_torchs_name(pair):
+    for model, kind in zip(pair, (layerwise.Optimizer, torch.optim.AdamW), strict=True):
+        optimizer = kind(model.parameters(), lr=0.01)
+        optimizer.param_groups[0]["eps"] = 0.1
+        loop(model, optimizer)
+    assert_same(*pair)
+
+
+@pytest.mark.parametrize("offload", [False, "disk"])
+@pytest.mark.parametrize("rows", [3, 50])
+@pytest.mark.parametrize("options", [{}, {"padding_idx": 2}, {"max_norm": 1.0}, {"sparse": True}])
+def test_an_embedding_learns_as_with_torch(options, rows, offload):
+    def use(model, optimizer):
+        for _ in range(2):
+            model(torch.arange(rows).view(1, -1) % 7 * 2).square().sum().backward()
+            model(torch.tensor([2, 499, 499], dtype=torch.int32)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    table = nn.Embedding(500, 70, **options).double()
+    assert_as_torchs(use, (table, copy.deepcopy(table)), offload=offload)
 
 
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ({"module": []}, "takes the module"),
+        ({"module": []}, "but got none"),
+        ({"module": torch.ones(2)}, "but got a Tensor"),
+        ({"module": [torch.ones(2)], "param_groups": [torch.ones(2)]}, "or else parameters"),
         ({"algo": "layerwise"}, "unknown algo"),
         ({"learning_rat": 1}, "did you mean 'learning_rate'"),
         ({"lr": -1}, "0 or more"),

@@ -1,0 +1,84 @@
+"""``Optimizer`` on weights in bfloat16 and float16."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import layerwise
+from layerwise.optim.rules import RULES
+from layerwise.storage.store import IN_MEMORY, Store
+from layerwise.storage.tiles import ALL_ROWS
+from layerwise.storage.widened import SLOT_DTYPE, WidenedStore
+
+from .own_loop import assert_same, loop, twins
+
+
+def finetuned(kind, dtype, steps=300):
+    """The loss of a net that is to follow a changed copy of itself."""
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(32, 64), nn.LayerNorm(64), nn.Tanh(), nn.Linear(64, 8))
+    teacher, x = copy.deepcopy(net.bfloat16().float()), torch.randn(128, 32).bfloat16().float()
+    with torch.no_grad():
+        for param in teacher.parameters():
+            param += 0.01 * torch.randn_like(param)
+        y = teacher(x)
+    optimizer = kind(net.to(dtype).parameters(), lr=2e-5)
+    for step in range(steps):
+        rows = slice(step % 16 * 8, step % 16 * 8 + 8)
+        optimizer.zero_grad()
+        (net(x[rows].to(dtype)) - y[rows]).square().mean().backward()
+        optimizer.step()
+    return (net(x.to(dtype)) - y).square().mean().item()
+
+
+def test_bfloat16_learns_at_a_rate_that_rounding_would_lose():
+    wanted = finetuned(torch.optim.AdamW, torch.float32)
+    assert finetuned(torch.optim.AdamW, torch.bfloat16) > 2 * wanted
+    assert finetuned(layerwise.Optimizer, torch.bfloat16) == pytest.approx(wanted, rel=0.1)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_widened_store_keeps_22_bits(dtype):
+    values = torch.randn(1000, generator=torch.Generator().manual_seed(0))
+    values = torch.cat([values[values.abs() > 1e-3], torch.tensor([0.0, 1.0, 1 + 2**-8])])
+    store = WidenedStore(weights := torch.empty_like(values, dtype=dtype))
+    store.remainders = Store.zeros(store.shape, SLOT_DTYPE, IN_MEMORY)
+    store.write_back(ALL_ROWS, values.clone())
+    assert torch.equal(weights, values.to(dtype))
+    torch.testing.assert_close(store.read(ALL_ROWS, store.device), values, rtol=2**-22, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("rule", RULES)
+def test_every_rule_follows_float32_and_keeps_the_dtypes(rule, dtype):
+    def moved(dtype):
+        torch.manual_seed(0)
+        net = nn.Sequential(nn.Embedding(9, 16), nn.Linear(16, 30), nn.Tanh(), nn.Linear(30, 4))
+        net.bfloat16().to(dtype).append(nn.LayerNorm(4))  # Norms often stay in float32.
+        start = nn.utils.parameters_to_vector(net.parameters())
+        optimizer = layerwise.Optimizer(
+            net, rule, max_global_norm=1, **{"lr": 0.01} if rule != "adadelta" else {}
+        )
+        for rows in [2, 9] * 4:
+            net[4](net[:4](torch.arange(rows)).float())[:, 0].mean().backward()
+            optimizer.step()
+        assert {param.dtype for param in net[:4].parameters()} == {dtype}
+        return nn.utils.parameters_to_vector(net.parameters()) - start
+
+    found, wanted = moved(dtype), moved(torch.float32)
+    assert (found - wanted).norm() < 0.5 * wanted.norm()
+
+
+@pytest.mark.parametrize("offload", [False, "disk"])
+def test_half_weights_resume_exactly(offload):
+    first, second = (model.bfloat16() for model in twins())
+    optimizer = layerwise.Optimizer(first.parameters(), lr=1e-4, offload=offload)
+    loop(first, optimizer, range(3))
+    second.load_state_dict(first.state_dict())
+    resumed = layerwise.Optimizer(second.parameters(), offload=offload)
+    resumed.load_state_dict(optimizer.state_dict())
+    loop(first, optimizer)
+    loop(second, resumed)
+    assert_same(first, second, 0)
