@@ -4,6 +4,7 @@ from setuptools import find_packages, setup
 
 FEATURES = {
     "sklearn": ["scikit-learn>=1.6"],
+    "tables": ["pandas>=2.1"],
     "plots": ["matplotlib>=3.8"],
     "onnx": ["onnx>=1.17", "onnxscript>=0.5"],
     "safetensors": ["safetensors>=0.4"],
@@ -34,7 +35,6 @@ setup(
             "pytest-xdist",
             "jedi>=0.19.2",
             "mypy",
-            "pandas",
             "onnxruntime",
             "tensorboard",
             "transformers>=5",

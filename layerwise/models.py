@@ -6,6 +6,7 @@ import io
 import os
 import types
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -18,7 +19,7 @@ from .concurrency import MODULES
 from .data.fields import Inputs
 from .errors import ConfigurationError, MismatchError, warn
 from .export import formats, graph
-from .files import contents, functions
+from .files import contents, functions, transfer
 from .files.atomic import Destination
 from .files.opening import PathOrFile, open_saved, require_binary
 from .inference import generation
@@ -26,8 +27,9 @@ from .network.graph import Network
 from .network.layers.base import Layer
 from .network.losses import Loss
 from .network.shapes import Shape, describe
-from .network.state import ModelState
+from .network.state import INPUT, OUTPUT, ModelState
 from .options import checks
+from .options.keywords import NoiseKeywords, Unpack
 from .planning.inference import plan_inference
 from .storage.store import Store
 from .trainable import Trainable, memory_defaults
@@ -53,6 +55,7 @@ class Model(Trainable):
     def save(self, path_or_file: PathOrFile) -> None:
         """Write the model to a path or a binary file. A name that ends in ``.gz`` is compressed."""
         self._state.require_no_deferred_pretraining()
+        self._state.require_widths([INPUT])
         self._state.network.require_unchanged_modules()
         if isinstance(path_or_file, str | os.PathLike):
             contents.save(Destination(path_or_file), self._state)
@@ -63,34 +66,60 @@ class Model(Trainable):
     @_OnClassOrInstance
     def load(
         self: Any,
-        path_or_file: PathOrFile,
+        path_or_file: "PathOrFile | Model",
         device: str | torch.device | None = None,
         memory_budget: int | str | None = None,
         modules: Mapping[str, torch.nn.Module] | None = None,
         *,
         scratch_dir: str | os.PathLike[str] | None = None,
         best: bool = False,
+        strict: bool = True,
     ) -> "Model":
         """Read a saved model, and return it.
 
         On the class, this makes a new model. On a model, it reads the file into that model, which
-        must have the same layers. The arguments are those of :func:`layerwise.load`.
+        must have the same layers. The other arguments are those of :func:`layerwise.load`.
+
+        With ``strict=False``, a model reads a file or a model of any kind, and takes each layer
+        that has the same name and shapes. It also takes the preparation and scaling of their
+        inputs, which later training keeps. It logs what it left, and raises if no layer fits.
         """
+        if not checks.checked("strict", strict, checks.flag) and isinstance(self, type):
+            raise ConfigurationError("strict=False fills a model. Build one, and call its load.")
+        if strict and isinstance(path_or_file, Model):
+            raise ConfigurationError("to take another model's layers, give strict=False.")
         if isinstance(self, type):
-            arguments = path_or_file, device or "auto", memory_budget, modules
+            arguments = cast(PathOrFile, path_or_file), device or "auto", memory_budget, modules
             model = load(*arguments, scratch_dir=scratch_dir, best=best)
             if getattr(self, "_kind", model._kind) != model._kind:
                 raise MismatchError(f"the file holds a {model._kind}; use layerwise.load.")
             return model_from_state(model._state, self) if self is not Model else model
         if modules:
             raise ConfigurationError("this model has its modules already; leave out modules=.")
+        state, before = self._state, self._state.snapshot()
         # Opened first, because closing an open run may save over the same path.
-        with open_saved(path_or_file, or_theanets=True) as saved:
-            saved.require_same_layers(self._state)
-            if best:
-                saved.prefer_best_weights()
-            plan = self._relocate(device, memory_budget, scratch_dir)
-            saved.load_into(self._state, lambda param: plan.place_of(param, self._state))
+        with contextlib.ExitStack() as stack:
+            if isinstance(path_or_file, Model):
+                source = path_or_file._state
+                source.require_no_deferred_pretraining()
+            else:
+                saved = stack.enter_context(open_saved(path_or_file, or_theanets=True))
+                if best:
+                    saved.prefer_best_weights()
+                source = saved.model
+            try:
+                transfer.with_widths_of(source, state, {INPUT, OUTPUT} if strict else {INPUT})
+                if strict:
+                    saved.require_same_layers(state)
+                layers = [] if strict else transfer.fitting_layers(source, state)
+                plan = self._relocate(device, memory_budget, scratch_dir)
+            except BaseException:
+                vars(state).update(before)
+                raise
+            if not strict:
+                transfer.take(source, state, layers, partial(plan.place_of, model=state))
+                return cast(Model, self)
+            saved.load_into(state, partial(plan.place_of, model=state))
         self._state.defer_pretraining(None)
         return cast(Model, self)
 
@@ -98,14 +127,17 @@ class Model(Trainable):
         """Return a copy on the CPU that computes the last layer's output, scaling included.
 
         It needs only torch, and the classes of any modules of yours. ``input_shape``, that of one
-        row, is for a recurrent layer that torch has no cell for.
+        row, is for a recurrent layer that torch has no cell for. It leaves out the work of
+        ``prepare=True`` on text, dates and gaps, warns if there is any, and then takes the rows
+        that
+        :meth:`prepared` gives.
         """
-        self._state.require_no_deferred_pretraining()
+        self._require_exportable()
         return graph.to_torch(self._state, graph.row_shape(self._state, input_shape))
 
     def export(self, path: str | os.PathLike[str], input_shape: Shape | None = None) -> None:
         """Write what :meth:`to_torch` gives as ``NAME.onnx`` or ``NAME.safetensors``."""
-        self._state.require_no_deferred_pretraining()
+        self._require_exportable()
         suffix = os.path.splitext(checks.checked("path", path, checks.path))[1].lower()
         if suffix not in (".onnx", ".safetensors"):
             raise ConfigurationError(f"end the name in .onnx or .safetensors, not in {suffix!r}.")
@@ -114,6 +146,23 @@ class Model(Trainable):
             formats.save_onnx(self._state, path, shape)
         else:
             formats.save_safetensors(self._state, path)
+
+    def prepared(self, x: Any) -> NDArray[Any]:
+        """Return raw rows as the numbers that an export takes: prepared, but not yet scaled."""
+        inputs = Inputs(self._state, x)
+        return np.array(inputs.values(slice(0, inputs.rows)))
+
+    def _require_exportable(self) -> None:
+        self._state.require_no_deferred_pretraining()
+        self._state.require_widths()
+        preparation = self._state.names.preparation
+        if preparation and not (
+            preparation.is_numeric and preparation.width == len(preparation.columns)
+        ):
+            warn(
+                "the export leaves out the preparation of text, dates and gaps. It takes the "
+                f"{preparation.width} numbers that net.prepared(rows) gives for a row."
+            )
 
     def __repr__(self) -> str:
         return summary.describe(self._state)
@@ -160,12 +209,14 @@ class Regressor(Model):
     _default_loss = "mse"
     _output_activation = "linear"
 
-    def predict(self, x: Any, out: Any = None) -> Any:
+    def predict(self, x: Any, out: Any = None, **noise: Unpack[NoiseKeywords]) -> Any:
         """Return the outputs for ``x`` as a (rows, outputs) array.
 
-        If ``out`` is given, it is filled and returned. It may be an HDF5 dataset.
+        If ``out`` is given, it is filled and returned. It may be an HDF5 dataset. The options of
+        dropout and noise, such as ``hidden_dropout=0.2``, act as in training, and each call draws
+        anew unless it is given a seed as ``rng``.
         """
-        return self._output(x, out=out)
+        return self._output(x, out=out, noise=noise)
 
     def score(self, x: Any, y: Any, w: Any = None) -> float:
         """Return R² about the mean of all the targets ``y``, with optional weights ``w``."""
@@ -191,9 +242,12 @@ class Autoencoder(Model):
         if network.vocabulary:
             raise ConfigurationError("an autoencoder cannot give back ids. Use a Classifier.")
 
-    def predict(self, x: Any, out: Any = None) -> Any:
-        """Return the reconstruction of each row, in a new array or in ``out``."""
-        return self._output(x, out=out)
+    def predict(self, x: Any, out: Any = None, **noise: Unpack[NoiseKeywords]) -> Any:
+        """Return the reconstruction of each row, in a new array or in ``out``.
+
+        It takes dropout, noise and ``rng`` as :meth:`Regressor.predict` does.
+        """
+        return self._output(x, out=out, noise=noise)
 
     def encode(self, x: Any, layer: str | int | Layer | None = None, out: Any = None) -> Any:
         """Return the code of each row: the output of ``layer``, by default the middle one."""
@@ -217,7 +271,11 @@ class Autoencoder(Model):
 
 
 class Classifier(Model):
-    """A model that maps rows of inputs to labels. Its output layer has a unit for each label."""
+    """A model that maps rows of inputs to labels. Its output layer has a unit for each label.
+
+    With ``loss="bce"``, a row may have several labels. Targets and predictions are then rows of 0
+    and 1, and a row counts as right if all of it is.
+    """
 
     _kind = "Classifier"
     _default_loss = "xe"
@@ -225,25 +283,26 @@ class Classifier(Model):
 
     @property
     def classes(self) -> NDArray[Any]:
-        """The label of each output: the sorted text labels of its training, or else 0, 1, ..."""
+        """The label of each output: the sorted labels of its training, or else 0, 1, ..."""
         return self._state.names.labels(self.layers[-1].size)
 
-    def predict(self, x: Any, out: Any = None) -> Any:
+    def predict(self, x: Any, out: Any = None, **noise: Unpack[NoiseKeywords]) -> Any:
         """Return the most likely label of each row, or of each of its time steps.
 
-        If ``out`` is given, it is filled and returned.
+        If ``out`` is given, it is filled and returned. It takes dropout, noise and ``rng`` as
+        :meth:`Regressor.predict` does, and so do the two methods below.
         """
-        return self._inference(Inputs(self._state, x)).labels(out)
+        return self._inference(Inputs(self._state, x), noise=noise).labels(out)
 
     classify = predict
 
-    def predict_proba(self, x: Any, out: Any = None) -> Any:
+    def predict_proba(self, x: Any, out: Any = None, **noise: Unpack[NoiseKeywords]) -> Any:
         """Return the probability of each of ``classes``, in a new array or in ``out``."""
-        return self._output(x, out=out)
+        return self._output(x, out=out, noise=noise)
 
-    def predict_logit(self, x: Any, out: Any = None) -> Any:
+    def predict_logit(self, x: Any, out: Any = None, **noise: Unpack[NoiseKeywords]) -> Any:
         """Return the output layer's values before its activation, in a new array or in ``out``."""
-        return self._output(x, self.layers[-1].pre, out)
+        return self._output(x, self.layers[-1].pre, out, noise)
 
     def predict_sequence(
         self, labels: Any, steps: int, streams: int = 1, rng: Any = None
@@ -253,6 +312,7 @@ class Classifier(Model):
         With several ``streams``, each goes its own way, and a step is a list with a label for each.
         """
         self._state.require_no_deferred_pretraining()
+        self._state.require_widths()
         start = generation.checked_labels(self._state, labels)
         steps = checks.checked("steps", steps, checks.whole(0))
         streams = checks.checked("streams", streams, checks.whole(1))

@@ -13,7 +13,10 @@ from .stats import MetricSums
 
 @dataclass
 class Validations:
-    """What a stage's validations have shown. Times are counted in batches."""
+    """What a stage's validations have shown. Times are counted in batches.
+
+    Where a score is followed in place of the loss, the ``*_loss`` fields hold its negative.
+    """
 
     latest: dict[str, float] = saved_as("latest", default_factory=dict)
     latest_at: int | None = saved_as("latest_at", None)
@@ -22,23 +25,35 @@ class Validations:
     best_at: int | None = saved_as("best_at", None)
     loss_to_beat: float = saved_as("loss_to_beat", math.inf)
     misses: int = saved_as("misses", 0)
+    halvings: int = saved_as("halvings", 0)
 
-    def record(self, result: dict[str, float], batches: int) -> None:
-        """Note a validation's losses."""
-        loss = result["loss"]
+    def record(self, result: dict[str, float], batches: int, select_by: str) -> None:
+        """Note a validation's losses and scores."""
+        loss = _to_lower(result, select_by)
         if self.latest_at is None:
             self.first_loss = self.loss_to_beat = loss
-        if loss < self.best_loss:
+        if loss < self.best_loss or self.latest_at is None:
             self.best_loss, self.best_at = loss, batches
         self.latest, self.latest_at = result, batches
 
-    def count_against_patience(self, min_improvement: float) -> None:
+    def count_against_patience(self, min_improvement: float, select_by: str) -> None:
         """Count the latest validation as an improvement or as a miss."""
-        loss = self.latest["loss"]
-        if self.loss_to_beat - loss > min_improvement * abs(self.loss_to_beat):
+        loss, old = _to_lower(self.latest, select_by), self.loss_to_beat
+        if old - loss > min_improvement * abs(old) or loss < old == math.inf:
             self.loss_to_beat, self.misses = loss, 0
         else:
             self.misses += 1
+
+    def is_no_better(self, select_by: str, keeps_best: bool) -> bool:
+        """Return whether the weights that the stage ends with are no better than its first."""
+        return (
+            self.best_loss if keeps_best else _to_lower(self.latest, select_by)
+        ) >= self.first_loss
+
+
+def _to_lower(result: dict[str, float], select_by: str) -> float:
+    value = result[select_by] if select_by == "loss" else -result[select_by]
+    return math.inf if math.isnan(value) else value
 
 
 @dataclass

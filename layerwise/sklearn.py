@@ -1,24 +1,37 @@
 """Estimators for scikit-learn's pipelines, grid searches and cross-validation."""
 
+import contextlib
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .errors import ConfigurationError, DataError, extra
+from .errors import ConfigurationError, DataError, TrainingWarning, extra, warn
 from .models import Classifier, Regressor
 from .optim.rules import RULES
 from .options import checks
-from .options.groups import Overrides, Saving, Staging
+from .options.groups import UNSUPERVISED, Overrides, Saving, Staging
 
 extra("sklearn", "sklearn")
 
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin  # noqa: E402
-from sklearn.utils import check_array, check_consistent_length, check_random_state  # noqa: E402
-from sklearn.utils.multiclass import check_classification_targets  # noqa: E402
+from sklearn.base import (  # noqa: E402
+    BaseEstimator,
+    ClassifierMixin,
+    ClassNamePrefixFeaturesOutMixin,
+    RegressorMixin,
+    TransformerMixin,
+)
+from sklearn.utils import (  # noqa: E402
+    check_array,
+    check_consistent_length,
+    check_random_state,
+    check_X_y,
+    column_or_1d,
+)
+from sklearn.utils.multiclass import check_classification_targets, is_multilabel  # noqa: E402
 from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E402
 
 __all__ = ["LayerwiseClassifier", "LayerwiseRegressor"]
@@ -31,10 +44,24 @@ _OF_SAVING = [field.name for field in fields(Saving)]
 _MIN_EPOCHS, _MAX_EPOCHS = 20, 200
 _LEARNING_RATE = 1e-2
 _EPOCHS_PER_STAGE_EPOCH = 5
+_CALLS_AT_FULL_RATE = 10
+
+
+class _Rows(NamedTuple):
+    """Checked data: the labelled rows, and beside them all rows if some have no label."""
+
+    x: Any
+    y: NDArray[Any]
+    weights: NDArray[np.float64] | None
+    with_unlabelled: tuple[Any, ...] | None = None
+
+    @property
+    def parts(self) -> tuple[Any, ...]:
+        return (self.x, self.y) if self.weights is None else self[:3]
 
 
 @dataclass(eq=False, repr=False)  # Only for __init__: the rest stays scikit-learn's.
-class _Estimator(BaseEstimator):  # type: ignore[misc]
+class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
     """The parameters and the training that both estimators share."""
 
     _model: ClassVar[type[Regressor] | type[Classifier]]
@@ -54,47 +81,96 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
     device: Any = "auto"
     memory_budget: int | str | None = None
     options: Mapping[str, Any] | None = None
+    unlabelled: Any = None
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         return tags
 
-    def _trained(self, x: Any, y: NDArray[Any], outputs: int, sample_weight: Any) -> Any:
-        """Build a model, pretrain it if it is deep enough, finetune it and return it."""
+    def _rows(self, X: Any, y: Any, sample_weight: Any, reset: bool, **of_y: bool) -> _Rows:
+        """Check the data, and set apart the rows that are marked as unlabelled."""
+        if (mark := self.unlabelled) is None or y is None:
+            x, y = validate_data(self, X, y, reset=reset, multi_output=True, **of_y, **_FEATURES)
+            weights = None if sample_weight is None else _weights(sample_weight, x)
+            return _Rows(x, y.toarray() if hasattr(y, "toarray") else y, weights)
+        whole, y = validate_data(self, X, reset=reset, **_FEATURES), np.asarray(y)
+        check_consistent_length(whole, y)
+        is_marked = y != y if mark != mark else y == (str(mark) if y.dtype.kind == "U" else mark)
+        if not (kept := ~is_marked.reshape(len(y), -1).all(axis=1)).any():
+            raise DataError(f"every row is marked as unlabelled, by {mark!r}.")
+        x, y = check_X_y(whole[kept], y[kept].tolist(), multi_output=True, **of_y, **_FEATURES)
+        if sample_weight is None:
+            return _Rows(x, y, None, None if kept.all() else (whole,))
+        weights = _weights(sample_weight, whole)
+        return _Rows(x, y, weights[kept], None if kept.all() else (whole, kept, weights))
+
+    def _new_net(self, rows: _Rows, outputs: int, loss: str | None = None) -> Any:
         activation = "linear" if self.activation == "identity" else self.activation
         hidden = [(size, activation) for size in np.atleast_1d(self.hidden_layer_sizes).tolist()]
-        data = (x, y) if sample_weight is None else (x, y, _weights(sample_weight, x))
-        net = self._model(
-            [x.shape[1], *hidden, outputs],
-            weighted=sample_weight is not None,
+        return self._model(
+            [rows.x.shape[1], *hidden, outputs],
+            loss,
+            weighted=rows.weights is not None,
             rng=check_random_state(self.random_state).randint(2**31 - 1),
             device=self.device,
-            dtype="float64" if _needs_float64(y) else x.dtype.name,
+            dtype="float64" if _needs_float64(rows.y) else rows.x.dtype.name,
             standardize=True,
             memory_budget=self.memory_budget,
         )
-        options = self._options(x.shape[0])
-        is_staged = checks.checked("pretrain", self.pretrain, checks.optional(_STAGED))
-        with warnings.catch_warnings():
-            # Both calls get all options, and the caller may not have chosen the learning rate.
-            rules = (RULES.get(checks.word(x)) for x in (self.algo, options.get("subalgo")))
-            used = [name for rule in rules if rule for name in rule.options]
-            for name in used + ["learning_rate"] * (self.learning_rate == _LEARNING_RATE):
-                warnings.filterwarnings("ignore", f"{name} has no effect with the rule")
-            if is_staged and len(hidden) > 1:
+
+    def _trained(self, net: Any, rows: _Rows, classes: Any = None) -> Any:
+        """Pretrain the net if it is deep enough or has unlabelled rows, finetune it and return
+        it."""
+        options = self._options(rows.x.shape[0], classes)
+        staged = checks.checked("pretrain", self.pretrain, checks.optional(_STAGED))
+        everything = rows.with_unlabelled if staged in (*UNSUPERVISED, "unsupervised") else None
+        if rows.with_unlabelled and not everything:
+            warn("the unlabelled rows are left out. To learn from them, give pretrain='pretrain'.")
+        with self._without_idle_warnings(options):
+            if staged and len(net.layers) > (2 if everything else 3):
                 epochs = options["epochs"] and -(-options["epochs"] // _EPOCHS_PER_STAGE_EPOCH)
                 own = _without(options, _OF_SAVING) | {"epochs": epochs}
                 own.setdefault("subalgo", self.algo)
-                net.pretrain(data, self.validation_fraction, str(self.pretrain), **own)
+                net.pretrain(everything or rows.parts, self.validation_fraction, staged, **own)
             own = _without(options, _OF_STAGES)
-            return net.finetune(data, self.validation_fraction, self.algo, **own)
+            return net.finetune(rows.parts, self.validation_fraction, self.algo, **own)
 
-    def _options(self, rows: int) -> dict[str, Any]:
+    def _pass_over(self, net: Any, rows: _Rows, classes: Any = None) -> Any:
+        """Train the net for one epoch, and return it. The rule's state starts anew, which makes
+        its steps noisy, so the rate falls from call to call."""
+        factor = min(1.0, _CALLS_AT_FULL_RATE / (1 + len(net.history))) ** 0.5
+        once = {"epochs": 1, "schedule": lambda _: factor, "valid_batches": 1, "keep_best": False}
+        options = (
+            _without(self._options(rows.x.shape[0], classes), [*_OF_STAGES, *_OF_SAVING]) | once
+        )
+        net._state.weighted = rows.weights is not None
+        with self._without_idle_warnings(options):
+            warnings.filterwarnings("ignore", ".* ended no better than its start", TrainingWarning)
+            return net.finetune(rows.parts, None, self.algo, **options)
+
+    @contextlib.contextmanager
+    def _without_idle_warnings(self, options: Mapping[str, Any]) -> Iterator[None]:
+        """Both calls get all options, and the caller may not have chosen the learning rate."""
+        rules = (RULES.get(checks.word(x)) for x in (self.algo, options.get("subalgo")))
+        used = [name for rule in rules if rule for name in rule.options]
+        with warnings.catch_warnings():
+            for name in used + ["learning_rate"] * (self.learning_rate == _LEARNING_RATE):
+                warnings.filterwarnings("ignore", f"{name} has no effect with the rule")
+            for name in "class_weight", "label_smoothing", "metrics", "select_by":
+                warnings.filterwarnings("ignore", f"{name} has no effect with algo")
+            yield
+
+    def _options(self, rows: int, classes: Any) -> dict[str, Any]:
         """Return the training options that the parameters stand for, on data of ``rows`` rows."""
         if not isinstance(self.options, Mapping | None):
             raise ConfigurationError(f"options must be a dict or None, not {self.options!r}.")
         given, count = dict(self.options or {}), checks.optional(checks.whole(1))
+        if isinstance(weights := given.get("class_weight"), Mapping) and classes is not None:
+            places = {label: place for place, label in enumerate(classes.tolist())}
+            for label in weights.keys() - places.keys():
+                raise ConfigurationError(f"class_weight has the label {label!r}, and y has not.")
+            given["class_weight"] = {places[label]: weight for label, weight in weights.items()}
         size = _BATCH_SIZE if self.batch_size == "auto" else self.batch_size
         size = checks.checked("batch_size", size, checks.whole(0)) or rows
         usual = min(max(_USUAL_UPDATES // -(-rows // size), _MIN_EPOCHS), _MAX_EPOCHS)
@@ -104,20 +180,31 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         options = {
             "epochs": epochs,
             "batch_size": size,
-            "learning_rate": self.learning_rate,
+            "learning_rate": given.pop("lr", self.learning_rate),
             "schedule": "cosine" if epochs else None,
             "hidden_dropout": self.dropout,
             "progress": False,
         }
         if str(self.algo).lower() == "adamw":
             options["weight_decay"] = self.weight_decay
-        if epochs and self.validation_fraction is None and "patience" not in given:
+        is_watched = {"patience", "select_by"} & given.keys() or given.get("schedule") == "plateau"
+        if epochs and self.validation_fraction is None and not is_watched:
             options |= {"validate_every": epochs, "patience": None, "keep_best": False}
         return options | given
 
     def _checked(self, x: Any) -> Any:
         check_is_fitted(self, "net_")
         return validate_data(self, x, reset=False, **_FEATURES)
+
+    def transform(self, X: Any) -> NDArray[Any]:
+        """Return the last hidden layer's outputs, as (rows, units)."""
+        x = self._checked(X)
+        features: NDArray[Any] = self.net_._output(x, self.net_.layers[-2].out)
+        return features
+
+    @property
+    def _n_features_out(self) -> int:
+        return int(self.net_.layers[-2].size)
 
     @property
     def loss_curve_(self) -> list[float]:
@@ -127,6 +214,15 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
 
 def _without(options: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name not in names}
+
+
+def _numbered(rows: _Rows, classes: NDArray[Any]) -> _Rows:
+    """Return the rows with each label's place among the classes."""
+    if rows.y.ndim > 1:
+        return rows
+    if len(strays := np.setdiff1d(rows.y, classes)):
+        raise DataError(f"y has the label {strays[0]!r}, which is not among {classes!r}.")
+    return rows._replace(y=np.searchsorted(classes, rows.y))
 
 
 def _needs_float64(y: NDArray[Any]) -> bool:
@@ -162,9 +258,19 @@ class LayerwiseRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "LayerwiseRegressor":
         """Train a new net, and return the estimator. ``y`` has one target a row, or several."""
-        x, y = validate_data(self, X, y, multi_output=True, y_numeric=True, **_FEATURES)
-        outputs = 1 if y.ndim == 1 else y.shape[1]
-        self.net_, self.n_outputs_ = self._trained(x, y, outputs, sample_weight), outputs
+        rows = self._rows(X, y, sample_weight, reset=True, y_numeric=True)
+        outputs = 1 if rows.y.ndim == 1 else rows.y.shape[1]
+        self.net_, self.n_outputs_ = self._trained(self._new_net(rows, outputs), rows), outputs
+        return self
+
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> "LayerwiseRegressor":
+        """Make one pass over these rows, and return the estimator. A first call sets the
+        scaling."""
+        net = getattr(self, "net_", None)
+        rows = self._rows(X, y, sample_weight, reset=net is None, y_numeric=True)
+        outputs = 1 if rows.y.ndim == 1 else rows.y.shape[1]
+        net = net or self._new_net(rows, outputs)
+        self.net_, self.n_outputs_ = self._pass_over(net, rows), outputs
         return self
 
     def predict(self, X: Any) -> NDArray[Any]:
@@ -175,7 +281,7 @@ class LayerwiseRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
 
 
 class LayerwiseClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
-    """A scikit-learn classifier, for one label a row. It standardizes the features.
+    """A scikit-learn classifier, for one label a row, or rows of 0 and 1 for several.
 
     ``docs/sklearn.rst`` describes the parameters. After ``fit``, ``net_`` is the ``Classifier``,
     whose labels are positions in ``classes_``.
@@ -183,23 +289,61 @@ class LayerwiseClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
 
     _model = Classifier
 
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
+
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "LayerwiseClassifier":
         """Train a new net, and return the estimator."""
-        x, y = validate_data(self, X, y, **_FEATURES)
-        check_classification_targets(y)
-        classes, labels = np.unique(y, return_inverse=True)
+        rows = self._labelled(X, y, sample_weight, reset=True)
+        classes, net = self._start(rows, rows.y)
+        self.net_ = self._trained(net, _numbered(rows, classes), classes)
+        self.classes_, self._label_dtype = classes, rows.y.dtype
+        return self
+
+    def partial_fit(
+        self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None
+    ) -> "LayerwiseClassifier":
+        """Make one pass over these rows, and return the estimator.
+
+        A first call sets the scaling, and needs all the ``classes`` unless rows have several
+        labels.
+        """
+        net = getattr(self, "net_", None)
+        rows = self._labelled(X, y, sample_weight, reset=net is None)
+        if net is None and classes is None and rows.y.ndim == 1:
+            raise DataError("classes must be passed on the first call to partial_fit.")
+        known, net = (self.classes_, net) if net else self._start(rows, classes)
+        if (
+            classes is not None
+            and rows.y.ndim == 1
+            and not np.array_equal(np.unique(classes), known)
+        ):
+            raise DataError(f"classes is {classes!r}, but the estimator's are {known!r}.")
+        self.net_ = self._pass_over(net, _numbered(rows, known), known)
+        self.classes_, self._label_dtype = known, rows.y.dtype
+        return self
+
+    def _labelled(self, X: Any, y: Any, sample_weight: Any, reset: bool) -> _Rows:
+        rows = self._rows(X, y, sample_weight, reset)
+        check_classification_targets(rows.y)
+        return rows if is_multilabel(rows.y) else rows._replace(y=column_or_1d(rows.y, warn=True))
+
+    def _start(self, rows: _Rows, labels: Any) -> tuple[NDArray[Any], Any]:
+        """Return the classes and a new net."""
+        classes = np.unique(labels) if rows.y.ndim == 1 else np.arange(rows.y.shape[1])
         if len(classes) < 2:
             raise DataError(
                 f"y has only one class, {classes[0]!r}; a classifier needs two or more."
             )
-        self.net_, self.classes_ = self._trained(x, labels, len(classes), sample_weight), classes
-        return self
+        return classes, self._new_net(rows, len(classes), "xe" if rows.y.ndim == 1 else "bce")
 
     def predict(self, X: Any) -> NDArray[Any]:
-        """Return the most likely of ``classes_`` for each row."""
+        """Return the most likely of ``classes_`` for each row, or rows of 0 and 1."""
         x = self._checked(X)
-        labels: NDArray[Any] = self.classes_[self.net_.predict(x)]
-        return labels
+        found: NDArray[Any] = self.net_.predict(x)
+        return self.classes_[found] if found.ndim == 1 else found.astype(self._label_dtype)
 
     def predict_proba(self, X: Any) -> NDArray[Any]:
         """Return probabilities as (rows, classes), in the order of ``classes_``."""
@@ -211,5 +355,7 @@ class LayerwiseClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         """Return the logarithm of ``predict_proba``, finite even where that rounds to 0."""
         x = self._checked(X)
         logits = self.net_.predict_logit(x)
+        if not self.net_._state.has_labels:
+            return np.asarray(-np.logaddexp(0, -logits))
         logs: NDArray[Any] = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
         return logs

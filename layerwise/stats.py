@@ -4,12 +4,13 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .serialization import saved_as
+from .units import printable
 
 _Term = tuple[Hashable, float]
 
@@ -117,3 +118,12 @@ class MetricSums:
             means["acc"] = self.correct / weight
         weights = self.monitored_weights
         return means | {x: total / weights.get(x, weight) for x, total in self.monitors.items()}
+
+
+def epoch_line(row: Mapping[str, Any]) -> str:
+    """Return a row of the history as one line of text."""
+    valid = {name: value for name, value in (row["valid"] or {}).items() if name != "err"}
+    scores = ", ".join(f"{printable(name)} {value:.4g}" for name, value in valid.items())
+    return f"epoch {row['epoch']}: loss {row['train']['loss']:.4g}" + f"; valid {scores}" * bool(
+        valid
+    )

@@ -1,6 +1,7 @@
 """The base of the models: building, training and applying them. Below it, options are checked."""
 
 import inspect
+import itertools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -22,8 +23,8 @@ from .network.layers.base import Layer
 from .network.losses import OPTION_NAMES, Loss, LossFunction, LossKeywords
 from .network.parameters import Parameter
 from .network.shapes import fixed
-from .network.specs import checked_shape, modules_in, parse_layers
-from .network.state import ModelState, parse_dtype
+from .network.specs import checked_shape, modules_in, parse_layers, without_auto
+from .network.state import INPUT, OUTPUT, ModelState, parse_dtype
 from .optim.rules import RULES
 from .options import checks, parsing
 from .options.groups import RunOptions
@@ -58,6 +59,7 @@ class Trainable:
         device: str | torch.device = "auto",
         dtype: Any = "float32",
         standardize: bool = False,
+        prepare: bool = False,
         memory_budget: int | str | None = None,
         scratch_dir: str | os.PathLike[str] | None = None,
         **loss_options: Unpack[LossKeywords],
@@ -66,12 +68,16 @@ class Trainable:
 
         :param layers: Input, hidden layers and output, as in ``[784, (256, "tanh"), 10]``.
             A layer may name a form, as in ``(64, "lstm")``; the manual's page on layers lists them.
+            The first and the last may be ``"auto"``, to take their width from the training data.
         :param loss: A name, or a function from outputs and targets to unreduced losses.
         :param weighted: Whether training data is ``(x, y, weights)``.
         :param rng: The seed of weights, heads, row order and noise.
         :param device: Any torch device. ``"auto"`` takes CUDA, then MPS, then the CPU.
         :param dtype: ``"float32"`` or ``"float64"``.
         :param standardize: Learn each column's mean and spread at the first training call.
+        :param prepare: As ``standardize``, and also learn to read a raw table: text, categories and
+            booleans become one-hot, dates become numbers, and gaps are filled and marked. Labels
+            may be any values.
         :param memory_budget: The most memory on the device, in bytes or as ``"4GB"``.
         :param scratch_dir: The folder for what does not fit in memory.
         :param loss_options: As for :meth:`add_loss`.
@@ -83,9 +89,22 @@ class Trainable:
         if not hasattr(self, "_kind"):
             raise ConfigurationError("build a Regressor, a Classifier or an Autoencoder.")
         seed, precision = checks.checked("rng", rng, checks.seed), parse_dtype(dtype)
-        specs = parse_layers(old_names.layers(layers), self._output_activation)
-        network = Network.build(specs, precision, seed, modules_in(layers, specs))
-        self._check_network(network)
+        layers, are_open = without_auto(layers)
+        form = old_names.loss(loss, {})[0]
+        is_binary = isinstance(form, str) and form.lower() == "bce"
+        specs = parse_layers(
+            old_names.layers(layers), "logistic" if is_binary else self._output_activation
+        )
+        try:
+            network = Network.build(specs, precision, seed, modules_in(layers, specs))
+        except ConfigurationError as error:
+            if not any(are_open):
+                raise
+            advice = "A layer that needs a certain width cannot go with 'auto', which is 2 for now."
+            raise ConfigurationError(*error.args, advice) from error.__cause__
+        if not any(are_open):
+            self._check_network(network)
+        prepare = checks.checked("prepare", prepare, checks.flag)
         if strays := [name for name in loss_options if name not in OPTION_NAMES]:
             known = [*inspect.signature(Trainable).parameters, *OPTION_NAMES]
             raise ConfigurationError(unknown("argument", strays[0], set(known) - {"loss_options"}))
@@ -97,7 +116,9 @@ class Trainable:
             seed=seed,
             is_seed_random=rng is None,
             dtype=precision,
-            standardize=checks.checked("standardize", standardize, checks.flag),
+            standardize=checks.checked("standardize", standardize, checks.flag) or prepare,
+            prepare=prepare,
+            open_widths=frozenset(itertools.compress((INPUT, OUTPUT), are_open)),
             device=devices.resolve(device, precision),
             **memory_defaults(memory_budget, scratch_dir),
         )
@@ -112,11 +133,13 @@ class Trainable:
     @property
     def layers(self) -> list[Layer]:
         """From the input to the output. Each has ``name``, ``params`` and ``output_shape``."""
+        self._state.require_widths()
         return list(self._state.network.layers)
 
     @property
     def params(self) -> list[Parameter]:
         """A handle on each parameter that training changes."""
+        self._state.require_widths()
         return self._state.network.params
 
     @property
@@ -131,7 +154,11 @@ class Trainable:
 
     def find(self, layer: str | int, param: str | int) -> Parameter:
         """Return a parameter, by names or indices: ``find("hid1", "w")`` is ``find(1, 0)``."""
-        return self._state.network.find(layer, param)
+        network = self._state.network
+        self._state.require_widths(
+            [INPUT, *[OUTPUT] * (network.layer(layer) is network.layers[-1])]
+        )
+        return network.find(layer, param)
 
     def set_loss(self, loss: Any = None, **options: Any) -> None:
         """Make this the only loss. It takes the options of :meth:`add_loss`."""
@@ -278,6 +305,7 @@ class Trainable:
             net = layerwise.Regressor([8192, 4096, 1025], memory_budget="1GiB")
             print(net.plan("layerwise", momentum=0.9))
         """
+        self._state.require_widths()
         shape = checks.checked("input_shape", input_shape, checks.optional(checked_shape))
         rows = checks.checked("rows", rows, checks.optional(checks.whole(1)))
         parsed = _parsed(algo, TrainingKeywords(**options), has_data=False)
@@ -293,19 +321,33 @@ class Trainable:
         ..."""
         return self._inference(Inputs(self._state, x)).all_outputs()
 
-    def _output(self, x: Any, name: str | None = None, out: Any = None) -> Any:
-        return self._inference(Inputs(self._state, x)).output(name or self.layers[-1].out, out)
+    def _output(
+        self,
+        x: Any,
+        name: str | None = None,
+        out: Any = None,
+        noise: Mapping[str, Any] | None = None,
+    ) -> Any:
+        inference = self._inference(Inputs(self._state, x), noise=noise)
+        return inference.output(name or self._state.network.layers[-1].out, out)
 
-    def _inference(self, inputs: Inputs, start: int = 0) -> Predictor:
+    def _inference(
+        self, inputs: Inputs, start: int = 0, noise: Mapping[str, Any] | None = None
+    ) -> Predictor:
         self._state.require_no_deferred_pretraining()
-        return Predictor(self._state, inputs, start)
+        predictor = Predictor(self._state, inputs, start)
+        if noise:
+            predictor.perturb(*parsing.parse_noise(old_names.renamed(noise)))
+        return predictor
 
     def _spec(self, losses: Sequence[Loss], weighted: bool) -> DataSpec:
+        self._state.require_widths()
         return DataSpec(self._state, losses, weighted, BufferConfig.of(self._state))
 
     def _scored(self, parts: list[Any], w: Any) -> tuple[Predictor, Examples]:
         """Open data for a score, which is on the last output whatever the losses are."""
-        plain = [Loss(name="mse", output=self.layers[-1].out)]
+        name = "bce" if self._state.is_classifier and not self._state.has_labels else "mse"
+        plain = [Loss(name=name, output=self.layers[-1].out)]
         data = Examples(self._spec(plain, w is not None), parts if w is None else [*parts, w])
         return self._inference(data.x), data
 

@@ -135,6 +135,12 @@ def test_training():
     assert_learned(run("training")[-1]["net"], calls=2)
 
 
+def test_transfer():
+    names = run("transfer")[-1]
+    quoted = float(re.search(r"About ([\d.]+)\.", PAGES["transfer"])[1])
+    assert names["net"].score(*names["test"]) == pytest.approx(quoted, abs=0.02)
+
+
 def test_whitened():
     assert_learned(run("whitened")[-1]["net"], calls=2)
 

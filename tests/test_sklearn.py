@@ -73,3 +73,48 @@ def test_targets_with_a_large_offset_survive_float32_features():
     x = make_friedman1(100, random_state=0)[0].astype(np.float32)
     y = x[:, 0].astype(float) + 1.7e9
     assert LayerwiseRegressor(8, 0, epochs=100).fit(x, y).score(x, y) > 0.8
+
+
+def test_several_labels_a_row():
+    x = make_friedman1(300, random_state=0)[0]
+    y = x[:, :3] > 0.5
+    estimator = LayerwiseClassifier(random_state=0, epochs=60).fit(x, y)
+    assert estimator.predict(x).dtype == bool and estimator.score(x, y) > 0.9
+    np.testing.assert_allclose(np.exp(estimator.predict_log_proba(x)), estimator.predict_proba(x))
+
+
+def test_partial_fit_learns_chunk_by_chunk():
+    x, y = load_iris(return_X_y=True)
+    estimator, chunks = LayerwiseClassifier(random_state=0), np.arange(150).reshape(-1, 5).T
+    with pytest.raises(ValueError, match="classes must be passed"):
+        estimator.partial_fit(x, y)
+    for rows in [*chunks] * 8:
+        estimator.partial_fit(x[rows], y[rows] * 2, [4, 2, 0])
+    assert estimator.score(x, y * 2) > 0.9 and len(estimator.loss_curve_) == 40
+    with pytest.raises(ValueError, match="has the label"):
+        estimator.partial_fit(x, y)
+
+
+@pytest.mark.parametrize(
+    ("kind", "mark"), [(LayerwiseClassifier, -1), (LayerwiseRegressor, np.nan)]
+)
+def test_unlabelled_rows_serve_only_unsupervised_pretraining(kind, mark):
+    x, y = load_iris(return_X_y=True)
+    few = np.where(has_label := np.arange(150) % 5 == 0, y, mark)
+    estimator = kind(8, 0, epochs=5, batch_size=10, pretrain="pretrain", unlabelled=mark)
+    rows = estimator.fit(x, few).net_.history
+    assert [(row["algo"], row["updates"]) for row in rows[:2]] == [("pretrain", 15), ("adamw", 3)]
+    np.testing.assert_array_equal(
+        estimator.transform(x), estimator.net_.feed_forward(x)["hid1:out"]
+    )
+    with pytest.warns(layerwise.TrainingWarning, match="unlabelled rows are left out"):
+        estimator.set_params(pretrain=None).fit(x, few)
+    want = kind(8, 0, epochs=5, batch_size=10).fit(x[has_label], y[has_label])
+    np.testing.assert_array_equal(estimator.predict(x), want.predict(x))
+
+
+def test_class_weights_go_by_the_callers_labels():
+    x, y = load_iris(return_X_y=True)
+    net = LayerwiseClassifier(8, 0, epochs=9, options={"class_weight": {2: 5}}).fit(x, y + 1)
+    want = LayerwiseClassifier(8, 0, epochs=9).fit(x, y, np.where(y == 1, 5, 1))
+    np.testing.assert_allclose(net.predict_proba(x), want.predict_proba(x))

@@ -68,6 +68,12 @@ ZOO = {
         (4,),
         3,
     ),
+    "residual": Specimen(
+        "Regressor",
+        [4, (6, "gelu"), "layernorm", (6, "silu"), reading("hid1", "hid3", form="add"), 2],
+        (4,),
+        3,
+    ),
     "conv1": Specimen(
         "Regressor", [3, conv("conv1", 4, 3), conv("conv1", 5, 2, stride=2), 2], (9, 3), 2
     ),

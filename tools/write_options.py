@@ -10,7 +10,7 @@ from layerwise import old_names
 from layerwise.optim.param_groups import OPTION_NAMES, TORCHS_NAMES
 from layerwise.optim.rules import RULES
 from layerwise.options import checks, help
-from layerwise.options.groups import ALIASES, GROUPS, OPTIONS
+from layerwise.options.groups import ALIASES, GROUPS, OPTIONS, Perturbations
 
 ROOT = Path(__file__).parents[1]
 
@@ -21,7 +21,7 @@ KEYWORDS = '''\
 """
 
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
@@ -56,6 +56,13 @@ class TrainingKeywords(_SharedKeywords, total=False):
     """The options of the training calls, and then their other and older names."""
 
 {training}
+
+
+class NoiseKeywords(TypedDict, total=False):
+    """The options of a prediction."""
+
+{noise}
+    rng: Any
 '''
 
 PAGE = """\
@@ -80,7 +87,7 @@ An option that is set, but has no effect with the chosen rule or algo, draws a `
 def annotations():
     """The type that callers may give for each option."""
     found = {}
-    for field in (field for group in GROUPS for field in fields(group)):
+    for field in (field for group in GROUPS for field in fields(group) if field.metadata):
         declared = OPTIONS[field.name]
         kind = (declared.given_as or field.type).removesuffix(" | None")
         found[field.name] = kind + " | None" * takes_none(declared.check)
@@ -107,6 +114,7 @@ def keywords():
     return KEYWORDS.format(
         shared=lines({name: name for name in types if name in OPTION_NAMES}),
         optimizer=lines(TORCHS_NAMES),
+        noise=lines({field.name: field.name for field in fields(Perturbations)}),
         training=lines({name: name for name in types if name not in OPTION_NAMES} | aliases),
     )
 

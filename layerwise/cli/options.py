@@ -26,8 +26,8 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     result, so that the library's default holds."""
     for kind in GROUPS:
         group = parser.add_argument_group((kind.__doc__ or "").lower().rstrip("."))
-        for field in fields(kind):
-            if not str(field.type).startswith("Callable"):
+        for field in (field for field in fields(kind) if field.name in OPTIONS):
+            if not str(field.type).startswith(("Callable", "Mapping[str, Callable")):
                 _add(group, field.name, is_flag=str(field.type).startswith("bool"))
     group = parser.add_argument_group("other names")
     for alias, names in ALIASES.items():

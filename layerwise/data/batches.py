@@ -72,7 +72,7 @@ class Loader:
         for row_sets in batches:
             weight, total, done = 0.0, 0, 0
             for data, rows, count in row_sets if is_training else ():
-                weight += data.total_weight(rows) if data.w else count
+                weight += data.total_weight(rows) if data.has_weights else count
                 total += count
             first, stop = self.shard.of(total) if self.shard else (0, total)
             if is_training and not (weight and first < stop):
@@ -91,7 +91,7 @@ class Loader:
                     end = min(start + size, own[1])
                     some = rows if end - start == count else subset(rows, slice(start, end))
                     total_weight = weight or data.total_weight(some)
-                    weights = data.w.values(some) if data.w else None
+                    weights = data.weights(some)
                     # A Dataset draws anew once its inputs, an autoencoder's first target, are read.
                     targets = [load(some, weights) for load in load_targets[::-1]][::-1]
                     yield MicroBatch(

@@ -1,5 +1,6 @@
 """Matches named columns with a model's: those of a table, and those of rows that carry names."""
 
+import difflib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,9 +16,11 @@ def positions_of(name: str, given: Sequence[Any], columns: Sequence[str] | None)
         twice = next(c for i, c in enumerate(given) if positions[str(c)] != i)
         raise DataError(f"the {name} have two columns named {str(twice)!r}. Rename one.")
     if missing := [column for column in columns or () if column not in positions]:
+        near = difflib.get_close_matches(missing[0], positions.keys() - set(columns or ()), 1)
         raise DataError(
             f"the {name} have no column {', '.join(map(repr, missing[:10]))}, which the model was "
-            "trained with. Add it, or give an array to go by position."
+            f"trained with. {f'Rename {near[0]!r}, add' if near else 'Add'} it, or give an array "
+            "to go by position."
         )
     return [positions[column] for column in columns or positions]
 

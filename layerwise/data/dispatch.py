@@ -98,6 +98,8 @@ def _from_pandas(name: str, part: Any, columns: Sequence[str] | None) -> Reader:
             raise DataError(
                 f"the {name} have a column that is not numeric: {str(part.columns[i])!r}, of "
                 f"type {dtype}. Drop it, or encode it, as pandas.get_dummies does."
+                + " A model that is built with prepare=True does that."
+                * ("inputs" in name)
             )
     return Frame(part, positions)
 

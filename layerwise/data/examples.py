@@ -3,9 +3,10 @@
 import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import numpy as np
 from torch import Tensor
 
 from ..errors import DataError
@@ -13,9 +14,9 @@ from ..network.losses import Loss
 from ..network.specs import MAX_AXES
 from ..network.state import ModelState
 from .buffers import BufferConfig
-from .fields import Field, Inputs, RowWeights, Weights
+from .fields import Field, Inputs, RowWeights, Weights, spread_over
 from .gathering import Load
-from .readers import Rows, pieces
+from .readers import Rows, count_of, pieces
 from .selections import Selection
 from .sources import Source
 from .targets import Labels, Targets
@@ -29,7 +30,8 @@ class DataSpec:
     """What data is opened for: the model and the losses that it must fit, and its name in errors.
 
     Without ``losses`` it needs no targets, and any that it has are unread. A pass of unknown length
-    may never end, so a scan of all of it stops after ``max_batches``.
+    may never end, so a scan of all of it stops after ``max_batches``. ``on_parts`` sees the inputs
+    and the targets before they are checked. ``class_weights`` is filled once the classes are known.
     """
 
     model: ModelState
@@ -38,6 +40,8 @@ class DataSpec:
     buffering: BufferConfig
     role: str = ""
     max_batches: int | None = None
+    on_parts: Callable[[Any, list[Any]], None] | None = None
+    class_weights: list[float] = field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -53,6 +57,9 @@ class Examples:
         if is_dataset(data):
             data = dataset_parts(spec.name, data)
         x, targets, w = _parts(spec, data)
+        if spec.on_parts:
+            spec.on_parts(x, targets if losses else [])
+        self._class_weights = spec.class_weights
         self.x = Inputs(model, x, role, buffering=spec.buffering)
         self.targets = self._targets(targets, role, list(losses)) if losses else []
         self.w: Weights | None = None
@@ -82,7 +89,7 @@ class Examples:
     def is_exact(self) -> bool:
         """Whether the model may tell values apart that are equal as float32."""
         model = self._model
-        return bool(model.dtype.itemsize > 4 or model.standardize or model.network.vocabulary)
+        return bool(model.dtype.itemsize > 4 or model.scales_inputs or model.network.vocabulary)
 
     def selecting(self, selection: Selection) -> "Examples":
         """Return a view of the selected rows."""
@@ -115,7 +122,7 @@ class Examples:
             )
         targets: list[Targets] = []
         for index, (part, shape) in enumerate(zip(parts, shapes, strict=False)):
-            name = "labels" if model.is_classifier and not index else "targets"
+            name = "labels" if model.has_labels and not index else "targets"
             if index:
                 source = self._source_like(f"{role} {name} of loss {index + 1}", part, targets)
             elif model.is_autoencoder:
@@ -144,17 +151,31 @@ class Examples:
         is_reordered = own and theirs and own != theirs and set(own) == set(theirs)
         return self._source(name, part, theirs) if is_reordered else source
 
+    def follow_output(self) -> None:
+        """Take up the model's network again, now that its labels have given the output a width."""
+        self.x.network = self._model.network
+        self.x.output_shapes = self.x.network.shapes(self.x.shape)
+        self.targets[0].resize(self._model.output_size)
+
+    @property
+    def has_weights(self) -> bool:
+        return bool(self.w or self._class_weights)
+
     def weights(self, rows: Rows) -> RowWeights:
-        """Return the weights of these rows, or ``None`` if the data has none."""
-        return self.w.values(rows) if self.w else None
+        """Return the weights of these rows, times those of their classes; ``None`` without any."""
+        given = self.w.values(rows) if self.w else None
+        if not self._class_weights:
+            return given
+        labels = self.targets[0].values(rows, given)
+        return np.asarray(np.take(self._class_weights, labels) * spread_over(given, labels))
 
     def total_weight(self, rows: Rows) -> float:
         """Return the sum of these rows' weights, which their summed loss is divided by."""
-        count = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
-        if self.w is None:
-            return float(count)
-        row_bytes = 8 * math.prod(self.w.shape)
-        return sum(float(self.w.values(some).sum()) for some in pieces(rows, row_bytes))
+        if not self.has_weights:
+            return float(count_of(rows))
+        widest = self.w if self.w and not self._class_weights else self.targets[0]
+        parts = map(self.weights, pieces(rows, 8 * math.prod(widest.shape)))
+        return sum(float(part.sum()) for part in parts if part is not None)
 
     def pieces(self, rows: Rows, min_row_bytes: int = 1) -> Iterator[Rows]:
         """Cut rows into the pieces of a pass, judged by the widest part as float64."""
@@ -167,7 +188,7 @@ class Examples:
         For each micro-batch, call those of the targets first.
         """
         inputs, targets = [self.x.loader()] * with_inputs, [y.loader() for y in self.targets]
-        is_gathered = self.x.source.reader.in_memory is not None and not self._model.standardize
+        is_gathered = self.x.source.reader.in_memory is not None and not self._model.scales_inputs
         if is_gathered or not (self._model.is_autoencoder and targets and with_inputs):
             return inputs, targets
         # An autoencoder's rows are read once, as a dataset may give other values each time.
@@ -185,8 +206,8 @@ def _holds_labels(
 ) -> bool:
     """Return whether the targets of loss number ``index`` are class labels."""
     if not index:
-        return model.is_classifier
-    takes_labels = model.is_classifier or loss.is_one_of("xe", "hinge")
+        return model.has_labels
+    takes_labels = model.has_labels or loss.is_one_of("xe", "hinge")
     return takes_labels and source.shape[1:] != shape and shape[-1] > 1
 
 

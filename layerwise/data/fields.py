@@ -17,6 +17,7 @@ from ..network.scaling import Scale
 from ..network.shapes import Fixed, Shape, describe, fits
 from ..network.state import MODEL_DTYPES, ModelState
 from ..storage.store import dtype_name
+from . import tables
 from .buffers import BufferConfig
 from .gathering import Load, TensorSpec
 from .readers import Rows
@@ -36,6 +37,7 @@ class Field:
 
     shape: Fixed
     _kinds = "biufO"
+    _or_prepare = ""
 
     def __init__(self, model: ModelState, source: Source) -> None:
         self._model, self.source = model, source
@@ -43,6 +45,7 @@ class Field:
             dtype = source.reader.dtype
             what = "are text" if dtype.kind in "UST" else f"have dtype {dtype}"
             advice = " Pick one field, as dataset.fields(name) does." * bool(dtype.names)
+            advice += self._or_prepare * (dtype.kind in "UST")
             raise DataError(f"the {source.name} {what}; they must be real numbers.{advice}")
 
     @property
@@ -60,6 +63,8 @@ class Field:
 
         It accepts finite values or, given a ``count``, whole numbers below that.
         """
+        if self.source.preparation:
+            return fallback
         model, selection = self._model, self.source.selection
         limit, select = _LARGEST[model.dtype], selection.rows if selection else None
         spec = TensorSpec(model.dtype, model.device, shape, -limit, limit)
@@ -77,16 +82,32 @@ class Field:
         is_missing = np.vectorize(lambda x: x is None or type(x).__name__ == "NAType", "?")
         values = np.where(is_missing(values), np.nan, values.astype(object))
         is_number = np.vectorize(lambda x: isinstance(x, numbers.Real | Decimal | np.bool_), "?")
-        self._refuse(values, rows, ~is_number(values), "They must be real numbers, not text.")
+        advice = f"They must be real numbers, not text.{self._or_prepare}"
+        self._refuse(values, rows, ~is_number(values), advice)
         return values.astype(np.float64)
 
     def _read_raw(self, rows: Rows) -> NDArray[Any]:
         values = self.source.read(rows)
+        if preparation := self.source.preparation:
+            values = self._numbers(values.reshape(len(values), *self.shape[:-1], -1), rows)
+            is_huge = np.abs(values, dtype=np.float64) > _LARGEST[self._model.dtype]
+            self._refuse(values, rows, is_huge, "Every value must be finite, or missing.")
+            values = preparation.apply(values)
         return values.reshape(len(values), *self.shape)
+
+    @property
+    def _given_shape(self) -> Fixed:
+        """The shape of a row of the data, once it is prepared."""
+        shape, preparation = self.source.shape, self.source.preparation
+        if preparation is None:
+            return shape[1:]
+        if (shape[1:] or (1,))[-1] != len(preparation.columns):
+            raise self._misfit((len(preparation.columns),))
+        return *shape[1:-1], preparation.width
 
     def _fitting(self, *patterns: Shape) -> Fixed:
         """Return the shape of a row. Raise if it fits none of the patterns."""
-        given = self.source.shape[1:]
+        given = self._given_shape
         for shape in given, (*given, 1):
             if any(fits(shape, pattern) for pattern in patterns):
                 return shape
@@ -101,6 +122,8 @@ class Field:
             advice = " Transpose them." if len(shape) == 2 else " Give one row as [row]."
         elif any(fits(shape, pattern) for pattern in patterns if len(pattern) == len(shape) > 1):
             advice = " If this is one row, give it as [row]."
+        elif not self._model.history and len(shape) > 1 and not isinstance(self, Weights):
+            advice = " As the first or last layer, 'auto' takes its width from the data."
         return DataError(
             f"the {self.source.name} have shape {shape}, but the model needs {wanted}.{advice}"
         )
@@ -112,6 +135,7 @@ class Field:
             if not (float(values.max()) <= limit and float(values.min()) >= -limit):
                 dtype = dtype_name(self._model.dtype)
                 advice = f"Every value must be a finite {dtype}; fill it in or drop the row."
+                advice += self._or_prepare * bool(np.isnan(values).any())
                 self._refuse(values, rows, ~(np.abs(values.astype(np.float64)) <= limit), advice)
         return values
 
@@ -137,6 +161,8 @@ class Field:
 class Inputs(Field):
     """The rows that a network is applied to. That is the model's, or a given upper part of it."""
 
+    _or_prepare = " A model that is built with prepare=True takes text and gaps."
+
     def __init__(
         self,
         model: ModelState,
@@ -147,7 +173,18 @@ class Inputs(Field):
     ) -> None:
         name, columns = f"{role} inputs".strip(), None if network else model.names.inputs
         x = dataset_parts("data", x)[0] if is_dataset(x) else x
+        if not role:
+            model.require_widths()
+        preparation = None if network else model.names.preparation
+        if preparation and (table := tables.as_table(name, x, columns, not preparation.is_numeric)):
+            if len(table.series) != len(preparation.columns):
+                raise DataError(
+                    f"the {name} have {len(table.series)} column(s), but the model was trained on "
+                    f"{len(preparation.columns)}. Give one row as [row]."
+                )
+            x = tables.coded(table, preparation.columns)
         super().__init__(model, Source(name, x, columns, buffering or BufferConfig.of(model)))
+        self.source.preparation = preparation
         self.network = network or model.network
         self.shape = self._fitting_input()
         try:
@@ -158,7 +195,7 @@ class Inputs(Field):
             ) from None
 
     def _fitting_input(self) -> Fixed:
-        patterns, given = self.network.input_patterns, self.source.shape[1:]
+        patterns, given = self.network.input_patterns, self._given_shape
         if self.network.vocabulary or given in [(), *patterns[:1]] or len(patterns) == 1:
             return self._fitting(*patterns)
         if not fits(given, patterns[1]):  # Too many columns are not a sequence of single values.

@@ -1,23 +1,21 @@
-"""Tells what kind of data a caller gave, and learns the names in it: columns and classes."""
+"""Tells what kind of data a caller gave, and opens it."""
 
 import numbers
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ..errors import DataError
-from ..network.state import ModelState
 from ..options import checks
+from . import classes, fitting
 from .examples import DataSpec, Examples, starts_with_inputs
-from .order import representative_rows
 from .readers import refuse_closed
 from .selections import hold_out
 from .streams import CallableStream, Data, IterableStream
-from .targets import Labels
 from .torch_datasets import is_dataset
 
 _SHARE = checks.real("data, or a share above 0 and below 1", lambda share: 0 < share < 1)
-_LABEL_BYTES = 2**11  # For a row of text, as Python objects.
 
 
 def open_data(spec: DataSpec, data: Any) -> Data:
@@ -45,56 +43,30 @@ def _is_batches(spec: DataSpec, data: Any) -> bool:
     return isinstance(data, Iterable) and not is_one_part
 
 
-def open_for_training(spec: DataSpec, train: Any, valid: Any) -> tuple[Data, Data]:
+def open_for_training(
+    spec: DataSpec, train: Any, valid: Any, class_weight: classes.ClassWeight = None
+) -> tuple[Data, Data]:
     """Return the training data and the validation data.
 
     ``valid`` is data, a share of ``train`` to hold out, or ``None`` for ``train`` itself. The model
-    takes the names of columns and classes from the data, unless it has its own.
+    takes from the data what it lacks: names, classes, a preparation, and the widths of "auto".
     """
-    model, training = spec.model, open_data(spec, train)
-    _learn_columns(model, training.first)
-    validation = training
-    if isinstance(valid, numbers.Real):
+    model, is_share = spec.model, isinstance(valid, numbers.Real)
+    share = checks.checked("valid", valid, _SHARE) if is_share else None
+    is_stream = not is_dataset(train) and (callable(train) or _is_batches(spec, train))
+    borrowed = fitting.forget_borrowed_output(model) if spec.losses else None
+    on_parts = partial(fitting.fit_model, spec, share, is_stream)
+    training = validation = open_data(replace(spec, on_parts=on_parts), train)
+    fitting.learn_columns(model, training.first)
+    if share:
         if not isinstance(training, Examples):
             raise DataError(f"valid={valid} cannot be held out of batches. Give validation data.")
-        kept, held = hold_out(checks.checked("valid", valid, _SHARE), training.rows, model.seed)
+        kept, held = hold_out(share, training.rows, model.seed)
         training, validation = training.selecting(kept), training.selecting(held)
     elif valid is not None:
         validation = open_data(replace(spec, role="validation", max_batches=None), valid)
-    if model.names.classes is None:
-        _learn_classes(model, {training: None, validation: None})
+    if spec.losses and model.names.classes is None:
+        classes.learn(model, list(dict.fromkeys([training, validation])), borrowed)
+    if spec.losses and class_weight:
+        spec.class_weights[:] = classes.weights(model, training, class_weight)
     return training, validation
-
-
-def _learn_columns(model: ModelState, data: Examples) -> None:
-    names, has_own_targets = model.names, data.targets and not model.is_autoencoder
-    targets = data.targets[0].source.reader.columns if has_own_targets else None
-    inputs = names.inputs or data.x.source.reader.columns
-    model.names = replace(names, inputs=inputs, targets=names.targets or targets)
-
-
-def _text_labels(data: Examples) -> Labels | None:
-    first = data.targets[0] if data.targets else None
-    return first if isinstance(first, Labels) and first.is_text else None
-
-
-def _learn_classes(model: ModelState, datasets: Iterable[Data]) -> None:
-    """Name the model's classes after the labels in the data, if those are text."""
-    found: set[str | bytes] = set()
-    for data in (data for data in datasets if _text_labels(data.first)):
-        for part, rows, _ in representative_rows(data, key=("classes",)):
-            for some in part.pieces(rows, _LABEL_BYTES):
-                if labels := _text_labels(part):
-                    found |= labels.texts(some, part.weights(some))
-    if not found:
-        return
-    if model.has_trained_output:
-        raise DataError("the labels are text, but this model was trained on numbers. Give numbers.")
-    model.names = model.names.with_classes(found)
-    classes, outputs = model.names.classes or (), model.output_size
-    if len(classes) != outputs:
-        shown = ", ".join(repr(name[:40]) for name in classes[:12]) + ", ..." * (len(classes) > 12)
-        raise DataError(
-            f"the labels have {len(classes)} classes ({shown}), but the output layer has {outputs} "
-            "units. Give it one for each class."
-        )

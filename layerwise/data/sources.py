@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import DataError
+from ..network.preparation import Preparation
 from . import hdf5
 from .buffers import WINDOW_BYTES, Buffer, BufferConfig
 from .dispatch import reader_for
@@ -29,8 +30,11 @@ class Selected:
 class Source:
     """The selected rows of one part of the data, such as its inputs or its labels.
 
-    ``name`` is what errors call it, such as "training inputs".
+    ``name`` is what errors call it, such as "training inputs". Its fields apply any
+    ``preparation`` to what they read.
     """
+
+    preparation: Preparation | None = None
 
     def __init__(
         self,

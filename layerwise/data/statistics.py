@@ -1,6 +1,7 @@
 """Statistics of the data itself: its scale, and its mean weight."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -101,10 +102,23 @@ def learn_scaling(model: ModelState, data: Data) -> Scaling:
                 if weights is not None and weights.ndim == values.ndim:
                     weights = weights.mean(axis=-1)
                 inputs.add(values, weights)
-    of_inputs = inputs.scale() if inputs else known.inputs
+    of_inputs = _with_indicators(inputs.scale(), model) if inputs else known.inputs
     if scales_targets and model.is_autoencoder and not targets:  # A tied decoder trains anyway.
         return Scaling(of_inputs, custom.allowed(of_inputs) if of_inputs else None)
+    if targets and model.is_autoencoder:
+        return Scaling(of_inputs, custom.allowed(_with_indicators(targets.scale(), model)))
     return Scaling(of_inputs, custom.allowed(targets.scale()) if targets else known.targets)
+
+
+def _with_indicators(scale: Scale, model: ModelState) -> Scale:
+    """Leave the inputs of categories and gaps at 0 and 1. Standardized, a rare one would be
+    huge."""
+    if model.names.preparation is None:
+        return scale
+    flags = model.names.preparation.is_indicator
+    return replace(
+        scale, mean=np.where(flags, 0, scale.mean), spread=np.where(flags, 1, scale.spread)
+    )
 
 
 def _moments_of(field: Field, columns: int) -> Moments:
@@ -126,7 +140,7 @@ def _has_targets_to_scale(model: ModelState) -> bool:
         and not model.has_trained_output
         and model.losses[0].output == last.out
         and last.spec.activation == "linear"
-        and not any(loss.is_one_of("xe", "kl", "hinge") for loss in model.losses)
+        and not any(loss.is_one_of("xe", "kl", "hinge", "bce") for loss in model.losses)
     )
 
 
@@ -157,7 +171,7 @@ def mean_weight(data: Data, train_batches: int | None = None) -> float | None:
         if not data.has_passes or (train_batches and not data.length):
             return None
         limit = train_batches and max(train_batches, STREAMED_BATCHES) * data.rows
-    if data.first.w is None:
+    if not data.first.has_weights:
         return None
     weight = count = 0.0
     for part, rows, size in representative_rows(data, limit, key=("weights",)):

@@ -33,6 +33,10 @@ class Targets(Field):
         self._may_count_rows_whole = any(x.is_custom or x.is_one_of("xe") for x in later)
         self.shape = self._fitting(*self._patterns(shape))
 
+    def resize(self, size: int) -> None:
+        """Follow an output whose width has just been learned."""
+        self._size = size
+
     def _patterns(self, shape: Fixed) -> list[Shape]:
         """Return the shapes that a row may have, for an output of this shape."""
         return [shape]
@@ -78,7 +82,7 @@ class Targets(Field):
 
     def loader(self) -> Load:
         """Return the function that loads rows as a tensor."""
-        has_own_checks = not self._loss_names.isdisjoint(("kl", "hinge"))
+        has_own_checks = not self._loss_names.isdisjoint(("kl", "hinge", "bce"))
         is_plain = not (has_own_checks or self._model.scale_of(self._output))
         return self._gathering(self._load, self.shape) if is_plain else self._load
 
@@ -93,6 +97,12 @@ class Targets(Field):
         """Return the values in the form that the losses take. Raise if one cannot take them."""
         if "kl" in self._loss_names:
             self._refuse(values, rows, values < 0, "The loss 'kl' needs targets of 0 or more.")
+        if "bce" in self._loss_names:
+            is_bad = (values < 0) | (values > 1)
+            advice = "The loss 'bce' needs targets from 0 to 1."
+            if self._model.is_classifier:
+                is_bad, advice = is_bad | (values % 1 != 0), "Each label must be 0 or 1."
+            self._refuse(values, rows, is_bad, advice)
         if "hinge" in self._loss_names:
             advice = "The loss 'hinge' needs targets of -1 or 1; for labels, use a Classifier."
             self._refuse(values, rows, _where_weighted(np.abs(values) != 1, weights), advice)
@@ -100,7 +110,8 @@ class Targets(Field):
 
 
 class Labels(Targets):
-    """Class labels, given as whole numbers, one-hot rows or text, and read as whole numbers."""
+    """Class labels, given as numbers, one-hot rows or text, and read as places among the
+    classes."""
 
     _kinds = "biufOUST"
     _always_valid = 0
@@ -122,23 +133,39 @@ class Labels(Targets):
         self._refuse(values, rows, is_counted & ~is_text, advice)
         return set(values[is_counted].tolist())
 
+    def numbers(self, rows: Rows, weights: RowWeights) -> NDArray[Any]:
+        """Return the distinct labels of these rows, less those of weight 0, if they are numbers."""
+        values = self._read(rows)
+        is_counted, advice = spread_over(weights, values) > 0, "Fill the label in, or drop the row."
+        self._refuse(values, rows, is_counted & ~np.isfinite(values), advice)
+        return np.unique(values[is_counted])
+
+    @property
+    def _is_named(self) -> bool:
+        return self.is_text or bool(self._model.names.label_dtype and self.shape[-1] == 1)
+
     def values(self, rows: Rows, weights: RowWeights) -> NDArray[Any]:
-        if not self.is_text:
+        if not self._is_named:
             return super().values(rows, weights)
-        if (classes := self._model.names.classes) is None:
+        names = self._model.names
+        if (classes := names.classes) is None:
             raise DataError(
                 f"the {self.source.name} are text, but the model knows no classes by name."
             )
-        values, numbers = self._read_raw(rows), _numbered(classes)
-        found = np.array(
-            [numbers.get(as_text(x), -1) if isinstance(x, str | bytes) else -1 for x in values.flat]
-        ).reshape(values.shape)
+        if self.is_text:
+            values, numbers = self._read_raw(rows), _numbered(classes)
+            texts = (as_text(x) if isinstance(x, str | bytes) else None for x in values.flat)
+            found = np.array([numbers.get(text, -1) for text in texts]).reshape(values.shape)
+        else:
+            values = self._read(rows)
+            found = np.searchsorted(names.numbers, values).clip(max=len(classes) - 1)
+            found = np.where(names.numbers[found] == values, found, -1)
         advice = f"The model's classes are {list(classes[:12])}{', ...' * (len(classes) > 12)}."
         self._refuse(values, rows, _where_weighted(found < 0, weights), advice)
         return np.asarray(np.maximum(found, 0), np.int64)[..., 0]
 
     def unmasked_values(self, rows: Rows, weights: RowWeights) -> NDArray[Any]:
-        return (self.values if self.is_text else super().unmasked_values)(rows, weights)
+        return (self.values if self._is_named else super().unmasked_values)(rows, weights)
 
     def _is_usable(self, values: NDArray[Any]) -> NDArray[Any]:
         return np.isin(values.astype(np.float64), np.arange(self._size))
@@ -147,7 +174,7 @@ class Labels(Targets):
         return [(*shape[:-1], 1), *[shape] * (self.source.reader.dtype.kind not in "UST")]
 
     def loader(self) -> Load:
-        if self.shape[-1] != 1:
+        if self.shape[-1] != 1 or self._model.names.label_dtype:
             return self._load
         return self._gathering(self._load, self.shape[:-1], self._size)
 
@@ -159,17 +186,23 @@ class Labels(Targets):
         if self.shape[-1] == 1:
             advice = (
                 f"With {count} outputs, labels are the whole numbers from 0 to {count - 1}. "
-                "Renumber them, or widen the output layer."
+                "Renumber them, or widen the output layer. With prepare=True, labels may be any "
+                "values."
             )
             return self._indices(values, rows, count, advice)[..., 0]
         labels: NDArray[np.int64] = values.argmax(axis=-1).astype(np.int64)
         is_bad = _where_weighted(values != (labels[..., None] == np.arange(count)), weights)
-        self._refuse(values, rows, is_bad, "A one-hot row has one 1 among zeros.")
+        self._refuse(
+            values,
+            rows,
+            is_bad,
+            "A one-hot row has one 1 among zeros. For several labels a row, use loss='bce'.",
+        )
         return labels
 
 
 @lru_cache(maxsize=4)
-def _numbered(classes: tuple[str, ...]) -> dict[str, int]:
+def _numbered(classes: tuple[str, ...]) -> dict[str | None, int]:
     return {name: number for number, name in enumerate(classes)}
 
 

@@ -19,6 +19,7 @@ from ..network.layers.convolution import Convolution
 from ..network.layers.dense import Dense, Tied
 from ..network.layers.embedding import Embedding
 from ..network.layers.module import ModuleLayer
+from ..network.layers.normalization import LayerNorm
 from ..network.layers.recurrent import Direction, Recurrent
 from ..network.parameters import Parameter
 from ..network.shapes import Shape
@@ -116,6 +117,11 @@ class Builder:
         x = functional.pad(x, [zeros for border in layer.borders[::-1] for zeros in border])
         y = self._call(layer, module, x, weight=_copied(layer.w), bias=_copied(layer.b))
         return y.permute(0, *range(2, layer.needed_axes + 2), 1)
+
+    @_transform.register
+    def _layer_norm(self, layer: LayerNorm, inputs: list[Any]) -> Any:
+        norm = nn.LayerNorm(layer.size, device="meta")
+        return self._call(layer, norm, inputs[0], weight=_copied(layer.w), bias=_copied(layer.b))
 
     @_transform.register
     def _embedding(self, layer: Embedding, inputs: list[Any]) -> Any:

@@ -11,11 +11,12 @@ from .. import devices
 from ..errors import CheckpointError, MismatchError
 from ..network.graph import Network
 from ..network.losses import Loss
-from ..network.names import Names
+from ..network.names import LABEL_DTYPES, Names
 from ..network.parameters import Parameter
+from ..network.preparation import CATEGORY, DATE, NUMBER
 from ..network.scaling import Scale, Scaling
 from ..network.specs import LayerSpec, parse_layers
-from ..network.state import MODEL_DTYPES, ModelState
+from ..network.state import INPUT, MODEL_DTYPES, OUTPUT, ModelState
 from ..planning.inference import plan_inference
 from ..serialization import by_key, from_plain, to_plain
 from ..storage.store import Place, Readable, Store, dtype_name
@@ -67,6 +68,8 @@ def _describe(model: ModelState) -> dict[str, Any]:
         "seed": model.seed,
         "dtype": dtype_name(model.dtype),
         "standardize": model.standardize,
+        "prepare": model.prepare,
+        "open_widths": sorted(model.open_widths),
         "names": to_plain(model.names),
         "history": model.history,
     }
@@ -100,7 +103,10 @@ class Saved:
         if names.classes and len(names.classes) != network.by_output[losses[0].output].size:
             raise ValueError("its classes do not fit its output layer")
         inputs, outputs = network.layers[0].size, network.layers[-1].size
+        _check_names(names, inputs)
         return ModelState(
+            prepare=bool(described.get("prepare")),
+            open_widths=frozenset({INPUT, OUTPUT}).intersection(described.get("open_widths", ())),
             kind=described["kind"],
             network=network,
             losses=losses,
@@ -179,7 +185,8 @@ class Saved:
         if theirs != ours:
             raise MismatchError(
                 f"the file holds other layers: {theirs}, but this model is {ours}. Build the model "
-                "with the file's layers, or use another file."
+                "with the file's layers, or use another file. load(..., strict=False) takes the "
+                "layers that fit."
             )
 
     def load_into(self, model: ModelState, place: Callable[[Parameter], Place]) -> None:
@@ -193,13 +200,34 @@ class Saved:
                 param.values = Store.zeros(param.values.shape, model.dtype, place(param))
             param.store.fill(saved[param.name])
         model.standardize, model.scaling = self.model.standardize, self.model.scaling
-        model.names = self.model.names
+        model.names, model.prepare = self.model.names, self.model.prepare
+        model.open_widths = self.model.open_widths
         model.history[:] = self.model.history
 
     def restore(self, stage_stores: Mapping[str, Store]) -> None:
         """Fill the stores of a resumed stage, such as the optimizer's state, from the file."""
         for name, store in stage_stores.items():
             store.fill(self._tensor(f"run/{name}", store.shape))
+
+
+def _check_names(names: Names, inputs: int) -> None:
+    if names.label_dtype and not (
+        names.label_dtype in LABEL_DTYPES.values()
+        and names.classes
+        and (names.numbers[1:] > names.numbers[:-1]).all()
+    ):
+        raise ValueError("its classes are not numbers in order")
+    if preparation := names.preparation:
+        columns = preparation.columns
+        are_known = all(
+            x.kind == CATEGORY or (x.kind in (NUMBER, DATE) and not x.values) for x in columns
+        )
+        if not (
+            are_known
+            and preparation.width == inputs
+            and len(names.inputs or columns) == len(columns)
+        ):
+            raise ValueError("its preparation does not fit its input layer")
 
 
 def _require_same_tensors(saved: LayerSpec, own: LayerSpec) -> None:

@@ -24,8 +24,10 @@ from ..errors import DataError
 from ..network.context import Context, ParameterAccess
 from ..network.evaluation import evaluate, require_weight
 from ..network.micro_batch import MicroBatch
+from ..network.noise import Noise
 from ..network.objective import Objective
 from ..network.state import ModelState
+from ..options.groups import Perturbations
 from ..planning.inference import settled_plan
 from ..stats import MetricSums
 from ..storage.store import dtype_name
@@ -47,6 +49,12 @@ class Predictor:
         model.network.require_unchanged_modules()
         self._model, self._inputs, self._start, self._carried = model, inputs, start, carried
         self._has_turn = False
+        self._noise, self._seed = Noise({}, {}), 0
+
+    def perturb(self, options: Perturbations, seed: int) -> None:
+        """Apply dropout and noise from now on. A row's draws depend only on its number."""
+        network = self._model.network
+        self._noise, self._seed = Noise.resolve(options, network, network.layers[-1], ()), seed
 
     @contextlib.contextmanager
     def _planned(self) -> Iterator[bool]:
@@ -57,7 +65,8 @@ class Predictor:
         model = self._model
         with concurrency.taking(model.turn) as self._has_turn:
             plan = settled_plan(model, self._inputs.shape, self._start)
-            self._rows = plan.rows
+            is_noisy = self._noise.stds or self._noise.dropouts  # That takes copies of outputs.
+            self._rows = max(1, plan.rows // 4) if is_noisy else plan.rows
             self.context = Context(ParameterAccess(plan.tile_elements), carried=self._carried)
             if model.memory_budget or model.running_stage or not plan.is_slight(model):
                 with _leaving_no_memory(model, plan.working_bytes):
@@ -98,7 +107,10 @@ class Predictor:
 
     def labels(self, out: Any = None) -> Any:
         """Return the most probable class of each row, in ``out`` if that is given."""
-        *shape, count = self._shape(self._model.network.outputs[0])
+        *shape, count = whole = self._shape(self._model.network.outputs[0])
+        if not self._model.has_labels:
+            with self._planned():
+                return collect(self._labels(), whole, "int64", out, BufferConfig.of(self._model))
         classes = self._model.names.labels(count)
         chunks = ((rows, classes[numbers]) for rows, numbers in self._labels())
         with self._planned():
@@ -110,8 +122,10 @@ class Predictor:
         with self._planned():
             for rows, labels in self._labels():
                 given = data.weights(rows)
-                weights = spread_over(given, labels)
-                correct += float(weights[labels == data.targets[0].values(rows, given)].sum())
+                hits = labels == data.targets[0].values(rows, given)
+                hits = hits if self._model.has_labels else hits.all(axis=-1)
+                weights = spread_over(given, hits)
+                correct += float(weights[hits].sum())
                 total += float(weights.sum())
         return correct / _positive(total)
 
@@ -151,22 +165,26 @@ class Predictor:
 
     def _labels(self) -> Chunks:
         values = self._values(self._model.network.outputs[0])
-        return ((rows, scores.argmax(axis=-1)) for rows, scores in values)
+        decide = self._model.losses[0].labels
+        return ((rows, decide(scores).astype(np.int64)) for rows, scores in values)
 
     def _values(self, name: str) -> Chunks:
         return ((rows, found[name]) for rows, found in self._passes([name]))
 
     def _passes(self, names: Sequence[str]) -> Iterator[tuple[slice, dict[str, NDArray[Any]]]]:
         """Yield each span of rows with its outputs. Each leaves the device once it is made."""
-        network, found = self._inputs.network.pruned_for_hook(tuple(names)), {}
+        network = self._inputs.network.pruned_for_hook(tuple(names))
+        found: dict[str, NDArray[Any]] = {}
 
         def take(name: str, value: Tensor) -> Tensor:
+            value = perturb(name, value)
             if name in names:
                 values, scale = value.cpu().numpy(), self._model.scale_of(name)
                 found[name] = scale.invert(values) if scale else values
             return value
 
         for rows in spans(self._inputs.rows, self._rows):
+            perturb = self._noise.hook((self._seed, "predict"), rows.start)
             with devices.computing(self._model.device, with_gradients=False):
                 with self._reading(self._inputs.source.reader.is_slow):
                     entering = network.bind_inputs([self._inputs.read(rows)])

@@ -67,6 +67,8 @@ FUNCTIONS = {
     "tanh": Function(torch.tanh),
     "logistic": Function(torch.sigmoid),
     "softplus": Function(lambda x: functional.softplus(x, threshold=40), variance_gain=2.0),
+    "gelu": Function(functional.gelu, variance_gain=2.0),
+    "silu": Function(functional.silu, variance_gain=2.0),
     "softmax": Function(lambda x: torch.softmax(x, dim=-1)),
     "norm:mean": _normalization(_centred),
     "norm:max": _normalization(lambda x: _divided(x, x.abs().amax(dim=-1, keepdim=True))),

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypedDict
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ..errors import ConfigurationError, unknown
 from ..options import checks
@@ -21,17 +22,19 @@ from .torch_losses import TorchLossInputs
 
 LossFunction = Callable[[Tensor, Tensor], Tensor]
 
-_MIN_OUTPUT = 1e-8
+_MIN_OUTPUT, _MIN_PROBABILITY = 1e-8, 1e-7
 _ON_LOGITS = "xe", "kl", "hinge"
 _MSE_LOSS, _UNREDUCED = torch.ops.aten.mse_loss.default, 0
 
 
 class _Output(NamedTuple):
-    """The tensors that a loss reads. ``logits`` are there if ``value`` is their softmax."""
+    """The tensors that a loss reads. ``logits`` are there if ``value`` is their softmax, or for
+    "bce" their logistic."""
 
     value: Tensor
     logits: Tensor | None = None
     variance: Tensor | None = None
+    smoothing: float = 0.0
 
     def log(self) -> Tensor:
         if self.logits is not None:
@@ -54,9 +57,19 @@ def _squared_error(output: _Output, targets: Tensor) -> Tensor:
 
 def _cross_entropy(output: _Output, targets: Tensor) -> Tensor:
     """Return ``-log p[label]``, or ``-Σ t·log p`` where the targets are distributions."""
+    logs = output.log()
     if targets.is_floating_point():
-        return -(targets * output.log()).sum(dim=-1)
-    return -output.log().gather(-1, targets[..., None]).squeeze(-1)
+        losses = -(targets * logs).sum(dim=-1)
+    else:
+        losses = -logs.gather(-1, targets[..., None]).squeeze(-1)
+    return losses.lerp(-logs.mean(dim=-1), output.smoothing) if output.smoothing else losses
+
+
+def _binary_cross_entropy(output: _Output, targets: Tensor) -> Tensor:
+    """Return ``-t·log y - (1 - t)·log(1 - y)``."""
+    logits = output.value.logit(_MIN_PROBABILITY) if output.logits is None else output.logits
+    real = as_real(targets, logits)
+    return functional.binary_cross_entropy_with_logits(logits, real, reduction="none")
 
 
 def _divergence(output: _Output, targets: Tensor) -> Tensor:
@@ -87,6 +100,7 @@ _BUILT_IN: dict[str, Callable[[_Output, Tensor], Tensor]] = {
     "mse": _squared_error,
     "mae": lambda output, targets: (output.value - as_real(targets, output.value)).abs(),
     "xe": _cross_entropy,
+    "bce": _binary_cross_entropy,
     "kl": _divergence,
     "hinge": _hinge,
     "gll": _gaussian,
@@ -123,6 +137,7 @@ class Loss:
     logits: str | None = None
     variance: str | None = None
     min_variance: float = 0.0
+    smoothing: float = 0.0
     is_custom: bool = False
     function: LossFunction | None = None
     # That of the output. Without it, torch's losses inside a callable get the output as it is.
@@ -152,6 +167,13 @@ class Loss:
         if is_gaussian:
             variance = _variance(network, output, given.get("covar_name"))
             return replace(loss, variance=variance, min_variance=given.get("covar_eps", 1e-3))
+        if name == "bce":
+            if activations not in (["logistic"], ["linear"]):
+                raise ConfigurationError(
+                    f"the loss 'bce' needs a logistic output, or a linear one that gives logits, "
+                    f"but {output} is {layer.spec.activation}. Build the model with loss='bce'."
+                )
+            return replace(loss, logits=layer.pre if activations == ["logistic"] else output)
         reads_logits = activations == ["softmax"] and loss.is_one_of(*_ON_LOGITS)
         return replace(loss, logits=layer.pre) if reads_logits else loss
 
@@ -166,6 +188,12 @@ class Loss:
     def reads(self) -> list[str]:
         """The names of the outputs that it reads."""
         return [name for name in (self.output, self.logits, self.variance) if name]
+
+    def labels(self, outputs: Any) -> Any:
+        """Return the class of each row of a tensor or an array, or under "bce" a flag for each."""
+        if not self.is_one_of("bce"):
+            return outputs.argmax(-1)
+        return outputs > (0 if self.logits == self.output else 0.5)
 
     def is_one_of(self, *names: str) -> bool:
         """Return whether it is one of these built-in losses."""
@@ -185,7 +213,7 @@ class Loss:
         if self.variance:  # Below the floor it keeps its gradient, and so can rise again.
             raw = values[self.variance].to(dtype)
             variance = raw.detach().clamp(min=self.min_variance) + (raw - raw.detach())
-        return _BUILT_IN[self.name](_Output(value, logits, variance), targets)
+        return _BUILT_IN[self.name](_Output(value, logits, variance, self.smoothing), targets)
 
     def _only_gathers(self, like: Tensor, targets: Tensor) -> bool:
         """Return whether a callable that gives probabilities to ``nll_loss`` means to, as a focal

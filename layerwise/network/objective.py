@@ -52,5 +52,8 @@ class Objective:
     def under(self, noise: Noise) -> "Objective":
         """Return the objective to use with ``noise``. Losses on a perturbed output cannot read its
         logits, since it is no longer their softmax."""
-        losses = (replace(x, logits=None) if noise.touches(x.output) else x for x in self.losses)
+        losses = (
+            replace(x, logits=None) if noise.touches(x.output) and x.logits != x.output else x
+            for x in self.losses
+        )
         return replace(self, losses=tuple(losses))

@@ -103,7 +103,8 @@ class Pass:
             terms.append(self._summed(loss, values, targets, dtype))
             self.stats.add("err", *terms[-1])
             if self.objective.has_accuracy and loss is self.objective.losses[0]:
-                hits = values[loss.output].argmax(dim=-1) == targets
+                hits = loss.labels(values[loss.output]) == targets
+                hits = hits.all(dim=-1) if targets.is_floating_point() else hits
                 self.stats.add("correct", *weighted_sum(hits, self.batch.weights))
         return terms
 

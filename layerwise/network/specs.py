@@ -20,6 +20,7 @@ from .shapes import Shape
 MAX_LAYERS = 10_000
 MAX_WIDTH = 2**26
 MAX_AXES = 8
+_STAND_IN_WIDTH = 2
 
 _ANY = "inputs", "size", "activation"
 _WEIGHTED = *_ANY, "mean", "std", "sparsity"
@@ -36,6 +37,8 @@ FORMS = {
     "pool": _ANY,
     "concat": _ANY,
     "product": _ANY,
+    "add": _ANY,
+    "layernorm": _ANY,
     "conv1": _CONVOLUTION,
     "conv2": _CONVOLUTION,
     "rnn": _RECURRENT,
@@ -117,6 +120,29 @@ def parse_layers(
     return tuple(specs.values())
 
 
+def without_auto(layers: Any) -> tuple[Any, list[bool]]:
+    """Return the layers with a stand-in for "auto" at either end, and which ends had it."""
+    if not isinstance(layers, Sequence) or isinstance(layers, str) or len(layers) < 2:
+        return layers, [False, False]
+
+    def sized(item: Any) -> Any:
+        return _STAND_IN_WIDTH if isinstance(item, str) and item.lower() == "auto" else item
+
+    ends: list[Any] = []
+    are_open = []
+    for layer in layers[0], layers[-1]:
+        if isinstance(layer, Mapping):
+            items = [layer.get("size")]
+            ends.append({**layer, "size": sized(items[0])} if "size" in layer else layer)
+        else:
+            items = list(layer) if isinstance(layer, tuple | list) else [layer]
+            ends.append(
+                tuple(map(sized, items)) if isinstance(layer, tuple | list) else sized(layer)
+            )
+        are_open.append(any(sized(item) is not item for item in items))
+    return [ends[0], *layers[1:-1], ends[1]] if any(are_open) else layers, are_open
+
+
 def modules_in(layers: Sequence[Any], specs: Sequence[LayerSpec]) -> dict[str, nn.Module]:
     """Return the modules in the ``layers`` that gave these ``specs``, by their layers' names."""
     modules = {}
@@ -167,6 +193,8 @@ def _meaning(word: str) -> str:
         return "form"
     if name in activations.NAMES or "+" in name or name.startswith("maxout"):
         return "activation"
+    if name == "auto":
+        raise ConfigurationError("only the first and the last layer can have the size 'auto'.")
     raise ConfigurationError(unknown("form or activation", word, [*FORMS, *activations.NAMES]))
 
 
@@ -203,7 +231,7 @@ def _form(given: object) -> str:
     return _ALIASES.get(name, name)
 
 
-def _width(size: Any) -> int:
+def checked_width(size: Any) -> int:
     is_number = isinstance(size, numbers.Real) and not isinstance(size, bool)
     if not is_number or not 1 <= size <= MAX_WIDTH:
         raise checks.Expected(f"a number from 1 to {MAX_WIDTH:,}")
@@ -217,7 +245,7 @@ def checked_shape(given: Any) -> Shape:
     """Return ``given`` as a shape, or raise ``checks.Expected``."""
     if not isinstance(given, tuple | list) or not 1 <= len(given) <= MAX_AXES:
         raise checks.Expected(f"a tuple of 1 to {MAX_AXES} sizes, such as (28, 28, 1)")
-    return *map(checks.optional(_width), given[:-1]), _width(given[-1])
+    return *map(checks.optional(checked_width), given[:-1]), checked_width(given[-1])
 
 
 def _per_axis(minimum: int) -> checks.Check:
@@ -260,7 +288,7 @@ def _tensors(given: Any) -> tuple[tuple[str, tuple[int, ...], str], ...]:
 _CHECKS: dict[str, checks.Check] = {
     "name": _name,
     "form": _form,
-    "size": _width,
+    "size": checked_width,
     "activation": lambda given: activations.parse_activation(str(given)).name,
     "mean": checks.finite,
     "std": checks.optional(checks.non_negative),
@@ -273,7 +301,7 @@ _CHECKS: dict[str, checks.Check] = {
     "border_mode": _border_mode,
     "direction": checks.one_of("forward", "backward"),
     "worker": checks.one_of("rnn", "gru", "lstm"),
-    "vocabulary": _width,
+    "vocabulary": checked_width,
     "kind": str,
     "tensors": _tensors,
 }

@@ -2,7 +2,7 @@
 
 import hashlib
 import weakref
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,13 +12,17 @@ import torch
 
 from ..concurrency import Lock
 from ..errors import ConfigurationError, DataError, unknown
-from ..options.groups import RunOptions
+from ..options import checks
+from ..options.groups import UNSUPERVISED, RunOptions
 from ..storage.store import Place, Readable, dtype_name, host_bytes
 from .graph import Network
 from .losses import Loss
 from .names import Names
+from .parameters import ModuleParameter
 from .scaling import Scale, Scaling
+from .specs import checked_width
 
+INPUT, OUTPUT = "input", "output"
 MODEL_DTYPES = {"float32": torch.float32, "float64": torch.float64}
 
 
@@ -34,7 +38,11 @@ class RunningStage:
 
 @dataclass(kw_only=True)
 class ModelState:
-    """Everything that makes up a model: its network, losses, settings and history."""
+    """Everything that makes up a model: its network, losses, settings and history.
+
+    ``open_widths`` are the sides whose size is "auto" and still unknown. The network has a stand-in
+    there.
+    """
 
     kind: str
     network: Network
@@ -44,6 +52,8 @@ class ModelState:
     is_seed_random: bool = False
     dtype: torch.dtype
     standardize: bool
+    prepare: bool = False
+    open_widths: frozenset[str] = frozenset()
     device: torch.device
     memory_budget: int | None = None
     scratch_dir: Path | None = None
@@ -64,6 +74,15 @@ class ModelState:
         return self.kind == "Classifier"
 
     @property
+    def has_labels(self) -> bool:
+        """Whether each row has one class. Under "bce", a classifier's rows may have several."""
+        return self.is_classifier and not self.losses[0].is_one_of("bce")
+
+    @property
+    def scales_inputs(self) -> bool:
+        return self.standardize or self.scaling.inputs is not None
+
+    @property
     def is_autoencoder(self) -> bool:
         return self.kind == "Autoencoder"
 
@@ -75,7 +94,7 @@ class ModelState:
     @property
     def has_trained_output(self) -> bool:
         """Whether the output layer has been trained, which settles its units and classes."""
-        return any(row.get("algo", "pretrain") != "pretrain" for row in self.history)
+        return any(row.get("algo", "pretrain") not in UNSUPERVISED for row in self.history)
 
     def defer_pretraining(self, options: RunOptions | None) -> None:
         """Set the pretraining that the next training call runs first, or clear it with None."""
@@ -88,10 +107,34 @@ class ModelState:
                 "with data first."
             )
 
+    def require_widths(self, sides: Collection[str] = (INPUT, OUTPUT)) -> None:
+        if side := min(self.open_widths.intersection(sides), default=None):
+            raise ConfigurationError(
+                f"the {side} layer's size is 'auto', and is not known until the model has been "
+                f"trained on data{' with targets' * (side == OUTPUT)}. Train it, or give a number."
+            )
+
+    def resize(self, side: str, size: int) -> None:
+        """Give an open side its width. Weights whose shape stays the same keep their values."""
+        specs, index = list(self.network.specs), 0 if side == INPUT else -1
+        size = checks.checked(f"the {side} layer's size", size, checked_width)
+        specs[index] = replace(specs[index], size=size)
+        network = Network.build(specs, self.dtype, self.seed, self.network.modules)
+        old = {param.name: param.values for param in self.network.used_params}
+        for param in (x for x in network.used_params if not isinstance(x, ModuleParameter)):
+            if old[param.name].shape == param.values.shape:
+                param.values = old[param.name]
+        self.network, self.open_widths = network, self.open_widths - {side}
+        self.inference_plans.clear()
+
+    def snapshot(self) -> dict[str, Any]:
+        """Return all that a model takes from its data before training, for ``vars(...).update``."""
+        return {x: getattr(self, x) for x in ("names", "scaling", "network", "open_widths")}
+
     def require_usable_losses(self) -> None:
         """Raise if a loss cannot take standardized targets, or is a callable that a file lost."""
         for loss in self.losses:
-            if loss.is_one_of("kl", "hinge") and self.scale_of(loss.output):
+            if loss.is_one_of("kl", "hinge", "bce") and self.scale_of(loss.output):
                 raise ConfigurationError(
                     f"this model standardizes its targets, which the loss {loss.name!r} cannot "
                     "take. Build a new model with that loss."

@@ -6,11 +6,13 @@ from typing import Any
 
 from ..errors import ConfigurationError, unknown
 from ..options import parsing
+from ..options.declaration import options_in
 from ..options.groups import Clipping, OptimizerOptions, StageOptions
 from .rules import RULES, betas_of
 
 TORCHS_NAMES = {"lr": "learning_rate", "eps": "rms_regularizer"}
-_OF_A_GROUP = {field.name for field in fields(OptimizerOptions)} - {"schedule", "warmup_steps"}
+_OF_SCHEDULES = {"schedule", "plateau_patience", "warmup_steps"}
+_OF_A_GROUP = {name for name, _ in options_in(OptimizerOptions)} - _OF_SCHEDULES
 _OF_THE_WHOLE = {"weight_l1", "weight_l2", "offload", "scratch_dir", "compile"}
 _OF_THE_WHOLE |= {field.name for field in fields(Clipping)}
 OPTION_NAMES = _OF_A_GROUP | _OF_THE_WHOLE
@@ -24,6 +26,8 @@ def _under_our_names(keywords: Mapping[str, Any]) -> dict[str, Any]:
     for theirs, ours in TORCHS_NAMES.items():
         if theirs in keywords and ours in keywords:
             raise ConfigurationError(f"{theirs} is another name for {ours}; give only one of them.")
+    if any(isinstance(keywords.get(name), Mapping) for name in ("lr", "learning_rate")):
+        raise ConfigurationError("Optimizer takes one rate; for several, give parameter groups.")
     return {TORCHS_NAMES.get(name, name): value for name, value in keywords.items()}
 
 
@@ -33,7 +37,7 @@ def parse_options(algo: object, keywords: Mapping[str, Any]) -> StageOptions:
         raise ConfigurationError(unknown("algo", algo, RULES))
     given = _under_our_names(keywords)
     for name in (name for name in given if name not in OPTION_NAMES):
-        if name in ("schedule", "warmup_steps"):
+        if name in _OF_SCHEDULES:
             raise ConfigurationError(f"Optimizer takes no {name}; use a torch.optim.lr_scheduler.")
         known = [*OPTION_NAMES, *TORCHS_NAMES, "params", "param_groups"]
         raise ConfigurationError(unknown("option", name, known))

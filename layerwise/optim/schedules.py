@@ -6,17 +6,19 @@ from ..errors import ConfigurationError
 from ..options.groups import OptimizerOptions
 
 
-def learning_rate(options: OptimizerOptions, updates_done: int, total_updates: int | None) -> float:
-    """Return the rate of the next update, with the warm-up and the schedule."""
+def factors(
+    options: OptimizerOptions, updates_done: int, total_updates: int, halvings: int
+) -> tuple[float, float]:
+    """Return the factors of the warm-up and of the schedule on the next update's rate."""
     warmup = min(1.0, (updates_done + 1) / options.warmup_steps) if options.warmup_steps else 1.0
-    return options.learning_rate * warmup * _factor(options, updates_done, total_updates)
+    is_halved = options.schedule == "plateau"
+    return warmup, 0.5**halvings if is_halved else _factor(options, updates_done, total_updates)
 
 
-def _factor(options: OptimizerOptions, updates_done: int, total_updates: int | None) -> float:
+def _factor(options: OptimizerOptions, updates_done: int, total_updates: int) -> float:
     if options.schedule is None:
         return 1.0
     if isinstance(options.schedule, str):
-        assert total_updates is not None
         return 0.5 * (1 + math.cos(math.pi * min(1.0, updates_done / total_updates)))
     given = options.schedule(updates_done)
     factor = float(given) if hasattr(given, "__float__") else math.nan

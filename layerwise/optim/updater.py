@@ -203,8 +203,15 @@ class Updater:
         del gradients, tile
         weights = torch.cat(parts)
         slots = [store.read(ALL_ROWS, self.device) for store in group.state]
-        kernel.apply_rule(gradient, [weights, *slots], scalars[group.params[0]])
-        torch.split_with_sizes_copy(weights, [part.numel() for part in parts], out=parts)
+        sizes, arrays = [part.numel() for part in parts], [gradient, weights, *slots]
+        if len({scalars[param][len(UNADJUSTED) :] for param in group.params}) == 1:
+            kernel.apply_rule(gradient, arrays[1:], scalars[group.params[0]])
+        else:  # Their layers have different rates.
+            for param, part, *some in zip(
+                group.params, *(x.split(sizes) for x in arrays), strict=True
+            ):
+                kernel.apply_rule(part, some, scalars[param])
+        torch.split_with_sizes_copy(weights, sizes, out=parts)
         stores = [*(param.store for param in group.params), *group.state]
         for store, changed in zip(stores, [*own, *slots], strict=True):
             store.write_back(ALL_ROWS, changed)

@@ -129,10 +129,10 @@ def ratios(value: Any) -> str | tuple[float, ...]:
 
 
 def schedule(value: Any) -> Any:
-    if isinstance(value, str) and value.lower() == "cosine":
-        return "cosine"
+    if isinstance(value, str) and value.lower() in ("cosine", "plateau"):
+        return value.lower()
     if not callable(value):
-        raise Expected("'cosine' or a callable from the update count to a factor")
+        raise Expected("'cosine', 'plateau' or a callable from the update count to a factor")
     return value
 
 
@@ -150,6 +150,54 @@ def by_pattern(check: Check) -> Check:
         return {pattern: check(level) for pattern, level in value.items()}
 
     return lambda value: {} if value is None else check_all(value)
+
+
+def rates(value: Any) -> float | dict[str, float]:
+    if not isinstance(value, Mapping):
+        return non_negative(value)  # type: ignore[no-any-return]
+    if not (value and all(isinstance(key, str) for key in value)):
+        raise Expected("a number, or a dict such as {'out': 1e-3, '*': 1e-4}")
+    return {pattern: non_negative(rate) for pattern, rate in value.items()}
+
+
+def patterns(value: Any) -> tuple[str, ...]:
+    given = [value] if isinstance(value, str) else value
+    if not (
+        isinstance(given, list | tuple | set) and given and all(isinstance(x, str) for x in given)
+    ):
+        raise Expected("a list of layers' names or patterns, such as ['hid3', 'out']")
+    return tuple(sorted(given))
+
+
+def class_weight(value: Any) -> str | tuple[tuple[Any, float], ...]:
+    """Return "balanced", or pairs of a label, as JSON can hold it, and a weight."""
+    if isinstance(value, str) and value.lower() == "balanced":
+        return "balanced"
+    if not hasattr(value, "items"):
+        raise Expected("'balanced', or a dict from labels to weights")
+    pairs = []
+    for label, weight in value.items():
+        label = label.item() if isinstance(label, np.generic) else label
+        label = label.decode("utf-8", "surrogateescape") if isinstance(label, bytes) else label
+        pairs.append((label, non_negative(weight)))
+    return tuple(sorted(pairs, key=repr))
+
+
+def metrics(value: Any) -> dict[str, Callable[..., Any]]:
+    pairs: Any = (
+        value.items() if isinstance(value, Mapping) else [(None, None)] * (value is not None)
+    )
+    if not all(isinstance(name, str) and callable(score) for name, score in pairs):
+        raise Expected("a dict from names to functions of y_true and y_pred")
+    if not {"loss", "err", "acc"}.isdisjoint(dict(pairs)):
+        raise Expected("a dict with other names than 'loss', 'err' and 'acc', which are taken")
+    return dict(pairs)
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise Expected("a name")
+    return value
 
 
 def monitors(value: Any) -> tuple[tuple[str, float], ...]:

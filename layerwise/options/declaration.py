@@ -33,7 +33,7 @@ def option(default: Any, check: Check, **more: Any) -> Any:
 
 def options_in(group: type) -> Iterator[tuple[str, Option]]:
     """Yield the name and the declaration of each option of a group."""
-    return ((each.name, each.metadata["option"]) for each in fields(group))
+    return ((each.name, each.metadata["option"]) for each in fields(group) if each.metadata)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

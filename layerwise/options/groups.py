@@ -28,6 +28,8 @@ _SHRINKAGE = checks.real("above 0, up to 1", lambda value: 0 < value <= 1)
 _PATH = "str | PathLike[str]"
 _LOCATION = "str | Literal[False]"
 _AUTO = 'bool | Literal["auto"]'
+UNSUPERVISED = ("pretrain",)  # The algos that read no targets.
+_of_targets = partial(option, not_for=(*UNSUPERVISED, "sample"))
 _of_updates = partial(option, not_for=("sample",))  # That algo makes none.
 
 
@@ -63,9 +65,12 @@ class Stopping:
     """A stage stops once more than this many validations in a row bring no improvement; ``None``
     never stops."""
     min_improvement: float = _of_updates(1e-3, non_negative)
-    """The relative fall of the validation loss that counts as improvement."""
+    """The relative gain in validation that counts as improvement."""
+    select_by: str = _of_targets("loss", checks.text)
+    """What ``patience``, ``keep_best`` and ``"plateau"`` follow. It is ``"loss"``, or else
+    ``"acc"`` or a name in ``metrics``, for which higher is better."""
     keep_best: bool = option(True, flag)
-    """End each stage with the weights of its lowest validation loss. The copy is never on a GPU. On
+    """End each stage with the weights of its best validation. The copy is never on a GPU. On
     the CPU with no budget, one of 64 MiB or more is a file in ``scratch_dir``, if that has room for
     it and for two progress files."""
 
@@ -74,10 +79,14 @@ class Stopping:
 class OptimizerOptions:
     """The update rule."""
 
-    learning_rate: float = _of_updates(1e-4, non_negative)
+    learning_rate: float = _of_updates(
+        1e-4, checks.rates, given_as="float | Mapping[str, float]", aliases=("lr",)
+    )
     """The size of a step. The default suits layers of thousands, which need 1e-5 with momentum 0.9.
     Small nets need 1e-3 to 1e-2, or 1e-4 to 3e-4 with that momentum. For ``whitened`` the default
-    is 0.05, at any width."""
+    is 0.05, at any width. In the models it may go by layer, as in ``{'out': 1e-3, '*': 1e-4}``:
+    the first pattern that matches counts, and a layer without one has the default."""
+    rates_by_layer: tuple[tuple[str, float], ...] = ()  # No option: such a dict is parsed into it.
     momentum: float = option(0.0, checks.fraction)
     """The share of the last step that joins the next, from 0 to below 1."""
     nesterov: bool = _of_updates(False, checks.flag_or_none)
@@ -116,11 +125,34 @@ class OptimizerOptions:
     gamma: float = _of_updates(1e-3, positive)
     """How fast the bounds close in on ``final_lr``."""
     schedule: str | Callable[[int], float] | None = _of_updates(None, optional(checks.schedule))
-    """``"cosine"``, which needs ``epochs``, lowers the rate to 0. A callable maps the number of
+    """``"cosine"``, which needs ``epochs``, lowers the rate to 0. ``"plateau"`` halves it when
+    validation stalls. A callable maps the number of
     updates that the stage has made to a factor. The factor also scales the steps of ``adadelta``
     and ``rprop``, and ``final_lr``."""
+    plateau_patience: int = _of_updates(2, whole(1))
+    """Validations in a row without improvement, after which ``"plateau"`` halves the rate."""
     warmup_steps: int = _of_updates(0, whole(0))
     """Updates over which the rate rises linearly. It multiplies any schedule."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Learning:
+    """What is learned."""
+
+    trainable: tuple[str, ...] | None = option(
+        None, optional(checks.patterns), given_as="str | Collection[str]"
+    )
+    """Only the layers with these names or patterns learn, as in ``['hid3', 'out']``. The others
+    keep their bits, and have no gradient and no state; a module among them runs as in
+    validation."""
+    class_weight: str | tuple[tuple[Any, float], ...] | None = _of_targets(
+        None, optional(checks.class_weight), given_as="str | Mapping[Any, float]"
+    )
+    """A weight for each label, or ``"balanced"`` to let all classes weigh the same. It equals the
+    same weights given by row, in validation too. A label that a dict leaves out has 1."""
+    label_smoothing: float = _of_targets(0.0, zero_when_off(checks.share))
+    """The share of each target that the loss ``"xe"`` spreads over all classes, as in torch. The
+    validation loss has it too."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -216,6 +248,11 @@ class Monitoring:
     )
     """Report the share of an output's values below a level, as in ``{'hid1': 0.1}``. A pattern may
     have several levels. The shares appear among the losses, as ``hid1:out<0.1``."""
+    metrics: Mapping[str, Callable[..., Any]] = _of_targets({}, checks.metrics)
+    """Scores of each validation, as in ``{'f1': sklearn.metrics.f1_score}``. Each function gets
+    ``y_true`` and ``y_pred`` in your units or labels, without the rows of weight 0, and its result
+    goes into ``history``. If its second argument is named ``y_score`` or ``y_proba``, it gets
+    probabilities: of two classes, the second's."""
     monitor_gradients: bool = _of_updates(False, checks.flag_or_none)
     """Report each gradient's squared norm before clipping. It appears among the training losses, as
     ``grad(hid1.w)``."""
@@ -300,6 +337,7 @@ class StageOptions:
     batching: Batching
     stopping: Stopping
     optimizer: OptimizerOptions
+    learning: Learning
     clipping: Clipping
     penalties: Penalties
     perturbations: Perturbations

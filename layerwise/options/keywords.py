@@ -4,7 +4,7 @@
 """
 
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
@@ -24,7 +24,7 @@ else:
 
 @dataclass
 class _SharedKeywords(TypedDict, total=False):
-    learning_rate: float
+    learning_rate: float | Mapping[str, float]
     momentum: float
     nesterov: bool | None
     rms_halflife: float
@@ -56,7 +56,7 @@ class _SharedKeywords(TypedDict, total=False):
 class OptimizerKeywords(_SharedKeywords, total=False):
     """The options of ``Optimizer``."""
 
-    lr: float
+    lr: float | Mapping[str, float]
     eps: float
 
 
@@ -73,9 +73,14 @@ class TrainingKeywords(_SharedKeywords, total=False):
     validate_every: int
     patience: int | None
     min_improvement: float
+    select_by: str
     keep_best: bool
     schedule: str | Callable[[int], float] | None
+    plateau_patience: int
     warmup_steps: int
+    trainable: str | Collection[str] | None
+    class_weight: str | Mapping[Any, float] | None
+    label_smoothing: float | None
     hidden_l1: float | None
     contractive: float | None
     input_dropout: float | None
@@ -92,6 +97,7 @@ class TrainingKeywords(_SharedKeywords, total=False):
     similarity: float | None
     precision: str | None
     monitors: Mapping[str, Any] | Sequence[tuple[str, Any]] | None
+    metrics: Mapping[str, Callable[..., Any]] | None
     monitor_gradients: bool | None
     memory_budget: float | str | None
     micro_batch: int | None
@@ -108,6 +114,7 @@ class TrainingKeywords(_SharedKeywords, total=False):
     distributed: bool
     iteration_size: int | None
     max_updates: int | None
+    lr: float | Mapping[str, float]
     optimize: str
     algorithm: str
     hidden_dropouts: float | None
@@ -116,3 +123,17 @@ class TrainingKeywords(_SharedKeywords, total=False):
     gradient_clip: float | None
     max_gradient_clip: float | None
     contractive_l2: float | None
+
+
+class NoiseKeywords(TypedDict, total=False):
+    """The options of a prediction."""
+
+    input_dropout: float | None
+    hidden_dropout: float | None
+    output_dropout: float | None
+    dropout: Mapping[str, float] | None
+    input_noise: float | None
+    hidden_noise: float | None
+    output_noise: float | None
+    noise: Mapping[str, float] | None
+    rng: Any

@@ -1,7 +1,10 @@
 """Turns a call's keywords into options, and reports all that is wrong with them at once."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
+
+import numpy as np
 
 from ..errors import ConfigurationError, unknown, warn
 from . import checks, groups
@@ -24,6 +27,7 @@ _WITHOUT_FACTORS = {
 }
 _HALFLIVES = "beta1_halflife", "beta2_halflife"
 _OF_STAGES = {name for group in STAGE_GROUPS.values() for name, _ in options_in(group)}
+_OF_STAGES -= {"class_weight"}  # The data is opened once.
 Rules = Mapping[str, RuleOptions]
 
 
@@ -59,6 +63,18 @@ def parse(
         warn("save_every has no effect without save_progress: nothing will be saved.")
     reporting, sharing = _group(groups.Reporting, given), _group(groups.Sharing, given)
     return RunOptions(parser.algo, saving, reporting, sharing, default, tuple(first))
+
+
+def parse_noise(keywords: Values) -> tuple[groups.Perturbations, int]:
+    """Return the dropout and noise of a prediction, and their seed."""
+    declared, given = dict(options_in(groups.Perturbations)), dict(keywords)
+    rng = given.pop("rng", None)
+    if isinstance(rng, np.random.RandomState | np.random.Generator):  # It goes on, call by call.
+        rng = int.from_bytes(rng.bytes(8), "big")
+    for name in given.keys() - declared.keys():
+        raise ConfigurationError(unknown("argument", name, [*declared, "rng", "out"]))
+    values = {name: checks.checked(name, x, declared[name].check) for name, x in given.items()}
+    return groups.Perturbations(**values), checks.checked("rng", rng, checks.seed)
 
 
 def rules_reading(name: str, rules: Rules) -> list[str]:
@@ -131,7 +147,19 @@ class _Parser:
         replaced = _HALFLIVES if given.get("betas") else ()
         usual = {name: value for name, value in rule.defaults.items() if name not in replaced}
         values = {**usual, **self.defaults, **given, **rule.fixed}
+        by_layer = (
+            values.pop("learning_rate") if isinstance(given.get("learning_rate"), dict) else {}
+        )
+        values = usual | values
         options = StageOptions(**{k: _group(group, values) for k, group in STAGE_GROUPS.items()})
+        rates = tuple(by_layer.items())
+        options = replace(options, optimizer=replace(options.optimizer, rates_by_layer=rates))
+        if options.stopping.select_by not in (
+            known := ["loss", "acc", *options.monitoring.metrics]
+        ):
+            self.problems.append(
+                f"select_by: {unknown('metric', options.stopping.select_by, known)}"
+            )
         if options.staging.similarity and self.algo != "local":
             self.problems.append(f"similarity is a loss of algo='local', not of {self.algo!r}.")
         if options.penalties.contractive and self.algo == "local":
@@ -166,6 +194,8 @@ class _Parser:
             return f"{with_rule}: it is an option of {', '.join(readers)}"
         if name in _HALFLIVES and stage.optimizer.betas:
             return "with betas, which takes its place"
+        if name == "plateau_patience" and stage.optimizer.schedule != "plateau":
+            return "without schedule='plateau'"
         if name == "nesterov" and not stage.optimizer.momentum:
             return "without momentum"
         if name == "recompute" and stage.penalties.contractive:

@@ -31,7 +31,7 @@ def _couples_rows(model: ModelState, loss: Loss, input_shape: Fixed) -> bool:
     values = seeds.generator("probe").uniform(0.1, 0.9, (2, 8, *shape))
     values[1] = values[1].round()  # 0 and 1 are targets that most losses accept.
     output, targets = torch.from_numpy(values).to(model.dtype).to(model.device)
-    if model.is_classifier:
+    if model.has_labels:
         output, targets = output.softmax(dim=-1), targets.argmax(dim=-1)
     try:
         with devices.computing(model.device, with_gradients=False):

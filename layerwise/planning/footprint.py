@@ -257,10 +257,16 @@ class _Estimator:
             staging = self.choices.micro_batch * elements * STAGING_BYTES_PER_ELEMENT
             overhead += max(staging, self.data_pass(max(sizes[name] for name in read)) - working)
             overhead += max(0, self.order() + self.reading() - _DATA_BYTES_IN_SLACK)
-            overhead += self.training.graph_bytes
+            overhead += self.training.graph_bytes + self.metrics()
             if self.layout.replays:
                 overhead += MAX_RECORDINGS * recording_bytes(workload, self.layout)
         return overhead
+
+    def metrics(self) -> int:
+        """Return the bytes of a validation's targets and outputs, in the copies that scores
+        take."""
+        elements = self.workload.row_elements[self.model.losses[0].output]
+        return 48 * self.workload.batches.valid_rows * elements * bool(self.workload.stage.metrics)
 
     def data_pass(self, row_elements: int) -> int:
         """Return the bytes of a pass over the data, which comes before any batch. The slack

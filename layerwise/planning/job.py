@@ -99,4 +99,7 @@ def open_job(
     longest = max(stage.options.batching.train_batches or 0 for stage in stages)
     max_batches = max(longest, STREAMED_BATCHES) if longest else None
     spec = DataSpec(model, losses, model.weighted, buffering, "training", max_batches)
-    return Job(model, options.algo, stages, *open_for_training(spec, train, valid), group, ratios)
+    network, class_weight = model.network, options.default_stage.learning.class_weight
+    data = open_for_training(spec, train, valid, class_weight)
+    stages = stages if model.network is network else make_stages(model, options)
+    return Job(model, options.algo, stages, *data, group, ratios)

@@ -242,6 +242,11 @@ class Search:
         if self.resources.is_cpu:
             given = {kind: DEVICE if where == HOST else where for kind, where in given.items()}
         ladder = []
+        is_held_in_use = (
+            self.workload.stage.options.learning.trainable and not self.resources.is_cpu
+        )
+        if is_held_in_use and given["weights"] in (None, DEVICE):  # Each pass would fetch them.
+            ladder.append(Placement(state=given["state"] or DEVICE, best=OFFLOADED))
         kinds = "idle", "state", "gradients", "weights"
         for count in range(0 if self.resources.is_cpu else 1, len(kinds) + 1):
             placement = {kind: given.get(kind) or OFFLOADED for kind in kinds[:count]}

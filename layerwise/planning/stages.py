@@ -1,14 +1,18 @@
 """Splits a training call into stages. Training the whole net at once is a single stage."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from typing import Any
 
 from .. import seeds
-from ..errors import ConfigurationError
+from ..errors import ConfigurationError, unknown
 from ..network import heads, local
 from ..network.graph import Network
 from ..network.layers.base import Layer
 from ..network.layers.dense import Dense, Tied
+from ..network.layers.module import ModuleLayer
 from ..network.losses import Loss, needed_for
 from ..network.noise import Noise, matching
 from ..network.objective import Objective
@@ -40,6 +44,7 @@ class Stage:
     noise: Noise
     objective: Objective
     local_tops: tuple[str, ...] = ()
+    layer_names: tuple[str, ...] = ()  # Only where rates go by layer.
 
     def __str__(self) -> str:
         return f"stage {self.number}/{self.count}"
@@ -56,6 +61,22 @@ class Stage:
     @property
     def kind_of_pass(self) -> type[Pass]:
         return local.LocalPass if self.local_tops else Pass
+
+    @property
+    def select_by(self) -> str:
+        return "loss" if self.reconstructs else self.options.stopping.select_by
+
+    @property
+    def metrics(self) -> Mapping[str, Callable[..., Any]]:
+        return {} if self.reconstructs else self.options.monitoring.metrics
+
+    def learning_rate_of(self, param: Parameter) -> float:
+        """Return a parameter's rate. A decoder or a local head has that of the stage's layer."""
+        options = self.options.optimizer
+        owners = (name for name in self.layer_names if param.name.startswith(f"{name}."))
+        name = max(owners, key=len, default=self.layer) if options.rates_by_layer else ""
+        rates = (rate for pattern, rate in options.rates_by_layer if _matches(name, pattern))
+        return next(rates, options.learning_rate)
 
     def segments(self, network: Network, recompute: bool) -> Sequence[Network]:
         """Return the parts of ``network`` that a training pass runs one after another."""
@@ -99,7 +120,44 @@ class Stage:
         lower, upper = replace(network, layers=ordered).split(len(frozen.intersection(ordered)))
         outer = [x for x in upper.layers if isinstance(x, Tied) and x.partner in frozen]
         held = frozenset(param for layer in outer for param in layer.used_params)
-        return lower, replace(upper, held=held)
+        upper = replace(upper, held=held)
+        patterns = self.options.learning.trainable
+        return lower, upper if patterns is None else _training_only(upper, whole, patterns)
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatchcase(name, pattern)
+
+
+def _training_only(network: Network, whole: Network, patterns: Sequence[str]) -> Network:
+    """Return a stage's network, which holds the model's layers that match none of the patterns."""
+    idle = (x for x in whole.layers if not any(_matches(x.name, each) for each in patterns))
+    held = network.held | {param for x in idle for param in x.own_params} & set(network.used_params)
+    layers = list(network.layers)
+    for index, layer in enumerate(layers):
+        if isinstance(layer, ModuleLayer) and layer.used_params and held >= set(layer.used_params):
+            frozen = layers[index] = copy.copy(layer)
+            frozen.is_frozen, frozen.obstacle_to_splitting = True, None
+    return replace(network, layers=tuple(layers), held=held)
+
+
+def _check_layers_and_labels(model: ModelState, stage: Stage) -> None:
+    """Raise if the stage's options name a layer, or need a loss, that the model lacks."""
+    options, names = stage.options, [layer.name for layer in model.network.layers if layer.params]
+    by_option = {
+        "trainable": options.learning.trainable or (),
+        "learning_rate": dict(options.optimizer.rates_by_layer),
+    }
+    for option, pattern in ((option, x) for option, some in by_option.items() for x in some):
+        if not any(_matches(name, pattern) for name in names):
+            raise ConfigurationError(f"{option}: {unknown('layer with weights', pattern, names)}")
+    if options.learning.trainable and not stage.networks(model)[1].params:
+        raise ConfigurationError(f"trainable leaves {stage} nothing to learn.")
+    if stage.select_by == "acc" and not model.is_classifier:
+        raise ConfigurationError("select_by='acc' is for a Classifier. Name one of your metrics.")
+    is_smoothed = options.learning.label_smoothing and not stage.reconstructs
+    if is_smoothed and not any(loss.is_one_of("xe") for loss in model.losses):
+        raise ConfigurationError("label_smoothing is for the loss 'xe', which this model lacks.")
 
 
 def make_stages(model: ModelState, options: RunOptions) -> list[Stage]:
@@ -168,7 +226,9 @@ def _stage(model: ModelState, run: RunOptions, added: list[Layer], index: int) -
         noise=Noise.resolve(options.perturbations, whole, layer, frozen),
         objective=_objective(model, options, is_unsupervised=bool(reconstructs)),
         local_tops=_local_tops(model, options) if run.algo == "local" else (),
+        layer_names=tuple(x.name for x in whole.layers) if options.optimizer.rates_by_layer else (),
     )
+    _check_layers_and_labels(model, stage)
     has_penalty = options.penalties.hidden_l1 or options.penalties.contractive
     return _with_penalties(stage, model) if has_penalty else stage
 
@@ -180,8 +240,11 @@ def _objective(model: ModelState, options: StageOptions, is_unsupervised: bool) 
         for name in matching(model.network, pattern, "monitors")
     )
     reconstruction = (Loss(name="mse", output=f"{heads.DECODED}:out"),)
+    losses = model.losses
+    if smoothing := options.learning.label_smoothing:
+        losses = tuple(replace(x, smoothing=smoothing) if x.is_one_of("xe") else x for x in losses)
     return Objective(
-        losses=reconstruction if is_unsupervised else model.losses,
+        losses=reconstruction if is_unsupervised else losses,
         has_accuracy=model.is_classifier and not is_unsupervised,
         monitors=tuple(monitors),
     )

@@ -151,10 +151,11 @@ class TraceSpec:
             targets, weights_shape = [inputs[self.reconstructs]], shapes[self.reconstructs]
         else:
             first, *others = self.objective.losses
-            shape, has_labels = shapes[first.output], self.objective.has_accuracy
+            shape, is_classifier = shapes[first.output], self.objective.has_accuracy
+            has_labels = is_classifier and not first.is_one_of("bce")
             targets = [zeros(shape[:-1], torch.int64) if has_labels else zeros(shape)]
             targets += [zeros(shapes[loss.output]) for loss in others]
-            weights_shape = shape[:-1] if has_labels or first.is_one_of("xe") else shape
+            weights_shape = shape[:-1] if is_classifier or first.is_one_of("xe") else shape
         weights = zeros(weights_shape) if self.weighted else None
         return MicroBatch(list(inputs.values()), targets, weights)
 

@@ -197,7 +197,7 @@ class Workload:
             network=network,
             shape=shape,
             objective=self.stage.objective,
-            weighted=self.model.weighted,
+            weighted=self.model.weighted or bool(self.stage.options.learning.class_weight),
             reconstructs=self.stage.reconstructs,
             fetched=() if self.model.device == devices.HOST else self.untrained,
         )

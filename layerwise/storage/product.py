@@ -49,7 +49,7 @@ class Matrix:
         Autograd skips a node none of whose inputs needs a gradient, as may be so in a first layer.
         """
         is_reached = x.requires_grad or (bias is not None and bias.requires_grad)
-        return None if is_reached else x.new_empty(0).requires_grad_()
+        return None if is_reached or self.gradient is None else x.new_empty(0).requires_grad_()
 
     def record(self, node: Any, deltas: Tensor, x: Tensor) -> Tensor | None:
         """Add the factors of a backward pass to the gradient, and return the anchor's, if any.

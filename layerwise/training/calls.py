@@ -48,6 +48,7 @@ def _after(model: ModelState, pretraining: Run, run: Run) -> Epochs:
     model.has_deferred_begun = True
     _exhaust(pretraining.epochs())
     model.defer_pretraining(None)
+    run.keep_what_is_learned()
     yield from run.epochs()
 
 

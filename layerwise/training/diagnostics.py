@@ -68,11 +68,12 @@ def warn_if_no_better(stage: Stage, progress: StageProgress) -> None:
     """Warn if a stage has not lowered its validation loss."""
     seen = progress.validations
     keeps_best = stage.options.stopping.keep_best
-    if (seen.best_loss if keeps_best else seen.latest["loss"]) >= seen.first_loss:
+    if seen.is_no_better(name := stage.select_by, keeps_best):
+        first = seen.first_loss if name == "loss" else -seen.first_loss
         outcome = ", so it keeps its starting weights" if keeps_best else ""
         warn(
-            f"{stage} ended no better than its start (validation loss {seen.first_loss:.4g}, "
-            f"then {seen.latest['loss']:.4g}){outcome}. {_likely_cause(stage)}"
+            f"{stage} ended no better than its start (validation {name} {first:.4g}, "
+            f"then {seen.latest[name]:.4g}){outcome}. {_likely_cause(stage)}"
         )
 
 
@@ -100,16 +101,21 @@ def divergence(stage: Stage, where: str, has_best: bool) -> DivergenceError:
         kept = "the stage's best weights, as load(path, best=True) has from a progress file"
     return DivergenceError(
         f"{stage} diverged {where} overflowed or is NaN. The model has {kept}. Lower learning_rate "
-        f"(now {stage.options.optimizer.learning_rate:g}), set max_global_norm, or build the model "
+        f"(now {_rates(stage)}), set max_global_norm, or build the model "
         "with standardize=True." + f" {_FP16_ADVICE}" * (stage.options.amp.precision == "fp16")
     )
+
+
+def _rates(stage: Stage) -> str:
+    options = stage.options.optimizer
+    return str(dict(options.rates_by_layer) or f"{options.learning_rate:g}")
 
 
 def _likely_cause(stage: Stage) -> str:
     optimizer = stage.options.optimizer
     momentum = f" with momentum={optimizer.momentum:g}" if optimizer.momentum else ""
     return (
-        f"The likely cause is learning_rate={optimizer.learning_rate:g}{momentum}, or unscaled "
+        f"The likely cause is learning_rate={_rates(stage)}{momentum}, or unscaled "
         "data: try a tenth of that rate, or standardize=True."
     )
 

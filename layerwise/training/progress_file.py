@@ -188,7 +188,8 @@ def saved_names(options: Saving, model: ModelState) -> Names:
     if options.resume and options.save_progress:
         path = Path(os.path.expanduser(options.save_progress))
         with contextlib.suppress(CheckpointError, OSError), open_saved(path, verify=False) as saved:
-            saved.require_same_layers(model)
+            if not model.open_widths:
+                saved.require_same_layers(model)
             return saved.model.names if saved.run else Names()
     return Names()
 

@@ -47,7 +47,7 @@ class RecordedStep:
         """Replay ``Step.apply``, or record it at the first call."""
         if self._apply:
             self._apply.replay(scalars)
-        elif all(kernel.is_native for kernel in self.step.params_by_kernel):
+        elif all(kernel.is_native for _, kernel in self.step.groups):
             with (recording := Recording()).capturing():
                 self.step.apply(scalars)
             self._apply = recording

@@ -22,7 +22,7 @@ from ..errors import CheckpointError, warn
 from ..files.contents import Saved
 from ..network.parameters import Parameter
 from ..network.state import ModelState
-from ..options.groups import RunOptions
+from ..options.groups import UNSUPERVISED, RunOptions
 from ..planning import planner
 from ..planning.inference import plan_inference
 from ..planning.job import open_job
@@ -52,7 +52,7 @@ class Run:
         group = self.group = ProcessGroup(options.sharing.distributed)
         if options.sharing.distributed:
             warn_if_tasks_are_separate()
-        path, self._names_before = options.saving.save_progress, model.names
+        path, self._before = options.saving.save_progress, model.snapshot()
         self._interrupts = Interrupts(None if group.is_single_process else group.end_long_wait)
         try:
             self._interrupts.watch()
@@ -63,7 +63,7 @@ class Run:
                 if not group.is_single_process:
                     settings.require_same_in_all_processes(job)
         except BaseException:
-            model.names = self._names_before
+            vars(model).update(self._before)
             raise
         finally:
             self._interrupts.release()
@@ -72,6 +72,10 @@ class Run:
         self.latest: Losses = {}, {}
         self._process = os.getpid()
         self.is_iterated = False  # By the caller, whose code then runs between the epochs.
+
+    def keep_what_is_learned(self) -> None:
+        """Let a failure on the data undo nothing that the model has learned by now."""
+        self._before = self._job.model.snapshot()
 
     def check_memory(self) -> None:
         """Raise now if the run could not be planned."""
@@ -129,7 +133,7 @@ class Run:
         progress = Progress(call, [], mean_weight=weight, converts_for_torch_losses=True)
         progress.slabs = plain and from_plain(Slabs, plain)
         plan = self._plan(progress)
-        if job.algo != "pretrain":
+        if job.algo not in UNSUPERVISED:
             diagnostics.warn_if_losses_do_not_fit(model)
         if slabs and job.stages[0].options.batching.shuffle:
             diagnostics.warn_of_tall_chunks(train.first, slabs)
@@ -186,10 +190,11 @@ class Run:
     @contextlib.contextmanager
     def _learning_scaling(self) -> Iterator[None]:
         """Learn the data's scale at the first call, and forget it if that fails on its data."""
-        model, train, before = self._job.model, self._job.train, self._job.model.scaling
+        model, train = self._job.model, self._job.train
         try:
             if not model.standardize:
-                statistics.warn_if_badly_scaled(train.first)
+                if not model.scaling.inputs:
+                    statistics.warn_if_badly_scaled(train.first)
             elif self.group.is_main or not isinstance(train, Examples):
                 # Every process looks at a stream, or they would be at different places in it.
                 model.scaling = statistics.learn_scaling(model, train)
@@ -197,7 +202,7 @@ class Run:
             yield
         except Exception as error:
             if is_data_error(error) and not self._has_updated:
-                model.scaling, model.names = before, self._names_before
+                vars(model).update(self._before)
             raise
 
     def _handle(self, event: Event, trainer: StageTrainer) -> Iterator[Losses]:

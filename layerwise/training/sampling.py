@@ -35,6 +35,8 @@ def sample_weights(workspace: Workspace, data: Data, key: seeds.Key) -> Iterator
     model = workspace.model
     for layer in (layer for layer in workspace.network.layers if isinstance(layer, Dense)):
         for name, matrix in zip(layer.inputs, layer.matrices, strict=True):
+            if matrix in workspace.network.held:
+                continue
             if layer is not model.network.layers[-1]:
                 read = _output_reader(workspace, name)
                 yield from _fill(workspace, matrix, data, read, key, axis=0)

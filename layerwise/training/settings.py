@@ -1,7 +1,6 @@
 """The settings that make a run this run, and which a resumed call must therefore repeat."""
 
 import json
-from dataclasses import asdict
 from typing import Any
 
 from ..data.hashes import fingerprint, hashed_sample
@@ -29,6 +28,7 @@ def describe(job: Job) -> dict[str, Any]:
         "rng": model.seed,
         "dtype": dtype_name(model.dtype),
         "standardize": model.standardize,
+        "prepare": model.prepare or None,
         "training data": fingerprint(job.train),
         "validation data": fingerprint(job.valid),
         "classes": model.names.classes,
@@ -66,7 +66,9 @@ def _stage_settings(job: Job, stage: Stage) -> dict[str, Any]:
         settings["valid_batches * batch_size"] = batches.valid_rows
     for group in options.learning_groups:
         for name, value in vars(group).items():
-            if name not in _MAY_DIFFER and value != OPTIONS[name].default:
+            if name not in _MAY_DIFFER and value != (
+                OPTIONS[name].default if name in OPTIONS else ()
+            ):
                 settings[name] = _CALLABLE if callable(value) else value
     return settings
 
@@ -76,7 +78,8 @@ def require_same_in_all_processes(job: Job) -> None:
     described = describe(job)
     described |= {"layers": job.model.outline(), "ratios": job.ratios}
     for stage, own in zip(job.stages, described.pop("stages"), strict=True):
-        own |= asdict(stage.options.stopping) | asdict(stage.options.monitoring)
+        own |= vars(stage.options.stopping) | vars(stage.options.monitoring)
+        own["metrics"] = list(own["metrics"])
         described |= {f"{name}@{stage.number}": value for name, value in own.items()}
     roles = {"training": job.train, "validation": job.valid}
     for role, data in roles.items():

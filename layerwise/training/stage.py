@@ -28,11 +28,12 @@ from ..planning.placement import StagePlan
 from ..planning.planner import plan_smaller
 from ..planning.search import Shortage
 from ..progress import Progress, StageProgress
-from ..stats import MetricSums, Stats
+from ..stats import MetricSums, Stats, epoch_line
 from ..storage.store import Store
 from ..storage.tiles import ALL_ROWS
 from . import diagnostics, sampling
 from .events import Event
+from .metrics import Metrics
 from .recorded_step import RecordedStep
 from .stage_data import StageData
 from .workspace import Workspace
@@ -152,7 +153,7 @@ class StageTrainer:
         if is_scheduled or number == stopping.epochs:
             yield from self._validate()
         if is_scheduled:  # Or extending a run an epoch at a time would use up its patience.
-            progress.validations.count_against_patience(stopping.min_improvement)
+            self._count_against_patience()
         self._record_epoch()
         yield Event.ROW_ADDED
         if progress.stop_requested:
@@ -165,7 +166,7 @@ class StageTrainer:
         if workspace.forks_seen != concurrency.forks:
             workspace.make_own()
         scale = progress.loss_scale
-        factor, rate = scale.factor if scale else 1.0, self._learning_rate()
+        factor, rate = scale.factor if scale else 1.0, self._schedule()
         batches: Iterable[MicroBatch] = iterator.batch(progress.batches)
         if self._train.needs_preparing:
             batches = map(self._train.prepare, batches)
@@ -239,7 +240,7 @@ class StageTrainer:
         sums: MetricSums | None,
         stats: Stats,
         recorded: RecordedStep | None,
-        learning_rate: float,
+        schedule: tuple[float, float],
         loss_scale: float,
     ) -> bool:
         """Complete the sums and apply the rule. On an overflow, change nothing and return False."""
@@ -253,24 +254,34 @@ class StageTrainer:
         sums.with_sums(values).penalty += values[WEIGHT_PENALTY] * sums.weight
         if not math.isfinite(sums.err + sums.penalty):
             return False
-        if (adjustments := step.updater.check(values, learning_rate, loss_scale)) is None:
+        rates = [own.learning_rate * schedule[0] * schedule[1] for _, own, _ in step.param_groups]
+        if (adjustments := step.updater.check(values, max(rates), loss_scale)) is None:
             return False
         for param in step.gradients if options.monitoring.monitor_gradients else ():
             sums.monitor(f"grad({param.name})", values[param] * sums.weight)
         number, scalars = self.progress.updates + 1, {}
-        for kernel, params in step.params_by_kernel.items():
-            shared = kernel.formula.scalars(options.optimizer, learning_rate, number)
+        for (formula, own, params), rate in zip(step.param_groups, rates, strict=True):
+            shared = formula.scalars(own, rate, number)
             scalars.update({param: adjustments[param] + shared for param in params})
         self._is_whole = False
         (recorded or step).apply(scalars)
         return True
 
-    def _learning_rate(self) -> float:
-        options = self.stage.options
+    def _schedule(self) -> tuple[float, float]:
+        options, progress = self.stage.options, self.progress
         if options.optimizer.schedule is None and not options.optimizer.warmup_steps:
-            return options.optimizer.learning_rate
+            return 1.0, 1.0
         total = (options.stopping.epochs or 0) * (self.batches.expected or 0)
-        return schedules.learning_rate(options.optimizer, self.progress.updates, total)
+        halvings = progress.validations.halvings
+        return schedules.factors(options.optimizer, progress.updates, total, halvings)
+
+    def _count_against_patience(self) -> None:
+        options, seen = self.stage.options, self.progress.validations
+        seen.count_against_patience(options.stopping.min_improvement, self.stage.select_by)
+        is_stalled = seen.misses and not seen.misses % options.optimizer.plateau_patience
+        if is_stalled and options.optimizer.schedule == "plateau":
+            seen.halvings += 1
+            logger.info("%s: the rate is now %g of the first", self.stage, 0.5**seen.halvings)
 
     def _is_heap_past_limit(self) -> bool:
         return self._heap_limit is not None and self.meter.current_bytes() > self._heap_limit
@@ -329,12 +340,20 @@ class StageTrainer:
         """
         progress, started = self.progress, time.perf_counter()
         dead_units = diagnostics.DeadUnits(self.workspace.network)
-        sums = yield from self._evaluate(self._valid, dead_units, self.batches.valid_limit)
+        functions = self.stage.metrics
+        metrics = Metrics(self.job.model, functions, dead_units) if functions else None
+        sums = yield from self._evaluate(
+            self._valid, metrics or dead_units, self.batches.valid_limit
+        )
         dead_units.share(self.job.group)
         result = sums.means(self.stage.objective.has_accuracy)
         if not math.isfinite(result["loss"]):
             raise self._diverged(f"after update {progress.updates}: the validation loss")
-        progress.validations.record(result, progress.batches)
+        if metrics:
+            self._is_whole = True
+            result = self.job.group.from_main("the metrics", result | metrics.scores())
+            self._is_whole = False
+        progress.validations.record(result, progress.batches, self.stage.select_by)
         if progress.is_at_best:
             self.workspace.keep_as_best()
         progress.seconds += time.perf_counter() - started
@@ -349,13 +368,18 @@ class StageTrainer:
     def _evaluate(
         self, data: StageData, hook: Hook = identity_hook, count: int | None = None
     ) -> Generator[Event, None, MetricSums]:
-        """Sum the losses over ``count`` rows of the data, or all, in all processes."""
+        """Sum the losses over ``count`` rows of the data, or all, in all processes.
+
+        A metric needs all rows in one place, so then each process takes them all.
+        """
+        metrics = hook if isinstance(hook, Metrics) else None
         stage, objective, workspace = self.stage, self.stage.objective, self.workspace
 
         def own_share() -> Generator[Event, None, MetricSums]:
             sums, network = MetricSums(), stage.validated(workspace.network)
-            loaded = self._loader(data).for_evaluation(data.data, count)
-            batches, access = map(data.prepare, loaded), workspace.eval_access
+            loaded = self._loader(data, is_shared=not metrics).for_evaluation(data.data, count)
+            batches = map(data.prepare, metrics.watching(loaded) if metrics else loaded)
+            access = workspace.eval_access
             with contextlib.closing(loaded):
                 for _ in evaluate(sums, batches, network, objective, access, self._device, hook):
                     if self._is_heap_past_limit():
@@ -366,9 +390,10 @@ class StageTrainer:
             return sums
 
         self._broadcast_weights()
-        sums = all_reduce_sums(self.job.group, (yield from self._retrying(own_share)))
+        sums = yield from self._retrying(own_share)
+        sums = sums if metrics else all_reduce_sums(self.job.group, sums)
         require_weight(sums)
-        return sums
+        return cast(MetricSums, sums)
 
     def _record_epoch(self) -> None:
         stage, progress = self.stage, self.progress
@@ -386,9 +411,8 @@ class StageTrainer:
         }
         self.job.model.history.append(row)
         progress.epochs, progress.sums, progress.seconds = progress.epochs + 1, MetricSums(), 0.0
-        logger.debug(
-            "%s, epoch %d: train %s, valid %s", stage, row["epoch"], row["train"], row["valid"]
-        )
+        if logger.isEnabledFor(logging.INFO):
+            logger.info("%s, %s", stage, epoch_line(row))
 
     def _diverged(self, where: str) -> DivergenceError:
         has_best = self.progress.validations.best_at is not None
@@ -397,9 +421,11 @@ class StageTrainer:
             self.workspace.exchange_with_best()
         return diagnostics.divergence(self.stage, where, has_best)
 
-    def _loader(self, data: StageData) -> Loader:
+    def _loader(self, data: StageData, is_shared: bool = True) -> Loader:
         is_random = is_slow(data.data) and self.job.has_random_loss
-        return data.loader(self._balancer.shard if self._balancer else None, is_random)
+        return data.loader(
+            self._balancer.shard if self._balancer and is_shared else None, is_random
+        )
 
     def _all_reduce(
         self, balancer: LoadBalancer, sums: MetricSums | None, stats: Stats

@@ -6,7 +6,7 @@ second. Neither waits for the device, so both can be recorded and replayed.
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from .. import seeds
@@ -15,9 +15,11 @@ from ..network.graph import Network
 from ..network.micro_batch import MicroBatch
 from ..network.objective import Objective
 from ..network.parameters import Parameter
+from ..optim.formula import Formula
 from ..optim.kernel import Kernel, Scalars
 from ..optim.state import Group
 from ..optim.updater import Updater
+from ..options.groups import OptimizerOptions
 from ..planning.stages import Stage
 from ..stats import Stats
 from ..storage.gradient import Gradient
@@ -57,11 +59,16 @@ class Step:
         stats.pack()
 
     @cached_property
-    def params_by_kernel(self) -> dict[Kernel, list[Parameter]]:
-        found = defaultdict[Kernel, list[Parameter]](list)
+    def param_groups(self) -> list[tuple[Formula, OptimizerOptions, list[Parameter]]]:
+        """The parameters by their formula, and by their options, which may differ in the rate."""
+        found = defaultdict[tuple[Formula, float], list[Parameter]](list)
         for group, kernel in self.groups:
-            found[kernel] += group.params
-        return dict(found)
+            for param in group.params:
+                found[kernel.formula, self.stage.learning_rate_of(param)].append(param)
+        options = self.stage.options.optimizer
+        return [
+            (x, replace(options, learning_rate=rate), some) for (x, rate), some in found.items()
+        ]
 
     def apply(self, scalars: Mapping[Parameter, Scalars]) -> None:
         """Update the weights and the optimizer's state."""

@@ -8,7 +8,7 @@ import layerwise
 from layerwise import ConfigurationError, DataError
 
 from ..helpers import classifier, ignore_advice, randomized, regressor, weights
-from ..zoo import EMBEDDING, conv, reading
+from ..zoo import EMBEDDING, ZOO, conv, reading
 
 pytestmark = ignore_advice
 
@@ -213,3 +213,17 @@ def test_validation_and_prediction_take_other_lengths():
     hits = net.predict(SEQUENCES[:, :4]) == labels[:, 1:4]
     assert net.score(SEQUENCES[:, :4], labels[:, 1:4]) == pytest.approx(hits.mean())
     assert net.evaluate((SEQUENCES[:, :4], labels[:, 1:4]))["acc"] == pytest.approx(hits.mean())
+
+
+def test_a_residual_block_agrees_with_torch():
+    specimen, functional = ZOO["residual"], torch.nn.functional
+    net, (x, y) = specimen.random(), specimen.data(seed=1)
+    p = {x.name: torch.tensor(x.get_value(), requires_grad=True) for x in net.params}
+    first = functional.gelu(torch.tensor(x) @ p["hid1.w"] + p["hid1.b"])
+    normed = functional.layer_norm(first, [6], p["hid2.w"], p["hid2.b"])
+    total = first + functional.silu(normed @ p["hid3.w"] + p["hid3.b"])
+    (total @ p["out.w"] + p["out.b"] + torch.tensor(y)).square().mean().backward()
+    net.finetune((x, -y), algo="sgd", lr=0.1, epochs=1, keep_best=False)
+    for param in net.params:
+        want = p[param.name].detach() - 0.1 * p[param.name].grad
+        np.testing.assert_allclose(param.get_value(), want, atol=1e-12)

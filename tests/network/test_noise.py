@@ -2,10 +2,19 @@ import numpy as np
 import pytest
 import torch
 
+import layerwise
 from layerwise import ConfigurationError
 from layerwise.network.noise import Noise
 
-from ..helpers import assert_same_weights, ignore_advice, randomized, regression, regressor, weights
+from ..helpers import (
+    assert_same_weights,
+    classifier,
+    ignore_advice,
+    randomized,
+    regression,
+    regressor,
+    weights,
+)
 
 pytestmark = ignore_advice
 
@@ -54,3 +63,28 @@ def test_every_update_draws_anew_and_validation_not_at_all():
 def test_a_pattern_that_matches_nothing_is_refused():
     with pytest.raises(ConfigurationError, match="did you mean 'hid1:out'"):
         trained(dropout={"hid1:ot": 0.1})
+
+
+def test_a_prediction_draws_anew_unless_it_has_a_seed():
+    net, x = layerwise.Regressor([50, 50], device="cpu"), np.ones((600, 50))
+    net.find("out", "w").set_value(np.eye(50))
+    first, second = (net.predict(x, input_dropout=0.2) for _ in range(2))
+    assert set(first.flat) == {0, 1.25} and first.mean() == pytest.approx(1, abs=0.02)
+    assert len(np.unique(np.concatenate([first, second]), axis=0)) > 1190
+    seeded = net.predict(x, noise={"out": 2}, rng=1)
+    assert seeded.std() == pytest.approx(2, rel=0.02)
+    np.testing.assert_array_equal(net.predict(x[:300], output_noise=2, rng=1), seeded[:300])
+    random = np.random.default_rng(0)
+    assert (
+        net.predict(x, input_noise=1, rng=random) != net.predict(x, input_noise=1, rng=random)
+    ).any()
+    np.testing.assert_array_equal(net.predict(x), x)
+
+
+def test_a_classifiers_three_answers_share_a_seeds_noise():
+    net, x = randomized(classifier()), regression()[0]
+    noise = {"hidden_dropout": 0.5, "rng": 3}
+    labels = net.predict(x, **noise)
+    assert (labels != net.predict(x)).any()
+    for scores in net.predict_proba, net.predict_logit:
+        np.testing.assert_array_equal(scores(x, **noise).argmax(1), labels)

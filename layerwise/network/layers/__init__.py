@@ -1,11 +1,12 @@
 """The layer classes, by the name of their form."""
 
-from .arranging import ChannelsLast, Concat, Flat, Pool, Product, Reshape, Stretch
+from .arranging import Add, ChannelsLast, Concat, Flat, Pool, Product, Reshape, Stretch
 from .base import Layer
 from .convolution import Convolution1, Convolution2
 from .dense import Dense, Tied
 from .embedding import Embedding
 from .module import AbsentModule
+from .normalization import LayerNorm
 from .recurrent import Recurrent
 
 CLASSES: dict[str, type[Layer]] = {
@@ -18,6 +19,8 @@ CLASSES: dict[str, type[Layer]] = {
     "channels last": ChannelsLast,
     "concat": Concat,
     "product": Product,
+    "add": Add,
+    "layernorm": LayerNorm,
     "conv1": Convolution1,
     "conv2": Convolution2,
     "rnn": Recurrent,

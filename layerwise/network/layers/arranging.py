@@ -114,9 +114,7 @@ class Concat(Arranging):
         return joined(inputs)
 
 
-class Product(Arranging):
-    """A layer that multiplies its inputs, element by element."""
-
+class _Elementwise(Arranging):
     def shape_for(self, shapes: Sequence[Shape]) -> Shape:
         if len(set(shapes)) > 1:
             raise ConfigurationError(
@@ -124,5 +122,16 @@ class Product(Arranging):
             )
         return shapes[0]
 
+
+class Product(_Elementwise):
+    """A layer that multiplies its inputs, element by element."""
+
     def arrange(self, inputs: Sequence[Tensor]) -> Tensor:
         return functools.reduce(torch.mul, inputs)
+
+
+class Add(_Elementwise):
+    """A layer that sums its inputs, as a residual connection does."""
+
+    def arrange(self, inputs: Sequence[Tensor]) -> Tensor:
+        return functools.reduce(torch.add, inputs)

@@ -102,6 +102,11 @@ class Layer:
         return self.params
 
     @property
+    def own_params(self) -> list[Parameter]:
+        """The parameters and buffers that are saved under its name."""
+        return [param for param in self.used_params if param.name.startswith(f"{self.name}.")]
+
+    @property
     def products(self) -> list[Product]:
         """Its uses of matrices."""
         return []

@@ -53,8 +53,11 @@ class AbsentModule(_Described):
 class ModuleLayer(_Described):
     """A layer that runs a caller's module.
 
-    The weights of plain ``nn.Linear`` children are matrices, unless used in some other way.
+    The weights of plain ``nn.Linear`` children are matrices, unless used in some other way. One
+    that ``is_frozen`` runs as in validation, and changes no buffer.
     """
+
+    is_frozen = False
 
     def _set_up(self, build: BuildContext) -> None:
         assert build.module is not None
@@ -196,7 +199,7 @@ class ModuleLayer(_Described):
         return list(dict.fromkeys([*self._tensors.values(), *self.params]))
 
     def _transform(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
-        x, is_training = inputs[0], context.training_key is not None
+        x, is_training = inputs[0], context.training_key is not None and not self.is_frozen
         x = x.to(x.dtype if self.vocabulary else self._dtype, copy=self.changes_input)
         tensors = {name: self._tensor(name, x.device, context) for name in self._tensors}
         weights = {name: tensors[name] for name, param in self._tensors.items() if param.is_matrix}
@@ -212,7 +215,7 @@ class ModuleLayer(_Described):
                 linears=LinearMode(weights, multiply, self._refuse_other_use) if weights else None,
                 dtype=self._dtype,
                 is_training=is_training,
-                keeps_changes=context.keeps_changes,
+                keeps_changes=context.keeps_changes and not self.is_frozen,
                 with_batch_statistics=len(x) > 1 or not self._needs_two_rows,
             )
         output = output.reshape(len(x), *row_shape(output, len(x), self.spec.kind))
@@ -230,7 +233,7 @@ class ModuleLayer(_Described):
         if tensor.requires_grad and context.keeps_changes:
             for hook in backward_hooks(param.module_store.source):
                 tensor.register_hook(hook)
-        is_spared = param.role is Role.BUFFER and not context.keeps_changes
+        is_spared = param.role is Role.BUFFER and (self.is_frozen or not context.keeps_changes)
         # cuDNN would move a recurrent module's tensors into a buffer of its own.
         return tensor.clone() if is_spared or self._runner.slots[name].is_recurrent else tensor
 

@@ -1,0 +1,62 @@
+"""Turns dates, in their usual spellings, into seconds since 1970."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import DataError
+
+_MONTH = r"\b(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\b"
+# With dots and a short year, the day and month need two digits, or it is a version number.
+_YEAR_LAST = re.compile(
+    r"(?!\d\.\d+\.\d\d\b|\d+\.\d\.\d\d\b)(\d\d?)([./-])(\d\d?)\2(?:\d\d){1,2}(?: |$)"
+)
+_OTHERWISE = re.compile(
+    rf"\d{{4}}([./-])\d\d?\1\d\d?(?:[ T]|$)|(?:19|20)\d\d(?:[01]\d[0-3]\d(?:T|$)|-[01]\d$)"
+    rf"|(?:[a-z]+,? )?(?:\d\d?\w{{0,2}}[ ./-]+{_MONTH}[ .,/-]+\d\d|{_MONTH}[ .,/-]+\d.*\d\d\d)",
+    re.IGNORECASE,
+)
+
+
+def looks_like_date(text: str) -> bool:
+    return len(text) < 64 and bool(_YEAR_LAST.match(text) or _OTHERWISE.match(text))
+
+
+def seconds(times: Any) -> NDArray[np.float64]:
+    """Return the seconds of a pandas column of times or durations, with NaN for gaps."""
+    import pandas as pd
+
+    if times.dtype.kind != "m":
+        times = pd.to_datetime(times, utc=True) - pd.Timestamp("1970", tz="UTC")
+    return np.asarray(times / pd.Timedelta(seconds=1), np.float64)
+
+
+def is_day_first(where: str, texts: Sequence[str], usual: bool | None) -> bool | None:
+    """Return whether the day comes before the month: as the dates show, or else as is ``usual``."""
+    pairs = {text: (int(x[1]), int(x[3])) for text in texts if (x := _YEAR_LAST.match(text))}
+    shown = {first > 12: text for text, (first, second) in pairs.items() if max(first, second) > 12}
+    unclear = next((text for text, (first, second) in pairs.items() if first != second), None)
+    if len(shown) > 1:
+        problem = f"has dates with the day first ({shown[True]!r}) and last ({shown[False]!r})"
+    elif shown or usual is not None or unclear is None:
+        return next(iter(shown), usual)
+    else:
+        problem = f"has dates such as {unclear!r}, and none shows whether the day or month is first"
+    raise DataError(f"{where} {problem}. Write them as 2024-12-31, or convert them beforehand.")
+
+
+def parse(texts: Sequence[str], day_first: bool | None) -> NDArray[np.float64]:
+    """Return the seconds of each date, and NaN for any other text."""
+    import pandas as pd
+
+    result = np.full(len(texts), np.nan)
+    for pattern in _OTHERWISE, _YEAR_LAST:
+        places = [i for i, text in enumerate(texts) if len(text) < 64 and pattern.match(text)]
+        some = pd.Series([texts[i] for i in places], dtype=object)
+        order = bool(day_first) and pattern is _YEAR_LAST
+        times = pd.to_datetime(some, format="mixed", dayfirst=order, utc=True, errors="coerce")
+        result[places] = seconds(times)
+    return result
