@@ -1,14 +1,19 @@
 """One progress bar per stage, showing the epoch, the losses and the memory in use."""
 
+import sys
 import time
 from typing import Any
 
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from ..concurrency import BARS
 from ..units import format_bytes, printable
 from .events import Event
 from .stage import StageTrainer
+
+_WIDTH, _NAME_WIDTH = 80, 20
+_FORMAT = "{desc} |{bar}| {remaining}{postfix}"
+_FORMAT_WITHOUT_TOTAL = "{desc}, batch {n}{postfix}"
 
 
 class _Bar(tqdm):  # type: ignore[type-arg]
@@ -18,11 +23,25 @@ class _Bar(tqdm):  # type: ignore[type-arg]
 _Bar.set_lock(BARS)
 
 
+def _new_bar(total: int | None, wanted: bool | None) -> _Bar:
+    """Return a bar of text. A notebook would keep every finished one, so there they are wiped."""
+    in_notebook = any(x.__module__.startswith("ipykernel.") for x in type(sys.stderr).__mro__)
+    on_terminal = not in_notebook and getattr(sys.stderr, "isatty", bool)()
+    return _Bar(
+        total=total,
+        disable=not (wanted or in_notebook or on_terminal),
+        leave=not in_notebook,
+        ncols=None if on_terminal else _WIDTH,
+        dynamic_ncols=on_terminal,
+        bar_format=_FORMAT if total else _FORMAT_WITHOUT_TOTAL,
+    )
+
+
 class ProgressBar:
-    """A stage's bar. If ``wanted`` is ``None``, it appears only on a terminal."""
+    """A stage's bar. If ``wanted`` is ``None``, it appears on a terminal or in a notebook."""
 
     def __init__(self, trainer: StageTrainer, wanted: bool | None) -> None:
-        self._trainer, self._disable = trainer, False if wanted else None
+        self._trainer, self._wanted = trainer, wanted
         self.is_shown = wanted is not False
         self._bar: Any = None
         self._epoch = 0
@@ -32,16 +51,16 @@ class ProgressBar:
         stage, progress = self._trainer.stage, self._trainer.progress
         batches = self._trainer.batches
         if self._bar is None and event is not Event.STAGE_DONE:
-            total = batches.expected
-            self._bar = _Bar(total=total, unit="batch", disable=self._disable, dynamic_ncols=True)
+            self._bar = _new_bar(batches.expected, self._wanted)
         if event is Event.STAGE_DONE or self._bar.disable:
             self.close()
             return
         epoch = max(1, -(-progress.batches // batches.per_epoch))
         if epoch != self._epoch:
             limit = stage.options.stopping.epochs
-            title = f"{stage} {stage.layer}, epoch {epoch}" + (f"/{limit}" if limit else "")
-            self._bar.set_description(printable(title), refresh=False)
+            title = f"{stage} {printable(stage.layer)[:_NAME_WIDTH]}, " * (stage.count > 1)
+            title += f"epoch {epoch}" + (f"/{limit}" if limit else "")
+            self._bar.set_description_str(title, refresh=False)
             self._bar.reset()
             self._epoch = epoch
         if event not in (Event.BATCH_DONE, Event.PAUSE) or time.monotonic() >= self._figures_due:
@@ -57,8 +76,8 @@ class ProgressBar:
         if not train and progress.epochs and history:
             train = history[-1]["train"]
         losses = {"loss": train, "valid": progress.validations.latest}
-        shown = [f"{label} {means['loss']:.4g}" for label, means in losses.items() if means]
-        return ", ".join([*shown, format_bytes(self._trainer.meter.peak_bytes())])
+        shown = [f"{label} {means['loss']:.3g}" for label, means in losses.items() if means]
+        return " ".join([*shown, format_bytes(self._trainer.meter.peak_bytes())])
 
     def close(self) -> None:
         if self._bar is not None:

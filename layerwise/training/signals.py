@@ -8,6 +8,8 @@ import threading
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+from ..units import printable
+
 _CHILD_ENDED = getattr(signal, "SIGCHLD", None)  # Windows has none.
 _STOPPING = signal.SIGINT, signal.SIGTERM
 _ENDING_HANDLERS = signal.SIG_DFL, signal.default_int_handler
@@ -40,6 +42,20 @@ def before_termination(action: Callable[[], None] | None) -> Iterator[None]:
         if action and _can_set_handlers() and signal.getsignal(signal.SIGTERM) is terminate:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
         action = None
+
+
+@contextlib.contextmanager
+def noting_progress(saved_in: Callable[[], object]) -> Iterator[None]:
+    """Have Ctrl-C's traceback name the progress file, if ``saved_in`` gives one."""
+    try:
+        yield
+    except KeyboardInterrupt as stop:
+        if (path := saved_in()) and hasattr(stop, "add_note"):  # From Python 3.11.
+            stop.add_note(
+                f"Progress is saved in {printable(path)}. To go on, repeat the call with "
+                "resume=True and that file as save_progress."
+            )
+        raise
 
 
 class _Watcher(threading.Thread):
