@@ -168,7 +168,7 @@ def test_convert(run):
         (f"{TRAIN} --output d.npz", "would be a model file"),
         (f"{TRAIN} --layers [6,", "invalid layers"),
         ("predict plain.pkl --x d.h5:x --output d.h5:deep", "cannot make the dataset"),
-        ("predict plain.pkl --x d.h5:x --output y.csv", "must be FILE.npy"),
+        ("predict plain.pkl --x d.h5:x --output y.txt", "must be FILE.npy"),
         (
             "predict plain.pkl --x d.h5:y --output y.npy",
             "shape \\(103, 3\\), .* needs \\(rows, 6\\)",
@@ -262,4 +262,5 @@ def test_every_option_but_the_callables_has_a_flag_and_help(capsys):
     assert {name for name in names if f"{options._flag(name)} " not in shown} == {
         "callback",
         "head",
+        "metrics",
     }

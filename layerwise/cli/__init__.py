@@ -21,8 +21,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         except BrokenPipeError:  # As under ``| head``. Python would complain again at exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 141
-        except KeyboardInterrupt:
-            _say("interrupted")
+        except KeyboardInterrupt as stop:
+            _say(". ".join(["interrupted", *map(str, stop.args)]))
             return 130
         except (Error, OSError, MemoryError) as error:
             _say(f"error: {str(error) or 'out of memory'}")

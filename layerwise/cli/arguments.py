@@ -3,7 +3,7 @@
 import inspect
 import json
 import re
-from argparse import SUPPRESS, ArgumentParser, RawDescriptionHelpFormatter
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, RawDescriptionHelpFormatter
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -11,8 +11,9 @@ from ..errors import ConfigurationError, unknown
 from ..optim.rules import RULES
 from ..version import __version__
 from . import commands, options
+from .training import KINDS
 
-_DATA = "Data is FILE.h5:dataset, FILE.npz:name or FILE.npy."
+_DATA = "Data is FILE.h5:dataset, FILE.npz:name, FILE.npy or a table, FILE.csv."
 _VALUES = "Options take Python's values, without quotes or brackets: cosine, none, 0.9,0.999."
 _DEVICE = "such as cpu or cuda:1; the best by default"
 _FILE = "a model or progress file"
@@ -81,7 +82,10 @@ def parser() -> ArgumentParser:
     example = "--layers 8192,8192,4096,1025 --memory-budget 1GiB"
     _add_plan(add(commands.plan, "--layers LAYERS", example))
     example = "--x d.h5:x --y d.h5:y --layers 64,32:tanh,8 --epochs 5 --output net.pkl"
-    _add_train(add(commands.train, "--x DATA --y DATA --layers LAYERS --output MODEL", example))
+    example = f"table.csv --target price --output net.pkl\n  layerwise train {example}"
+    usage = "TABLE --target NAME --output MODEL [options]\n       layerwise train "
+    usage += "--x DATA --y DATA --layers LAYERS --output MODEL"
+    _add_train(add(commands.train, usage, example))
     example = "net.pkl --x d.h5:x --output y.npy"
     _add_predict(add(commands.predict, "MODEL --x DATA --output DATA", example))
     add(commands.info, "FILE", "net.pkl").add_argument("file", metavar="FILE", help=_FILE)
@@ -92,17 +96,19 @@ def parser() -> ArgumentParser:
 def _add_model(command: ArgumentParser, needs_layers: bool) -> None:
     """Add the flags of a new model. ``SUPPRESS`` leaves a default to the library."""
     add = command.add_argument_group("the model").add_argument
-    text = "from input to output, as in 64,32:tanh,8 or 28x28x1,flat,10; or a list in JSON"
+    text = "from input to output, as in 64,32:tanh,8, auto,100,auto or 28x28x1,flat,10; or in JSON"
     add("--layers", type=layers, required=needs_layers, help=text)
     text = "by default, what the targets call for"
-    add("--kind", choices=commands.KINDS, type=str.lower, help=text)
+    add("--kind", choices=KINDS, type=str.lower, help=text)
     text = f"layerwise, pretrain, local, sample, or a rule: {', '.join(RULES)} (default: rmsprop)"
-    add("--algo", default="rmsprop", help=text)
+    add("--algo", help=text)
     add("--loss", default=SUPPRESS, help="mse, mae, xe, kl, hinge or gll")
     add("--rng", "--seed", type=int, default=SUPPRESS, help="the seed (default: 13)")
     add("--dtype", default=SUPPRESS, help="float32 (the default) or float64")
     text = "learn each column's mean and spread"
     add("--standardize", action="store_true", default=SUPPRESS, help=text)
+    text = "also fill gaps and take any labels, as for a table"
+    add("--prepare", action="store_true", default=SUPPRESS, help=text)
     add("--device", default="auto", help=_DEVICE)
 
 
@@ -116,9 +122,10 @@ def _add_plan(command: ArgumentParser) -> None:
 
 def _add_train(command: ArgumentParser) -> None:
     add = command.add_argument_group("data and files").add_argument
-    add("--x", metavar="DATA", required=True, help="the inputs")
+    add("table", metavar="TABLE", nargs="?", help="a CSV file with the inputs and the targets")
+    add("--x", metavar="DATA", help="the inputs")
     add("--y", metavar="DATA", help="the targets or labels; none for an autoencoder")
-    add("--weights", metavar="DATA", help="a weight for each row")
+    add("--weights", metavar="DATA", help="a weight for each row; in a table, its column")
     text = "validation inputs; without any, the training data serves"
     add("--valid-x", metavar="DATA", help=text)
     add("--valid-y", metavar="DATA", help="their targets")
@@ -126,8 +133,32 @@ def _add_train(command: ArgumentParser) -> None:
     add("--valid", type=float, metavar="SHARE", help="hold out this share instead")
     add("--from", dest="start", metavar="MODEL", help="train this model, in place of --layers")
     add("--output", metavar="MODEL", required=True, help="where the trained model goes")
+    add = _add_table(command).add_argument
+    names: dict[str, Any] = {"metavar": "NAMES", "action": "append"}
+    add("--target", help="the column to predict, or several with commas", **names)
+    add("--drop", help="columns to leave out, as in id,name", **names)
+    add("--categories", help="columns to take as they are written, even numbers and NA", **names)
     _add_model(command, needs_layers=False)
     options.add_to(command)
+
+
+def _add_table(command: ArgumentParser) -> Any:
+    """Add the flags that say how a table is written, and return their group."""
+    group = command.add_argument_group("tables")
+    add = group.add_argument
+    add("--sep", type=_separator, help="such as ';' or tab; by default, pandas finds it")
+    add("--decimal", choices=(".", ","), metavar="MARK", help="a comma, for numbers such as 1,5")
+    text = "more marks for a gap, as in '?,unknown' or --na-values=-999"
+    add("--na-values", metavar="MARKS", action="append", help=text)
+    add("--encoding", help="such as cp1252 or utf-16 (default: utf-8)")
+    return group
+
+
+def _separator(text: str) -> str:
+    text = "\t" if text in ("tab", r"\t") else text
+    if len(text) != 1:
+        raise ArgumentTypeError("give one character, or tab")
+    return text
 
 
 def _add_loading(command: ArgumentParser) -> None:
@@ -141,10 +172,11 @@ def _add_predict(command: ArgumentParser) -> None:
     add = command.add_argument
     add("file", metavar="MODEL", help=_FILE)
     add("--x", metavar="DATA", required=True, help="the inputs")
-    add("--output", metavar="DATA", required=True, help="a file's other datasets are kept")
+    add("--output", metavar="DATA", required=True, help="or FILE.csv; other datasets are kept")
     add("--proba", action="store_true", help="a classifier's probabilities, not its labels")
     add("--device", default="auto", help=_DEVICE)
     _add_loading(command)
+    _add_table(command)
 
 
 def _add_convert(command: ArgumentParser) -> None:

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from .. import host
-from ..errors import CheckpointError, DataError
+from ..errors import CheckpointError, ConfigurationError, DataError
 from ..files.atomic import Destination
 
 SUFFIXES = ".h5", ".hdf5", ".hdf", ".npy", ".npz"
@@ -65,6 +65,21 @@ def read(address: Address, stack: contextlib.ExitStack) -> Any:
     return array
 
 
+def read_input(text: str, outputs: Sequence[Address], stack: contextlib.ExitStack) -> Any:
+    """Open the array that ``text`` names, unless one of the outputs would overwrite it."""
+    array = read(source := Address.parse(text), stack)
+    for output in outputs:
+        refuse_overwriting(output, source, array)
+    return array
+
+
+def refuse_overwriting(output: Address, source: Address, array: Any = None) -> None:
+    if output.overwrites(source, array):
+        raise ConfigurationError(
+            f"the output would overwrite an input in {output.path}. Choose another."
+        )
+
+
 def _opened(address: Address, stack: contextlib.ExitStack) -> Any:
     path = address.path
     try:
@@ -91,7 +106,9 @@ def _reason(error: Exception) -> str:
     if "object" in str(error).lower() and "pickled" not in str(error):
         return "it holds Python objects. Save text as array.astype(str)."
     if "pickle" in str(error):
-        return "it is none of those. Save a table as numpy.save('x.npy', frame.to_numpy())."
+        return (
+            "it is none of those. The name of a table ends in .csv, and --target names its targets."
+        )
     return str(error)
 
 
@@ -111,7 +128,8 @@ def writing(address: Address, shape: tuple[int, ...], dtype: np.dtype[Any]) -> I
     suffix = address.path.suffix.lower()
     if suffix not in SUFFIXES or (suffix == ".npy") == bool(address.name):
         raise DataError(
-            f"the output must be FILE.npy, FILE.h5:dataset or FILE.npz:name, not {address.path}."
+            "the output must be FILE.npy, FILE.h5:dataset, FILE.npz:name or FILE.csv, not "
+            f"{address.path}."
         )
     destination = Destination(address.path)
     with destination.replacing() as partial:

@@ -21,6 +21,37 @@ def value(text: str) -> Any:
         return text
 
 
+class Pairs(dict[str, Any]):
+    """Values by name, of which the names are still text."""
+
+
+def _pairs_or_value(text: str) -> Any:
+    """Parse ``a=1,b=2``, or else a value."""
+    if "=" not in text or text.lstrip().startswith("{"):
+        return value(text)
+    pairs = re.findall(r"(.+?)=([^,=]*)(?:,|$)", text)
+    if ",".join(map("=".join, pairs)) != text:
+        raise argparse.ArgumentTypeError(f"write NAME=X,NAME=X, not {text!r}")
+    return Pairs({name.strip(): value(x.strip()) for name, x in pairs})
+
+
+def _names(text: str) -> Any:
+    """Parse ``hid3,out``, or the list as Python would write it."""
+    if text.lower() == "none" or text.lstrip().startswith(("[", "(")):
+        return value(text)
+    return [name.strip() for name in text.split(",")]
+
+
+_BY_NAME = "learning_rate", "class_weight", "dropout", "noise", "monitors"
+_PARSERS = {"trainable": _names, **dict.fromkeys(_BY_NAME, _pairs_or_value)}
+_EXAMPLES = {
+    "trainable": "Only these layers learn, as in hid3,out or 'hid*'.",
+    "class_weight": "balanced, or a weight for each label, as in yes=5,no=1.",
+    "learning_rate": "The size of a step, or one by layer, as in 'out=1e-3,*=1e-4'.",
+    "dropout": "Dropout by pattern, as in 'hid*=0.1'.",
+}
+
+
 def add_to(parser: argparse.ArgumentParser) -> None:
     """Add a flag for each option that is no callable. One that is not given is left out of the
     result, so that the library's default holds."""
@@ -32,17 +63,19 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("other names")
     for alias, names in ALIASES.items():
         text = f"sets {' and '.join(map(_flag, names))}"
+        kind = _PARSERS.get(names[0], value)
         group.add_argument(
-            _flag(alias), type=value, default=argparse.SUPPRESS, metavar="X", help=text
+            _flag(alias), type=kind, default=argparse.SUPPRESS, metavar="X", help=text
         )
 
 
 def _add(group: Any, name: str, is_flag: bool) -> None:
     declared, shared = OPTIONS[name], {"dest": name, "default": argparse.SUPPRESS}
-    summary = re.split(r"(?<=\.) ", HELP[name])[0]
+    summary = _EXAMPLES.get(name) or re.split(r"(?<=\.) ", HELP[name])[0]
     text = f"{summary} {applicability(name, RULES)}".replace("``", "").replace("%", "%%")
     if not is_flag:
         kind, label = (str, "PATH") if "PathLike" in str(declared.given_as) else (value, "X")
+        kind = _PARSERS.get(name, kind)
         text += f" (default: {declared.default})" if declared.default else ""
         group.add_argument(_flag(name), type=kind, metavar=label, help=text, **shared)
         return

@@ -17,6 +17,10 @@ from .columns import positions_of
 from .readers import Frame, Reader
 
 MAX_VALUES = 256  # Of a category. Each is an input, and the least common share one.
+LINE = "line"  # The name of an index that holds the rows' lines in a file, for errors to give.
+# Remedies, for which the command puts its flags.
+NA_VALUES, DECIMAL = "pandas' na_values", "pandas' decimal and thousands"
+AS_CATEGORY = "give it the dtype 'category'"
 _ROWS_TO_JUDGE = 20
 _MANY_CODES, _FEW_STRAYS = 20, 10
 _WRITTEN_NUMBER = re.compile(r"[-+(]?[$€£]? ?[-+]?[.,]?\d[\d.,' \xa0]*(?:e[-+]?\d+)?[%€$)]?", re.I)
@@ -66,6 +70,7 @@ class _Cells(NamedTuple):
     texts: list[str]
     codes: NDArray[np.int64]
     are_numbers: bool
+    lines: Any
 
     @classmethod
     def of(cls, where: str, series: Any) -> "_Cells":
@@ -78,7 +83,8 @@ class _Cells(NamedTuple):
         spelled = [_text(value) for value in distinct]
         places = {text: place for place, text in enumerate(dict.fromkeys(filter(None, spelled)))}
         codes = np.array([*(places.get(text, -1) for text in spelled), -1])[codes]
-        return cls(list(places), codes, all(map(_is_number, distinct)))
+        lines = series.index if series.index.name == LINE else None
+        return cls(list(places), codes, all(map(_is_number, distinct)), lines)
 
     def counts(self, rows: Any = slice(None)) -> NDArray[np.int64]:
         return np.bincount(self.codes[rows] + 1, minlength=len(self.texts) + 1)[1:]
@@ -90,7 +96,9 @@ class _Cells(NamedTuple):
     def first(self, is_bad: NDArray[np.bool_]) -> str:
         """Describe the first of these texts."""
         place = int(is_bad.argmax())
-        return f"{self.texts[place][:40]!r} in row {int((self.codes == place).argmax())}"
+        row = int((self.codes == place).argmax())
+        where = f"row {row}" if self.lines is None else f"line {self.lines[row]}"
+        return f"{self.texts[place][:40]!r} in {where}"
 
 
 def _is_number(value: object) -> bool:
@@ -184,16 +192,28 @@ def _holds_numbers(where: str, cells: _Cells) -> bool:
     return False
 
 
-def _not_numbers(start: str, cells: _Cells, is_bad: NDArray[np.bool_]) -> DataError:
+def refuse_mostly_numbers(where: str, series: Any) -> None:
+    """Raise if a column of text seems to be numbers that cannot be read."""
+    _holds_numbers(where, _Cells.of(where, series))
+
+
+def require_numbers(where: str, series: Any) -> None:
+    """Raise unless a column of text can be read as numbers."""
+    _coded(where, series, Column(NUMBER))
+
+
+def _not_numbers(
+    start: str, cells: _Cells, is_bad: NDArray[np.bool_], is_settled: bool = False
+) -> DataError:
     text = cells.texts[int(is_bad.argmax())]
-    cause = "a mark for a missing value (pandas' na_values)"
+    cause = f"a mark for a missing value ({NA_VALUES})"
     if _DECIMAL_COMMA.search(text):
-        cause = "a decimal comma, or one between thousands (pandas' decimal and thousands)"
+        cause = f"a decimal comma, or one between thousands ({DECIMAL})"
     elif any(map(str.isdigit, text)):
         cause = "a unit or a sign beside the number"
+    otherwise = "" if is_settled else f", or if it holds categories, {AS_CATEGORY}"
     return DataError(
-        f"{start} {cells.first(is_bad)}. The likely cause is {cause}. Make it numbers, or if it "
-        "holds categories, give it the dtype 'category'."
+        f"{start} {cells.first(is_bad)}. The likely cause is {cause}. Make it numbers{otherwise}."
     )
 
 
@@ -222,7 +242,7 @@ def _coded(where: str, series: Any, column: Column) -> Any:
         found = [_number(text) for text in cells.texts]
         if None in found:
             is_bad = np.array([number is None for number in found])
-            raise _not_numbers(f"{where} must hold numbers, but holds", cells, is_bad)
+            raise _not_numbers(f"{where} must hold numbers, but holds", cells, is_bad, True)
         return cells.of_rows(found)
     times = dates.parse(cells.texts, dates.is_day_first(where, cells.texts, column.is_day_first))
     if np.isnan(times).any():

@@ -1,0 +1,249 @@
+"""Carries out ``layerwise train``: its data, its model, its files and what it says."""
+
+import os
+import shlex
+import sys
+from argparse import Namespace
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from .. import models
+from ..data.selections import hold_out
+from ..distributed.rendezvous import rank_and_size
+from ..errors import ConfigurationError, warn
+from ..files.atomic import Destination
+from ..network.state import OUTPUT
+from ..stats import epoch_line
+from ..units import printable
+from . import arrays, defaults, options, table_data
+from .arrays import Address
+from .columns import remedies_as_flags
+from .table_data import TrainingTable
+
+KINDS = {name.lower(): kind for name, kind in models.CLASSES.items()}
+EXPORTS = ".onnx", ".safetensors"
+_MODEL_ARGUMENTS = "loss", "rng", "dtype", "standardize", "prepare"
+
+
+def new_model(given: Namespace, kind: str, **more: Any) -> models.Model:
+    arguments = {name: getattr(given, name) for name in _MODEL_ARGUMENTS if name in given}
+    return KINDS[given.kind or kind](given.layers, device=given.device, **(arguments | more))
+
+
+def require_model_name(path: Path) -> None:
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix in (*arrays.SUFFIXES, *EXPORTS, ".csv"):
+        raise ConfigurationError(
+            f"{path} would be a model file, not {suffix}. End its name in .pkl or .pkl.gz."
+        )
+
+
+class Training:
+    """One training call and its output. Making it checks the flags, and reads no data."""
+
+    def __init__(self, given: Namespace) -> None:
+        if bool(given.table) == bool(given.x):
+            raise ConfigurationError("give either a table, such as FILE.csv, or arrays with --x.")
+        if given.table and Address.parse(given.table).path.suffix.lower() in arrays.SUFFIXES:
+            raise ConfigurationError(f"{given.table} is no table. Give arrays as --x and --y.")
+        self.is_table = bool(given.table) or table_data.is_table(given.x)
+        given.x = given.x or given.table
+        given.algo = given.algo or (defaults.RULE if self.is_table else "rmsprop")
+        if given.valid_x and given.valid is not None:
+            raise ConfigurationError("give --valid or --valid-x, not both.")
+        wanted, output = options.given_in(given), Destination(given.output)
+        if wanted.get("resume"):
+            stem = output.path.name.removesuffix(".gz").removesuffix(".pkl")
+            wanted.setdefault("save_progress", output.path.with_name(f"{stem}-progress.pkl"))
+        progress = wanted.get("save_progress")
+        if progress and Destination(progress).path == output.path:
+            raise ConfigurationError("--output and --save-progress need two files, to resume.")
+        if progress and given.start:
+            arrays.refuse_overwriting(Address(Path(progress)), Address(Path(given.start)))
+        self._given, self._wanted, self._output = given, wanted, output
+        self._written = [Address(Path(path)) for path in (output.path, progress) if path]
+        self._is_writer = rank_and_size()[0] == 0 or wanted.get("distributed") is False
+
+    def run(self) -> None:
+        earlier = self._progress_files()
+        try:
+            with ExitStack() as stack, remedies_as_flags():
+                if self.is_table:
+                    self._on_table()
+                else:
+                    self._on_arrays(stack)
+        except KeyboardInterrupt as stop:
+            if self._is_writer:
+                stop.args = (self._how_to_go_on(earlier),)
+            raise
+
+    def _on_arrays(self, stack: ExitStack) -> None:
+        given = self._given
+        table_data.refuse_flags(given)
+        data, valid = (self._arrays(prefix, stack) for prefix in ("", "valid_"))
+        self._check_outputs()
+        if bool(given.layers) == bool(given.start):
+            raise ConfigurationError(
+                "give either --layers for a new model, or --from for a saved one."
+            )
+        if given.start:
+            net = self._saved_model()
+        else:
+            net = new_model(given, _kind_for(given, data.get("y")), weighted="weights" in data)
+        self._finetune(net, data, tuple(valid.values()) or given.valid, self._wanted)
+        stack.close()
+        if self._is_writer:
+            net.save(self._output.path)
+            if sys.stdout.isatty():
+                print(printable(f"Saved {given.output}. {_last_validation(net.history)}"))
+
+    def _on_table(self) -> None:
+        given = self._given
+        for text in filter(None, (given.x, given.valid_x)):
+            for output in self._written:
+                arrays.refuse_overwriting(output, Address.parse(text))
+        self._check_outputs()
+        if given.layers and given.start:
+            raise ConfigurationError(
+                "--layers is part of the model that --from names; leave it out."
+            )
+        net = self._saved_model() if given.start else None
+        table = TrainingTable(given, net._state if net else None)
+        if not net:
+            given.layers = given.layers or defaults.LAYERS
+            net = new_model(given, str(table.kind), weighted=bool(given.weights), prepare=True)
+        if "y" in table.data and not (names := net._state.names).targets:
+            net._state.names = replace(
+                names, targets=tuple(table.data["y"])
+            )  # To head predictions.
+        x, share = table.data["x"], defaults.VALID if given.valid is None else given.valid
+        wanted = defaults.completed(self._wanted, given.algo, len(x))
+        if self._is_writer:
+            what = (
+                f"{type(net).__name__.lower()} on {len(x):,} rows of {x.shape[1]} input column(s)"
+            )
+            print(f"Training {'an' if what[0] == 'a' else 'a'} {what}.", file=sys.stderr)
+            if wanted.get("progress") in (None, "auto") and not sys.stderr.isatty():
+                wanted["callback"] = _log_epoch
+        self._finetune(net, table.data, tuple(table.valid.values()) or share, wanted)
+        if self._is_writer:
+            net.save(self._output.path)
+            print(printable(f"{_score(net, table, share)}Saved {given.output}."))
+            if given.na_values:
+                flags = " ".join(shlex.quote(f"--na-values={text}") for text in given.na_values)
+                warn(f"the model does not keep its marks for gaps. Give predict {flags} too.")
+
+    def _finetune(
+        self, net: models.Model, data: Mapping[str, Any], valid: Any, wanted: dict[str, Any]
+    ) -> None:
+        if isinstance(by_label := wanted.get("class_weight"), options.Pairs):
+            wanted["class_weight"] = _by_label(by_label, data.get("y"))
+        net.finetune(tuple(data.values()), valid, self._given.algo, **wanted)
+
+    def _check_outputs(self) -> None:
+        for address in self._written:
+            require_model_name(address.path)
+        if self._is_writer:
+            self._output.check()
+
+    def _arrays(self, prefix: str, stack: ExitStack) -> dict[str, Any]:
+        """Open the training data's arrays by name, or with ``valid_`` the validation's."""
+        given, parts = self._given, ("x", "y", "weights")
+        texts = {part: text for part in parts if (text := getattr(given, prefix + part))}
+        expected = [part for part in parts if getattr(given, part)]
+        if texts and list(texts) != expected:
+            flags = " and ".join(f"--valid-{part}" for part in expected)
+            raise ConfigurationError(
+                f"the validation data must have the parts of the training data: {flags}."
+            )
+        return {part: arrays.read_input(text, self._written, stack) for part, text in texts.items()}
+
+    def _saved_model(self) -> models.Model:
+        given = self._given
+        for name in "kind", *_MODEL_ARGUMENTS:
+            if getattr(given, name, None) is not None:
+                raise ConfigurationError(
+                    f"--{name} is part of the model that --from names; leave it out."
+                )
+        budget, folder = self._wanted.get("memory_budget"), self._wanted.get("scratch_dir")
+        net = models.load(given.start, given.device, budget, scratch_dir=folder)
+        if net._state.weighted != bool(given.weights):
+            wanted_flag = "with" if net._state.weighted else "without"
+            raise ConfigurationError(f"the model that --from names trains {wanted_flag} --weights.")
+        return net
+
+    def _progress_files(self) -> dict[Path, tuple[int, int]]:
+        """Return the progress files that there are, each with a stamp that a save changes."""
+        if not (template := self._wanted.get("save_progress")):
+            return {}
+        path = Path(os.path.expanduser(template))
+        paths = path.parent.glob(path.name.replace("{}", "?*")) if "{}" in path.name else [path]
+        return {x: (x.stat().st_ino, x.stat().st_mtime_ns) for x in paths if x.is_file()}
+
+    def _how_to_go_on(self, earlier: Mapping[Path, tuple[int, int]]) -> str:
+        now, resumes = self._progress_files(), self._wanted.get("resume")
+        saved = [x for x, stamp in now.items() if resumes or stamp != earlier.get(x)]
+        if not saved:
+            advice = "" if self._wanted.get("save_progress") else " With --resume, a stop saves it."
+            return f"No progress was saved.{advice}"
+        flags = "" if resumes else " with --resume"
+        if "{}" in str(self._wanted["save_progress"]):
+            flags += " and that file as --save-progress"
+        return (
+            f"Progress is saved in {max(saved)}. To go on, run the same command{flags or ' again'}."
+        )
+
+
+def _log_epoch(row: Mapping[str, Any]) -> None:
+    stage = f"stage {row['stage']}, " * (row["stage"] > 1)
+    print(stage + epoch_line(row), file=sys.stderr)
+
+
+def _by_label(weights: Mapping[str, Any], targets: Any) -> dict[Any, Any]:
+    """Return weights by the labels that their texts stand for."""
+    is_text = targets is None or _dtype(targets).kind not in "biuf"
+    return {text if is_text else options.value(text): x for text, x in weights.items()}
+
+
+def _dtype(targets: Any) -> Any:
+    return targets.dtypes.iloc[0] if hasattr(targets, "iloc") else targets.dtype
+
+
+def _kind_for(given: Namespace, targets: Any) -> str:
+    """Return the kind of model that an array of targets calls for."""
+    if targets is None:
+        return "regressor" if given.algo.lower() in ("pretrain", "unsupervised") else "autoencoder"
+    if given.kind:
+        return str(given.kind)
+    state = models.Regressor(given.layers, device="cpu")._state
+    has_one_column = len(targets.shape) == 1 or targets.shape[-1:] == (1,)
+    if targets.dtype.kind in "USO":
+        return "classifier"
+    if OUTPUT not in state.open_widths:
+        return "classifier" if has_one_column and state.output_size > 1 else "regressor"
+    if has_one_column and targets.dtype.kind in "biu":
+        raise ConfigurationError(
+            "whole numbers may be labels or quantities. With an output of auto, give --kind."
+        )
+    return "regressor"
+
+
+def _last_validation(history: list[dict[str, Any]]) -> str:
+    best = next((row for row in reversed(history) if row.get("best")), history[-1])
+    found = ", ".join(f"{name} {value:.4g}" for name, value in (best["valid"] or {}).items())
+    return f"Validation after epoch {best['epoch']}: {found}." if found else ""
+
+
+def _score(net: Any, table: TrainingTable, share: float) -> str:
+    """Return a sentence with the saved model's score on the validation rows."""
+    parts = list(table.valid.values())
+    if "y" not in table.data and table.kind != "autoencoder":
+        return f"{_last_validation(net.history)} "
+    if not parts:
+        rows = hold_out(share, len(table.data["x"]), net._state.seed)[1].all_rows()
+        parts = [part.take(rows, axis=0) for part in table.data.values()]
+    name = "accuracy" if table.kind == "classifier" else "R^2"
+    return f"Validation {name} {net.score(*parts):.3f}, on {len(parts[0]):,} rows. "
