@@ -84,6 +84,7 @@ SAME = {
     "quotes": (text_of(quoting=csv.QUOTE_ALL), ""),
     "empty rows": ("\n\n" + CLEAN.replace("big\n", "big\n\n,,,,\n", 2) + "\n,,,,\n", ""),
     "spaces": (text_of(sep=";").replace(";", " ; "), ""),
+    "no-break spaces": (CLEAN.replace(", upper", ",\xa0upper", 3), ""),
     "an index": (text_of(index=True), ""),
     "NA": (text_of(na_rep="NA"), ""),
     "question marks": (text_of(na_rep="?"), "--na-values ?"),
@@ -115,6 +116,7 @@ BAD_FILES = {
     + CLEAN,
     "'size' .* line 2.*decimal comma.*--decimal": text_of(sep=";", decimal=","),
     r"'size' .*'\?' in line 11.*--na-values": with_cell("size", "?"),
+    "'#DIV/0!' in line 11.*missing value": with_cell("size", "#DIV/0!"),
     "'size' holds 'inf' in line 11": with_cell("size", np.inf),
     "'sold' .*whether the day or month is first": text_of(FRAME.assign(sold="03/04/2021")),
     "two columns named 'size'": CLEAN.replace("code", "size"),
@@ -204,8 +206,19 @@ def test_a_single_column(run, name):
         write(text + "\n" if text else text_of(both, sep=";"))
         run(f"{PREDICT} --proba --output y.npy")
         assert np.array_equal(np.load("y.npy"), expected)
-    write(text_of(column).replace('""', ""))
-    assert_refused(run(PREDICT, status=1), "line . of t.csv is empty.*may be a gap or no row")
+    for empty in "", "  ":
+        write(text_of(column).replace('""', empty))
+        assert_refused(run(PREDICT, status=1), "line . of t.csv is empty.*may be a gap or no row")
+
+
+def test_accents_have_one_spelling_and_another_case_draws_a_warning(run):
+    write(text_of(pd.DataFrame({"x": ["é", "e\u0301", "a"] * 9, "y": ["e\u0301", "é", "b"] * 9})))
+    run(TRAIN)
+    net = layerwise.load("net.pkl")
+    assert net.classes.tolist() == ["b", "é"]
+    assert net.prepared({"x": ["é", "e\u0301"]}).tolist() == [[0, 1, 0]] * 2
+    write("x\nA\n")
+    assert "holds 'A', which counts as an unseen value. The model knows 'a'" in run(PREDICT).err
 
 
 @pytest.mark.parametrize(

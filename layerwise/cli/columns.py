@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..data import dates, tables
-from ..errors import DataError
+from ..errors import DataError, warn
 from ..network.preparation import CATEGORY, NUMBER, Column
 from . import csv_files
 from .csv_files import Cells
@@ -77,6 +77,7 @@ class Spelling:
                 f"the column {name!r} of {cells.path} has no value in line {line}, and in "
                 f"{is_gap.sum()} row(s) in all. Fill or delete those{advice * bool(texts[line])}."
             )
+        texts = texts.str.normalize("NFC")  # An accent has two encodings.
         if are_text or (are_text is None and (is_literal or _are_codes(texts))):
             return texts
         if (flags := texts.str.lower().map(_BOOLEANS)).notna().all():
@@ -116,6 +117,7 @@ class Spelling:
 
     def _as_known(self, texts: Any, column: Column) -> Any:
         if column.kind == CATEGORY:
+            _warn_of_other_case(texts, column.values)
             return texts.map(self._as_values(texts.unique(), column.values))
         if column.kind == NUMBER and (numbers := self._numbers(texts)) is not None:
             return numbers
@@ -160,6 +162,17 @@ class Spelling:
         if gaps:
             values[np.isin(values, marks)] = np.nan  # -999 may be written -999.0.
         return type(texts)(values[codes], texts.index, name=texts.name)
+
+
+def _warn_of_other_case(texts: Any, values: Sequence[str]) -> None:
+    known = {value.lower(): value for value in values if value.lower() not in _BOOLEANS}
+    for text in sorted(set(texts.unique()).difference(values)):
+        if text.lower() in known:
+            warn(
+                f"the column {texts.name!r} holds {text[:40]!r}, which counts as an unseen value. "
+                f"The model knows {known[text.lower()][:40]!r}."
+            )
+            return
 
 
 def _whole_if_so(numbers: Any) -> Any:

@@ -61,6 +61,7 @@ def listed(names: Sequence[str]) -> str:
 def read(path: Path, sep: str | None, encoding: str, may_have_one_column: bool = False) -> Cells:
     """Read a table. Spaces around a cell do not count, and neither do empty rows."""
     pd, text = extra("pandas", "tables"), _text(path, encoding)
+    text = re.sub(r"(?m)^ +$", "", text)  # Or such a line would be one empty cell.
     if not (first := re.search(r"\S.*", text)):
         raise DataError(f"{path} is empty.")
     skipped = text.count("\n", 0, first.start())

@@ -74,8 +74,8 @@ def _add(group: Any, name: str, is_flag: bool) -> None:
     summary = _EXAMPLES.get(name) or re.split(r"(?<=\.) ", HELP[name])[0]
     text = f"{summary} {applicability(name, RULES)}".replace("``", "").replace("%", "%%")
     if not is_flag:
-        kind, label = (str, "PATH") if "PathLike" in str(declared.given_as) else (value, "X")
-        kind = _PARSERS.get(name, kind)
+        is_path = "PathLike" in str(declared.given_as)
+        kind, label = (str, "PATH") if is_path else (_PARSERS.get(name, value), "X")
         text += f" (default: {declared.default})" if declared.default else ""
         group.add_argument(_flag(name), type=kind, metavar=label, help=text, **shared)
         return

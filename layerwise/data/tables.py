@@ -2,6 +2,7 @@
 
 import numbers
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple
@@ -109,7 +110,7 @@ def _text(value: Any) -> str:
     """Return one spelling for all the forms that readers of files give a value."""
     if _is_number(value) and abs(value) < 2**53 and value == int(value):
         return str(int(value))
-    text = as_text(value).strip()
+    text = unicodedata.normalize("NFC", as_text(value)).replace("\xa0", " ").strip()
     return text.capitalize() if text.lower() in ("true", "false") else text
 
 
@@ -209,7 +210,7 @@ def _not_numbers(
     cause = f"a mark for a missing value ({NA_VALUES})"
     if _DECIMAL_COMMA.search(text):
         cause = f"a decimal comma, or one between thousands ({DECIMAL})"
-    elif any(map(str.isdigit, text)):
+    elif any(map(str.isdigit, text)) and not text.startswith("#"):  # As in #DIV/0!
         cause = "a unit or a sign beside the number"
     otherwise = "" if is_settled else f", or if it holds categories, {AS_CATEGORY}"
     return DataError(
