@@ -96,7 +96,7 @@ def parser() -> ArgumentParser:
 def _add_model(command: ArgumentParser, needs_layers: bool) -> None:
     """Add the flags of a new model. ``SUPPRESS`` leaves a default to the library."""
     add = command.add_argument_group("the model").add_argument
-    text = "from input to output, as in 64,32:tanh,8, auto,100,auto or 28x28x1,flat,10; or in JSON"
+    text = "from input to output, as in auto,32:tanh,8 or 28x28x1,flat,10; or a list in JSON"
     add("--layers", type=layers, required=needs_layers, help=text)
     text = "by default, what the targets call for"
     add("--kind", choices=KINDS, type=str.lower, help=text)

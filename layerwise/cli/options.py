@@ -75,7 +75,8 @@ def _add(group: Any, name: str, is_flag: bool) -> None:
     text = f"{summary} {applicability(name, RULES)}".replace("``", "").replace("%", "%%")
     if not is_flag:
         is_path = "PathLike" in str(declared.given_as)
-        kind, label = (str, "PATH") if is_path else (_PARSERS.get(name, value), "X")
+        kind: Any = str if is_path else _PARSERS.get(name, value)
+        label = "PATH" if is_path else "X"
         text += f" (default: {declared.default})" if declared.default else ""
         group.add_argument(_flag(name), type=kind, metavar=label, help=text, **shared)
         return
