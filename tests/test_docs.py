@@ -224,12 +224,33 @@ def test_theanets():
     assert np.array_equal(old.get_value(), new.get_value())
 
 
-def test_command():
-    provide("command")
-    (block,) = blocks("command", "console")
-    for line in block.replace("\\\n", "").splitlines():
+def run_commands(page):
+    for line in "\n".join(blocks(page, "console")).replace("\\\n", "").splitlines():
         prompt, program, *arguments = shlex.split(line)
         assert (prompt, program, main(arguments)) == ("$", "layerwise", 0)
+
+
+def test_tables(capsys):
+    Path("data").mkdir()
+    table = pd.read_csv(shutil.copy(ROOT / "data/penguins.csv", "data"))
+    run_commands("tables")
+    score = r"Validation (\S+) ([\d.]+), on (\d+) rows"
+    printed, quoted = (re.findall(score, x) for x in (capsys.readouterr().out, PAGES["tables"]))
+    for (name, value, rows), (our_name, ours, our_rows) in zip(quoted, printed, strict=True):
+        assert (name, rows) == (our_name, our_rows)
+        assert float(value) == pytest.approx(float(ours), abs=0.04)
+    written = pd.read_csv("species.csv")
+    assert ",".join(written) in PAGES["tables"]
+    assert np.mean(written["species"] == table["species"]) > 0.97
+    names = run("tables")[-1]
+    quoted = float(re.search(r"About ([\d.]+)\.", PAGES["tables"])[1])
+    test = names["test"]
+    assert names["net"].score(test, test["body_mass_g"]) == pytest.approx(quoted, abs=0.02)
+
+
+def test_command():
+    provide("command")
+    run_commands("command")
     net = layerwise.load("net.pkl")
     assert_learned(net, calls=1)
     assert np.load("y.npy") == pytest.approx(net.predict(DATA["x"]), abs=1e-5)
@@ -240,7 +261,7 @@ def test_command():
 def test_no_code_escapes(page):
     """Literal blocks hold only output, or commands that install, test or launch processes."""
     languages = set(re.findall(r"\.\. (?:code|code-block|sourcecode)::.*", PAGES[page]))
-    allowed = {"python", "text", "console"} if page == "command" else {"python", "text"}
+    allowed = {"python", "text", "console"} if page in ("command", "tables") else {"python", "text"}
     assert languages <= {f".. code:: {language}" for language in allowed}
     assert not blocks(page) or f"test_{page.lower()}" in globals()
     for block in literal_blocks(page):
