@@ -63,9 +63,9 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("other names")
     for alias, names in ALIASES.items():
         text = f"sets {' and '.join(map(_flag, names))}"
-        kind = _PARSERS.get(names[0], value)
+        parse = _PARSERS.get(names[0], value)
         group.add_argument(
-            _flag(alias), type=kind, default=argparse.SUPPRESS, metavar="X", help=text
+            _flag(alias), type=parse, default=argparse.SUPPRESS, metavar="X", help=text
         )
 
 
