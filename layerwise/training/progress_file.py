@@ -55,6 +55,7 @@ class ProgressFile:
             self._destination().check()
         self._settings = settings.describe(job)
         self._start: str | None = None
+        self.last_saved: Path | None = None
         self._note_file()
 
     def _note_file(self) -> None:
@@ -167,6 +168,7 @@ class ProgressFile:
             self._saved_at = time.monotonic()
             return False
         self._note_file()
+        self.last_saved = destination.path
         logger.info("saved progress to %s", printable(destination.path))
         return True
 

@@ -35,7 +35,7 @@ from . import diagnostics, settings
 from .bars import ProgressBar
 from .events import Event
 from .progress_file import ProgressFile, saved_names
-from .signals import Interrupts, before_termination
+from .signals import Interrupts, before_termination, noting_progress
 from .stage import StageTrainer
 
 logger = logging.getLogger("layerwise")
@@ -87,6 +87,7 @@ class Run:
         """Train, and yield the latest losses after each epoch."""
         group, model = self.group, self._job.model
         with contextlib.ExitStack() as stack:
+            stack.enter_context(noting_progress(lambda: self._file and self._file.last_saved))
             stack.callback(self._interrupts.deliver)
             self._interrupts.watch()
             stack.enter_context(group.propagating_errors())

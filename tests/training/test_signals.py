@@ -51,8 +51,10 @@ def test_ctrl_c_in_stage_two_saves_and_raises(moment, path):
             "callback": lambda row: row["stage"] == 2 and signal.raise_signal(signal.SIGINT)
         },
     }
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt) as caught:
         pretrain(net, path, **how[moment])
+    if hasattr(caught.value, "add_note"):
+        assert f"saved in {path}" in caught.value.__notes__[0]
     assert handlers() == before
     assert [row["stage"] for row in net.history] == [1, 1, 2]
     assert_same_weights(layerwise.load(path), net)
