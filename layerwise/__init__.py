@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from .compat import Experiment, Network, convolution, feedforward, graph, main, recurrent
+from .compat import Experiment, Network, convolution, feedforward, graph, log, main, recurrent, util
 from .data.subsets import rows, windows
 from .errors import (
     CheckpointError,
@@ -41,9 +41,11 @@ __all__ = [
     "feedforward",
     "graph",
     "load",
+    "log",
     "main",
     "recurrent",
     "rows",
+    "util",
     "windows",
 ]
 

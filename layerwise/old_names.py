@@ -33,7 +33,6 @@ _ACTIVATIONS = {"leaky-relu": "prelu", "leaky-gain-relu": "lgrelu"}
 _OLD_CELLS = "rrnn", "mrnn", "mut1", "scrn", "clockwork", "arrnn", "lrrnn"
 _UNSUPPORTED = {
     "algo": dict.fromkeys(["hf", "esgd", "cg", "bfgs", "lm"], "'rmsprop' or 'adam'"),
-    "loss": {"mmd": "a callable loss"},
     "layer": dict.fromkeys(_OLD_CELLS, "'gru' or 'lstm'"),
 }
 
@@ -45,12 +44,26 @@ def _require_supported(kind: str, name: object) -> None:
 
 def renamed(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """Return the keywords under today's names. Raises if one is given under two names."""
+    keywords = _with_regularizers(keywords)
     given = {name: value for name, value in keywords.items() if name not in OPTIONS}
     for old in (name for name in keywords if name in OPTIONS):
         if (new := OPTIONS[old]) in given:
             raise ConfigurationError(f"{old} is an older name for {new}; give only one of them.")
         given[new] = keywords[old]
     return given
+
+
+def _with_regularizers(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keywords with those that ``regularizers`` holds."""
+    given = dict(keywords)
+    inner = given.pop("regularizers", None) or {}
+    if not isinstance(inner, Mapping):
+        raise ConfigurationError(
+            "regularizers takes a dict of options, as in dict(weight_l2=0.1), and no objects."
+        )
+    for name in given.keys() & inner.keys():
+        raise ConfigurationError(f"{name} is given twice: by itself, and in regularizers.")
+    return given | dict(inner)
 
 
 def options(algo: object, keywords: Mapping[str, Any]) -> tuple[object, dict[str, Any]]:
@@ -73,7 +86,6 @@ def loss(form: Any, keywords: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
     form = given.pop("form", None)
     if isinstance(form, str):
         form = _LOSSES.get(form.lower(), form)
-        _require_supported("loss", form)
     return form, given
 
 

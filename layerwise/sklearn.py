@@ -38,7 +38,7 @@ __all__ = ["LayerwiseClassifier", "LayerwiseRegressor"]
 
 _FEATURES = {"accept_sparse": "csr", "dtype": (np.float64, np.float32)}
 _BATCH_SIZE, _USUAL_UPDATES = 200, 2000
-_STAGED = checks.one_of("layerwise", "supervised", "pretrain", "unsupervised", "local")
+_STAGED = checks.one_of("layerwise", "supervised", "pretrain", "unsupervised", "rbm", "local")
 _OF_STAGES = [field.name for field in (*fields(Staging), *fields(Overrides))]
 _OF_SAVING = [field.name for field in fields(Saving)]
 _MIN_EPOCHS, _MAX_EPOCHS = 20, 200
@@ -132,6 +132,7 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
                 epochs = options["epochs"] and -(-options["epochs"] // _EPOCHS_PER_STAGE_EPOCH)
                 own = _without(options, _OF_SAVING) | {"epochs": epochs}
                 own.setdefault("subalgo", self.algo)
+                own |= {"visible": "gaussian"} if staged == "rbm" else {}  # They are standardized.
                 net.pretrain(everything or rows.parts, self.validation_fraction, staged, **own)
             own = _without(options, _OF_STAGES)
             return net.finetune(rows.parts, self.validation_fraction, self.algo, **own)
@@ -157,7 +158,7 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
         with warnings.catch_warnings():
             for name in used + ["learning_rate"] * (self.learning_rate == _LEARNING_RATE):
                 warnings.filterwarnings("ignore", f"{name} has no effect with the rule")
-            for name in "class_weight", "label_smoothing", "metrics", "select_by":
+            for name in "class_weight", "label_smoothing", "metrics", "select_by", "hidden_dropout":
                 warnings.filterwarnings("ignore", f"{name} has no effect with algo")
             yield
 

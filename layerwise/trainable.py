@@ -143,6 +143,11 @@ class Trainable:
         return self._state.network.params
 
     @property
+    def num_params(self) -> int:
+        """The number of values in ``params``."""
+        return sum(param.size for param in self.params)
+
+    @property
     def history(self) -> list[dict[str, Any]]:
         """One plain dict for each epoch that the model has been trained."""
         return self._state.history
@@ -168,7 +173,8 @@ class Trainable:
         """Add a loss: a name such as ``"mse"``, or a function of outputs and targets.
 
         ``weight`` multiplies it, and ``output_name`` names the output that it reads, by default the
-        last. ``"gll"`` also takes ``mean_name``, ``covar_name`` and ``covar_eps``.
+        last. ``"gll"`` also takes ``mean_name``, ``covar_name`` and ``covar_eps``, and ``"mmd"``
+        takes ``kernel``.
         """
         self._state.losses += (self._loss(loss, options, self._state.network),)
 
@@ -190,7 +196,8 @@ class Trainable:
         :param valid: Data like ``train``, or a share of ``train`` to hold out, such as 0.1. By
             default the training data serves.
         :param algo: ``"layerwise"`` fits the targets. ``"pretrain"`` reconstructs the input, and
-            needs none. ``"local"`` trains all layers at once, with no gradient between them.
+            needs none; nor does ``"rbm"``, which trains logistic layers as Boltzmann machines.
+            ``"local"`` trains all layers at once, with no gradient between them.
             ``"sample"`` sets the weights to rows of the data. ``subalgo`` picks the update rule.
 
         Example::

@@ -1,16 +1,38 @@
 """What old theanets scripts call: ``Experiment``, the long paths, and helpers for sequences."""
 
-from types import SimpleNamespace
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
 
+from ..errors import ConfigurationError
 from ..models import CLASSES, Model
 from .experiment import Experiment as Experiment
 from .sequences import Text, batches
+from .utilities import log as log
+from .utilities import random_matrix, random_vector
 
 Network = Model
 
+
+def _module(name: str, **members: Any) -> ModuleType:
+    """Return a module of these members, which ``import`` finds too."""
+    module = sys.modules[f"layerwise.{name}"] = ModuleType(f"layerwise.{name}")
+    vars(module).update(members, __spec__=ModuleSpec(module.__name__, None))
+    return module
+
+
 # A model finds its axes of time or space from its layers, so one class serves every path.
-feedforward = SimpleNamespace(**CLASSES, Network=Network)
-convolution = SimpleNamespace(**CLASSES)
-recurrent = SimpleNamespace(**CLASSES, Text=Text, batches=batches)
-graph = SimpleNamespace(Network=Network)
-main = SimpleNamespace(Experiment=Experiment)
+feedforward = _module("feedforward", **CLASSES, Network=Network)
+convolution = _module("convolution", **CLASSES)
+recurrent = _module("recurrent", **CLASSES, Text=Text, batches=batches)
+graph = _module("graph", Network=Network)
+main = _module("main", Experiment=Experiment)
+util = _module(
+    "util",
+    FLOAT="float32",
+    ConfigurationError=ConfigurationError,
+    log=log,
+    random_matrix=random_matrix,
+    random_vector=random_vector,
+)

@@ -40,6 +40,7 @@ class DataSpec:
     buffering: BufferConfig
     role: str = ""
     max_batches: int | None = None
+    needs_shares: str = ""  # If inputs must be from 0 to 1, the advice for those that are not.
     on_parts: Callable[[Any, list[Any]], None] | None = None
     class_weights: list[float] = field(default_factory=list)
 
@@ -61,6 +62,7 @@ class Examples:
             spec.on_parts(x, targets if losses else [])
         self._class_weights = spec.class_weights
         self.x = Inputs(model, x, role, buffering=spec.buffering)
+        self.x.needs_shares = spec.needs_shares
         self.targets = self._targets(targets, role, list(losses)) if losses else []
         self.w: Weights | None = None
         if w:

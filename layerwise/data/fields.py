@@ -38,6 +38,7 @@ class Field:
     shape: Fixed
     _kinds = "biufO"
     _or_prepare = ""
+    needs_shares = ""  # As in ``DataSpec``.
 
     def __init__(self, model: ModelState, source: Source) -> None:
         self._model, self.source = model, source
@@ -67,7 +68,8 @@ class Field:
             return fallback
         model, selection = self._model, self.source.selection
         limit, select = _LARGEST[model.dtype], selection.rows if selection else None
-        spec = TensorSpec(model.dtype, model.device, shape, -limit, limit)
+        bounds = (0, 1) if self.needs_shares else (-limit, limit)
+        spec = TensorSpec(model.dtype, model.device, shape, *bounds)
         if count is not None:
             spec = TensorSpec(torch.int64, model.device, shape, 0, count - 1)
         return self.source.gatherer.loader(spec, select, fallback)
@@ -205,6 +207,8 @@ class Inputs(Field):
     def values(self, rows: Rows) -> NDArray[Any]:
         """Return the checked, unscaled inputs of these rows."""
         values = self._finite(self._read(rows), rows)
+        if self.needs_shares:
+            self._refuse(values, rows, (values < 0) | (values > 1), self.needs_shares)
         if (count := self.network.vocabulary) is None:
             return values
         advice = f"With a vocabulary of {count}, ids are the whole numbers from 0 to {count - 1}."

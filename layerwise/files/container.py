@@ -215,6 +215,11 @@ def _size(file: Any) -> int:
     return size
 
 
+def is_own(prefix: bytes) -> bool:
+    """Return whether ``prefix`` starts a model or progress file."""
+    return prefix.startswith(_MAGIC)
+
+
 def is_other_pickle(prefix: bytes) -> bool:
     """Return whether ``prefix`` may start a pickle that this package did not write."""
     is_ours = _MAGIC.startswith(prefix) or b"layerwise." in prefix[:_HEADER_START]
@@ -223,7 +228,7 @@ def is_other_pickle(prefix: bytes) -> bool:
 
 def _why_foreign(prefix: bytes) -> str:
     if b"layerwise.models" in prefix:
-        return "it was written by pickle.dump. Open it with pickle.load, or write it with save()."
+        return "it was written by pickle.dump. Open it with layerwise.load or pickle.load."
     if is_other_pickle(prefix):
         return "it is not a layerwise file but some other pickle, or its first bytes are damaged."
     return "it is not a layerwise file, or its first bytes are damaged."

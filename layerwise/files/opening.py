@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, cast
 
 from ..errors import CheckpointError, ConfigurationError
-from . import container
+from . import container, dumped
 from .contents import Saved
 from .theanets import conversion
 
@@ -40,7 +40,8 @@ def open_saved(
 ) -> Iterator[Saved]:
     """Open a model or progress file. Its tensors can be read until the context ends.
 
-    ``verify`` compares the checksum first, and ``or_theanets`` also accepts theanets' pickles.
+    ``verify`` compares the checksum first, and ``or_theanets`` also accepts theanets' pickles,
+    and those that ``pickle.dump`` has made of our models.
     """
     is_path = isinstance(source, str | os.PathLike)
     if not is_path:
@@ -48,13 +49,18 @@ def open_saved(
     with contextlib.ExitStack() as stack:
         with reading(source if is_path else getattr(source, "name", "the file")):
             stream = _byte_stream(source, stack)
+            outer, end = stream, None
+            if or_theanets and dumped.is_dumped(_peek(stream, 128)):
+                stream, end = dumped.model_file(stream)
             is_old = or_theanets and container.is_other_pickle(_peek(stream, 128))
             reader = None if is_old else container.Reader(stream)
             if reader and verify:
                 reader.verify()
             saved = Saved(*(reader.contents() if reader else conversion.contents(stream)))
         yield saved
-        if reader and stream is source:
+        if end is not None and outer is source:
+            outer.seek(end)
+        elif reader and stream is source:
             reader.skip_to_end()
 
 

@@ -33,7 +33,9 @@ def with_heads(
 ) -> Network:
     """Return the layers up to ``top``, with a head on it for each of ``outputs`` that they lack."""
     below = whole.layers[: whole.layers.index(top) + 1]
-    if not options.head and (grown := _with_own_decoders(whole, below, outputs)):
+    if not callable(options.head) and (grown := _with_own_decoders(whole, below, outputs)):
+        return grown
+    if options.head == "output" and (grown := _with_own_output(whole, below, outputs)):
         return grown
     stack = Stack(below, whole.dtype)
     missing = dict.fromkeys(whole.by_output[x] for x in outputs if owner(x) not in stack.by_name)
@@ -60,28 +62,48 @@ def _with_own_decoders(
     return None
 
 
+def _with_own_output(
+    whole: Network, below: tuple[Layer, ...], outputs: Collection[str]
+) -> Network | None:
+    """Return the net without the hidden layers above the top one, if that has the last one's
+    shape."""
+    top, read = below[-1], {owner(name) for name in outputs}
+    last = [x for x in whole.subgraph(outputs).hidden if x.name not in read or x in below][-1]
+    if last in below or top.output_shape != last.output_shape:
+        return None
+    above = [copy.copy(layer) for layer in whole.layers[whole.layers.index(last) + 1 :]]
+    for layer in above:
+        layer.inputs = tuple(top.out if name == last.out else name for name in layer.inputs)
+    grown = replace(whole, layers=(*below, *above)).subgraph(outputs)
+    needed = {*outputs, *(name for layer in grown.layers for name in layer.inputs)}
+    owned = {param for layer in grown.layers for param in layer.own_params}
+    return grown if needed <= grown.by_output.keys() and owned >= {*grown.used_params} else None
+
+
 def with_decoders(whole: Network, top: Layer, source: str, options: Staging, key: Key) -> Network:
     """Return the layers up to ``top``, with decoders from it back to the output ``source``.
 
     Decoders are tied where every layer on the way is dense; otherwise one head does the job.
     """
     stack = Stack(whole.layers[: whole.layers.index(top) + 1], whole.dtype)
-    way_back = [] if options.head else _dense_way_back(whole, top, source)
+    activation = "logistic" if options.reconstruction_loss == "bce" else "linear"
+    way_back = [] if callable(options.head) else _dense_way_back(whole, top, source)
     for number, layer in enumerate(way_back):
         below = whole.by_output[layer.inputs[0]]
         is_last = layer is way_back[-1]
         spec = LayerSpec(
             name=DECODED if is_last else f"{layer.name}:decoder",
             form="reshape" if isinstance(layer, Flat) else "tied",
-            activation="linear" if is_last else below.spec.activation,
+            activation=activation if is_last else below.spec.activation,
             partner=layer.name,
             shape=below.output_shape,
         )
         stack.add(spec, (*key, number), is_output=is_last)
     if not way_back:
-        spec = LayerSpec(name=DECODED, form="ff")
+        spec = LayerSpec(name=DECODED, form="ff", activation=activation)
         _add_head(stack, top, spec, whole.by_output[source].output_shape, options, key)
-    return replace(whole, layers=stack.layers).subgraph([f"{DECODED}:out"])
+    outputs = [f"{DECODED}:out", *[f"{DECODED}:pre"] * (activation == "logistic")]
+    return replace(whole, layers=stack.layers).subgraph(outputs)
 
 
 def _dense_way_back(whole: Network, layer: Layer, source: str) -> list[Layer]:
@@ -134,7 +156,7 @@ def _add_head(
     stack: Stack, top: Layer, spec: LayerSpec, shape: Shape, options: Staging, key: Key
 ) -> None:
     """Add layers from ``top`` to ``shape``. The last has the name and activation of ``spec``."""
-    if options.head:
+    if callable(options.head):
         _add_callers_head(stack, top, spec, shape, options.head, key)
         return
     given, below = top.output_shape, top

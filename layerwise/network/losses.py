@@ -35,6 +35,7 @@ class _Output(NamedTuple):
     logits: Tensor | None = None
     variance: Tensor | None = None
     smoothing: float = 0.0
+    kernel: float = 1.0
 
     def log(self) -> Tensor:
         if self.logits is not None:
@@ -96,6 +97,19 @@ def _gaussian(output: _Output, targets: Tensor) -> Tensor:
     return (output.variance.log() + squares / output.variance + math.log(2 * math.pi)) / 2
 
 
+def _discrepancy(output: _Output, targets: Tensor) -> Tensor:
+    """Return each row's part of the squared maximum mean discrepancy (Gretton et al. 2012)."""
+    t, y = as_real(targets, output.value).flatten(1), output.value.flatten(1)
+    centre = t.mean(dim=0)  # Or an offset would swallow the distances.
+    t, y = t - centre, y - centre
+
+    def nearness(a: Tensor, b: Tensor) -> Tensor:
+        squares = torch.addmm(a.square().sum(1, keepdim=True) + b.square().sum(1), a, b.T, alpha=-2)
+        return (squares.clamp(min=0) / -output.kernel).exp().mean(dim=1)
+
+    return nearness(t, t) - 2 * nearness(t, y) + nearness(y, y)
+
+
 _BUILT_IN: dict[str, Callable[[_Output, Tensor], Tensor]] = {
     "mse": _squared_error,
     "mae": lambda output, targets: (output.value - as_real(targets, output.value)).abs(),
@@ -104,6 +118,7 @@ _BUILT_IN: dict[str, Callable[[_Output, Tensor], Tensor]] = {
     "kl": _divergence,
     "hinge": _hinge,
     "gll": _gaussian,
+    "mmd": _discrepancy,
 }
 _OPTIONS = {"weight": checks.non_negative, "output_name": output_name}
 _GAUSSIAN_OPTIONS = {
@@ -111,7 +126,8 @@ _GAUSSIAN_OPTIONS = {
     "covar_name": output_name,
     "covar_eps": checks.positive,
 }
-OPTION_NAMES = *_OPTIONS, *_GAUSSIAN_OPTIONS
+_OWN_OPTIONS = {"gll": _GAUSSIAN_OPTIONS, "mmd": {"kernel": checks.positive}}
+OPTION_NAMES = *_OPTIONS, *(name for options in _OWN_OPTIONS.values() for name in options)
 
 
 class LossKeywords(TypedDict, total=False):
@@ -122,6 +138,7 @@ class LossKeywords(TypedDict, total=False):
     mean_name: str
     covar_name: str
     covar_eps: float
+    kernel: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,6 +155,7 @@ class Loss:
     variance: str | None = None
     min_variance: float = 0.0
     smoothing: float = 0.0
+    kernel: float = 1.0
     is_custom: bool = False
     function: LossFunction | None = None
     # That of the output. Without it, torch's losses inside a callable get the output as it is.
@@ -153,12 +171,12 @@ class Loss:
         elif name not in _BUILT_IN:
             raise ConfigurationError(unknown("loss", form, _BUILT_IN))
         is_gaussian = name == "gll" and not callable(form)
-        given = _checked(options, _OPTIONS | _GAUSSIAN_OPTIONS if is_gaussian else _OPTIONS)
+        given = _checked(options, _OPTIONS | ({} if callable(form) else _OWN_OPTIONS.get(name, {})))
         usual = "mean:out" if is_gaussian and "mean:out" in network.by_output else None
         output = given.get("mean_name") or given.get("output_name") or usual or network.outputs[0]
         _require_output(network, output)
         loss = cls(name=name, output=output, weight=given.get("weight", 1.0))
-        layer = network.by_output[output]
+        loss, layer = replace(loss, kernel=given.get("kernel", 1.0)), network.by_output[output]
         activations = layer.spec.activation.split("+") if output == layer.out else ["linear"]
         if callable(form):
             logits = layer.pre if activations in (["softmax"], ["logistic"]) else None
@@ -181,6 +199,7 @@ class Loss:
     def options(self) -> dict[str, Any]:
         """The options that ``parse`` needs, besides the form, to give this loss again."""
         options = {"weight": self.weight, "output_name": self.output}
+        options |= {"kernel": self.kernel} if self.is_one_of("mmd") else {}
         gaussian = {"covar_name": self.variance, "covar_eps": self.min_variance}
         return options | gaussian if self.variance else options
 
@@ -213,7 +232,9 @@ class Loss:
         if self.variance:  # Below the floor it keeps its gradient, and so can rise again.
             raw = values[self.variance].to(dtype)
             variance = raw.detach().clamp(min=self.min_variance) + (raw - raw.detach())
-        return _BUILT_IN[self.name](_Output(value, logits, variance, self.smoothing), targets)
+        return _BUILT_IN[self.name](
+            _Output(value, logits, variance, self.smoothing, self.kernel), targets
+        )
 
     def _only_gathers(self, like: Tensor, targets: Tensor) -> bool:
         """Return whether a callable that gives probabilities to ``nll_loss`` means to, as a focal

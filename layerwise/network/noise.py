@@ -99,6 +99,12 @@ def signs(key: seeds.Key, site: seeds.Key, first_row: int, like: Tensor) -> Tens
     return drawn.to(like.dtype)
 
 
+def bernoulli(key: seeds.Key, site: seeds.Key, first_row: int, probabilities: Tensor) -> Tensor:
+    """Return 1 with each of these probabilities, and otherwise 0."""
+    uniform = _draw(key, site, first_row, probabilities, lambda bits: (bits >> 8).astype("f4"))
+    return (uniform.mul_(2.0**-24) < probabilities).to(probabilities.dtype)
+
+
 def _draw(
     key: seeds.Key, site: seeds.Key, first_row: int, like: Tensor, from_bits: _FromBits
 ) -> Tensor:

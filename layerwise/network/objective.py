@@ -35,19 +35,30 @@ class Objective:
     """The losses, penalties on outputs, and monitors of a pass.
 
     The penalties apply to the ``hidden`` outputs. ``monitors`` pairs outputs with levels.
+    ``temporal`` has a kind of penalty on changes in time, with an output and a strength. A
+    Boltzmann machine has ``gibbs_steps``.
     """
 
     losses: tuple[Loss, ...]
     has_accuracy: bool = False
     hidden: tuple[str, ...] = ()
     hidden_l1: float = 0.0
+    hidden_l2: float = 0.0
     contractive: float = 0.0
+    temporal: tuple[tuple[str, str, float], ...] = ()
+    gibbs_steps: int = 0
     monitors: tuple[tuple[str, float], ...] = ()
 
     @property
     def reads(self) -> list[str]:
         """The names of the outputs that its losses read."""
         return [name for loss in self.losses for name in loss.reads]
+
+    @property
+    def watches_outputs(self) -> bool:
+        """Whether it has monitors, or penalties on outputs."""
+        penalties = self.hidden_l1, self.hidden_l2, self.contractive, self.temporal
+        return bool(self.monitors or any(penalties))
 
     def under(self, noise: Noise) -> "Objective":
         """Return the objective to use with ``noise``. Losses on a perturbed output cannot read its

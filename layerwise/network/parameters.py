@@ -78,6 +78,9 @@ class Parameter:
     def __repr__(self) -> str:
         return f"<Parameter {printable(self.name)} {self.shape}>"
 
+    def __str__(self) -> str:
+        return printable(self.name)
+
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the values; for a matrix, (inputs, outputs)."""

@@ -83,7 +83,7 @@ class Pass:
     ) -> list[Term]:
         """Turn ``values`` into the network's outputs, and return the penalties on hidden ones."""
         objective = self.objective
-        if not (objective.monitors or objective.hidden_l1 or objective.contractive):
+        if not objective.watches_outputs:
             network.forward(values, self._context(hook, pairs, is_training))
             return []
         inputs = list(values.values()) if objective.contractive else []
@@ -112,6 +112,8 @@ class Pass:
         self, loss: Loss, values: Values, targets: Tensor, dtype: torch.dtype, share: float = 1.0
     ) -> Term:
         losses, weights = loss.unreduced(values, targets, dtype), self.batch.weights
+        if weights is not None and loss.is_one_of("mmd"):
+            raise ConfigurationError("the loss 'mmd' compares whole batches, and takes no weights.")
         if weights is not None and weights.shape != losses.shape[: weights.ndim]:
             if loss is self.objective.losses[0]:
                 raise ConfigurationError(
@@ -170,6 +172,11 @@ class _Observer:
         if objective.hidden_l1 and name in objective.hidden:
             magnitudes = value.abs().mean(dim=-1).to(self._dtype)
             self._add(magnitudes, run.batch.weights_for(value), objective.hidden_l1)
+        if objective.hidden_l2 and name in objective.hidden:
+            squares = value.to(self._dtype).square().mean(dim=-1)
+            self._add(squares, run.batch.weights_for(value), objective.hidden_l2)
+        for kind, strength in ((k, s) for k, output, s in objective.temporal if output == name):
+            self._add_changes(kind, name, value.to(self._dtype), strength)
         if objective.contractive and name in objective.hidden:
             probe = signs(run.key, ("contractive", name), run.batch.first_row, value)
             self._probes.append((value * probe).sum().to(self._dtype) / math.sqrt(value[0].numel()))
@@ -187,6 +194,19 @@ class _Observer:
     def _add(self, values: Tensor, weights: Tensor | None, strength: float) -> None:
         factor = strength / len(self._run.objective.hidden)
         self._terms.append(weighted_sum(values, weights, factor))
+
+    def _add_changes(self, kind: str, name: str, value: Tensor, strength: float) -> None:
+        """Add the mean squared change from step to step: of an output, or of its norm."""
+        if value.ndim != 3:
+            raise ConfigurationError(f"{kind} is for sequences, and {name} has no axis of time.")
+        if (steps := value.shape[1]) == 1:
+            return
+        weights = self._run.batch.weights_for(value)
+        if kind == "recurrent_norm":
+            value = torch.linalg.vector_norm(value, dim=-1, keepdim=True)
+        if weights is not None and weights.ndim > 1:  # A change counts if both of its steps do.
+            weights = torch.minimum(weights[:, 1:], weights[:, :-1]) * (steps / (steps - 1))
+        self._terms.append(weighted_sum(value.diff(dim=1).square().mean(dim=-1), weights, strength))
 
     def _sensitivity(self, inputs: list[Tensor]) -> Tensor:
         """Estimate the squares of the hidden outputs' derivatives by the inputs.

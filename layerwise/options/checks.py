@@ -100,8 +100,12 @@ def function(value: Any) -> Any:
 
 
 def head(value: Any) -> Any:
+    if isinstance(value, str) and value.lower() == "output":
+        return "output"
     if not callable(value) or hasattr(value, "state_dict"):  # Each stage needs a module of its own.
-        raise Expected("a function from the input's shape and the output's size to a new module")
+        raise Expected(
+            "'output', or a function from the input's shape and the output's size to a new module"
+        )
     return value
 
 
@@ -158,6 +162,15 @@ def rates(value: Any) -> float | dict[str, float]:
     if not (value and all(isinstance(key, str) for key in value)):
         raise Expected("a number, or a dict such as {'out': 1e-3, '*': 1e-4}")
     return {pattern: non_negative(rate) for pattern, rate in value.items()}
+
+
+def penalty_by_pattern(value: Any) -> tuple[str, float] | None:
+    """Return a pattern, which is empty for the hidden layers, and a strength."""
+    given = value if isinstance(value, Mapping) else {"weight": value or 0}
+    pattern = given.get("pattern", "")
+    if not ({"weight"} <= given.keys() <= {"weight", "pattern"} and isinstance(pattern, str)):
+        raise Expected("a number, or a dict such as dict(weight=0.1, pattern='hid1:out')")
+    return (pattern, weight) if (weight := non_negative(given["weight"])) else None
 
 
 def patterns(value: Any) -> tuple[str, ...]:

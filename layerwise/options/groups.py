@@ -28,8 +28,12 @@ _SHRINKAGE = checks.real("above 0, up to 1", lambda value: 0 < value <= 1)
 _PATH = "str | PathLike[str]"
 _LOCATION = "str | Literal[False]"
 _AUTO = 'bool | Literal["auto"]'
-UNSUPERVISED = ("pretrain",)  # The algos that read no targets.
+UNSUPERVISED = ("pretrain", "rbm")  # The algos that read no targets.
 _of_targets = partial(option, not_for=(*UNSUPERVISED, "sample"))
+_of_noise = partial(option, not_for=("rbm", "sample"))
+_of_outputs = partial(option, not_for=("rbm",))
+_of_rbm = partial(option, not_for=(ANY_RULE, "layerwise", "pretrain", "local", "sample"))
+_BY_PATTERN = "float | Mapping[str, Any]"
 _of_updates = partial(option, not_for=("sample",))  # That algo makes none.
 
 
@@ -153,6 +157,8 @@ class Learning:
     label_smoothing: float = _of_targets(0.0, zero_when_off(checks.share))
     """The share of each target that the loss ``"xe"`` spreads over all classes, as in torch. The
     validation loss has it too."""
+    rng: int | None = option(None, optional(checks.seed), given_as="Any")
+    """The seed of this call's row order, noise and heads, in place of the model's."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,9 +185,22 @@ class Penalties:
     embeddings count as such."""
     weight_l2: float = option(0.0, _STRENGTH)
     """Penalize the weights' mean square, averaged over matrices."""
-    hidden_l1: float = option(0.0, _STRENGTH)
+    hidden_l1: float = _of_outputs(0.0, _STRENGTH)
     """Penalize the mean absolute output, averaged over hidden layers."""
-    contractive: float = option(0.0, _STRENGTH)
+    hidden_l2: float = _of_outputs(0.0, _STRENGTH)
+    """Penalize the mean square output, averaged over hidden layers."""
+    recurrent_state: tuple[str, float] | None = _of_outputs(
+        None, checks.penalty_by_pattern, given_as=_BY_PATTERN
+    )
+    """Penalize the mean square of the outputs' change from step to step. It is averaged over the
+    hidden layers, or over the outputs that match, as in ``dict(weight=0.1,
+    pattern='hid1:out')``."""
+    recurrent_norm: tuple[str, float] | None = _of_outputs(
+        None, checks.penalty_by_pattern, given_as=_BY_PATTERN
+    )
+    """Likewise, penalize the mean square of the change in their norm (Krueger and Memisevic
+    2015)."""
+    contractive: float = _of_outputs(0.0, _STRENGTH)
     """Penalize the mean square of the hidden layers' derivatives by the input. This penalty (Rifai
     et al. 2011) is estimated from one vector of random signs per row, at the price of one more
     backward pass, and rules out ``recompute``."""
@@ -191,24 +210,24 @@ class Penalties:
 class Perturbations:
     """Dropout and noise."""
 
-    input_dropout: float = _of_updates(0.0, _RATE)
+    input_dropout: float = _of_noise(0.0, _RATE)
     """The share p of the inputs to drop. Kept values are scaled by 1/(1 - p)."""
-    hidden_dropout: float = _of_updates(0.0, _RATE)
+    hidden_dropout: float = _of_noise(0.0, _RATE)
     """The share of the hidden layers' outputs to drop. Hidden layers are those that have parameters
     and that another layer reads."""
-    output_dropout: float = _of_updates(0.0, _RATE)
+    output_dropout: float = _of_noise(0.0, _RATE)
     """The share of the last layer's outputs to drop."""
-    dropout: Mapping[str, float] = _of_updates({}, checks.by_pattern(checks.fraction))
+    dropout: Mapping[str, float] = _of_noise({}, checks.by_pattern(checks.fraction))
     """Dropout by pattern, as in ``{'hid*': 0.1}``. Patterns are globs over output names such as
     ``hid1:pre`` and ``hid1:out``; one without a colon means ``:out``. A head has the output layer's
     name."""
-    input_noise: float = _of_updates(0.0, _STRENGTH)
+    input_noise: float = _of_noise(0.0, _STRENGTH)
     """The standard deviation of Gaussian noise on the inputs. Noise comes before dropout."""
-    hidden_noise: float = _of_updates(0.0, _STRENGTH)
+    hidden_noise: float = _of_noise(0.0, _STRENGTH)
     """The standard deviation of Gaussian noise on the hidden layers' outputs."""
-    output_noise: float = _of_updates(0.0, _STRENGTH)
+    output_noise: float = _of_noise(0.0, _STRENGTH)
     """The standard deviation of Gaussian noise on the last layer's outputs."""
-    noise: Mapping[str, float] = _of_updates({}, checks.by_pattern(non_negative))
+    noise: Mapping[str, float] = _of_noise({}, checks.by_pattern(non_negative))
     """Noise by pattern, as for ``dropout``."""
 
 
@@ -220,11 +239,24 @@ class Staging:
     """The update rule inside stages."""
     freeze: bool = option(False, flag, not_for=(ANY_RULE, "local", "sample"))
     """Have each stage train only its own layer and head, on the outputs of those below."""
-    head: Callable[..., object] | None = option(
-        None, optional(checks.head), not_for=(ANY_RULE, "sample")
+    head: Callable[..., object] | str | None = option(
+        None, optional(checks.head), not_for=(ANY_RULE, "rbm", "sample")
     )
     """Makes each temporary head: a function from the input's shape and the output's size to a new
-    ``torch.nn.Module``."""
+    ``torch.nn.Module``. With ``"output"``, each stage of ``"layerwise"`` uses the real output
+    layer, as trained so far, if the stage's layer has the last hidden one's shape."""
+    reconstruction_loss: str = option(
+        "mse",
+        checks.one_of("mse", "bce"),
+        not_for=(ANY_RULE, "layerwise", "local", "rbm", "sample"),
+    )
+    """The loss of ``algo="pretrain"``. ``"bce"`` has a logistic decoder, and is for values from 0
+    to 1."""
+    gibbs_steps: int = _of_rbm(1, whole(1))
+    """The length of the chain in contrastive divergence."""
+    visible: str = _of_rbm("binary", checks.one_of("binary", "gaussian"))
+    """What the first machine reads: ``"binary"`` values from 0 to 1, or ``"gaussian"`` ones with a
+    spread near 1."""
     similarity: float = option(0.0, zero_when_off(checks.share))
     """The weight of the similarity loss under ``algo="local"``, from 0 to 1."""
 
@@ -274,7 +306,9 @@ class Memory:
     """Where the matrices of dense and recurrent layers live, with the values of ``offload``."""
     scratch_dir: Path | None = option(None, optional(checks.folder), given_as=_PATH)
     """The folder for what goes to disk; by default, a temporary one on a real disk."""
-    recompute: bool | None = option(None, auto_or_flag, given_as=_AUTO, not_for=("local", "sample"))
+    recompute: bool | None = option(
+        None, auto_or_flag, given_as=_AUTO, not_for=("local", "rbm", "sample")
+    )
     """Keep only some layers' outputs, and compute the rest again in the backward pass."""
     prefetch: bool | None = option(None, auto_or_flag, given_as=_AUTO)
     """Read the next micro-batch in a thread."""
@@ -367,6 +401,7 @@ class RunOptions:
     sharing: Sharing
     default_stage: StageOptions
     first_stages: tuple[StageOptions, ...]
+    names_batch_size: bool = False
 
     def for_stage(self, index: int) -> StageOptions:
         return self.first_stages[index] if index < len(self.first_stages) else self.default_stage

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from . import groups
 from .declaration import ANY_RULE, options_in
 from .groups import GROUPS, OPTIONS
-from .parsing import Rules, Values, rules_reading
+from .parsing import STAGED_ALGOS, Rules, Values, rules_reading
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _WHOLE_NET = "training the whole net"
@@ -35,6 +35,8 @@ def applicability(name: str, rules: Rules) -> str:
         return f"{'Only' if is_rare else 'Not'} for {', '.join(readers if is_rare else others)}."
     # That "sample" has no use for the options of updates goes without saying.
     algos = [algo for algo in OPTIONS[name].not_for if algo != "sample"]
+    if len(users := [x for x in STAGED_ALGOS if x not in OPTIONS[name].not_for]) == 1:
+        return f'Only for ``algo="{users[0]}"``.'
     shown = " or ".join(_WHOLE_NET if algo == ANY_RULE else f'``algo="{algo}"``' for algo in algos)
     return f"Not for {shown}." if shown else ""
 

@@ -81,7 +81,11 @@ class TrainingKeywords(_SharedKeywords, total=False):
     trainable: str | Collection[str] | None
     class_weight: str | Mapping[Any, float] | None
     label_smoothing: float | None
+    rng: Any | None
     hidden_l1: float | None
+    hidden_l2: float | None
+    recurrent_state: float | Mapping[str, Any] | None
+    recurrent_norm: float | Mapping[str, Any] | None
     contractive: float | None
     input_dropout: float | None
     hidden_dropout: float | None
@@ -93,7 +97,10 @@ class TrainingKeywords(_SharedKeywords, total=False):
     noise: Mapping[str, float] | None
     subalgo: str
     freeze: bool
-    head: Callable[..., object] | None
+    head: Callable[..., object] | str | None
+    reconstruction_loss: str
+    gibbs_steps: int
+    visible: str
     similarity: float | None
     precision: str | None
     monitors: Mapping[str, Any] | Sequence[tuple[str, Any]] | None

@@ -14,10 +14,12 @@ from .groups import ALIASES, OPTIONS, STAGE_GROUPS, RunOptions, StageOptions
 Group = TypeVar("Group")
 Values = Mapping[str, Any]
 
-_STAGED_ALGOS = "layerwise", "pretrain", "local", "sample"
+STAGED_ALGOS = "layerwise", "pretrain", "rbm", "local", "sample"
 _OTHER_NAMES = {"supervised": "layerwise", "unsupervised": "pretrain"}
 # It makes no updates, so it needs no state.
 _FIXED_BY_SAMPLING = {"subalgo": "sgd", "momentum": 0.0, "keep_best": False, "epochs": 1}
+_USUAL_FOR_RBM = {"subalgo": "adam", "batch_size": 100, "epochs": 10}
+_RULE_OF_RBM = {"learning_rate": 3e-3}  # Only for its usual rule.
 _SAME_PENALTY = {"weight_decay", "weight_l2"}
 _WITHOUT_FACTORS = {
     "max_gradient_elem": "max_gradient_norm",
@@ -62,7 +64,9 @@ def parse(
     if saving.save_every and not saving.save_progress:
         warn("save_every has no effect without save_progress: nothing will be saved.")
     reporting, sharing = _group(groups.Reporting, given), _group(groups.Sharing, given)
-    return RunOptions(parser.algo, saving, reporting, sharing, default, tuple(first))
+    return RunOptions(
+        parser.algo, saving, reporting, sharing, default, tuple(first), "batch_size" in given
+    )
 
 
 def parse_noise(keywords: Values) -> tuple[groups.Perturbations, int]:
@@ -93,8 +97,8 @@ class _Parser:
         self.algo = _OTHER_NAMES.get(checks.word(algo), checks.word(algo))
         self.rules, self.defaults = rules, defaults
         self.problems: list[str] = []
-        if self.algo not in (*_STAGED_ALGOS, *rules):
-            self.problems.append(unknown("algo", algo, [*_STAGED_ALGOS, *_OTHER_NAMES, *rules]))
+        if self.algo not in (*STAGED_ALGOS, *rules):
+            self.problems.append(unknown("algo", algo, [*STAGED_ALGOS, *_OTHER_NAMES, *rules]))
         self.fixed: Values = _FIXED_BY_SAMPLING if self.algo == "sample" else {}
         if self.algo in rules:
             self.fixed = {"subalgo": self.algo}
@@ -132,7 +136,10 @@ class _Parser:
     def stage(self, shared: Values, own: Values) -> StageOptions:
         """Return the options of a stage that has its ``own`` values beside the ``shared`` ones."""
         given = {**shared, **own, **self.fixed}
-        rule = self.rules[given.get("subalgo", OPTIONS["subalgo"].default)]
+        of_algo = dict(_USUAL_FOR_RBM) if self.algo == "rbm" else {}
+        rule_name = str((of_algo | given).get("subalgo", OPTIONS["subalgo"].default))
+        of_algo |= _RULE_OF_RBM if rule_name == of_algo.get("subalgo") else {}
+        rule = self.rules[rule_name]
         if not rule.decays_weights:
             if _SAME_PENALTY & own.keys():
                 given = {k: v for k, v in given.items() if k in own or k not in _SAME_PENALTY}
@@ -146,6 +153,7 @@ class _Parser:
         # Progress files hold all that is not a declared default, and with betas no half-life.
         replaced = _HALFLIVES if given.get("betas") else ()
         usual = {name: value for name, value in rule.defaults.items() if name not in replaced}
+        usual |= of_algo
         values = {**usual, **self.defaults, **given, **rule.fixed}
         by_layer = (
             values.pop("learning_rate") if isinstance(given.get("learning_rate"), dict) else {}
@@ -162,6 +170,8 @@ class _Parser:
             )
         if options.staging.similarity and self.algo != "local":
             self.problems.append(f"similarity is a loss of algo='local', not of {self.algo!r}.")
+        if options.staging.head == "output" and self.algo in ("pretrain", "local"):
+            self.problems.append(f"head='output' is for algo='layerwise', not for {self.algo!r}.")
         if options.penalties.contractive and self.algo == "local":
             self.problems.append(
                 "contractive needs a gradient through all layers, which algo='local' has not."

@@ -13,9 +13,9 @@ from .stages import Stage
 
 
 def coupling_loss(model: ModelState, stage: Stage, input_shape: Fixed) -> str | None:
-    """Return the name of a callable loss that couples rows, found by trying it on dummy ones."""
+    """Return the name of a loss that couples rows. A callable is tried on dummy ones."""
     for loss in stage.objective.losses:
-        if loss.is_custom and _couples_rows(model, loss, input_shape):
+        if loss.is_one_of("mmd") or (loss.is_custom and _couples_rows(model, loss, input_shape)):
             return loss.name
     return None
 

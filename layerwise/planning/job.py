@@ -9,11 +9,11 @@ from ..data.buffers import BufferConfig
 from ..data.examples import DataSpec
 from ..data.opening import open_for_training
 from ..data.order import BatchSchedule, DataSize
-from ..data.streams import STREAMED_BATCHES, Data
+from ..data.streams import STREAMED_BATCHES, Data, Stream
 from ..distributed import agreement
 from ..distributed.balancing import given_ratios
 from ..distributed.group import ProcessGroup
-from ..errors import ConfigurationError
+from ..errors import ConfigurationError, warn
 from ..network.names import Names
 from ..network.state import ModelState
 from ..options.groups import RunOptions
@@ -99,7 +99,22 @@ def open_job(
     longest = max(stage.options.batching.train_batches or 0 for stage in stages)
     max_batches = max(longest, STREAMED_BATCHES) if longest else None
     spec = DataSpec(model, losses, model.weighted, buffering, "training", max_batches)
+    spec = replace(spec, needs_shares=max(stage.needs_shares for stage in stages))
     network, class_weight = model.network, options.default_stage.learning.class_weight
     data = open_for_training(spec, train, valid, class_weight)
+    if options.names_batch_size:
+        _warn_if_time_comes_first(model, data[0], options.default_stage.batching.batch_size)
     stages = stages if model.network is network else make_stages(model, options)
     return Job(model, options.algo, stages, *data, group, ratios)
+
+
+def _warn_if_time_comes_first(model: ModelState, data: Data, batch_size: int) -> None:
+    """Scripts for theanets 0.6 give (time, rows, features), and name the rows with batch_size."""
+    shape = data.first.x.source.shape
+    is_over_time = len(shape) == 3 and len(model.network.input_patterns) == 1
+    if isinstance(data, Stream) and is_over_time and shape[0] != shape[1] == batch_size:
+        warn(
+            f"batch_size is {batch_size}, and a batch has shape {shape}, so time seems to be its "
+            "first axis, as in theanets 0.6. Here rows come first, then time: give each part as "
+            "part.swapaxes(0, 1). If they do come first, leave out batch_size."
+        )

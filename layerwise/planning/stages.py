@@ -8,7 +8,7 @@ from typing import Any
 
 from .. import seeds
 from ..errors import ConfigurationError, unknown
-from ..network import heads, local
+from ..network import boltzmann, heads, local
 from ..network.graph import Network
 from ..network.layers.base import Layer
 from ..network.layers.dense import Dense, Tied
@@ -23,7 +23,8 @@ from ..optim import kernels
 from ..optim.formula import Formula
 from ..optim.kernel import Kernel
 from ..optim.whitening import formulas_for
-from ..options.groups import RunOptions, StageOptions
+from ..options.groups import UNSUPERVISED, Perturbations, RunOptions, StageOptions
+from . import reconstruction
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +33,8 @@ class Stage:
 
     ``layer`` is the one that the stage adds, or the output layer if it trains the whole net. The
     ``frozen`` layers, if any, only supply its input. An unsupervised stage has as its targets the
-    output that it ``reconstructs``. A local one has heads on its ``local_tops``.
+    output that it ``reconstructs``. A Boltzmann machine's ``visible`` units have an activation, and
+    a local stage has heads on its ``local_tops``.
     """
 
     number: int
@@ -43,6 +45,8 @@ class Stage:
     options: StageOptions
     noise: Noise
     objective: Objective
+    visible: str | None = None
+    needs_shares: str = ""  # If the inputs must be from 0 to 1, the advice for those that are not.
     local_tops: tuple[str, ...] = ()
     layer_names: tuple[str, ...] = ()  # Only where rates go by layer.
 
@@ -56,10 +60,12 @@ class Stage:
     @property
     def may_recompute(self) -> bool:
         """Whether activations may be recomputed. A derivative by the input needs all at once."""
-        return not (self.objective.contractive or self.local_tops)
+        return not (self.objective.contractive or self.local_tops or self.visible)
 
     @property
     def kind_of_pass(self) -> type[Pass]:
+        if self.visible:
+            return boltzmann.ContrastivePass
         return local.LocalPass if self.local_tops else Pass
 
     @property
@@ -101,13 +107,16 @@ class Stage:
 
     def key(self, model: ModelState, call: int) -> seeds.Key:
         """Return the key of its random streams in the model's training call number ``call``."""
-        return model.seed, call, self.number
+        seed = self.options.learning.rng
+        return model.seed if seed is None else seed, call, self.number
 
     def networks(self, model: ModelState, call: int = 0) -> tuple[Network, Network]:
         """Return the frozen network and the trained one. Heads are new and uninitialized."""
         whole, key = model.network, (*self.key(model, call), "head")
         top, options, losses = whole.layer(self.layer), self.options.staging, self.objective.losses
-        if self.reconstructs:
+        if self.visible:
+            network = boltzmann.with_visible_units(whole, top, self.visible, key)
+        elif self.reconstructs:
             network = heads.with_decoders(whole, top, self.reconstructs, options, key)
         elif self.local_tops:
             network = local.with_local_heads(whole, self.local_tops, losses, options, key)
@@ -195,14 +204,16 @@ def _added_layers(model: ModelState, algo: str) -> list[Layer]:
     if algo == "sample" and not any(isinstance(layer, Dense) for layer in trained.layers):
         raise ConfigurationError("algo='sample' sets dense layers, and this net has none.")
     hidden = _hidden_layers(model)
-    if algo != "pretrain":
+    if algo not in UNSUPERVISED:
         return hidden if algo == "layerwise" and hidden else [whole.layers[-1]]
     if not hidden:
-        raise ConfigurationError("algo='pretrain' trains hidden layers, and this net has none.")
+        raise ConfigurationError(f"algo={algo!r} trains hidden layers, and this net has none.")
     if whole.vocabulary:
         raise ConfigurationError(
-            "algo='pretrain' reconstructs the input, which here holds ids. Use algo='layerwise'."
+            f"algo={algo!r} reconstructs the input, which here holds ids. Use algo='layerwise'."
         )
+    for layer in hidden if algo == "rbm" else ():
+        reconstruction.require_machine(layer)
     return hidden
 
 
@@ -211,11 +222,16 @@ def _stage(model: ModelState, run: RunOptions, added: list[Layer], index: int) -
     if options.optimizer.schedule == "cosine" and options.stopping.epochs is None:
         raise ConfigurationError("schedule='cosine' needs epochs, to know where it ends.")
     frozen: frozenset[str] = frozenset()
-    if options.staging.freeze and index:
+    is_machine = run.algo == "rbm"
+    if (options.staging.freeze and index) or (
+        is_machine and layer.inputs != (whole.layers[0].out,)
+    ):
         below = whole.subgraph([*layer.inputs, *(earlier.out for earlier in added[:index])])
         frozen = frozenset(each.name for each in below.layers)
     source = layer.inputs[0] if frozen else whole.layers[0].out
-    reconstructs = source if run.algo == "pretrain" else None
+    reconstructs = source if run.algo in UNSUPERVISED else None
+    visible, advice = reconstruction.visible_units(model, run.algo, options.staging, source)
+    perturbations = Perturbations() if is_machine else options.perturbations
     stage = Stage(
         number=index + 1,
         count=len(added),
@@ -223,44 +239,65 @@ def _stage(model: ModelState, run: RunOptions, added: list[Layer], index: int) -
         frozen=frozen,
         reconstructs=reconstructs,
         options=options,
-        noise=Noise.resolve(options.perturbations, whole, layer, frozen),
-        objective=_objective(model, options, is_unsupervised=bool(reconstructs)),
+        noise=Noise.resolve(perturbations, whole, layer, frozen),
+        objective=_objective(model, options, run.algo),
+        visible=visible,
+        needs_shares=advice,
         local_tops=_local_tops(model, options) if run.algo == "local" else (),
         layer_names=tuple(x.name for x in whole.layers) if options.optimizer.rates_by_layer else (),
     )
     _check_layers_and_labels(model, stage)
-    has_penalty = options.penalties.hidden_l1 or options.penalties.contractive
-    return _with_penalties(stage, model) if has_penalty else stage
+    return stage if is_machine else _with_penalties(stage, model)
 
 
-def _objective(model: ModelState, options: StageOptions, is_unsupervised: bool) -> Objective:
+def _objective(model: ModelState, options: StageOptions, algo: str) -> Objective:
     monitors = dict.fromkeys(
         (name, level)
         for pattern, level in options.monitoring.monitors
         for name in matching(model.network, pattern, "monitors")
     )
-    reconstruction = (Loss(name="mse", output=f"{heads.DECODED}:out"),)
+    if algo in UNSUPERVISED:
+        name = "mse" if algo == "rbm" else options.staging.reconstruction_loss
+        logits = f"{heads.DECODED}:pre" if name == "bce" else None
+        return Objective(
+            losses=(Loss(name=name, output=f"{heads.DECODED}:out", logits=logits),),
+            monitors=tuple(monitors),
+            gibbs_steps=options.staging.gibbs_steps * (algo == "rbm"),
+        )
     losses = model.losses
     if smoothing := options.learning.label_smoothing:
         losses = tuple(replace(x, smoothing=smoothing) if x.is_one_of("xe") else x for x in losses)
-    return Objective(
-        losses=reconstruction if is_unsupervised else losses,
-        has_accuracy=model.is_classifier and not is_unsupervised,
-        monitors=tuple(monitors),
-    )
+    return Objective(losses=losses, has_accuracy=model.is_classifier, monitors=tuple(monitors))
 
 
 def _with_penalties(stage: Stage, model: ModelState) -> Stage:
     """Add the penalties on outputs, for those of the model's hidden layers that the stage runs."""
-    network, penalties = stage.networks(model)[1], stage.options.penalties
+    penalties = stage.options.penalties
+    in_time = {
+        "recurrent_state": penalties.recurrent_state,
+        "recurrent_norm": penalties.recurrent_norm,
+    }
+    if not any(
+        [penalties.hidden_l1, penalties.hidden_l2, penalties.contractive, *in_time.values()]
+    ):
+        return stage
+    network = stage.networks(model)[1]
     if penalties.contractive and network.vocabulary:
         raise ConfigurationError(
             "contractive penalizes derivatives by the input, which here holds ids. Leave it out."
         )
     own = {layer.out for layer in model.network.hidden}
+    hidden, temporal = [layer.out for layer in network.hidden if layer.out in own], []
+    for kind, (pattern, strength) in ((kind, x) for kind, x in in_time.items() if x):
+        names = [x for x in hidden if len(network.by_output[x].output_shape) == 2] or hidden
+        names = matching(model.network, pattern, kind) if pattern else names
+        names = [name for name in names if name in network.by_output]
+        temporal += [(kind, name, strength / len(names)) for name in names]
     objective = replace(
         stage.objective,
-        hidden=tuple(layer.out for layer in network.hidden if layer.out in own),
+        hidden=tuple(hidden),
+        temporal=tuple(temporal),
+        hidden_l2=penalties.hidden_l2,
         hidden_l1=penalties.hidden_l1,
         contractive=penalties.contractive,
     )

@@ -74,11 +74,15 @@ class Workload:
             for layer in self.network.layers
             if layer.obstacle_to_splitting
         ]
-        return found + ["the similarity loss couples rows"] * self.compares_rows
+        is_similar = self.stage.local_tops and self.stage.options.staging.similarity
+        found += ["the loss 'mmd' couples rows"] * (self.compares_rows and not is_similar)
+        return found + ["the similarity loss couples rows"] * bool(is_similar)
 
     @property
     def compares_rows(self) -> bool:
-        return bool(self.stage.local_tops and self.stage.options.staging.similarity)
+        """Whether it makes tables with a value for each pair of rows."""
+        is_similar = self.stage.local_tops and self.stage.options.staging.similarity
+        return bool(is_similar) or any(x.is_one_of("mmd") for x in self.stage.objective.losses)
 
     @cached_property
     def formula(self) -> Formula:

@@ -70,6 +70,8 @@ def _stage_settings(job: Job, stage: Stage) -> dict[str, Any]:
                 OPTIONS[name].default if name in OPTIONS else ()
             ):
                 settings[name] = _CALLABLE if callable(value) else value
+    if settings.get("rng") == job.model.seed:
+        del settings["rng"]
     return settings
 
 
