@@ -84,10 +84,13 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
 class WrapperTensor(Tensor):
     """A tensor without memory, whose operators go to its class's ``__torch_dispatch__``."""
 
-    def __new__(cls, like: Tensor, *_: Any) -> Any:
-        new = Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
+    def __new__(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
+        new = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         torch._C._set_throw_on_mutable_data_ptr(new)
         return new
+
+    def __init__(self, *_: Any) -> None:
+        pass
 
     def __init_subclass__(cls) -> None:
         _foreach_utils._foreach_supported_types.append(cls)  # Or ``foreach=True`` is refused.

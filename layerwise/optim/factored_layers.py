@@ -35,7 +35,7 @@ def _deliver(
     if accumulates is None or is_seen or torch.is_grad_enabled():
         return dense()
     if weight.grad is None:
-        weight.grad = FactoredGrad(weight, GrowingGradient(weight, growth))
+        weight.grad = FactoredGrad.over(GrowingGradient(weight, growth))
     if not isinstance(weight.grad, FactoredGrad):
         return dense()
     add(weight.grad.gradient)
@@ -53,8 +53,16 @@ class _Weight(Matrix):
     def anchor(self, x: Tensor, bias: Tensor | None) -> Tensor:
         return self._weight
 
+    @torch_internals.never_compiled  # A compiled function may call backward().
+    def multiply(self, x: Tensor, transposed: bool, bias: Tensor | None = None) -> Tensor:
+        return super().multiply(x, transposed, bias)
+
+    @torch_internals.never_compiled
     def record(self, node: Any, deltas: Tensor, x: Tensor) -> Tensor | None:
         left, right = (x, deltas) if node.transposed else (deltas, x)
+        # A second derivative's rows have no inputs of this layer, by which to whiten them.
+        if self._growth.stays_factored and node.transposed != self._growth.is_transposed:
+            return left.T @ right
         return _deliver(
             node, self._weight, self._growth, lambda to: to.add(left, right), lambda: left.T @ right
         )
@@ -70,10 +78,11 @@ class _Lookup(torch.autograd.Function):
         return functional.embedding(ids, weight)
 
     @staticmethod
+    @torch_internals.never_compiled
     def backward(ctx: Any, deltas: Tensor) -> tuple[Tensor | None, ...]:
         ids, deltas = ctx.saved_tensors[0].flatten(), deltas.reshape(-1, deltas.shape[-1])
         if ctx.padding is not None:
-            ids = ids.masked_fill(ids == ctx.padding % len(ctx.weight), -1)
+            deltas = deltas.masked_fill((ids == ctx.padding % len(ctx.weight))[:, None], 0)
         gradient = _deliver(
             ctx,
             ctx.weight,

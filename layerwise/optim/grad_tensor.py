@@ -41,8 +41,14 @@ class FactoredGrad(WrapperTensor):
     it an ordinary dense tensor, and then has its usual effect.
     """
 
-    def __init__(self, like: Tensor, gradient: GrowingGradient) -> None:
-        self.gradient = gradient
+    gradient: GrowingGradient
+
+    @classmethod
+    def over(cls, gradient: GrowingGradient) -> "FactoredGrad":
+        with torch.inference_mode(False):
+            grad: FactoredGrad = cls(gradient.shape, gradient.dtype, gradient.device)
+        grad.gradient = gradient
+        return grad
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"FactoredGrad({torch.cat(_by_tile(self.gradient, Tensor.clone))!r})"
@@ -70,7 +76,7 @@ class FactoredGrad(WrapperTensor):
         if packet in FOREACH_OPERATORS:
             return _for_each(FOREACH_OPERATORS[packet], *args, **kwargs)
         if packet in (_aten.detach, _aten.alias):
-            return cls(args[0], args[0].gradient)
+            return cls.over(args[0].gradient)
         first, way = args[0] if args else None, _KEEPING_ITS_FORM.get(packet)
         if way and isinstance(first, cls) and not first.gradient.is_whole and "out" not in kwargs:
             result = way(first.gradient, *args[1:], **kwargs)
@@ -142,13 +148,16 @@ def _is_number(value: object) -> bool:
 
 
 def _multiply(gradient: GrowingGradient, factor: Any) -> Any:
-    return gradient.scale(factor) if _is_number(factor) else NotImplemented
+    if not _is_number(factor):
+        return NotImplemented
+    gradient.scaled_by = gradient.scaled_by * factor
+    return gradient.scale(factor)
 
 
 def _divide(gradient: GrowingGradient, divisor: Any, rounding_mode: str | None = None) -> Any:
     if rounding_mode or not _is_number(divisor) or (isinstance(divisor, Real) and not divisor):
         return NotImplemented
-    return gradient.scale(1 / divisor)
+    return _multiply(gradient, 1 / divisor)
 
 
 def _add(gradient: GrowingGradient, other: Any, alpha: float = 1) -> Any:

@@ -27,7 +27,11 @@ class Growth:
     def offloaded_store(self, owner: "GrowingGradient", place: Place) -> Store:
         """Lend a store for as long as ``owner`` lives. A new one at each step would be slow."""
         store, self._spare = self._spare, None
-        if store is None or (store.place, store.dtype) != (place, owner.dtype):
+        if store is None or (store.place, store.dtype, store.shape) != (
+            place,
+            owner.dtype,
+            owner.shape,
+        ):
             store = Store.zeros(owner.shape, owner.dtype, place)
         weakref.finalize(owner, setattr, self, "_spare", store)
         return store
@@ -43,7 +47,8 @@ def table_gradient(ids: Tensor, deltas: Tensor, start: int, stop: int) -> Tensor
 
 class GrowingGradient(MatrixGradient):
     """A gradient that keeps its factors, and the rows that an embedding looked up, while those are
-    the smaller form. Then it turns dense. ``dtype`` is the weight's."""
+    the smaller form. Then it turns dense. ``dtype`` is the weight's, and ``scaled_by`` what
+    the caller has since multiplied it by."""
 
     def __init__(self, like: Tensor, growth: Growth) -> None:
         self.shape, self.dtype, self.device = tuple(like.shape), like.dtype, like.device
@@ -52,6 +57,7 @@ class GrowingGradient(MatrixGradient):
         self._form: FactoredGradient | DenseGradient = self._no_factors()
         self._lookups: list[tuple[Tensor, Tensor]] = []
         self._whole: Tensor | None = None
+        self.scaled_by: Tensor | float = 1.0
 
     @property
     def is_factored(self) -> bool:
@@ -71,6 +77,7 @@ class GrowingGradient(MatrixGradient):
             if self._has_room_for(deltas, inputs):
                 deltas, inputs = deltas.clone(), inputs.clone()  # The caller may refill its own.
             self._form.add(deltas, inputs)
+        self.scaled_by = 1.0
 
     def add_rows(self, ids: Tensor, deltas: Tensor) -> None:
         """Add each row of ``deltas`` to the row with its id."""

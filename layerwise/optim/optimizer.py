@@ -35,9 +35,9 @@ from .kernel import Kernel
 from .loading import checked_state, slot_layout
 from .loss_scale import LossScale
 from .param_groups import OPTION_NAMES, as_group, checked_group, options_of, parse_options
-from .patching import LayerPatcher
+from .patching import LayerPatcher, undo
 from .rules import RULES
-from .state import BUNDLE_ELEMENTS, RuleState
+from .state import BUNDLE_ELEMENTS, Group, RuleState
 from .updater import Updater
 from .whitening import Biases, formulas_for
 
@@ -84,7 +84,7 @@ class Optimizer(torch.optim.Optimizer):
         self._place_for = partial(_place_for, self._options.memory)
         self._needs_factors = RULES[self._options.rule].needs_factors
         self._layers = LayerPatcher(module, partial(_thin_products, self._options))
-        self._release = weakref.finalize(self, self._layers.release)
+        self._release = weakref.finalize(self, undo, self._layers.overrides)
         self._loss_scale: LossScale | None = None
         self._next_norm = self._applied_scale = 0.0
         self._has_implicit_group = self._is_built = False
@@ -162,6 +162,7 @@ class Optimizer(torch.optim.Optimizer):
     def close(self) -> None:
         """Free the state and the gradients, and give the layers their own ``forward`` back."""
         self._release()
+        self._layers.forget()
         self.zero_grad()
         self.state.clear()
         for device in {param.device for param in self._params()}:
@@ -219,6 +220,12 @@ class Optimizer(torch.optim.Optimizer):
                     f"{self._layers.name_of(param)} is a DTensor, as under FSDP, which Optimizer "
                     "cannot update. Use DistributedDataParallel, or one of torch's optimizers."
                 )
+            state = self.state.get(param, {})
+            if any(x.shape != slot_layout(param, k)[0] for k, x in state.items() if k != "step"):
+                raise ConfigurationError(
+                    f"{self._layers.name_of(param)} has changed its shape, so its state does not "
+                    "fit. Delete optimizer.state[param], or make a new Optimizer."
+                )
             role = Role.WEIGHTS if param.ndim > 1 else Role.OTHER
             found[param] = Parameter("", _weights(param), role), self._gradient_of(param)
         return found
@@ -231,8 +238,9 @@ class Optimizer(torch.optim.Optimizer):
                 raise ConfigurationError(
                     f"{self._layers.name_of(param)} has a dense .grad, but the rule "
                     f"{self._options.rule!r} needs its factors. Use that weight only through its "
-                    "layer, with no hook or DistributedDataParallel, and only measure, scale or "
-                    "zero its .grad. For a penalty, use weight_decay."
+                    "layer, with no hook, second derivative or DistributedDataParallel, and only "
+                    "measure, scale or zero its .grad. "
+                    "For a penalty, use weight_decay."
                 )
             if growing.growth.is_transposed:
                 sides = TwoSidedGradient(growing.shape, _working_dtype(param), param.device)
@@ -291,7 +299,7 @@ class Optimizer(torch.optim.Optimizer):
                     scalars[handle] = adjustments[handle] + of_formula(number)
                     store_for = partial(self._state_store, params[handle])
                     state = RuleState([handle], kernel, store_for, options, biases)
-                    groups.append((state.groups[0], kernel))
+                    groups.append((_with_scaling(state.groups[0], params[handle].grad), kernel))
         if biases:  # A matrix works out its bias's step, which may be in an earlier group.
             groups.sort(key=lambda pair: not pair[0].whitening)
         updater.apply(groups, scalars)
@@ -343,6 +351,13 @@ class Optimizer(torch.optim.Optimizer):
 
 def _working_dtype(param: Tensor) -> torch.dtype:
     return widened.working_dtype(param.dtype)
+
+
+def _with_scaling(group: Group, grad: Tensor | None) -> Group:
+    if not (group.whitening and isinstance(grad, FactoredGrad)):
+        return group
+    scaled = abs(float(grad.gradient.scaled_by)) or 1.0
+    return group._replace(whitening=group.whitening._replace(scaled=scaled))
 
 
 def _is_transposed(weight: Tensor) -> bool:

@@ -63,6 +63,8 @@ def checked_group(
         raise ConfigurationError(
             "a group can have a weight_decay of its own only under 'adamw' and 'whitened'."
         )
+    for name in (name for name in ("maximize", "amsgrad") if given.get(name)):
+        raise ConfigurationError(f"a group has {name}=True, which no rule here has.")
     if shared := _OF_THE_WHOLE & given.keys():
         raise ConfigurationError(
             f"{min(shared)} holds for all groups; give it to Optimizer itself."

@@ -3,6 +3,7 @@
 import functools
 import gc
 import sys
+import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
@@ -38,47 +39,50 @@ def _family(kind: type) -> Iterator[type]:
 
 
 class _Override:
-    """Replaces a method on one module. A copy of the module has the plain method again."""
+    """Replaces a method on one module, for as long as that keeps its class."""
 
     def __init__(self, owner: nn.Module, name: str, function: Callable[..., Any]) -> None:
-        self.owner, self.name, self._function = owner, name, function
+        self.owner, self.name, self._function, self._kind = owner, name, function, type(owner)
         vars(owner)[name] = self
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
+        if type(self.owner) is not self._kind and self.name == "forward":
+            return type(self.owner).forward(self.owner, *args, **keywords)
         return self._function(*args, *keywords.values())  # The one input has several names.
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, (self.owner, self.name)  # Looked up before the copy has any attributes.
 
-    def undo(self) -> None:
-        if vars(self.owner).get(self.name) is self:
-            del vars(self.owner)[self.name]
+def undo(overrides: Iterable[_Override]) -> None:
+    """Give the layers their own methods back."""
+    for override in list(overrides):
+        if vars(override.owner).get(override.name) is override:
+            del vars(override.owner)[override.name]
 
 
 def _is_replaceable(layer: nn.Module) -> bool:
     own = vars(layer).get("forward")
-    is_copied = getattr(own, "__func__", None) is type(layer).forward
-    return own is None or isinstance(own, _Override) or is_copied
+    is_restored = getattr(own, "__func__", None) is type(layer).forward
+    return own is None or isinstance(own, _Override) or is_restored
 
 
-def _plain_replica(layer: nn.Module) -> nn.Module:
-    """Return ``DataParallel``'s copy of a layer, which must use its own weights."""
-    replica: nn.Module = getattr(type(layer), REPLICATE)(layer)
-    for name in "forward", REPLICATE:
-        vars(replica).pop(name, None)
-    return replica
+def _plain_copy(layer: nn.Module, method: str) -> Any:
+    """Return the layer's state or its replica, without overrides: a copy has its own weights."""
+    copied = getattr(type(layer), method)(layer)
+    attributes = copied if isinstance(copied, dict) else vars(copied)
+    for name in [name for name, value in attributes.items() if isinstance(value, _Override)]:
+        del attributes[name]
+    return copied
 
 
 class LayerPatcher:
     """Gives weights factored gradients, in ``module``'s layers or, without one, in any.
 
-    It refers to no optimizer, so that dropping one can undo it.
+    Only the layers keep the ``overrides`` alive, so a finalizer can hold them and leak no model.
     """
 
     def __init__(self, module: nn.Module | None, thin: factored_layers.Thin) -> None:
         self._module, self._thin = module, thin
         self._layers: dict[Tensor, list[nn.Module]] = {}
-        self._overrides: list[_Override] = []
+        self.overrides = weakref.WeakSet[_Override]()
 
     def take(self, params: Iterable[Tensor], growth: Growth) -> None:
         """Patch the layers whose weights are among ``params``."""
@@ -96,12 +100,11 @@ class LayerPatcher:
             )
             for layer in self._layers[weight]:
                 forward = functools.partial(forwards[type(layer)], layer, weight, own, self._thin)
-                self._overrides += [
-                    _Override(
-                        layer, "forward", torch.compiler.disable(forward, reason=_WHY_NOT_COMPILED)
-                    ),
-                    _Override(layer, REPLICATE, functools.partial(_plain_replica, layer)),
-                ]
+                forward = torch.compiler.disable(forward, reason=_WHY_NOT_COMPILED)
+                self.overrides.add(_Override(layer, "forward", forward))
+                for name in "__getstate__", REPLICATE:
+                    copying = functools.partial(_plain_copy, layer, name)
+                    self.overrides.add(_Override(layer, name, copying))
 
     def is_matrix(self, weight: Tensor) -> bool:
         """Return whether it is patched, and serves only as the matrix of one kind of layer."""
@@ -122,8 +125,5 @@ class LayerPatcher:
         names = (name for x in owners for name, each in x.named_parameters() if each is param)
         return max(names, key=len, default=f"a parameter of shape {tuple(param.shape)}")
 
-    def release(self) -> None:
-        """Give the layers their own methods back."""
-        for override in self._overrides:
-            override.undo()
-        self._layers, self._overrides = {}, []
+    def forget(self) -> None:
+        self._module, self._layers = None, {}

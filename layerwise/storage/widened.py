@@ -34,11 +34,18 @@ class WidenedStore(Store):
     def read(self, rows: slice | Tensor, device: torch.device) -> Tensor:
         tile = rows_of(self._tensor, rows).float()
         if self.remainders:
-            tile.addcmul_(tile, self.remainders.read(rows, device).float(), value=_UNIT)
+            tile.addcmul_(
+                self._sizes(tile), self.remainders.read(rows, device).float(), value=_UNIT
+            )
         return tile
+
+    def _sizes(self, rounded: Tensor) -> Tensor:
+        """Return what remainders are shares of. Below the least normal value, steps are all
+        alike."""
+        return rounded.abs().clamp_(min=torch.finfo(self._tensor.dtype).tiny)
 
     def write_back(self, rows: slice, tile: Tensor) -> None:
         assert self.remainders is not None
         rounded = rows_of(self._tensor, rows).copy_(tile).float()
-        shares = tile.sub_(rounded).div_(rounded).div_(_UNIT).nan_to_num_(0, 0, 0)
+        shares = tile.sub_(rounded).div_(self._sizes(rounded)).div_(_UNIT).nan_to_num_(0, 0, 0)
         self.remainders.write(rows, shares.clamp_(-_MOST, _MOST).round_().to(SLOT_DTYPE))

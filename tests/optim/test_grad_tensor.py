@@ -24,6 +24,7 @@ STAYS_FACTORED = {
     "scale": lambda p: p.grad.mul_(HALF).div_(3).neg_().data.mul_(2).norm(),
     "operators": lambda p: exec("p.grad *= 2; p.grad.data /= HALF", {"p": p, "HALF": HALF}),
     "foreach": lambda p: torch._foreach_div_([p.grad], [4]) and None,
+    "inference": torch.inference_mode()(lambda p: p.grad.detach().norm().item()),
     "zero": lambda p: p.grad.zero_().norm(),
     "finite": lambda p: [torch.isfinite(p.grad), p.grad.isnan(), p.grad.isinf().any()],
     "describe": lambda p: [len(p.grad), p.grad.numel(), str(p.grad).count("[")],

@@ -71,6 +71,15 @@ def test_every_rule_follows_float32_and_keeps_the_dtypes(rule, dtype):
     assert (found - wanted).norm() < 0.5 * wanted.norm()
 
 
+def test_a_float16_weight_leaves_zero_by_the_smallest_steps():
+    weight = nn.Parameter(torch.zeros(2, dtype=torch.float16))
+    optimizer = layerwise.Optimizer([weight], "sgd", lr=1e-8)
+    for _ in range(100):
+        weight.sum().backward()
+        optimizer.step()
+    assert weight.tolist() == pytest.approx([-1e-6] * 2, rel=0.05)
+
+
 @pytest.mark.parametrize("offload", [False, "disk"])
 def test_half_weights_resume_exactly(offload):
     first, second = (model.bfloat16() for model in twins())

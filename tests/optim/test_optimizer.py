@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import itertools
+import weakref
 
 import pytest
 import torch
@@ -297,6 +298,7 @@ def test_an_embedding_learns_as_with_torch(options, rows, offload):
         ({"module": [torch.ones(2)], "param_groups": [torch.ones(2)]}, "or else parameters"),
         ({"algo": "layerwise"}, "unknown algo"),
         ({"learning_rat": 1}, "did you mean 'learning_rate'"),
+        ({"param_groups": [{"params": [], "maximize": True}]}, "maximize=True"),
         ({"lr": -1}, "0 or more"),
         ({"schedule": "cosine"}, "lr_scheduler"),
         ({"param_groups": [{"params": [], "offload": "cpu"}]}, "holds for all groups"),
@@ -305,6 +307,51 @@ def test_an_embedding_learns_as_with_torch(options, rows, offload):
 def test_bad_arguments(arguments, words):
     with pytest.raises(layerwise.ConfigurationError, match=words):
         layerwise.Optimizer(**{"module": nn.Linear(2, 2)} | arguments)
+
+
+def test_a_module_that_holds_its_optimizer_is_freed():
+    module = nn.Sequential(nn.Linear(2, 2))
+    module.optimizer, reference = layerwise.Optimizer(module), weakref.ref(module)
+    del module
+    gc.collect()
+    assert reference() is None
+
+
+def test_a_shallow_copy_and_a_changed_class_compute_for_themselves():
+    class Doubling(nn.Linear):
+        def forward(self, x):
+            return 2 * x
+
+    layer, x = nn.Linear(2, 2, bias=False), torch.ones(2)
+    with layerwise.Optimizer(layer):
+        twin = copy.copy(layer)
+        twin._parameters = {"weight": nn.Parameter(torch.eye(2)), "bias": None}
+        layer.__class__ = Doubling
+        assert (twin(x).tolist(), layer(x).tolist()) == ([1, 1], [2, 2])
+
+
+def test_a_resized_weight_is_named_before_anything_changes():
+    model = nn.Sequential(nn.Embedding(4, 2), nn.Linear(2, 2))
+    optimizer, ids = layerwise.Optimizer(model, "adam", offload="disk"), torch.arange(4)
+    model(ids).sum().backward()
+    optimizer.step()
+    model[0].weight.data, before = torch.ones(6, 2), model[1].weight.clone()
+    model(ids + 2).sum().backward()
+    with pytest.raises(layerwise.ConfigurationError, match=r"0\.weight has changed its shape"):
+        optimizer.step()
+    assert model[1].weight.equal(before)
+    del optimizer.state[model[0].weight]
+    optimizer.step()
+    assert (model[0].weight != 1).any(dim=1).tolist() == [False] * 2 + [True] * 4
+
+
+def test_what_padding_gets_is_no_overflow():
+    table, scaler = nn.Embedding(500, 8, padding_idx=0), torch.amp.GradScaler("cpu", 8)
+    optimizer = layerwise.Optimizer(table.parameters())
+    scaler.scale((table(torch.arange(2)) * torch.tensor([[torch.nan], [1]])).sum()).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    assert scaler.get_scale() == 8
 
 
 def peaks(card, rows):

@@ -201,6 +201,29 @@ def test_optimizer_agrees_and_resumes(offload):
     assert set(resumed.state[module[0].weight]) == {"step", "delta_rms"}
 
 
+def test_torchs_clipping_scales_the_step_as_optimizers_own_does():
+    def clipped(clip):
+        optimizer = layerwise.Optimizer(module := block(), "whitened")
+        for rows in slice(8), slice(8, 20):
+            (module(torch.tensor(X[rows])) - 1).square().mean().backward()
+            assert clip(module, optimizer) > 0.1
+            optimizer.step()
+        return regressor([6, module])
+
+    theirs = clipped(lambda module, _: nn.utils.clip_grad_norm_(module.parameters(), 0.01))
+    assert_same_weights(theirs, clipped(lambda _, ours: ours.clip_grad_norm_(0.01)), 1e-8)
+
+
+def test_optimizer_refuses_a_second_derivative():
+    optimizer, x = (
+        layerwise.Optimizer(module := block(), "whitened"),
+        torch.tensor(X, requires_grad=True),
+    )
+    torch.autograd.grad(module(x).sum(), x, create_graph=True)[0].square().sum().backward()
+    with pytest.raises(layerwise.ConfigurationError, match="second derivative"):
+        optimizer.step()
+
+
 def test_optimizer_refuses_a_dense_gradient_by_name():
     optimizer = layerwise.Optimizer(module := block(), "whitened")
     (module(torch.tensor(X)).sum() + module[2].weight.square().sum()).backward()

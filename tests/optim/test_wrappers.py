@@ -99,6 +99,21 @@ def test_compiling_changes_nothing(compiled, what):
     assert torch.is_grad_enabled()
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
+def test_a_compiled_function_may_call_backward(compiled):
+    def use(model, optimizer):
+        def whole(ids):
+            model(ids).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        step = compiled(whole) if isinstance(optimizer, layerwise.Optimizer) else whole
+        for rows in 2, 3, 4:
+            step(torch.arange(rows))
+
+    assert_as_torchs(use, sandwich())
+
+
 def test_a_full_graph_is_refused_by_name(compiled):
     model, _ = sandwich()
     with layerwise.Optimizer(model), pytest.raises(Exception, match=r"layerwise\.Optimizer runs"):
