@@ -261,6 +261,5 @@ def test_every_option_but_the_callables_has_a_flag_and_help(capsys):
     shown, names = capsys.readouterr().out, OPTIONS
     assert {name for name in names if f"{options._flag(name)} " not in shown} == {
         "callback",
-        "head",
         "metrics",
     }

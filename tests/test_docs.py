@@ -287,7 +287,8 @@ def steps_of(page):
         called = getattr(getattr(node, "func", None), "attr", None)
         if called in ("pretrain", "finetune", "train", "itertrain", "Optimizer"):
             given = {word.arg: getattr(word.value, "value", None) for word in node.keywords}
-            if "whitened" not in given.values():  # It has one rate for all widths.
+            has_own_rate = {"whitened", "rbm"} & set(given.values())
+            if not has_own_rate and given.get("lr", 0) is not None:  # Or it goes by layer.
                 yield given.get("learning_rate", given.get("lr", 1e-4)), given.get("momentum", 0)
 
 

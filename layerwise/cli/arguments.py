@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from ..errors import ConfigurationError, unknown
 from ..optim.rules import RULES
+from ..options.parsing import STAGED_ALGOS
 from ..version import __version__
 from . import commands, options
 from .training import KINDS
@@ -100,9 +101,9 @@ def _add_model(command: ArgumentParser, needs_layers: bool) -> None:
     add("--layers", type=layers, required=needs_layers, help=text)
     text = "by default, what the targets call for"
     add("--kind", choices=KINDS, type=str.lower, help=text)
-    text = f"layerwise, pretrain, local, sample, or a rule: {', '.join(RULES)} (default: rmsprop)"
+    text = f"{', '.join(STAGED_ALGOS)}, or a rule: {', '.join(RULES)} (default: rmsprop)"
     add("--algo", help=text)
-    add("--loss", default=SUPPRESS, help="mse, mae, xe, kl, hinge or gll")
+    add("--loss", default=SUPPRESS, help="mse, mae, xe, bce, kl, hinge, gll or mmd")
     add("--rng", "--seed", type=int, default=SUPPRESS, help="the seed (default: 13)")
     add("--dtype", default=SUPPRESS, help="float32 (the default) or float64")
     text = "learn each column's mean and spread"

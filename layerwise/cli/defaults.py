@@ -26,6 +26,8 @@ def completed(wanted: Mapping[str, Any], algo: str, rows: int) -> dict[str, Any]
     """Return the ``wanted`` options, and the defaults of the others for so many rows."""
     if (rule := algo.lower()) == "sample":
         return dict(wanted)
+    if rule == "rbm":  # It has its own defaults, but a table is standardized.
+        return {"visible": "gaussian", **wanted}
     usual: dict[str, Any] = {"batch_size": min(256, max(32, rows // 100)), **_OF_ANY_RULE}
     if rule in _STAGED:
         rule = usual["subalgo"] = str(wanted.get("subalgo", RULE)).lower()

@@ -10,6 +10,7 @@ from ..optim.rules import RULES
 from ..options.groups import ALIASES, GROUPS, OPTIONS
 from ..options.help import HELP, applicability
 
+_FLAGS = OPTIONS.keys() - {"callback", "metrics", "rng"}  # Callables, and the model's own flag.
 _WORDS = {"true": True, "false": False, "none": None}
 
 
@@ -48,6 +49,7 @@ _EXAMPLES = {
     "trainable": "Only these layers learn, as in hid3,out or 'hid*'.",
     "class_weight": "balanced, or a weight for each label, as in yes=5,no=1.",
     "learning_rate": "The size of a step, or one by layer, as in 'out=1e-3,*=1e-4'.",
+    "head": "With output, each stage uses the real output layer.",
     "dropout": "Dropout by pattern, as in 'hid*=0.1'.",
 }
 
@@ -57,9 +59,8 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     result, so that the library's default holds."""
     for kind in GROUPS:
         group = parser.add_argument_group((kind.__doc__ or "").lower().rstrip("."))
-        for field in (field for field in fields(kind) if field.name in OPTIONS):
-            if not str(field.type).startswith(("Callable", "Mapping[str, Callable")):
-                _add(group, field.name, is_flag=str(field.type).startswith("bool"))
+        for field in (field for field in fields(kind) if field.name in _FLAGS):
+            _add(group, field.name, is_flag=str(field.type).startswith("bool"))
     group = parser.add_argument_group("other names")
     for alias, names in ALIASES.items():
         text = f"sets {' and '.join(map(_flag, names))}"
@@ -92,4 +93,4 @@ def _flag(name: str) -> str:
 
 
 def given_in(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {k: given for k, given in vars(arguments).items() if k in OPTIONS or k in ALIASES}
+    return {k: given for k, given in vars(arguments).items() if k in _FLAGS or k in ALIASES}

@@ -9,6 +9,7 @@ from typing import Any
 from ..errors import ConfigurationError, DataError, warn
 from ..network.preparation import Column
 from ..network.state import INPUT, OUTPUT, ModelState
+from ..options.groups import UNSUPERVISED
 from . import csv_files
 from .columns import MAX_WHOLE_LABELS, Spelling, are_labels
 from .csv_files import Cells
@@ -125,7 +126,7 @@ class TrainingTable:
         if self.kind == "autoencoder":
             if names:
                 raise ConfigurationError("an autoencoder has no --target. Name it in --drop.")
-        elif not names and given.algo.lower() in ("pretrain", "unsupervised"):
+        elif not names and given.algo.lower() in (*UNSUPERVISED, "unsupervised"):
             self.kind = self.kind or "regressor"
         elif not names:
             if not (start and start.names.targets):

@@ -16,6 +16,7 @@ from ..distributed.rendezvous import rank_and_size
 from ..errors import ConfigurationError, warn
 from ..files.atomic import Destination
 from ..network.state import OUTPUT
+from ..options.groups import UNSUPERVISED
 from ..stats import epoch_line
 from ..units import printable
 from . import arrays, defaults, options, table_data
@@ -215,7 +216,9 @@ def _dtype(targets: Any) -> Any:
 def _kind_for(given: Namespace, targets: Any) -> str:
     """Return the kind of model that an array of targets calls for."""
     if targets is None:
-        return "regressor" if given.algo.lower() in ("pretrain", "unsupervised") else "autoencoder"
+        return (
+            "regressor" if given.algo.lower() in (*UNSUPERVISED, "unsupervised") else "autoencoder"
+        )
     if given.kind:
         return str(given.kind)
     state = models.Regressor(given.layers, device="cpu")._state

@@ -91,7 +91,7 @@ class Loader:
                     end = min(start + size, own[1])
                     some = rows if end - start == count else subset(rows, slice(start, end))
                     total_weight = weight or data.total_weight(some)
-                    weights = data.weights(some)
+                    weights = data.weights(some) if data.has_weights else None
                     # A Dataset draws anew once its inputs, an autoencoder's first target, are read.
                     targets = [load(some, weights) for load in load_targets[::-1]][::-1]
                     yield MicroBatch(

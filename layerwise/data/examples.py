@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -159,7 +160,7 @@ class Examples:
         self.x.output_shapes = self.x.network.shapes(self.x.shape)
         self.targets[0].resize(self._model.output_size)
 
-    @property
+    @cached_property
     def has_weights(self) -> bool:
         return bool(self.w or self._class_weights)
 

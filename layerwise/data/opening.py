@@ -53,6 +53,7 @@ def open_for_training(
     """
     model, is_share = spec.model, isinstance(valid, numbers.Real)
     share = checks.checked("valid", valid, _SHARE) if is_share else None
+    refuse_closed(spec.name, train)
     is_stream = not is_dataset(train) and (callable(train) or _is_batches(spec, train))
     borrowed = fitting.forget_borrowed_output(model) if spec.losses else None
     on_parts = partial(fitting.fit_model, spec, share, is_stream)

@@ -82,6 +82,21 @@ def write_weighted(folder):
     )
 
 
+TABLE = {
+    "size": [1.5, None, 3, 4] * 5,
+    "kind": ["a", "b"] * 10,
+    "day": ["13/01/2020", "02/03/2021"] * 10,
+}
+
+
+def write_prepared(folder):
+    net = layerwise.Classifier(["auto", 4, "auto"], prepare=True, dtype="float64", device="cpu")
+    net.finetune((TABLE, [-1, 1, 1, 7] * 5), epochs=2, learning_rate=0.05).save(
+        folder / "prepared.pkl"
+    )
+    (folder / "prepared.json").write_text(json.dumps(net.predict_proba(TABLE)[:4].tolist()))
+
+
 def write_files(folder):
     """Run once for each new format version."""
     folder.mkdir()
@@ -108,6 +123,7 @@ def write_files(folder):
     }
     extended.unlink()
     write_weighted(folder)
+    write_prepared(folder)
     (folder / "expected.json").write_text(json.dumps(expected))
 
 
@@ -119,6 +135,15 @@ def folder(request):
 @pytest.fixture
 def expected(folder):
     return json.loads((folder / "expected.json").read_text())
+
+
+@pytest.mark.parametrize("version", [version for version in VERSIONS if int(version) >= 4])
+def test_a_saved_preparation_reads_raw_rows(version):
+    net = layerwise.load(FORMATS / f"{version}/prepared.pkl")
+    wanted = json.loads((FORMATS / f"{version}/prepared.json").read_text())
+    row = {name: values[1:2] for name, values in TABLE.items()}  # Its date alone is ambiguous.
+    np.testing.assert_allclose(net.predict_proba(row), wanted[1:2], atol=1e-12)
+    assert net.classes.tolist() == [-1, 1, 7]
 
 
 def test_old_files_give_their_models(folder, expected):

@@ -58,11 +58,12 @@ def test_stage_options_override_stage_by_stage(caplog):
     overrides = [{"max_updates": 1}, {"epochs": 3, "subalgo": "adam"}]
     net = regressor().pretrain(DATA, stage_options=overrides, **QUICK)
     assert [row["stage"] for row in net.history] == [1, 2, 2, 2, 3, 3]
-    assert caplog.messages[2] == (
+    assert caplog.messages[3] == (
         "stage 2/3: training hid1, hid2, a temporary head (170 parameters) with adam"
     )
-    assert caplog.messages[3].startswith("stage 2/3: freed")
-    assert "head 216 B" in caplog.messages[3]
+    assert caplog.messages[6].startswith("stage 2/3, epoch 3: loss")
+    assert caplog.messages[7].startswith("stage 2/3: freed")
+    assert "head 216 B" in caplog.messages[7]
     with pytest.raises(ConfigurationError, match="4 entries"):
         net.pretrain(DATA, stage_options=[{}] * 4)
 
