@@ -78,6 +78,11 @@ def test_the_classifier_example_learns_or_says_where_to_get_its_data(pictures):
     assert "dataset-fashion-mnist" in caught.value.stderr
 
 
+def test_the_few_labels_example_learns_from_two_of_a_class(pictures):
+    output = printed("few_labels.py", pictures, "--labels=20", "--epochs=2")
+    assert output.endswith("after pretraining  100.0%\n")
+
+
 def test_the_character_model_beats_the_frequencies_of_letters():
     lines = printed("character_model.py", "--epochs", "1", "--batches", "30").splitlines()
     unaided, learned = (float(line.split()[-1]) for line in lines[1:3])
