@@ -1,6 +1,7 @@
 """Estimators for scikit-learn's pipelines, grid searches and cross-validation."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
@@ -94,16 +95,40 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
             x, y = validate_data(self, X, y, reset=reset, multi_output=True, **of_y, **_FEATURES)
             weights = None if sample_weight is None else _weights(sample_weight, x)
             return _Rows(x, y.toarray() if hasattr(y, "toarray") else y, weights)
-        whole, y = validate_data(self, X, reset=reset, **_FEATURES), np.asarray(y)
+        whole, (y, kept) = validate_data(self, X, reset=reset, **_FEATURES), self._marked(y)
         check_consistent_length(whole, y)
-        is_marked = y != y if mark != mark else y == (str(mark) if y.dtype.kind == "U" else mark)
-        if not (kept := ~is_marked.reshape(len(y), -1).all(axis=1)).any():
+        if not kept.any():
             raise DataError(f"every row is marked as unlabelled, by {mark!r}.")
         x, y = check_X_y(whole[kept], y[kept].tolist(), multi_output=True, **of_y, **_FEATURES)
         if sample_weight is None:
             return _Rows(x, y, None, None if kept.all() else (whole,))
         weights = _weights(sample_weight, whole)
         return _Rows(x, y, weights[kept], None if kept.all() else (whole, kept, weights))
+
+    def _marked(self, y: Any) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+        """Return the labels as objects, and whether each row has one."""
+        mark, labels = self.unlabelled, np.asarray(y, object)
+
+        def is_mark(label: Any) -> bool:
+            if label is None or type(label).__name__ == "NAType" or label != label:
+                return bool(mark != mark)
+            return bool(label == (str(mark) if isinstance(label, str) else mark))
+
+        return labels, ~np.fromiter(map(is_mark, labels.flat), bool).reshape(len(labels), -1).all(
+            axis=1
+        )
+
+    def _with_labels(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, Any]:
+        """Return the arguments of ``score``, less the unlabelled rows."""
+        if self.unlabelled is None:
+            return X, y, sample_weight
+        labels, kept = self._marked(y)
+        weights = None if sample_weight is None else np.asarray(sample_weight)[kept]
+        return (
+            (X[kept] if hasattr(X, "shape") else np.asarray(X)[kept]),
+            labels[kept].tolist(),
+            weights,
+        )
 
     def _new_net(self, rows: _Rows, outputs: int, loss: str | None = None) -> Any:
         activation = "linear" if self.activation == "identity" else self.activation
@@ -172,6 +197,8 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
             for label in weights.keys() - places.keys():
                 raise ConfigurationError(f"class_weight has the label {label!r}, and y has not.")
             given["class_weight"] = {places[label]: weight for label, weight in weights.items()}
+        if isinstance(scores := given.get("metrics"), Mapping) and classes is not None:
+            given["metrics"] = {name: _on_labels(score, classes) for name, score in scores.items()}
         size = _BATCH_SIZE if self.batch_size == "auto" else self.batch_size
         size = checks.checked("batch_size", size, checks.whole(0)) or rows
         usual = min(max(_USUAL_UPDATES // -(-rows // size), _MIN_EPOCHS), _MAX_EPOCHS)
@@ -215,6 +242,16 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
 
 def _without(options: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name not in names}
+
+
+def _on_labels(score: Any, classes: NDArray[Any]) -> Any:
+    """Return a metric that gets the caller's labels, where the net has their places."""
+
+    @functools.wraps(score)
+    def labelled(*parts: NDArray[Any]) -> Any:
+        return score(*(classes[x] if x.ndim == 1 and x.dtype.kind == "i" else x for x in parts))
+
+    return labelled if callable(score) else score
 
 
 def _numbered(rows: _Rows, classes: NDArray[Any]) -> _Rows:
@@ -274,6 +311,10 @@ class LayerwiseRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
         self.net_, self.n_outputs_ = self._pass_over(net, rows), outputs
         return self
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return R² on the rows that have targets."""
+        return float(super().score(*self._with_labels(X, y, sample_weight)))
+
     def predict(self, X: Any) -> NDArray[Any]:
         """Return the predictions: (rows,) for one target, and otherwise (rows, targets)."""
         x = self._checked(X)
@@ -313,6 +354,9 @@ class LayerwiseClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         """
         net = getattr(self, "net_", None)
         rows = self._labelled(X, y, sample_weight, reset=net is None)
+        if classes is not None and self.unlabelled is not None:
+            labels, kept = self._marked(classes)
+            classes = labels[kept].tolist()
         if net is None and classes is None and rows.y.ndim == 1:
             raise DataError("classes must be passed on the first call to partial_fit.")
         known, net = (self.classes_, net) if net else self._start(rows, classes)
@@ -325,6 +369,10 @@ class LayerwiseClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         self.net_ = self._pass_over(net, _numbered(rows, known), known)
         self.classes_, self._label_dtype = known, rows.y.dtype
         return self
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return the accuracy on the rows that have labels."""
+        return float(super().score(*self._with_labels(X, y, sample_weight)))
 
     def _labelled(self, X: Any, y: Any, sample_weight: Any, reset: bool) -> _Rows:
         rows = self._rows(X, y, sample_weight, reset)

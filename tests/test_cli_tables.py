@@ -380,3 +380,12 @@ def test_processes_share_the_run_and_one_speaks(worker_pools, tmp_path, library_
     assert "epoch 2:" in Path("said0").read_text() and not Path("said1").read_text()
     found = layerwise.load("net.pkl").predict_proba(FRAME)
     assert found == pytest.approx(library_net.predict_proba(FRAME), abs=1e-5)
+
+
+@pytest.mark.parametrize("first", ["--algo pretrain --drop y", "--algo rbm --target y"])
+def test_a_table_is_pretrained_on_and_then_gets_its_kind_of_output(run, first):
+    run(f"train t.csv {first} --layers auto,8:logistic,auto --epochs 2 --output pre.pkl")
+    run("train t.csv --from pre.pkl --target y --trainable out --epochs 2 --output net.pkl")
+    before, net = layerwise.load("pre.pkl"), layerwise.load("net.pkl")
+    assert net.classes.tolist() == ["big", "small"]
+    np.testing.assert_array_equal(*(x.find("hid1", "w").get_value() for x in (before, net)))

@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 from sklearn.base import clone
 from sklearn.datasets import load_iris, make_friedman1
+from sklearn.metrics import f1_score, roc_auc_score
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -118,3 +119,24 @@ def test_class_weights_go_by_the_callers_labels():
     net = LayerwiseClassifier(8, 0, epochs=9, options={"class_weight": {2: 5}}).fit(x, y + 1)
     want = LayerwiseClassifier(8, 0, epochs=9).fit(x, y, np.where(y == 1, 5, 1))
     np.testing.assert_allclose(net.predict_proba(x), want.predict_proba(x))
+
+
+def test_metrics_get_the_callers_labels():
+    x, y = load_iris(return_X_y=True)
+    y, options = 1 + (y > 0), {"metrics": {"f1": f1_score, "auc": roc_auc_score}}
+    estimator = LayerwiseClassifier(8, 0, epochs=2, options=options).fit(x, y)
+    found = estimator.net_.history[-1]["valid"]
+    assert found["f1"] == f1_score(y, estimator.predict(x))
+    assert found["auc"] == roc_auc_score(y, estimator.predict_proba(x)[:, 1])
+
+
+@pytest.mark.filterwarnings("ignore:the unlabelled rows are left out")
+@pytest.mark.parametrize(
+    ("gap", "mark"), [(np.nan, np.nan), (None, np.nan), (pd.NA, np.nan), (-1, -1)]
+)
+def test_the_mark_is_never_a_class(gap, mark):
+    x, y = load_iris(return_X_y=True)
+    labels = ["abc"[label] if row % 2 else gap for row, label in enumerate(y)]
+    estimator = LayerwiseClassifier(8, 0, unlabelled=mark).partial_fit(x, labels, [gap, *"abc"])
+    assert estimator.classes_.tolist() == list("abc")
+    assert estimator.score(x, labels) == np.mean(estimator.predict(x[1::2]) == labels[1::2])

@@ -101,7 +101,9 @@ class TrainingTable:
                 "name columns."
             )
         cells = _read(given.x, given)
-        self.kind: str | None = start.kind.lower() if start else given.kind
+        self.kind: str | None = given.kind
+        if start and not has_open_kind(start):
+            self.kind = start.kind.lower()
         self._targets = self._target_names(cells, given, start)
         self._weights = [given.weights] if given.weights else []
         cells.require(self._weights, "for --weights")
@@ -186,6 +188,13 @@ class TrainingTable:
         cells, x = _read(given.valid_x, given), self.data["x"]
         cells.require([*x, *self._targets, *self._weights], "for validation")
         return {"x": self._spelling.like(cells, x), **self._others(cells)}
+
+
+def has_open_kind(model: ModelState) -> bool:
+    """Return whether it is a regressor only for want of targets, as after unsupervised
+    pretraining."""
+    is_plain = len(model.losses) == 1 and model.losses[0].is_one_of("mse")
+    return model.kind == "Regressor" and is_plain and OUTPUT in model.open_widths
 
 
 def _is_open(model: ModelState) -> bool:

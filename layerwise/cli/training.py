@@ -116,10 +116,10 @@ class Training:
         if not net:
             given.layers = given.layers or defaults.LAYERS
             net = new_model(given, str(table.kind), weighted=bool(given.weights), prepare=True)
-        if "y" in table.data and not (names := net._state.names).targets:
-            net._state.names = replace(
-                names, targets=tuple(table.data["y"])
-            )  # To head predictions.
+        elif table.kind != net._state.kind.lower():
+            net = _as_classifier(net)
+        if "y" in table.data and not (names := net._state.names).targets:  # They head predictions.
+            net._state.names = replace(names, targets=tuple(table.data["y"]))
         x, share = table.data["x"], defaults.VALID if given.valid is None else given.valid
         wanted = defaults.completed(self._wanted, given.algo, len(x))
         if self._is_writer:
@@ -164,13 +164,16 @@ class Training:
 
     def _saved_model(self) -> models.Model:
         given = self._given
-        for name in "kind", *_MODEL_ARGUMENTS:
+        budget, folder = self._wanted.get("memory_budget"), self._wanted.get("scratch_dir")
+        net = models.load(given.start, given.device, budget, scratch_dir=folder)
+        is_free = (
+            self.is_table and given.kind != "autoencoder" and table_data.has_open_kind(net._state)
+        )
+        for name in *["kind"] * (not is_free), *_MODEL_ARGUMENTS:
             if getattr(given, name, None) is not None:
                 raise ConfigurationError(
                     f"--{name} is part of the model that --from names; leave it out."
                 )
-        budget, folder = self._wanted.get("memory_budget"), self._wanted.get("scratch_dir")
-        net = models.load(given.start, given.device, budget, scratch_dir=folder)
         if net._state.weighted != bool(given.weights):
             wanted_flag = "with" if net._state.weighted else "without"
             raise ConfigurationError(f"the model that --from names trains {wanted_flag} --weights.")
@@ -196,6 +199,17 @@ class Training:
         return (
             f"Progress is saved in {max(saved)}. To go on, run the same command{flags or ' again'}."
         )
+
+
+def _as_classifier(net: models.Model) -> models.Model:
+    """Return a classifier with the layers of a regressor whose output is still open."""
+    state = net._state
+    layers = [*(spec.as_dict() for spec in state.network.specs[:-1]), "auto"]
+    names = "device", "dtype", "standardize", "prepare", "memory_budget", "scratch_dir"
+    kept = {name: getattr(state, name) for name in names}
+    return models.Classifier(layers, None, state.weighted, state.seed, **kept).load(
+        net, strict=False
+    )
 
 
 def _log_epoch(row: Mapping[str, Any]) -> None:
@@ -243,7 +257,7 @@ def _last_validation(history: list[dict[str, Any]]) -> str:
 def _score(net: Any, table: TrainingTable, share: float) -> str:
     """Return a sentence with the saved model's score on the validation rows."""
     parts = list(table.valid.values())
-    if "y" not in table.data and table.kind != "autoencoder":
+    if net.history[-1]["algo"] in UNSUPERVISED:
         return f"{_last_validation(net.history)} "
     if not parts:
         rows = hold_out(share, len(table.data["x"]), net._state.seed)[1].all_rows()

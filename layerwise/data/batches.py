@@ -38,6 +38,7 @@ class Loader:
     prefetch: bool | None = None
     shard: Shard | None = None
     calls_in_turn: bool = False
+    with_given_targets: bool = False
 
     def for_training(self, data: Data, order: Order, numbers: range) -> MicroBatches:
         """Yield the micro-batches of the batches with these numbers, until the data ends."""
@@ -104,6 +105,11 @@ class Loader:
                         batch_rows=total,
                         is_last=done + end == stop,
                         is_replayable=end - start == total and total * width <= planned,
+                        given_targets=(
+                            data.targets[0].values(some, weights)
+                            if self.with_given_targets and not data.may_vary
+                            else None
+                        ),
                     )
                     del targets, weights
                 done += count

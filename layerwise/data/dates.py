@@ -21,6 +21,10 @@ _OTHERWISE = re.compile(
 )
 
 
+_SHORT_YEAR = re.compile(r"((\d\d?)[a-z]{0,2}[ ./-]+\w+[ .,/-]+)(\d\d)(?= |$)")
+_OF_EITHER_CENTURY = range(36, 70)
+
+
 def looks_like_date(text: str) -> bool:
     return len(text) < 64 and bool(_YEAR_LAST.match(text) or _OTHERWISE.match(text))
 
@@ -36,6 +40,7 @@ def seconds(times: Any) -> NDArray[np.float64]:
 
 def is_day_first(where: str, texts: Sequence[str], usual: bool | None) -> bool | None:
     """Return whether the day comes before the month: as the dates show, or else as is ``usual``."""
+    _require_clear_years(where, texts, is_order_known=usual is not None)
     pairs = {text: (int(x[1]), int(x[3])) for text in texts if (x := _YEAR_LAST.match(text))}
     shown = {first > 12: text for text, (first, second) in pairs.items() if max(first, second) > 12}
     unclear = next((text for text, (first, second) in pairs.items() if first != second), None)
@@ -48,6 +53,28 @@ def is_day_first(where: str, texts: Sequence[str], usual: bool | None) -> bool |
     raise DataError(f"{where} {problem}. Write them as 2024-12-31, or convert them beforehand.")
 
 
+def _require_clear_years(where: str, texts: Sequence[str], is_order_known: bool) -> None:
+    short = [match for text in texts if (match := _SHORT_YEAR.match(text))]
+    firsts, lasts = ({int(match[part]) for match in short} for part in (2, 3))
+    if unclear := next((x[0] for x in short if int(x[3]) in _OF_EITHER_CENTURY), None):
+        problem = f"{unclear!r}, whose century is unclear"
+    elif not is_order_known and len(firsts) < len(lasts) and max(lasts) <= 31:
+        problem = f"{short[0][0]!r}, in which the year may be first or last"
+    else:
+        return
+    raise DataError(f"{where} has dates such as {problem}. Write them as 2024-12-31.")
+
+
+def _with_century(text: str) -> str:
+    if not (match := _SHORT_YEAR.match(text)):
+        return text
+    return (
+        match[1]
+        + ("20" if int(match[3]) < _OF_EITHER_CENTURY[0] else "19")
+        + text[match.start(3) :]
+    )
+
+
 def parse(texts: Sequence[str], day_first: bool | None) -> NDArray[np.float64]:
     """Return the seconds of each date, and NaN for any other text."""
     import pandas as pd
@@ -55,7 +82,7 @@ def parse(texts: Sequence[str], day_first: bool | None) -> NDArray[np.float64]:
     result = np.full(len(texts), np.nan)
     for pattern in _OTHERWISE, _YEAR_LAST:
         places = [i for i, text in enumerate(texts) if len(text) < 64 and pattern.match(text)]
-        some = pd.Series([texts[i] for i in places], dtype=object)
+        some = pd.Series([_with_century(texts[i]) for i in places], dtype=object)
         order = bool(day_first) and pattern is _YEAR_LAST
         times = pd.to_datetime(some, format="mixed", dayfirst=order, utc=True, errors="coerce")
         result[places] = seconds(times)

@@ -1,6 +1,7 @@
 """Fits a model to its first training data: its preparation, its columns, and widths of "auto"."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,12 +9,13 @@ import numpy as np
 
 from ..errors import ConfigurationError, DataError
 from ..network.names import Names
-from ..network.preparation import CATEGORY, Column, Preparation
+from ..network.preparation import CATEGORY, NUMBER, Column, Preparation
 from ..network.state import INPUT, OUTPUT, ModelState
 from . import tables
 from .examples import DataSpec, Examples
-from .readers import indices, pieces
-from .selections import Selection, hold_out
+from .fields import RowWeights
+from .readers import Rows, count_of, indices, pieces
+from .selections import hold_out
 from .sources import Source
 
 MAX_COLUMNS = 2**17
@@ -22,9 +24,7 @@ MAX_COLUMNS = 2**17
 def fit_model(spec: DataSpec, share: float | None, is_stream: bool, x: Any, y: list[Any]) -> None:
     """Learn what opening these inputs and targets needs. ``share`` of the rows are held out."""
     model, name = spec.model, f"{spec.role} inputs"
-    if model.prepare and not (
-        model.names.preparation or model.scaling.inputs or model.network.vocabulary
-    ):
+    if model.prepare and not (model.names.preparation or model.network.vocabulary):
         if is_stream:
             raise ConfigurationError(
                 "prepare=True learns from a whole table, and not from batches. Give the table, or "
@@ -84,8 +84,15 @@ def _learn_preparation(spec: DataSpec, name: str, x: Any, share: float | None) -
         columns = [tables.describe(table.where(i), each, rows) for i, each in enumerate(series)]
         source = Source(name, tables.coded(table, columns))
     assert source is not None
-    preparation = Preparation(_with_gaps(columns, source, kept))
-    size = model.network.layers[0].size
+    columns = _with_gaps(columns, source.selecting(kept) if kept else source, lambda _: None)
+    if model.scaling.inputs:  # Its first layer has come from a model that reads plain numbers.
+        if others := [i for i, column in enumerate(columns) if column.kind != NUMBER]:
+            raise DataError(
+                f"the first layer was loaded from a model without prepare=True, which reads only "
+                f"numbers, and column {others[0]} holds a {columns[others[0]].kind}."
+            )
+        columns = [replace(column, has_gaps=False) for column in columns]
+    preparation, size = Preparation(tuple(columns)), model.network.layers[0].size
     if INPUT not in model.open_widths and size != preparation.width:
         raise DataError(
             f"once prepared, the {count} column(s) of the {name} are {preparation.width} inputs, "
@@ -94,23 +101,39 @@ def _learn_preparation(spec: DataSpec, name: str, x: Any, share: float | None) -
     model.names = replace(model.names, preparation=preparation)
 
 
-def _with_gaps(columns: list[Column], source: Source, kept: Selection | None) -> tuple[Column, ...]:
-    """Return the columns with their means and gaps in the training rows."""
-    source = source.selecting(kept) if kept else source
+def _with_gaps(
+    columns: Sequence[Column], source: Source, weights: Callable[[Rows], RowWeights]
+) -> list[Column]:
+    """Return the columns with their means and gaps in these rows."""
     if source.reader.dtype.kind not in "biuf":
         raise DataError(
             f"the {source.name} are not numbers. Give a table with text as a DataFrame."
         )
-    sums, known, total = np.zeros(len(columns)), np.zeros(len(columns)), 0
+    sums, known, gaps = np.zeros((3, len(columns)))
     for rows in pieces(slice(0, source.shape[0]), 8 * math.prod(source.shape[1:])):
-        values = source.read(rows).reshape(-1, len(columns))
+        values, given = source.read(rows).reshape(count_of(rows), -1, len(columns)), weights(rows)
+        each = 1.0 if given is None else given.reshape(len(given), -1).mean(axis=1)[:, None, None]
         is_known = np.isfinite(values)  # An infinity is refused when it is read for training.
-        sums += values.sum(axis=0, dtype=np.float64, where=is_known)
-        known, total = known + is_known.sum(axis=0), total + len(values)
-    return tuple(
-        replace(x, mean=0.0 if x.kind == CATEGORY else float(mean), has_gaps=bool(count < total))
-        for x, mean, count in zip(columns, sums / np.maximum(known, 1), known, strict=True)
-    )
+        sums += (np.where(is_known, values, 0) * each).sum(axis=(0, 1), dtype=np.float64)
+        known += (is_known * each).sum(axis=(0, 1))
+        gaps += (~is_known).sum(axis=(0, 1))
+    means = sums / np.where(known, known, 1) * [x.kind != CATEGORY for x in columns]
+    return [
+        replace(x, mean=float(mean), has_gaps=bool(missing), is_empty=not weight)
+        for x, mean, missing, weight in zip(columns, means, gaps, known, strict=True)
+    ]
+
+
+def weigh_means(model: ModelState, training: Examples, others: Sequence[Examples]) -> None:
+    """Let the rows count by their weights in the means that fill gaps, as they do in the
+    scaling."""
+    assert model.names.preparation
+    old = model.names.preparation.columns
+    pairs = zip(_with_gaps(old, training.x.source, training.weights), old, strict=True)
+    preparation = Preparation(tuple(replace(x, has_gaps=y.has_gaps) for x, y in pairs))
+    model.names = replace(model.names, preparation=preparation)
+    for data in training, *others:
+        data.x.source.preparation = preparation
 
 
 def learn_columns(model: ModelState, data: Examples) -> None:
@@ -122,10 +145,8 @@ def learn_columns(model: ModelState, data: Examples) -> None:
 
 
 def forget_borrowed_output(model: ModelState) -> Names | None:
-    """Let an output layer from another model learn its meaning anew. Return the old names."""
+    """Let an output layer from another model learn its names anew. Return the old ones."""
     if not (old := model.names).is_borrowed:
         return None
-    model.names = Names(inputs=old.inputs, preparation=old.preparation)
-    if model.standardize:
-        model.scaling = replace(model.scaling, targets=None)
+    model.names = Names(inputs=old.inputs, preparation=old.preparation, is_borrowed=True)
     return old

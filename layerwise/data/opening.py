@@ -57,6 +57,7 @@ def open_for_training(
     is_stream = not is_dataset(train) and (callable(train) or _is_batches(spec, train))
     borrowed = fitting.forget_borrowed_output(model) if spec.losses else None
     on_parts = partial(fitting.fit_model, spec, share, is_stream)
+    was_prepared = model.names.preparation is not None
     training = validation = open_data(replace(spec, on_parts=on_parts), train)
     fitting.learn_columns(model, training.first)
     if share:
@@ -70,4 +71,6 @@ def open_for_training(
         classes.learn(model, list(dict.fromkeys([training, validation])), borrowed)
     if spec.losses and class_weight:
         spec.class_weights[:] = classes.weights(model, training, class_weight)
+    if model.names.preparation and not was_prepared and training.first.has_weights:
+        fitting.weigh_means(model, training.first, [validation.first])
     return training, validation

@@ -110,6 +110,20 @@ def learn_scaling(model: ModelState, data: Data) -> Scaling:
     return Scaling(of_inputs, custom.allowed(targets.scale()) if targets else known.targets)
 
 
+def for_borrowed_output(model: ModelState, data: Data) -> Scaling:
+    """Return the scaling for training an output layer that came with another model's units.
+
+    They stay if the new targets could be of the same kind.
+    """
+    old = model.scaling.targets
+    fresh = learn_scaling(replace(model, scaling=replace(model.scaling, targets=None)), data)
+    if old is None or (new := fresh.targets) is None:
+        return model.scaling
+    is_near = np.abs(new.mean - old.mean) <= 3 * old.spread
+    is_alike = (new.spread <= 3 * old.spread) & (new.spread >= old.spread / 10)
+    return replace(model.scaling, targets=old if (is_near & is_alike).all() else new)
+
+
 def _with_indicators(scale: Scale, model: ModelState) -> Scale:
     """Leave the inputs of categories and gaps at 0 and 1. Standardized, a rare one would be
     huge."""

@@ -238,7 +238,10 @@ def _coded(where: str, series: Any, column: Column) -> Any:
     cells = _Cells.of(where, series)
     if column.kind == CATEGORY:
         places = {text: place for place, text in enumerate(column.values)}
-        return cells.of_rows([places.get(text, len(places)) for text in cells.texts])
+        # Another reader may have turned True into 1, or 01 into 1.
+        by_number = {n: place for text, place in places.items() if (n := _number(text)) is not None}
+        known = (places.get(x, by_number.get(_number(x), len(places))) for x in cells.texts)  # type: ignore[arg-type]
+        return cells.of_rows(list(known))
     if column.kind == NUMBER:
         found = [_number(text) for text in cells.texts]
         if None in found:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,6 +28,7 @@ class MicroBatch(NamedTuple):
     batch_rows: int = 0  # Of its whole batch, in all processes.
     is_last: bool = False  # Of its batch.
     is_replayable: bool = False  # It is a whole batch, and no larger than planned.
+    given_targets: NDArray[Any] | None = None  # The first, in the caller's units, if asked for.
 
     def to(self, device: torch.device) -> "MicroBatch":
         if device == devices.HOST:

@@ -21,6 +21,7 @@ class Column:
     kind: str = saved_as("kind", NUMBER)
     mean: float = saved_as("mean", 0.0)
     has_gaps: bool = saved_as("has_gaps", False)
+    is_empty: bool = saved_as("is_empty", False)  # In training. So no weight knows its values.
     values: tuple[str, ...] = saved_as("values", ())
     is_day_first: bool | None = saved_as("is_day_first", None)  # If its dates have shown that.
 
@@ -37,6 +38,7 @@ class _Layout(NamedTuple):
     others: NDArray[np.int64]
     is_category: NDArray[np.bool_]
     has_gaps: NDArray[np.bool_]
+    is_empty: NDArray[np.bool_]
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,10 @@ class Preparation:
     @cached_property
     def _layout(self) -> _Layout:
         widths = np.array([column.width for column in self.columns])
-        parts = ((x.mean, len(x.values), x.kind == CATEGORY, x.has_gaps) for x in self.columns)
+        parts = (
+            (x.mean, len(x.values), x.kind == CATEGORY, x.has_gaps, x.is_empty)
+            for x in self.columns
+        )
         return _Layout(widths.cumsum() - widths, *map(np.array, zip(*parts, strict=True)))
 
     @property
@@ -70,9 +75,9 @@ class Preparation:
     def apply(self, coded: NDArray[Any]) -> NDArray[np.float64]:
         """Return the inputs for rows that hold numbers, NaN for gaps, and for each category the
         place of its value."""
-        starts, means, others, is_category, has_gaps = self._layout
+        starts, means, others, is_category, has_gaps, is_empty = self._layout
         rows = coded.reshape(-1, len(self.columns))
-        is_gap, inputs = np.isnan(rows), np.zeros((len(rows), self.width))
+        is_gap, inputs = np.isnan(rows) | is_empty, np.zeros((len(rows), self.width))
         filled = np.where(is_gap, np.where(is_category, others + has_gaps, means), rows)
         inputs[:, starts[~is_category]] = filled[:, ~is_category]
         places = starts[is_category] + filled[:, is_category].astype(np.int64)

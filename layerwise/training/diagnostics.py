@@ -71,9 +71,14 @@ def warn_if_no_better(stage: Stage, progress: StageProgress) -> None:
     if seen.is_no_better(name := stage.select_by, keeps_best):
         first = seen.first_loss if name == "loss" else -seen.first_loss
         outcome = ", so it keeps its starting weights" if keeps_best else ""
+        cause = _likely_cause(stage)
+        if name not in ("loss", "acc"):
+            cause += " For select_by, higher is better: negate an error."
+        if stage.options.learning.trainable:
+            cause += " A new output layer is zero, and passes nothing on until it is trainable."
         warn(
             f"{stage} ended no better than its start (validation {name} {first:.4g}, "
-            f"then {seen.latest[name]:.4g}){outcome}. {_likely_cause(stage)}"
+            f"then {seen.latest[name]:.4g}){outcome}. {cause}"
         )
 
 

@@ -25,6 +25,7 @@ class Metrics:
     ) -> None:
         self._model, self._functions, self._hook = model, functions, hook
         self._loss = model.losses[0]
+        self._scale = model.scale_of(self._loss.output)
         self._targets: list[NDArray[Any]] = []
         self._outputs: list[NDArray[Any]] = []
         self._is_counted: NDArray[np.bool_] = np.ones(0, bool)
@@ -33,7 +34,9 @@ class Metrics:
         """Pass the micro-batches on, and keep their targets. It forgets any earlier ones."""
         self._targets, self._outputs = [], []
         for batch in batches:
-            targets = batch.targets[0].cpu().numpy()
+            if (targets := batch.given_targets) is None:
+                targets, scale = batch.targets[0].cpu().numpy(), self._scale
+                targets = scale.invert(targets) if scale else targets
             axes = targets.shape if self._model.has_labels else targets.shape[:-1]
             weights = (
                 np.ones(len(targets)) if batch.weights is None else batch.weights.cpu().numpy()
@@ -55,9 +58,7 @@ class Metrics:
         model = self._model
         targets, outputs = np.concatenate(self._targets), np.concatenate(self._outputs)
         self._targets, self._outputs = [], []
-        if scale := model.scale_of(self._loss.output):
-            targets, outputs = scale.invert(targets), scale.invert(outputs)
-        predicted = outputs
+        predicted = outputs = self._scale.invert(outputs) if self._scale else outputs
         if model.has_labels:
             classes = model.names.labels(model.output_size)
             targets, predicted = classes[targets], classes[outputs.argmax(-1)]

@@ -193,11 +193,16 @@ class Run:
         """Learn the data's scale at the first call, and forget it if that fails on its data."""
         model, train = self._job.model, self._job.train
         try:
-            if not model.standardize:
-                if not model.scaling.inputs:
-                    statistics.warn_if_badly_scaled(train.first)
-            elif self.group.is_main or not isinstance(train, Examples):
-                # Every process looks at a stream, or they would be at different places in it.
+            # Every process looks at a stream, or they would be at different places in it.
+            is_looking = self.group.is_main or not isinstance(train, Examples)
+            if model.names.is_borrowed and self._job.algo not in UNSUPERVISED:
+                trained = self._job.stages[-1].networks(model)[1].params
+                if is_looking and set(trained) & set(model.network.layers[-1].params):
+                    model.scaling = statistics.for_borrowed_output(model, train)
+                model.names = replace(model.names, is_borrowed=False)
+            if not model.scales_inputs:
+                statistics.warn_if_badly_scaled(train.first)
+            elif is_looking and (model.standardize or model.is_autoencoder):
                 model.scaling = statistics.learn_scaling(model, train)
             broadcast.broadcast_scaling(self.group, model)
             yield

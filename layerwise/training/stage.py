@@ -5,6 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
@@ -377,7 +378,9 @@ class StageTrainer:
 
         def own_share() -> Generator[Event, None, MetricSums]:
             sums, network = MetricSums(), stage.validated(workspace.network)
-            loaded = self._loader(data, is_shared=not metrics).for_evaluation(data.data, count)
+            loader = self._loader(data)
+            loader = replace(loader, shard=None, with_given_targets=True) if metrics else loader
+            loaded = loader.for_evaluation(data.data, count)
             batches = map(data.prepare, metrics.watching(loaded) if metrics else loaded)
             access = workspace.eval_access
             with contextlib.closing(loaded):
@@ -421,11 +424,9 @@ class StageTrainer:
             self.workspace.exchange_with_best()
         return diagnostics.divergence(self.stage, where, has_best)
 
-    def _loader(self, data: StageData, is_shared: bool = True) -> Loader:
+    def _loader(self, data: StageData) -> Loader:
         is_random = is_slow(data.data) and self.job.has_random_loss
-        return data.loader(
-            self._balancer.shard if self._balancer and is_shared else None, is_random
-        )
+        return data.loader(self._balancer.shard if self._balancer else None, is_random)
 
     def _all_reduce(
         self, balancer: LoadBalancer, sums: MetricSums | None, stats: Stats

@@ -119,6 +119,31 @@ def test_order_extra_columns_unseen_values_and_new_gaps():
     assert gaps[0, -4:].tolist() == [0, 0, 1, DAYS.mean().timestamp()]
 
 
+def test_flags_and_codes_are_known_as_numbers():
+    net = trained(FRAME.assign(code=["01", "02"] * 60))
+    want = net.predict(FRAME.assign(code=["01", "02"] * 60))
+    np.testing.assert_array_equal(
+        net.predict(FRAME.astype({"is_new": float}).assign(code=[1, 2] * 60)), want
+    )
+
+
+def test_a_column_that_was_empty_stays_empty():
+    net = trained(FRAME.assign(late=np.nan))
+    np.testing.assert_array_equal(*(net.predict(FRAME.assign(late=x)) for x in (1500, np.nan)))
+
+
+def test_the_mean_that_fills_a_gap_is_weighted():
+    x, weights = np.array([np.nan, 1, 4, 9999]), [1, 2, 1, 0]
+    net = regressor(AUTO, prepare=True, weighted=True).finetune((x, np.arange(4), weights), **QUICK)
+    assert net.prepared(x)[0].tolist() == [2, 1]
+
+
+def test_a_short_year_has_a_fixed_century():
+    x = {"day": ["31/12/35", "1 Jan 70"]}
+    want = [pd.Timestamp("2035-12-31").timestamp(), 0]
+    assert trained(x, [0, 1]).prepared(x)[:, 0].tolist() == want
+
+
 def test_held_out_rows_teach_the_preparation_nothing():
     x, seen = pd.DataFrame({"a": [np.nan, *range(1, 10)]}), []
     metrics = {"rows": lambda y, _: seen.append(y.round()) or 0}
@@ -239,6 +264,8 @@ BAD_TABLES = {
     "inf in row 9, column 'size'": with_cell("size", np.inf),
     "'sold' holds dates, but also 'soon' in row 9": with_cell("sold", "soon"),
     "'sold' has.*whether the day or month is first": FRAME.assign(sold="03/04/2021"),
+    "'12/31/65', whose century": FRAME.assign(sold="12/31/65"),
+    "year may be first or last": spelled("%y-%m-%d")(FRAME),
     "day first.*and last": with_cell("sold", "04/23/2021", FRAME.assign(sold="23/04/2021")),
     "'colour' holds more than one value": FRAME.assign(colour=[[1]] * 120),
     "two columns named 'size'": FRAME.rename(columns={"colour": "size"}),

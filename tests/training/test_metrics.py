@@ -36,10 +36,13 @@ def last(net):
 def test_a_regressors_metrics_are_in_the_callers_units():
     y, scores = regression()[1][:, 0] * 100 + 1000, {"mae": metrics.mean_absolute_error}
     scores["axes"] = lambda y_true, y_pred: y_true.ndim + y_pred.ndim
-    net = regressor([6, 8, 1], standardize=True)
+    scores["is exact"] = lambda y_true, _: np.array_equal(y_true, y[80:])
+    net = regressor([6, 8, 1], standardize=True, dtype="float32")
     net.finetune((X[:80], y[:80]), (X[80:], y[80:]), metrics=scores, micro_batch=5, **QUICK)
-    assert last(net)["mae"] == pytest.approx(np.abs(net.predict(X[80:])[:, 0] - y[80:]).mean())
-    assert last(net)["axes"] == 2
+    assert last(net)["mae"] == pytest.approx(
+        np.abs(net.predict(X[80:])[:, 0] - y[80:]).mean(), rel=1e-5
+    )
+    assert (last(net)["axes"], last(net)["is exact"]) == (2, 1)
 
 
 def test_a_classifiers_metrics_get_its_labels_or_its_probabilities():

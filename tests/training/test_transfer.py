@@ -169,6 +169,35 @@ def test_a_borrowed_output_predicts_as_it_did_until_it_learns_a_new_meaning():
     assert net.finetune((X, Y - 5), **QUICK).score(X, Y - 5) > 0.3
 
 
+@pytest.mark.parametrize("standardize", [False, True])
+def test_a_borrowed_outputs_units_stay_while_they_fit_or_it_is_frozen(standardize):
+    y, few = Y * 1000 + 500, Y[:, 0] > 0.5
+    source = regressor(standardize=True).finetune((X, y), **QUICK)
+
+    def loaded():
+        return regressor(standardize=standardize).load(source, strict=False)
+
+    for targets, trainable in (y[few], None), (Y[few], "hid1"):
+        net = loaded().finetune((X[few], targets), **QUICK | {"lr": 0, "trainable": trainable})
+        np.testing.assert_array_equal(net.predict(X), source.predict(X))
+    assert loaded().finetune((X, Y - 5), **QUICK).score(X, Y - 5) > 0.3
+
+
+def test_an_autoencoder_that_takes_a_scaling_gives_back_the_callers_units():
+    source = regressor([6, 16, 3], standardize=True).finetune((X * 50 + 900, Y), **QUICK)
+    net = layerwise.Autoencoder([6, 16, 6], device="cpu").load(source, strict=False)
+    assert net.finetune(X * 50 + 900, **QUICK | {"epochs": 10}).score(X * 50 + 900) > 0.8
+
+
+def test_layers_from_a_plain_model_still_get_their_gaps_filled():
+    net = regressor(prepare=True).load(regressor().finetune((X, Y), **QUICK), strict=False)
+    with pytest.raises(layerwise.DataError, match="loaded from a model without prepare"):
+        net.finetune((FRAME.iloc[:, 1:], Y), **QUICK)
+    x = np.where(X > 2, np.nan, X)
+    filled = np.where(X > 2, np.nanmean(x, axis=0), X)
+    np.testing.assert_allclose(net.finetune((x, Y), **QUICK).prepared(x), filled, atol=1e-6)
+
+
 def test_a_load_that_finds_nothing_raises_and_changes_nothing(path):
     regressor([5, 4, 2]).save(path)
     net = regressor(["auto", 8, 3])
