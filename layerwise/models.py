@@ -14,18 +14,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from . import devices, seeds, summary
+from . import devices, pickling, seeds, summary
 from .concurrency import MODULES
 from .data.fields import Inputs
 from .errors import ConfigurationError, MismatchError, warn
 from .export import formats, graph
-from .files import contents, functions, transfer
+from .files import contents, transfer
 from .files.atomic import Destination
 from .files.opening import PathOrFile, open_saved, require_binary
 from .inference import generation
 from .network.graph import Network
 from .network.layers.base import Layer
-from .network.losses import Loss
 from .network.shapes import Shape, describe
 from .network.state import INPUT, OUTPUT, ModelState
 from .options import checks
@@ -176,9 +175,9 @@ class Model(Trainable):
             "scratch_dir": state.scratch_dir and str(state.scratch_dir),
         }
         # The caller's own pickle may hold the classes of the model and of its modules.
-        cls, own = _picklable_parts(self)
+        cls, own = pickling.picklable_parts(self)
         arguments = cls, file.getvalue(), state.network.modules, settings
-        losses = [_carried(loss.function, self) for loss in state.losses]
+        losses = [pickling.carried(loss.function, self) for loss in state.losses]
         return unpickled, arguments, (own, losses), None, None, restore
 
     def __copy__(self: Self) -> Self:
@@ -344,42 +343,6 @@ def _modules_by_name(given: Any) -> dict[str, torch.nn.Module]:
     return named
 
 
-def _picklable_parts(model: Model) -> tuple[type, Any]:
-    """Return the model's class and attributes, less those that would cost it its whole pickle."""
-    cls = next(
-        x for x in type(model).__mro__ if issubclass(x, Model) and functions.can_dump(x, Model)
-    )
-    lost = [f"the class {type(model).__name__}"] * (cls is not type(model))
-    own = model.__getstate__() if hasattr(model, "__getstate__") else vars(model)
-
-    def picklable(part: Any) -> Any:
-        if not isinstance(part, dict):
-            return part
-        given = {name: value for name, value in part.items() if name != "_state"}
-        kept = {name: value for name, value in given.items() if functions.can_dump(value, Model)}
-        lost.extend(f"the attribute {name}" for name in given if name not in kept)
-        return kept
-
-    own = tuple(map(picklable, own)) if type(own) is tuple else picklable(own)  # With slots.
-    if lost:
-        warn(f"the model is pickled without {' and '.join(lost)}, which pickle cannot write.")
-    return cls, own
-
-
-def _carried(function: object, model: Model) -> object:
-    """Return a callable loss as a pickle of its own, or as it is if it refers to other models."""
-    shared = _shared_with_losses(model)
-    if function is None or functions.refers_to(function, Model, shared):
-        return function
-    return functions.dumped(function, shared)
-
-
-def _shared_with_losses(model: Model) -> list[object]:
-    """Return what a callable loss may refer to, and must not get a copy of."""
-    modules = model._state.network.modules.values()
-    return [model, *(x for module in modules for x in (*module.modules(), *module.parameters()))]
-
-
 # Pickles name this function, ``restore`` and ``load``, so all must stay importable from here.
 def unpickled(
     cls: type[Model], file: bytes, modules: dict[str, torch.nn.Module], settings: dict[str, Any]
@@ -401,22 +364,7 @@ def unpickled(
 
 
 def restore(model: Model, parts: tuple[Any, list[Any]]) -> None:
-    """Give an unpickled model its attributes and its callable losses."""
-    (own, losses), state = parts, model._state
-    if own is not None and hasattr(model, "__setstate__"):
-        model.__setstate__(own)
-    elif own:
-        attributes, slots = own if type(own) is tuple else (own, {})
-        vars(model).update(attributes or {})
-        for name, value in slots.items():
-            setattr(model, name, value)
-    model._state = state
-    shared = _shared_with_losses(model)
-    found = (functions.loaded(x, shared) if isinstance(x, bytes) else x for x in losses)
-    state.losses = tuple(
-        loss if function is None else Loss.parse(function, loss.options, state.network)
-        for loss, function in zip(state.losses, found, strict=True)
-    )
+    pickling.restore(model, parts)
 
 
 def load(

@@ -105,7 +105,7 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
         weights = _weights(sample_weight, whole)
         return _Rows(x, y, weights[kept], None if kept.all() else (whole, kept, weights))
 
-    def _marked(self, y: Any) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+    def _marked(self, y: Any) -> tuple[NDArray[Any], Any]:
         """Return the labels as objects, and whether each row has one."""
         mark, labels = self.unlabelled, np.asarray(y, object)
 
