@@ -6,7 +6,7 @@ Only the public classes call this, on the way in, so nothing below them sees an 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .errors import ConfigurationError
+from .errors import ConfigurationError, warn
 from .network.specs import naming_layer
 
 OPTIONS = {
@@ -30,11 +30,10 @@ _LOSSES = {
 }
 _ACTIVATIONS = {"leaky-relu": "prelu", "leaky-gain-relu": "lgrelu"}
 
-_OLD_CELLS = "rrnn", "mrnn", "mut1", "scrn", "clockwork", "arrnn", "lrrnn"
 _UNSUPPORTED = {
     "algo": dict.fromkeys(["hf", "esgd", "cg", "bfgs", "lm"], "'rmsprop' or 'adam'"),
     "loss": {"mmd": "a callable loss"},
-    "layer": dict.fromkeys(_OLD_CELLS, "'gru' or 'lstm'"),
+    "layer": {"arrnn": "'rrnn'", "lrrnn": "'rrnn' with rate='vector'"},
 }
 
 
@@ -93,7 +92,12 @@ def _layer(layer: Any) -> Any:
         words = {key: word(layer[key]) for key in ("form", "activation", "worker") if key in layer}
         if str(words.get("form")) == "softmax":
             words |= {"form": "ff", "activation": "softmax"}
-        return {**layer, **words}
+        if layer.get("input_noise"):
+            warn(
+                "input_noise has no effect as a layer's key, and had none in theanets. Give it to "
+                "train, or there give noise={name: level} for the output that the layer reads."
+            )
+        return {key: value for key, value in {**layer, **words}.items() if key != "input_noise"}
     return type(layer)(map(word, layer)) if type(layer) in (tuple, list) else word(layer)
 
 

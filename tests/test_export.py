@@ -39,7 +39,9 @@ def assert_agrees(found, net, x):
 @pytest.mark.parametrize("name", ZOO)
 def test_to_torch_agrees_through_a_pickle_without_layerwise_and_torch_export(name):
     net, x = trained(name)
-    torch.save(net.to_torch(ZOO[name].row if name == "rnn" else None), file := io.BytesIO())
+    torch.save(
+        net.to_torch(ZOO[name].row if ZOO[name].needs_length else None), file := io.BytesIO()
+    )
     with zipfile.ZipFile(file) as archive:
         texts = [str(text) for _, text, _ in pickletools.genops(archive.read("archive/data.pkl"))]
     assert not any("layerwise" in text for text in texts)

@@ -129,11 +129,8 @@ def test_an_experiment_ties_weights_and_sets_the_output_activation():
         ("esgd", lambda name: regressor().pretrain(DATA, subalgo=name)),
         ("mmd", lambda name: regressor(loss=name)),
         ("mmd", lambda name: regressor().add_loss("MaximumMeanDiscrepancy")),
-        ("rrnn", lambda name: regressor([3, (4, name), 2])),
-        ("mrnn", lambda name: regressor([3, {"form": name, "size": 4, "factors": 2}, 2])),
-        ("mut1", lambda name: regressor([3, {"form": "bidirectional", "worker": name}, 2])),
-        ("scrn", lambda name: regressor([3, (name, 4), 2])),
-        ("clockwork", lambda name: regressor([3, name, 2])),
+        ("arrnn", lambda name: regressor([3, (4, name), 2])),
+        ("lrrnn", lambda name: regressor([3, {"form": "bidirectional", "worker": name}, 2])),
     ],
 )
 def test_what_is_not_supported_says_so_by_name(name, attempt):

@@ -19,6 +19,10 @@ def reading(*inputs, **more):
     return {"inputs": inputs, **more}
 
 
+def cell(form, size=4, **more):
+    return {"form": form, "size": size, "activation": "tanh", **more}
+
+
 EMBEDDING = {"form": "embedding", "size": 4, "vocabulary": 9}
 
 
@@ -29,6 +33,7 @@ class Specimen:
     row: tuple
     stages: int
     arguments: dict = field(default_factory=dict)
+    needs_length: bool = False  # To be exported, as torch lacks its cells.
 
     def new(self, **arguments):
         defaults = {"device": "cpu", "dtype": "float64"} | self.arguments
@@ -89,11 +94,27 @@ ZOO = {
         (4, 3, 2),
         2,
     ),
-    "rnn": Specimen("Regressor", [3, (5, "rnn", "tanh"), (4, "rnn", "prelu"), 2], (6, 3), 2),
+    "rnn": Specimen(
+        "Regressor", [3, (5, "rnn", "tanh"), (4, "rnn", "prelu"), 2], (6, 3), 2, needs_length=True
+    ),
     "gru": Specimen("Classifier", [3, (5, "gru"), (4, "tanh"), "pool", 3], (6, 3), 2),
     "lstm": Specimen("Classifier", [3, (5, "lstm"), (4, "lstm"), 3], (6, 3), 2),
     "bidirectional": Specimen(
         "Regressor", [3, {"form": "bidirectional", "size": 6, "worker": "gru"}, 4, 2], (6, 3), 2
+    ),
+    "cells with rates": Specimen(
+        "Regressor",
+        [3, cell("scrn", rate="log"), cell("rrnn"), cell("mut1"), 2],
+        (3, 3),
+        3,
+        needs_length=True,
+    ),
+    "cells with factors and periods": Specimen(
+        "Regressor",
+        [3, cell("mrnn"), cell("clockwork", periods=(1, 2)), cell("lstm", peepholes=True), 2],
+        (3, 3),
+        3,
+        needs_length=True,
     ),
     "embedding": Specimen("Classifier", [1, EMBEDDING, (5, "lstm"), 9], (6,), 2),
     "embedded words": Specimen("Regressor", [5, EMBEDDING, "flat", (6, "tanh"), 2], (5,), 2),

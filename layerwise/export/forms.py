@@ -2,7 +2,8 @@
 
 import copy
 import keyword
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache, partial, singledispatchmethod
 from typing import Any
 
@@ -15,6 +16,7 @@ from ..concurrency import MODULES
 from ..errors import ConfigurationError
 from ..network.layers.arranging import Arranging
 from ..network.layers.base import Layer, joined
+from ..network.layers.cells import GRU, LSTM, RNN, Cell
 from ..network.layers.convolution import Convolution
 from ..network.layers.dense import Dense, Tied
 from ..network.layers.embedding import Embedding
@@ -25,11 +27,11 @@ from ..network.parameters import Parameter
 from ..network.shapes import Shape
 from ..storage.tiles import ALL_ROWS
 
-_CELLS: dict[tuple[str, str], Any] = {
-    ("rnn", "tanh"): nn.RNN,
-    ("rnn", "relu"): partial(nn.RNN, nonlinearity="relu"),
-    ("gru", "tanh"): nn.GRU,
-    ("lstm", "tanh"): nn.LSTM,
+_CELLS: dict[tuple[type[Cell], str], Any] = {
+    (RNN, "tanh"): nn.RNN,
+    (RNN, "relu"): partial(nn.RNN, nonlinearity="relu"),
+    (GRU, "tanh"): nn.GRU,
+    (LSTM, "tanh"): nn.LSTM,
 }
 
 
@@ -140,41 +142,51 @@ class Builder:
         return y.clamp(min=1e-37).log() if layer.outputs_probabilities else y
 
     def _recurrent(self, layer: Recurrent, x: Any, steps: int | None) -> tuple[Any, Any]:
-        kind = _CELLS.get((layer.cell, layer.spec.activation))
-        if kind and not (layer.cell == "rnn" and layer.pre in self._read):
+        kind = _CELLS.get((type(layer.cell), layer.spec.activation))
+        if kind and not (layer.is_activated_last and layer.pre in self._read):
             out = joined([self._torch_rnn(layer, n, kind, x) for n in range(len(layer.directions))])
             return out, out
         if steps is None:
             raise ConfigurationError(
-                f"torch has no cell like {layer.name} ({layer.cell}, {layer.spec.activation}), "
-                "so its steps must be written out. Say how many with input_shape=(steps, ...)."
+                f"torch has no cell like {layer.name} ({layer.spec.form}, {layer.spec.activation}),"
+                " so its steps must be written out. Say how many with input_shape=(steps, ...)."
             )
-        unrolled = [self._unrolled(layer, direction, x, steps) for direction in layer.directions]
-        pres, outs = zip(*unrolled, strict=True)
-        return joined(pres), joined(outs)
+        x, pres = x.unflatten(1, (steps,)), []  # That raises for any other length.
+        activate = partial(self._activate, layer)
+        for direction in layer.directions:
+            proxies = {param: self._param(layer, param) for param in direction.params.values()}
+            pres.append(layer.scan(x, steps, direction, _Proxies(direction, proxies, activate))[0])
+        pre = joined(pres)
+        return pre, joined(list(map(activate, pres))) if layer.is_activated_last else pre
 
     def _torch_rnn(self, layer: Recurrent, number: int, kind: Any, x: Any) -> Any:
         """Run one direction of the layer with torch's own RNN, GRU or LSTM."""
         direction = layer.directions[number]
-        cell = kind(direction.xh.shape[0], direction.hh.shape[0], batch_first=True, device="meta")
-        cell.weight_ih_l0, cell.weight_hh_l0 = _copied(direction.xh), _copied(direction.hh)
-        cell.bias_ih_l0 = _copied(direction.b)
+        cell = kind(layer.cell.inputs, layer.cell.units, batch_first=True, device="meta")
+        copies = (_copied(direction.params[name]) for name in ("xh", "hh", "b"))
+        cell.weight_ih_l0, cell.weight_hh_l0, cell.bias_ih_l0 = copies
         cell.bias_hh_l0 = nn.Parameter(torch.zeros_like(cell.bias_ih_l0))
         y = self._call(layer, cell, x.flip(1) if direction.is_backward else x, "__back" * number)[0]
-        return y.flip(1) if direction.is_backward else y
+        return y.flip(1) if direction.is_backward and not layer.spec.leaves_reversed else y
 
-    def _unrolled(
-        self, layer: Recurrent, direction: Direction, x: Any, steps: int
-    ) -> tuple[Any, Any]:
-        """Write out each time step of one direction, for a cell that torch lacks."""
-        xh, hh, b = (self._param(layer, p) for p in (direction.xh, direction.hh, direction.b))
-        given, states, activate = functional.linear(x, xh, b), {}, partial(self._activate, layer)
-        state: Any = (torch.zeros_like(given[:, 0, : direction.hh.shape[0]]),) * 2
-        for step in reversed(range(steps)) if direction.is_backward else range(steps):
-            fed_back = functional.linear(state[-1], hh)
-            state = states[step] = layer.step(given[:, step], fed_back, state, activate)
-        pre, out = ([states[step][part] for step in range(steps)] for part in (0, -1))
-        return torch.stack(pre, dim=1), torch.stack(out, dim=1)
+
+@dataclass(frozen=True)
+class _Proxies:
+    """The ``Weights`` of a cell whose steps are written out."""
+
+    direction: Direction
+    proxies: Mapping[Parameter, Any]
+    activation: Callable[[Any], Any]
+
+    def times(self, x: Tensor, matrix: str) -> Any:
+        bias = self.direction.biases.get(matrix)
+        return functional.linear(x, self.vector(matrix), self.proxies[bias] if bias else None)
+
+    def vector(self, name: str) -> Any:
+        return self.proxies[self.direction.params[name]]
+
+    def activate(self, x: Tensor) -> Any:
+        return self.activation(x)
 
 
 @cache
@@ -190,4 +202,4 @@ def _attribute(name: str, number: int) -> str:
 
 
 def _copied(param: Parameter) -> nn.Parameter:
-    return nn.Parameter(param.values.read(ALL_ROWS, devices.HOST).clone())
+    return nn.Parameter(param.values.read(ALL_ROWS, devices.HOST).clone(), param.is_trained)

@@ -66,8 +66,8 @@ class Context:
 
     ``targets`` tells temporary heads what to fit, by the name of the output that a loss reads. A
     pass that trains has a ``training_key``, which seeds modules. One that ``will_repeat`` leaves
-    their buffers as they were. Given ``carried``, recurrent layers start from the state in it, and
-    leave theirs there.
+    their buffers as they were. Given ``carried``, recurrent layers start from the count of steps
+    and the state in it, and leave theirs there.
     """
 
     access: ParameterAccess
@@ -75,7 +75,7 @@ class Context:
     targets: Mapping[str, Tensor] | None = None
     training_key: seeds.Key | None = None
     will_repeat: bool = False
-    carried: dict[str, tuple[Tensor, ...]] | None = None
+    carried: dict[str, tuple[int, tuple[Tensor, ...]]] | None = None
 
     @property
     def keeps_changes(self) -> bool:

@@ -160,8 +160,9 @@ class Loss:
         loss = cls(name=name, output=output, weight=given.get("weight", 1.0))
         layer = network.by_output[output]
         activations = layer.spec.activation.split("+") if output == layer.out else ["linear"]
+        pre = layer.pre if layer.is_activated_last else None  # A gated cell has no logits.
         if callable(form):
-            logits = layer.pre if activations in (["softmax"], ["logistic"]) else None
+            logits = pre if activations in (["softmax"], ["logistic"]) else None
             loss = replace(loss, logits=logits, activation=activations[-1])
             return replace(loss, is_custom=True, function=form)
         if is_gaussian:
@@ -173,9 +174,9 @@ class Loss:
                     f"the loss 'bce' needs a logistic output, or a linear one that gives logits, "
                     f"but {output} is {layer.spec.activation}. Build the model with loss='bce'."
                 )
-            return replace(loss, logits=layer.pre if activations == ["logistic"] else output)
+            return replace(loss, logits=pre if activations == ["logistic"] else output)
         reads_logits = activations == ["softmax"] and loss.is_one_of(*_ON_LOGITS)
-        return replace(loss, logits=layer.pre) if reads_logits else loss
+        return replace(loss, logits=pre) if reads_logits else loss
 
     @property
     def options(self) -> dict[str, Any]:

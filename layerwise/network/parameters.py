@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -52,13 +53,57 @@ class Initializer:
         return torch.from_numpy(values)
 
 
+@dataclass(frozen=True)
+class Diagonal(Initializer):
+    """A matrix with ``mean`` on its diagonal, or if it ``is_stacked`` on that of each square."""
+
+    is_stacked: bool = False
+
+    def read(self, rows: slice, device: torch.device) -> Tensor:
+        numbers, columns = np.arange(*rows.indices(self.shape[0])), np.arange(self.shape[1])
+        is_on = (numbers % len(columns) if self.is_stacked else numbers)[:, None] == columns
+        return torch.from_numpy(is_on).to(self.dtype).mul_(self.mean).to(device)
+
+
+@dataclass(frozen=True)
+class Bounded(Initializer):
+    """A stack of random squares, each scaled so that its largest singular value is ``radius``."""
+
+    radius: float = 1.0
+
+    def read(self, rows: slice, device: torch.device) -> Tensor:
+        scales = self._scales[np.arange(*rows.indices(self.shape[0])) // self.shape[1], None]
+        return (super().read(rows, devices.HOST) * torch.from_numpy(scales)).to(device)
+
+    @cached_property
+    def _scales(self) -> NDArray[np.float32]:
+        """In float32, which hides how the machine has rounded within the decomposition."""
+        (rows, size), scales = self.shape, []
+        for first in range(0, rows, size):
+            square = super().read(slice(first, first + size), devices.HOST).double().numpy()
+            scales.append(self.radius / (np.linalg.norm(square, 2) or 1))
+        return np.array(scales, np.float32)
+
+
+@dataclass(frozen=True)
+class Rates(Initializer):
+    """Rates between 0 and 1 that are uniform, or whose logarithms are uniform from -6."""
+
+    is_log: bool = False
+
+    def read(self, rows: slice, device: torch.device) -> Tensor:
+        drawn = seeds.generator(*self.key).uniform(1e-4, 1 - 1e-4, self.shape)[rows]
+        rates = np.exp(-6 * drawn) if self.is_log else drawn
+        return torch.from_numpy(rates.astype(np.float32)).to(device, self.dtype)
+
+
 class Role(Enum):
     """How a parameter is stored, trained and penalized."""
 
     MATRIX = auto()  # Reached only through ``product``, so it may live off the device.
     WEIGHTS = auto()  # Filters and tables: penalized as matrices are, but under autograd.
     OTHER = auto()
-    FIXED = auto()  # A module's parameter that needs no gradient.
+    FIXED = auto()  # Never trained: a cell's drawn rates, or a module's frozen parameter.
     BUFFER = auto()  # What a module changes by itself, such as batch norm's averages.
 
 

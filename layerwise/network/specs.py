@@ -20,17 +20,29 @@ from .shapes import Shape
 MAX_LAYERS = 10_000
 MAX_WIDTH = 2**26
 MAX_AXES = 8
+MAX_PERIODS = 64
 _STAND_IN_WIDTH = 2
 
 _ANY = "inputs", "size", "activation"
 _WEIGHTED = *_ANY, "mean", "std", "sparsity"
 _CONVOLUTION = *_WEIGHTED, "filter_size", "stride", "border_mode"
-_RECURRENT = *_WEIGHTED, "direction"
+_SQUARE = "diagonal", "radius"
+# The keys of each recurrent cell, as a form or as the worker of "bidirectional".
+CELLS = {
+    "rnn": _SQUARE,
+    "gru": (*_SQUARE, "reset"),
+    "lstm": (*_SQUARE, "peepholes"),
+    "rrnn": (*_SQUARE, "rate"),
+    "mrnn": ("factors",),
+    "mut1": _SQUARE,
+    "scrn": (*_SQUARE, "rate", "activates"),
+    "clockwork": (*_SQUARE, "periods"),
+}
 
 # The keys that each form takes, besides its name.
 FORMS = {
     "input": ("size", "shape"),
-    "ff": _WEIGHTED,
+    "ff": (*_WEIGHTED, "diagonal"),
     "tied": (*_ANY, "partner"),
     "flat": _ANY,
     "reshape": (*_ANY, "shape"),
@@ -41,25 +53,24 @@ FORMS = {
     "layernorm": _ANY,
     "conv1": _CONVOLUTION,
     "conv2": _CONVOLUTION,
-    "rnn": _RECURRENT,
-    "gru": _RECURRENT,
-    "lstm": _RECURRENT,
-    "bidirectional": (*_WEIGHTED, "worker"),
+    **{cell: (*_WEIGHTED, "direction", "leaves_reversed", *keys) for cell, keys in CELLS.items()},
+    "bidirectional": (*_WEIGHTED, "worker", "leaves_reversed"),
     "embedding": (*_WEIGHTED, "vocabulary"),
     "module": (*_ANY, "kind", "shape", "tensors", "vocabulary"),
 }
 _ALIASES = {"feedforward": "ff", "flatten": "flat", "concatenate": "concat"}
 # These forms have the model's activation unless they name one, gated cells tanh, and others none.
-_ACTIVATED = "ff", "tied", "conv1", "conv2", "rnn", "module"
-_OWN_ACTIVATIONS = {"gru": "tanh", "lstm": "tanh"}
+_ACTIVATED = "ff", "tied", "conv1", "conv2", "rnn", "rrnn", "mrnn", "scrn", "clockwork", "module"
+_OWN_ACTIVATIONS = {"gru": "tanh", "lstm": "tanh", "mut1": "tanh"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class LayerSpec:
     """The description of one layer, as it was asked for. Its keys are those of a layer's dict.
 
-    ``mean``, ``std`` and ``sparsity`` describe its starting weights. Of a module it knows the
-    ``kind``, the ``shape`` of its output, and each tensor's name, shape and dtype.
+    ``mean``, ``std``, ``sparsity``, ``diagonal`` and ``radius`` describe its starting weights. Of a
+    module it knows the ``kind``, the ``shape`` of its output, and each tensor's name, shape and
+    dtype.
     """
 
     name: str = saved_as("name")
@@ -69,6 +80,8 @@ class LayerSpec:
     mean: float = saved_as("mean", 0.0)
     std: float | None = saved_as("std", None)
     sparsity: float = saved_as("sparsity", 0.0)
+    diagonal: float = saved_as("diagonal", 0.0)
+    radius: float = saved_as("radius", 0.0)
     inputs: tuple[str, ...] = saved_as("inputs", ())
     partner: str | None = saved_as("partner", None)
     shape: Shape = saved_as("shape", ())
@@ -77,6 +90,13 @@ class LayerSpec:
     border_mode: str | tuple[int, ...] = saved_as("border_mode", "valid")
     direction: str = saved_as("direction", "forward")
     worker: str = saved_as("worker", "rnn")
+    leaves_reversed: bool = saved_as("leaves_reversed", False)
+    reset: str = saved_as("reset", "after")
+    peepholes: bool = saved_as("peepholes", False)
+    rate: str | None = saved_as("rate", None)
+    factors: int | None = saved_as("factors", None)
+    activates: str = saved_as("activates", "output")
+    periods: tuple[int, ...] = saved_as("periods", ())
     vocabulary: int | None = saved_as("vocabulary", None)
     kind: str = saved_as("kind", "")
     tensors: tuple[tuple[str, tuple[int, ...], str], ...] = saved_as("tensors", ())
@@ -211,10 +231,12 @@ def _check(given: dict[str, Any], usual_activation: str, is_input: bool) -> Laye
     if is_input != (form == "input"):
         raise ConfigurationError("the first layer is the input, and no other layer is.")
     plain = by_key(LayerSpec(name=spec.name, form=form))
+    keys = FORMS[form] + (CELLS[cell] if form == "bidirectional" else ())
     for key, value in values.items():
-        if key not in FORMS[form] and value != plain[key]:
+        if key not in keys and value != plain[key]:
             what = "the first layer is the input, and" if is_input else f"the form {form!r}"
-            raise ConfigurationError(f"{what} takes no {key}, only {', '.join(FORMS[form])}.")
+            what += f" with the worker {cell!r}" * (cell != form)
+            raise ConfigurationError(f"{what} takes no {key}, only {', '.join(keys)}.")
     return spec
 
 
@@ -264,6 +286,14 @@ def _border_mode(given: Any) -> Any:
     return _per_axis(0)(given)
 
 
+def _periods(given: Any) -> tuple[int, ...]:
+    if isinstance(given, np.ndarray | range):
+        given = np.atleast_1d(given).tolist()
+    if not isinstance(given, tuple | list) or len(given) > MAX_PERIODS:
+        raise checks.Expected(f"a tuple of up to {MAX_PERIODS} whole numbers, such as (1, 2, 4)")
+    return tuple(map(checks.whole(1), given))
+
+
 def output_name(given: object) -> str:
     """Return the full name of an output. A layer's name stands for its ``:out``."""
     if not isinstance(given, str):
@@ -293,6 +323,8 @@ _CHECKS: dict[str, checks.Check] = {
     "mean": checks.finite,
     "std": checks.optional(checks.non_negative),
     "sparsity": checks.fraction,
+    "diagonal": checks.zero_when_off(checks.finite),
+    "radius": checks.zero_when_off(checks.non_negative),
     "inputs": _inputs,
     "partner": _name,
     "shape": checked_shape,
@@ -300,7 +332,14 @@ _CHECKS: dict[str, checks.Check] = {
     "stride": _per_axis(1),
     "border_mode": _border_mode,
     "direction": checks.one_of("forward", "backward"),
-    "worker": checks.one_of("rnn", "gru", "lstm"),
+    "worker": checks.one_of(*CELLS),
+    "leaves_reversed": checks.flag,
+    "reset": checks.one_of("after", "before"),
+    "peepholes": checks.flag,
+    "rate": checks.optional(checks.one_of("matrix", "vector", "uniform", "log")),
+    "factors": checks.optional(checked_width),
+    "activates": checks.one_of("output", "state"),
+    "periods": _periods,
     "vocabulary": checked_width,
     "kind": str,
     "tensors": _tensors,

@@ -1,5 +1,6 @@
 """The layer classes, by the name of their form."""
 
+from ..specs import CELLS
 from .arranging import Add, ChannelsLast, Concat, Flat, Pool, Product, Reshape, Stretch
 from .base import Layer
 from .convolution import Convolution1, Convolution2
@@ -23,9 +24,7 @@ CLASSES: dict[str, type[Layer]] = {
     "layernorm": LayerNorm,
     "conv1": Convolution1,
     "conv2": Convolution2,
-    "rnn": Recurrent,
-    "gru": Recurrent,
-    "lstm": Recurrent,
+    **dict.fromkeys(CELLS, Recurrent),
     "bidirectional": Recurrent,
     "embedding": Embedding,
     "module": AbsentModule,

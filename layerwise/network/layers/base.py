@@ -14,11 +14,14 @@ from ...storage.store import cast
 from ...units import printable
 from ..activations import parse_activation
 from ..context import Context, Values
-from ..parameters import Initializer, Parameter, Role
+from ..parameters import Bounded, Diagonal, Initializer, Parameter, Role
 from ..shapes import Fixed, Shape, describe, width
 from ..specs import LayerSpec
 
-_STRUCTURE = "filter_size", "stride", "border_mode", "direction", "worker", "vocabulary"
+_STRUCTURE = {
+    *("filter_size", "stride", "border_mode", "direction", "worker", "vocabulary"),
+    *("leaves_reversed", "reset", "peepholes", "activates", "periods"),
+}
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,7 @@ class Layer:
     vocabulary: int | None = None  # How many ids it knows, if it reads ids.
     obstacle_to_splitting: str | None = None  # Why micro-batches would change its result.
     has_channels_first = False
+    is_activated_last = True  # Its ``:out`` is the activation of its ``:pre``.
 
     def __init__(self, spec: LayerSpec, build: BuildContext) -> None:
         self.spec, self.name, self.inputs = spec, spec.name, build.inputs
@@ -155,11 +159,20 @@ class Layer:
         self.params.append(Parameter(f"{self.name}.{name}", values))
         return self.params[-1]
 
-    def _add_weights(self, name: str, shape: Fixed, std: float, role: Role) -> Parameter:
-        """Add weights that are initialized as the spec says, with ``std`` if it gives none."""
-        key = (*self._key, name) if self.params else self._key
-        std = std if self.spec.std is None else self.spec.std
-        values = Initializer(shape, self._dtype, key, self.spec.mean, std, self.spec.sparsity)
+    def _add_weights(
+        self, name: str, shape: Fixed, std: float, role: Role, is_square: bool | None = None
+    ) -> Parameter:
+        """Add weights that are initialized as the spec says, with ``std`` if it gives none.
+
+        In a cell, ``diagonal`` and ``radius`` apply only where it ``is_square`` for each gate.
+        """
+        spec, key = self.spec, (*self._key, name) if self.params else self._key
+        normal = key, spec.mean, std if spec.std is None else spec.std, spec.sparsity
+        values = Initializer(shape, self._dtype, *normal)
+        if spec.diagonal and is_square is not False:
+            values = Diagonal(shape, self._dtype, key, spec.diagonal, is_stacked=bool(is_square))
+        elif spec.radius and is_square:
+            values = Bounded(shape, self._dtype, *normal, spec.radius)
         self.params.append(Parameter(f"{self.name}.{name}", values, role))
         return self.params[-1]
 

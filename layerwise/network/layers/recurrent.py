@@ -1,62 +1,36 @@
-"""Recurrent layers, with the cells of ``torch.nn.RNN``, ``GRU`` and ``LSTM`` and one bias.
+"""Recurrent layers, which run a cell over time in one direction or both.
 
-Both matrices go through ``product``, so they have the savings of dense layers.
+All matrices go through ``product``'s ``Matrix``, so they have the savings of dense layers.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from ...errors import ConfigurationError
 from ..context import Context
-from ..parameters import Parameter, Role
+from ..parameters import Parameter, Rates, Role
 from ..shapes import Shape, describe, shared_axes, width
 from .base import BuildContext, Layer, Product, joined
+from .cells import Kind, Part, State, Weights, cell_for
 
 MAX_FIXED_STEPS = 2**14
-
-State = tuple[Tensor, ...]  # What a step hands on. The first is recorded, and the last fed back.
-Activate = Callable[[Tensor], Tensor]
-
-
-def _rnn(given: Tensor, fed_back: Tensor, state: State, activate: Activate) -> State:
-    pre = given + fed_back
-    return pre, activate(pre)
-
-
-def _gru(given: Tensor, fed_back: Tensor, state: State, activate: Activate) -> State:
-    size = state[0].shape[1]
-    (gates, new), (fed_gates, fed_new) = given.split(2 * size, 1), fed_back.split(2 * size, 1)
-    reset, keep = (gates + fed_gates).sigmoid().chunk(2, 1)
-    return (torch.lerp(activate(torch.addcmul(new, reset, fed_new)), state[0], keep),)
-
-
-def _lstm(given: Tensor, fed_back: Tensor, state: State, activate: Activate) -> State:
-    admit, keep, new, emit = (given + fed_back).chunk(4, 1)
-    cell = torch.addcmul(keep.sigmoid() * state[1], admit.sigmoid(), activate(new))
-    output = emit.sigmoid() * activate(cell)
-    return output, cell, output
-
-
-_CELLS = {"rnn": (_rnn, 1), "gru": (_gru, 3), "lstm": (_lstm, 4)}
 
 
 @dataclass(frozen=True)
 class Direction:
-    """The parameters of one direction in time: input matrix, recurrent matrix and bias."""
+    """The parameters of one direction in time, and each matrix's bias, by their names in a cell."""
 
-    xh: Parameter
-    hh: Parameter
-    b: Parameter
+    params: Mapping[str, Parameter]
+    biases: Mapping[str, Parameter]
     is_backward: bool
 
 
 class Recurrent(Layer):
-    """An RNN, GRU or LSTM layer.
+    """A layer of one of the cells in ``cells.py``.
 
     A bidirectional one gives half its units to each direction, the forward ones first.
     """
@@ -65,13 +39,11 @@ class Recurrent(Layer):
     is_pointwise = False
 
     def _set_up(self, build: BuildContext) -> None:
-        spec, inputs = self.spec, sum(map(width, build.shapes))
+        spec = self.spec
         ways = {"": spec.direction == "backward"}
         if spec.form == "bidirectional":
             ways = {"fw_": False, "bw_": True}
-        self.cell = spec.worker if spec.form == "bidirectional" else spec.form
-        self.step, gates = _CELLS[self.cell]
-        self._units, odd = divmod(self._given_size(), len(ways))
+        units, odd = divmod(self._given_size(), len(ways))
         if odd:
             raise ConfigurationError("its size must be even, as each direction gets half.")
         if (build.shapes[0][0] or 0) > MAX_FIXED_STEPS and len(build.shapes[0]) == 2:
@@ -79,19 +51,41 @@ class Recurrent(Layer):
                 f"its input has a fixed length of more than {MAX_FIXED_STEPS:,} steps. Leave the "
                 "length open, by giving the first layer only its width."
             )
-        rows, input_std = gates * self._units, self._starting_std(inputs)
-        # At half the variance-preserving scale, the state fades and cannot explode.
-        fed_back_std = 0.5 / math.sqrt(self._units * (1 - spec.sparsity))
+        if spec.leaves_reversed and not any(ways.values()):
+            raise ConfigurationError("leaves_reversed is only for a layer that runs backward.")
+        self.cell = cell_for(spec, sum(map(width, build.shapes)), units)
+        self.is_activated_last = self.cell.is_activated_last
         self.directions: list[Direction] = []
         for way, is_backward in ways.items():
-            xh = self._add_weights(f"{way}xh", (rows, inputs), input_std, Role.MATRIX)
-            hh = self._add_weights(f"{way}hh", (rows, self._units), fed_back_std, Role.MATRIX)
-            self.directions.append(Direction(xh, hh, self._add(f"{way}b", (rows,)), is_backward))
+            params = {part.name: self._add_part(way + part.name, part) for part in self.cell.parts}
+            biases = {part.name: params[part.bias] for part in self.cell.parts if part.bias}
+            self.directions.append(Direction(params, biases, is_backward))
+
+    def _add_part(self, name: str, part: Part) -> Parameter:
+        if part.kind is Kind.VECTOR:
+            return self._add(name, part.shape)
+        if part.kind is Kind.RATES:
+            key, is_log = (*self._key, name), self.spec.rate == "log"
+            rates = Rates(part.shape, self._dtype, key, is_log=is_log)
+            self.params.append(Parameter(f"{self.name}.{name}", rates, Role.FIXED))
+            return self.params[-1]
+        root = math.sqrt(part.shape[1] * (1 - self.spec.sparsity))
+        # At half the variance-preserving scale, the state fades and cannot explode.
+        stds = {Kind.FED_BACK: 0.5 / root, Kind.INNER: 1 / root}
+        std = stds.get(part.kind, self._starting_std(part.shape[1]))
+        is_square = part.kind in (Kind.FED_BACK, Kind.OUTPUT)
+        return self._add_weights(name, part.shape, std, Role.MATRIX, is_square)
+
+    def _links(self) -> dict[str, object]:
+        return self.cell.settings
 
     @property
     def products(self) -> list[Product]:
         return [
-            x for way in self.directions for x in (Product(way.xh, way.b), Product(way.hh, None))
+            Product(param, way.biases.get(name))
+            for way in self.directions
+            for name, param in way.params.items()
+            if param.is_matrix
         ]
 
     @property
@@ -108,29 +102,59 @@ class Recurrent(Layer):
         return shapes[0][0], self._given_size()
 
     def _activated_units(self) -> int:
-        return self._units
+        return self.cell.units
 
     def _transform(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
         x = joined(inputs)
-        return joined([self._scan(x, direction, context) for direction in self.directions])
+        return joined([self._run(x, direction, context) for direction in self.directions])
 
-    def _scan(self, x: Tensor, direction: Direction, context: Context) -> Tensor:
-        """Run one direction over time, in full precision, as the state's errors would add up."""
-        given = context.multiply(x, direction.xh).to(self._dtype)
-        steps = given.add_(context.tensor(direction.b, x.device)).view(*x.shape[:2], -1).unbind(1)
-        start = (given.new_zeros(len(x), self._units),) * 2
-        state: State = (context.carried or {}).get(self.name, start)
-        activate, recorded = partial(self._activate, context=context), []
-        for step in reversed(steps) if direction.is_backward else steps:
-            fed_back = context.multiply(state[-1], direction.hh).to(self._dtype)
-            state = self.step(step, fed_back, state, activate)
-            recorded.append(state[0])
-        if context.carried is not None:
-            context.carried[self.name] = state
-        return torch.stack(recorded[::-1] if direction.is_backward else recorded, dim=1)
+    def _run(self, x: Tensor, direction: Direction, context: Context) -> Tensor:
+        weights, carried = _Weights(self, direction, context, x.device), context.carried
+        y, end = self.scan(x, x.shape[1], direction, weights, (carried or {}).get(self.name))
+        if carried is not None:
+            carried[self.name] = end
+        return y
+
+    def scan(
+        self,
+        x: Tensor,
+        steps: int,
+        direction: Direction,
+        weights: Weights,
+        start: tuple[int, State] | None = None,
+    ) -> tuple[Tensor, tuple[int, State]]:
+        """Run one direction step by step. Return its ``:pre``, and the ``start`` of later steps."""
+        order = range(steps)[:: -1 if direction.is_backward else 1]
+        recorded, end = self.cell.scan(x, weights, order, start)
+        if direction.is_backward and not self.spec.leaves_reversed:
+            recorded.reverse()
+        stacked = [torch.stack(part, dim=1) for part in zip(*recorded, strict=True)]
+        return self.cell.output(stacked, weights), end
 
     def _finish(self, pre: Tensor, context: Context) -> Tensor:
-        """Apply the activation, unless a gated cell has done so inside."""
-        if self.step is not _rnn:
+        """Apply the activation, unless the cell has done so inside."""
+        if not self.is_activated_last:
             return pre
-        return self._activate(pre.unflatten(-1, (-1, self._units)), context).flatten(-2)
+        return self._activate(pre.unflatten(-1, (-1, self.cell.units)), context).flatten(-2)
+
+
+@dataclass(slots=True)
+class _Weights:
+    """A direction's ``Weights`` in a pass. Results have full precision, as errors would add up."""
+
+    layer: Recurrent
+    direction: Direction
+    context: Context
+    device: torch.device
+
+    def times(self, x: Tensor, matrix: str) -> Tensor:
+        y = self.context.multiply(x, self.direction.params[matrix]).to(self.layer._dtype)
+        if bias := self.direction.biases.get(matrix):
+            y.add_(self.context.tensor(bias, self.device))
+        return y if x.ndim == 2 else y.view(*x.shape[:2], -1)
+
+    def vector(self, name: str) -> Tensor:
+        return self.context.tensor(self.direction.params[name], self.device)
+
+    def activate(self, x: Tensor) -> Tensor:
+        return self.layer._activate(x, self.context)
