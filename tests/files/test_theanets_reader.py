@@ -241,13 +241,6 @@ def test_pickles_in_one_stream_are_read_in_turn():
     assert_same_weights(reader.read(stream), net())
 
 
-@pytest.mark.parametrize("kind", ["RNN", "LSTM", "RRNN", "MRNN", "MUT1", "SCRN", "Clockwork"])
-def test_a_recurrent_layer_is_refused_by_name(kind):
-    layers = [input_layer(axes=3), layer(f"recurrent.{kind}", "hid1", 4, {"in:out": 9})]
-    message = refusal(net(layers, path="theanets.recurrent.Regressor"))
-    assert f"a recurrent layer, 'hid1' ({kind.lower()})" in message
-
-
 def ending_in(last):
     return net([input_layer(), last])
 
@@ -255,7 +248,8 @@ def ending_in(last):
 @pytest.mark.parametrize(
     "source, words",
     [
-        (ending_in(layer("convolution.Conv1", "c", 4, {})), "a convolutional layer, 'c' (conv1)"),
+        (ending_in(layer("convolution.Conv1", "c", 4, {})), "'c' is a convolution from before"),
+        (ending_in(layer("convolution.Pool2", "p", 4, {})), "layerwise lacks (pool2)"),
         (ending_in(Instance("mine.Feedforward", name="a")), "custom class, 'a' ('mine.Feedforw"),
         (ending_in(dense("a", 2, {"out": 9}, activation="elu")), "custom activation, 'elu'"),
         (ending_in(dense("a", 2, {"out": 9}, activate=Instance("my.Prelu"))), "'my.Prelu'"),
@@ -263,9 +257,11 @@ def ending_in(last):
         (ending_in(input_layer()), "a second input layer"),
         (ending_in(layer("feedforward.Tied", "t", 9, {"out": 9}, partner=net())), "'t' is tied"),
         (ending_in(dense("a", 2, {"later:out": 9})), "are not earlier layers"),
-        (ending_in(Instance("theanets.layers.base.Flatten", name="a")), "theanets 0.6 or 0.7"),
-        (net(path="theanets.recurrent.Regressor"), "a recurrent model"),
-        (net([input_layer(axes=3), dense("a", 2, {"out": 9})], path="my.Net"), "3 axes"),
+        (ending_in(Instance("theanets.layers.base.Flatten", name="a")), "theanets 0.6 to 0.8"),
+        (
+            Instance("my.Net", layers=[input_layer(axes=3), dense("a", 2, {"out": 9})]),
+            "time as their first axis",
+        ),
     ],
 )
 def test_what_cannot_be_read_is_named(source, words):

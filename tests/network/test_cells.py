@@ -168,7 +168,8 @@ def test_diagonal_sets_each_square_on_the_state_and_leaves_the_rest():
 def test_radius_scales_each_square_to_that_norm_however_it_is_read():
     plain, net = (regressor([4, cell("gru", 5, radius=x), 2]) for x in (None, 0.9))
     hh = net.find("hid1", "hh")
-    for before, after in zip(*(np.split(weights(x)["hid1.hh"], 3, 1) for x in (plain, net))):
+    squares = (np.split(weights(x)["hid1.hh"], 3, 1) for x in (plain, net))
+    for before, after in zip(*squares, strict=True):
         np.testing.assert_allclose(after, 0.9 * before / np.linalg.norm(before, 2), atol=1e-6)
     some = hh.values.read(slice(3, 12), torch.device("cpu"))
     np.testing.assert_array_equal(some, hh.get_value().T[3:12])

@@ -25,7 +25,7 @@ _MAX_GROWTH = 4
 
 @dataclass(frozen=True)
 class StoredArray:
-    """An array of floats whose bytes may still be in the file."""
+    """An array whose bytes may still be in the file."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -54,8 +54,10 @@ def number(value: object) -> int | float | None:
     return None
 
 
-def find_array(value: object, name: str, shape: tuple[int, ...]) -> StoredArray:
-    """Check that ``value`` is an array of floats of this shape, without reading it."""
+def find_array(
+    value: object, name: str, shape: tuple[int, ...], or_whole: bool = False
+) -> StoredArray:
+    """Check, without reading it, that ``value`` has this shape and floats, ``or_whole`` numbers."""
     match value:
         case Record(package="numpy", name="_reconstruct", state=(_, sizes, kind, order, data)):
             is_fortran = bool(number(order))
@@ -63,7 +65,7 @@ def find_array(value: object, name: str, shape: tuple[int, ...]) -> StoredArray:
             is_fortran = text(order) == "F"
         case _:
             raise damaged(f"{name!r} is missing, or is not an array")
-    dtype, data = _dtype(kind, _FLOATS), _payload(data)
+    dtype, data = _dtype(kind, _FLOATS + _INTEGERS * or_whole), _payload(data)
     if dtype is None:
         raise CheckpointError(f"its {name!r} is not an array of floating-point numbers.")
     if not isinstance(sizes, tuple) or tuple(map(number, sizes[: len(shape) + 1])) != shape:

@@ -52,10 +52,14 @@ def contents(stream: IO[bytes]) -> tuple[dict[str, Any], dict[str, Readable]]:
         "history": [],
     }
     tensors: dict[str, Readable] = {
-        f"model/{name}": _Array(array if name.endswith(_NOT_MATRICES) else array.T, dtype)
+        f"model/{name}": _Array(array.T if _is_matrix(name, array) else array, dtype)
         for name, array in old.weights.items()
     }
     return {"model": model, "run": None}, tensors
+
+
+def _is_matrix(name: str, array: NDArray[Any]) -> bool:
+    return array.ndim == 2 and not name.endswith(_NOT_MATRICES)
 
 
 def _loss(loss: OldLoss, layers: set[str]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
-"""Reads a dense net that theanets 0.6 or 0.7 pickled, and runs nothing from the file.
+"""Reads a net that theanets 0.6 to 0.8 pickled, and runs nothing from the file.
 
 0.6 pickles a net's whole ``__dict__``, graphs and compiled functions included, and its class
-implies the loss. 0.7 pickles the pair ``(layers, losses)``.
+implies the loss. Later versions pickle the pair ``(layers, losses)``.
 """
 
 import math
@@ -11,13 +11,14 @@ from typing import IO, Any
 from numpy.typing import NDArray
 
 from ...errors import CheckpointError
+from ...network.specs import CELLS
 from . import inert_pickle
 from .arrays import number, read_arrays
 from .inert_pickle import Global, Record, attribute, damaged, text
-from .layers import MAX_PARTS, ONLY_DENSE, Stack, form_of, is_theanets_layer
+from .layers import MAX_PARTS, Stack, form_of, is_theanets_layer
+from .settings import axes_of
 
 _KINDS = "Regressor", "Classifier", "Autoencoder"
-_UNREADABLE_MODELS = {"theanets.recurrent": "recurrent", "theanets.convolution": "convolutional"}
 _LOSSES = {
     "MeanSquaredError": "mse",
     "MeanAbsoluteError": "mae",
@@ -31,7 +32,7 @@ _LOSSES = {
 
 @dataclass(frozen=True)
 class OldLoss:
-    """One term of a theanets model's loss. If it ``is_custom``, ``name`` is the user's class."""
+    """One term of a theanets model's loss. One that ``is_custom`` cannot be rebuilt."""
 
     name: str
     output_name: str
@@ -66,13 +67,15 @@ def read(stream: IO[bytes]) -> OldModel:
     end = stream.tell()
     stream.read(1)  # gzip compares its checksum only on reaching the end.
     net, layers, loss_records = _find_net(root)
-    _require_dense(net, layers)
+    _require_known_layout(net, layers, loss_records)
     stack = Stack()
     for layer in layers:
         stack.add(layer)
     kind = _kind(net, layers[0], loss_records)
     losses = tuple(_loss(record, stack) for record in loss_records) or (_implied(net, kind, stack),)
     weights = read_arrays(stream, stack.arrays, end - start)
+    for edit in stack.edits:
+        edit(weights)
     stream.seek(end)
     subclass = None if net.package == "theanets" else net.name
     return OldModel(kind, list(stack.layers.values()), weights, losses, subclass)
@@ -101,29 +104,23 @@ def _find_net(root: object) -> tuple[Record, list[Record], list[Record]]:
             return net, layers, losses
     what = f"a pickle of {root!r}" if isinstance(root, Global) else "some other pickle"
     raise CheckpointError(
-        f"it is not a model of layerwise or of theanets 0.6 or 0.7, but {what}. It was refused, "
+        f"it is not a model of layerwise or of theanets 0.6 to 0.8, but {what}. It was refused, "
         "and nothing in it was run."
     )
 
 
-def _require_dense(net: Record, layers: list[Record]) -> None:
-    """Raise unless the net is dense. Layers are checked first, as their kind says more."""
+def _require_known_layout(net: Record, layers: list[Record], losses: list[Record]) -> None:
+    """Raise unless the net has layers that can be read, and rows as the first axis of its data."""
     forms = [form_of(layer) for layer in layers]
-    if family := _UNREADABLE_MODELS.get(net.module):
-        raise CheckpointError(f"it holds a {family} model, {net!r}. {ONLY_DENSE}")
     if forms[0] != "input" or len(forms) < 2:
         raise damaged("it does not have an input layer followed by others")
-    axes = _axes(attribute(layers[0], "input") or attribute(net, "x"))
-    if axes not in (None, 2):
+    axes = axes_of(attribute(layers[0], "input") or attribute(net, "x"))
+    is_recurrent = any(form in CELLS or form == "bidirectional" for form in forms)
+    if not losses and (is_recurrent or axes not in (None, 2) or net.module == "theanets.recurrent"):
         raise CheckpointError(
-            f"its input has {axes} axes, as for a recurrent or convolutional model. {ONLY_DENSE}"
+            "it holds a recurrent model of theanets 0.6, whose data have time as their first axis. "
+            "Only those of 0.7 and 0.8 can be read."
         )
-
-
-def _axes(variable: object) -> int | None:
-    """Return the number of dimensions of one of Theano's symbolic tensors."""
-    pattern = attribute(variable, "type", "broadcastable")
-    return len(pattern) if isinstance(pattern, tuple) else None
 
 
 def _kind(net: Record, input_layer: Record, losses: list[Record]) -> str:
@@ -139,7 +136,7 @@ def _kind(net: Record, input_layer: Record, losses: list[Record]) -> str:
     target = attribute(losses[0], "_target")
     if target is not None and target is attribute(input_layer, "input"):
         return "Autoencoder"
-    wants_labels = _axes(target) == 1 or _short_name(losses[0]) in ("xe", "hinge")
+    wants_labels = axes_of(target) == 1 or _short_name(losses[0]) in ("xe", "hinge")
     return "Classifier" if wants_labels else "Regressor"
 
 
@@ -160,12 +157,16 @@ def _loss(record: Record, stack: Stack) -> OldLoss:
 
     name = _short_name(record)
     is_gll = name == "gll"
+    read = (
+        text(attribute(record, field)) or "" for field in ("output_name", "mean_name", "covar_name")
+    )
+    lacks_output = any(":" in old and old not in stack.outputs for old in read)
     return OldLoss(
         name=name or record.name,
         output_name=output("output_name") or stack.outputs["out"],
         weight=_finite(attribute(record, "weight"), default=1.0),
         weighted=attribute(record, "_weights") is not None,
-        is_custom=name is None,
+        is_custom=name is None or lacks_output,
         mean_name=output("mean_name") if is_gll else None,
         covar_name=output("covar_name") if is_gll else None,
         covar_eps=_finite(attribute(record, "covar_eps"), default=1e-3) if is_gll else None,
