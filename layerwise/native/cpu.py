@@ -1,4 +1,4 @@
-"""Calls ``cpu.c``, for thin matrix products and for the update with a compiled formula."""
+"""Calls ``cpu.c``, for thin matrix products, LSTMs and the update with a compiled formula."""
 
 import ctypes
 import functools
@@ -17,6 +17,7 @@ from . import compiler
 from .templates import ADDRESS_FIELDS, BuildError, Launch, Operands, addressable, is_plain, source
 
 MAX_ROWS = 128  # As in cpu.c.
+MAX_LSTM_UNITS = 208  # As in cpu_lstm.c.
 _SCRATCH_BYTES = 800 * 1024  # For each thread, as in cpu.c.
 # Below this much work, in multiplications, waking a second thread takes longer than it saves.
 _THREADED_FROM = 2**19
@@ -44,6 +45,15 @@ class _Update(ctypes.Structure):
     )
 
 
+class _Lstm(ctypes.Structure):
+    """The arguments of an LSTM's pass, as ``cpu_lstm.c`` lays them out."""
+
+    _fields_ = (
+        *((name, c_longlong) for name in ("steps", "rows", "units")),
+        *((name, c_void_p) for name in ("weights", "gates", "cells", "outputs", "by_cell")),
+    )
+
+
 def _openmp_entries() -> list[c_void_p | None]:
     """Return GNU's and LLVM's entry points in torch's OpenMP runtime, or ``None`` for each.
 
@@ -65,16 +75,24 @@ class ThinProducts:
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
-        self.library = library = compiler.load(source("cpu.c", dtype, {}), TEMPLATE_FLAGS)
+        more = ["cpu_lstm.c"] if dtype == torch.float32 else []
+        self.library = library = compiler.load(source("cpu.c", dtype, {}, *more), TEMPLATE_FLAGS)
         library.set_runtime(*_openmp_entries())
         jobs = (library.forward, _Product), (library.backward, _Product), (library.update, _Update)
         for function, job in jobs:
             function.argtypes = ctypes.POINTER(job), c_longlong
         self._require_right_results()
+        if more:
+            for function in library.lstm_forward, library.lstm_backward:
+                function.argtypes = ctypes.POINTER(_Lstm), c_longlong
+            self._require_right_gates()
+
+    def _can_read(self, x: Tensor) -> bool:
+        return x.dtype == self.dtype and x.is_cpu and is_plain(x) and replay.is_unobserved()
 
     def suits(self, x: Tensor, shape: tuple[int, ...]) -> bool:
         """Return whether these kernels beat BLAS for ``x`` and a matrix of this shape."""
-        if not (x.dtype == self.dtype and x.is_cpu and is_plain(x) and replay.is_unobserved()):
+        if not self._can_read(x):
             return False
         return 4 <= x.shape[0] <= 64 and min(shape) >= 32 and shape[0] * shape[1] >= 2**17
 
@@ -91,6 +109,42 @@ class ThinProducts:
         function = self.library.backward if transposed else self.library.forward
         replay.call(partial(_run, function, job, rows * weights.numel(), held))
         return result
+
+    def suits_lstm(self, gates: Tensor) -> bool:
+        return self.dtype == torch.float32 and self._can_read(gates)
+
+    def lstm(
+        self,
+        weights: Tensor | None,
+        gates: Tensor,
+        cells: Tensor,
+        outputs: Tensor,
+        by_cell: Tensor | None = None,
+    ) -> None:
+        """Run a pass of ``cpu_lstm.c`` in place, which describes the tensors. Given ``by_cell``,
+        it is the backward one."""
+        (steps, rows, width), units = gates.shape, cells.shape[2]
+        held = weights if weights is None else addressable(weights), gates, cells, outputs, by_cell
+        shapes = [(width, units), (steps, rows, 4 * units), (steps + 1, rows, units)]
+        shapes += [(steps + (by_cell is None), rows, units), (rows, units)]
+        if (steps > 1 if weights is None else units > MAX_LSTM_UNITS) or not all(
+            x is None or (x.shape, x.dtype, x.is_contiguous()) == (shape, torch.float32, True)
+            for x, shape in zip(held, shapes, strict=True)
+        ):
+            raise RuntimeError(f"these tensors do not fit an LSTM with gates {tuple(gates.shape)}")
+        job = _Lstm(steps, rows, units, *(x if x is None else x.data_ptr() for x in held))
+        function = self.library.lstm_forward if by_cell is None else self.library.lstm_backward
+        work = gates.numel() * (_RULE_MULTIPLICATIONS if weights is None else units)
+        replay.call(partial(_run, function, job, work, held))
+
+    def _require_right_gates(self) -> None:
+        """Raise if the compiled exponential is wrong, as it is once a compiler reorders sums."""
+        pre = torch.linspace(-9, 9, 4 * 19, dtype=self.dtype, device="cpu").view(1, 1, -1)
+        gates, state = pre.clone(), pre.new_zeros(2, 2, 1, 19)
+        self.lstm(None, gates, state[0], state[1])
+        if not torch.allclose(gates[..., :38], pre[..., :38].sigmoid(), atol=0):
+            compiler.discard(self.library)
+            raise BuildError("the C compiler's exponentials are wrong. Name another compiler in CC")
 
     def _require_right_results(self) -> None:
         """Raise if the compiled products are wrong. Small integers make the comparison exact."""

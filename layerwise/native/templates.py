@@ -22,10 +22,11 @@ class BuildError(Exception):
     """A native kernel cannot be built or loaded. The message says why, and what to do."""
 
 
-def source(template: str, dtype: torch.dtype, macros: Mapping[str, object]) -> str:
-    """Return a template's full source, for this dtype and with these macros defined."""
+def source(template: str, dtype: torch.dtype, macros: Mapping[str, object], *more: str) -> str:
+    """Return a template's full source, for this dtype, with these macros, and then ``more``."""
     lines = [f"typedef {C_TYPES[dtype]} real;", *(f"#define {k} {v}" for k, v in macros.items())]
-    files = (Path(__file__).with_name(name).read_text("utf-8") for name in ("common.h", template))
+    names = "common.h", template, *more
+    files = (Path(__file__).with_name(name).read_text("utf-8") for name in names)
     return "\n".join([*lines, *files])
 
 

@@ -67,7 +67,8 @@ class Context:
     ``targets`` tells temporary heads what to fit, by the name of the output that a loss reads. A
     pass that trains has a ``training_key``, which seeds modules. One that ``will_repeat`` leaves
     their buffers as they were. Given ``carried``, recurrent layers start from the count of steps
-    and the state in it, and leave theirs there.
+    and the state in it, and leave theirs there. One that ``differentiates_twice`` has a
+    derivative in its loss.
     """
 
     access: ParameterAccess
@@ -76,6 +77,7 @@ class Context:
     training_key: seeds.Key | None = None
     will_repeat: bool = False
     carried: dict[str, tuple[int, tuple[Tensor, ...]]] | None = None
+    differentiates_twice: bool = False
 
     @property
     def keeps_changes(self) -> bool:

@@ -72,7 +72,8 @@ class Pass:
 
     def _context(self, hook: Hook, pairs: Pairs, is_training: bool) -> Context:
         key = (*self.key, self.batch.first_row) if is_training else None
-        return Context(self.access, hook, {loss.output: y for loss, y in pairs}, key)
+        targets, twice = {loss.output: y for loss, y in pairs}, self.objective.contractive > 0
+        return Context(self.access, hook, targets, key, differentiates_twice=twice)
 
     def _pairs(self) -> Pairs:
         """Return each loss with its targets."""

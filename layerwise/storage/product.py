@@ -27,7 +27,7 @@ class Matrix:
         gradient: MatrixGradient | None = None,
         thin: ThinProducts | None = None,
     ) -> None:
-        self.values, self.gradient, self._thin = values, gradient, thin
+        self.values, self.gradient, self.thin = values, gradient, thin
         self._tiles = tiles(values.shape, tile_elements)
 
     def multiply(self, x: Tensor, transposed: bool, bias: Tensor | None = None) -> Tensor:
@@ -35,8 +35,8 @@ class Matrix:
 
         It takes the same steps wherever the matrix lives, so that its location never changes a bit.
         """
-        if self._thin and self._thin.suits(x, self.values.shape):
-            return self._thin.multiply(x, self.values.read(ALL_ROWS, x.device), transposed, bias)
+        if self.thin and self.thin.suits(x, self.values.shape):
+            return self.thin.multiply(x, self.values.read(ALL_ROWS, x.device), transposed, bias)
         if len(self._tiles) == 1:
             weights = self._tile(ALL_ROWS, x)
             return matmul(x, weights if transposed else weights.T, bias)

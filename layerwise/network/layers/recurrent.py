@@ -16,6 +16,7 @@ from ..parameters import Parameter, Rates, Role
 from ..shapes import Shape, describe, shared_axes, width
 from .base import BuildContext, Layer, Product, joined
 from .cells import Kind, Part, State, Weights, cell_for
+from .fused import FUSED
 
 MAX_FIXED_STEPS = 2**14
 
@@ -110,6 +111,12 @@ class Recurrent(Layer):
 
     def _run(self, x: Tensor, direction: Direction, context: Context) -> Tensor:
         weights, carried = _Weights(self, direction, context, x.device), context.carried
+        is_plain = carried is None and not (context.access.half or context.differentiates_twice)
+        if is_plain and (fused := FUSED.get((type(self.cell), self.spec.activation))):
+            xh, hh = (context.access.matrix(direction.params[name]) for name in ("xh", "hh"))
+            x = x.to(self._dtype)
+            y = fused(x.flip(1) if direction.is_backward else x, xh, hh, weights.vector("b"))
+            return y.flip(1) if direction.is_backward and not self.spec.leaves_reversed else y
         y, end = self.scan(x, x.shape[1], direction, weights, (carried or {}).get(self.name))
         if carried is not None:
             carried[self.name] = end
