@@ -5,7 +5,8 @@
 // caller then adds its products itself, and calls for one step at a time.
 
 enum { MAX_UNITS = 208 };
-_Static_assert((4 * MAX_UNITS + 4 * MR) * (MAX_UNITS + NR) <= SCRATCH, "too little scratch");
+_Static_assert((MAX_UNITS + MR) * (4 * MAX_UNITS + NR) <= SCRATCH, "too little scratch");
+_Static_assert((4 * MAX_UNITS + MR) * (MAX_UNITS + NR) <= SCRATCH, "too little scratch");
 
 // All are contiguous, with time first. `outputs` and `cells` have the start before the first step.
 // Going backward, `outputs` are the gradients of the outputs, without such a start, and

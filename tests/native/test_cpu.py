@@ -59,7 +59,7 @@ def test_the_template_compiles_to_avx512():
         "-o-",
         "-",
     ]
-    text = source("cpu.c", torch.float32, {})
+    text = source("cpu.c", torch.float32, {}, "cpu_lstm.c")
     assembly = subprocess.run(
         command, input=text, capture_output=True, text=True, check=True
     ).stdout

@@ -193,8 +193,10 @@ def _gru_backward(
             slope.add_(hh.multiply(later[0], True)).addcmul_(later[1], later[2])
         three.mul_(for_three)
         later = deltas, slope, share
+    slopes.mul_(by_new)
+    del steps, later, share, kept, by_new  # Before the copy, which is the peak.
     fed_back = gates.clone()
-    torch.mul(by_new, slopes, out=new)  # The input's share passes no reset gate.
+    new.copy_(slopes)  # The input's share passes no reset gate.
     return fed_back
 
 
