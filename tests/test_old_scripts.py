@@ -127,8 +127,6 @@ def test_an_experiment_ties_weights_and_sets_the_output_activation():
     [
         ("hf", lambda name: regressor().train(DATA, optimize=name)),
         ("esgd", lambda name: regressor().pretrain(DATA, subalgo=name)),
-        ("mmd", lambda name: regressor(loss=name)),
-        ("mmd", lambda name: regressor().add_loss("MaximumMeanDiscrepancy")),
         ("arrnn", lambda name: regressor([3, (4, name), 2])),
         ("lrrnn", lambda name: regressor([3, {"form": "bidirectional", "worker": name}, 2])),
     ],

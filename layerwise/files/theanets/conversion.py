@@ -1,5 +1,6 @@
 """Converts a theanets model to the header and tensors that one of our own files would have."""
 
+import logging
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -38,6 +39,11 @@ def contents(stream: IO[bytes]) -> tuple[dict[str, Any], dict[str, Readable]]:
         warn(
             f"the file holds a {old.subclass!r}, whose methods are not in it. It is loaded as a "
             f"plain {old.kind}."
+        )
+    if any("mut1" in (layer.get("form"), layer.get("worker")) for layer in old.layers):
+        logging.getLogger("layerwise").warning(
+            "the file's mut1 is read as theanets has computed it since 0.7.1. If 0.7.0 wrote the "
+            "file, its predictions will differ: compare a few."
         )
     is_double = any(array.itemsize == 8 for array in old.weights.values())
     dtype = torch.float64 if is_double else torch.float32
