@@ -136,7 +136,7 @@ def test_something_else_says_so(net, path):
         layerwise.load(path)
     for content, message in (
         (b"a,b\n1,2\n", "not a layerwise file"),
-        (pickle.dumps(net), "pickle.dump"),
+        (pickle.dumps([net, regressor()]), "pickle of 2 models"),
     ):
         path.write_bytes(content)
         with pytest.raises(CheckpointError, match=message):
