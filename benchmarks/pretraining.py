@@ -13,6 +13,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
+from scipy.special import expit
 from sklearn.decomposition import PCA
 from sklearn.linear_model import LogisticRegression
 from sklearn.neural_network import BernoulliRBM
@@ -107,8 +108,7 @@ def machine(train, valid, test):
     """One machine of 256 units, for three epochs at batch 100, beside scikit-learn's."""
 
     def error(x, w, b, c):
-        hidden = 1 / (1 + np.exp(-(x @ w + b)))
-        return np.mean((1 / (1 + np.exp(-(hidden @ w.T + c))) - x) ** 2)
+        return np.mean((expit(expit(x @ w + b) @ w.T + c) - x) ** 2)
 
     def ours():
         net = layerwise.Autoencoder([784, (256, "logistic"), ("tied", "logistic")])
