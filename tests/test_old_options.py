@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import layerwise
 
@@ -124,6 +125,54 @@ def test_a_penalty_has_its_value_and_its_gradient(name):
     slope, data = (penalty(net) - want) / 1e-6, (SEQUENCES[0], recurrent().predict(SEQUENCES[0]))
     stepped = recurrent().finetune(data, **STILL | {"lr": 1, name: 0.3}).find("hid1", "b")
     assert (start - stepped.get_value()).sum() == pytest.approx(slope, rel=1e-4)
+
+
+def test_a_penalty_in_time_sees_neither_padding_nor_dropout():
+    def penalty(steps, **options):
+        data = *(part[:, :steps] for part in SEQUENCES), np.tile(np.arange(steps) < 2, (20, 1))
+        given = STILL | {"recurrent_state": {"weight": 1, "pattern": "hid1"}} | options
+        row = recurrent(weighted=True).finetune(data, **given).history[-1]["train"]
+        return row["loss"] - row["err"]
+
+    assert [penalty(5), penalty(3, hidden_dropout=0.5)] == pytest.approx([penalty(2)] * 2)
+
+
+def test_a_softmax_inside_a_gated_cell_draws_a_warning():
+    with pytest.warns(layerwise.TrainingWarning, match="inside a gated cell"):
+        layerwise.Classifier([6, (3, "rrnn")]).finetune(
+            (SEQUENCES[0], SEQUENCES[1].argmax(2)), **STILL
+        )
+
+
+def test_weights_from_another_kind_of_cell_draw_a_warning():
+    source, net = (
+        regressor([6, {"form": "clockwork", "size": 4, "periods": x}, 3]) for x in [(2, 1), (1, 2)]
+    )
+    with pytest.warns(layerwise.TrainingWarning, match="hid1 .* differs in periods"):
+        net.load(source, strict=False)
+
+
+def test_a_callable_loss_may_differentiate_through_an_lstm():
+    def stepped(differentiates):
+        seen = []
+
+        class Tap(torch.nn.Module):
+            def forward(self, x):
+                seen[:] = [x.clone().requires_grad_(torch.is_grad_enabled())]
+                return seen[0]
+
+        def loss(output, targets):
+            if differentiates and output.requires_grad:
+                output = (
+                    output
+                    + 0 * torch.autograd.grad(output.sum(), seen, create_graph=True)[0][..., :3]
+                )
+            return (output - targets) ** 2
+
+        net = randomized(regressor([(None, 6), Tap(), (4, "lstm"), 3], loss=loss, dtype="float32"))
+        return net.finetune(SEQUENCES, **STILL | {"lr": 1})
+
+    assert_same_weights(stepped(True), stepped(False), 1e-6)
 
 
 def test_a_penalty_in_time_needs_sequences():

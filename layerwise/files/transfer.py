@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..errors import MismatchError
+from ..errors import MismatchError, warn
 from ..network.layers.base import Layer
 from ..network.names import Names
 from ..network.parameters import Parameter
@@ -56,6 +56,16 @@ def take(
         if param.place is None:
             param.values = Store.zeros(param.values.shape, model.dtype, place(param))
         param.store.fill(weights[param.name])
+    for layer in layers:
+        pair = (
+            x.structure | {"form": x.spec.form} for x in (source.network.layer(layer.name), layer)
+        )
+        theirs, ours = pair
+        if keys := [key for key in theirs | ours if theirs.get(key) != ours.get(key)]:
+            warn(
+                f"{layer.name} has taken weights from a layer that differs in {', '.join(keys)}, "
+                "so it computes something else."
+            )
     has_same_input = first.size == source.network.layers[0].size
     if has_same_input and any(first.out in layer.inputs for layer in layers):
         _take_inputs(source, model)

@@ -47,6 +47,7 @@ class Objective:
     contractive: float = 0.0
     temporal: tuple[tuple[str, str, float], ...] = ()
     gibbs_steps: int = 0
+    may_differentiate: bool = False  # A callable loss can reach a module's tensors for that.
     monitors: tuple[tuple[str, float], ...] = ()
 
     @property

@@ -72,7 +72,8 @@ class Pass:
 
     def _context(self, hook: Hook, pairs: Pairs, is_training: bool) -> Context:
         key = (*self.key, self.batch.first_row) if is_training else None
-        targets, twice = {loss.output: y for loss, y in pairs}, self.objective.contractive > 0
+        targets = {loss.output: y for loss, y in pairs}
+        twice = self.objective.contractive > 0 or self.objective.may_differentiate
         return Context(self.access, hook, targets, key, differentiates_twice=twice)
 
     def _pairs(self) -> Pairs:
@@ -157,7 +158,7 @@ def _starting_gradient(
 
 
 class _Observer:
-    """A hook that gathers monitors and the penalties on hidden outputs, after any noise."""
+    """A hook that gathers monitors and the penalties on hidden outputs, most after any noise."""
 
     def __init__(self, run: Pass, dtype: torch.dtype, is_training: bool, hook: Hook) -> None:
         self._run, self._dtype, self._is_training, self._hook = run, dtype, is_training, hook
@@ -166,6 +167,8 @@ class _Observer:
 
     def __call__(self, name: str, value: Tensor) -> Tensor:
         run, objective = self._run, self._run.objective
+        for kind, strength in ((k, s) for k, output, s in objective.temporal if output == name):
+            self._add_changes(kind, name, value.to(self._dtype), strength)  # Noise is no change.
         value = self._hook(name, value)
         for level in (level for output, level in objective.monitors if output == name):
             below = weighted_sum(value < level, run.batch.weights_for(value))
@@ -176,8 +179,6 @@ class _Observer:
         if objective.hidden_l2 and name in objective.hidden:
             squares = value.to(self._dtype).square().mean(dim=-1)
             self._add(squares, run.batch.weights_for(value), objective.hidden_l2)
-        for kind, strength in ((k, s) for k, output, s in objective.temporal if output == name):
-            self._add_changes(kind, name, value.to(self._dtype), strength)
         if objective.contractive and name in objective.hidden:
             probe = signs(run.key, ("contractive", name), run.batch.first_row, value)
             self._probes.append((value * probe).sum().to(self._dtype) / math.sqrt(value[0].numel()))
@@ -200,13 +201,16 @@ class _Observer:
         """Add the mean squared change from step to step: of an output, or of its norm."""
         if value.ndim != 3:
             raise ConfigurationError(f"{kind} is for sequences, and {name} has no axis of time.")
-        if (steps := value.shape[1]) == 1:
+        if value.shape[1] == 1:
             return
         weights = self._run.batch.weights_for(value)
         if kind == "recurrent_norm":
             value = torch.linalg.vector_norm(value, dim=-1, keepdim=True)
         if weights is not None and weights.ndim > 1:  # A change counts if both of its steps do.
-            weights = torch.minimum(weights[:, 1:], weights[:, :-1]) * (steps / (steps - 1))
+            rows, weights = weights.sum(1), torch.minimum(weights[:, 1:], weights[:, :-1])
+            weights = (
+                weights * (rows / weights.sum(1)).nan_to_num(0, 0)[:, None]
+            )  # Padding is free.
         self._terms.append(weighted_sum(value.diff(dim=1).square().mean(dim=-1), weights, strength))
 
     def _sensitivity(self, inputs: list[Tensor]) -> Tensor:

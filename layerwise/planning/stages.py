@@ -267,7 +267,12 @@ def _objective(model: ModelState, options: StageOptions, algo: str) -> Objective
     losses = model.losses
     if smoothing := options.learning.label_smoothing:
         losses = tuple(replace(x, smoothing=smoothing) if x.is_one_of("xe") else x for x in losses)
-    return Objective(losses=losses, has_accuracy=model.is_classifier, monitors=tuple(monitors))
+    return Objective(
+        losses=losses,
+        has_accuracy=model.is_classifier,
+        monitors=tuple(monitors),
+        may_differentiate=bool(model.network.module_layers) and any(x.is_custom for x in losses),
+    )
 
 
 def _with_penalties(stage: Stage, model: ModelState) -> Stage:

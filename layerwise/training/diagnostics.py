@@ -135,6 +135,11 @@ def warn_if_losses_do_not_fit(model: ModelState) -> None:
                 f"the loss 'xe' needs outputs that sum to 1, but {loss.output} is {activation}, "
                 "which can lower it by raising them all. Use softmax, or another loss."
             )
+        elif loss.is_one_of("xe") and not network.by_output[loss.output].is_activated_last:
+            warn(
+                f"the loss 'xe' needs outputs that sum to 1, but {loss.output} has its softmax "
+                "inside a gated cell. Put a dense layer on top."
+            )
         if loss.is_one_of("kl") and activation in ("linear", "tanh"):
             warn(
                 f"the loss 'kl' needs outputs above 0, but {loss.output} is {activation}. Use "

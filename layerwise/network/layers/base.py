@@ -85,12 +85,17 @@ class Layer:
     def outline(self, usual_input: str) -> str:
         """Return a description of all that decides what it computes from its parameters."""
         size = "x".join(str(length or "any") for length in self.output_shape)
-        details = {k: v for k, v in self.spec.as_dict().items() if k in _STRUCTURE} | self._links()
+        details = self.structure
         if self.inputs != (usual_input,):
             details["inputs"] = self.inputs
         form = [] if self.spec.form in ("input", "ff") else [self.spec.form]
         words = [self.name, size, self.spec.activation, *form]
         return " ".join(words + [f"{key}={value}" for key, value in details.items()])
+
+    @property
+    def structure(self) -> dict[str, object]:
+        """The settings, besides its form and activation, that decide what it computes."""
+        return {k: v for k, v in self.spec.as_dict().items() if k in _STRUCTURE} | self._links()
 
     def _links(self) -> dict[str, object]:
         """Return what its outline needs besides the spec's structure."""

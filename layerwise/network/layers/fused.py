@@ -57,6 +57,7 @@ class _Scan(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, slopes: Tensor) -> tuple[Tensor | None, ...]:
         (inputs, gates, outputs, kept), (xh, hh, cell) = ctx.saved_tensors, ctx.operands
+        torch.autograd.graph.increment_version(gates)  # So that a second pass raises, after C too.
         fed_back = cell.backward(gates, outputs, kept, _swapped(slopes), hh).flatten(0, 1)
         deltas, (needs_x, _, needs_bias, *_) = gates.flatten(0, 1), ctx.needs_input_grad
         for matrix, factors in (hh, (fed_back, outputs[:-1].flatten(0, 1))), (xh, (deltas, inputs)):
