@@ -258,8 +258,7 @@ class _Estimator:
             overhead += max(staging, self.data_pass(max(sizes[name] for name in read)) - working)
             overhead += max(0, self.order() + self.reading() - _DATA_BYTES_IN_SLACK)
             overhead += self.training.graph_bytes + self.metrics()
-            # The kernels' own blocks leave gaps in the heap.
-            has_scratch = self.training.has_scratch or workload.validation.has_scratch
+            has_scratch = workload.has_kernel_scratch(self.layout.recompute)
             overhead += working // 3 * has_scratch  # The kernels' blocks leave gaps in the heap.
             if self.layout.replays:
                 overhead += MAX_RECORDINGS * recording_bytes(workload, self.layout)

@@ -55,11 +55,11 @@ class StagePlan:
         """The memory in use between micro-batches past which the heap's gaps are given back.
 
         malloc often fails to reuse a large aligned block, so the heap creeps up by one at a time.
-        A kernel's scratch is such a block, in each of the two passes.
+        A kernel's scratch is such a block, in each layer and each of the two passes.
         """
         activations = self.footprint.activations
         is_watched = self.resources.is_cpu and activations >= _WATCHED_ACTIVATIONS
-        room = activations * (1 + self.has_kernel_scratch)
+        room = activations * (1 + 3 * self.has_kernel_scratch)
         return self.resources.budget_bytes - room if is_watched else None
 
     def without_best_on_disk(self) -> "StagePlan | None":
@@ -114,7 +114,7 @@ def place_stage(
         host_bytes=used[HOST],
         scratch_bytes=used[DISK],
         progress_file_bytes=workload.progress_file_bytes,
-        has_kernel_scratch=workload.training(layout.recompute).has_scratch,
+        has_kernel_scratch=workload.has_kernel_scratch(layout.recompute),
     )
 
 

@@ -160,6 +160,11 @@ class Workload:
         weights = bytes_of(self.model.network.used_params) + bytes_of(self.head)
         return weights + self.state_bytes + self.best_bytes
 
+    def has_kernel_scratch(self, recompute: bool) -> bool:
+        """Return whether the CPU's kernels take large blocks for themselves in any of its
+        passes."""
+        return self.training(recompute).has_scratch or self.validation.has_scratch
+
     def code_bytes(self, training: MemoryProfile, micro_batch: int | None = None) -> int:
         """Return the code that the CPU's kernels keep after such micro-batches, or after any.
 
