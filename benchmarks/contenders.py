@@ -104,6 +104,8 @@ def median_seconds(contenders, rounds, steps, pause=0.0):
         started = time.perf_counter()
         for _ in range(steps):
             next(loop)
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
         times[name].append((time.perf_counter() - started) / steps)
     return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}  # Warmed up.
 

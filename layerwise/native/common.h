@@ -21,7 +21,7 @@ typedef long long count;
 #endif
 #endif
 
-enum { MAX_ARRAYS = 5 };  // The weights and the slots of their state.
+enum { MAX_ARRAYS = 6 };  // The weights and the slots of their state.
 
 INLINE real larger(real a, real b) { return a > b ? a : b; }
 INLINE real smaller(real a, real b) { return a < b ? a : b; }

@@ -10,7 +10,8 @@
 
 INLINE void update_arrays(count n, const real *restrict gradients, real *restrict array0,
                           real *restrict array1, real *restrict array2, real *restrict array3,
-                          real *restrict array4, const double *given, real unit_scale) {
+                          real *restrict array4, real *restrict array5, const double *given,
+                          real unit_scale) {
   LOAD_SCALARS
   for (count at = 0; at < n; at++) {
     const real gradient = gradients[at];
@@ -23,7 +24,7 @@ INLINE void update_arrays(count n, const real *restrict gradients, real *restric
 real apply_rule(count n, const real *gradients, count start, real *const *arrays,
                 const double *given, real unit_scale) {
   update_arrays(n, gradients, arrays[0] + start, arrays[1] + start, arrays[2] + start,
-                arrays[3] + start, arrays[4] + start, given, unit_scale);
+                arrays[3] + start, arrays[4] + start, arrays[5] + start, given, unit_scale);
   return 0;
 }
 

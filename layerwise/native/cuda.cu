@@ -1,13 +1,20 @@
 // The update for CUDA: forms each element of a gradient from its factors, and applies a formula.
 //
-// UPDATE and FLUSH assign to the arrays, and ADJUST to `adjusted`. The last scalar says whether to
-// flush.
+// UPDATE and FLUSH assign to the ARRAY_COUNT arrays, and ADJUST to `adjusted`. The last scalar says
+// whether to flush.
 //
-// A warp takes ROWS rows and `span` columns,
-// with neighbouring threads on neighbouring columns. Threads share nothing, and use no atomics or
-// headers: so results repeat, every card serves, and the tests can run this file on the CPU.
+// A warp takes ROWS rows and `span` columns, with neighbouring threads on neighbouring columns.
+// Threads share nothing, and use no atomics or headers: so results repeat, every card serves, and
+// the tests can run this file on the CPU.
 
-enum { WARP = 32, ROWS = 4, COLUMNS = 4 };
+enum { WARP = 32, ROWS = 4, COLUMNS = 4, ELEMENTS = ROWS * COLUMNS };
+
+// Maxwell and Pascal cache only the loads that are marked as read-only.
+#ifdef __CUDA_ARCH__
+#define READ(address) __ldg(address)
+#else
+#define READ(address) (*(address))
+#endif
 
 // The gradient is deltas.T @ inputs, with `depth` rows in each. At a depth of 0, it is `inputs`.
 struct Update {
@@ -18,46 +25,55 @@ struct Update {
   real scalars[SCALAR_COUNT];
 };
 
-INLINE void form(const Update &u, count row, count column, real gradients[ROWS][COLUMNS]) {
-  count rows[ROWS], columns[COLUMNS];  // Past an edge, the last is read again and not used.
+// Forms the gradient at these rows and columns.
+INLINE void form(const Update &u, const int *rows, const int *columns, real *gradients) {
+  const real *deltas = u.deltas, *inputs = u.inputs;
 #pragma unroll
-  for (int r = 0; r < ROWS; r++) rows[r] = least(row + r, u.rows - 1);
+  for (int i = 0; i < ELEMENTS; i++)
+    gradients[i] = u.depth ? 0 : READ(inputs + rows[i / COLUMNS] * u.columns + columns[i % COLUMNS]);
+#pragma unroll 4
+  for (int k = 0; k < (int)u.depth; k++, deltas += u.deltas_stride, inputs += u.columns) {
+    real left[ROWS], right[COLUMNS];
 #pragma unroll
-  for (int c = 0; c < COLUMNS; c++) columns[c] = least(column + c * WARP, u.columns - 1);
+    for (int r = 0; r < ROWS; r++) left[r] = READ(deltas + rows[r]);
 #pragma unroll
-  for (int i = 0; i < ROWS * COLUMNS; i++) {
-    const int r = i / COLUMNS, c = i % COLUMNS;
-    gradients[r][c] = u.depth ? 0 : u.inputs[rows[r] * u.columns + columns[c]];
-  }
-  const real *__restrict__ deltas = u.deltas, *__restrict__ inputs = u.inputs;
-  for (count k = 0; k < u.depth; k++, deltas += u.deltas_stride, inputs += u.columns) {
+    for (int c = 0; c < COLUMNS; c++) right[c] = READ(inputs + columns[c]);
 #pragma unroll
-    for (int i = 0; i < ROWS * COLUMNS; i++) {
-      const int r = i / COLUMNS, c = i % COLUMNS;
-      gradients[r][c] = fma(deltas[rows[r]], inputs[columns[c]], gradients[r][c]);
-    }
+    for (int i = 0; i < ELEMENTS; i++)
+      gradients[i] = fma(left[i / COLUMNS], right[i % COLUMNS], gradients[i]);
   }
 }
 
-// As parameters, the arrays are known not to overlap, so that loads can go ahead of stores.
-template <bool is_update>
-INLINE void pass(const Update &u, real *__restrict__ array0, real *__restrict__ array1,
-                 real *__restrict__ array2, real *__restrict__ array3, real *__restrict__ array4) {
+template <bool is_update> INLINE void pass(const Update &u) {
   const count thread = (count)blockIdx.x * blockDim.x + threadIdx.x;
   const count spans = parts(u.columns, u.span), span = thread / WARP % spans, lane = thread % WARP;
   const count row = thread / WARP / spans * ROWS, stop = least(u.columns, (span + 1) * u.span);
   if (row >= u.rows) return;
   const real *scalars = u.scalars;
-  real sums[ROWS] = {0}, gradients[ROWS][COLUMNS], adjusted;
-  for (count column = span * u.span + lane; column < stop; column += COLUMNS * WARP) {
-    form(u, row, column, gradients);
+  const bool has_weights = u.arrays[0] != u.inputs;  // A norm without penalties is given none.
+  real sums[ROWS] = {0}, gradients[ELEMENTS], held[MAX_ARRAYS][ELEMENTS], adjusted;
+  real *array0 = held[0], *array1 = held[1], *array2 = held[2], *array3 = held[3];
+  real *array4 = held[4], *array5 = held[5];
+  int rows[ROWS], columns[COLUMNS];  // Past an edge, the last is read again and not used.
 #pragma unroll
-    for (int i = 0; i < ROWS * COLUMNS; i++) {
-      const int r = i / COLUMNS, c = i % COLUMNS;
+  for (int r = 0; r < ROWS; r++) rows[r] = least(row + r, u.rows - 1);
+  for (count column = span * u.span + lane; column < stop; column += COLUMNS * WARP) {
+#pragma unroll
+    for (int c = 0; c < COLUMNS; c++) columns[c] = least(column + c * WARP, u.columns - 1);
+    // All loads go first, so that they wait for memory together, and while the gradient is formed.
+#pragma unroll
+    for (int i = 0; i < (is_update ? ARRAY_COUNT : 1) * ELEMENTS; i++) {
+      const int n = i / ELEMENTS, at = i % ELEMENTS;
+      const real *address = u.arrays[n] + rows[at / COLUMNS] * u.columns + columns[at % COLUMNS];
+      held[n][at] = is_update ? *address : has_weights ? READ(address) : 0;
+    }
+    form(u, rows, columns, gradients);
+#pragma unroll
+    for (int at = 0; at < ELEMENTS; at++) {
+      const int r = at / COLUMNS, c = at % COLUMNS;
       if (row + r >= u.rows || column + c * WARP >= stop) continue;
-      const count at = (row + r) * u.columns + column + c * WARP;
-      const real gradient = gradients[r][c];
-      const real unit_scale = u.unit_scales ? u.unit_scales[row + r] : 1;
+      const real gradient = gradients[at];
+      const real unit_scale = u.unit_scales ? READ(u.unit_scales + rows[r]) : 1;
       if (is_update) {
         {
           UPDATE
@@ -65,6 +81,9 @@ INLINE void pass(const Update &u, real *__restrict__ array0, real *__restrict__ 
         if (scalars[SCALAR_COUNT - 1]) {
           FLUSH
         }
+#pragma unroll
+        for (int n = 0; n < ARRAY_COUNT; n++)
+          u.arrays[n][rows[r] * u.columns + columns[c]] = held[n][at];
       } else {
         ADJUST
         sums[r] += adjusted * adjusted;
@@ -77,8 +96,6 @@ INLINE void pass(const Update &u, real *__restrict__ array0, real *__restrict__ 
       u.squares[((row + r) * spans + span) * WARP + lane] = sums[r];
 }
 
-extern "C" __global__ void apply_rule(const Update u) {
-  pass<true>(u, u.arrays[0], u.arrays[1], u.arrays[2], u.arrays[3], u.arrays[4]);
-}
+extern "C" __global__ void apply_rule(const Update u) { pass<true>(u); }
 
-extern "C" __global__ void sum_squares(const Update u) { pass<false>(u, u.arrays[0], 0, 0, 0, 0); }
+extern "C" __global__ void sum_squares(const Update u) { pass<false>(u); }

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import replay
 from .templates import ADDRESS_FIELDS, BuildError, Launch, Operands, source
 
 _WARP, _ROWS = 32, 4  # As in cuda.cu.
@@ -80,7 +81,7 @@ class Module:
 
     def launch(self, function: c_void_p, blocks: int, argument: ctypes.Structure) -> None:
         """Launch a kernel on torch's current stream. The driver copies ``argument`` at once."""
-        stream = c_void_p(torch.cuda.current_stream(self._device).cuda_stream)
+        stream = c_void_p(torch.cuda.current_stream(self._device.index).cuda_stream)
         sizes = blocks, 1, 1, _BLOCK_THREADS, 1, 1
         arguments = c_void_p(ctypes.addressof(argument))
         with self._in_context():
@@ -120,26 +121,29 @@ class CudaRule:
         self._sum_squares = self._module.function("sum_squares")
 
     def bind(self, operands: Operands) -> Launch:
-        return partial(self._launch, self._apply_rule, operands, _UPDATE_SPAN, None)
+        return self._bind(self._apply_rule, operands, _UPDATE_SPAN)
 
     def row_squares(self, operands: Operands, scalars: Sequence[float]) -> Tensor:
         rows, columns, *_ = operands.sizes()
         partial_sums = operands.inputs.new_empty((rows, _WARP * -(-columns // _SQUARES_SPAN)))
-        self._launch(self._sum_squares, operands, _SQUARES_SPAN, partial_sums.data_ptr(), scalars)
+        launch = self._bind(self._sum_squares, operands, _SQUARES_SPAN, partial_sums)
+        replay.call(partial(launch, scalars))
         return partial_sums.sum(dim=1)
 
-    def _launch(
-        self,
-        function: c_void_p,
-        operands: Operands,
-        span: int,
-        squares: int | None,
-        scalars: Sequence[float],
-    ) -> None:
+    def _bind(
+        self, function: c_void_p, operands: Operands, span: int, squares: Tensor | None = None
+    ) -> Launch:
         rows, columns, *_ = sizes = operands.sizes()
-        argument = self._update(*sizes, span, *operands.addresses(), squares, tuple(scalars))
+        address = None if squares is None else squares.data_ptr()
+        argument = self._update(*sizes, span, *operands.addresses(), address)
         threads = _WARP * -(-rows // _ROWS) * -(-columns // span)
-        self._module.launch(function, -(-threads // _BLOCK_THREADS), argument)
+        blocks = -(-threads // _BLOCK_THREADS)
+
+        def launch(scalars: Sequence[float], held: object = (operands, squares)) -> None:
+            argument.scalars[: len(scalars)] = scalars
+            self._module.launch(function, blocks, argument)
+
+        return launch
 
     def scratch_bytes(self, rows: int, columns: int, takes_norms: bool) -> int:
         return rows * (1 + _WARP * -(-columns // _SQUARES_SPAN)) * self._itemsize * takes_norms

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..torch_internals import has_storage
 
-MAX_ARRAYS = 5  # As in common.h.
+MAX_ARRAYS = 6  # As in common.h.
 C_TYPES = {torch.float32: "float", torch.float64: "double"}
 # In the order of both templates' structs.
 ADDRESS_FIELDS = "deltas", "inputs", "unit_scales", *(f"array{n}" for n in range(MAX_ARRAYS))

@@ -76,6 +76,7 @@ def native_macros(formula: Formula, dtype: torch.dtype) -> dict[str, object]:
     gradient = adjusted(formula.steps)
     return {
         "SCALAR_COUNT": formula.scalar_count,
+        "ARRAY_COUNT": 1 + len(formula.state),
         "UPDATE": c_assignments(formula.assignments(gradient)),
         "FLUSH": c_assignments(formula.flush(dtype)),
         "ADJUST": c_lines({"adjusted": gradient}),

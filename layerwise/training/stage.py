@@ -9,6 +9,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
+import torch
+
 from .. import concurrency, devices, host
 from ..data.batches import BatchIterator, Loader, is_slow
 from ..data.order import order_of
@@ -179,7 +181,7 @@ class StageTrainer:
                 self._balancer.start()
             with devices.computing(self._device, with_gradients=True, tf32=self._tf32):
                 sums, stats, recorded = self._backward(batches, factor)
-            with devices.computing(self._device, with_gradients=False, tf32=self._tf32):
+                torch.set_grad_enabled(False)  # Leaving the context puts the caller's mode back.
                 if self._balancer:  # Norms are those of the shared gradient, so it reads twice.
                     sums, stats = self._all_reduce(self._balancer, sums, stats), Stats()
                 with without_retry(self._device) if self._balancer else contextlib.nullcontext():
