@@ -19,7 +19,7 @@ from .concurrency import MODULES
 from .data.fields import Inputs
 from .errors import ConfigurationError, MismatchError, warn
 from .export import formats, graph
-from .files import contents, transfer
+from .files import contents, migration, transfer
 from .files.atomic import Destination
 from .files.opening import PathOrFile, open_saved, require_binary
 from .inference import generation
@@ -218,7 +218,7 @@ class Regressor(Model):
         return self._output(x, out=out, noise=noise)
 
     def score(self, x: Any, y: Any, w: Any = None) -> float:
-        """Return R² about the mean of all the targets ``y``, with optional weights ``w``."""
+        """Return the mean R² of the columns of ``y``, with optional weights ``w``."""
         inference, data = self._scored([x, y], w)
         return inference.r_squared(data)
 
@@ -259,7 +259,7 @@ class Autoencoder(Model):
         return self._inference(codes, index).output(self.layers[-1].out, out)
 
     def score(self, x: Any, w: Any = None) -> float:
-        """Return R² of the reconstruction about the mean of all inputs, with optional weights."""
+        """Return the mean R² of the columns' reconstructions, with optional weights ``w``."""
         inference, data = self._scored([x], w)
         return inference.r_squared(data)
 
@@ -360,6 +360,8 @@ def unpickled(
             device = devices.resolve(settings["device"], saved.model.dtype)
         state = saved.new_model(device, settings["memory_budget"], folder, modules)
     vars(state).update({name: settings[name] for name in _NOT_IN_FILES})
+    if state.deferred_pretraining:
+        state.deferred_pretraining = migration.deferred_call(state.deferred_pretraining)
     return model_from_state(state, cls)
 
 

@@ -72,6 +72,7 @@ class StageProgress:
     validations: Validations = saved_as("validations", default_factory=Validations)
     stop_requested: bool = saved_as("stop_requested", False)
     loss_scale: LossScale | None = saved_as("loss_scale", None)
+    rate_factor: float = saved_as("rate_factor", 1.0)  # The schedule's, at the last update.
 
     def has_ended(self, options: Stopping) -> bool:
         return (

@@ -3,9 +3,12 @@
 The keys are file format and never change. The names of the fields are free to.
 """
 
+import contextlib
 import dataclasses
 import functools
+import json
 import types
+from collections.abc import Mapping
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 Record = TypeVar("Record")
@@ -35,6 +38,15 @@ def to_plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         return {key: to_plain(item) for key, item in by_key(value).items()}
     return [to_plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def plain_values(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those of the values that JSON can hold, which leaves out callables."""
+    kept = {}
+    for name, value in values.items():
+        with contextlib.suppress(TypeError):
+            kept[name] = json.loads(json.dumps(value))
+    return kept
 
 
 def from_plain(kind: type[Record], plain: Any) -> Record:

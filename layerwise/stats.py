@@ -77,7 +77,9 @@ class Monitor(NamedTuple):
 class MetricSums:
     """The sums of the loss and other metrics over rows, each row counted by its weight.
 
-    A resumed call may add a monitor in the middle of an epoch, so each has a weight of its own.
+    ``err`` is the part of the loss without penalties, and ``callers_err`` is that in the caller's
+    units. A resumed call may add a monitor in the middle of an epoch, so each has a weight of its
+    own.
     """
 
     weight: float = saved_as("weight", 0.0)
@@ -86,8 +88,10 @@ class MetricSums:
     correct: float = saved_as("correct", 0.0)
     monitors: dict[str, float] = saved_as("monitors", default_factory=dict)
     monitored_weights: dict[str, float] = saved_as("monitored_weights", default_factory=dict)
+    callers_err: float = saved_as("callers_err", 0.0)
 
     def add(self, other: "MetricSums") -> None:
+        self.callers_err += other.callers_err
         self.weight += other.weight
         self.err += other.err
         self.penalty += other.penalty
@@ -98,7 +102,8 @@ class MetricSums:
 
     def with_sums(self, values: Mapping[Hashable, float]) -> "MetricSums":
         """Add the values that were read from ``Stats``, and return ``self``."""
-        self.err += values.get("err", 0.0)
+        self.err += (err := values.get("err", 0.0))
+        self.callers_err += values.get("callers_err", err)
         self.penalty += values.get("penalty", 0.0)
         self.correct += values.get("correct", 0.0)
         for key, total in values.items():
@@ -113,7 +118,7 @@ class MetricSums:
     def means(self, with_accuracy: bool) -> dict[str, float]:
         """Return each metric's weighted mean, by the name that users see."""
         weight = self.weight or math.nan
-        means = {"loss": (self.err + self.penalty) / weight, "err": self.err / weight}
+        means = {"loss": (self.err + self.penalty) / weight, "err": self.callers_err / weight}
         if with_accuracy:
             means["acc"] = self.correct / weight
         weights = self.monitored_weights

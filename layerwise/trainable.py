@@ -1,11 +1,13 @@
 """The base of the models: building, training and applying them. Below it, options are checked."""
 
+import copy
 import inspect
 import itertools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, TypeVar
+from types import MappingProxyType
+from typing import Any, ClassVar, Literal, TypeVar
 
 import torch
 from numpy.typing import NDArray
@@ -24,7 +26,7 @@ from .network.losses import OPTION_NAMES, Loss, LossFunction, LossKeywords
 from .network.parameters import Parameter
 from .network.shapes import fixed
 from .network.specs import checked_shape, modules_in, parse_layers, without_auto
-from .network.state import INPUT, OUTPUT, ModelState, parse_dtype
+from .network.state import AUTO, INPUT, OUTPUT, ModelState, parse_dtype
 from .optim.rules import RULES
 from .options import checks, parsing
 from .options.groups import RunOptions
@@ -58,7 +60,7 @@ class Trainable:
         *,
         device: str | torch.device = "auto",
         dtype: Any = "float32",
-        standardize: bool = False,
+        standardize: bool | Literal["auto"] = "auto",
         prepare: bool = False,
         memory_budget: int | str | None = None,
         scratch_dir: str | os.PathLike[str] | None = None,
@@ -74,8 +76,10 @@ class Trainable:
         :param rng: The seed of weights, heads, row order and noise.
         :param device: Any torch device. ``"auto"`` takes CUDA, then MPS, then the CPU.
         :param dtype: ``"float32"`` or ``"float64"``.
-        :param standardize: Learn each column's mean and spread at the first training call.
-        :param prepare: As ``standardize``, and also learn to read a raw table: text, categories and
+        :param standardize: With ``"auto"``, the first ``pretrain`` or ``finetune`` of a new model
+            scales the inputs and targets as suits the data, unless their range has a meaning. With
+            ``True``, any first training call learns each column's mean and spread.
+        :param prepare: Standardize, and also learn to read a raw table: text, categories and
             booleans become one-hot, dates become numbers, and gaps are filled and marked. Labels
             may be any values.
         :param memory_budget: The most memory on the device, in bytes or as ``"4GB"``.
@@ -84,7 +88,7 @@ class Trainable:
 
         Example::
 
-            net = layerwise.Regressor([20, 256, (128, "tanh"), 3], standardize=True)
+            net = layerwise.Regressor([20, 256, (128, "tanh"), 3])
         """
         if not hasattr(self, "_kind"):
             raise ConfigurationError("build a Regressor, a Classifier or an Autoencoder.")
@@ -105,6 +109,7 @@ class Trainable:
         if not any(are_open):
             self._check_network(network)
         prepare = checks.checked("prepare", prepare, checks.flag)
+        is_scaled = checks.checked("standardize", standardize, checks.auto_or_flag)
         if strays := [name for name in loss_options if name not in OPTION_NAMES]:
             known = [*inspect.signature(Trainable).parameters, *OPTION_NAMES]
             raise ConfigurationError(unknown("argument", strays[0], set(known) - {"loss_options"}))
@@ -116,7 +121,7 @@ class Trainable:
             seed=seed,
             is_seed_random=rng is None,
             dtype=precision,
-            standardize=checks.checked("standardize", standardize, checks.flag) or prepare,
+            standardize=prepare or (AUTO if is_scaled is None else is_scaled),
             prepare=prepare,
             open_widths=frozenset(itertools.compress((INPUT, OUTPUT), are_open)),
             device=devices.resolve(device, precision),
@@ -151,6 +156,11 @@ class Trainable:
     def history(self) -> list[dict[str, Any]]:
         """One plain dict for each epoch that the model has been trained."""
         return self._state.history
+
+    @property
+    def chosen(self) -> Mapping[str, Any]:
+        """The options of the last training call: those that were given, and those that it chose."""
+        return MappingProxyType(copy.deepcopy(self._state.chosen))
 
     @property
     def device(self) -> torch.device:
@@ -188,13 +198,15 @@ class Trainable:
     ) -> Self:
         """Train the hidden layers stage by stage, each under a temporary head. Returns the model.
 
-        Without data it only records the request, and the next training call runs it first.
+        It chooses the options that you leave out, and :attr:`chosen` has them afterwards. Its stages
+        are short, so follow it with :meth:`finetune`. Without data it only records the request, and
+        the next training call runs it first.
 
         :param train: ``(x, y)``, or ``(x, y, weights)`` for a weighted model; for an autoencoder,
             ``x``. Each may be an array, a tensor, a DataFrame or an HDF5 dataset. It may also be a
             ``Dataset``, a loader of such batches, or a callable that returns one.
         :param valid: Data like ``train``, or a share of ``train`` to hold out, such as 0.1. By
-            default the training data serves.
+            default a share is held out, unless ``epochs`` is given.
         :param algo: ``"layerwise"`` fits the targets. ``"pretrain"`` reconstructs the input, and
             needs none; nor does ``"rbm"``, which trains logistic layers as Boltzmann machines.
             ``"local"`` trains all layers at once, with no gradient between them.
@@ -203,9 +215,9 @@ class Trainable:
         Example::
 
             net = layerwise.Regressor([x.shape[1], 256, 128, y.shape[1]])
-            net.pretrain((x, y), valid=0.1, epochs=3, learning_rate=1e-3)
+            net.pretrain((x, y))
         """
-        parsed = _parsed(algo, TrainingKeywords(**options), has_data=train is not None)
+        parsed = _parsed(algo, TrainingKeywords(**options), "pretrain", has_data=train is not None)
         if train is not None:
             if self._state.has_deferred_begun:  # It failed, and this call takes its place.
                 self._state.defer_pretraining(None)
@@ -227,19 +239,22 @@ class Trainable:
     ) -> Self:
         """Train the whole net. Returns the model, whose ``history`` has a row for each epoch.
 
+        It chooses the options that you leave out, and :attr:`chosen` has them afterwards.
+
         :param train: ``(x, y)``, or ``(x, y, weights)`` for a weighted model; for an autoencoder,
             ``x``. Each may be an array, a tensor, a DataFrame or an HDF5 dataset. It may also be a
             ``Dataset``, a loader of such batches, or a callable that returns one.
         :param valid: Data like ``train``, or a share of ``train`` to hold out, such as 0.1. By
-            default the training data serves.
+            default a share is held out, unless ``epochs`` is given.
         :param algo: The update rule, such as ``"rmsprop"``, ``"adam"`` or ``"sgd"``.
 
         Example::
 
             net = layerwise.Regressor([x.shape[1], 256, 128, y.shape[1]])
-            net.finetune((x, y), valid=0.1, algo="adam", epochs=5, learning_rate=1e-3)
+            net.finetune((x, y))
         """
-        calls.train_to_end(self._state, _parsed(algo, TrainingKeywords(**options)), train, valid)
+        parsed = _parsed(algo, TrainingKeywords(**options), "finetune")
+        calls.train_to_end(self._state, parsed, train, valid)
         return self
 
     @with_options(RULES, _THEANETS_STOPPING)
@@ -252,13 +267,14 @@ class Trainable:
     ) -> Losses:
         """Train with any ``algo``, and return the last training and validation losses.
 
-        As in theanets, it validates every tenth epoch by default, and has a patience of 5.
+        This is theanets' call, and has theanets' defaults: it chooses nothing, scales nothing unless
+        the model has ``standardize=True``, validates every tenth epoch, and has a patience of 5.
 
         :param train: ``(x, y)``, or ``(x, y, weights)`` for a weighted model; for an autoencoder,
             ``x``. Each may be an array, a tensor, a DataFrame or an HDF5 dataset. It may also be a
             ``Dataset``, a loader of such batches, or a callable that returns one.
-        :param valid: Data like ``train``, or a share of ``train`` to hold out, such as 0.1. By
-            default the training data serves.
+        :param valid: Data like ``train``, or a share of ``train`` to hold out, such as 0.1.
+            Without it, the training data decides when to stop, and gives the second losses.
         :param algo: Any that :meth:`pretrain` or :meth:`finetune` takes.
 
         Example::
@@ -267,7 +283,7 @@ class Trainable:
             training, validation = net.train((x, y), valid=0.1, epochs=5, learning_rate=1e-3)
             print(validation["loss"])
         """
-        parsed = _parsed(algo, TrainingKeywords(**options), _THEANETS_STOPPING)
+        parsed = _parsed(algo, TrainingKeywords(**options), chooser=None)
         return calls.train_to_end(self._state, parsed, train, valid)
 
     @with_options(RULES, _THEANETS_STOPPING)
@@ -288,7 +304,7 @@ class Trainable:
             for training, validation in net.itertrain((x, y), epochs=5, learning_rate=1e-3):
                 print(training["loss"])
         """
-        parsed = _parsed(algo, TrainingKeywords(**options), _THEANETS_STOPPING)
+        parsed = _parsed(algo, TrainingKeywords(**options), chooser=None)
         run = Run(self._state, parsed, train, valid)
         run.is_iterated = True
         return calls.start(self._state, run, train, valid)
@@ -304,7 +320,8 @@ class Trainable:
     ) -> Plan:
         """Work out the memory that a run on ``rows`` rows would take, without data or allocation.
 
-        It takes the ``algo`` and the options of :meth:`train`, and the result prints as a table.
+        It takes the ``algo`` and the options of :meth:`pretrain` or :meth:`finetune`, and chooses
+        the others as they would. The result prints as a table, below the options.
         ``input_shape`` is that of one row, where the layers leave its length or size open.
 
         Example::
@@ -315,7 +332,8 @@ class Trainable:
         self._state.require_widths()
         shape = checks.checked("input_shape", input_shape, checks.optional(checked_shape))
         rows = checks.checked("rows", rows, checks.optional(checks.whole(1)))
-        parsed = _parsed(algo, TrainingKeywords(**options), has_data=False)
+        chooser = "pretrain" if checks.word(algo) not in RULES else "finetune"
+        parsed = _parsed(algo, TrainingKeywords(**options), chooser, has_data=False)
         return plan_without_data(self._state, parsed, rows, shape and fixed(shape))
 
     def evaluate(self, data: Any) -> dict[str, float]:
@@ -389,7 +407,7 @@ def memory_defaults(memory_budget: object, scratch_dir: object) -> dict[str, Any
 def _parsed(
     algo: object,
     keywords: Mapping[str, Any],
-    defaults: Mapping[str, Any] | None = None,
+    chooser: str | None,
     has_data: bool = True,
 ) -> RunOptions:
     """Check a call's keywords. With data, the other processes must hear of a mistake too.
@@ -398,4 +416,5 @@ def _parsed(
     """
     is_shared = has_data and keywords.get("distributed", True) is True
     with ProcessGroup(is_shared).propagating_errors():
-        return parsing.parse(*old_names.options(algo, keywords), RULES, defaults)
+        defaults = None if chooser else _THEANETS_STOPPING
+        return parsing.parse(*old_names.options(algo, keywords), RULES, defaults, chooser=chooser)

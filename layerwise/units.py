@@ -1,4 +1,4 @@
-"""Sizes in bytes to and from text, and text made safe to print."""
+"""Sizes and times to and from text, and text made safe to print."""
 
 import re
 from fractions import Fraction
@@ -21,6 +21,17 @@ def parse_bytes(text: str) -> int | None:
     amount, prefix, is_binary = match.groups()
     power = "kmgt".index(prefix) + 1 if prefix else 0
     return int(Fraction(amount) * (1024 if is_binary else 1000) ** power)
+
+
+def parse_seconds(text: str) -> float | None:
+    """Return the seconds in a time such as "90s", "10min" or "1h 30min", or ``None``."""
+    part = (
+        r"(\d{1,30}(?:\.\d{1,30})?)\s*(s|sec|second|m|min|minute|h|hr|hour|d|day|$)s?(?![a-z])\s*"
+    )
+    if "ms" in (text := text.strip().lower()) or not re.fullmatch(f"(?:{part}){{1,4}}", text):
+        return None
+    lengths = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+    return float(sum(float(amount) * lengths[unit[:1]] for amount, unit in re.findall(part, text)))
 
 
 def printable(text: object) -> str:

@@ -42,6 +42,7 @@ class DataSpec:
     role: str = ""
     max_batches: int | None = None
     needs_shares: str = ""  # If inputs must be from 0 to 1, the advice for those that are not.
+    counts_batches: bool = False  # Whether to find the length of a pass that does not tell it.
     on_parts: Callable[[Any, list[Any]], None] | None = None
     class_weights: list[float] = field(default_factory=list)
 
@@ -92,7 +93,8 @@ class Examples:
     def is_exact(self) -> bool:
         """Whether the model may tell values apart that are equal as float32."""
         model = self._model
-        return bool(model.dtype.itemsize > 4 or model.scales_inputs or model.network.vocabulary)
+        may_scale = model.standardize or model.scaling.inputs
+        return bool(model.dtype.itemsize > 4 or may_scale or model.network.vocabulary)
 
     def selecting(self, selection: Selection) -> "Examples":
         """Return a view of the selected rows."""

@@ -56,7 +56,10 @@ class Field:
     def tensor(self, values: NDArray[Any], scale: Scale | None = None) -> Tensor:
         """Return the values, scaled, in a host tensor of the model's dtype."""
         tensor = devices.staging(values.shape, self._model.dtype, self._model.device)
-        tensor.numpy()[...] = scale.apply(values) if scale else values
+        if scale:
+            scale.apply(values, tensor.numpy())
+        else:
+            tensor.numpy()[...] = values
         return tensor
 
     def _gathering(self, fallback: Load, shape: Fixed, count: int | None = None) -> Load:

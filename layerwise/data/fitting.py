@@ -19,10 +19,11 @@ from .selections import hold_out
 from .sources import Source
 
 MAX_COLUMNS = 2**17
+Share = Callable[[int], float]  # From the number of rows to the share of them that is held out.
 
 
-def fit_model(spec: DataSpec, share: float | None, is_stream: bool, x: Any, y: list[Any]) -> None:
-    """Learn what opening these inputs and targets needs. ``share`` of the rows are held out."""
+def fit_model(spec: DataSpec, share: Share, is_stream: bool, x: Any, y: list[Any]) -> None:
+    """Learn what opening these inputs and targets needs."""
     model, name = spec.model, f"{spec.role} inputs"
     if model.prepare and not (model.names.preparation or model.network.vocabulary):
         if is_stream:
@@ -65,7 +66,7 @@ def _fit_output(spec: DataSpec, y: Any) -> None:
         model.resize(OUTPUT, width)
 
 
-def _learn_preparation(spec: DataSpec, name: str, x: Any, share: float | None) -> None:
+def _learn_preparation(spec: DataSpec, name: str, x: Any, share: Share) -> None:
     model = spec.model
     table = tables.as_table(name, x, model.names.inputs, is_needed=False)
     source = None if table else Source(name, x, model.names.inputs, spec.buffering)
@@ -77,7 +78,7 @@ def _learn_preparation(spec: DataSpec, name: str, x: Any, share: float | None) -
             f"the {name} have {count:,} columns, and prepare=True takes at most {MAX_COLUMNS:,}. "
             "Use standardize=True."
         )
-    kept = hold_out(share, shape[0], model.seed)[0] if share else None
+    kept = hold_out(held, shape[0], model.seed)[0] if (held := share(shape[0])) else None
     columns = [Column()] * count
     if table:
         rows = kept.rows(indices(slice(0, kept.count))) if kept else slice(None)

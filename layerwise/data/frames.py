@@ -37,6 +37,7 @@ class WindowReader(Reader):
         self.shape, self.dtype = (rows, windows.size * math.prod(frames.shape[1:])), frames.dtype
         self.is_on_disk, self.is_slow = frames.is_on_disk, frames.is_slow
         self.is_held, self.may_vary = frames.is_held, frames.may_vary
+        self.overlap = (windows.size - 1) // windows.step
         self.working_bytes = frames.working_bytes
         self.chunk_rows = max(1, frames.chunk_rows // windows.step)
         if frames.columns:

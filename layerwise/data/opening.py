@@ -1,17 +1,15 @@
 """Tells what kind of data a caller gave, and opens it."""
 
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ..errors import DataError
 from ..options import checks
-from . import classes, fitting
+from . import classes, fitting, holding_out
 from .examples import DataSpec, Examples, starts_with_inputs
 from .readers import refuse_closed
-from .selections import hold_out
 from .streams import CallableStream, Data, IterableStream
 from .torch_datasets import is_dataset
 
@@ -44,27 +42,39 @@ def _is_batches(spec: DataSpec, data: Any) -> bool:
 
 
 def open_for_training(
-    spec: DataSpec, train: Any, valid: Any, class_weight: classes.ClassWeight = None
-) -> tuple[Data, Data]:
-    """Return the training data and the validation data.
+    spec: DataSpec,
+    train: Any,
+    valid: Any,
+    usual_share: Callable[[int], float],
+    class_weight: classes.ClassWeight = None,
+    leaves_gaps: bool = True,
+) -> tuple[Data, Data, float]:
+    """Return the training data, the validation data, and the share that was held out for that.
 
-    ``valid`` is data, a share of ``train`` to hold out, or ``None`` for ``train`` itself. The model
-    takes from the data what it lacks: names, classes, a preparation, and the widths of "auto".
+    ``valid`` is data or a share. For ``None``, ``usual_share`` gives one from the number of rows.
+    If nothing is held out, the training data is returned twice. The model takes from the data what
+    it lacks: names, classes, a preparation, and the widths of "auto".
     """
     model, is_share = spec.model, isinstance(valid, numbers.Real)
-    share = checks.checked("valid", valid, _SHARE) if is_share else None
+    given_share = checks.checked("valid", valid, _SHARE) if is_share else 0.0
+
+    def share_of(rows: int) -> float:
+        return usual_share(rows) if valid is None else given_share
+
     refuse_closed(spec.name, train)
     is_stream = not is_dataset(train) and (callable(train) or _is_batches(spec, train))
     borrowed = fitting.forget_borrowed_output(model) if spec.losses else None
-    on_parts = partial(fitting.fit_model, spec, share, is_stream)
+    on_parts = partial(fitting.fit_model, spec, share_of, is_stream)
     was_prepared = model.names.preparation is not None
     training = validation = open_data(replace(spec, on_parts=on_parts), train)
     fitting.learn_columns(model, training.first)
-    if share:
-        if not isinstance(training, Examples):
-            raise DataError(f"valid={valid} cannot be held out of batches. Give validation data.")
-        kept, held = hold_out(share, training.rows, model.seed)
-        training, validation = training.selecting(kept), training.selecting(held)
+    if share := share_of(holding_out.known_rows(training) or 0):
+        try:
+            training, validation = holding_out.split(training, share, model.seed, leaves_gaps)
+        except holding_out.CannotSplit:
+            if is_share:
+                raise
+            share = 0.0
     elif valid is not None:
         validation = open_data(replace(spec, role="validation", max_batches=None), valid)
     if spec.losses and model.names.classes is None:
@@ -73,4 +83,4 @@ def open_for_training(
         spec.class_weights[:] = classes.weights(model, training, class_weight)
     if model.names.preparation and not was_prepared and training.first.has_weights:
         fitting.weigh_means(model, training.first, [validation.first])
-    return training, validation
+    return training, validation, share

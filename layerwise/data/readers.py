@@ -69,6 +69,7 @@ class Reader:
     may_vary = False  # From one read of a row to the next.
     working_bytes = 0
     chunk_rows = 1
+    overlap = 0  # How many rows on each side of a row share values with it.
     columns: tuple[str, ...] | None = None
 
     def __init__(self, part: Any, dtype: DTypeLike | None = None) -> None:

@@ -82,6 +82,30 @@ def hold_out(share: float, total: int, seed: int) -> tuple[Selection, Selection]
     return Selection(total - held, kept_row), Selection(held, held_row)
 
 
+def hold_out_stretches(
+    share: float, total: int, gap: int, seed: int
+) -> tuple[Selection, Selection] | None:
+    """As ``hold_out``, but hold out up to ten stretches, and leave ``gap`` rows unused on each side
+    of them. Return ``None`` if that would leave too little to train on."""
+    held = max(1, round(share * total))
+    count = max(1, min(10, held // max(1, 8 * gap)))  # The gaps cost a quarter of what is held out.
+    length, period = held // count, total // count
+    removed = length + 2 * gap
+    if period - removed < (1 - share) * period / 2:
+        return None
+    offsets = seeds.generator(seed, "held out").integers(period - removed + 1, size=count)
+    starts = np.arange(count) * period + offsets
+    kept_before = starts - np.arange(count) * removed
+
+    def held_row(places: Indices) -> Indices:
+        return np.asarray(starts[places // length] + gap + places % length)
+
+    def kept_row(places: Indices) -> Indices:
+        return places + removed * np.searchsorted(kept_before, places, side="right")
+
+    return Selection(total - count * removed, kept_row), Selection(count * length, held_row)
+
+
 def _scrambled(numbers: Indices, salt: np.uint64) -> Indices:
     """Hash the numbers, by multiplying and shifting, so that neighbours get unrelated values."""
     bits = numbers.astype(np.uint64) + salt

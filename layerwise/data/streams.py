@@ -1,6 +1,7 @@
 """Data that comes in batches: from a callable, or from a ``DataLoader`` or other re-iterable."""
 
 import contextlib
+import copy
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator, Sized
@@ -12,9 +13,11 @@ import torch
 from .. import seeds
 from ..errors import DataError
 from .examples import DataSpec, Examples
+from .selections import Selection
 from .sources import mark_data_error
 
 STREAMED_BATCHES = 100
+_MAX_COUNTED = 10_000  # A pass of unknown length that has so many batches may have no end.
 
 
 class Replayable(ABC):
@@ -99,13 +102,29 @@ class IterableStream(Stream):
                 f"the {spec.name} is a {type(batches).__name__}, which can be read only once. "
                 "Give a list, a DataLoader, or a callable that returns one batch."
             )
-        self._batches = batches
+        self.iterable: Any = batches
+        self._picked: frozenset[int] | None = None  # The numbers of the batches, if not all.
         with contextlib.suppress(TypeError):  # A DataLoader has a length only if its dataset has.
             self.length = len(batches) if isinstance(batches, Sized) else None
         self._pass_length = self.length
         self._tokens: dict[int, object] = {}
         self.representative_batches = None if self.length else spec.max_batches
         self.first = next(self.batches(()))
+        if self.length is None and spec.counts_batches:
+            count = sum(1 for _ in itertools.islice(self.batches(()), _MAX_COUNTED))
+            self.length = count if count < _MAX_COUNTED else None
+            self.representative_batches = None if self.length else STREAMED_BATCHES
+
+    def over(self, batches: Iterable[Any]) -> "IterableStream":
+        """Return a stream of other batches of the same kind."""
+        return IterableStream(replace(self._spec, on_parts=None), batches)
+
+    def selecting(self, selection: Selection) -> "IterableStream":
+        """Return a stream of the selected batches of each pass."""
+        clone = copy.copy(self)
+        clone._picked = frozenset(selection.all_rows().tolist())
+        clone.length = clone._pass_length = selection.count
+        return clone
 
     def endless(self, key: seeds.Key, start: int) -> Iterator[Examples]:
         while True:
@@ -125,9 +144,11 @@ class IterableStream(Stream):
 
         A loader with persistent workers has one iterator, which a validation would reset.
         """
-        iterator, number = iter(self._batches), -1
+        iterator, number = iter(self.iterable), -1
         token = self._tokens[id(iterator)] = object()
-        while (batch := next(iterator, token)) is not token:
+        if (picked := self._picked) is not None:
+            read = (batch for place, batch in enumerate(iterator) if place in picked)
+        while (batch := next(iterator if picked is None else read, token)) is not token:
             if (number := number + 1) >= start:
                 batch = self._checked(batch, number)  # The loader's own is freed.
                 yield batch

@@ -83,7 +83,7 @@ class Targets(Field):
     def loader(self) -> Load:
         """Return the function that loads rows as a tensor."""
         has_own_checks = not self._loss_names.isdisjoint(("kl", "hinge", "bce"))
-        is_plain = not (has_own_checks or self._model.scale_of(self._output))
+        is_plain = not (has_own_checks or self._model.scale_of_targets(self._output))
         return self._gathering(self._load, self.shape) if is_plain else self._load
 
     def _load(self, rows: Rows, weights: RowWeights) -> Tensor:
@@ -91,7 +91,7 @@ class Targets(Field):
 
     def cast(self, values: NDArray[Any]) -> Tensor:
         """Return checked values as the tensor that a step takes."""
-        return self.tensor(values, self._model.scale_of(self._output))
+        return self.tensor(values, self._model.scale_of_targets(self._output))
 
     def validate(self, values: NDArray[Any], rows: Rows, weights: RowWeights) -> NDArray[Any]:
         """Return the values in the form that the losses take. Raise if one cannot take them."""

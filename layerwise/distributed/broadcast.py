@@ -31,9 +31,13 @@ def broadcast_scaling(group: ProcessGroup, model: ModelState) -> None:
     """Share the means and spreads that standardize the data."""
     if not group.is_single_process:
         scales = model.scaling.inputs, model.scaling.targets
-        plain = [x and [x.mean.tolist(), x.spread.tolist(), x.needs_float64] for x in scales]
+        plain = [
+            x and [x.mean.tolist(), x.spread.tolist(), x.needs_float64, x.limit] for x in scales
+        ]
         taken = group.from_main("the scaling", plain)
-        model.scaling = Scaling(*(x and Scale(np.array(x[0]), np.array(x[1]), x[2]) for x in taken))
+        model.scaling = Scaling(
+            *(x and Scale(np.array(x[0]), np.array(x[1]), *x[2:]) for x in taken)
+        )
 
 
 def broadcast_weights(

@@ -41,6 +41,9 @@ def to_torch(model: ModelState, shape: Shape) -> fx.GraphModule:
     if scale := model.scaling.inputs:  # In float64, as an offset may be large beside the spread.
         mean, spread = _constants(builder, "inputs", scale)
         scaled = (x - mean) / spread
+        if scale.limit:
+            inside = scaled.clamp(-scale.limit, scale.limit)
+            scaled = inside + scaled.sign() * (scaled - inside).abs().log1p()
         x = scaled.to(model.dtype) if scale.needs_float64 else scaled.type_as(x)
     values = {network.layers[0].out: x}
     for layer in network.layers[1:]:

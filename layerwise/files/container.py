@@ -24,7 +24,7 @@ from ..storage.store import DTYPES, MAX_TENSOR_AXES, Readable, dtype_name, host_
 from ..storage.tiles import COPY_ELEMENTS, from_blocks, rows_per_tile, tiles
 from . import limits
 
-VERSION = 4
+VERSION = 5
 BAD_CHECKSUM = "it is damaged: its checksum does not match. Use another copy."
 
 _MAGIC = b"\x80\x05clayerwise.unpickling\nfinish\nclayerwise.unpickling\nbegin\n"

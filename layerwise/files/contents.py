@@ -16,9 +16,9 @@ from ..network.parameters import Parameter
 from ..network.preparation import CATEGORY, DATE, NUMBER
 from ..network.scaling import Scale, Scaling
 from ..network.specs import LayerSpec, parse_layers
-from ..network.state import INPUT, MODEL_DTYPES, OUTPUT, ModelState
+from ..network.state import AUTO, INPUT, MODEL_DTYPES, OUTPUT, ModelState
 from ..planning.inference import plan_inference
-from ..serialization import by_key, from_plain, to_plain
+from ..serialization import by_key, from_plain, plain_values, to_plain
 from ..storage.store import Place, Readable, Store, dtype_name
 from ..storage.tiles import ALL_ROWS
 from . import container, limits
@@ -45,6 +45,9 @@ def save(
             tensors[f"scaling/{side}.{name}"] = Store(torch.from_numpy(values))
         if scale and scale.needs_float64:
             tensors[f"scaling/{side}.needs_float64"] = Store(torch.ones(1))
+        if scale and scale.limit:
+            limit = torch.tensor([scale.limit], dtype=torch.float64)
+            tensors[f"scaling/{side}.limit"] = Store(limit)
     tensors |= {f"run/{name}": store for name, store in (stage_stores or {}).items()}
     if isinstance(target, Destination):
         with target.writing() as stream:
@@ -72,6 +75,7 @@ def _describe(model: ModelState) -> dict[str, Any]:
         "open_widths": sorted(model.open_widths),
         "names": to_plain(model.names),
         "history": model.history,
+        "chosen": plain_values(model.chosen),
     }
 
 
@@ -114,7 +118,10 @@ class Saved:
             weighted=bool(described["weighted"]),
             seed=seed,
             dtype=dtype,
-            standardize=bool(described["standardize"]),
+            standardize=AUTO
+            if described["standardize"] == AUTO
+            else bool(described["standardize"]),
+            chosen=dict(described.get("chosen", {})),
             device=devices.HOST,
             scaling=Scaling(self._scale("inputs", inputs), self._scale("targets", outputs)),
             history=[dict(row) for row in described["history"]],
@@ -125,7 +132,10 @@ class Saved:
             return None
         parts = (self._tensor(f"scaling/{side}.{name}", (size,)) for name in ("mean", "spread"))
         mean, spread = (part.read(ALL_ROWS, devices.HOST).numpy() for part in parts)
-        return Scale(mean, spread, needs_float64=f"scaling/{side}.needs_float64" in self._tensors)
+        limit = 0.0
+        if (name := f"scaling/{side}.limit") in self._tensors:
+            limit = float(self._tensor(name, (1,)).read(ALL_ROWS, devices.HOST))
+        return Scale(mean, spread, f"scaling/{side}.needs_float64" in self._tensors, limit)
 
     def _tensor(self, name: str, shape: tuple[int, ...]) -> Readable:
         tensor = self._tensors.get(name)
@@ -201,7 +211,7 @@ class Saved:
             param.store.fill(saved[param.name])
         model.standardize, model.scaling = self.model.standardize, self.model.scaling
         model.names, model.prepare = self.model.names, self.model.prepare
-        model.open_widths = self.model.open_widths
+        model.open_widths, model.chosen = self.model.open_widths, self.model.chosen
         model.history[:] = self.model.history
 
     def restore(self, stage_stores: Mapping[str, Store]) -> None:

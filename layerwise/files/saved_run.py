@@ -4,8 +4,13 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from ..optim.rules import RULES
+from ..options import checks
+from ..options.groups import OPTIONS
+from ..planning.policy import LeftOut
 from ..progress import Progress, StageProgress
 from ..serialization import from_plain, saved_as
+from . import migration
 
 
 @dataclass(frozen=True)
@@ -13,17 +18,20 @@ class SavedRun:
     """A training run as a progress file holds it.
 
     ``settings`` is what a resumed call must repeat, and ``start`` identifies the first weights.
+    ``left_out`` has the options that the caller did not give, so that their defaults may change.
     """
 
     progress: Progress = saved_as("progress")
     settings: dict[str, Any] = saved_as("settings")
     start: str | None = saved_as("start")
+    left_out: LeftOut = saved_as("left_out")
 
     @classmethod
     def from_dict(cls, plain: dict[str, Any]) -> "SavedRun":
         """Parse a run. Raises ``ValueError`` or the like for what no run would have saved."""
-        run = from_plain(cls, plain)
-        _check_settings(run.settings)
+        _check_settings(plain["settings"])
+        run = from_plain(cls, plain if "left_out" in plain else migration.to_format_5(plain))
+        _check_left_out(run.left_out)
         _check_position(run.progress, len(run.settings["stages"]))
         if run.progress.current:
             _check_stage(run.progress.current)
@@ -42,6 +50,16 @@ def _check_settings(settings: dict[str, Any]) -> None:
     _require(is_list, "has no list of stages")
     for name in "training data", "validation data":
         _require(isinstance(settings[name]["rows"], int | None), f"does not describe the {name}")
+
+
+def _check_left_out(left_out: LeftOut) -> None:
+    _require(0 <= left_out.share < 1, "holds out an impossible share")
+    for name, value in (pair for values in left_out.stages for pair in values.items()):
+        try:
+            OPTIONS[name].check(value)
+        except (KeyError, checks.Expected):
+            raise ValueError(f"its progress has an impossible option {name!r}") from None
+        _require(name != "subalgo" or value in RULES, "has an unknown rule")
 
 
 def _check_position(progress: Progress, stages: int) -> None:

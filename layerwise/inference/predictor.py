@@ -130,24 +130,29 @@ class Predictor:
         return correct / _positive(total)
 
     def r_squared(self, data: Examples) -> float:
-        """Return R², taken about the mean of all the targets, not of each column."""
-        residual, moments = 0.0, Moments(1)
+        """Return the mean R² of the columns, each taken about its own mean."""
+        moments = Moments(data.targets[0].shape[-1])
+        residuals = np.zeros_like(moments.mean)
         with self._planned():
             for rows, predicted in self._values(self._model.network.outputs[0]):
                 given = data.weights(rows)
                 targets = data.targets[0].values(rows, given).astype(np.float64)
-                residual += float((spread_over(given, targets) * (targets - predicted) ** 2).sum())
+                squares = spread_over(given, targets) * (targets - predicted) ** 2
+                residuals += squares.reshape(-1, len(residuals)).sum(axis=0)
                 moments.add(targets, given)
-        _positive(float(moments.weight[0]))
-        if moments.is_constant()[0]:
-            return float(residual == 0)
-        return 1 - residual / float(moments.squares[0])
+        _positive(float(moments.weight.sum()))
+        is_constant = moments.is_constant()
+        explained = 1 - residuals / np.where(is_constant, 1, moments.squares)
+        return float(np.where(is_constant, residuals == 0, explained)[moments.weight > 0].mean())
 
     def evaluate(self, data: Data) -> dict[str, float]:
         """Return the mean loss and error over ``data``, and a classifier's accuracy."""
         model = self._model
         model.require_usable_losses()
-        objective = Objective(losses=model.losses, has_accuracy=model.is_classifier)
+        model.require_trained_output()
+        objective = Objective(
+            losses=model.with_units(model.losses), has_accuracy=model.is_classifier
+        )
         network, sums = model.network.subgraph(objective.reads), MetricSums()
         with self._planned() as is_alone:
             # A reader in another thread could wait for this turn, or race a module for a generator.
@@ -174,6 +179,8 @@ class Predictor:
     def _passes(self, names: Sequence[str]) -> Iterator[tuple[slice, dict[str, NDArray[Any]]]]:
         """Yield each span of rows with its outputs. Each leaves the device once it is made."""
         network = self._inputs.network.pruned_for_hook(tuple(names))
+        if len(names) == 1 and names[0] in self._model.network.layers[-1].output_names:
+            self._model.require_trained_output()
         found: dict[str, NDArray[Any]] = {}
 
         def take(name: str, value: Tensor) -> Tensor:

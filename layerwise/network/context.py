@@ -10,6 +10,7 @@ from .. import seeds
 from ..native.cpu import ThinProducts
 from ..storage.gradient import AutogradGradient, Gradient, MatrixGradient
 from ..storage.product import Matrix, product
+from ..storage.store import Readable
 from ..storage.tiles import ALL_ROWS
 from .parameters import Parameter
 from .shapes import Fixed
@@ -29,7 +30,8 @@ def identity_hook(name: str, value: Tensor) -> Tensor:
 
 class ParameterAccess:
     """The way in which passes read parameters: by which tiles, in which precision, and where the
-    gradients go. One serves all the passes of a stage."""
+    gradients go. One serves all the passes of a stage. ``averages`` are read in place of their
+    parameters."""
 
     keeps_changes = True
 
@@ -39,7 +41,9 @@ class ParameterAccess:
         gradients: Mapping[Parameter, Gradient] | None = None,
         half: torch.dtype | None = None,
         thin: ThinProducts | None = None,
+        averages: Mapping[Parameter, Readable] | None = None,
     ) -> None:
+        self._averages = averages or {}
         self.half, self._tile_elements, self._thin = half, tile_elements, thin
         self._leaves: dict[Parameter, Tensor] = {}
         self._matrices: dict[Parameter, Matrix] = {}
@@ -52,12 +56,15 @@ class ParameterAccess:
     def matrix(self, param: Parameter) -> Matrix:
         """Return a matrix parameter as an operand of ``product``."""
         trained = self._matrices.get(param)
-        return trained or Matrix(param.values, self._tile_elements, None, self._thin)
+        return trained or Matrix(self._values(param), self._tile_elements, None, self._thin)
 
     def tensor(self, param: Parameter, device: torch.device) -> Tensor:
         """Return any other parameter as a tensor, which is an autograd leaf if it is trained."""
         leaf = self._leaves.get(param)
-        return param.values.read(ALL_ROWS, device) if leaf is None else leaf
+        return self._values(param).read(ALL_ROWS, device) if leaf is None else leaf
+
+    def _values(self, param: Parameter) -> Readable:
+        return self._averages.get(param, param.values)
 
 
 @dataclass(slots=True)

@@ -138,7 +138,8 @@ class LocalPass(Pass):
         terms = self._forward(block, values, hook, pairs + on_heads, is_training=True)
         terms += self._reported([pairs[n] for n in block.real], values, block.dtype)
         for loss, targets in on_heads:
-            terms.append(self._summed(loss, values, targets, block.dtype, 1 - block.similarity))
+            factor = loss.weight * (1 - block.similarity)
+            terms.append(weighted_sum(*self._unreduced(loss, values, targets, block.dtype), factor))
         if block.similarity:
             terms.append(self._similarity_loss(block, values, *on_heads[0]))
         passed = {name: values[name].detach() for name in block.passed}

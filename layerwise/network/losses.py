@@ -16,6 +16,9 @@ from ..options import checks
 from ..storage.store import cast
 from .context import Values
 from .graph import Network
+from .layers.base import Layer
+from .layers.dense import Tied
+from .scaling import Units
 from .shapes import describe
 from .specs import output_name
 from .torch_losses import TorchLossInputs
@@ -160,6 +163,7 @@ class Loss:
     function: LossFunction | None = None
     # That of the output. Without it, torch's losses inside a callable get the output as it is.
     activation: str | None = None
+    units: Units | None = field(default=None, compare=False)  # If the output is scaled.
     _found: dict[str, bool] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     @classmethod
@@ -222,6 +226,8 @@ class Loss:
     def unreduced(self, values: Values, targets: Tensor, dtype: torch.dtype) -> Tensor:
         """Return one or more losses for each row, in ``dtype``."""
         value = cast(values[self.output], dtype)
+        if self.units and self.units.are_callers:
+            value = self.units.invert(value)
         logits = cast(values[self.logits], dtype) if self.logits else None
         if self.function is not None:
             gathers = partial(self._only_gathers, value, targets)
@@ -256,12 +262,15 @@ class Loss:
             return True
         return not torch.allclose(whole, torch.cat(parts), rtol=1e-4, atol=1e-6, equal_nan=True)
 
-    def torch_functions(self, outputs: Tensor, targets: Tensor) -> set[Callable[..., Any]]:
-        """Return the torch functions that a callable runs on these values, as far as it gets."""
-        with TorchLossInputs(outputs, "linear") as mode, contextlib.suppress(Exception):
-            assert self.function is not None
-            self.function(outputs, targets)
-        return set(mode.called)
+    def slopes(self, outputs: Tensor, targets: Tensor) -> Tensor | None:
+        """Return the gradient of a callable by these outputs, or ``None`` if it refuses them."""
+        alone, leaf = replace(self, logits=None), outputs.detach().requires_grad_()
+        try:
+            with torch.enable_grad():
+                total = alone.unreduced({self.output: leaf}, targets.clone(), leaf.dtype).sum()
+                return torch.autograd.grad(total, leaf)[0]
+        except Exception:  # It may reject a trial's values, and still be right for the real ones.
+            return None
 
     def _checked_result(self, losses: object, value: Tensor, targets: Tensor) -> Tensor:
         if not isinstance(losses, Tensor) or losses.shape[:1] != targets.shape[:1]:
@@ -282,6 +291,11 @@ class Loss:
 def needed_for(losses: Iterable[Loss], network: Network) -> Network:
     """Return a network of only the layers that these losses depend on."""
     return network.subgraph([name for loss in losses for name in loss.reads])
+
+
+def hidden_layers(losses: Iterable[Loss], network: Network) -> list[Layer]:
+    """Return the hidden layers that these losses depend on, and that have weights of their own."""
+    return [layer for layer in needed_for(losses, network).hidden if not isinstance(layer, Tied)]
 
 
 def _checked(options: Mapping[str, Any], known: Mapping[str, checks.Check]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from torch import Tensor
@@ -54,6 +55,11 @@ class Objective:
     def reads(self) -> list[str]:
         """The names of the outputs that its losses read."""
         return [name for loss in self.losses for name in loss.reads]
+
+    @cached_property
+    def converts_error(self) -> bool:
+        """Whether the error that it reports is in other units than the one that it minimizes."""
+        return any(loss.units and not loss.units.are_callers for loss in self.losses)
 
     @property
     def watches_outputs(self) -> bool:

@@ -102,17 +102,46 @@ class Pass:
         """Return the sums of these losses, and add them to the stats."""
         terms = []
         for loss, targets in pairs:  # A closure would let a loss's exception hold values.
-            terms.append(self._summed(loss, values, targets, dtype))
+            losses, weights = self._unreduced(loss, values, targets, dtype)
+            terms.append(weighted_sum(losses, weights, loss.weight))
             self.stats.add("err", *terms[-1])
+            if self.objective.converts_error:
+                self._add_callers_error(loss, values, targets, losses.detach(), weights, terms[-1])
+            del losses
             if self.objective.has_accuracy and loss is self.objective.losses[0]:
                 hits = loss.labels(values[loss.output]) == targets
                 hits = hits.all(dim=-1) if targets.is_floating_point() else hits
                 self.stats.add("correct", *weighted_sum(hits, self.batch.weights))
         return terms
 
-    def _summed(
-        self, loss: Loss, values: Values, targets: Tensor, dtype: torch.dtype, share: float = 1.0
-    ) -> Term:
+    def _add_callers_error(
+        self,
+        loss: Loss,
+        values: Values,
+        targets: Tensor,
+        losses: Tensor,
+        weights: Tensor | None,
+        term: Term,
+    ) -> None:
+        """Add what ``term``, the sum of these ``losses``, would be in the caller's units."""
+        if units := loss.units:
+            if power := {"mse": 2, "mae": 1}.get(loss.name):
+                if not units.is_even:
+                    term = weighted_sum(losses * units.shares(power, losses), weights, loss.weight)
+                term = Term(term.total, term.factor * units.largest**power)
+            elif loss.name == "gll":
+                logs = units.shares(1, losses).log() + math.log(units.largest)
+                term = weighted_sum(losses + logs, weights, loss.weight)
+            else:
+                outputs = {loss.output: units.invert(values[loss.output].detach())}
+                losses = loss.unreduced(outputs, units.invert(targets), losses.dtype)
+                term = weighted_sum(losses, weights, loss.weight)
+        self.stats.add("callers_err", *term)
+
+    def _unreduced(
+        self, loss: Loss, values: Values, targets: Tensor, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return the losses of the rows, and the weights that fit them."""
         losses, weights = loss.unreduced(values, targets, dtype), self.batch.weights
         if weights is not None and loss.is_one_of("mmd"):
             raise ConfigurationError("the loss 'mmd' compares whole batches, and takes no weights.")
@@ -123,7 +152,7 @@ class Pass:
                     f"shape {tuple(weights.shape)} do not fit. Give one weight per row."
                 )
             weights = self.batch.row_weights()
-        return weighted_sum(losses, weights, loss.weight * share)
+        return losses, weights
 
     def _recompute(self, segment: Network, start: Values, gradients: Values, scale: float) -> None:
         """Run a segment again, and backpropagate the ``gradients`` of its outputs through it."""

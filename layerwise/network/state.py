@@ -2,7 +2,7 @@
 
 import hashlib
 import weakref
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,18 +11,20 @@ from typing import Any
 import torch
 
 from ..concurrency import Lock
-from ..errors import ConfigurationError, DataError, unknown
+from ..errors import ConfigurationError, DataError, unknown, warn
 from ..options import checks
 from ..options.groups import UNSUPERVISED, RunOptions
 from ..storage.store import Place, Readable, dtype_name, host_bytes
 from .graph import Network
-from .losses import Loss
+from .layers.base import Layer
+from .losses import Loss, hidden_layers
 from .names import Names
 from .parameters import ModuleParameter
-from .scaling import Scale, Scaling
+from .scaling import Scale, Scaling, Units
 from .specs import checked_width
 
 INPUT, OUTPUT = "input", "output"
+AUTO = "auto"
 MODEL_DTYPES = {"float32": torch.float32, "float64": torch.float64}
 
 
@@ -51,7 +53,7 @@ class ModelState:
     seed: int
     is_seed_random: bool = False
     dtype: torch.dtype
-    standardize: bool
+    standardize: bool | str  # Or ``AUTO``.
     prepare: bool = False
     open_widths: frozenset[str] = frozenset()
     device: torch.device
@@ -61,6 +63,7 @@ class ModelState:
     scaling: Scaling = field(default_factory=Scaling)
     names: Names = field(default_factory=Names)
     history: list[dict[str, Any]] = field(default_factory=list)
+    chosen: dict[str, Any] = field(default_factory=dict)  # The options of the last call.
     # From ``pretrain()`` without data. The next training call runs it first.
     deferred_pretraining: RunOptions | None = None
     has_deferred_begun: bool = False
@@ -80,7 +83,7 @@ class ModelState:
 
     @property
     def scales_inputs(self) -> bool:
-        return self.standardize or self.scaling.inputs is not None
+        return self.standardize is True or self.scaling.inputs is not None
 
     @property
     def is_autoencoder(self) -> bool:
@@ -107,6 +110,29 @@ class ModelState:
                 "with data first."
             )
 
+    def require_trained_output(self) -> None:
+        """Raise if pretraining has left the output layer as it started. During a run, warn."""
+        last, row = self.network.layers[-1], self.history[-1] if self.history else {}
+        if (algo := self.chosen.get("algo", row.get("algo"))) not in (*UNSUPERVISED, "layerwise"):
+            return
+        if algo == row.get("algo") == "layerwise" and row.get("layer") == self.last_stage_layer:
+            return
+        has_matrix = any(x.is_matrix and not isinstance(x, ModuleParameter) for x in last.params)
+        if not (has_matrix and self.has_starting_weights([last])):
+            return
+        message = (
+            f"pretraining has not reached the output layer {last.name}, so the model cannot "
+            "predict yet. Call finetune first, or resume the pretraining if it was stopped."
+        )
+        if not self.running_stage:
+            raise ConfigurationError(message)
+        warn(message)
+
+    @property
+    def last_stage_layer(self) -> str:
+        """The name of the layer that the last stage of layerwise pretraining adds."""
+        return (hidden_layers(self.losses, self.network) or self.network.layers)[-1].name
+
     def require_widths(self, sides: Collection[str] = (INPUT, OUTPUT)) -> None:
         if side := min(self.open_widths.intersection(sides), default=None):
             raise ConfigurationError(
@@ -129,7 +155,8 @@ class ModelState:
 
     def snapshot(self) -> dict[str, Any]:
         """Return all that a model takes from its data before training, for ``vars(...).update``."""
-        return {x: getattr(self, x) for x in ("names", "scaling", "network", "open_widths")}
+        names = "names", "scaling", "network", "open_widths", "standardize", "chosen"
+        return {name: getattr(self, name) for name in names}
 
     def require_usable_losses(self) -> None:
         """Raise if a loss cannot take standardized targets, or is a callable that a file lost."""
@@ -156,6 +183,33 @@ class ModelState:
         if output == first.out:
             return self.scaling.inputs
         return self.scaling.targets if output in (last.out, last.pre) else None
+
+    def scale_of_targets(self, output: str) -> Scale | None:
+        """Return the scale with which this output's targets are loaded.
+
+        A callable loss gets the caller's own values, and then so do the losses beside it.
+        """
+        is_callers = any(loss.is_custom and self.scale_of(loss.output) for loss in self.losses)
+        return None if is_callers else self.scale_of(output)
+
+    def with_units(self, losses: Sequence[Loss]) -> tuple[Loss, ...]:
+        """Return the losses, each with the units of the output that it reads."""
+
+        def units(output: str) -> Units | None:
+            scale = self.scale_of(output)
+            return scale and Units(scale, are_callers=not self.scale_of_targets(output))
+
+        return tuple(replace(loss, units=units(loss.output)) for loss in losses)
+
+    def has_starting_weights(self, layers: Iterable[Layer]) -> bool:
+        """Return whether these layers are as the seed made them. A module's weights always are."""
+        params = [x for layer in layers for x in layer.own_params if x.place]
+        if not (params := [x for x in params if not isinstance(x, ModuleParameter)]):
+            return True
+        fresh = Network.build(self.network.specs, self.dtype, self.seed).used_params
+        starts = {param.name: param.values for param in fresh}
+        pairs = (zip(host_bytes(x.values), host_bytes(starts[x.name]), strict=True) for x in params)
+        return all(own == start for tiles in pairs for own, start in tiles)
 
     @property
     def weights(self) -> dict[str, Readable]:

@@ -31,16 +31,6 @@ _REARRANGING |= {"squeeze", "unsqueeze", "transpose", "permute", "movedim", "mov
 _REARRANGING |= {"__getitem__", "narrow", "select", "chunk", "split", "unbind", "t", "__get__"}
 _REARRANGING |= {"clone", "contiguous", "to", "type", "type_as", "float", "double"}
 _LOGARITHMS = {"log", "log_", "log1p", "logit", "special_logit"}
-OF_LIKELIHOODS = {*_LOGARITHMS, "exp", "lgamma", "xlogy", "softplus", "sigmoid", "log_sigmoid"}
-
-ON_ANY_SCALE = {F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss}
-ON_OWN_SCALE = {
-    *_AFTER_SOFTMAX,
-    *_AFTER_LOGISTIC,
-    *(F.binary_cross_entropy, F.poisson_nll_loss, F.soft_margin_loss, F.hinge_embedding_loss),
-}
-"""The losses whose targets are probabilities, counts or signs, and cannot be standardized."""
-
 
 _Picking = Callable[[Tensor], Tensor]
 

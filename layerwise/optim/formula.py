@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ import torch
 
 from ..options.groups import Clipping, OptimizerOptions, Penalties, StageOptions
 from . import expression
-from .expression import GRADIENT, UNIT_SCALE, Assignments, Expr, array, hardshrink, scalar
+from .expression import GRADIENT, UNIT_SCALE, Assignments, Expr, array, hardshrink, lerp, scalar
 from .rules import RULES, Rule
 
 # The state that decays where the gradient is 0, and the power in which rules use it.
@@ -20,6 +20,9 @@ _MARGIN = 1e4
 # A flush costs a third of the rule's time, and few values can turn denormal in between.
 FLUSH_EVERY_UPDATES = 8
 _WEIGHTS = array(0)
+AVERAGE = "average"  # The slot of the weights' running average. Progress files hold the name.
+# An update joins the average at this over its number, so that it covers the last tenth or so.
+_AVERAGE_POWER = 9
 
 
 class Adjustment(NamedTuple):
@@ -82,19 +85,23 @@ def possible_steps(clipping: Clipping, penalties: Penalties, is_scaled: bool) ->
 
 @dataclass(frozen=True)
 class Formula:
-    """The whole update, and so a kernel's code: a rule, its momentum, and the adjustments."""
+    """The whole update, and so a kernel's code: a rule, and all that options add to it."""
 
     rule: Rule
     has_momentum: bool
     nesterov: bool
     steps: frozenset[str] = frozenset()
+    decays_weights: bool = False
+    has_average: bool = False
 
     @classmethod
     def of(
         cls, rule: str, options: OptimizerOptions, steps: frozenset[str] = frozenset()
     ) -> "Formula":
         has_momentum = options.momentum > 0
-        return cls(RULES[rule], has_momentum, options.nesterov and has_momentum, steps)
+        nesterov = options.nesterov and has_momentum
+        decays = RULES[rule].decays_weights or options.decoupled_weight_decay
+        return cls(RULES[rule], has_momentum, nesterov, steps, decays, options.average > 0)
 
     @classmethod
     def of_stage(cls, options: StageOptions) -> "Formula":
@@ -105,14 +112,15 @@ class Formula:
     @property
     def state(self) -> tuple[str, ...]:
         """The names of the state's slots."""
-        return (*self.rule.state, "velocity") if self.has_momentum else self.rule.state
+        added = {"velocity": self.has_momentum, AVERAGE: self.has_average}
+        return *self.rule.state, *(name for name, is_on in added.items() if is_on)
 
     @property
     def for_the_rest(self) -> "Formula | None":
         """The formula for the parameters that this one does not serve, if there can be any."""
         if (rule := self.rule.for_the_rest) is None:
             return None
-        return Formula(rule, has_momentum=False, nesterov=False, steps=self.steps)
+        return replace(self, rule=rule, has_momentum=False, nesterov=False)
 
     def scalars(
         self, options: OptimizerOptions, learning_rate: float, update: int
@@ -125,7 +133,8 @@ class Formula:
             learning_rate = self.rule.rate(options, learning_rate)
         kept = 1 - learning_rate * options.weight_decay
         own = self.rule.scalars(options, learning_rate, update)
-        return options.momentum, kept, *own, float(update % FLUSH_EVERY_UPDATES == 0)
+        joining = max(1 - options.average, _AVERAGE_POWER / (update + _AVERAGE_POWER - 1))
+        return options.momentum, kept, joining, *own, float(update % FLUSH_EVERY_UPDATES == 0)
 
     @cached_property
     def scalar_count(self) -> int:
@@ -134,15 +143,18 @@ class Formula:
     def assignments(self, g: Expr) -> Assignments:
         """Return the new weights and state. With momentum ``v ← μv - d`` and then ``w ← w + v``;
         with Nesterov's, ``w ← w + μv - d``."""
-        momentum, kept, *scalars = map(scalar, range(len(UNADJUSTED), self.scalar_count - 1))
+        numbers = range(len(UNADJUSTED), self.scalar_count - 1)
+        momentum, kept, joining, *scalars = map(scalar, numbers)
         old = [array(1 + slot) for slot in range(len(self.state))]
         step, *new = self.rule.step(g, *old[: len(self.rule.state)], *scalars)
-        w = _WEIGHTS * kept if self.rule.decays_weights else _WEIGHTS
+        w = _WEIGHTS * kept if self.decays_weights else _WEIGHTS
         if self.has_momentum:
-            new.append(velocity := momentum * old[-1] - step)
+            new.append(velocity := momentum * old[len(new)] - step)
             w = w - step + momentum * velocity if self.nesterov else w + velocity
         else:
             w = w - step
+        if self.has_average:
+            new.append(lerp(old[-1], w, joining))
         return {_WEIGHTS: w} | dict(zip(old, new, strict=True))
 
     def flush(self, dtype: torch.dtype) -> Assignments:

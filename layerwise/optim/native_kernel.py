@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import devices, replay
 from ..native.cpu import CpuRule
 from ..native.cuda import CudaRule
-from ..native.templates import BuildError, NativeRule, Operands, addressable, is_plain
+from ..native.templates import MAX_ARRAYS, BuildError, NativeRule, Operands, addressable, is_plain
 from ..options.groups import OptimizerOptions
 from ..storage.gradient import AutogradGradient, FactoredGradient
 from ..storage.store import Place, Store, cast
@@ -102,7 +102,7 @@ def _trial(device: torch.device, kernel: Kernel) -> Tensor:
     scalars = adjustment + formula.scalars(options, 0.25, FLUSH_EVERY_UPDATES)
     unit_scales = dummy(1, shape[0], 0.5)[0] if BY_UNIT in formula.steps else None
     for gradient in factored, dense:
-        weights, state = dummy(*shape, 4), [dummy(*shape, 1 + 4 * n) for n in range(4)]
+        weights, state = dummy(*shape, 4), [dummy(*shape, 1 + 4 * n) for n in range(MAX_ARRAYS - 1)]
         tile = Tile(None, gradient, ALL_ROWS, weights, unit_scales)
         results.append(kernel.row_squares(tile, adjustment))
         kernel.update(tile, state[: len(formula.state)], scalars)

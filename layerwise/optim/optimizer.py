@@ -77,10 +77,11 @@ class Optimizer(torch.optim.Optimizer):
         is parameters or groups, as for torch's optimizers, and may then be named ``params``.
         ``algo`` names the update rule: by default "rmsprop" for a module, and "adamw" otherwise.
         ``lr`` and ``eps`` are other names for ``learning_rate`` and ``rms_regularizer``.
+        Given parameters, "adam" and "adamw" have torch's default rate, 1e-3.
         """
         module, given = _module_and_params(module, params, param_groups)
         algo = algo if algo is not None else "adamw" if module is None else "rmsprop"
-        self._options = parse_options(algo, OptimizerKeywords(**options))
+        self._options = parse_options(algo, OptimizerKeywords(**options), module is not None)
         self._place_for = partial(_place_for, self._options.memory)
         self._needs_factors = RULES[self._options.rule].needs_factors
         self._layers = LayerPatcher(module, partial(_thin_products, self._options))

@@ -12,7 +12,7 @@ from .rules import RULES, betas_of
 
 TORCHS_NAMES = {"lr": "learning_rate", "eps": "rms_regularizer"}
 _OF_SCHEDULES = {"schedule", "plateau_patience", "warmup_steps"}
-_OF_A_GROUP = {name for name, _ in options_in(OptimizerOptions)} - _OF_SCHEDULES
+_OF_A_GROUP = {name for name, _ in options_in(OptimizerOptions)} - _OF_SCHEDULES - {"average"}
 _OF_THE_WHOLE = {"weight_l1", "weight_l2", "offload", "scratch_dir", "compile"}
 _OF_THE_WHOLE |= {field.name for field in fields(Clipping)}
 OPTION_NAMES = _OF_A_GROUP | _OF_THE_WHOLE
@@ -31,8 +31,8 @@ def _under_our_names(keywords: Mapping[str, Any]) -> dict[str, Any]:
     return {TORCHS_NAMES.get(name, name): value for name, value in keywords.items()}
 
 
-def parse_options(algo: object, keywords: Mapping[str, Any]) -> StageOptions:
-    """Check the keywords of ``Optimizer``."""
+def parse_options(algo: object, keywords: Mapping[str, Any], has_module: bool) -> StageOptions:
+    """Check the keywords of ``Optimizer``. Without a module, it stands in for one of torch's."""
     if str(algo).lower() not in RULES:
         raise ConfigurationError(unknown("algo", algo, RULES))
     given = _under_our_names(keywords)
@@ -41,7 +41,9 @@ def parse_options(algo: object, keywords: Mapping[str, Any]) -> StageOptions:
             raise ConfigurationError(f"Optimizer takes no {name}; use a torch.optim.lr_scheduler.")
         known = [*OPTION_NAMES, *TORCHS_NAMES, "params", "param_groups"]
         raise ConfigurationError(unknown("option", name, known))
-    return parsing.parse(algo, given, RULES, may_be_unused=_SCHEDULED).default_stage
+    is_torchs = not has_module and str(algo).lower() in ("adam", "adamw")
+    defaults = {"learning_rate": 1e-3} if is_torchs else {}
+    return parsing.parse(algo, given, RULES, defaults, _SCHEDULED).default_stage
 
 
 def as_group(rule: str, rule_options: OptimizerOptions) -> dict[str, Any]:
@@ -59,9 +61,11 @@ def checked_group(
     """Check and complete a caller's group. Keys such as a name are kept as they are."""
     given = _under_our_names(group)
     own = {name: given.pop(name) for name in _OF_A_GROUP & given.keys()}
-    if not RULES[rule].decays_weights and own.pop("weight_decay", 0):
+    is_decoupled = own.get("decoupled_weight_decay", defaults.decoupled_weight_decay)
+    if not (RULES[rule].decays_weights or is_decoupled) and own.pop("weight_decay", 0):
         raise ConfigurationError(
-            "a group can have a weight_decay of its own only under 'adamw' and 'whitened'."
+            "a group can have a weight_decay of its own only under 'adamw' and 'whitened', or with "
+            "decoupled_weight_decay=True."
         )
     for name in (name for name in ("maximize", "amsgrad") if given.get(name)):
         raise ConfigurationError(f"a group has {name}=True, which no rule here has.")

@@ -1,26 +1,37 @@
 """The learning rate of each update."""
 
 import math
+from collections.abc import Callable
 
 from ..errors import ConfigurationError
 from ..options.groups import OptimizerOptions
 
 
 def factors(
-    options: OptimizerOptions, updates_done: int, total_updates: int, halvings: int
+    options: OptimizerOptions,
+    updates_done: int,
+    total_updates: int,
+    halvings: int,
+    time_used: float = 0.0,
 ) -> tuple[float, float]:
-    """Return the factors of the warm-up and of the schedule on the next update's rate."""
+    """Return the factors of the warm-up and of the schedule on the next update's rate.
+
+    A cosine that would not end in time is hurried, once half of the time has been used.
+    """
+    if options.schedule == "cosine":
+        updates_done_by_clock = (2 * time_used - 1) * total_updates
+        share = min(1.0, max(updates_done, updates_done_by_clock) / total_updates)
+        factor = 0.5 * (1 + math.cos(math.pi * share))
+    elif options.schedule == "plateau":
+        factor = 0.5**halvings
+    else:
+        factor = _callers(options.schedule, updates_done) if callable(options.schedule) else 1.0
     warmup = min(1.0, (updates_done + 1) / options.warmup_steps) if options.warmup_steps else 1.0
-    is_halved = options.schedule == "plateau"
-    return warmup, 0.5**halvings if is_halved else _factor(options, updates_done, total_updates)
+    return warmup, factor
 
 
-def _factor(options: OptimizerOptions, updates_done: int, total_updates: int) -> float:
-    if options.schedule is None:
-        return 1.0
-    if isinstance(options.schedule, str):
-        return 0.5 * (1 + math.cos(math.pi * min(1.0, updates_done / total_updates)))
-    given = options.schedule(updates_done)
+def _callers(schedule: Callable[[int], float], updates_done: int) -> float:
+    given = schedule(updates_done)
     factor = float(given) if hasattr(given, "__float__") else math.nan
     if not 0 <= factor < math.inf:
         raise ConfigurationError(

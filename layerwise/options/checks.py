@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import ConfigurationError
-from ..units import parse_bytes
+from ..units import parse_bytes, parse_seconds
 
 Check = Callable[[Any], Any]
 
@@ -145,6 +145,17 @@ def interval(value: Any) -> int | float:
     meant."""
     amount = non_negative(value)
     return int(amount) if isinstance(value, numbers.Integral) else float(amount)
+
+
+def average(value: Any) -> float:
+    if value is None or isinstance(value, bool | np.bool_):
+        return 0.999 if value else 0.0
+    return float(real("True, False, or at least 0 and below 1", lambda x: 0 <= x < 1)(value))
+
+
+def seconds(value: Any) -> float:
+    found = parse_seconds(value) if isinstance(value, str) else value
+    return float(real("seconds above 0, or text such as '10min'", lambda x: x > 0)(found))
 
 
 def by_pattern(check: Check) -> Check:

@@ -15,6 +15,7 @@ class Option(NamedTuple):
 
     ``check`` turns what the caller gives into the field's value. ``given_as`` is the type that
     callers give, where that is not the field's own. It has no effect under the algos ``not_for``.
+    If it ``is_chosen``, ``pretrain`` and ``finetune`` may choose another value than ``default``.
     """
 
     default: Any
@@ -22,6 +23,7 @@ class Option(NamedTuple):
     given_as: str | None = None
     aliases: tuple[str, ...] = ()
     not_for: tuple[str, ...] = ()
+    is_chosen: bool = False
 
 
 def option(default: Any, check: Check, **more: Any) -> Any:

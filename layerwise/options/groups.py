@@ -2,7 +2,10 @@
 
 The checks, the docstrings and the command's flags come from here. So do ``keywords.py`` and the
 manual's page of options: after a change, run ``python -m tools.write_options``. The name of a field
-is the caller's keyword, and progress files keep it, so neither it nor its default may ever change.
+is the caller's keyword, and progress files keep it, so it may never change.
+
+The defaults here are those of ``train``. For ``pretrain`` and ``finetune``, ``planning/policy.py``
+chooses others for the options that are marked ``is_chosen``.
 """
 
 from __future__ import annotations
@@ -35,22 +38,24 @@ _of_outputs = partial(option, not_for=("rbm",))
 _of_rbm = partial(option, not_for=(ANY_RULE, "layerwise", "pretrain", "local", "sample"))
 _BY_PATTERN = "float | Mapping[str, Any]"
 _of_updates = partial(option, not_for=("sample",))  # That algo makes none.
+_chosen = partial(option, is_chosen=True)
+_chosen_of_updates = partial(_of_updates, is_chosen=True)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Batching:
     """Batches."""
 
-    batch_size: int = option(32, whole(0))
+    batch_size: int = _chosen(32, whole(0))
     """Rows in a batch; 0 is all rows."""
     accum_steps: int = _of_updates(1, whole(1))
     """Batches per update. ``batch_size=256, accum_steps=2`` gives the result of ``batch_size=512``,
     with 256 rows on the device at a time."""
-    train_batches: int | None = option(None, _LIMIT, aliases=("iteration_size",))
-    """Batches per epoch; by default, one pass over the data. It is rounded up to whole updates, and
+    train_batches: int | None = _chosen(None, _LIMIT, aliases=("iteration_size",))
+    """Batches per epoch; ``None`` is one pass over the data. It is rounded up to whole updates, and
     the next epoch goes on where the last ended."""
-    valid_batches: int | None = option(None, _LIMIT, aliases=("iteration_size",))
-    """Batches per validation; by default, all. It takes the same rows each time, spread evenly over
+    valid_batches: int | None = _chosen(None, _LIMIT, aliases=("iteration_size",))
+    """Batches per validation; ``None`` is all. It takes the same rows each time, spread evenly over
     its data."""
     shuffle: bool = _of_updates(True, flag)
     """A new order of the rows for each pass over the data."""
@@ -60,12 +65,12 @@ class Batching:
 class Stopping:
     """Stopping."""
 
-    epochs: int | None = option(None, _LIMIT, aliases=("max_updates",))
-    """The most epochs of each stage; by default, no limit."""
-    validate_every: int = _of_updates(1, whole(1))
+    epochs: int | None = _chosen(None, _LIMIT, aliases=("max_updates",))
+    """The most epochs of each stage; ``None`` is no limit."""
+    validate_every: int = _chosen_of_updates(1, whole(1))
     """Epochs between validations. A stage is also validated before its first epoch and after its
     last, always without noise or dropout."""
-    patience: int | None = _of_updates(10, optional(whole(0)))
+    patience: int | None = _chosen_of_updates(10, optional(whole(0)))
     """A stage stops once more than this many validations in a row bring no improvement; ``None``
     never stops."""
     min_improvement: float = _of_updates(1e-3, non_negative)
@@ -73,7 +78,7 @@ class Stopping:
     select_by: str = _of_targets("loss", checks.text)
     """What ``patience``, ``keep_best`` and ``"plateau"`` follow. It is ``"loss"``, or else
     ``"acc"`` or a name in ``metrics``, for which higher is better."""
-    keep_best: bool = option(True, flag)
+    keep_best: bool = _chosen(True, flag)
     """End each stage with the weights of its best validation. The copy is never on a GPU. On
     the CPU with no budget, one of 64 MiB or more is a file in ``scratch_dir``, if that has room for
     it and for two progress files."""
@@ -83,21 +88,19 @@ class Stopping:
 class OptimizerOptions:
     """The update rule."""
 
-    learning_rate: float = _of_updates(
+    learning_rate: float = _chosen_of_updates(
         1e-4, checks.rates, given_as="float | Mapping[str, float]", aliases=("lr",)
     )
-    """The size of a step. The default suits layers of thousands, which need 1e-5 with momentum 0.9.
-    Small nets need 1e-3 to 1e-2, or 1e-4 to 3e-4 with that momentum. For ``whitened`` the default
-    is 0.05, at any width. In the models it may go by layer, as in ``{'out': 1e-3, '*': 1e-4}``:
-    the first pattern that matches counts, and a layer without one has the default."""
+    """The size of a step. In the models it may go by layer, as in ``{'out': 1e-3, '*': 1e-4}``: the
+    first pattern that matches counts. A layer without one has 1e-4, or 0.05 under ``whitened``."""
     rates_by_layer: tuple[tuple[str, float], ...] = ()  # No option: such a dict is parsed into it.
-    momentum: float = option(0.0, checks.fraction)
+    momentum: float = _chosen(0.0, checks.fraction)
     """The share of the last step that joins the next, from 0 to below 1."""
     nesterov: bool = _of_updates(False, checks.flag_or_none)
     """Use Nesterov's form of momentum."""
     rms_halflife: float = _of_updates(14.0, positive)
     """The half-life of the running means, in updates."""
-    rms_regularizer: float = _of_updates(1e-8, _EPSILON)
+    rms_regularizer: float = _chosen_of_updates(1e-8, _EPSILON)
     """The epsilon that keeps a step's divisor above 0."""
     beta1_halflife: float = _of_updates(7.0, positive)
     """The half-life of the gradient's mean, in updates."""
@@ -108,9 +111,16 @@ class OptimizerOptions:
     )
     """Adam's two rates of decay, in place of the half-lives. For ``adamw``, ``adabound`` and
     ``amsbound`` the default is torch's, ``(0.9, 0.999)``."""
-    weight_decay: float = option(0.0, _STRENGTH)
-    """Decoupled weight decay for ``adamw``, where the default is 0.01, and for ``whitened``. Under
-    other rules it means ``weight_l2``, and warns."""
+    weight_decay: float = _chosen(0.0, _STRENGTH)
+    """At each update, the weights shrink by this times the rate. That holds under ``adamw``, where
+    the default is 0.01, under ``whitened``, and with ``decoupled_weight_decay``. Otherwise it means
+    ``weight_l2``, and warns."""
+    decoupled_weight_decay: bool = _chosen_of_updates(False, flag)
+    """Have ``weight_decay`` shrink the weights under any rule, as it does under ``adamw``."""
+    average: float = _chosen_of_updates(0.0, checks.average, given_as="bool | float")
+    """Validate and keep a running average of the weights. A number is the share of the average that
+    an update leaves as it is, and ``True`` is 0.999. In a shorter run, the average covers about the
+    last tenth of the updates. It takes as much memory as the weights, and lives with the state."""
     damping: float = _of_updates(0.1, _DAMPING)
     """What whitening adds to each eigenvalue, as a share of a row's mean square norm. More brings
     the step closer to the plain gradient's."""
@@ -128,14 +138,16 @@ class OptimizerOptions:
     """The rate on which a step's bounds close in."""
     gamma: float = _of_updates(1e-3, positive)
     """How fast the bounds close in on ``final_lr``."""
-    schedule: str | Callable[[int], float] | None = _of_updates(None, optional(checks.schedule))
+    schedule: str | Callable[[int], float] | None = _chosen_of_updates(
+        None, optional(checks.schedule)
+    )
     """``"cosine"``, which needs ``epochs``, lowers the rate to 0. ``"plateau"`` halves it when
     validation stalls. A callable maps the number of
     updates that the stage has made to a factor. The factor also scales the steps of ``adadelta``
     and ``rprop``, and ``final_lr``."""
-    plateau_patience: int = _of_updates(2, whole(1))
+    plateau_patience: int = _chosen_of_updates(2, whole(1))
     """Validations in a row without improvement, after which ``"plateau"`` halves the rate."""
-    warmup_steps: int = _of_updates(0, whole(0))
+    warmup_steps: int = _chosen_of_updates(0, whole(0))
     """Updates over which the rate rises linearly. It multiplies any schedule."""
 
 
@@ -235,7 +247,7 @@ class Perturbations:
 class Staging:
     """Stages and heads."""
 
-    subalgo: str = option("rmsprop", checks.word)
+    subalgo: str = _chosen("rmsprop", checks.word)
     """The update rule inside stages."""
     freeze: bool = option(False, flag, not_for=(ANY_RULE, "local", "sample"))
     """Have each stage train only its own layer and head, on the outputs of those below."""
@@ -254,7 +266,7 @@ class Staging:
     to 1."""
     gibbs_steps: int = _of_rbm(1, whole(1))
     """The length of the chain in contrastive divergence."""
-    visible: str = _of_rbm("binary", checks.one_of("binary", "gaussian"))
+    visible: str = _of_rbm("binary", checks.one_of("binary", "gaussian"), is_chosen=True)
     """What the first machine reads: ``"binary"`` values from 0 to 1, or ``"gaussian"`` ones with a
     spread near 1."""
     similarity: float = option(0.0, zero_when_off(checks.share))
@@ -330,6 +342,15 @@ class Saving:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Timing:
+    """Time."""
+
+    time_limit: float | None = option(None, optional(checks.seconds), given_as="float | str")
+    """The most time for the whole call, in seconds or as ``"10min"`` or ``"2h"``. The stages share
+    it, and each makes at least one update. A run that it cuts short does not repeat bit for bit."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Reporting:
     """Reporting."""
 
@@ -361,7 +382,7 @@ class Overrides:
         None, optional(checks.keyword_dicts), given_as="Sequence[Mapping[str, Any] | None]"
     )
     """Other options for the first stages in turn, as in ``[{'epochs': 1}]``. Those of saving,
-    reporting and several processes hold for the whole call."""
+    time, reporting and several processes hold for the whole call."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -393,22 +414,35 @@ class StageOptions:
 
 @dataclass(frozen=True)
 class RunOptions:
-    """The checked options of one training call."""
+    """The checked options of one training call.
+
+    ``given`` has the caller's own, and ``defaults`` those that stand in for the declared ones.
+    ``chooser`` is "pretrain" or "finetune" if that call chooses what the caller has left out.
+    """
 
     algo: str
     saving: Saving
+    timing: Timing
     reporting: Reporting
     sharing: Sharing
     default_stage: StageOptions
     first_stages: tuple[StageOptions, ...]
-    names_batch_size: bool = False
+    given: Mapping[str, Any]
+    defaults: Mapping[str, Any]
+    chooser: str | None = None
+
+    @property
+    def given_by_stage(self) -> list[dict[str, Any]]:
+        """What the caller gave for ``default_stage``, and then for each of ``first_stages``."""
+        shared = {name: value for name, value in self.given.items() if name != "stage_options"}
+        return [shared | own for own in ({}, *(self.given.get("stage_options") or ()))]
 
     def for_stage(self, index: int) -> StageOptions:
         return self.first_stages[index] if index < len(self.first_stages) else self.default_stage
 
 
 STAGE_GROUPS: dict[str, type] = get_type_hints(StageOptions)
-GROUPS: tuple[type, ...] = *STAGE_GROUPS.values(), Overrides, Saving, Reporting, Sharing
+GROUPS: tuple[type, ...] = *STAGE_GROUPS.values(), Overrides, Saving, Timing, Reporting, Sharing
 OPTIONS = {name: declared for group in GROUPS for name, declared in options_in(group)}
 ALIASES = {
     alias: [name for name, other in OPTIONS.items() if alias in other.aliases]

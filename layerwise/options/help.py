@@ -17,6 +17,7 @@ from .parsing import STAGED_ALGOS, Rules, Values, rules_reading
 Function = TypeVar("Function", bound=Callable[..., Any])
 _WHOLE_NET = "training the whole net"
 HEADING = "These are the options, as keywords."
+CHOSEN = "If it is left out, ``pretrain`` and ``finetune`` choose it."
 
 HELP = dict.fromkeys(OPTIONS, "")
 """The string below each option's field. Python drops those, so they are read from the source."""
@@ -46,9 +47,9 @@ def describe(group: type, rules: Rules, defaults: Values, names: Collection[str]
     entries = []
     for name, declared in (pair for pair in options_in(group) if pair[0] in names):
         others = "".join(f" (or ``{alias}``)" for alias in declared.aliases)
-        text = textwrap.fill(
-            f"{HELP[name]} {applicability(name, rules)}", 80, break_on_hyphens=False
-        )
+        chosen = CHOSEN if declared.is_chosen and names is OPTIONS else ""
+        sentences = filter(None, [HELP[name], applicability(name, rules), chosen])
+        text = textwrap.fill(" ".join(sentences), 80, break_on_hyphens=False)
         entries.append(f"``{name}={defaults.get(name, declared.default)!r}``{others}")
         entries.append(textwrap.indent(text, "    "))
     return "\n".join(entries)

@@ -33,6 +33,7 @@ class _SharedKeywords(TypedDict, total=False):
     beta2_halflife: float
     betas: Sequence[float] | None
     weight_decay: float | None
+    decoupled_weight_decay: bool
     damping: float
     adam_learning_rate: float
     rprop_increase: float
@@ -75,6 +76,7 @@ class TrainingKeywords(_SharedKeywords, total=False):
     min_improvement: float
     select_by: str
     keep_best: bool
+    average: bool | float | None
     schedule: str | Callable[[int], float] | None
     plateau_patience: int
     warmup_steps: int
@@ -115,6 +117,7 @@ class TrainingKeywords(_SharedKeywords, total=False):
     save_progress: str | PathLike[str] | None
     save_every: int | float | None
     resume: bool | None
+    time_limit: float | str | None
     callback: Callable[[dict[str, Any]], object] | None
     progress: bool | Literal["auto"] | None
     ratios: str | Iterable[float] | None

@@ -39,9 +39,10 @@ def parse(
     rules: Rules,
     defaults: Values | None = None,
     may_be_unused: Collection[str] = (),
+    chooser: str | None = None,
 ) -> RunOptions:
     """Return the options of one training call. ``defaults`` replace the declared ones."""
-    parser = _Parser(algo, rules, defaults or {})
+    parser = _Parser(algo, rules, defaults or {}, is_open=bool(chooser))
     given = parser.checked(keywords, OPTIONS)
     overrides = [parser.checked(own, _OF_STAGES) for own in given.get("stage_options") or ()]
     saving = _group(groups.Saving, given)
@@ -63,10 +64,39 @@ def parse(
             parser.warn_if_unused(name, value, [stage])
     if saving.save_every and not saving.save_progress:
         warn("save_every has no effect without save_progress: nothing will be saved.")
-    reporting, sharing = _group(groups.Reporting, given), _group(groups.Sharing, given)
     return RunOptions(
-        parser.algo, saving, reporting, sharing, default, tuple(first), "batch_size" in given
+        algo=parser.algo,
+        saving=saving,
+        timing=_group(groups.Timing, given),
+        reporting=_group(groups.Reporting, given),
+        sharing=_group(groups.Sharing, given),
+        default_stage=default,
+        first_stages=tuple(first),
+        given=given | ({"stage_options": tuple(overrides)} if overrides else {}),
+        defaults=parser.defaults,
+        chooser=chooser,
     )
+
+
+def filled_in(options: RunOptions, values: Sequence[Values], rules: Rules) -> RunOptions:
+    """Return the options with these ``values`` for what the caller has left out. They are for the
+    default stage, and then for each of the first stages."""
+    stages, overrides = [], options.given.get("stage_options") or ()
+    for own, some in zip(({}, *overrides), values, strict=True):
+        parser = _Parser(options.algo, rules, options.defaults, is_quiet=True)
+        checked = parser.checked(some, _OF_STAGES)
+        parser.raise_problems()
+        parser.defaults = {**options.defaults, **checked}
+        stages.append(parser.stage(options.given, own))
+        parser.raise_problems()
+    return replace(options, default_stage=stages[0], first_stages=tuple(stages[1:]))
+
+
+def keywords_of(stage: StageOptions) -> dict[str, Any]:
+    """Return all the options that decide what a stage learns, as a caller would give them."""
+    values = {k: v for x in (stage.batching, *stage.learning_groups) for k, v in vars(x).items()}
+    rates = dict(values.pop("rates_by_layer"))
+    return values | {"learning_rate": rates or values["learning_rate"]}
 
 
 def parse_noise(keywords: Values) -> tuple[groups.Perturbations, int]:
@@ -91,12 +121,22 @@ def _group(group: type[Group], values: Values) -> Group:
 
 
 class _Parser:
-    """Checks the keywords of one call, and gathers their ``problems``."""
+    """Checks the keywords of one call, and gathers their ``problems``. While it ``is_open``, the
+    options that were left out are still to be chosen."""
 
-    def __init__(self, algo: object, rules: Rules, defaults: Values) -> None:
+    def __init__(
+        self,
+        algo: object,
+        rules: Rules,
+        defaults: Values,
+        is_open: bool = False,
+        is_quiet: bool = False,
+    ) -> None:
+        self._is_open, self._is_quiet = is_open, is_quiet
         self.algo = _OTHER_NAMES.get(checks.word(algo), checks.word(algo))
         self.rules, self.defaults = rules, defaults
         self.problems: list[str] = []
+        self._given: set[str] = set()
         if self.algo not in (*STAGED_ALGOS, *rules):
             self.problems.append(unknown("algo", algo, [*STAGED_ALGOS, *_OTHER_NAMES, *rules]))
         self.fixed: Values = _FIXED_BY_SAMPLING if self.algo == "sample" else {}
@@ -131,32 +171,38 @@ class _Parser:
                     self.problems.append(str(error))
         if "subalgo" in values and values["subalgo"] not in self.rules:
             self.problems.append(unknown("subalgo", given["subalgo"], self.rules))
+        self._given.update(values)
         return values
 
     def stage(self, shared: Values, own: Values) -> StageOptions:
         """Return the options of a stage that has its ``own`` values beside the ``shared`` ones."""
         given = {**shared, **own, **self.fixed}
         of_algo = dict(_USUAL_FOR_RBM) if self.algo == "rbm" else {}
-        rule_name = str((of_algo | given).get("subalgo", OPTIONS["subalgo"].default))
+        rule_name = str({**of_algo, **self.defaults, **given}.get("subalgo", "rmsprop"))
         of_algo |= _RULE_OF_RBM if rule_name == of_algo.get("subalgo") else {}
         rule = self.rules[rule_name]
-        if not rule.decays_weights:
+        is_decoupled = {**self.defaults, **given}.get("decoupled_weight_decay")
+        if not (rule.decays_weights or is_decoupled):
             if _SAME_PENALTY & own.keys():
                 given = {k: v for k, v in given.items() if k in own or k not in _SAME_PENALTY}
             if "weight_decay" in given:
-                warn("weight_decay means weight_l2 here: a penalty on the weights' mean square.")
-                if "weight_l2" in given:
+                if given["weight_decay"] and not self._is_quiet:
+                    warn(
+                        "weight_decay means weight_l2 here: a penalty on the weights' mean square. "
+                        "For AdamW's kind of decay, give decoupled_weight_decay=True."
+                    )
+                if given["weight_decay"] and "weight_l2" in given:
                     self.problems.append(
                         "weight_decay is another name for weight_l2 here; give only one of them."
                     )
-                given["weight_l2"] = given.pop("weight_decay")
-        # Progress files hold all that is not a declared default, and with betas no half-life.
+                given.setdefault("weight_l2", given.pop("weight_decay"))
+        # With betas, progress files hold the declared half-lives, and not the rule's.
         replaced = _HALFLIVES if given.get("betas") else ()
         usual = {name: value for name, value in rule.defaults.items() if name not in replaced}
         usual |= of_algo
         values = {**usual, **self.defaults, **given, **rule.fixed}
         by_layer = (
-            values.pop("learning_rate") if isinstance(given.get("learning_rate"), dict) else {}
+            values.pop("learning_rate") if isinstance(values.get("learning_rate"), dict) else {}
         )
         values = usual | values
         options = StageOptions(**{k: _group(group, values) for k, group in STAGE_GROUPS.items()})
@@ -204,9 +250,16 @@ class _Parser:
             return f"{with_rule}: it is an option of {', '.join(readers)}"
         if name in _HALFLIVES and stage.optimizer.betas:
             return "with betas, which takes its place"
-        if name == "plateau_patience" and stage.optimizer.schedule != "plateau":
+        optimizer = stage.optimizer
+        is_settled = not self._is_open or "learning_rate" in self._given
+        is_scheduled = is_settled or "schedule" in self._given
+        if name == "plateau_patience" and optimizer.schedule != "plateau" and is_scheduled:
             return "without schedule='plateau'"
-        if name == "nesterov" and not stage.optimizer.momentum:
+        if (
+            name == "nesterov"
+            and not optimizer.momentum
+            and (is_settled or "momentum" in self._given)
+        ):
             return "without momentum"
         if name == "recompute" and stage.penalties.contractive:
             return "with contractive, which needs every layer's activations"

@@ -1,8 +1,10 @@
-"""Tries a caller's loss on dummy rows, to see whether it couples them or draws random numbers."""
+"""Tries a caller's loss on dummy rows, to see how it behaves."""
 
+import math
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from .. import devices, seeds
 from ..network.losses import Loss
@@ -26,13 +28,35 @@ def has_random_loss(model: ModelState, stage: Stage, input_shape: Fixed) -> bool
     return any(draws(partial(_couples_rows, model, x, input_shape), model.device) for x in custom)
 
 
-def _couples_rows(model: ModelState, loss: Loss, input_shape: Fixed) -> bool:
+def has_slope_at_zero(model: ModelState, input_shape: Fixed) -> bool:
+    """Return whether an output layer of zeros could learn. A ratio of energies gives it no
+    gradient, and nor does a distance between magnitudes."""
+    last = model.network.layers[-1]
+    losses = [loss for loss in model.losses if loss.output in last.output_names]
+    if last.spec.activation != "linear" or not all(loss.function for loss in losses):
+        return True
+    sizes = []
+    for loss in losses:
+        output, targets = _dummy_rows(model, loss, input_shape)
+        with devices.computing(model.device, with_gradients=True):
+            if (slopes := loss.slopes(torch.zeros_like(output), targets)) is None:
+                return True
+        sizes.append(float(slopes.abs().max()))
+    return not losses or 0 < sum(sizes) < math.inf
+
+
+def _dummy_rows(model: ModelState, loss: Loss, input_shape: Fixed) -> tuple[Tensor, Tensor]:
     shape = model.network.shapes(input_shape)[loss.output]
     values = seeds.generator("probe").uniform(0.1, 0.9, (2, 8, *shape))
     values[1] = values[1].round()  # 0 and 1 are targets that most losses accept.
     output, targets = torch.from_numpy(values).to(model.dtype).to(model.device)
     if model.has_labels:
-        output, targets = output.softmax(dim=-1), targets.argmax(dim=-1)
+        return output.softmax(dim=-1), targets.argmax(dim=-1)
+    return output, targets
+
+
+def _couples_rows(model: ModelState, loss: Loss, input_shape: Fixed) -> bool:
+    output, targets = _dummy_rows(model, loss, input_shape)
     try:
         with devices.computing(model.device, with_gradients=False):
             return loss.couples_rows(output, targets)

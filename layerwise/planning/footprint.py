@@ -1,6 +1,6 @@
 """Calculates the bytes that a stage holds on the device under a given layout."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .. import devices
 from ..network.parameters import Parameter, Role, bytes_of
@@ -129,7 +129,7 @@ class _Estimator:
         factors = workload.batches.rows * self.factor_row_bytes
         passes, update = self.passes(vectors), self.update()
         exchange = factors + max(update, self.packing(), self.joining(), self.summing())
-        working = max(passes, vectors + exchange) + self.scalars()
+        working = max(passes, vectors + exchange + self.units(0)) + self.scalars()
         working += bytes_of(p for p in untrained if p.role is Role.BUFFER)  # To undo a batch.
         overhead = self.overhead(working) + self.cpu_kernels()
         return Footprint(
@@ -155,13 +155,31 @@ class _Estimator:
             done * self.factor_row_bytes + bool(done) * vector_gradients + self.micro_batch(rows)
             for done, rows in candidates
         )
-        validation = self.workload.validation.peak(micro, self.products)
+        validation = self.validation(micro)
         # The check for dead units takes each one's largest output.
         validation += max((x.size for x in self.workload.network.hidden), default=0) * self.itemsize
         return max(training, validation, self.frozen_pass(micro))
 
+    def validation(self, rows: int) -> int:
+        """Return the peak of a validation. Any average of the weights lives with the state."""
+        workload, products, fetched = self.workload, self.products, 0
+        if workload.formula.has_average and self.is_fetched(self.layout.placement.state):
+            names = {*products.fetched, *(param.name for param in workload.matrices)}
+            products = replace(products, fetched=names)
+            fetched = bytes_of(param for param in workload.network.params if not param.is_matrix)
+        return workload.validation.peak(rows, products) + fetched + self.units(rows)
+
+    def units(self, rows: int) -> int:
+        """Return the bytes for converting outputs to the caller's units, which no trace sees."""
+        if not self.workload.may_scale_targets:
+            return 0
+        last = self.model.network.layers[-1]
+        copies = 1 + any(not loss.is_one_of("mse", "mae") for loss in self.model.losses)
+        converted = (copies + self.model.weighted) * rows * self.workload.row_elements[last.out]
+        return (converted + 3 * last.size + 8 * len(self.model.losses)) * self.itemsize
+
     def micro_batch(self, rows: int) -> int:
-        trained = self.training.peak(rows, self.products)
+        trained = self.training.peak(rows, self.products) + self.units(rows)
         trained += _TABLES_OF_PAIRS * rows**2 * self.itemsize * self.workload.compares_rows
         return trained if self.choices.cached_features else max(trained, self.frozen_pass(rows))
 
@@ -279,7 +297,7 @@ class _Estimator:
         """Return the bytes of a pass over the data, which comes before any batch. The slack
         covers a piece of several rows, so this counts a piece of one."""
         layers = self.model.network.layers
-        columns = (layers[0].size + layers[-1].size) * self.model.standardize
+        columns = (layers[0].size + layers[-1].size) * bool(self.model.standardize)
         return row_elements * _PASS_BYTES_PER_ELEMENT + columns * _SCALING_BYTES_PER_COLUMN
 
     def order(self) -> int:

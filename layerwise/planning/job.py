@@ -15,10 +15,14 @@ from ..distributed.balancing import given_ratios
 from ..distributed.group import ProcessGroup
 from ..errors import ConfigurationError, warn
 from ..network.names import Names
-from ..network.state import ModelState
+from ..network.state import AUTO, ModelState
+from ..optim.rules import RULES
+from ..options import parsing
 from ..options.groups import RunOptions
-from ..serialization import from_plain, to_plain
-from .coupling import coupling_loss, has_random_loss
+from ..serialization import from_plain, plain_values, to_plain
+from . import policy
+from .coupling import coupling_loss, has_random_loss, has_slope_at_zero
+from .policy import LeftOut
 from .stages import Stage, make_stages
 from .workload import Workload
 
@@ -27,11 +31,14 @@ from .workload import Workload
 class Job:
     """The inputs of one training call, checked and opened.
 
-    ``ratios`` are the processes' shares of a batch, or None if they are to be measured.
+    ``options`` are complete, and ``left_out`` has the part of them that the caller did not give. If
+    there is no validation data, ``valid`` is ``train``. ``ratios`` are the processes' shares of a
+    batch, or None if they are to be measured.
     """
 
     model: ModelState
-    algo: str
+    options: RunOptions
+    left_out: LeftOut
     stages: Sequence[Stage]
     train: Data
     valid: Data
@@ -46,13 +53,22 @@ class Job:
                     "data has no length. Give train_batches."
                 )
 
+    @property
+    def algo(self) -> str:
+        return self.options.algo
+
+    @property
+    def is_validated(self) -> bool:
+        """Whether it has rows to validate on that it does not train on."""
+        return self.valid is not self.train
+
     def batches(self, stage: Stage) -> BatchSchedule:
         """Return how the stage divides the data into batches."""
         train, valid = DataSize.of(self.train), DataSize.of(self.valid)
         return BatchSchedule.of(stage.options.batching, train, valid)
 
     def workload(self, stage: Stage) -> Workload:
-        batches, shares_data = self.batches(stage), self.valid is self.train
+        batches, shares_data = self.batches(stage), not self.is_validated
         return Workload(self.model, stage, batches, shares_data, self.group, self.ratios)
 
     def may_split(self) -> bool:
@@ -75,10 +91,13 @@ def open_job(
     train: Any,
     valid: Any,
     saved: Names,
+    earlier: LeftOut | None,
 ) -> Job:
-    """Check the model and the options, connect the process group, and open the data.
+    """Check the model and the options, connect the process group, open the data, and choose the
+    options that were left out.
 
-    A model without names of columns takes those that the main process found ``saved``.
+    The last two arguments are what the main process has found in a file to resume from. A model
+    without names of columns takes the ``saved`` ones, and the run keeps its ``earlier`` options.
     """
     model.network.require_unchanged_modules(for_training=True)
     stages, ratios = make_stages(model, options), given_ratios(options.sharing, group)
@@ -87,8 +106,11 @@ def open_job(
         model.require_usable_losses()
     agreement.refuse_presplit(group, train, valid)
     group.connect(model.device)
-    seed, plain = group.from_main("the seed", [model.seed, to_plain(saved)])
-    own, saved = model.names, from_plain(Names, plain)
+    seed, *plain = group.from_main("the seed", [model.seed, to_plain(saved), to_plain(earlier)])
+    own, saved = model.names, from_plain(Names, plain[0])
+    earlier = plain[1] and from_plain(LeftOut, plain[1])
+    if earlier and earlier.is_migrated and model.standardize == AUTO:
+        model.standardize = False
     model.names = replace(
         own, inputs=own.inputs or saved.inputs, targets=own.targets or saved.targets
     )
@@ -100,12 +122,34 @@ def open_job(
     max_batches = max(longest, STREAMED_BATCHES) if longest else None
     spec = DataSpec(model, losses, model.weighted, buffering, "training", max_batches)
     spec = replace(spec, needs_shares=max(stage.needs_shares for stage in stages))
-    network, class_weight = model.network, options.default_stage.learning.class_weight
-    data = open_for_training(spec, train, valid, class_weight)
-    if options.names_batch_size:
-        _warn_if_time_comes_first(model, data[0], options.default_stage.batching.batch_size)
-    stages = stages if model.network is network else make_stages(model, options)
-    return Job(model, options.algo, stages, *data, group, ratios)
+    spec = replace(spec, counts_batches=bool(options.chooser and not longest))
+
+    def usual_share(rows: int) -> float:
+        return earlier.share if earlier else policy.held_out_share(options, rows)
+
+    class_weight = options.default_stage.learning.class_weight
+    leaves_gaps = not (earlier and earlier.is_migrated)
+    *data, share = open_for_training(spec, train, valid, usual_share, class_weight, leaves_gaps)
+    if "batch_size" in options.given:
+        _warn_if_time_comes_first(model, data[0], options.given["batch_size"])
+    sizes = DataSize.of(data[0]), None if data[1] is data[0] else DataSize.of(data[1])
+    count = len(options.given_by_stage)
+    values = earlier.for_stages(count) if earlier else policy.choose(options, model, *sizes)
+    options = parsing.filled_in(options, values, RULES)
+    left_out = LeftOut(_not_given(options), share, is_migrated=not leaves_gaps)
+    stages = make_stages(model, options)
+    if losses and not has_slope_at_zero(model, data[0].first.x.shape):
+        stages = [replace(stage, starts_at_zero=False) for stage in stages]
+    return Job(model, options, left_out, stages, data[0], data[1], group, ratios)
+
+
+def _not_given(options: RunOptions) -> list[dict[str, Any]]:
+    """Return the value of each option that the caller has left out, stage by stage."""
+    stages = options.default_stage, *options.first_stages
+    return [
+        plain_values({k: v for k, v in parsing.keywords_of(stage).items() if k not in given})
+        for stage, given in zip(stages, options.given_by_stage, strict=True)
+    ]
 
 
 def _warn_if_time_comes_first(model: ModelState, data: Data, batch_size: int) -> None:

@@ -1,6 +1,6 @@
 """The memory plan of a whole training call, and the table that shows it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,14 +48,16 @@ class Plan:
     """The memory and disk space that a training call would use, as ``model.plan()`` returns it.
 
     Print it for a table with a column for each stage. Each size is in bytes, and is the largest of
-    any stage. ``stages`` holds the plan of each stage. ``assumption`` names the input shape that
-    was assumed, if the model leaves it open and none was given.
+    any stage. ``stages`` holds the plan of each stage. ``chosen`` has the options, as
+    ``model.chosen`` would after the call. ``assumption`` is text that names them, and what was
+    assumed of the data.
 
     In a deep net, the table and the sizes leave out stages that a deeper one has chosen for.
     """
 
     stages: Sequence[StagePlan]
     assumption: str = ""
+    chosen: Mapping[str, Any] | None = None
 
     @property
     def _entries(self) -> Sequence[StagePlan | DeferredStage]:

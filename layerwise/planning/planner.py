@@ -11,10 +11,13 @@ from ..distributed.group import ProcessGroup
 from ..errors import ConfigurationError, MemoryBudgetError, warn
 from ..network.shapes import Fixed, describe, fits
 from ..network.state import ModelState
+from ..optim.rules import RULES
+from ..options import parsing
 from ..options.groups import RunOptions
 from ..serialization import from_plain, to_plain
 from ..storage.store import Store
 from ..units import format_bytes
+from . import policy
 from .coupling import coupling_loss
 from .deferring import Searches
 from .job import Job
@@ -28,7 +31,7 @@ from .workload import Workload
 
 logger = logging.getLogger("layerwise")
 
-_ASSUMED_LENGTH = 100
+_ASSUMED_LENGTH, _ASSUMED_ROWS = 100, 30_000
 
 
 def plan_alone(job: Job) -> Plan:
@@ -147,26 +150,36 @@ def _warn_of_split_batches(job: Job, searches: Sequence[Search], plan: Plan) -> 
 def plan_without_data(
     model: ModelState, options: RunOptions, rows: int | None, input_shape: Fixed | None
 ) -> Plan:
-    """Plan a call from the data's size alone. Without ``rows``, assume one batch of data."""
-    network, stages, workloads = model.network, make_stages(model, options), []
+    """Plan a call from the data's size alone. Without ``rows``, assume one batch of data, and
+    choose the options as for a large set."""
+    network, workloads = model.network, []
+    make_stages(model, options)  # So that mistakes show before anything is chosen.
     shape = input_shape or network.some_input_shape(_ASSUMED_LENGTH)
     if not any(fits(shape, pattern) for pattern in network.input_patterns):
         wanted = describe(network.input_patterns[0])
         raise ConfigurationError(f"input_shape is {shape}, but the model reads {wanted}.")
-    group = ProcessGroup(options.sharing.distributed)
+    total = rows or _ASSUMED_ROWS
+    held = round(total * (share := policy.held_out_share(options, total)))
+    sizes = DataSize(total - held, shape), DataSize(held, shape) if held else None
+    options = parsing.filled_in(options, policy.choose(options, model, *sizes), RULES)
+    stages, group = make_stages(model, options), ProcessGroup(options.sharing.distributed)
     ratios = given_ratios(options.sharing, group)
     for stage in stages:
         batching = stage.options.batching
         if not (rows or batching.batch_size):
             raise ConfigurationError("batch_size=0 means all rows; tell plan how many with rows=.")
-        size = DataSize(rows or batching.batch_size * batching.accum_steps, shape)
-        batches = BatchSchedule.of(batching, size, size)
-        workloads.append(
-            Workload(model, stage, batches, shares_data=True, group=group, ratios=ratios)
-        )
+        train = valid = DataSize(batching.batch_size * batching.accum_steps, shape)
+        if rows:
+            train, valid = sizes[0], sizes[1] or sizes[0]
+        batches = BatchSchedule.of(batching, train, valid)
+        workloads.append(Workload(model, stage, batches, valid is train, group, ratios))
     may_split = cache(lambda: not coupling_loss(model, stages[0], shape))
     searches = Searches(workloads, may_split)
     plan = searches.with_deferred(make_plan(searches.ahead), {})
-    if input_shape or None not in network.layers[0].output_shape:
-        return plan
-    return replace(plan, assumption=f"\nIt assumes input_shape={shape}; give the data's own.")
+    notes = policy.explain(chosen := policy.summary(options, share), is_validated=False)
+    if notes and not rows:
+        notes.insert(0, f"It assumes rows={_ASSUMED_ROWS} to choose options; give the data's own.")
+    if not input_shape and None in network.layers[0].output_shape:
+        notes.insert(0, f"It assumes input_shape={shape}; give the data's own.")
+    assumption = "".join(f"\n{note}" for note in notes)
+    return replace(plan, assumption=assumption, chosen=chosen)

@@ -13,7 +13,7 @@ from ..network.graph import Network
 from ..network.layers.base import Layer
 from ..network.layers.dense import Dense, Tied
 from ..network.layers.module import ModuleLayer
-from ..network.losses import Loss, needed_for
+from ..network.losses import Loss, hidden_layers, needed_for
 from ..network.noise import Noise, matching
 from ..network.objective import Objective
 from ..network.parameters import Parameter
@@ -49,6 +49,7 @@ class Stage:
     needs_shares: str = ""  # If the inputs must be from 0 to 1, the advice for those that are not.
     local_tops: tuple[str, ...] = ()
     layer_names: tuple[str, ...] = ()  # Only where rates go by layer.
+    starts_at_zero: bool = True  # Whether the loss has a slope at an output of zero.
 
     def __str__(self) -> str:
         return f"stage {self.number}/{self.count}"
@@ -78,9 +79,11 @@ class Stage:
 
     def learning_rate_of(self, param: Parameter) -> float:
         """Return a parameter's rate. A decoder or a local head has that of the stage's layer."""
-        options = self.options.optimizer
         owners = (name for name in self.layer_names if param.name.startswith(f"{name}."))
-        name = max(owners, key=len, default=self.layer) if options.rates_by_layer else ""
+        return self.rate_of_layer(max(owners, key=len, default=self.layer))
+
+    def rate_of_layer(self, name: str) -> float:
+        options = self.options.optimizer
         rates = (rate for pattern, rate in options.rates_by_layer if _matches(name, pattern))
         return next(rates, options.learning_rate)
 
@@ -124,6 +127,8 @@ class Stage:
             network = whole.subgraph(self.objective.reads)
         else:
             network = heads.with_heads(whole, top, self.objective.reads, options, key)
+        for layer in () if self.starts_at_zero else set(network.layers) - set(whole.layers):
+            layer.start_away_from_zero()
         frozen = {whole.layers[0], *(x for x in whole.layers if x.name in self.frozen)}
         ordered = tuple(sorted(network.layers, key=lambda layer: layer not in frozen))
         lower, upper = replace(network, layers=ordered).split(len(frozen.intersection(ordered)))
@@ -180,11 +185,6 @@ def make_stages(model: ModelState, options: RunOptions) -> list[Stage]:
     return [_stage(model, options, added, index) for index in range(len(added))]
 
 
-def _hidden_layers(model: ModelState) -> list[Layer]:
-    trained = needed_for(model.losses, model.network)
-    return [layer for layer in trained.hidden if not isinstance(layer, Tied)]
-
-
 def _local_tops(model: ModelState, options: StageOptions) -> tuple[str, ...]:
     """Return the layers that get local heads. The last hidden one learns from the real output."""
     shape = model.network.by_output[model.losses[0].output].output_shape
@@ -192,7 +192,7 @@ def _local_tops(model: ModelState, options: StageOptions) -> tuple[str, ...]:
         raise ConfigurationError(
             "similarity correlates rows of targets, which need two outputs or more."
         )
-    return tuple(layer.name for layer in _hidden_layers(model)[:-1])
+    return tuple(layer.name for layer in hidden_layers(model.losses, model.network)[:-1])
 
 
 def _added_layers(model: ModelState, algo: str) -> list[Layer]:
@@ -203,7 +203,7 @@ def _added_layers(model: ModelState, algo: str) -> list[Layer]:
         raise ConfigurationError("no layer that the loss depends on has anything to learn.")
     if algo == "sample" and not any(isinstance(layer, Dense) for layer in trained.layers):
         raise ConfigurationError("algo='sample' sets dense layers, and this net has none.")
-    hidden = _hidden_layers(model)
+    hidden = hidden_layers(model.losses, model.network)
     if algo not in UNSUPERVISED:
         return hidden if algo == "layerwise" and hidden else [whole.layers[-1]]
     if not hidden:
@@ -219,7 +219,8 @@ def _added_layers(model: ModelState, algo: str) -> list[Layer]:
 
 def _stage(model: ModelState, run: RunOptions, added: list[Layer], index: int) -> Stage:
     whole, layer, options = model.network, added[index], run.for_stage(index)
-    if options.optimizer.schedule == "cosine" and options.stopping.epochs is None:
+    is_endless = options.stopping.epochs is None and (not run.chooser or "epochs" in run.given)
+    if options.optimizer.schedule == "cosine" and is_endless:
         raise ConfigurationError("schedule='cosine' needs epochs, to know where it ends.")
     frozen: frozenset[str] = frozenset()
     is_machine = run.algo == "rbm"

@@ -85,6 +85,13 @@ class Workload:
         return bool(is_similar) or any(x.is_one_of("mmd") for x in self.stage.objective.losses)
 
     @cached_property
+    def may_scale_targets(self) -> bool:
+        """Whether the targets are scaled, or may be once the data has been read."""
+        model = self.model
+        is_open = model.standardize and not (model.is_classifier or model.has_trained_output)
+        return bool(model.scaling.targets or is_open) and not self.stage.reconstructs
+
+    @cached_property
     def formula(self) -> Formula:
         return Formula.of_stage(self.stage.options)
 

@@ -75,7 +75,8 @@ class ProgressBar:
         train = progress.sums.means(with_accuracy=False) if progress.sums.weight else {}
         if not train and progress.epochs and history:
             train = history[-1]["train"]
-        losses = {"loss": train, "valid": progress.validations.latest}
+        valid = progress.validations.latest if self._trainer.job.is_validated else {}
+        losses = {"loss": train, "valid": valid}
         shown = [f"{label} {means['loss']:.3g}" for label, means in losses.items() if means]
         return " ".join([*shown, format_bytes(self._trainer.meter.peak_bytes())])
 

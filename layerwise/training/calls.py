@@ -1,6 +1,7 @@
 """Starts a model's training calls: one at a time, and after any deferred pretraining."""
 
 import contextlib
+import time
 import weakref
 from dataclasses import replace
 from typing import Any
@@ -26,6 +27,8 @@ def start(model: ModelState, run: Run, train: Any, valid: Any) -> Epochs:
     pretraining = options and Run(model, options, train, valid)
     close_open_run(model)
     if pretraining:
+        halfway = (time.monotonic() + run.deadline) / 2
+        pretraining.deadline = min(pretraining.deadline, halfway)
         with run.group.propagating_errors():
             _require_memory_for_all(pretraining, run)  # Now, not after hours of pretraining.
     epochs = _after(model, pretraining, run) if pretraining else run.epochs()

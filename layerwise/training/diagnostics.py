@@ -1,9 +1,12 @@
 """The warnings and errors of a run that does not learn as it should."""
 
+import logging
+
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..data import statistics
 from ..data.examples import Examples
 from ..data.order import BatchSchedule
 from ..data.slabs import Slabs
@@ -12,15 +15,18 @@ from ..errors import DataError, DivergenceError, warn
 from ..network.graph import Network
 from ..network.losses import needed_for
 from ..network.state import ModelState
+from ..planning import policy
 from ..planning.job import Job
 from ..planning.placement import StagePlan
 from ..planning.stages import Stage
 from ..progress import StageProgress
 from ..units import format_bytes
 
+logger = logging.getLogger("layerwise")
+
 # A healthy unit is silent on half of the rows, so a few rows prove nothing.
 _ROWS_TO_JUDGE = 16
-_FP16_ADVICE = "fp16 holds no value above 65,504: try standardize=True or precision='bf16'."
+_FP16_ADVICE = "fp16 holds no value above 65,504: try precision='bf16'."
 
 
 class DeadUnits:
@@ -48,7 +54,7 @@ class DeadUnits:
                 bits = np.frombuffer(bytes.fromhex(packed), np.uint8)
                 fired |= np.unpackbits(bits, count=len(fired)).view(bool)
 
-    def warn(self, stage: Stage, rows: int) -> bool:
+    def warn(self, job: Job, stage: Stage, rows: int) -> bool:
         """Warn of layers in which most units are dead, and say whether there were any."""
         shares = {name: 1 - float(fired.mean()) for name, fired in self._fired.items()}
         dead = [
@@ -58,28 +64,40 @@ class DeadUnits:
         ]
         if dead:
             warn(
-                f"{stage}: most units are dead ({', '.join(dead)}): they give 0 for every "
-                f"validation row. {_likely_cause(stage)}"
+                f"{stage}: most units are dead ({', '.join(dead)}): they give 0 for every row that "
+                f"was checked.{_causes(job, stage)}"
             )
         return bool(dead)
 
 
-def warn_if_no_better(stage: Stage, progress: StageProgress) -> None:
-    """Warn if a stage has not lowered its validation loss."""
-    seen = progress.validations
-    keeps_best = stage.options.stopping.keep_best
-    if seen.is_no_better(name := stage.select_by, keeps_best):
-        first = seen.first_loss if name == "loss" else -seen.first_loss
-        outcome = ", so it keeps its starting weights" if keeps_best else ""
-        cause = _likely_cause(stage)
-        if name not in ("loss", "acc"):
-            cause += " For select_by, higher is better: negate an error."
-        if stage.options.learning.trainable:
-            cause += " A new output layer is zero, and passes nothing on until it is trainable."
-        warn(
-            f"{stage} ended no better than its start (validation {name} {first:.4g}, "
-            f"then {seen.latest[name]:.4g}){outcome}. {cause}"
+def warn_if_no_better(job: Job, stage: Stage, progress: StageProgress) -> None:
+    """Warn if a stage has not lowered its validation loss, or without one its training loss."""
+    seen, name, keeps_best = progress.validations, stage.select_by, stage.options.stopping.keep_best
+    if not seen.is_no_better(name, keeps_best) or seen.first_loss == 0:
+        return
+    first = seen.first_loss if name == "loss" else -seen.first_loss
+    outcome = ", so it keeps its starting weights" if keeps_best else ""
+    found = (
+        f"{stage} ended no better than its start ({'validation' if job.is_validated else 'training'} "
+        f"{name} {first:.4g}, then {seen.latest[name]:.4g}){outcome}."
+    )
+    rows = [row for row in job.model.history[-progress.epochs :] if "train" in row]
+    has_learned = len(rows) > 1 and rows[-1]["train"]["loss"] < 0.99 * rows[0]["train"]["loss"]
+    was_trained = len(job.model.history) > progress.epochs and stage.count == 1
+    if was_trained and job.options.chooser and "learning_rate" not in job.options.given:
+        logger.info("%s", found)  # Earlier calls may well have left nothing to gain.
+        return
+    if has_learned and job.is_validated and name == "loss":
+        found += (
+            " Its training loss did fall, so what it learned does not carry over to other rows."
         )
+    else:
+        found += _causes(job, stage)
+    if name not in ("loss", "acc"):
+        found += " For select_by, higher is better: negate an error."
+    if stage.options.learning.trainable:
+        found += " A new output layer is zero, and passes nothing on until it is trainable."
+    warn(found)
 
 
 def warn_of_smaller_plan(stage: Stage, plan: StagePlan) -> None:
@@ -99,30 +117,45 @@ def explain_empty_epoch(stage: Stage, progress: StageProgress, batches: BatchSch
         raise DataError("every weight in the training data is 0, so there is nothing to learn.")
 
 
-def divergence(stage: Stage, where: str, has_best: bool) -> DivergenceError:
+def divergence(job: Job, stage: Stage, where: str, has_best: bool) -> DivergenceError:
     """Return the error for a loss or gradient that is not finite."""
     kept = "its last finite weights"
     if has_best:
         kept = "the stage's best weights, as load(path, best=True) has from a progress file"
+    advice = _causes(job, stage) or " Check the data and the loss for extreme values."
+    if not stage.options.clipping.max_global_norm:
+        advice += " max_global_norm limits the steps."
+    if stage.options.amp.precision == "fp16":
+        advice += f" {_FP16_ADVICE}"
     return DivergenceError(
-        f"{stage} diverged {where} overflowed or is NaN. The model has {kept}. Lower learning_rate "
-        f"(now {_rates(stage)}), set max_global_norm, or build the model "
-        "with standardize=True." + f" {_FP16_ADVICE}" * (stage.options.amp.precision == "fp16")
+        f"{stage} diverged {where} overflowed or is NaN. The model has {kept}.{advice}"
     )
 
 
-def _rates(stage: Stage) -> str:
-    options = stage.options.optimizer
-    return str(dict(options.rates_by_layer) or f"{options.learning_rate:g}")
-
-
-def _likely_cause(stage: Stage) -> str:
-    optimizer = stage.options.optimizer
-    momentum = f" with momentum={optimizer.momentum:g}" if optimizer.momentum else ""
-    return (
-        f"The likely cause is learning_rate={_rates(stage)}{momentum}, or unscaled "
-        "data: try a tenth of that rate, or standardize=True."
-    )
+def _causes(job: Job, stage: Stage) -> str:
+    """Return a sentence for each usual cause of failing to learn that holds in this run."""
+    model, options, causes = job.model, stage.options.optimizer, ""
+    step = max(dict(options.rates_by_layer).values(), default=options.learning_rate)
+    usual = policy.usual_step(model.network, stage.options.rule) * (1 - options.momentum)
+    if step > 3 * usual or step < usual / 100:
+        momentum = f" with momentum={options.momentum:g}" if options.momentum else ""
+        causes += (
+            f" learning_rate={dict(options.rates_by_layer) or f'{step:g}'}{momentum} is "
+            f"{'high' if step > usual else 'low'} for this net: try {usual:.1g}, or leave it out."
+        )
+    first = job.train.first
+    unscaled = {} if model.scales_inputs else {"inputs": first.x}
+    if first.targets and not (model.scaling.targets or model.is_classifier):
+        unscaled["targets"] = first.targets[0]
+    for name, field in unscaled.items():
+        if size := statistics.bad_size(first, field):
+            remedy = (
+                "scale them"
+                if model.standardize is True
+                else "scale them, or build the model with standardize=True"
+            )
+            causes += f" The {name} are around {size:.3g}, and not near 1: {remedy}."
+    return causes
 
 
 def warn_if_losses_do_not_fit(model: ModelState) -> None:

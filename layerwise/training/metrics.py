@@ -35,7 +35,8 @@ class Metrics:
         self._targets, self._outputs = [], []
         for batch in batches:
             if (targets := batch.given_targets) is None:
-                targets, scale = batch.targets[0].cpu().numpy(), self._scale
+                targets = batch.targets[0].cpu().numpy()
+                scale = self._model.scale_of_targets(self._loss.output)
                 targets = scale.invert(targets) if scale else targets
             axes = targets.shape if self._model.has_labels else targets.shape[:-1]
             weights = (

@@ -23,6 +23,7 @@ from ..options.groups import Saving
 from ..planning.job import Job
 from ..planning.placement import StagePlan
 from ..planning.plan import Plan
+from ..planning.policy import LeftOut
 from ..progress import Progress
 from ..storage.store import Readable, Store
 from ..units import format_bytes, printable
@@ -154,7 +155,7 @@ class ProgressFile:
         With ``may_skip``, a previous file that cannot be replaced just now stays, with a warning.
         """
         destination = self._destination()
-        run = SavedRun(progress, self._settings, self._start)
+        run = SavedRun(progress, self._settings, self._start, self._job.left_out)
         try:
             save(destination, self._model, run, stores)
         except CheckpointError as error:
@@ -182,8 +183,9 @@ def _free_bytes(folder: Path) -> int | None:
     return usage.free if usage.total else None
 
 
-def saved_names(options: Saving, model: ModelState) -> Names:
-    """Return the names in the file that a call is to resume from, by which its data is matched.
+def peek(options: Saving, model: ModelState) -> tuple[Names, LeftOut | None]:
+    """Return what opening the data needs from the file that a call is to resume from: the names by
+    which the data is matched, and the options that the run's caller left out.
 
     There are none if the file will not do, which is said when it is opened.
     """
@@ -192,8 +194,9 @@ def saved_names(options: Saving, model: ModelState) -> Names:
         with contextlib.suppress(CheckpointError, OSError), open_saved(path, verify=False) as saved:
             if not model.open_widths:
                 saved.require_same_layers(model)
-            return saved.model.names if saved.run else Names()
-    return Names()
+            if saved.run:
+                return saved.model.names, saved.run.left_out
+    return Names(), None
 
 
 def _fits(progress: Progress, job: Job) -> bool:

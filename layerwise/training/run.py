@@ -3,14 +3,16 @@
 import contextlib
 import copy
 import logging
+import math
 import os
+import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from .. import devices
-from ..data import statistics
+from ..data import scaling, statistics
 from ..data.batches import is_slow
 from ..data.examples import Examples
 from ..data.slabs import Slabs
@@ -23,7 +25,7 @@ from ..files.contents import Saved
 from ..network.parameters import Parameter
 from ..network.state import ModelState
 from ..options.groups import UNSUPERVISED, RunOptions
-from ..planning import planner
+from ..planning import planner, policy
 from ..planning.inference import plan_inference
 from ..planning.job import open_job
 from ..planning.plan import Plan
@@ -31,15 +33,18 @@ from ..planning.stages import Stage
 from ..progress import Progress
 from ..serialization import from_plain, to_plain
 from ..storage.store import Place, Store
+from ..units import printable
 from . import diagnostics, settings
 from .bars import ProgressBar
+from .clock import Clock
 from .events import Event
-from .progress_file import ProgressFile, saved_names
+from .progress_file import ProgressFile, peek
 from .signals import Interrupts, before_termination, noting_progress
 from .stage import StageTrainer
 
 logger = logging.getLogger("layerwise")
 
+_WORSE = "%s is worse than stage %d: its validation %s is %.4g, against %.4g"
 Losses = tuple[dict[str, float], dict[str, float]]
 Epochs = Generator[Losses, None, None]
 
@@ -49,6 +54,7 @@ class Run:
     ``epochs`` carries it out."""
 
     def __init__(self, model: ModelState, options: RunOptions, train: Any, valid: Any) -> None:
+        self.deadline = time.monotonic() + (options.timing.time_limit or math.inf)
         group = self.group = ProcessGroup(options.sharing.distributed)
         if options.sharing.distributed:
             warn_if_tasks_are_separate()
@@ -57,8 +63,8 @@ class Run:
         try:
             self._interrupts.watch()
             with group.propagating_errors():
-                names = saved_names(options.saving, model) if group.is_main else model.names
-                job = self._job = open_job(model, options, group, train, valid, names)
+                found = peek(options.saving, model) if group.is_main else (model.names, None)
+                job = self._job = open_job(model, options, group, train, valid, *found)
                 self._file = ProgressFile(options.saving, job) if path and group.is_main else None
                 if not group.is_single_process:
                     settings.require_same_in_all_processes(job)
@@ -69,6 +75,7 @@ class Run:
             self._interrupts.release()
         self._reporting = options.reporting
         self._is_saved = self._has_updated = False
+        self._best_stage: tuple[float, int] | None = None  # Its best loss, and its number.
         self.latest: Losses = {}, {}
         self._process = os.getpid()
         self.is_iterated = False  # By the caller, whose code then runs between the epochs.
@@ -104,6 +111,7 @@ class Run:
             else:
                 progress, plan = self._start()
                 stack.enter_context(self._learning_scaling())
+            self._report_choices()
             # On the CPU, a run is charged with the process's growth and with the weights it found.
             found = model.network.bytes_in(Place(model.device))
             baseline = devices.bytes_in_use(model.device) - found
@@ -111,7 +119,9 @@ class Run:
             for stage_plan in plan.stages:
                 progress.choices[progress.stage] = stage_plan.layout.choices
                 meter = devices.PeakMeter(model.device, baseline)
-                trainer = StageTrainer(self._job, progress, stage_plan, meter)
+                trainer = StageTrainer(
+                    self._job, progress, stage_plan, meter, self._clock(progress)
+                )
                 bar = ProgressBar(trainer, self._reporting.progress if group.is_main else False)
                 events = trainer.events(partial(self._restore, saved))
                 with contextlib.closing(events), contextlib.closing(bar):
@@ -120,7 +130,35 @@ class Run:
                         if bar.is_shown:
                             bar.show(event)
                         yield from self._handle(event, trainer)
+                self._compare_depths(trainer)
             group.all_gather("the end of a training call")  # By now, the file is written.
+
+    def _report_choices(self) -> None:
+        job = self._job
+        job.model.chosen = policy.summary(job.options, job.left_out.share)
+        if job.options.chooser and logger.isEnabledFor(logging.INFO):
+            lines = policy.explain(job.model.chosen, job.is_validated)
+            for line in job.model.scaling.describe(), *lines:
+                logger.info("%s", printable(line))
+
+    def _clock(self, progress: Progress) -> Clock | None:
+        """Return the clock of the next stage, which gets an equal part of the time that is left."""
+        if self.deadline == math.inf:
+            return None
+        left = self.deadline - time.monotonic()
+        return Clock(left / (len(self._job.stages) - progress.stage), self.group)
+
+    def _compare_depths(self, trainer: StageTrainer) -> None:
+        """Say so if a stage has validated worse than a shallower one."""
+        job, stage, seen = self._job, trainer.stage, trainer.progress.validations
+        if job.algo != "layerwise" or not job.is_validated:
+            return
+        if self._best_stage and self._best_stage[0] < seen.best_loss:
+            best, number = self._best_stage
+            values = (x if stage.select_by == "loss" else -x for x in (seen.best_loss, best))
+            logger.info(_WORSE, stage, number, stage.select_by, *values)
+        else:
+            self._best_stage = seen.best_loss, stage.number
 
     def _start(self) -> tuple[Progress, Plan]:
         """Plan a fresh run."""
@@ -166,6 +204,9 @@ class Run:
         if progress.current and progress.current.epochs:
             self._note_latest(progress.current.validations.latest)
         logger.info(news)
+        has_other_units = model.scaling.targets and any(x.is_custom for x in model.losses)
+        if has_other_units and plan.stages and self._job.left_out.is_migrated:
+            warn("this run's loss got scaled targets so far. From here on it gets your own units.")
         return plan
 
     def _plan(self, progress: Progress) -> Plan:
@@ -195,16 +236,19 @@ class Run:
         try:
             # Every process looks at a stream, or they would be at different places in it.
             is_looking = self.group.is_main or not isinstance(train, Examples)
+            last, stages = model.network.layers[-1], self._job.stages
             if model.names.is_borrowed and self._job.algo not in UNSUPERVISED:
-                trained = self._job.stages[-1].networks(model)[1].params
-                if is_looking and set(trained) & set(model.network.layers[-1].params):
-                    model.scaling = statistics.for_borrowed_output(model, train)
+                if is_looking and set(stages[-1].networks(model)[1].params) & set(last.params):
+                    model.scaling = scaling.for_borrowed_output(model, train)
                 model.names = replace(model.names, is_borrowed=False)
+            is_chosen, keeps_inputs = self._job.options.chooser, any(x.needs_shares for x in stages)
+            if is_looking:
+                model.scaling = scaling.learn_scaling(model, train, bool(is_chosen), keeps_inputs)
+            if not stages[-1].starts_at_zero and model.has_starting_weights([last]):
+                last.start_away_from_zero()
+            broadcast.broadcast_scaling(self.group, model)
             if not model.scales_inputs:
                 statistics.warn_if_badly_scaled(train.first)
-            elif is_looking and (model.standardize or model.is_autoencoder):
-                model.scaling = statistics.learn_scaling(model, train)
-            broadcast.broadcast_scaling(self.group, model)
             yield
         except Exception as error:
             if is_data_error(error) and not self._has_updated:
@@ -218,7 +262,7 @@ class Run:
         self._has_updated |= event is Event.STAGE_DONE or progress.updates > 0
         # The callback comes before any save, so that a file holds its verdict.
         if event is Event.ROW_ADDED:
-            progress.stop_requested = self._is_stop_requested(trainer)
+            progress.stop_requested |= self._is_stop_requested(trainer)
         if event is Event.FAILING:
             self._save_before_error(trainer)
         elif self._file and self._file.is_due(event, progress.epochs):

@@ -49,7 +49,7 @@ def _losses(model: ModelState) -> str:
 
 
 def _stage_settings(job: Job, stage: Stage) -> dict[str, Any]:
-    """Return a stage's settings without its defaults, so that files outlive a new option."""
+    """Return a stage's settings, without those that have their declared default."""
     options, batches = stage.options, job.batches(stage)
     settings: dict[str, Any] = {
         "subalgo": options.rule,

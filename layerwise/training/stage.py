@@ -35,6 +35,7 @@ from ..stats import MetricSums, Stats, epoch_line
 from ..storage.store import Store
 from ..storage.tiles import ALL_ROWS
 from . import diagnostics, sampling
+from .clock import Clock
 from .events import Event
 from .metrics import Metrics
 from .recorded_step import RecordedStep
@@ -55,15 +56,22 @@ class StageTrainer:
     the model, ``run`` and ``stores()`` then describe it completely.
     """
 
-    def __init__(self, job: Job, run: Progress, plan: StagePlan, meter: devices.PeakMeter) -> None:
-        self.job, self.run, self.meter = job, run, meter
+    def __init__(
+        self,
+        job: Job,
+        run: Progress,
+        plan: StagePlan,
+        meter: devices.PeakMeter,
+        clock: Clock | None,
+    ) -> None:
+        self.job, self.run, self.meter, self._clock = job, run, meter, clock
         self.stage = stage = job.stages[run.stage]
         self.progress, self.batches = run.current or StageProgress(), job.batches(stage)
         self.workspace = workspace = Workspace(job.model, stage, run.call, plan)
         self._device, self._key = job.model.device, stage.key(job.model, run.call)
         self._order = order_of(job.train, self.batches, (*self._key, "order"), run.slabs)
         self._train = self._valid = StageData(workspace, job.train)
-        if job.valid is not job.train:
+        if job.is_validated:
             self._valid = StageData(workspace, job.valid, self.batches.valid_limit)
         self._balancer = run.sharding and LoadBalancer(job.group, run.sharding.ratios, self._device)
         self._is_full_batch = (
@@ -77,9 +85,11 @@ class StageTrainer:
     def events(self, restore: Restore) -> Generator[Event, None, None]:
         """Train the stage. ``restore`` fills the stores of a resumed one with what was saved."""
         run, progress, stopping = self.run, self.progress, self.stage.options.stopping
+        started = time.perf_counter()
         with self.workspace, contextlib.closing(self._order):
             yield from self._retrying(lambda: None, can_save=False)
             self._begin(restore)
+            self._reserve_time(since=started)
             try:
                 yield from self._retrying(self._train.fill_cache)
                 yield from self._retrying(self._valid.fill_cache)
@@ -93,20 +103,31 @@ class StageTrainer:
                     yield Event.FAILING
                 raise
             self._order.close()
-            if not progress.is_at_best:
-                self.workspace.exchange_with_best()
+            if not self._holds_result():
+                self.workspace.exchange_with_result()
             if self.stage.is_last:
                 run.finished = True
             else:
                 run.stage, run.current = run.stage + 1, None
             yield Event.STAGE_DONE
             if self.job.algo != "sample":
-                diagnostics.warn_if_no_better(self.stage, progress)
+                diagnostics.warn_if_no_better(self.job, self.stage, progress)
 
     def stores(self) -> dict[str, Store]:
         """Return the tensors that a progress file holds beside the model."""
-        has_spare = self.progress.validations.best_at is not None and not self.progress.is_at_best
+        has_spare = self.progress.validations.best_at is not None and not self._holds_result()
         return self.workspace.stores(with_spare=has_spare) if self.run.current else {}
+
+    def _holds_result(self) -> bool:
+        """Return whether the latest weights are those that the stage would end with now."""
+        options, progress = self.stage.options, self.progress
+        if options.optimizer.average and progress.updates:
+            return False
+        return progress.is_at_best or not options.stopping.keep_best
+
+    def _reserve_time(self, since: float) -> None:
+        if self._clock:
+            self._clock.reserve(time.perf_counter() - since)
 
     def _can_save_after(self, error: BaseException) -> bool:
         """Return whether the error has left the run as it was at the last event.
@@ -121,10 +142,10 @@ class StageTrainer:
         stage, progress = self.stage, self.progress
         if self.run.current:
             restore(self.stores())
-            if progress.is_at_best:
-                self.workspace.keep_as_best()
+            if self._holds_result():
+                self.workspace.keep_as_best(has_updated=False)
             elif self.run.finished:  # Higher limits extend it, from its latest weights.
-                self.workspace.exchange_with_best()
+                self.workspace.exchange_with_result()
         self.run.current, self.run.finished = progress, False
         if stage.options.amp.precision == "fp16" and progress.loss_scale is None:
             output = stage.reconstructs or stage.objective.losses[0].output
@@ -149,6 +170,9 @@ class StageTrainer:
                 yield from self._retrying(partial(self._train_batch, iterator))
                 if self._balancer:
                     self._synchronize(self._balancer, iterator)
+                if self._clock and self._clock.is_up() and progress.sums.weight:
+                    logger.info("%s: its time is up after %d updates", self.stage, progress.updates)
+                    progress.batches, progress.stop_requested = end, True
                 yield Event.BATCH_DONE
         if not progress.sums.weight:
             diagnostics.explain_empty_epoch(self.stage, progress, self.batches)
@@ -202,6 +226,7 @@ class StageTrainer:
             if is_finite:
                 progress.sums.add(sums)
                 progress.updates += 1
+                progress.rate_factor = rate[0] * rate[1]
             elif scale:
                 logger.info(_SKIPPED, self.stage, scale.factor)
         progress.batches += 1
@@ -275,8 +300,8 @@ class StageTrainer:
         if options.optimizer.schedule is None and not options.optimizer.warmup_steps:
             return 1.0, 1.0
         total = (options.stopping.epochs or 0) * (self.batches.expected or 0)
-        halvings = progress.validations.halvings
-        return schedules.factors(options.optimizer, progress.updates, total, halvings)
+        halvings, time_used = progress.validations.halvings, self._clock.used if self._clock else 0
+        return schedules.factors(options.optimizer, progress.updates, total, halvings, time_used)
 
     def _count_against_patience(self) -> None:
         options, seen = self.stage.options, self.progress.validations
@@ -358,15 +383,24 @@ class StageTrainer:
             self._is_whole = False
         progress.validations.record(result, progress.batches, self.stage.select_by)
         if progress.is_at_best:
-            self.workspace.keep_as_best()
+            self.workspace.keep_as_best(has_updated=progress.updates > 0)
         progress.seconds += time.perf_counter() - started
+        self._reserve_time(since=started)
         if progress.updates and not self._has_warned_of_dead_units:
-            self._has_warned_of_dead_units = dead_units.warn(self.stage, self.batches.valid_rows)
+            self._has_warned_of_dead_units = dead_units.warn(
+                self.job, self.stage, self.batches.valid_rows
+            )
 
     def _validate_last_epoch(self) -> Iterator[Event]:
         if self.progress.validations.latest_at != self.progress.batches:
             yield from self._validate()
-            self.job.model.history[-1].update(self.progress.validation_columns())
+            self.job.model.history[-1].update(self._validation_columns())
+
+    def _validation_columns(self) -> dict[str, object]:
+        """Return the history's columns on validation. Training rows never count as that."""
+        if not self.job.is_validated:
+            return {"valid": None, "best": False}
+        return self.progress.validation_columns()
 
     def _evaluate(
         self, data: StageData, hook: Hook = identity_hook, count: int | None = None
@@ -376,7 +410,7 @@ class StageTrainer:
         A metric needs all rows in one place, so then each process takes them all.
         """
         metrics = hook if isinstance(hook, Metrics) else None
-        stage, objective, workspace = self.stage, self.stage.objective, self.workspace
+        stage, objective, workspace = self.stage, self.workspace.objective, self.workspace
 
         def own_share() -> Generator[Event, None, MetricSums]:
             sums, network = MetricSums(), stage.validated(workspace.network)
@@ -384,7 +418,7 @@ class StageTrainer:
             loader = replace(loader, shard=None, with_given_targets=True) if metrics else loader
             loaded = loader.for_evaluation(data.data, count)
             batches = map(data.prepare, metrics.watching(loaded) if metrics else loaded)
-            access = workspace.eval_access
+            access = workspace.validation_access(has_updated=self.progress.updates > 0)
             with contextlib.closing(loaded):
                 for _ in evaluate(sums, batches, network, objective, access, self._device, hook):
                     if self._is_heap_past_limit():
@@ -410,7 +444,9 @@ class StageTrainer:
             "layer": stage.layer,
             "updates": progress.updates,
             "train": progress.sums.means(stage.objective.has_accuracy),
-            **progress.validation_columns(),
+            **self._validation_columns(),
+            "learning_rate": stage.rate_of_layer(stage.layer) * progress.rate_factor,
+            "batch_size": self.batches.rows,
             "seconds": progress.seconds,
             "peak_bytes": self.meter.peak_bytes(),
         }
@@ -423,8 +459,8 @@ class StageTrainer:
         has_best = self.progress.validations.best_at is not None
         has_best &= self.stage.options.stopping.keep_best
         if has_best:
-            self.workspace.exchange_with_best()
-        return diagnostics.divergence(self.stage, where, has_best)
+            self.workspace.exchange_with_result()
+        return diagnostics.divergence(self.job, self.stage, where, has_best)
 
     def _loader(self, data: StageData) -> Loader:
         is_random = is_slow(data.data) and self.job.has_random_loss

@@ -4,6 +4,7 @@ import logging
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
@@ -13,7 +14,7 @@ from ..network.context import ParameterAccess
 from ..network.parameters import Parameter, Role, elements_of
 from ..network.state import ModelState, RunningStage
 from ..optim import kernels
-from ..optim.formula import Formula
+from ..optim.formula import AVERAGE, Formula
 from ..optim.state import RuleState
 from ..optim.updater import Updater
 from ..planning.layout import Choices
@@ -55,6 +56,7 @@ class Workspace:
     def __init__(self, model: ModelState, stage: Stage, call: int, plan: StagePlan) -> None:
         self.model, self.stage, self.plan = model, stage, plan
         self.frozen, self.network = stage.networks(model, call)
+        self.objective = replace(stage.objective, losses=model.with_units(stage.objective.losses))
         self.recorded_steps = RecordedSteps()
         self.step: Step | None = None  # The one that runs directly. It is made by ``arrange``.
         self._kernel = stage.kernel(model, plan.layout.choices.is_native)
@@ -77,6 +79,19 @@ class Workspace:
         """The access to parameters for passes without gradients, in full precision."""
         return ParameterAccess(self.choices.tile_elements, thin=self._kernel.products)
 
+    def validation_access(self, has_updated: bool) -> ParameterAccess:
+        """Return ``eval_access``, but to the weights' average if the stage has one by now."""
+        averages = self._averages() if has_updated else {}
+        return ParameterAccess(
+            self.choices.tile_elements, None, None, self._kernel.products, averages
+        )
+
+    def _averages(self) -> dict[Parameter, Store]:
+        if not self.stage.options.optimizer.average:
+            return {}
+        named = {name: store for state in self._states for name, store in state.named().items()}
+        return {param: named[f"{AVERAGE}/{param.name}"] for param in self.network.params}
+
     def __enter__(self) -> "Workspace":
         self._callers_error = sys.exc_info()[1]
         self._log_start()
@@ -87,7 +102,7 @@ class Workspace:
         self.drop_steps()
         self._owned["head"] = [param.store for param in self._head if param.place]
         freed = {label: self._free(kind) for kind, label in _PURPOSES.items()}
-        self.model.running_stage = None
+        self.model.running_stage, self.objective = None, self.stage.objective
         devices.empty_cache(self.model.device)
         parts = ", ".join(f"{name} {format_bytes(size)}" for name, size in freed.items() if size)
         logger.info("%s: freed %s", self.stage, parts or "its buffers")
@@ -164,7 +179,7 @@ class Workspace:
         device, room = self.model.device, self.plan.footprint.tiles
         return Step(
             stage=stage,
-            objective=stage.objective.under(stage.noise),
+            objective=self.objective.under(stage.noise),
             segments=stage.segments(self.network, self.plan.layout.recompute),
             gradients=gradients,
             access=ParameterAccess(tile_elements, gradients, half, kernel.products),
@@ -226,19 +241,21 @@ class Workspace:
         head = [param.store for param in self._head if param.place]
         return head + [store for stores in self._owned.values() for store in stores]
 
-    def keep_as_best(self) -> None:
-        """Copy the current weights over the best ones."""
+    def keep_as_best(self, has_updated: bool) -> None:
+        """Copy the weights that a validation reads now over the best ones."""
+        averages = self._averages() if has_updated else {}
         for param, best in self._best_weights():
-            best.fill(param.store)
+            best.fill(averages.get(param, param.store))
 
-    def exchange_with_best(self) -> None:
-        """Swap the model's weights with the best ones. A second call undoes it."""
-        for param, best in self._best_weights():
-            param.store.exchange(best)
+    def exchange_with_result(self) -> None:
+        """Swap the model's weights with the best ones, or else with their average, if the stage
+        keeps either. A second call undoes it."""
+        for param, other in list(self._best_weights()) or self._averages().items():
+            param.store.exchange(other)
 
     def stores(self, with_spare: bool) -> dict[str, Store]:
         """Return what a progress file holds beside the model. The spare weights are the best ones,
-        or the latest after ``exchange_with_best``."""
+        or the latest after ``exchange_with_result``."""
         stores = {f"head/{param.name}": param.store for param in self._head}
         for state in self._states:
             stores |= {f"state/{name}": store for name, store in state.named().items()}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -57,6 +57,7 @@ class Layer:
     vocabulary: int | None = None  # How many ids it knows, if it reads ids.
     obstacle_to_splitting: str | None = None  # Why micro-batches would change its result.
     has_channels_first = False
+    _zero_starts: dict[Parameter, Initializer] = {}  # noqa: RUF012  It is replaced, not changed.
     is_activated_last = True  # Its ``:out`` is the activation of its ``:pre``.
 
     def __init__(self, spec: LayerSpec, build: BuildContext) -> None:
@@ -179,7 +180,18 @@ class Layer:
         elif spec.radius and is_square:
             values = Bounded(shape, self._dtype, *normal, spec.radius)
         self.params.append(Parameter(f"{self.name}.{name}", values, role))
+        if spec.std is None and not (std or spec.mean or spec.diagonal):
+            self._zero_starts = self._zero_starts | {self.params[-1]: values}
         return self.params[-1]
+
+    def start_away_from_zero(self) -> None:
+        """If it is an output layer that starts at zero, give it small random weights instead."""
+        for param, start in self._zero_starts.items():
+            start = replace(start, std=0.3 / math.sqrt(math.prod(start.shape[1:])))
+            if param.place:
+                param.store.fill(start)
+            else:
+                param.values = start
 
     def _starting_std(self, fan_in: int) -> float:
         # A random head on a wide layer starts far from the targets; unlearning it harms the rest.

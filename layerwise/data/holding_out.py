@@ -1,0 +1,84 @@
+"""Splits the training data, to validate on rows that share nothing with those that train."""
+
+import numpy as np
+from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler
+
+from ..errors import DataError
+from .examples import Examples
+from .hashes import hashed_sample
+from .selections import Selection, hold_out, hold_out_stretches, select
+from .streams import Data, IterableStream, Stream
+
+
+def known_rows(data: Data) -> int | None:
+    """Return the number of rows in a pass over the data, roughly for batches, if that is known."""
+    if isinstance(data, Examples):
+        return data.rows
+    return data.length and data.length * data.rows
+
+
+def split(data: Data, share: float, seed: int, leaves_gaps: bool = True) -> tuple[Data, Data]:
+    """Return the data to train on and a ``share`` to validate on, or raise ``CannotSplit``."""
+    if isinstance(data, Stream):
+        return _split_batches(data, share, seed)
+    overlap = max(source.reader.overlap for source in data.sources) if leaves_gaps else 0
+    if not overlap:
+        kept, held = hold_out(share, data.rows, seed)
+    else:
+        kept, held = _stretches(share, data.rows, overlap, seed, "windows")
+        if (own := data.x.source.selection) and not own.is_sorted:
+            in_time = select(np.argsort(own.all_rows(), kind="stable"), data.rows)
+            kept, held = in_time.then(kept), in_time.then(held)
+    return data.selecting(kept), data.selecting(held)
+
+
+class CannotSplit(DataError):
+    """No rows can be held out that are sure to stay apart from the others."""
+
+
+def _stretches(
+    share: float, total: int, gap: int, seed: int, what: str
+) -> tuple[Selection, Selection]:
+    if found := hold_out_stretches(share, total, gap, seed):
+        return found
+    raise CannotSplit(
+        f"valid={share:g} cannot be held out of {total} {what} with a gap of {gap} beside it. Give "
+        "validation data."
+    )
+
+
+def _split_batches(data: Stream, share: float, seed: int) -> tuple[Stream, Stream]:
+    """Hold out whole stretches, since neighbouring batches are often cut from one recording."""
+    if isinstance(data, IterableStream):
+        if _shuffles_a_dataset(loader := data.iterable):
+            items = len(loader.dataset)
+            parts = _stretches(share, items, min(data.rows, items // 100), seed, "items")
+            kept, held = (part.all_rows().tolist() for part in parts)
+            shuffled = SubsetRandomSampler(kept, loader.sampler.generator or loader.generator)
+            return data.over(_with_sampler(loader, shuffled)), data.over(
+                _with_sampler(loader, held)
+            )
+        if data.length and hashed_sample(data.first) == hashed_sample(next(data.batches(()))):
+            parts = _stretches(share, data.length, int(data.length >= 20), seed, "batches")
+            return data.selecting(parts[0]), data.selecting(parts[1])
+    raise CannotSplit(
+        f"valid={share:g} cannot be held out of batches that differ from pass to pass, or have no "
+        "length. Give validation data."
+    )
+
+
+def _shuffles_a_dataset(batches: object) -> bool:
+    if type(batches) is not DataLoader or batches.batch_size is None:
+        return False
+    sampler = batches.sampler
+    if type(sampler) is not RandomSampler:
+        return False
+    return not sampler.replacement and len(sampler) == len(sampler.data_source)
+
+
+def _with_sampler(loader: DataLoader[object], sampler: object) -> DataLoader[object]:
+    names = "batch_size", "num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn"
+    names += "multiprocessing_context", "generator", "prefetch_factor", "persistent_workers"
+    same = {name: getattr(loader, name) for name in names}
+    drop_last = loader.drop_last and len(sampler) >= loader.batch_size
+    return DataLoader(loader.dataset, sampler=sampler, drop_last=drop_last, **same)

@@ -1,0 +1,236 @@
+"""Learns the scales of a model's inputs and targets, in one pass over the data."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from .. import devices, seeds
+from ..network.layers.module import ModuleLayer
+from ..network.scaling import Scale, Scaling
+from ..network.state import ModelState
+from .examples import Examples
+from .fields import Field, RowWeights, spread_over
+from .order import representative_rows
+from .statistics import Moments, finest
+from .streams import Data
+
+_MAX_ROWS = 2**20  # That the automatic scaling reads.
+SAMPLE_VALUES, _SAMPLE_ROWS = 2**17, 2048
+_SIGNAL_FROM_COLUMNS = 32
+_LIMIT = 4.0  # In spreads. Normally distributed values hardly ever pass it.
+_OWN_TARGETS = "xe", "kl", "hinge", "bce"  # Their targets are distributions or signs.
+
+
+class _Survey:
+    """The moments of each column of a field, and a sample of its rows from all over the data."""
+
+    def __init__(self, field: Field, columns: int) -> None:
+        dtypes = field.source.reader.column_dtypes()
+        # The columns of a table of sequences are steps, and then the finest dtype holds for all.
+        self.moments = Moments(columns, dtypes if len(dtypes) == columns else [finest(dtypes)])
+        self._room = min(_SAMPLE_ROWS, max(16, SAMPLE_VALUES // columns))
+        self.sample, self._seen, self._stride = np.empty((0, columns)), 0, 1
+
+    def add(self, values: NDArray[Any], weights: RowWeights) -> None:
+        self.moments.add(values, weights)
+        rows = values.reshape(-1, self.sample.shape[1])
+        if weights is not None:
+            rows = rows[spread_over(weights, values).reshape(rows.shape).all(axis=1)]
+        # The sample is every so many rows. When it is full, half of it goes.
+        first, self._seen = self._seen, self._seen + len(rows)
+        while self._seen > self._room * self._stride:
+            self.sample, self._stride = self.sample[::2], 2 * self._stride
+        if len(taken := rows[-first % self._stride :: self._stride]):
+            self.sample = np.concatenate([self.sample, taken])
+
+    def is_signal(self) -> bool:
+        """Return whether the columns are one quantity along an axis, as pixels or a spectrum are.
+
+        Neighbours then vary together, and by about as much.
+        """
+        if self.sample.shape[1] < _SIGNAL_FROM_COLUMNS or len(self.sample) < 8:
+            return False
+        centred = self.sample - self.sample.mean(axis=0)
+        norms = np.linalg.norm(centred, axis=0)
+        if (both_vary := (norms[1:] > 0) & (norms[:-1] > 0)).mean() < 0.25:
+            return False
+        left, right = norms[:-1][both_vary], norms[1:][both_vary]
+        together = np.einsum("ij,ij->j", centred[:, :-1], centred[:, 1:])[both_vary] / left / right
+        are_alike = np.maximum(left, right) < 2 * np.minimum(left, right)
+        return bool(np.median(together) > 0.3 and are_alike.mean() > 0.75)
+
+    def shared(self, scale: Scale) -> Scale:
+        """Return the scale with one spread for all, so that quiet columns stay quiet."""
+        spreads = self.moments.spread()
+        # A stray column in other units neither sets that spread, nor swamps the others.
+        usual = spreads.clip(max=4 * np.quantile(spreads[spreads > 0], 0.9))
+        return replace(scale, spread=np.maximum(np.sqrt(np.mean(usual**2)), spreads / 8))
+
+    def without_outliers(self, scale: Scale) -> Scale:
+        """Return the scale of the bulk of each column whose spread comes from a few far values."""
+        if len(self.sample) < 32:
+            return scale
+        ends = np.sort(self.sample, axis=0)[[cut := 1 + len(self.sample) // 100, -1 - cut]]
+        bulk = self.sample.clip(*ends)
+        mean, spread = bulk.mean(axis=0), bulk.std(axis=0)
+        is_swamped = (ends[0] < ends[1]) & (scale.spread > 3 * spread)
+        mean = np.where(is_swamped, mean, scale.mean)
+        return replace(scale, mean=mean, spread=np.where(is_swamped, spread, scale.spread))
+
+
+def learn_scaling(model: ModelState, data: Data, is_chosen: bool, keeps_inputs: bool) -> Scaling:
+    """Return the scales of the inputs and targets. Those that the model has are kept.
+
+    They are taken for each feature or channel, over all rows, steps and positions. With
+    ``is_chosen``, the call scales a model whose ``standardize`` is "auto", where that is safe. With
+    ``keeps_inputs``, it needs the inputs as they are.
+    """
+    first, last, known = model.network.layers[0], model.network.layers[-1], model.scaling
+    is_auto = model.standardize is not True
+    wants_inputs, wants_targets = _wanted(model, is_chosen and not keeps_inputs, is_chosen)
+    has_idle_inputs = known.inputs and np.isinf(known.inputs.spread).any()
+    inputs = _Survey(data.first.x, first.size) if wants_inputs or has_idle_inputs else None
+    targets = None
+    if wants_targets and data.first.targets and not (model.is_autoencoder and wants_inputs):
+        targets = _Survey(data.first.targets[0], last.size)
+    if not (inputs or targets):
+        return known
+    is_whole = _survey(data, _MAX_ROWS if is_auto else None, inputs, targets)
+    of_inputs, of_targets = known.inputs, known.targets
+    if inputs and known.inputs:
+        of_inputs = _with_idle_inputs_woken(known.inputs, inputs.moments, model)
+    elif inputs:
+        of_inputs = _scale(inputs, is_auto, limits_outliers=is_auto and not model.is_autoencoder)
+        of_inputs = _with_indicators(of_inputs, model)
+        if wants_targets and model.is_autoencoder:  # A tied decoder trains even without targets.
+            of_targets = _for_custom_losses(model, data.first, of_inputs)
+        # Nothing can be learned about a constant, so it must not matter if it changes later.
+        is_idle = inputs.moments.is_constant() & is_whole
+        of_inputs = replace(of_inputs, spread=np.where(is_idle, np.inf, of_inputs.spread))
+    if targets:
+        of_targets = _scale(targets, is_auto, limits_outliers=False)
+        of_targets = _with_indicators(of_targets, model) if model.is_autoencoder else of_targets
+        of_targets = _for_custom_losses(model, data.first, of_targets)
+    return Scaling(of_inputs, of_targets)
+
+
+def _wanted(
+    model: ModelState, may_scale_inputs: bool, may_scale_targets: bool
+) -> tuple[bool, bool]:
+    """Return whether the scale of the inputs is to be learned now, and that of the targets."""
+    network, (first, *_, last) = model.network, model.network.layers
+    inputs = not (model.scaling.inputs or network.vocabulary)
+    # A bounded output could not reach standardized targets.
+    is_unbounded = last.spec.activation == "linear" and model.losses[0].output == last.out
+    is_unbounded &= not any(loss.is_one_of(*_OWN_TARGETS) for loss in model.losses)
+    is_settled = model.scaling.targets or model.is_classifier or model.has_trained_output
+    targets = is_unbounded and not is_settled
+    if model.standardize is True or (model.is_autoencoder and model.scaling.inputs):
+        return inputs, targets
+    if not model.standardize:
+        return False, False
+    # A module may have been trained already, or expect values in a certain range.
+    is_modules = any(first.out in layer.inputs for layer in network.module_layers)
+    inputs &= may_scale_inputs and not (is_modules or model.history)
+    targets &= may_scale_targets and not isinstance(last, ModuleLayer)
+    inputs = inputs and model.has_starting_weights(network.layers)
+    targets = targets and model.has_starting_weights([last])
+    return (inputs and targets,) * 2 if model.is_autoencoder else (inputs, targets)
+
+
+def _survey(data: Data, limit: int | None, inputs: _Survey | None, targets: _Survey | None) -> bool:
+    """Add the data's rows to the surveys, up to a ``limit``. Return whether those were all."""
+    is_endless = not isinstance(data, Examples) and data.representative_batches
+    count = 0
+    for part, rows, size in representative_rows(data, None if is_endless else limit, ("scaling",)):
+        count += size
+        for some in part.pieces(rows):
+            weights = part.weights(some)
+            if targets:
+                targets.add(part.targets[0].values(some, weights), weights)
+            if inputs:
+                values = part.x.values(some)
+                # A weight for each output says nothing of the input in the same column.
+                if weights is not None and weights.ndim == values.ndim:
+                    weights = weights.mean(axis=-1)
+                inputs.add(values, weights)
+    return not is_endless and count < (limit or math.inf) - data.first.rows * (
+        data is not data.first
+    )
+
+
+def _scale(survey: _Survey, is_auto: bool, limits_outliers: bool) -> Scale:
+    scale = survey.moments.scale()
+    if is_auto and survey.is_signal():
+        return survey.shared(scale)
+    return replace(survey.without_outliers(scale), limit=_LIMIT) if limits_outliers else scale
+
+
+def _with_idle_inputs_woken(old: Scale, moments: Moments, model: ModelState) -> Scale:
+    """Give a spread to the inputs that were constant so far, and vary in this data."""
+    is_woken = np.isinf(old.spread) & ~moments.is_constant()
+    new = replace(old, spread=np.hypot(moments.spread(), moments.mean - old.mean))
+    return replace(old, spread=np.where(is_woken, _with_indicators(new, model).spread, old.spread))
+
+
+def _with_indicators(scale: Scale, model: ModelState) -> Scale:
+    """Leave the inputs of categories and gaps at 0 and 1. Standardized, a rare one would be
+    huge."""
+    if model.names.preparation is None:
+        return scale
+    flags = model.names.preparation.is_indicator
+    return replace(
+        scale, mean=np.where(flags, 0, scale.mean), spread=np.where(flags, 1, scale.spread)
+    )
+
+
+def _for_custom_losses(model: ModelState, data: Examples, scale: Scale) -> Scale | None:
+    """Return the scale of the output, without the columns that are not in the targets' units.
+
+    A callable loss may take an output for a logit or a logarithm. It takes it for an estimate of
+    the target if it pushes outputs on either side of the target toward it.
+    """
+    last, is_scaled = model.network.layers[-1], np.ones(len(scale.mean), bool)
+    for index, loss in enumerate(model.losses):
+        if not (loss.function and loss.output in last.output_names):
+            continue
+        field = data.targets[index % len(data.targets)] if data.targets else data.x
+        rows = next(data.pieces(next(representative_rows(data, 64)).rows))
+        values = field.values(rows, data.weights(rows)) if data.targets else data.x.values(rows)
+        if values.shape[-1:] != scale.mean.shape:  # They are labels.
+            return None
+        signs = seeds.generator("probe").choice([-1, 1], values.shape)
+        for nudge in 0.1 * signs * scale.spread, -0.1 * signs * scale.spread:
+            pair = (torch.tensor(x, dtype=model.dtype) for x in (values + nudge, values))
+            with devices.computing(model.device, with_gradients=True):
+                slopes = loss.slopes(*(tensor.to(model.device) for tensor in pair))
+            if slopes is None:
+                return None
+            pushes = np.sign(np.nan_to_num(slopes.cpu().numpy()) * nudge).reshape(
+                -1, len(is_scaled)
+            )
+            # Some losses couple the columns, so a column need only be right for most rows.
+            is_scaled &= pushes.sum(axis=0) >= 0.25 * np.abs(pushes).sum(axis=0)
+    if not is_scaled.any():
+        return None
+    mean, spread = np.where(is_scaled, scale.mean, 0), np.where(is_scaled, scale.spread, 1)
+    return replace(scale, mean=mean, spread=spread)
+
+
+def for_borrowed_output(model: ModelState, data: Data) -> Scaling:
+    """Return the scaling for training an output layer that came with another model's units.
+
+    They stay if the new targets could be of the same kind.
+    """
+    if (old := model.scaling.targets) is None:
+        return model.scaling
+    unscaled = replace(model, standardize=True, scaling=replace(model.scaling, targets=None))
+    if (new := learn_scaling(unscaled, data, True, False).targets) is None:
+        return model.scaling
+    is_near = np.abs(new.mean - old.mean) <= 3 * old.spread
+    is_alike = (new.spread <= 3 * old.spread) & (new.spread >= old.spread / 10)
+    return replace(model.scaling, targets=old if (is_near & is_alike).all() else new)

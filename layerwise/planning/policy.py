@@ -1,0 +1,338 @@
+"""Chooses the options that a caller of ``pretrain`` or ``finetune`` leaves out.
+
+All here is a pure function of the options that were given, the size of the data and the net. So the
+device, the budget and the clock change no choice. ``docs/choices.rst`` has the measurements.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ..data.order import DataSize
+from ..data.streams import STREAMED_BATCHES
+from ..network.graph import Network
+from ..network.layers.base import Layer
+from ..network.layers.embedding import Embedding
+from ..network.losses import hidden_layers
+from ..network.parameters import Role
+from ..network.state import ModelState
+from ..optim.rules import RULES
+from ..options import parsing
+from ..options.declaration import options_in
+from ..options.groups import OPTIONS, UNSUPERVISED, OptimizerOptions, RunOptions
+from ..serialization import saved_as
+
+Values = dict[str, Any]
+
+_FEWEST_ROWS_TO_SPLIT, _MOST_HELD_OUT = 50, 20_000
+_NEED_VALIDATION = "patience", "metrics", "select_by", "plateau_patience"
+# Each of these means something only for a certain rule.
+_OF_THE_RULE = {name for name, _ in options_in(OptimizerOptions)} - {"schedule", "warmup_steps"}
+_OF_THE_RULE |= {"weight_l1", "weight_l2", "max_gradient_elem", "contractive"}
+_MOMENTUM = 0.9
+_WORK = 1e12  # The multiplications in the forward passes of a call, unless two passes take more.
+_MOST_UPDATES, _MOST_EPOCHS, _LONGEST_EPOCH = 12_000, 400, 500
+_WIDE = 1024
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """What a run has in place of the options that its caller left out, as a progress file holds it.
+
+    ``stages`` has the values for the default stage, and then for each of ``stage_options``.
+    ``share`` of the rows are held out. A run that ``is_migrated`` began under formats 1 to 4.
+    """
+
+    stages: list[dict[str, Any]] = saved_as("stages")
+    share: float = saved_as("share")
+    is_migrated: bool = saved_as("is_migrated", False)
+
+    def for_stages(self, count: int) -> list[Values]:
+        """Return the values for a call with so many sets of options, whatever the run had."""
+        return [*self.stages, *self.stages[:1] * count, *[{}] * count][:count]
+
+
+def held_out_share(options: RunOptions, rows: int) -> float:
+    """Return the share of the rows to validate on, for a call that has no validation data."""
+    is_needed = any(map(_needs_validation, options.given_by_stage))
+    if not (options.chooser and is_needed) or options.algo == "sample":
+        return 0.0
+    if rows < _FEWEST_ROWS_TO_SPLIT:
+        return 0.0
+    return min(max(0.1, 200 / rows), 0.2, _MOST_HELD_OUT / rows)
+
+
+def _needs_validation(given: Values) -> bool:
+    is_asked_for = any(given.get(name) not in (None, {}) for name in _NEED_VALIDATION)
+    return is_asked_for or given.get("epochs") is None or given.get("schedule") == "plateau"
+
+
+def choose(
+    options: RunOptions, model: ModelState, train: DataSize, valid: DataSize | None
+) -> list[Values]:
+    """Return values for what the caller left out: for the default stage, and then for each of the
+    first stages. ``valid`` is ``None`` if there are no rows to validate on."""
+    if not options.chooser or options.algo == "sample":
+        return [{} for _ in options.given_by_stage]
+    chosen = (_Policy(options, given, model, train, valid) for given in options.given_by_stage)
+    return [{k: v for k, v in each.values().items() if k not in each.given} for each in chosen]
+
+
+def usual_step(network: Network, rule: str) -> float:
+    """Return the rate that suits the widest layer under this rule, without momentum."""
+    return min(_step(layer, rule) for layer in network.layers if layer.params)
+
+
+def _step(layer: Layer, rule: str) -> float:
+    """Return a layer's rate. A rule such as adam moves every weight by about its rate, and so a
+    unit by that times its number of inputs."""
+    if rule == "whitened":  # It moves each unit by about its rate.
+        return 0.1
+    weights = [x for x in layer.used_params if x.role in (Role.MATRIX, Role.WEIGHTS)]
+    fan_in = max((math.prod(x.values.shape[1:]) for x in weights), default=1)
+    if isinstance(layer, Embedding):
+        fan_in = 1
+    step = min(3e-3, 0.25 / fan_in)
+    return step * {"sgd": 30, "nag": 30, "adagrad": 10}.get(rule, 1)
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.2g}")
+
+
+@dataclass(frozen=True)
+class _Policy:
+    """The choices for the stages that have these ``given`` options."""
+
+    call: RunOptions
+    given: Values
+    model: ModelState
+    train: DataSize
+    valid: DataSize | None
+
+    def values(self) -> Values:
+        if self.call.algo == "rbm":  # A machine has defaults of its own.
+            visible = {"visible": "gaussian"} if self.model.scales_inputs else {}
+            return visible | ({} if self.valid else self._without_validation(1))
+        values = {"batch_size": self.batch_size, "subalgo": self.rule} | self._length()
+        if any(loss.is_custom for loss in self.model.losses):
+            values["rms_regularizer"] = 1e-20  # In the caller's units, gradients may be tiny.
+        return values if "learning_rate" in self.given else values | self._update()
+
+    # The data and the net.
+
+    @cached_property
+    def rows(self) -> int:
+        """The rows of a pass. Data without an end counts as a large set."""
+        train = self.train
+        return train.rows * ((train.length or 10 * STREAMED_BATCHES) if train.is_streamed else 1)
+
+    @cached_property
+    def layers(self) -> list[Layer]:
+        return [layer for layer in self.model.network.layers if layer.params]
+
+    @cached_property
+    def work_per_row(self) -> int:
+        """The multiplications of a forward pass. A weight counts at each step or position."""
+        shapes = self.model.network.shapes(self.train.shape)
+        return (
+            sum(
+                sum(param.size for param in layer.used_params) * math.prod(shapes[layer.out][:-1])
+                for layer in self.layers
+                if not isinstance(layer, Embedding)
+            )
+            or 1
+        )
+
+    @cached_property
+    def is_wide(self) -> bool:
+        """Whether it is a dense net with thousands of inputs to a unit, and as many rows."""
+        matrices = [x for layer in self.layers for x in layer.used_params if x.is_matrix]
+        is_dense = all(layer.spec.form == "ff" for layer in self.layers)
+        widest = max((matrix.values.shape[1] for matrix in matrices), default=0)
+        return is_dense and len(self.train.shape) == 1 and min(widest, self.rows // 4) >= _WIDE
+
+    @property
+    def has_short_stages(self) -> bool:
+        """Whether the call only prepares the net for another."""
+        is_staged = self.call.algo in ("layerwise", *UNSUPERVISED)
+        return self.call.chooser == "pretrain" and is_staged and "learning_rate" not in self.given
+
+    @property
+    def is_pretrained(self) -> bool:
+        return self.model.has_trained_output or bool(
+            self.model.deferred_pretraining and self.call.chooser == "finetune"
+        )
+
+    # The choices.
+
+    @cached_property
+    def rule(self) -> str:
+        if self.call.algo in RULES:
+            return self.call.algo
+        may_whiten = self.call.algo == "layerwise" and _OF_THE_RULE.isdisjoint(self.given)
+        usual = "whitened" if may_whiten and self.is_wide else "rmsprop"
+        return str(self.given.get("subalgo", usual))
+
+    @cached_property
+    def batch_size(self) -> int:
+        """About fifty batches a pass. A given rate was most likely tuned at theanets' 32."""
+        if "batch_size" in self.given or "learning_rate" in self.given:
+            return int(self.given.get("batch_size", OPTIONS["batch_size"].default))
+        most = 128 if self.work_per_row > 10**6 else 256
+        size = min(max(32, 16 * round(self.rows / 800)), most)
+        return max(1, int(size // self.given.get("accum_steps", 1)))
+
+    @cached_property
+    def rows_per_update(self) -> int:
+        size = self.train.rows if self.train.is_streamed else self.batch_size or self.rows
+        return min(self.rows, size * int(self.given.get("accum_steps", 1)))
+
+    @cached_property
+    def updates_per_pass(self) -> int:
+        return -(-self.rows // self.rows_per_update)
+
+    @cached_property
+    def updates(self) -> int:
+        """The most updates of a stage, where the caller gives no ``epochs``."""
+        per_pass = self.updates_per_pass
+        affordable = _WORK / self.work_per_row / self.rows_per_update
+        most = _MOST_UPDATES * (4 if "learning_rate" in self.given else 1)
+        whole = max(min(affordable, most), 2 * per_pass, 100)
+        if self.has_short_stages:
+            stages = max(1, len(hidden_layers(self.model.losses, self.model.network)))
+            wanted = 2 * per_pass
+            return round(max(min(wanted, whole / stages), 30))
+        if self.is_wide and self.is_pretrained and "learning_rate" not in self.given:
+            return round(whole / 8)
+        return round(whole)
+
+    @cached_property
+    def updates_per_epoch(self) -> int:
+        """An epoch is a pass, unless that would leave a stage with too few validations."""
+        steps = int(self.given.get("accum_steps", 1))
+        if given := self.given.get("train_batches"):
+            return -(-int(given) // steps)
+        is_endless = self.train.is_streamed and not self.train.length
+        if "epochs" in self.given or "train_batches" in self.given:
+            return -(-STREAMED_BATCHES // steps) if is_endless else self.updates_per_pass
+        if is_endless:
+            return min(self.updates, STREAMED_BATCHES)
+        if self.updates < 2 * self.updates_per_pass:
+            return self.updates
+        is_long = self.updates_per_pass > max(_LONGEST_EPOCH, self.updates / 20)
+        return max(_LONGEST_EPOCH, self.updates // 20) if is_long else self.updates_per_pass
+
+    @cached_property
+    def epochs(self) -> int | None:
+        usual = max(1, round(self.updates / self.updates_per_epoch))
+        epochs: int | None = self.given.get(
+            "epochs", min(usual, _MOST_EPOCHS * (1 if self.valid else 3))
+        )
+        return epochs
+
+    @cached_property
+    def schedule(self) -> Any:
+        """A run that can afford to stall halves its rate then, and a shorter one follows a cosine.
+
+        With given ``epochs`` the rate is constant, so that a resumed call can add more.
+        """
+        if "schedule" in self.given:
+            return self.given["schedule"]
+        if "plateau_patience" in self.given:
+            return "plateau"
+        if "epochs" in self.given and self.may_average:
+            return None
+        has_end = self.epochs and (self.train.length or not self.train.has_passes)
+        return (
+            "cosine"
+            if has_end and ((self.epochs or 0) < 30 or "epochs" in self.given)
+            else "plateau"
+        )
+
+    @property
+    def may_average(self) -> bool:
+        """Batch norm's statistics would not fit the average of the weights."""
+        return all(param.role is not Role.BUFFER for param in self.model.network.used_params)
+
+    def _length(self) -> Values:
+        values: Values = {"epochs": self.epochs}
+        if not (self.valid or _needs_validation(self.given)):
+            return values | self._without_validation(self.epochs or 1)
+        per_epoch, steps = self.updates_per_epoch, self.given.get("accum_steps", 1)
+        if "epochs" in self.given:
+            return values
+        if per_epoch != self.updates_per_pass or (self.train.is_streamed and not self.train.length):
+            values["train_batches"] = per_epoch * steps
+        valid = self.valid or self.train
+        size = valid.rows if valid.is_streamed else self.batch_size
+        rows = valid.rows * ((valid.length or STREAMED_BATCHES) if valid.is_streamed else 1)
+        if size and rows > (most := max(1024, per_epoch * self.rows_per_update // 4)):
+            values["valid_batches"] = -(-most // size)
+        if "learning_rate" not in self.given:
+            values["patience"] = patience = min(max(15, -(-480 // per_epoch)), 50)
+            values |= {"plateau_patience": -(-patience // 3)} if self.schedule == "plateau" else {}
+        return values
+
+    def _without_validation(self, epochs: int) -> Values:
+        """A few training rows are checked at the start and the end, to warn if nothing is learned."""
+        return {"patience": None, "keep_best": False, "validate_every": epochs, "valid_batches": 8}
+
+    def _update(self) -> Values:
+        """Return the options of the rule, for a caller who has not set its rate."""
+        rule, given = self.rule, self.given
+        values: Values = {"schedule": self.schedule}
+        values["average"] = 0.999 if self.may_average and self.schedule != "cosine" else 0.0
+        if "learning_rate" not in RULES[rule].options:
+            return values
+        momentum = given.get("momentum", _MOMENTUM if rule in ("rmsprop", "sgd", "nag") else 0.0)
+        factor = 1 - momentum  # Momentum lengthens a step by as much.
+        if self.is_wide and self.is_pretrained and rule != "whitened":
+            factor /= 10
+        rates = {layer.name: _rounded(factor * _step(layer, rule)) for layer in self.layers}
+        is_one_rate = len(set(rates.values())) == 1
+        values |= {"learning_rate": min(rates.values()) if is_one_rate else rates}
+        values["momentum"] = momentum
+        if rule not in ("rmsprop", "adam", "adamw"):
+            return values
+        values["warmup_steps"] = min(30, max(10, self.updates_per_pass))
+        is_own_decay = "weight_l2" in given or "weight_decay" in given
+        if given.get("decoupled_weight_decay", not is_own_decay):
+            decay = 0.3 * min(1, 5000 / self.rows) / (1 - momentum)
+            values |= {"decoupled_weight_decay": True, "weight_decay": _rounded(decay)}
+        return values
+
+
+def summary(options: RunOptions, share: float) -> Values:
+    """Return what ``model.chosen`` shows: keywords that would repeat the call."""
+    stages, given = (options.default_stage, *options.first_stages), options.given_by_stage
+    shared, *own = (
+        {k: v for k, v in parsing.keywords_of(x).items() if OPTIONS[k].is_chosen or k in names}
+        for x, names in zip(stages, given, strict=True)
+    )
+    values = {"algo": options.algo, **({"valid": share} if share else {}), **shared}
+    differing = [{k: v for k, v in each.items() if (k, v) not in shared.items()} for each in own]
+    return values | ({"stage_options": differing} if own else {})
+
+
+def explain(chosen: Mapping[str, Any], is_validated: bool) -> list[str]:
+    """Return a few sentences that give a ``summary``."""
+    if chosen["algo"] == "sample":
+        return []
+    rates = chosen["learning_rate"]
+    rates = sorted(set(rates.values())) if isinstance(rates, dict) else [rates]
+    rate = f"{rates[0]:g}" if len(rates) == 1 else f"{rates[0]:g} to {rates[-1]:g} by layer"
+    names = "momentum", "weight_decay", "warmup_steps", "average", "hidden_dropout", "weight_l1"
+    extras = "".join(f", {name}={chosen[name]:g}" for name in names if chosen.get(name))
+    schedule = f", schedule={chosen['schedule']!r}" if isinstance(chosen["schedule"], str) else ""
+    rule = f"The rule is {chosen['subalgo']}, with learning_rate={rate}{extras}{schedule}."
+    length = f"up to {chosen['epochs']} epoch(s)" if chosen["epochs"] else "epochs"
+    length += f" of {chosen['train_batches']} batches" if chosen["train_batches"] else ""
+    each = "The run has" if chosen["algo"] in RULES else "Each stage has"
+    patience = "" if chosen["patience"] is None else f" and patience={chosen['patience']}"
+    batches = f"{each} {length}, with batch_size={chosen['batch_size']}{patience}."
+    if share := chosen.get("valid"):
+        return [f"{share:.0%} of the rows are held out for validation.", rule, batches]
+    return [*([] if is_validated else ["All rows train, and none validate."]), rule, batches]

@@ -1,0 +1,28 @@
+"""Ends a stage within its part of ``time_limit``."""
+
+import time
+
+from ..distributed.group import ProcessGroup
+
+
+class Clock:
+    """The time of one stage. Every process goes by that of the main one."""
+
+    def __init__(self, seconds: float, group: ProcessGroup) -> None:
+        self._seconds, self._group = seconds, group
+        self._started = self._ticked = time.monotonic()
+        self._reserve = 0.0
+        self.used = 0.0  # The share of the time for updates that has passed.
+
+    def reserve(self, seconds: float) -> None:
+        """Note how long it took to begin the stage or to validate. Ending it takes about as long."""
+        self._reserve, self._ticked = max(self._reserve, 2 * seconds), time.monotonic()
+
+    def is_up(self) -> bool:
+        """Return whether the batch that has just ended has to be the last."""
+        now = time.monotonic()
+        batch_seconds, self._ticked = now - self._ticked, now
+        available = 0.97 * self._seconds - self._reserve - batch_seconds
+        used = (now - self._started) / available if available > 0 else 1.0
+        self.used = self._group.from_main("the time", used)
+        return self.used >= 1
