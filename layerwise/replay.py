@@ -103,7 +103,7 @@ class Recording(DispatchMode):
         with _as_current(None):
             result = function(*variables.values())
         keys, look_up = tuple(variables), self._variables.__getitem__
-        step = (lambda: function(*map(look_up, keys))) if keys else function
+        step: Step = (lambda: function(*map(look_up, keys))) if keys else function
         if result is None:
             self._steps.append(step)
         else:

@@ -38,12 +38,9 @@ from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E40
 __all__ = ["LayerwiseClassifier", "LayerwiseRegressor"]
 
 _FEATURES = {"accept_sparse": "csr", "dtype": (np.float64, np.float32)}
-_BATCH_SIZE, _USUAL_UPDATES = 200, 2000
 _STAGED = checks.one_of("layerwise", "supervised", "pretrain", "unsupervised", "rbm", "local")
 _OF_STAGES = [field.name for field in (*fields(Staging), *fields(Overrides))]
 _OF_SAVING = [field.name for field in fields(Saving)]
-_MIN_EPOCHS, _MAX_EPOCHS = 20, 200
-_LEARNING_RATE = 1e-2
 _EPOCHS_PER_STAGE_EPOCH = 5
 _CALLS_AT_FULL_RATE = 10
 
@@ -72,10 +69,10 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
     _: KW_ONLY
     activation: str = "relu"
     pretrain: str | None = "layerwise"
-    algo: str = "adamw"
-    learning_rate: float = _LEARNING_RATE
-    weight_decay: float = 0.3
-    dropout: float = 0.0
+    algo: str = "rmsprop"
+    learning_rate: float | None = None
+    weight_decay: float | None = None
+    dropout: float | None = None
     batch_size: int | str = "auto"
     epochs: int | None = None
     validation_fraction: float | None = None
@@ -140,24 +137,25 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
             rng=check_random_state(self.random_state).randint(2**31 - 1),
             device=self.device,
             dtype="float64" if _needs_float64(rows.y) else rows.x.dtype.name,
-            standardize=True,
             memory_budget=self.memory_budget,
         )
 
     def _trained(self, net: Any, rows: _Rows, classes: Any = None) -> Any:
         """Pretrain the net if it is deep enough or has unlabelled rows, finetune it and return
         it."""
-        options = self._options(rows.x.shape[0], classes)
+        options = self._options(classes)
         staged = checks.checked("pretrain", self.pretrain, checks.optional(_STAGED))
         everything = rows.with_unlabelled if staged in (*UNSUPERVISED, "unsupervised") else None
         if rows.with_unlabelled and not everything:
             warn("the unlabelled rows are left out. To learn from them, give pretrain='pretrain'.")
         with self._without_idle_warnings(options):
             if staged and len(net.layers) > (2 if everything else 3):
-                epochs = options["epochs"] and -(-options["epochs"] // _EPOCHS_PER_STAGE_EPOCH)
-                own = _without(options, _OF_SAVING) | {"epochs": epochs}
-                own.setdefault("subalgo", self.algo)
-                own |= {"visible": "gaussian"} if staged == "rbm" else {}  # They are standardized.
+                own = _without(options, _OF_SAVING)
+                if isinstance(epochs := own.get("epochs"), int):
+                    own["epochs"] = -(-epochs // _EPOCHS_PER_STAGE_EPOCH)
+                if self.algo != "rmsprop":
+                    own.setdefault("subalgo", self.algo)
+                own |= {"visible": "gaussian"} if staged == "rbm" else {}  # So they are scaled.
                 net.pretrain(everything or rows.parts, self.validation_fraction, staged, **own)
             own = _without(options, _OF_STAGES)
             return net.finetune(rows.parts, self.validation_fraction, self.algo, **own)
@@ -167,9 +165,8 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
         its steps noisy, so the rate falls from call to call."""
         factor = min(1.0, _CALLS_AT_FULL_RATE / (1 + len(net.history))) ** 0.5
         once = {"epochs": 1, "schedule": lambda _: factor, "valid_batches": 1, "keep_best": False}
-        options = (
-            _without(self._options(rows.x.shape[0], classes), [*_OF_STAGES, *_OF_SAVING]) | once
-        )
+        stateless = {"momentum": 0, "warmup_steps": 0, "average": False}
+        options = stateless | _without(self._options(classes), [*_OF_STAGES, *_OF_SAVING]) | once
         net._state.weighted = rows.weights is not None
         with self._without_idle_warnings(options):
             warnings.filterwarnings("ignore", ".* ended no better than its start", TrainingWarning)
@@ -177,21 +174,21 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
 
     @contextlib.contextmanager
     def _without_idle_warnings(self, options: Mapping[str, Any]) -> Iterator[None]:
-        """Both calls get all options, and the caller may not have chosen the learning rate."""
+        """Both calls get all options, of which one call may have no use for some."""
         rules = (RULES.get(checks.word(x)) for x in (self.algo, options.get("subalgo")))
         used = [name for rule in rules if rule for name in rule.options]
         with warnings.catch_warnings():
-            for name in used + ["learning_rate"] * (self.learning_rate == _LEARNING_RATE):
+            for name in used:
                 warnings.filterwarnings("ignore", f"{name} has no effect with the rule")
             for name in "class_weight", "label_smoothing", "metrics", "select_by", "hidden_dropout":
                 warnings.filterwarnings("ignore", f"{name} has no effect with algo")
             yield
 
-    def _options(self, rows: int, classes: Any) -> dict[str, Any]:
-        """Return the training options that the parameters stand for, on data of ``rows`` rows."""
+    def _options(self, classes: Any) -> dict[str, Any]:
+        """Return the training options that the parameters give. The model chooses the others."""
         if not isinstance(self.options, Mapping | None):
             raise ConfigurationError(f"options must be a dict or None, not {self.options!r}.")
-        given, count = dict(self.options or {}), checks.optional(checks.whole(1))
+        given = dict(self.options or {})
         if isinstance(weights := given.get("class_weight"), Mapping) and classes is not None:
             places = {label: place for place, label in enumerate(classes.tolist())}
             for label in weights.keys() - places.keys():
@@ -199,26 +196,17 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
             given["class_weight"] = {places[label]: weight for label, weight in weights.items()}
         if isinstance(scores := given.get("metrics"), Mapping) and classes is not None:
             given["metrics"] = {name: _on_labels(score, classes) for name, score in scores.items()}
-        size = _BATCH_SIZE if self.batch_size == "auto" else self.batch_size
-        size = checks.checked("batch_size", size, checks.whole(0)) or rows
-        usual = min(max(_USUAL_UPDATES // -(-rows // size), _MIN_EPOCHS), _MAX_EPOCHS)
-        epochs = checks.checked("epochs", self.epochs, count) or usual
-        epochs = given.pop("epochs", given.pop("max_updates", epochs))
-        epochs = checks.checked("epochs", epochs, count)
+        epochs = given.pop("max_updates", self.epochs)
         options = {
-            "epochs": epochs,
-            "batch_size": size,
+            "epochs": checks.checked("epochs", epochs, checks.optional(checks.whole(1))),
+            "batch_size": None if self.batch_size == "auto" else self.batch_size,
             "learning_rate": given.pop("lr", self.learning_rate),
-            "schedule": "cosine" if epochs else None,
+            "weight_decay": self.weight_decay,
+            "decoupled_weight_decay": None if self.weight_decay is None else True,
             "hidden_dropout": self.dropout,
             "progress": False,
         }
-        if str(self.algo).lower() == "adamw":
-            options["weight_decay"] = self.weight_decay
-        is_watched = {"patience", "select_by"} & given.keys() or given.get("schedule") == "plateau"
-        if epochs and self.validation_fraction is None and not is_watched:
-            options |= {"validate_every": epochs, "patience": None, "keep_best": False}
-        return options | given
+        return {name: value for name, value in options.items() if value is not None} | given
 
     def _checked(self, x: Any) -> Any:
         check_is_fitted(self, "net_")

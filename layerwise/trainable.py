@@ -121,7 +121,7 @@ class Trainable:
             seed=seed,
             is_seed_random=rng is None,
             dtype=precision,
-            standardize=prepare or (AUTO if is_scaled is None else is_scaled),
+            standardize=AUTO if is_scaled is None else is_scaled or prepare,
             prepare=prepare,
             open_widths=frozenset(itertools.compress((INPUT, OUTPUT), are_open)),
             device=devices.resolve(device, precision),
@@ -198,9 +198,9 @@ class Trainable:
     ) -> Self:
         """Train the hidden layers stage by stage, each under a temporary head. Returns the model.
 
-        It chooses the options that you leave out, and :attr:`chosen` has them afterwards. Its stages
-        are short, so follow it with :meth:`finetune`. Without data it only records the request, and
-        the next training call runs it first.
+        It chooses the options that you leave out, and :attr:`chosen` has them afterwards. Its
+        stages are short, so follow it with :meth:`finetune`. Without data it only records the
+        request, and the next training call runs it first.
 
         :param train: ``(x, y)``, or ``(x, y, weights)`` for a weighted model; for an autoencoder,
             ``x``. Each may be an array, a tensor, a DataFrame or an HDF5 dataset. It may also be a
@@ -267,8 +267,9 @@ class Trainable:
     ) -> Losses:
         """Train with any ``algo``, and return the last training and validation losses.
 
-        This is theanets' call, and has theanets' defaults: it chooses nothing, scales nothing unless
-        the model has ``standardize=True``, validates every tenth epoch, and has a patience of 5.
+        This is theanets' call, and has theanets' defaults: it chooses nothing, scales nothing
+        unless the model has ``standardize=True``, validates every tenth epoch, and has a patience
+        of 5.
 
         :param train: ``(x, y)``, or ``(x, y, weights)`` for a weighted model; for an autoencoder,
             ``x``. Each may be an array, a tensor, a DataFrame or an HDF5 dataset. It may also be a

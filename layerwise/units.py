@@ -25,9 +25,8 @@ def parse_bytes(text: str) -> int | None:
 
 def parse_seconds(text: str) -> float | None:
     """Return the seconds in a time such as "90s", "10min" or "1h 30min", or ``None``."""
-    part = (
-        r"(\d{1,30}(?:\.\d{1,30})?)\s*(s|sec|second|m|min|minute|h|hr|hour|d|day|$)s?(?![a-z])\s*"
-    )
+    units = "s|sec|second|m|min|minute|h|hr|hour|d|day|$"
+    part = rf"(\d{{1,30}}(?:\.\d{{1,30}})?)\s*({units})s?(?![a-z])\s*"
     if "ms" in (text := text.strip().lower()) or not re.fullmatch(f"(?:{part}){{1,4}}", text):
         return None
     lengths = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}

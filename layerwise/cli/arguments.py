@@ -127,7 +127,7 @@ def _add_train(command: ArgumentParser) -> None:
     add("--x", metavar="DATA", help="the inputs")
     add("--y", metavar="DATA", help="the targets or labels; none for an autoencoder")
     add("--weights", metavar="DATA", help="a weight for each row; in a table, its column")
-    text = "validation inputs; without any, the training data serves"
+    text = "validation inputs; without any, some rows are held out"
     add("--valid-x", metavar="DATA", help=text)
     add("--valid-y", metavar="DATA", help="their targets")
     add("--valid-weights", metavar="DATA", help="their weights")

@@ -40,8 +40,10 @@ def train(given: Namespace) -> None:
 
     Its progress is then in OUTPUT's name with -progress.pkl, unless --save-progress says where.
 
-    A TABLE is a CSV file with a header, and may hold text, dates and gaps. It needs no layers and
-    no options: it has defaults of its own, in place of those below, and a tenth is held out.
+    A TABLE is a CSV file with a header, and may hold text, dates and gaps. It needs no layers.
+
+    The options that you leave out are chosen from the size of the data and the net, and some rows
+    are held out for validation unless you give --epochs.
     """
     Training(given).run()
 

@@ -78,7 +78,8 @@ def _add(group: Any, name: str, is_flag: bool) -> None:
         is_path = "PathLike" in str(declared.given_as)
         kind: Any = str if is_path else _PARSERS.get(name, value)
         label = "PATH" if is_path else "X"
-        text += f" (default: {declared.default})" if declared.default else ""
+        if declared.is_chosen or declared.default:
+            text += f" (default: {'chosen' if declared.is_chosen else declared.default})"
         group.add_argument(_flag(name), type=kind, metavar=label, help=text, **shared)
         return
     text += f" On unless {_flag(f'no_{name}')}." * bool(declared.default)

@@ -5,7 +5,7 @@ import shlex
 import sys
 from argparse import Namespace
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,19 +13,21 @@ from typing import Any
 from .. import models
 from ..data.selections import hold_out
 from ..distributed.rendezvous import rank_and_size
-from ..errors import ConfigurationError, warn
+from ..errors import CheckpointError, ConfigurationError, warn
 from ..files.atomic import Destination
+from ..files.opening import open_saved
 from ..network.state import OUTPUT
 from ..options.groups import UNSUPERVISED
 from ..stats import epoch_line
 from ..units import printable
-from . import arrays, defaults, options, table_data
+from . import arrays, options, table_data
 from .arrays import Address
 from .columns import remedies_as_flags
 from .table_data import TrainingTable
 
 KINDS = {name.lower(): kind for name, kind in models.CLASSES.items()}
 EXPORTS = ".onnx", ".safetensors"
+_LAYERS_FOR_TABLES = "auto", 128, 128, "auto"
 _MODEL_ARGUMENTS = "loss", "rng", "dtype", "standardize", "prepare"
 
 
@@ -52,7 +54,6 @@ class Training:
             raise ConfigurationError(f"{given.table} is no table. Give arrays as --x and --y.")
         self.is_table = bool(given.table) or table_data.is_table(given.x)
         given.x = given.x or given.table
-        given.algo = given.algo or (defaults.RULE if self.is_table else "rmsprop")
         if given.valid_x and given.valid is not None:
             raise ConfigurationError("give --valid or --valid-x, not both.")
         wanted, output = options.given_in(given), Destination(given.output)
@@ -64,6 +65,7 @@ class Training:
             raise ConfigurationError("--output and --save-progress need two files, to resume.")
         if progress and given.start:
             arrays.refuse_overwriting(Address(Path(progress)), Address(Path(given.start)))
+        given.algo = given.algo or _saved_algo(progress if wanted.get("resume") else None)
         self._given, self._wanted, self._output = given, wanted, output
         self._written = [Address(Path(path)) for path in (output.path, progress) if path]
         self._is_writer = rank_and_size()[0] == 0 or wanted.get("distributed") is False
@@ -114,14 +116,13 @@ class Training:
         net = self._saved_model() if given.start else None
         table = TrainingTable(given, net._state if net else None)
         if not net:
-            given.layers = given.layers or defaults.LAYERS
+            given.layers = given.layers or _LAYERS_FOR_TABLES
             net = new_model(given, str(table.kind), weighted=bool(given.weights), prepare=True)
         elif table.kind != net._state.kind.lower():
             net = _as_classifier(net)
         if "y" in table.data and not (names := net._state.names).targets:  # They head predictions.
             net._state.names = replace(names, targets=tuple(table.data["y"]))
-        x, share = table.data["x"], defaults.VALID if given.valid is None else given.valid
-        wanted = defaults.completed(self._wanted, given.algo, len(x))
+        x, wanted = table.data["x"], dict(self._wanted)
         if self._is_writer:
             what = (
                 f"{type(net).__name__.lower()} on {len(x):,} rows of {x.shape[1]} input column(s)"
@@ -129,10 +130,10 @@ class Training:
             print(f"Training {'an' if what[0] == 'a' else 'a'} {what}.", file=sys.stderr)
             if wanted.get("progress") in (None, "auto") and not sys.stderr.isatty():
                 wanted["callback"] = _log_epoch
-        self._finetune(net, table.data, tuple(table.valid.values()) or share, wanted)
+        self._finetune(net, table.data, tuple(table.valid.values()) or given.valid, wanted)
         if self._is_writer:
             net.save(self._output.path)
-            print(printable(f"{_score(net, table, share)}Saved {given.output}."))
+            print(printable(f"{_score(net, table)}Saved {given.output}."))
             if given.na_values:
                 flags = " ".join(shlex.quote(f"--na-values={text}") for text in given.na_values)
                 warn(f"the model does not keep its marks for gaps. Give predict {flags} too.")
@@ -201,6 +202,14 @@ class Training:
         )
 
 
+def _saved_algo(progress: str | Path | None) -> str:
+    """Return the default algo. A run from before format 5 may have had another, and keeps it."""
+    with suppress(CheckpointError, OSError), ExitStack() as stack:
+        if progress and (run := stack.enter_context(open_saved(progress, verify=False)).run):
+            return str(run.settings.get("algo")) if run.left_out.is_migrated else "rmsprop"
+    return "rmsprop"
+
+
 def _as_classifier(net: models.Model) -> models.Model:
     """Return a classifier with the layers of a regressor whose output is still open."""
     state = net._state
@@ -254,12 +263,14 @@ def _last_validation(history: list[dict[str, Any]]) -> str:
     return f"Validation after epoch {best['epoch']}: {found}." if found else ""
 
 
-def _score(net: Any, table: TrainingTable, share: float) -> str:
+def _score(net: Any, table: TrainingTable) -> str:
     """Return a sentence with the saved model's score on the validation rows."""
     parts = list(table.valid.values())
     if net.history[-1]["algo"] in UNSUPERVISED:
-        return f"{_last_validation(net.history)} "
+        return f"{_last_validation(net.history)} ".lstrip()
     if not parts:
+        if not (share := net.chosen.get("valid")):
+            return "All rows trained, so there is no validation score. "
         rows = hold_out(share, len(table.data["x"]), net._state.seed)[1].all_rows()
         parts = [part.take(rows, axis=0) for part in table.data.values()]
     name = "accuracy" if table.kind == "classifier" else "R^2"

@@ -1,5 +1,7 @@
 """Splits the training data, to validate on rows that share nothing with those that train."""
 
+from typing import Any
+
 import numpy as np
 from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler
 
@@ -8,6 +10,11 @@ from .examples import Examples
 from .hashes import hashed_sample
 from .selections import Selection, hold_out, hold_out_stretches, select
 from .streams import Data, IterableStream, Stream
+
+_LOADER_ARGUMENTS = (
+    *("batch_size", "collate_fn", "pin_memory", "generator", "timeout", "num_workers"),
+    *("worker_init_fn", "multiprocessing_context", "prefetch_factor", "persistent_workers"),
+)
 
 
 def known_rows(data: Data) -> int | None:
@@ -76,9 +83,7 @@ def _shuffles_a_dataset(batches: object) -> bool:
     return not sampler.replacement and len(sampler) == len(sampler.data_source)
 
 
-def _with_sampler(loader: DataLoader[object], sampler: object) -> DataLoader[object]:
-    names = "batch_size", "num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn"
-    names += "multiprocessing_context", "generator", "prefetch_factor", "persistent_workers"
-    same = {name: getattr(loader, name) for name in names}
+def _with_sampler(loader: Any, sampler: Any) -> DataLoader[Any]:
+    same = {name: getattr(loader, name) for name in _LOADER_ARGUMENTS}
     drop_last = loader.drop_last and len(sampler) >= loader.batch_size
     return DataLoader(loader.dataset, sampler=sampler, drop_last=drop_last, **same)

@@ -33,6 +33,7 @@ class _Survey:
         # The columns of a table of sequences are steps, and then the finest dtype holds for all.
         self.moments = Moments(columns, dtypes if len(dtypes) == columns else [finest(dtypes)])
         self._room = min(_SAMPLE_ROWS, max(16, SAMPLE_VALUES // columns))
+        self._least, self._most = np.full(columns, np.inf), np.full(columns, -np.inf)
         self.sample, self._seen, self._stride = np.empty((0, columns)), 0, 1
 
     def add(self, values: NDArray[Any], weights: RowWeights) -> None:
@@ -40,6 +41,9 @@ class _Survey:
         rows = values.reshape(-1, self.sample.shape[1])
         if weights is not None:
             rows = rows[spread_over(weights, values).reshape(rows.shape).all(axis=1)]
+        if len(rows):
+            self._least = np.minimum(self._least, rows.min(axis=0))
+            self._most = np.maximum(self._most, rows.max(axis=0))
         # The sample is every so many rows. When it is full, half of it goes.
         first, self._seen = self._seen, self._seen + len(rows)
         while self._seen > self._room * self._stride:
@@ -69,6 +73,17 @@ class _Survey:
         # A stray column in other units neither sets that spread, nor swamps the others.
         usual = spreads.clip(max=4 * np.quantile(spreads[spreads > 0], 0.9))
         return replace(scale, spread=np.maximum(np.sqrt(np.mean(usual**2)), spreads / 8))
+
+    def with_flags_kept_small(self, scale: Scale) -> Scale:
+        """Put the values of each column that has only two at a distance of 2.
+
+        Standardized, a rare flag would be huge, and a net would learn its few rows by heart.
+        """
+        with np.errstate(invalid="ignore", over="ignore"):
+            widest = np.sqrt((scale.mean - self._least) * (self._most - scale.mean))
+        is_flag = (self.moments.spread() > 0.999 * widest) & ~self.moments.is_constant()
+        half = (self._most - self._least) / 2
+        return replace(scale, spread=np.where(is_flag, half, scale.spread))
 
     def without_outliers(self, scale: Scale) -> Scale:
         """Return the scale of the bulk of each column whose spread comes from a few far values."""
@@ -129,7 +144,7 @@ def _wanted(
     is_unbounded &= not any(loss.is_one_of(*_OWN_TARGETS) for loss in model.losses)
     is_settled = model.scaling.targets or model.is_classifier or model.has_trained_output
     targets = is_unbounded and not is_settled
-    if model.standardize is True or (model.is_autoencoder and model.scaling.inputs):
+    if model.always_scales or (model.is_autoencoder and model.scaling.inputs):
         return inputs, targets
     if not model.standardize:
         return False, False
@@ -167,7 +182,9 @@ def _scale(survey: _Survey, is_auto: bool, limits_outliers: bool) -> Scale:
     scale = survey.moments.scale()
     if is_auto and survey.is_signal():
         return survey.shared(scale)
-    return replace(survey.without_outliers(scale), limit=_LIMIT) if limits_outliers else scale
+    if not limits_outliers:
+        return scale
+    return replace(survey.without_outliers(survey.with_flags_kept_small(scale)), limit=_LIMIT)
 
 
 def _with_idle_inputs_woken(old: Scale, moments: Moments, model: ModelState) -> Scale:
@@ -198,9 +215,11 @@ def _for_custom_losses(model: ModelState, data: Examples, scale: Scale) -> Scale
     for index, loss in enumerate(model.losses):
         if not (loss.function and loss.output in last.output_names):
             continue
-        field = data.targets[index % len(data.targets)] if data.targets else data.x
         rows = next(data.pieces(next(representative_rows(data, 64)).rows))
-        values = field.values(rows, data.weights(rows)) if data.targets else data.x.values(rows)
+        if data.targets:
+            values = data.targets[index % len(data.targets)].values(rows, data.weights(rows))
+        else:
+            values = data.x.values(rows)
         if values.shape[-1:] != scale.mean.shape:  # They are labels.
             return None
         signs = seeds.generator("probe").choice([-1, 1], values.shape)

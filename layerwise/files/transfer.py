@@ -85,7 +85,7 @@ def take(
 
 def _take_inputs(source: ModelState, model: ModelState) -> None:
     scale, size = source.scaling.inputs, model.network.layers[0].size
-    if scale is None and model.standardize is True and not model.network.vocabulary:
+    if scale is None and model.always_scales and not model.network.vocabulary:
         scale = Scale(np.zeros(size), np.ones(size))  # The weights have learned from raw inputs.
     model.scaling = replace(model.scaling, inputs=scale)
     theirs = source.names

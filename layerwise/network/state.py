@@ -82,8 +82,13 @@ class ModelState:
         return self.is_classifier and not self.losses[0].is_one_of("bce")
 
     @property
+    def always_scales(self) -> bool:
+        """Whether it scales its data whatever the call and the weights are."""
+        return self.standardize is True or self.prepare
+
+    @property
     def scales_inputs(self) -> bool:
-        return self.standardize is True or self.scaling.inputs is not None
+        return self.always_scales or self.scaling.inputs is not None
 
     @property
     def is_autoencoder(self) -> bool:
@@ -197,7 +202,7 @@ class ModelState:
 
         def units(output: str) -> Units | None:
             scale = self.scale_of(output)
-            return scale and Units(scale, are_callers=not self.scale_of_targets(output))
+            return Units(scale, not self.scale_of_targets(output)) if scale else None
 
         return tuple(replace(loss, units=units(loss.output)) for loss in losses)
 

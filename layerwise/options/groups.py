@@ -224,12 +224,12 @@ class Perturbations:
 
     input_dropout: float = _of_noise(0.0, _RATE)
     """The share p of the inputs to drop. Kept values are scaled by 1/(1 - p)."""
-    hidden_dropout: float = _of_noise(0.0, _RATE)
+    hidden_dropout: float = _of_noise(0.0, _RATE, is_chosen=True)
     """The share of the hidden layers' outputs to drop. Hidden layers are those that have parameters
     and that another layer reads."""
     output_dropout: float = _of_noise(0.0, _RATE)
     """The share of the last layer's outputs to drop."""
-    dropout: Mapping[str, float] = _of_noise({}, checks.by_pattern(checks.fraction))
+    dropout: Mapping[str, float] = _of_noise({}, checks.by_pattern(checks.fraction), is_chosen=True)
     """Dropout by pattern, as in ``{'hid*': 0.1}``. Patterns are globs over output names such as
     ``hid1:pre`` and ``hid1:out``; one without a colon means ``:out``. A head has the output layer's
     name."""
@@ -435,7 +435,7 @@ class RunOptions:
     def given_by_stage(self) -> list[dict[str, Any]]:
         """What the caller gave for ``default_stage``, and then for each of ``first_stages``."""
         shared = {name: value for name, value in self.given.items() if name != "stage_options"}
-        return [shared | own for own in ({}, *(self.given.get("stage_options") or ()))]
+        return [shared, *(shared | own for own in self.given.get("stage_options") or ())]
 
     def for_stage(self, index: int) -> StageOptions:
         return self.first_stages[index] if index < len(self.first_stages) else self.default_stage

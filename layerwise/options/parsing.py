@@ -81,8 +81,9 @@ def parse(
 def filled_in(options: RunOptions, values: Sequence[Values], rules: Rules) -> RunOptions:
     """Return the options with these ``values`` for what the caller has left out. They are for the
     default stage, and then for each of the first stages."""
-    stages, overrides = [], options.given.get("stage_options") or ()
-    for own, some in zip(({}, *overrides), values, strict=True):
+    overrides: list[Values] = [{}, *(options.given.get("stage_options") or ())]
+    stages = []
+    for own, some in zip(overrides, values, strict=True):
         parser = _Parser(options.algo, rules, options.defaults, is_quiet=True)
         checked = parser.checked(some, _OF_STAGES)
         parser.raise_problems()

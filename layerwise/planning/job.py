@@ -110,7 +110,7 @@ def open_job(
     own, saved = model.names, from_plain(Names, plain[0])
     earlier = plain[1] and from_plain(LeftOut, plain[1])
     if earlier and earlier.is_migrated and model.standardize == AUTO:
-        model.standardize = False
+        model.standardize = model.prepare
     model.names = replace(
         own, inputs=own.inputs or saved.inputs, targets=own.targets or saved.targets
     )

@@ -16,12 +16,13 @@ from ..network.graph import Network
 from ..network.layers.base import Layer
 from ..network.layers.embedding import Embedding
 from ..network.losses import hidden_layers
-from ..network.parameters import Role
+from ..network.parameters import Role, elements_of
+from ..network.shapes import Fixed
 from ..network.state import ModelState
 from ..optim.rules import RULES
 from ..options import parsing
 from ..options.declaration import options_in
-from ..options.groups import OPTIONS, UNSUPERVISED, OptimizerOptions, RunOptions
+from ..options.groups import OPTIONS, UNSUPERVISED, OptimizerOptions, Perturbations, RunOptions
 from ..serialization import saved_as
 
 Values = dict[str, Any]
@@ -31,10 +32,13 @@ _NEED_VALIDATION = "patience", "metrics", "select_by", "plateau_patience"
 # Each of these means something only for a certain rule.
 _OF_THE_RULE = {name for name, _ in options_in(OptimizerOptions)} - {"schedule", "warmup_steps"}
 _OF_THE_RULE |= {"weight_l1", "weight_l2", "max_gradient_elem", "contractive"}
+_NOISE = {name for name, _ in options_in(Perturbations)}
 _MOMENTUM = 0.9
-_WORK = 1e12  # The multiplications in the forward passes of a call, unless two passes take more.
+# A run may take so many multiplications in its forward passes, or else so many passes.
+_WORK, _FEWEST_PASSES = 1e12, 1.5
 _MOST_UPDATES, _MOST_EPOCHS, _LONGEST_EPOCH = 12_000, 400, 500
-_WIDE = 1024
+_WIDE = 1024  # Inputs to a unit.
+_SATURATING = "logistic", "sigmoid", "tanh"
 
 
 @dataclass(frozen=True)
@@ -89,13 +93,13 @@ def _step(layer: Layer, rule: str) -> float:
     """Return a layer's rate. A rule such as adam moves every weight by about its rate, and so a
     unit by that times its number of inputs."""
     if rule == "whitened":  # It moves each unit by about its rate.
-        return 0.1
+        return 0.15
     weights = [x for x in layer.used_params if x.role in (Role.MATRIX, Role.WEIGHTS)]
     fan_in = max((math.prod(x.values.shape[1:]) for x in weights), default=1)
     if isinstance(layer, Embedding):
         fan_in = 1
-    step = min(3e-3, 0.25 / fan_in)
-    return step * {"sgd": 30, "nag": 30, "adagrad": 10}.get(rule, 1)
+    step = min(7.5e-3, 0.6 / fan_in)
+    return step * {"sgd": 10, "nag": 10, "adagrad": 5}.get(rule, 1)
 
 
 def _rounded(value: float) -> float:
@@ -115,13 +119,23 @@ class _Policy:
     def values(self) -> Values:
         if self.call.algo == "rbm":  # A machine has defaults of its own.
             visible = {"visible": "gaussian"} if self.model.scales_inputs else {}
-            return visible | ({} if self.valid else self._without_validation(1))
+            is_watched = self.valid or _needs_validation({"epochs": 1} | self.given)
+            return visible | ({} if is_watched else self._without_validation(1))
         values = {"batch_size": self.batch_size, "subalgo": self.rule} | self._length()
-        if any(loss.is_custom for loss in self.model.losses):
+        if any(loss.is_custom for loss in self.model.losses) and self.rule in (
+            "rmsprop",
+            "adagrad",
+        ):
             values["rms_regularizer"] = 1e-20  # In the caller's units, gradients may be tiny.
-        return values if "learning_rate" in self.given else values | self._update()
+        if self.has_own_rate:
+            return values
+        return self._update() | self._decay() | self._dropout() | values
 
-    # The data and the net.
+    # What the call, the data and the net are like.
+
+    @property
+    def has_own_rate(self) -> bool:
+        return "learning_rate" in self.given
 
     @cached_property
     def rows(self) -> int:
@@ -134,61 +148,74 @@ class _Policy:
         return [layer for layer in self.model.network.layers if layer.params]
 
     @cached_property
+    def hidden(self) -> list[Layer]:
+        return hidden_layers(self.model.losses, self.model.network)
+
+    @cached_property
+    def shapes(self) -> Mapping[str, Fixed]:
+        return self.model.network.shapes(self.train.shape)
+
+    @cached_property
     def work_per_row(self) -> int:
         """The multiplications of a forward pass. A weight counts at each step or position."""
-        shapes = self.model.network.shapes(self.train.shape)
-        return (
-            sum(
-                sum(param.size for param in layer.used_params) * math.prod(shapes[layer.out][:-1])
-                for layer in self.layers
-                if not isinstance(layer, Embedding)
-            )
-            or 1
-        )
+        multiplying = (layer for layer in self.layers if not isinstance(layer, Embedding))
+        uses = ((x.used_params, math.prod(self.shapes[x.out][:-1])) for x in multiplying)
+        return sum(elements_of(params) * count for params, count in uses) or 1
 
     @cached_property
     def is_wide(self) -> bool:
-        """Whether it is a dense net with thousands of inputs to a unit, and as many rows."""
+        """Whether it is a dense net with thousands of inputs to a unit, and rows to match."""
         matrices = [x for layer in self.layers for x in layer.used_params if x.is_matrix]
         is_dense = all(layer.spec.form == "ff" for layer in self.layers)
         widest = max((matrix.values.shape[1] for matrix in matrices), default=0)
         return is_dense and len(self.train.shape) == 1 and min(widest, self.rows // 4) >= _WIDE
 
+    @cached_property
+    def is_deep(self) -> bool:
+        """Whether so many layers would keep its lower ones from learning without stages."""
+        saturating = sum(layer.spec.activation in _SATURATING for layer in self.hidden)
+        return len(self.hidden) + saturating > 5
+
     @property
     def has_short_stages(self) -> bool:
         """Whether the call only prepares the net for another."""
         is_staged = self.call.algo in ("layerwise", *UNSUPERVISED)
-        return self.call.chooser == "pretrain" and is_staged and "learning_rate" not in self.given
+        return self.call.chooser == "pretrain" and is_staged and not self.has_own_rate
 
     @property
-    def is_pretrained(self) -> bool:
-        return self.model.has_trained_output or bool(
-            self.model.deferred_pretraining and self.call.chooser == "finetune"
-        )
+    def has_gentle_stages(self) -> bool:
+        """Whether the net would learn without stages. They must then not fit its rows too far,
+        since only the longer run that follows can find where it is best to stop."""
+        is_plain = self.call.algo == "layerwise" and not self.given.get("freeze")
+        is_easy = not (self.is_wide or self.is_deep or "epochs" in self.given)
+        return self.has_short_stages and is_plain and is_easy
 
-    # The choices.
+    @property
+    def only_polishes(self) -> bool:
+        """Whether it is a wide net that has been trained, and has little left to gain."""
+        model = self.model
+        is_next = model.deferred_pretraining and model.deferred_pretraining.algo == "layerwise"
+        is_trained = model.has_trained_output or bool(is_next and self.call.chooser == "finetune")
+        return self.is_wide and is_trained and not self.has_own_rate and self.call.algo in RULES
 
-    @cached_property
-    def rule(self) -> str:
-        if self.call.algo in RULES:
-            return self.call.algo
-        may_whiten = self.call.algo == "layerwise" and _OF_THE_RULE.isdisjoint(self.given)
-        usual = "whitened" if may_whiten and self.is_wide else "rmsprop"
-        return str(self.given.get("subalgo", usual))
+    # The batches, and how many.
 
     @cached_property
     def batch_size(self) -> int:
         """About fifty batches a pass. A given rate was most likely tuned at theanets' 32."""
-        if "batch_size" in self.given or "learning_rate" in self.given:
+        if "batch_size" in self.given or self.has_own_rate:
             return int(self.given.get("batch_size", OPTIONS["batch_size"].default))
         most = 128 if self.work_per_row > 10**6 else 256
-        size = min(max(32, 16 * round(self.rows / 800)), most)
-        return max(1, int(size // self.given.get("accum_steps", 1)))
+        return max(1, min(max(32, 16 * round(self.rows / 800)), most) // self.accum_steps)
+
+    @property
+    def accum_steps(self) -> int:
+        return int(self.given.get("accum_steps", 1))
 
     @cached_property
     def rows_per_update(self) -> int:
         size = self.train.rows if self.train.is_streamed else self.batch_size or self.rows
-        return min(self.rows, size * int(self.given.get("accum_steps", 1)))
+        return min(self.rows, size * self.accum_steps)
 
     @cached_property
     def updates_per_pass(self) -> int:
@@ -199,39 +226,73 @@ class _Policy:
         """The most updates of a stage, where the caller gives no ``epochs``."""
         per_pass = self.updates_per_pass
         affordable = _WORK / self.work_per_row / self.rows_per_update
-        most = _MOST_UPDATES * (4 if "learning_rate" in self.given else 1)
-        whole = max(min(affordable, most), 2 * per_pass, 100)
+        most = _MOST_UPDATES * (4 if self.has_own_rate else 1)
+        whole = max(min(affordable, most), _FEWEST_PASSES * per_pass, 100)
+        if self.has_gentle_stages:
+            return round(min(per_pass, whole / 10 / max(1, len(self.hidden))) + 0.5)
         if self.has_short_stages:
-            stages = max(1, len(hidden_layers(self.model.losses, self.model.network)))
-            wanted = 2 * per_pass
-            return round(max(min(wanted, whole / stages), 30))
-        if self.is_wide and self.is_pretrained and "learning_rate" not in self.given:
-            return round(whole / 8)
-        return round(whole)
+            return round(max(min(max(2 * per_pass, 300), whole / max(1, len(self.hidden))), 30))
+        return round(max(whole / 8, 30) if self.only_polishes else whole)
 
     @cached_property
     def updates_per_epoch(self) -> int:
         """An epoch is a pass, unless that would leave a stage with too few validations."""
-        steps = int(self.given.get("accum_steps", 1))
         if given := self.given.get("train_batches"):
-            return -(-int(given) // steps)
+            return -(-int(given) // self.accum_steps)
         is_endless = self.train.is_streamed and not self.train.length
         if "epochs" in self.given or "train_batches" in self.given:
-            return -(-STREAMED_BATCHES // steps) if is_endless else self.updates_per_pass
+            return -(-STREAMED_BATCHES // self.accum_steps) if is_endless else self.updates_per_pass
         if is_endless:
             return min(self.updates, STREAMED_BATCHES)
         if self.updates < 2 * self.updates_per_pass:
             return self.updates
-        is_long = self.updates_per_pass > max(_LONGEST_EPOCH, self.updates / 20)
-        return max(_LONGEST_EPOCH, self.updates // 20) if is_long else self.updates_per_pass
+        return min(self.updates_per_pass, max(_LONGEST_EPOCH, self.updates // 10))
 
     @cached_property
     def epochs(self) -> int | None:
-        usual = max(1, round(self.updates / self.updates_per_epoch))
-        epochs: int | None = self.given.get(
-            "epochs", min(usual, _MOST_EPOCHS * (1 if self.valid else 3))
-        )
+        # With one batch a pass, as for XOR, the loss needs more epochs to settle.
+        most = max(_MOST_EPOCHS, 1000 // self.updates_per_epoch)
+        usual = min(max(1, round(self.updates / self.updates_per_epoch)), most)
+        epochs: int | None = self.given.get("epochs", usual)
         return epochs
+
+    def _length(self) -> Values:
+        values: Values = {"epochs": self.epochs}
+        if not (self.valid or _needs_validation(self.given)):
+            return values | self._without_validation(self.epochs or 1)
+        if self.given.get("epochs"):
+            return values
+        per_epoch = self.updates_per_epoch
+        if per_epoch != self.updates_per_pass or (self.train.is_streamed and not self.train.length):
+            values["train_batches"] = per_epoch * self.accum_steps
+        valid = self.valid or self.train
+        size = valid.rows if valid.is_streamed else self.batch_size
+        rows = valid.rows * ((valid.length or STREAMED_BATCHES) if valid.is_streamed else 1)
+        if size and rows > (most := max(1024, per_epoch * self.rows_per_update // 4)):
+            values["valid_batches"] = -(-most // size)
+        if not self.has_own_rate:
+            values["patience"] = patience = min(max(15, -(-480 // per_epoch)), 50)
+            values |= {"plateau_patience": -(-patience // 3)} if self.schedule == "plateau" else {}
+        return values
+
+    def _without_validation(self, epochs: int) -> Values:
+        """A few training rows are checked at the start and the end, to warn of a failure."""
+        return {"patience": None, "keep_best": False, "validate_every": epochs, "valid_batches": 8}
+
+    # The update. All of it is for a caller who has not set the rate.
+
+    @cached_property
+    def rule(self) -> str:
+        if self.call.algo in RULES:
+            return self.call.algo
+        may_whiten = self.call.algo == "layerwise" and _OF_THE_RULE.isdisjoint(self.given)
+        usual = "whitened" if may_whiten and self.is_wide else "rmsprop"
+        return str(self.given.get("subalgo", usual))
+
+    @cached_property
+    def momentum(self) -> float:
+        usual = _MOMENTUM if self.rule in ("rmsprop", "sgd", "nag") else 0.0
+        return float(self.given.get("momentum", usual))
 
     @cached_property
     def schedule(self) -> Any:
@@ -241,68 +302,65 @@ class _Policy:
         """
         if "schedule" in self.given:
             return self.given["schedule"]
-        if "plateau_patience" in self.given:
+        if "plateau_patience" in self.given or not self.epochs:
             return "plateau"
-        if "epochs" in self.given and self.may_average:
-            return None
-        has_end = self.epochs and (self.train.length or not self.train.has_passes)
-        return (
-            "cosine"
-            if has_end and ((self.epochs or 0) < 30 or "epochs" in self.given)
-            else "plateau"
-        )
+        if "epochs" in self.given:
+            is_length_known = self.train.length or not self.train.has_passes
+            return None if self.may_average or not is_length_known else "cosine"
+        return "cosine" if self.epochs < 30 or self.has_short_stages else "plateau"
 
     @property
     def may_average(self) -> bool:
         """Batch norm's statistics would not fit the average of the weights."""
         return all(param.role is not Role.BUFFER for param in self.model.network.used_params)
 
-    def _length(self) -> Values:
-        values: Values = {"epochs": self.epochs}
-        if not (self.valid or _needs_validation(self.given)):
-            return values | self._without_validation(self.epochs or 1)
-        per_epoch, steps = self.updates_per_epoch, self.given.get("accum_steps", 1)
-        if "epochs" in self.given:
-            return values
-        if per_epoch != self.updates_per_pass or (self.train.is_streamed and not self.train.length):
-            values["train_batches"] = per_epoch * steps
-        valid = self.valid or self.train
-        size = valid.rows if valid.is_streamed else self.batch_size
-        rows = valid.rows * ((valid.length or STREAMED_BATCHES) if valid.is_streamed else 1)
-        if size and rows > (most := max(1024, per_epoch * self.rows_per_update // 4)):
-            values["valid_batches"] = -(-most // size)
-        if "learning_rate" not in self.given:
-            values["patience"] = patience = min(max(15, -(-480 // per_epoch)), 50)
-            values |= {"plateau_patience": -(-patience // 3)} if self.schedule == "plateau" else {}
-        return values
-
-    def _without_validation(self, epochs: int) -> Values:
-        """A few training rows are checked at the start and the end, to warn if nothing is learned."""
-        return {"patience": None, "keep_best": False, "validate_every": epochs, "valid_batches": 8}
-
     def _update(self) -> Values:
-        """Return the options of the rule, for a caller who has not set its rate."""
-        rule, given = self.rule, self.given
-        values: Values = {"schedule": self.schedule}
+        values: Values = {"schedule": self.schedule, "momentum": self.momentum}
+        # A cosine takes the noise out of the last weights as an average does, and needs no memory.
         values["average"] = 0.999 if self.may_average and self.schedule != "cosine" else 0.0
-        if "learning_rate" not in RULES[rule].options:
+        if self.rule in ("rmsprop", "adagrad"):
+            # A loss is a mean over the outputs, so with many the usual epsilon swamps the gradient.
+            outputs = 1 if self.model.has_labels else self.model.output_size
+            values["rms_regularizer"] = _rounded(max(1e-8 / outputs**2, 1e-16))
+        if self.rule in ("rmsprop", "adam", "adamw"):
+            values["warmup_steps"] = min(30, max(10, self.updates_per_pass))
+        if "learning_rate" not in RULES[self.rule].options:
             return values
-        momentum = given.get("momentum", _MOMENTUM if rule in ("rmsprop", "sgd", "nag") else 0.0)
-        factor = 1 - momentum  # Momentum lengthens a step by as much.
-        if self.is_wide and self.is_pretrained and rule != "whitened":
-            factor /= 10
-        rates = {layer.name: _rounded(factor * _step(layer, rule)) for layer in self.layers}
+        factor = 1 - self.momentum  # Momentum lengthens a step by as much.
+        factor *= 0.2 if self.has_gentle_stages else 0.04 if self.only_polishes else 1
+        rates = {layer.name: _rounded(factor * _step(layer, self.rule)) for layer in self.layers}
         is_one_rate = len(set(rates.values())) == 1
-        values |= {"learning_rate": min(rates.values()) if is_one_rate else rates}
-        values["momentum"] = momentum
-        if rule not in ("rmsprop", "adam", "adamw"):
-            return values
-        values["warmup_steps"] = min(30, max(10, self.updates_per_pass))
-        is_own_decay = "weight_l2" in given or "weight_decay" in given
-        if given.get("decoupled_weight_decay", not is_own_decay):
-            decay = 0.3 * min(1, 5000 / self.rows) / (1 - momentum)
-            values |= {"decoupled_weight_decay": True, "weight_decay": _rounded(decay)}
-        return values
+        return values | {"learning_rate": min(rates.values()) if is_one_rate else rates}
+
+    def _decay(self) -> Values:
+        """Decay is stronger with few rows and many inputs, where a net could learn the noise.
+
+        Whitened steps stay within the span of the data, so only decay clears the random start.
+        """
+        has_own = "weight_l2" in self.given or "weight_decay" in self.given
+        if not self.given.get("decoupled_weight_decay", not has_own):
+            return {}
+        if self.rule == "whitened":
+            return {"weight_decay": 0.08} if self.has_short_stages else {}
+        if self.rule not in ("rmsprop", "adam", "adamw"):
+            return {}
+        inputs = 8 if self.model.is_autoencoder else math.prod(self.train.shape)
+        decay = 0.3 * min(1, 5000 / self.rows) * min(math.sqrt(inputs / 8), 4)
+        return {
+            "decoupled_weight_decay": True,
+            "weight_decay": _rounded(decay / (1 - self.momentum)),
+        }
+
+    def _dropout(self) -> Values:
+        """A classifier that sees its rows many times grows too sure of them without it."""
+        is_long = "epochs" not in self.given and self.updates >= 8 * self.updates_per_pass
+        is_wanted = self.model.is_classifier and self.call.algo in RULES and not self.is_deep
+        if not (is_long and is_wanted and self.valid and _NOISE.isdisjoint(self.given)):
+            return {}
+        names = [x.name for x in self.hidden if x.spec.form == "ff" and x.size >= 64]
+        if len(names) == len(self.model.network.hidden):
+            return {"hidden_dropout": 0.15}
+        return {"dropout": dict.fromkeys(names, 0.15)}
 
 
 def summary(options: RunOptions, share: float) -> Values:
@@ -324,8 +382,9 @@ def explain(chosen: Mapping[str, Any], is_validated: bool) -> list[str]:
     rates = chosen["learning_rate"]
     rates = sorted(set(rates.values())) if isinstance(rates, dict) else [rates]
     rate = f"{rates[0]:g}" if len(rates) == 1 else f"{rates[0]:g} to {rates[-1]:g} by layer"
-    names = "momentum", "weight_decay", "warmup_steps", "average", "hidden_dropout", "weight_l1"
+    names = "momentum", "weight_decay", "warmup_steps", "average", "hidden_dropout"
     extras = "".join(f", {name}={chosen[name]:g}" for name in names if chosen.get(name))
+    extras += f", dropout={chosen['dropout']}" if chosen["dropout"] else ""
     schedule = f", schedule={chosen['schedule']!r}" if isinstance(chosen["schedule"], str) else ""
     rule = f"The rule is {chosen['subalgo']}, with learning_rate={rate}{extras}{schedule}."
     length = f"up to {chosen['epochs']} epoch(s)" if chosen["epochs"] else "epochs"

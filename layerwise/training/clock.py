@@ -15,7 +15,7 @@ class Clock:
         self.used = 0.0  # The share of the time for updates that has passed.
 
     def reserve(self, seconds: float) -> None:
-        """Note how long it took to begin the stage or to validate. Ending it takes about as long."""
+        """Note how long the stage took to begin or to validate. Its end takes about as long."""
         self._reserve, self._ticked = max(self._reserve, 2 * seconds), time.monotonic()
 
     def is_up(self) -> bool:
@@ -24,5 +24,5 @@ class Clock:
         batch_seconds, self._ticked = now - self._ticked, now
         available = 0.97 * self._seconds - self._reserve - batch_seconds
         used = (now - self._started) / available if available > 0 else 1.0
-        self.used = self._group.from_main("the time", used)
+        self.used = float(self._group.from_main("the time", used))
         return self.used >= 1

@@ -1,6 +1,7 @@
 """The warnings and errors of a run that does not learn as it should."""
 
 import logging
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -77,9 +78,10 @@ def warn_if_no_better(job: Job, stage: Stage, progress: StageProgress) -> None:
         return
     first = seen.first_loss if name == "loss" else -seen.first_loss
     outcome = ", so it keeps its starting weights" if keeps_best else ""
+    rows_used = "validation" if job.is_validated else "training"
     found = (
-        f"{stage} ended no better than its start ({'validation' if job.is_validated else 'training'} "
-        f"{name} {first:.4g}, then {seen.latest[name]:.4g}){outcome}."
+        f"{stage} ended no better than its start ({rows_used} {name} {first:.4g}, "
+        f"then {seen.latest[name]:.4g}){outcome}."
     )
     rows = [row for row in job.model.history[-progress.epochs :] if "train" in row]
     has_learned = len(rows) > 1 and rows[-1]["train"]["loss"] < 0.99 * rows[0]["train"]["loss"]
@@ -88,9 +90,7 @@ def warn_if_no_better(job: Job, stage: Stage, progress: StageProgress) -> None:
         logger.info("%s", found)  # Earlier calls may well have left nothing to gain.
         return
     if has_learned and job.is_validated and name == "loss":
-        found += (
-            " Its training loss did fall, so what it learned does not carry over to other rows."
-        )
+        found += " Its training loss did fall, so what it learned does not hold for other rows."
     else:
         found += _causes(job, stage)
     if name not in ("loss", "acc"):
@@ -144,17 +144,13 @@ def _causes(job: Job, stage: Stage) -> str:
             f"{'high' if step > usual else 'low'} for this net: try {usual:.1g}, or leave it out."
         )
     first = job.train.first
-    unscaled = {} if model.scales_inputs else {"inputs": first.x}
+    unscaled: dict[str, Any] = {} if model.scales_inputs else {"inputs": first.x}
     if first.targets and not (model.scaling.targets or model.is_classifier):
         unscaled["targets"] = first.targets[0]
     for name, field in unscaled.items():
         if size := statistics.bad_size(first, field):
-            remedy = (
-                "scale them"
-                if model.standardize is True
-                else "scale them, or build the model with standardize=True"
-            )
-            causes += f" The {name} are around {size:.3g}, and not near 1: {remedy}."
+            other = "" if model.always_scales else ", or build the model with standardize=True"
+            causes += f" The {name} are around {size:.3g}, and not near 1: scale them{other}."
     return causes
 
 
