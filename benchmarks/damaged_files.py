@@ -113,7 +113,8 @@ class Examiner:
 def use(net):
     """Changed weights may be NaN, so only the shape is judged."""
     x = np.zeros((2, *(size or 8 for size in net.layers[0].output_shape)), np.float32)
-    assert len(net.predict(x)) == 2
+    outputs = net.feed_forward(x)  # A net whose pretraining was stopped refuses to predict.
+    assert len(outputs[net.layers[-1].out]) == 2
     net.save(file := io.BytesIO())
     assert len(load(file.getvalue()).params) == len(net.params)
 

@@ -16,7 +16,7 @@ from . import devices, old_names
 from .data.buffers import BufferConfig
 from .data.examples import DataSpec, Examples
 from .data.fields import Inputs
-from .data.opening import open_data
+from .data.opening import SHARE, open_data
 from .distributed.group import ProcessGroup
 from .errors import ConfigurationError, DataError, unknown
 from .inference.predictor import Predictor
@@ -317,6 +317,7 @@ class Trainable:
         rows: int | None = None,
         *,
         input_shape: tuple[int, ...] | None = None,
+        valid: bool | float = False,
         **options: Unpack[TrainingKeywords],
     ) -> Plan:
         """Work out the memory that a run on ``rows`` rows would take, without data or allocation.
@@ -324,6 +325,7 @@ class Trainable:
         It takes the ``algo`` and the options of :meth:`pretrain` or :meth:`finetune`, and chooses
         the others as they would. The result prints as a table, below the options.
         ``input_shape`` is that of one row, where the layers leave its length or size open.
+        ``valid`` is ``True`` if the call will be given validation data, or the share that it will.
 
         Example::
 
@@ -333,9 +335,10 @@ class Trainable:
         self._state.require_widths()
         shape = checks.checked("input_shape", input_shape, checks.optional(checked_shape))
         rows = checks.checked("rows", rows, checks.optional(checks.whole(1)))
+        valid = valid if isinstance(valid, bool) else checks.checked("valid", valid, SHARE)
         chooser = "pretrain" if checks.word(algo) not in RULES else "finetune"
         parsed = _parsed(algo, TrainingKeywords(**options), chooser, has_data=False)
-        return plan_without_data(self._state, parsed, rows, shape and fixed(shape))
+        return plan_without_data(self._state, parsed, rows, shape and fixed(shape), valid)
 
     def evaluate(self, data: Any) -> dict[str, float]:
         """Return the mean losses on ``data``, which is given as for training, without noise."""

@@ -8,6 +8,8 @@ import pytest
 import layerwise
 
 LAYERS = [6, 9, (8, "tanh"), 7, 3]
+# Unscaled, so that an oracle sees the same numbers. tests/defaults has the automatic scaling.
+EXACT = {"device": "cpu", "dtype": "float64", "standardize": False}
 
 # For tests whose few updates on made-up data need not learn anything.
 ignore_advice = pytest.mark.filterwarnings(
@@ -40,11 +42,11 @@ def classification(rows=103, inputs=6, classes=3, seed=0):
 
 
 def regressor(layers=LAYERS, **arguments):
-    return layerwise.Regressor(layers, **{"device": "cpu", "dtype": "float64"} | arguments)
+    return layerwise.Regressor(layers, **EXACT | arguments)
 
 
 def classifier(layers=LAYERS, **arguments):
-    return layerwise.Classifier(layers, **{"device": "cpu", "dtype": "float64"} | arguments)
+    return layerwise.Classifier(layers, **EXACT | arguments)
 
 
 def randomized(net):
@@ -77,6 +79,11 @@ def learned(net):
     return [
         {k: v for k, v in row.items() if k not in ("seconds", "peak_bytes")} for row in net.history
     ]
+
+
+def is_training(output):
+    """Whether a loss has been given this output by a training pass, and not by a trial."""
+    return output.grad_fn is not None
 
 
 def train_losses(net):

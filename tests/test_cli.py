@@ -237,7 +237,7 @@ def test_a_missing_extra_names_its_command(run, monkeypatch):
 def test_a_terminal_gets_bars_and_a_last_line(capsys, monkeypatch):
     for stream in sys.stdout, sys.stderr:
         monkeypatch.setattr(stream, "isatty", lambda: True)
-    assert main([*TRAIN.split(), "--epochs", "1"]) == 0
+    assert main([*TRAIN.split(), "--epochs", "1", "--valid", "0.2"]) == 0
     out, err = capsys.readouterr()
     assert out.startswith("Saved net.pkl. Validation after epoch 1: loss")
     assert "epoch 1/1" in err

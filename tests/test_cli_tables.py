@@ -28,7 +28,7 @@ FRAME = pd.DataFrame(
 FRAME["y"] = np.where(FRAME["size"] > 5, "big", "small")
 FRAME.loc[3, "size"] = FRAME.loc[5, "home town"] = FRAME.loc[7, "sold"] = None
 CLEAN = FRAME.to_csv(index=False, lineterminator="\n")
-SMALL = "--layers auto,8,auto --epochs 2 --device cpu"
+SMALL = "--layers auto,8,auto --epochs 2 --valid 0.1 --device cpu"
 TRAIN = f"train t.csv --target y {SMALL} --output net.pkl"
 PREDICT = "predict net.pkl --x t.csv --device cpu --output y.csv"
 
@@ -67,8 +67,7 @@ def run(capsys):
 def library_net():
     """What the command must make of the clean table."""
     net = layerwise.Classifier(["auto", 8, "auto"], prepare=True, device="cpu")
-    options = {"lr": 2e-3, "hidden_dropout": 0.1, "epochs": 2}
-    return net.finetune((FRAME.drop(columns="y"), FRAME["y"]), 0.1, "adamw", **options)
+    return net.finetune((FRAME.drop(columns="y"), FRAME["y"]), 0.1, epochs=2)
 
 
 def predictions():
@@ -264,11 +263,11 @@ def test_with_no_options_it_learns_and_says_its_score(run):
     write(text_of(frame))
     out, err = run("train t.csv --target y --output net.pkl")
     run(PREDICT)
-    held = hold_out(0.1, 300, 13)[1].all_rows()
+    held = hold_out(0.2, 300, 13)[1].all_rows()
     y, found = frame["y"][held], pd.read_csv("y.csv")["y"][held]
     score = 1 - ((y - found) ** 2).mean() / y.var(ddof=0)
     assert score > 0.97
-    assert out == f"Validation R^2 {score:.3f}, on 30 rows. Saved net.pkl.\n"
+    assert out == f"Validation R^2 {score:.3f}, on 60 rows. Saved net.pkl.\n"
     epochs = [line.partition(":")[0] for line in err.splitlines()[1:]]
     assert epochs == [f"epoch {row['epoch']}" for row in layerwise.load("net.pkl").history]
 
@@ -315,9 +314,8 @@ def test_from_a_model_with_some_layers_trainable(run):
 
 def test_pretraining_on_a_table_without_targets(run):
     run(f"train t.csv --drop y --algo pretrain --kind classifier {SMALL} --output first.pkl")
-    assert (
-        "accuracy" in run("train t.csv --target y --from first.pkl --epochs 1 --output b.pkl").out
-    )
+    said = run("train t.csv --target y --from first.pkl --epochs 1 --output b.pkl").out
+    assert said.startswith("All rows trained, so there is no validation score.")
     assert layerwise.load("b.pkl").classes.tolist() == ["big", "small"]
     assert "R^2" in run(f"train t.csv --kind autoencoder {SMALL} --output c.pkl").out
 

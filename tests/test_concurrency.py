@@ -108,7 +108,7 @@ def test_a_fork_in_a_run_leaves_its_result_its_file_and_its_memory_alone(path):
         lines = Path("/proc/self/maps").read_text().splitlines()
         return any(" rw-p " in line for line in lines if str(path.parent) in line)
 
-    options, net = ON_DISK | {"epochs": 2}, regressor(scratch_dir=path.parent)
+    options, net = ON_DISK | {"epochs": 2, "lr": 1e-4}, regressor(scratch_dir=path.parent)
     epochs = net.itertrain(DATA, save_progress=path, save_every=5, **options)
     next(epochs)
     with forked(lambda: bool(net.finetune((X, -Y), **ON_DISK))) as result:

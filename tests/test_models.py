@@ -2,6 +2,7 @@ import copy
 
 import numpy as np
 import pytest
+from sklearn.metrics import r2_score
 
 import layerwise
 
@@ -17,7 +18,7 @@ from .helpers import (
 from .oracle import PlainNet
 
 
-def test_a_regressor_learns_and_scores_about_the_overall_mean():
+def test_a_regressor_learns_and_scores_each_column_about_its_own_mean():
     x, y = regression(600)
     y = y + np.float32([0, 1, 2])
     net = regressor([6, 32, 32, 3], dtype="float32")
@@ -27,7 +28,7 @@ def test_a_regressor_learns_and_scores_about_the_overall_mean():
     predicted = net.predict(x)
     assert predicted.dtype == np.float32
     np.testing.assert_allclose(predicted, PlainNet(net)(x).detach(), atol=1e-5)
-    assert net.score(x, y) == pytest.approx(1 - ((y - predicted) ** 2).mean() / y.var())
+    assert net.score(x, y) == pytest.approx(r2_score(y, predicted))
     assert net.score(x, y) > 0.9
     assert net.predict(x[:0]).shape == (0, 3)
 

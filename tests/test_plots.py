@@ -23,8 +23,10 @@ def closing():
 
 
 def test_curves_break_between_stages_which_are_named():
-    net = regressor([6, {"size": 5, "name": r"$\oops$"}, 4, 3]).pretrain(regression(), epochs=2)
-    net.finetune(regression(), epochs=2, validate_every=2)
+    net = regressor([6, {"size": 5, "name": r"$\oops$"}, 4, 3]).pretrain(
+        regression(), 0.2, epochs=2
+    )
+    net.finetune(regression(), 0.2, epochs=2, validate_every=2)
     figure = plots.history(net)
     figure.savefig(io.BytesIO())
     train, valid = (line.get_xydata() for line in figure.axes[0].lines)

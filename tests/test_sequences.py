@@ -37,7 +37,7 @@ def test_a_callable_trains_as_its_batches_would_and_loses_none():
 
 
 def test_an_epoch_and_a_validation_of_a_callable_are_100_batches():
-    net = regressor([6, 3], standardize=True).finetune(in_turn(24), epochs=1)
+    net = regressor([6, 3], standardize=True).finetune(in_turn(24), in_turn(24), epochs=1)
     assert net.history[0]["updates"] == 100
     assert net.history[0]["valid"] == pytest.approx(net.evaluate((X, Y)))
     assert net.evaluate(in_turn(24)) == pytest.approx(net.evaluate((X, Y)))

@@ -10,6 +10,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import layerwise
+from layerwise.data.selections import hold_out
 from layerwise.sklearn import LayerwiseClassifier, LayerwiseRegressor
 
 from .helpers import ignore_advice
@@ -43,7 +44,7 @@ def test_the_defaults_learn_unscaled_data_and_pretrain_a_deep_net():
     estimator = LayerwiseRegressor((32, 32), 0, epochs=100).fit(x[:300], y[:300] * 100)
     assert estimator.score(x[300:], y[300:] * 100) > 0.85
     assert [row["algo"] for row in estimator.net_.history[19:61:20]] == ["layerwise"] * 2 + [
-        "adamw"
+        "rmsprop"
     ]
 
 
@@ -104,7 +105,7 @@ def test_unlabelled_rows_serve_only_unsupervised_pretraining(kind, mark):
     few = np.where(has_label := np.arange(150) % 5 == 0, y, mark)
     estimator = kind(8, 0, epochs=5, batch_size=10, pretrain="pretrain", unlabelled=mark)
     rows = estimator.fit(x, few).net_.history
-    assert [(row["algo"], row["updates"]) for row in rows[:2]] == [("pretrain", 15), ("adamw", 3)]
+    assert [(row["algo"], row["updates"]) for row in rows[:2]] == [("pretrain", 15), ("rmsprop", 3)]
     np.testing.assert_array_equal(
         estimator.transform(x), estimator.net_.feed_forward(x)["hid1:out"]
     )
@@ -125,7 +126,9 @@ def test_metrics_get_the_callers_labels():
     x, y = load_iris(return_X_y=True)
     y, options = 1 + (y > 0), {"metrics": {"f1": f1_score, "auc": roc_auc_score}}
     estimator = LayerwiseClassifier(8, 0, epochs=2, options=options).fit(x, y)
-    found = estimator.net_.history[-1]["valid"]
+    found = [row for row in estimator.net_.history if row["best"]][-1]["valid"]
+    held = hold_out(0.2, 150, estimator.net_._state.seed)[1].all_rows()
+    x, y = x[held], y[held]
     assert found["f1"] == f1_score(y, estimator.predict(x))
     assert found["auc"] == roc_auc_score(y, estimator.predict_proba(x)[:, 1])
 

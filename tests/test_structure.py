@@ -70,6 +70,6 @@ def test_a_small_nets_batch_passes_through_at_most_15_files():
         return 1.0
 
     net = layerwise.Regressor([12, 24, 24, 1], device="cpu")
-    net.finetune(regression(32 * 100, 12, 1), epochs=1, momentum=0.9, schedule=schedule)
+    net.finetune(regression(32 * 100, 12, 1), epochs=1, batch_size=32, schedule=schedule)
     assert {"gathering.py", "stage.py", "cpu.py"} <= files
     assert len(files) <= 15, sorted(files)

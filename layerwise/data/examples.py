@@ -193,7 +193,7 @@ class Examples:
         For each micro-batch, call those of the targets first.
         """
         inputs, targets = [self.x.loader()] * with_inputs, [y.loader() for y in self.targets]
-        is_gathered = self.x.source.reader.in_memory is not None and not self._model.scales_inputs
+        is_gathered = self.x.source.reader.in_memory is not None and not self.x.source.preparation
         if is_gathered or not (self._model.is_autoencoder and targets and with_inputs):
             return inputs, targets
         # An autoencoder's rows are read once, as a dataset may give other values each time.

@@ -62,7 +62,9 @@ class Field:
             tensor.numpy()[...] = values
         return tensor
 
-    def _gathering(self, fallback: Load, shape: Fixed, count: int | None = None) -> Load:
+    def _gathering(
+        self, fallback: Load, shape: Fixed, count: int | None = None, scale: Scale | None = None
+    ) -> Load:
         """Return a loader that takes one copy where it can, and otherwise calls ``fallback``.
 
         It accepts finite values or, given a ``count``, whole numbers below that.
@@ -72,7 +74,7 @@ class Field:
         model, selection = self._model, self.source.selection
         limit, select = _LARGEST[model.dtype], selection.rows if selection else None
         bounds = (0, 1) if self.needs_shares else (-limit, limit)
-        spec = TensorSpec(model.dtype, model.device, shape, *bounds)
+        spec = TensorSpec(model.dtype, model.device, shape, *bounds, scale)
         if count is not None:
             spec = TensorSpec(torch.int64, model.device, shape, 0, count - 1)
         return self.source.gatherer.loader(spec, select, fallback)
@@ -227,8 +229,8 @@ class Inputs(Field):
         def load(rows: Rows, weights: RowWeights) -> Tensor:
             return self.cast(self.values(rows))
 
-        is_scaled = self._model.scale_of(self.network.layers[0].out)
-        return load if is_scaled else self._gathering(load, self.shape, self.network.vocabulary)
+        scale = self._model.scale_of(self.network.layers[0].out)
+        return self._gathering(load, self.shape, self.network.vocabulary, scale)
 
     def cast(self, values: NDArray[Any]) -> Tensor:
         """Return checked values as the tensor that a step takes."""

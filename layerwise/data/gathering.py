@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .. import devices
+from ..network.scaling import Scale
 from ..storage.store import DTYPES
 from .readers import Reader, Rows, indices
 
@@ -24,13 +25,15 @@ Select = Callable[[NDArray[np.int64]], NDArray[np.int64]]
 
 
 class TensorSpec(NamedTuple):
-    """The tensor that a step takes: its type, the ``shape`` of a row, and its values' range."""
+    """The tensor that a step takes: its type, the ``shape`` of a row, and its values' range before
+    any ``scale``."""
 
     dtype: torch.dtype
     device: torch.device
     shape: tuple[int, ...]
     min: float
     max: float
+    scale: Scale | None = None
 
 
 class Gatherer:
@@ -105,11 +108,15 @@ class _OnHost(Gatherer):
             if not self._are_in_range(some, rows, spec):
                 return None
             tensor = devices.staging(some.shape, spec.dtype, spec.device)
-            tensor.numpy()[...] = some
+            _fill(tensor, some, spec)
             return tensor
         tensor = devices.staging((len(rows), *values.shape[1:]), spec.dtype, spec.device)
         some = values.take(rows, 0, tensor.numpy(), "clip")  # Any other mode copies twice.
-        return tensor if self._are_in_range(some, rows, spec) else None
+        if not self._are_in_range(some, rows, spec):
+            return None
+        if spec.scale:
+            _fill(tensor, some, spec)
+        return tensor
 
     def _are_in_range(self, some: NDArray[Any], rows: Rows, spec: TensorSpec) -> bool:
         if self._is_checked is not None and self._is_checked[rows].all():
@@ -126,6 +133,14 @@ class _OnHost(Gatherer):
         self._is_checked = None
 
 
+def _fill(tensor: Tensor, values: NDArray[Any], spec: TensorSpec) -> None:
+    if spec.scale:
+        shape = len(values), *spec.shape
+        spec.scale.apply(values.reshape(shape), tensor.numpy().reshape(shape))
+    else:
+        tensor.numpy()[...] = values
+
+
 class _OnDevice(Gatherer):
     """Gathers from a tensor on the model's device.
 
@@ -136,15 +151,20 @@ class _OnDevice(Gatherer):
     _range: list[float] | None = None
 
     def _serves(self, values: Any, spec: TensorSpec) -> bool:
-        return isinstance(values, Tensor) and (values.dtype, values.device) == spec[:2]
+        is_alike = isinstance(values, Tensor) and (values.dtype, values.device) == spec[:2]
+        return is_alike and (spec.scale is None or spec.scale.suits_float32)
 
     def _gather(self, values: Tensor, rows: Rows, spec: TensorSpec) -> Tensor | None:
         self._range = self._range or torch.stack(torch.aminmax(values)).tolist()
         if not spec.min <= self._range[0] <= self._range[1] <= spec.max:
             return None
         if isinstance(rows, slice):
-            return values[rows].clone()  # A module may change its input.
-        return values.index_select(0, devices.upload(torch.from_numpy(rows), values.device))
+            tensor = values[rows].clone()  # A module may change its input.
+        else:
+            tensor = values.index_select(0, devices.upload(torch.from_numpy(rows), values.device))
+        if spec.scale:
+            spec.scale.apply_on_device(tensor.view(-1, *spec.shape))
+        return tensor
 
     def forget_checks(self) -> None:
         self._range = None

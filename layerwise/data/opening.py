@@ -13,7 +13,7 @@ from .readers import refuse_closed
 from .streams import CallableStream, Data, IterableStream
 from .torch_datasets import is_dataset
 
-_SHARE = checks.real("data, or a share above 0 and below 1", lambda share: 0 < share < 1)
+SHARE = checks.real("data, or a share above 0 and below 1", lambda share: 0 < share < 1)
 
 
 def open_data(spec: DataSpec, data: Any) -> Data:
@@ -56,7 +56,7 @@ def open_for_training(
     it lacks: names, classes, a preparation, and the widths of "auto".
     """
     model, is_share = spec.model, isinstance(valid, numbers.Real)
-    given_share = checks.checked("valid", valid, _SHARE) if is_share else 0.0
+    given_share = checks.checked("valid", valid, SHARE) if is_share else 0.0
 
     def share_of(rows: int) -> float:
         return usual_share(rows) if valid is None else given_share

@@ -146,11 +146,12 @@ class IterableStream(Stream):
         """
         iterator, number = iter(self.iterable), -1
         token = self._tokens[id(iterator)] = object()
-        if (picked := self._picked) is not None:
-            read = (batch for place, batch in enumerate(iterator) if place in picked)
-        while (batch := next(iterator if picked is None else read, token)) is not token:
-            if (number := number + 1) >= start:
-                batch = self._checked(batch, number)  # The loader's own is freed.
+        place = -1
+        while (batch := next(iterator, token)) is not token:
+            place += 1
+            is_picked = self._picked is None or place in self._picked
+            if is_picked and (number := number + 1) >= start:
+                batch = self._checked(batch, place)  # The loader's own is freed.
                 yield batch
                 if self._tokens[id(iterator)] is not token:
                     return number + 1

@@ -82,9 +82,10 @@ class Targets(Field):
 
     def loader(self) -> Load:
         """Return the function that loads rows as a tensor."""
-        has_own_checks = not self._loss_names.isdisjoint(("kl", "hinge", "bce"))
-        is_plain = not (has_own_checks or self._model.scale_of_targets(self._output))
-        return self._gathering(self._load, self.shape) if is_plain else self._load
+        if not self._loss_names.isdisjoint(("kl", "hinge", "bce")):  # They have their own checks.
+            return self._load
+        scale = self._model.scale_of_targets(self._output)
+        return self._gathering(self._load, self.shape, scale=scale)
 
     def _load(self, rows: Rows, weights: RowWeights) -> Tensor:
         return self.cast(self.values(rows, weights))

@@ -183,11 +183,16 @@ class Predictor:
             self._model.require_trained_output()
         found: dict[str, NDArray[Any]] = {}
 
+        scales = ((x.variance, self._model.scale_of_targets(x.output)) for x in self._model.losses)
+        variances = {name: scale for name, scale in scales if name and scale}
+
         def take(name: str, value: Tensor) -> Tensor:
             value = perturb(name, value)
             if name in names:
                 values, scale = value.cpu().numpy(), self._model.scale_of(name)
                 found[name] = scale.invert(values) if scale else values
+                if name in variances:
+                    found[name] = values * variances[name].spread ** 2
             return value
 
         for rows in spans(self._inputs.rows, self._rows):

@@ -127,7 +127,11 @@ class Pass:
         if units := loss.units:
             if power := {"mse": 2, "mae": 1}.get(loss.name):
                 if not units.is_even:
-                    term = weighted_sum(losses * units.shares(power, losses), weights, loss.weight)
+                    shares, factor = units.shares(power, losses), loss.weight / losses.shape[-1]
+                    if weights is not None and weights.ndim == losses.ndim:
+                        term = Term(((losses * weights) @ shares).sum(), loss.weight)
+                    else:
+                        term = weighted_sum(losses @ shares, weights, factor)
                 term = Term(term.total, term.factor * units.largest**power)
             elif loss.name == "gll":
                 logs = units.shares(1, losses).log() + math.log(units.largest)

@@ -1,7 +1,8 @@
 """The shift and scale between the caller's units and the network's."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from .. import devices
 from ..serialization import saved_as
 
 
@@ -28,9 +30,10 @@ class Scale:
 
     def apply(self, values: NDArray[Any], out: NDArray[Any]) -> None:
         """Convert from the caller's units to the network's, into ``out``."""
-        if self._suits_float32:  # In one pass less, which shows in a small net's time.
-            np.subtract(values, self.mean, out=out, casting="same_kind")
-            out /= self.spread.astype(out.dtype)
+        if self.suits_float32:  # In a third of the time, and a device can get the same bits.
+            mean, spread = self._in_dtype(out.dtype)
+            np.subtract(values, mean, out=out, dtype=out.dtype, casting="unsafe")
+            out /= spread
         else:
             out[...] = (values - self.mean) / self.spread
         if self.limit and (is_far := np.abs(out) > self.limit).any():
@@ -38,10 +41,27 @@ class Scale:
             sizes = np.abs(far).clip(max=np.finfo(out.dtype).max)
             out[is_far] = np.copysign(self.limit + np.log1p(sizes - self.limit), far)
 
+    def apply_on_device(self, values: Tensor) -> None:
+        """As ``apply``, in place. It is only for a scale that ``suits_float32``."""
+        parts = self._in_dtype(np.dtype(f"f{values.itemsize}"))
+        mean, spread = (devices.upload(torch.from_numpy(x), values.device) for x in parts)
+        values.sub_(mean).div_(spread)
+        if self.limit:
+            inside = values.clamp(-self.limit, self.limit)
+            values.sub_(inside).abs_().log1p_().copysign_(inside).add_(inside)
+
     @cached_property
-    def _suits_float32(self) -> bool:
-        spread = self.spread[np.isfinite(self.spread)]
-        return bool(((spread > 1e-20) & (spread < 1e20)).all())
+    def suits_float32(self) -> bool:
+        """Whether float32 holds the spreads, and rounds the means by a slight part of them."""
+        is_used = np.isfinite(self.spread)
+        mean, spread = np.abs(self.mean), self.spread[is_used]
+        is_held = (spread > 1e-20) & (spread < 1e20) & (mean[is_used] < 30 * spread)
+        return bool(is_held.all() and (mean < 1e20).all())
+
+    @cached_property
+    def _in_dtype(self) -> Callable[[Any], tuple[NDArray[Any], NDArray[Any]]]:
+        mean, spread = self.mean, self.spread
+        return cache(lambda dtype: (mean.astype(dtype), spread.astype(dtype)))
 
     def invert(self, values: NDArray[Any]) -> NDArray[np.float64]:
         """Convert from the network's units to the caller's."""

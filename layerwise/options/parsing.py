@@ -85,7 +85,7 @@ def filled_in(options: RunOptions, values: Sequence[Values], rules: Rules) -> Ru
     stages = []
     for own, some in zip(overrides, values, strict=True):
         parser = _Parser(options.algo, rules, options.defaults, is_quiet=True)
-        checked = parser.checked(some, _OF_STAGES)
+        checked = parser.checked(some, OPTIONS)
         parser.raise_problems()
         parser.defaults = {**options.defaults, **checked}
         stages.append(parser.stage(options.given, own))

@@ -174,8 +174,9 @@ class _Estimator:
         if not self.workload.may_scale_targets:
             return 0
         last = self.model.network.layers[-1]
-        copies = 1 + any(not loss.is_one_of("mse", "mae") for loss in self.model.losses)
-        converted = (copies + self.model.weighted) * rows * self.workload.row_elements[last.out]
+        elements = self.workload.row_elements[last.out]
+        is_copied = any(not loss.is_one_of("mse", "mae") for loss in self.model.losses)
+        converted = 2 * rows * (elements if is_copied else elements // last.size)
         return (converted + 3 * last.size + 8 * len(self.model.losses)) * self.itemsize
 
     def micro_batch(self, rows: int) -> int:

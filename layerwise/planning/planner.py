@@ -148,7 +148,11 @@ def _warn_of_split_batches(job: Job, searches: Sequence[Search], plan: Plan) -> 
 
 
 def plan_without_data(
-    model: ModelState, options: RunOptions, rows: int | None, input_shape: Fixed | None
+    model: ModelState,
+    options: RunOptions,
+    rows: int | None,
+    input_shape: Fixed | None,
+    valid: bool | float,
 ) -> Plan:
     """Plan a call from the data's size alone. Without ``rows``, assume one batch of data, and
     choose the options as for a large set."""
@@ -159,8 +163,10 @@ def plan_without_data(
         wanted = describe(network.input_patterns[0])
         raise ConfigurationError(f"input_shape is {shape}, but the model reads {wanted}.")
     total = rows or _ASSUMED_ROWS
-    held = round(total * (share := policy.held_out_share(options, total)))
-    sizes = DataSize(total - held, shape), DataSize(held, shape) if held else None
+    share = 0.0 if valid is True else valid or policy.held_out_share(options, total)
+    held = min(total - 1, max(1, round(total * share))) if share else 0
+    valid_rows = total if valid is True else held
+    sizes = DataSize(total - held, shape), DataSize(valid_rows, shape) if valid_rows else None
     options = parsing.filled_in(options, policy.choose(options, model, *sizes), RULES)
     stages, group = make_stages(model, options), ProcessGroup(options.sharing.distributed)
     ratios = given_ratios(options.sharing, group)
@@ -168,15 +174,15 @@ def plan_without_data(
         batching = stage.options.batching
         if not (rows or batching.batch_size):
             raise ConfigurationError("batch_size=0 means all rows; tell plan how many with rows=.")
-        train = valid = DataSize(batching.batch_size * batching.accum_steps, shape)
+        train = other = DataSize(batching.batch_size * batching.accum_steps, shape)
         if rows:
-            train, valid = sizes[0], sizes[1] or sizes[0]
-        batches = BatchSchedule.of(batching, train, valid)
-        workloads.append(Workload(model, stage, batches, valid is train, group, ratios))
+            train, other = sizes[0], sizes[1] or sizes[0]
+        batches = BatchSchedule.of(batching, train, other)
+        workloads.append(Workload(model, stage, batches, other is train, group, ratios))
     may_split = cache(lambda: not coupling_loss(model, stages[0], shape))
     searches = Searches(workloads, may_split)
     plan = searches.with_deferred(make_plan(searches.ahead), {})
-    notes = policy.explain(chosen := policy.summary(options, share), is_validated=False)
+    notes = policy.explain(chosen := policy.summary(options, share), is_validated=bool(valid))
     if notes and not rows:
         notes.insert(0, f"It assumes rows={_ASSUMED_ROWS} to choose options; give the data's own.")
     if not input_shape and None in network.layers[0].output_shape:

@@ -122,7 +122,9 @@ class _Policy:
             is_watched = self.valid or _needs_validation({"epochs": 1} | self.given)
             return visible | ({} if is_watched else self._without_validation(1))
         values = {"batch_size": self.batch_size, "subalgo": self.rule} | self._length()
-        if any(loss.is_custom for loss in self.model.losses) and self.rule in (
+        has_own_units = self.model.standardize and not self.model.is_classifier
+        has_own_units = has_own_units and any(loss.is_custom for loss in self.model.losses)
+        if has_own_units and self.rule in (
             "rmsprop",
             "adagrad",
         ):
@@ -229,7 +231,7 @@ class _Policy:
         most = _MOST_UPDATES * (4 if self.has_own_rate else 1)
         whole = max(min(affordable, most), _FEWEST_PASSES * per_pass, 100)
         if self.has_gentle_stages:
-            return round(min(per_pass, whole / 10 / max(1, len(self.hidden))) + 0.5)
+            return math.ceil(min(max(per_pass, 100), whole / 10 / max(1, len(self.hidden))))
         if self.has_short_stages:
             return round(max(min(max(2 * per_pass, 300), whole / max(1, len(self.hidden))), 30))
         return round(max(whole / 8, 30) if self.only_polishes else whole)
@@ -268,7 +270,9 @@ class _Policy:
         valid = self.valid or self.train
         size = valid.rows if valid.is_streamed else self.batch_size
         rows = valid.rows * ((valid.length or STREAMED_BATCHES) if valid.is_streamed else 1)
-        if size and rows > (most := max(1024, per_epoch * self.rows_per_update // 4)):
+        # A validation takes all of its rows, unless that would be a good part of the run's time.
+        affordable = int(_WORK / 100 / self.work_per_row)
+        if size and rows > (most := max(1024, affordable, per_epoch * self.rows_per_update // 4)):
             values["valid_batches"] = -(-most // size)
         if not self.has_own_rate:
             values["patience"] = patience = min(max(15, -(-480 // per_epoch)), 50)

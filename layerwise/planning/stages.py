@@ -231,7 +231,10 @@ def _stage(model: ModelState, run: RunOptions, added: list[Layer], index: int) -
         frozen = frozenset(each.name for each in below.layers)
     source = layer.inputs[0] if frozen else whole.layers[0].out
     reconstructs = source if run.algo in UNSUPERVISED else None
-    visible, advice = reconstruction.visible_units(model, run.algo, options.staging, source)
+    staging = options.staging
+    if run.chooser and model.scales_inputs and "visible" not in run.given:  # It will be chosen so.
+        staging = replace(staging, visible="gaussian")
+    visible, advice = reconstruction.visible_units(model, run.algo, staging, source)
     perturbations = Perturbations() if is_machine else options.perturbations
     stage = Stage(
         number=index + 1,

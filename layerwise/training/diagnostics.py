@@ -85,9 +85,11 @@ def warn_if_no_better(job: Job, stage: Stage, progress: StageProgress) -> None:
     )
     rows = [row for row in job.model.history[-progress.epochs :] if "train" in row]
     has_learned = len(rows) > 1 and rows[-1]["train"]["loss"] < 0.99 * rows[0]["train"]["loss"]
-    was_trained = len(job.model.history) > progress.epochs and stage.count == 1
-    if was_trained and job.options.chooser and "learning_rate" not in job.options.given:
-        logger.info("%s", found)  # Earlier calls may well have left nothing to gain.
+    # Earlier training may have left nothing to gain, and later training may yet gain something.
+    is_only_call = len(job.model.history) <= progress.epochs and job.options.chooser != "pretrain"
+    is_chosen = job.options.chooser and "learning_rate" not in job.options.given
+    if is_chosen and not is_only_call:
+        logger.info("%s", found)
         return
     if has_learned and job.is_validated and name == "loss":
         found += " Its training loss did fall, so what it learned does not hold for other rows."

@@ -497,4 +497,7 @@ class StageTrainer:
 
     def _broadcast_weights(self) -> None:
         params = self.workspace.network.changing_params
-        broadcast_stores(self.job.group, {param.name: param.store for param in params})
+        stores = {param.name: param.store for param in params}
+        if not self.job.group.is_single_process:
+            stores |= {f"average/{x.name}": y for x, y in self.workspace.averages().items()}
+        broadcast_stores(self.job.group, stores)

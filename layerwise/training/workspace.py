@@ -81,12 +81,13 @@ class Workspace:
 
     def validation_access(self, has_updated: bool) -> ParameterAccess:
         """Return ``eval_access``, but to the weights' average if the stage has one by now."""
-        averages = self._averages() if has_updated else {}
+        averages = self.averages() if has_updated else {}
         return ParameterAccess(
             self.choices.tile_elements, None, None, self._kernel.products, averages
         )
 
-    def _averages(self) -> dict[Parameter, Store]:
+    def averages(self) -> dict[Parameter, Store]:
+        """Return the running average of each parameter, if the stage keeps those."""
         if not self.stage.options.optimizer.average:
             return {}
         named = {name: store for state in self._states for name, store in state.named().items()}
@@ -243,14 +244,14 @@ class Workspace:
 
     def keep_as_best(self, has_updated: bool) -> None:
         """Copy the weights that a validation reads now over the best ones."""
-        averages = self._averages() if has_updated else {}
+        averages = self.averages() if has_updated else {}
         for param, best in self._best_weights():
             best.fill(averages.get(param, param.store))
 
     def exchange_with_result(self) -> None:
         """Swap the model's weights with the best ones, or else with their average, if the stage
         keeps either. A second call undoes it."""
-        for param, other in list(self._best_weights()) or self._averages().items():
+        for param, other in list(self._best_weights()) or self.averages().items():
             param.store.exchange(other)
 
     def stores(self, with_spare: bool) -> dict[str, Store]:

@@ -80,6 +80,8 @@ def test_weights_follow_the_targets_of_their_names():
 def test_a_resumed_run_matches_columns_by_the_saved_names(path):
     options = {
         "epochs": 2,
+        "learning_rate": 1e-3,
+        "keep_best": False,
         "save_progress": path,
         "resume": True,
         "validate_every": 1,

@@ -228,7 +228,7 @@ def test_a_first_call_that_fails_on_its_data_leaves_no_scaling_behind():
 
 def test_the_batches_before_a_bad_row_are_trained_on_although_read_with_it():
     (x, y), net = regression(), regressor()
-    options = {"batch_size": 10, "shuffle": False, "epochs": 1, "keep_best": False}
+    options = {"batch_size": 10, "shuffle": False, "epochs": 1, "keep_best": False, "lr": 1e-3}
     with pytest.raises(DataError, match="row 35"):
         net.finetune((np.where(np.arange(103)[:, None] == 35, np.nan, x), y), (x, y), **options)
     assert_same_weights(net, regressor().finetune((x[:30], y[:30]), **options))

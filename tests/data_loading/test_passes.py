@@ -139,7 +139,7 @@ def test_wide_rows_are_predicted_few_at_a_time():
 def test_an_order_is_charged_for_only_if_it_is_made():
     net = layerwise.Regressor([2, 8, 1], device="cpu")
     few, plain, shuffled = (
-        net.plan(rows=rows, shuffle=shuffle).peak_bytes
+        net.plan(rows=rows, shuffle=shuffle, batch_size=32, epochs=1).peak_bytes
         for rows, shuffle in [(1000, False), (10**7, False), (10**7, True)]
     )
     assert few == plain < shuffled - 15 * 10**7

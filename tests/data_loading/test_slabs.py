@@ -17,6 +17,7 @@ from ..helpers import (
     assert_same_weights,
     classifier,
     ignore_advice,
+    is_training,
     learned,
     randomized,
     regression,
@@ -77,7 +78,7 @@ def batches_seen(x, index=slice(None), epochs=1, **options):
     seen = []
 
     def loss(output, target):
-        if output.requires_grad:
+        if is_training(output):
             seen.append(target[:, 0].long().numpy())
             np.testing.assert_array_equal(output.detach(), X[seen[-1]])
         return output * 0
@@ -193,7 +194,7 @@ def test_the_next_batch_is_read_while_this_one_trains_but_never_while_the_caller
             arrived.release()
 
     def wait_for_the_next_batch(output, target):
-        if output.requires_grad and not (target[0].numpy() == y[64]).all():
+        if is_training(output) and not (target[0].numpy() == y[64]).all():
             assert arrived.acquire(timeout=30)
         return output - target
 
@@ -215,7 +216,7 @@ def test_a_readers_error_reaches_the_caller_in_its_turn_with_progress_saved(
         if rows[0] == 64:
             raise ZeroDivisionError("in the reader")
 
-    options = {"epochs": 1, "shuffle": False, "keep_best": False, "prefetch": prefetch}
+    options = {"epochs": 1, "shuffle": False, "keep_best": False, "prefetch": prefetch, "lr": 1e-3}
     with pytest.raises(ZeroDivisionError, match="in the reader"):
         regressor().finetune((Watched(x, fail), y), (x, y), save_progress=path, **options)
     assert threading.active_count() == before
@@ -228,7 +229,7 @@ def test_no_thread_outlives_its_run(way_out, stored):
     (x, file), before, calls = stored("rows"), threading.active_count(), []
 
     def loss(output, target):
-        calls.append(output.requires_grad)
+        calls.append(is_training(output))
         if way_out == "loss" and sum(calls) == 3:
             raise KeyError
         return (output - target) ** 2

@@ -231,9 +231,9 @@ def test_batches_that_cannot_be_used_say_why():
     with pytest.raises(DataError, match="ran out"):
         regressor().finetune(iter(BATCHES["list"]()).__next__, (X, Y))
     with pytest.raises(DataError, match="cannot be held out"):
-        regressor().finetune(BATCHES["loader"](), 0.1)
+        regressor().finetune(lambda: (X[:8], Y[:8]), 0.1)
     with pytest.raises(ConfigurationError, match="no length"):
-        regressor().finetune(BATCHES["no length"](), epochs=1, schedule="cosine")
+        regressor().train(BATCHES["no length"](), epochs=1, schedule="cosine")
     with pytest.raises(DataError, match=r"item 1 .*shapes"):
         regressor().predict(Items([X[0], X[1, :3]]))
 

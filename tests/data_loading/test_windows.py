@@ -13,7 +13,15 @@ from torch.utils.data import TensorDataset
 import layerwise
 from layerwise.data import slabs
 
-from ..helpers import assert_same_weights, ignore_advice, randomized, regression, regressor
+from ..helpers import (
+    EXACT,
+    assert_same_weights,
+    ignore_advice,
+    is_training,
+    randomized,
+    regression,
+    regressor,
+)
 
 pytestmark = ignore_advice
 
@@ -49,7 +57,7 @@ def forms(tmp_path):
 def test_every_form_of_frames_trains_as_the_stored_windows_do(forms, size, step):
     def trained(x):
         net = regressor([3 * size, 5, 3], standardize=True)
-        return net.finetune((x, Y[: len(x)]), valid=0.3, **QUICK)
+        return net.finetune((x, Y[: len(x)]), **QUICK)
 
     want = trained(whole := stored(FRAMES, size, step))
     for frames in forms:
@@ -65,12 +73,12 @@ def test_a_file_of_several_shuffle_windows_gives_each_row_once(tmp_path, monkeyp
     frames, seen = np.arange(9000 * 64, dtype=np.float64).reshape(-1, 64) / 1e6, []
 
     def loss(output, target):
-        seen.extend(target[:, 0].tolist() * output.requires_grad)
+        seen.extend(target[:, 0].tolist() * is_training(output))
         return (output - target) ** 2
 
     with h5py.File(tmp_path / "frames.h5", "w") as file:
         x = layerwise.windows(file.create_dataset("x", data=frames, chunks=(16, 64)), 4)
-        net = layerwise.Autoencoder([256, 2, 256], loss=loss, dtype="float64", device="cpu")
+        net = layerwise.Autoencoder([256, 2, 256], loss=loss, **EXACT)
         net.finetune(x, epochs=1, batch_size=500)
     assert sorted(seen) == frames[:-3, 0].tolist() != seen
 

@@ -16,6 +16,7 @@ from ..helpers import (
     Watched,
     assert_same_weights,
     ignore_advice,
+    is_training,
     learned,
     regression,
     regressor,
@@ -66,6 +67,7 @@ def assert_as_one_process(results, alone, tolerance=1e-9):
         assert row == expected | {
             side: pytest.approx(expected[side], rel=1e3 * tolerance, abs=tolerance)
             for side in ("train", "valid")
+            if expected[side]
         }
 
 
@@ -161,7 +163,7 @@ def rows_handled(rank, ratios):
     read, computed, validated = [], [], []
 
     def loss(output, targets):
-        (computed if output.requires_grad else validated).append(len(output))
+        (computed if is_training(output) else validated).append(len(output))
         return (output - targets) ** 2
 
     x, y = regression(65)

@@ -11,7 +11,14 @@ from layerwise.distributed.balancing import balanced
 from layerwise.files.opening import open_saved
 
 from .. import card_process
-from ..helpers import assert_same_weights, ignore_advice, regression, regressor, weights
+from ..helpers import (
+    assert_same_weights,
+    ignore_advice,
+    is_training,
+    regression,
+    regressor,
+    weights,
+)
 from ..worker_pool import WorkerPool
 
 pytestmark = ignore_advice
@@ -36,7 +43,7 @@ def on_a_made_up_clock(rank, path, epochs, slowness):
     now, computed = [0.0], []
 
     def loss(output, targets):
-        if output.requires_grad:
+        if is_training(output):
             computed.append(len(output))
             now[0] += 0.01 * len(output) * (slowness if rank else 1)
         return (output - targets) ** 2

@@ -12,6 +12,8 @@ from torch import nn
 
 import layerwise
 from layerwise.files import container
+from layerwise.files.opening import open_saved
+from layerwise.planning import policy
 
 from ..helpers import ignore_advice, needs_compiler
 
@@ -97,6 +99,25 @@ def write_prepared(folder):
     (folder / "prepared.json").write_text(json.dumps(net.predict_proba(TABLE)[:4].tolist()))
 
 
+def with_no_options(path, **options):
+    """It has a column with an outlier, a constant one, and rows to hold out."""
+    x = np.column_stack([np.tile(X, (2, 1))[:, :3] ** 5, np.full(80, 7)])
+    x[3, 0] = 1e9
+    net = layerwise.Regressor([4, 6, 2], dtype="float64", device="cpu")
+    options |= {"shuffle": False, "save_progress": path, "resume": bool(path)}
+    return net.finetune((x, np.tile(Y, (2, 1))), **options).predict(x[:5] + 1)
+
+
+def write_chosen(folder):
+    def interrupt(row):
+        if row["epoch"] == 3:
+            raise KeyboardInterrupt
+
+    with contextlib.suppress(KeyboardInterrupt):
+        with_no_options(folder / "chosen.pkl", callback=interrupt)
+    (folder / "chosen.json").write_text(json.dumps(with_no_options(None).tolist()))
+
+
 def write_files(folder):
     """Run once for each new format version."""
     folder.mkdir()
@@ -104,7 +125,8 @@ def write_files(folder):
     with contextlib.closing(pretraining(stopped, folder / "progress.pkl")) as epochs:
         for _ in range(3):
             next(epochs)
-    assert not stopped.history[-1]["best"]
+    with open_saved(folder / "progress.pkl") as saved:
+        assert not saved.run.progress.current.is_at_best
     list(pretraining(finished, folder / "finished.pkl"))
     classifier = layerwise.Classifier([4, 6, 3], device="cpu")
     classifier.finetune((X, X[:, :3].argmax(axis=1)), epochs=3, learning_rate=0.05)
@@ -124,6 +146,7 @@ def write_files(folder):
     extended.unlink()
     write_weighted(folder)
     write_prepared(folder)
+    write_chosen(folder)
     (folder / "expected.json").write_text(json.dumps(expected))
 
 
@@ -144,6 +167,15 @@ def test_a_saved_preparation_reads_raw_rows(version):
     row = {name: values[1:2] for name, values in TABLE.items()}  # Its date alone is ambiguous.
     np.testing.assert_allclose(net.predict_proba(row), wanted[1:2], atol=1e-12)
     assert net.classes.tolist() == [-1, 1, 7]
+
+
+@pytest.mark.parametrize("version", [version for version in VERSIONS if version >= 5])
+def test_a_run_goes_on_with_the_options_that_were_chosen_for_it(version, path, monkeypatch):
+    monkeypatch.setattr(policy, "choose", None)  # Whatever would be chosen today plays no part.
+    monkeypatch.setattr(policy, "held_out_share", None)
+    folder = FORMATS / str(version)
+    found = with_no_options(shutil.copy(folder / "chosen.pkl", path))
+    np.testing.assert_allclose(found, json.loads((folder / "chosen.json").read_text()), atol=1e-6)
 
 
 def test_old_files_give_their_models(folder, expected):

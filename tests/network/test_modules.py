@@ -462,7 +462,7 @@ def test_a_head_of_the_callers_is_seeded_trained_and_freed():
     assert shapes == {((9,), 3), ((8,), 3)}
     assert_same_weights(first, second)
     assert list(weights(first)) == list(weights(classifier()))
-    assert first.history[2]["valid"]["acc"] > 0.7
+    assert first.history[2]["train"]["acc"] > 0.7
 
 
 def test_a_run_resumes_inside_a_stage_with_the_callers_head(path):

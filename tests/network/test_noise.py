@@ -55,7 +55,9 @@ def test_roles_are_short_for_patterns(kind, role, pattern):
 def test_every_update_draws_anew_and_validation_not_at_all():
     data = regression()
     net = randomized(regressor())
-    net.finetune(data, epochs=3, learning_rate=0, batch_size=0, shuffle=False, hidden_dropout=0.5)
+    net.finetune(
+        data, data, epochs=3, learning_rate=0, batch_size=0, shuffle=False, hidden_dropout=0.5
+    )
     assert len({row["train"]["loss"] for row in net.history}) == 3
     assert net.history[-1]["valid"] == pytest.approx(net.evaluate(data))
 

@@ -165,7 +165,9 @@ def test_contractive_estimates_the_mean_square_derivative_and_its_gradient():
 @pytest.mark.parametrize("name", ["tied", "several inputs", "conv2", "lstm"])
 def test_contractive_does_not_depend_on_the_split(name):
     whole, split = (
-        ZOO[name].random().finetune(ZOO[name].data(), contractive=2, **ONE_STEP, **options)
+        ZOO[name]
+        .random(standardize=False)
+        .finetune(*[ZOO[name].data()] * 2, contractive=2, **ONE_STEP, **options)
         for options in ({}, {"micro_batch": 5, "offload_weights": "disk"})
     )
     assert_same_weights(split, whole, 1e-12)

@@ -126,38 +126,34 @@ def mixed(y, t):
 
 
 @pytest.mark.parametrize(("inner", "kept"), [(poisson, COUNTS[:, 0]), (mixed, np.abs(Y[:, 0]))])
-def test_real_targets_beside_others_are_standardized(inner, kept):
+def test_an_output_is_scaled_only_in_the_columns_that_estimate_their_targets(inner, kept):
     seen = []
 
     def loss(output, target):
-        seen.append(target)
+        seen.append((output, target))
         return inner(output, target)
 
     targets = np.column_stack([kept, 50 + 9 * Y[:, 1:]])
-    net = regressor(loss=loss, standardize=True).finetune((X, targets), **QUICK)
+    net = regressor(loss=loss, standardize=True).finetune((X, targets), epochs=1, lr=0)
     net.evaluate((X, targets))
-    real = (Y[:, 1:] - Y[:, 1:].mean(axis=0)) / Y[:, 1:].std(axis=0)
-    np.testing.assert_allclose(seen[-1], np.column_stack([kept, real]), atol=1e-12)
+    np.testing.assert_array_equal(seen[-1][1], targets)
+    means = [0, *targets[:, 1:].mean(axis=0)] if inner is mixed else [0, 0, 0]
+    np.testing.assert_allclose(seen[-1][0][0], means)
 
 
 def by_rows(y, t):
     return F.mse_loss(y, t, **NONE).mean(dim=1)
 
 
-def test_whole_numbers_are_standardized_for_a_loss_of_real_values():
-    data = X, 1000 * COUNTS
-    net, want = (regressor(loss=each, standardize=True) for each in (by_rows, "mse"))
-    assert_same_weights(net.finetune(data, **QUICK), want.finetune(data, **QUICK), 1e-9)
+@pytest.mark.parametrize("loss", [by_rows, lambda y, t: (y - t).abs()])
+def test_large_whole_numbers_are_learned_under_a_loss_of_real_values(loss):
+    y = (300_000 + 50_000 * X[:, :3].astype(float)).round()
+    net = regressor([6, 32, 3], loss=loss, standardize="auto").finetune((X, y), epochs=60)
+    assert net.score(X, y) > 0.95
 
 
-def test_large_counts_draw_a_warning():
-    net = regressor(loss=lambda y, t: (y - t).abs(), standardize=True)
-    with pytest.warns(layerwise.TrainingWarning, match="large whole numbers"):
-        net.finetune((X, 1000 * COUNTS), **QUICK)
-
-
-def test_a_model_that_has_scaled_its_targets_refuses_a_loss_that_cannot_take_that():
+def test_a_loss_that_is_set_later_gets_the_callers_units_too():
     net = regressor(standardize=True).finetune((X, Y > 0), **QUICK)
-    net.set_loss(nn.BCEWithLogitsLoss(**NONE))
-    with pytest.raises(layerwise.ConfigurationError, match="standardizes its targets"):
-        net.finetune((X, Y > 0), **QUICK)
+    net.set_loss(loss := nn.BCEWithLogitsLoss(**NONE))
+    want = loss(torch.tensor(net.predict(X)), torch.tensor(Y > 0).double()).mean()
+    assert net.evaluate((X, Y > 0))["err"] == pytest.approx(float(want))

@@ -112,7 +112,7 @@ def test_the_tile_size_changes_nothing(rule, compile, monkeypatch):
 def test_validation_counts_the_weight_penalty_once():
     net, _ = ours(weight_l2=0.5, epochs=1, micro_batch=10)
     squares = [np.mean(param.get_value() ** 2) for param in net.params if len(param.shape) == 2]
-    valid = net.history[-1]["valid"]
+    valid = net.train(regression(), weight_l2=0.5, epochs=1, micro_batch=10, learning_rate=0)[1]
     assert valid["loss"] - valid["err"] == pytest.approx(0.5 * np.mean(squares))
 
 

@@ -12,6 +12,7 @@ from layerwise import cli
 from layerwise.sklearn import LayerwiseRegressor
 
 from ..helpers import (
+    EXACT,
     assert_same_weights,
     ignore_advice,
     randomized,
@@ -25,6 +26,7 @@ pytestmark = ignore_advice
 
 X, Y = (part.astype(float) for part in regression(45))
 WHITENED = {"algo": "whitened", "epochs": 2, "shuffle": False, "keep_best": False}
+WHITENED["learning_rate"] = 0.05
 BETAS = 2 ** (-1 / 7), 2 ** (-1 / 69)
 
 
@@ -138,7 +140,7 @@ def test_each_side_of_a_tied_matrix_is_whitened_by_its_own_inputs():
     def tied(net, x):
         return net.affine(net.affine(x, "hid1.w", "hid1.b").tanh(), "hid1.w", "out.b", is_tied=True)
 
-    net = layerwise.Autoencoder([6, (4, "tanh"), "tied"], device="cpu", dtype="float64")
+    net = layerwise.Autoencoder([6, (4, "tanh"), "tied"], **EXACT)
     want = Oracle(net).train(tied, (X, X), 6)
     assert_same_weights(net.finetune(X, batch_size=6, **WHITENED), want, 1e-10)
 
@@ -246,8 +248,7 @@ def test_every_form_learns_and_gives_one_result_however_it_is_split(name):
 
     whole = trained()
     assert (
-        whole.evaluate(ZOO[name].data())["loss"]
-        < ZOO[name].new().evaluate(ZOO[name].data())["loss"]
+        whole.evaluate(ZOO[name].data())["err"] < ZOO[name].new().evaluate(ZOO[name].data())["err"]
     )
     assert_same_weights(trained(micro_batch=3, recompute=True, compile=False), whole, 1e-8)
     assert_same_weights(trained(batch_size=4, accum_steps=2), whole, 1e-8)

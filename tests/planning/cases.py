@@ -52,6 +52,7 @@ def planned_and_measured(card, seed):
     """The budget is a share of what the job would take without one."""
     kind, model, options, share = random_case(seed)
     net, rows = kind(**model, device="card"), options["batch_size"] * options.get("accum_steps", 1)
+    options["epochs"] = 2
     budget = int(share * net.plan(rows=rows, **options).peak_bytes)
     try:
         plan = net.plan(rows=rows, memory_budget=budget, **options)
@@ -65,9 +66,7 @@ def planned_and_measured(card, seed):
         data = x, y.argmax(axis=1), np.ones(rows)
     # Or the update's own test of its room would make the plan come true.
     with mock.patch.object(devices, "require_room"):
-        net.finetune(
-            data[: 2 + model.get("weighted", 0)], epochs=2, memory_budget=budget, **options
-        )
+        net.finetune(data[: 2 + model.get("weighted", 0)], memory_budget=budget, **options)
     return plan.peak_bytes, card.max_memory_allocated(), budget
 
 
@@ -116,7 +115,7 @@ def graph_planned_and_measured(card, seed):
     extras = {"hidden_l1": 0.1, "adaptive_clipping": 0.1, "monitor_gradients": True}
     extras |= {"monitors": {"hid*": 0}, "contractive": 0.1 * (not has_ids)}
     options |= {name: value for name, value in extras.items() if draw.random() < 0.15}
-    options = suited(options)
+    options = suited(options) | {"epochs": 1}
     if has_ids:
         options |= {"input_noise": 0, "input_dropout": 0}
     elif options["algo"] == "layerwise" and draw.random() < 0.4:
@@ -138,5 +137,5 @@ def graph_planned_and_measured(card, seed):
     x = np.abs(x).astype(int) if has_ids else x
     labels = np.ones((rows, *kind(layers, device="cpu").predict(x[:1]).shape[1:]), int)
     with mock.patch.object(devices, "require_room"):
-        net.finetune([x, labels][: 2 if loss else 1], epochs=1, memory_budget=budget, **options)
+        net.finetune([x, labels][: 2 if loss else 1], memory_budget=budget, **options)
     return plan.peak_bytes, card.max_memory_allocated(), budget

@@ -92,7 +92,8 @@ def test_layers_made_for_a_prediction_during_a_run_go_where_its_plan_keeps_them(
     x, y = regression()
     epochs = net.itertrain((x, y), algo="layerwise")
     next(epochs)
-    net.predict(x)
+    with pytest.warns(layerwise.TrainingWarning, match="has not reached the output layer"):
+        net.predict(x)
     assert net.find("hid3", "w").place.folder
     with pytest.warns(layerwise.TrainingWarning, match="never trained"):
         epochs.close()

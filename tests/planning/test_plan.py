@@ -63,7 +63,9 @@ def test_a_rehearsal_that_computes_nothing_finds_the_same_peak(name, monkeypatch
 def test_a_plan_for_sequences_says_what_length_it_assumes_and_grows_with_it():
     net = layerwise.Regressor([30, (40, "lstm"), 2], device="cpu")
     assert "assumes input_shape=(100, 30)" in str(net.plan())
-    short, long = (net.plan(input_shape=(n, 30)).stages[0].footprint for n in (100, 100_000))
+    short, long = (
+        net.plan(input_shape=(n, 30), batch_size=32).stages[0].footprint for n in (100, 100_000)
+    )
     assert long.activations == pytest.approx(1000 * short.activations, rel=0.05)
     with pytest.raises(layerwise.ConfigurationError, match=r"reads \(rows, any, 30\)"):
         net.plan(input_shape=(30,))
@@ -313,7 +315,7 @@ def test_too_little_disk_is_an_error_up_front(monkeypatch, path):
 def test_the_progress_file_is_as_large_as_planned(path):
     x, y = DATA
     net = regressor(LAYERS).finetune(DATA, (x, -y), save_progress=path, **OPTIONS)
-    assert 0 < path.stat().st_size - net.plan(**OPTIONS).progress_file_bytes < 10_000
+    assert 0 < path.stat().st_size - net.plan(valid=True, **OPTIONS).progress_file_bytes < 10_000
 
 
 def test_needed_bytes_covers_a_requested_pretraining_too():

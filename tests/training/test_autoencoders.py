@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from sklearn.metrics import r2_score
 
 import layerwise
 from layerwise import ConfigurationError, DataError
@@ -104,7 +105,7 @@ def test_targets_are_standardized_at_the_first_call_that_has_them():
 @pytest.mark.parametrize("name", ["conv2", "lstm", "several inputs", "images from a code"])
 def test_other_forms_pretrain_through_a_head(name):
     net, (x, *_) = ZOO[name].new(), ZOO[name].data()
-    net.pretrain(x, algo="pretrain", epochs=3, learning_rate=0.003, batch_size=12)
+    net.pretrain(x, x, algo="pretrain", epochs=3, learning_rate=0.003, batch_size=12)
     losses = np.reshape([row["valid"]["loss"] for row in net.history], (-1, 3))
     assert (losses[:, -1] < losses[:, 0]).all()
 
@@ -116,7 +117,7 @@ def test_decode_continues_where_encode_stops(standardize):
     assert net.encode(x).shape == (103, 3)
     for layer in None, 0, 1, "hid3", "hid1:out", net.layers[2], -1:
         np.testing.assert_allclose(net.decode(net.encode(x, layer), layer), net.predict(x))
-    assert net.score(x) == pytest.approx(1 - ((net.predict(x) - x) ** 2).mean() / x.var())
+    assert net.score(x) == pytest.approx(r2_score(x, net.predict(x)), rel=1e-5)
     with pytest.raises(DataError, match=r"\(rows, 3\)"):
         net.decode(x)
     with pytest.raises(KeyError, match="hid9"):

@@ -12,7 +12,7 @@ from ..helpers import regression, regressor
 
 def test_bars_show_stage_epoch_losses_and_memory(capsys):
     threads = threading.active_count()
-    net = regressor().pretrain(regression(), epochs=2, progress=True)
+    net = regressor().pretrain(regression(), 0.2, epochs=2, progress=True)
     last = net.history[-1]
     losses = f"loss {last['train']['loss']:.3g} valid {last['valid']['loss']:.3g}"
     assert re.search(
@@ -30,7 +30,7 @@ def test_nothing_is_printed_away_from_a_terminal(capsys):
 def test_bars_fit_80_columns_whole(capsys, is_stream):
     x, y = regression()
     data = (lambda: (x[:8], y[:8] * 1e3)) if is_stream else (x, y * 1e3)
-    regressor().pretrain(data, epochs=100, callback=lambda row: True, progress=True)
+    regressor().pretrain(data, data, epochs=100, callback=lambda row: True, progress=True)
     lines = [line.rstrip() for line in re.split("[\r\n]", capsys.readouterr().err)]
     drawn = [line for line in lines if "valid" in line]
     assert drawn and max(map(len, lines)) <= 80

@@ -49,6 +49,7 @@ def run(path, place=None, error=None):
     module = torch.nn.Sequential(torch.nn.BatchNorm1d(9), Tripwire(trip)).double()
     return regressor([6, 9, module, 3], loss=loss).finetune(
         regression(128),
+        regression(128),
         epochs=3,
         momentum=0.9,
         micro_batch=16,

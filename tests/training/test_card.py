@@ -92,7 +92,7 @@ def test_after_each_stage_only_weights_remain(on_card, way_out, depths, error):
 
 def peak_of_finetuning(card, rows, options):
     net = layerwise.Regressor([2048, 3072, 2048, 16], device="card")
-    net.finetune(regression(rows, 2048, 16), valid_batches=1, **OPTIONS | options)
+    net.finetune(regression(rows, 2048, 16), valid_batches=1, lr=1e-4, **OPTIONS | options)
     return card.max_memory_allocated(), net.history[-1]["peak_bytes"]
 
 

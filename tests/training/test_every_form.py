@@ -26,12 +26,12 @@ def test_accumulation_and_remedies_equal_the_large_batch(specimen):
     data = (*specimen.data(), np.arange(ROWS) % 3)
     options = SGD | {"hidden_dropout": 0.2, "hidden_l1": 0.1, "weight_l2": 0.1, "algo": "sgd"}
     options |= {"monitors": {"hid*": 0.1}, "adaptive_clipping": 0.3}
-    whole = specimen.random(weighted=True).finetune(data, batch_size=12, **options)
+    whole = specimen.random(weighted=True).finetune(data, data, batch_size=12, **options)
     for split in (
         {"batch_size": 4, "accum_steps": 3},
         {"batch_size": 12, "micro_batch": 5, "recompute": True, "offload_weights": "disk"},
     ):
-        net = specimen.random(weighted=True).finetune(data, **split, **options)
+        net = specimen.random(weighted=True).finetune(data, data, **split, **options)
         assert_same_weights(net, whole, 1e-12)
         for side in "train", "valid":
             assert net.history[-1][side] == pytest.approx(whole.history[-1][side], abs=1e-12)
@@ -42,12 +42,14 @@ def test_accumulation_and_remedies_equal_the_large_batch(specimen):
 @pytest.mark.parametrize("freeze", [False, True])
 def test_stages_train_every_layer_and_lower_the_loss(specimen, freeze):
     net, data = specimen.new(), specimen.data()
-    start, before = weights(net), net.evaluate(data)["loss"]
-    net.pretrain(data, epochs=3, batch_size=12, learning_rate=3e-3, keep_best=False, freeze=freeze)
+    start, before = weights(net), net.evaluate(data)["err"]
+    net.pretrain(
+        data, data, epochs=3, batch_size=12, learning_rate=3e-3, keep_best=False, freeze=freeze
+    )
     assert [row["stage"] for row in net.history[::3]] == list(range(1, specimen.stages + 1))
     assert all((start[name] != value).any() for name, value in weights(net).items())
-    assert net.evaluate(data)["loss"] == pytest.approx(net.history[-1]["valid"]["loss"])
-    assert net.evaluate(data)["loss"] < before
+    assert net.evaluate(data) == pytest.approx(net.history[-1]["valid"])
+    assert net.evaluate(data)["err"] < before
 
 
 @pytest.mark.filterwarnings("ignore:training was closed")

@@ -64,8 +64,8 @@ def test_features_go_to_the_host_else_to_disk_else_are_recomputed(on_card):
 
 
 def on_card_in_each_stage(card, layers):
-    net, seen = layerwise.Regressor(layers, device="card"), []
-    options = {"epochs": 1, "subalgo": "sgd", "batch_size": 2, "freeze": True}
+    net, seen = layerwise.Regressor(layers, device="card", standardize=False), []
+    options = {"epochs": 1, "subalgo": "sgd", "lr": 1e-4, "batch_size": 2, "freeze": True}
     net.pretrain(
         regression(4, 50, 20), callback=lambda row: seen.append(card.memory_allocated()), **options
     )

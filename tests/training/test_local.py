@@ -39,7 +39,7 @@ def test_it_equals_a_plain_loop_with_detached_layers(similarity, monkeypatch):
         return network
 
     monkeypatch.setattr(local, "with_local_heads", noting)
-    net.train((x, labels), batch_size=0, similarity=similarity, **SGD)
+    net.train((x, labels), (x, labels), batch_size=0, similarity=similarity, **SGD)
 
     def dense(name, rows):
         return rows @ made[f"{name}.w"] + made[f"{name}.b"]
@@ -90,7 +90,7 @@ def test_every_form_learns_and_a_split_changes_nothing(name):
     )
     assert_same_weights(split, whole, 1e-12)
     start = ZOO[name].new(weighted=True)
-    assert whole.evaluate(data)["loss"] < start.evaluate(data)["loss"]
+    assert whole.evaluate(data)["err"] < start.evaluate(data)["err"]
     assert all((value != weights(start)[key]).any() for key, value in weights(whole).items())
 
 
@@ -98,7 +98,7 @@ def test_a_loss_on_a_side_output_trains_that_output():
     net = regressor([6, 9, 8, {"name": "side", "size": 3}, {"size": 7, "inputs": "hid2"}, 3])
     net.add_loss("mae", output_name="side")
     start = weights(net)
-    net.pretrain(regression(), **SGD)
+    net.pretrain(regression(), regression(), **SGD)
     assert all((value != start[name]).any() for name, value in weights(net).items())
     assert net.history[-1]["valid"] == pytest.approx(net.evaluate(regression()))
 
@@ -114,7 +114,7 @@ def test_under_the_similarity_loss_weight_2_is_a_repeated_row(name):
 
 def peak(card, depth, rows, options):
     net = layerwise.Regressor([32] * (depth + 1) + [4], device="card")
-    options = options | {"batch_size": rows, "epochs": 1}
+    options = options | {"batch_size": rows, "epochs": 1, "lr": 1e-4}
     planned = net.plan(**options).peak_bytes
     card.reset_peak_memory_stats()
     net.train(regression(rows, 32, 4), **options)

@@ -51,7 +51,9 @@ def test_a_classifiers_metrics_get_its_labels_or_its_probabilities():
         "f1": lambda a, b: metrics.f1_score(a, b, pos_label="bee"),
         "auc": metrics.roc_auc_score,
     }
-    net = classifier([6, 8, 2], weighted=True).finetune((X, y, w), metrics=scores, **QUICK)
+    net = classifier([6, 8, 2], weighted=True).finetune(
+        (X, y, w), (X, y, w), metrics=scores, **QUICK
+    )
     x, y = X[w > 0], y[w > 0]
     assert last(net)["f1"] == scores["f1"](y, net.predict(x))
     assert last(net)["auc"] == metrics.roc_auc_score(y, net.predict_proba(x)[:, 1])
@@ -60,7 +62,7 @@ def test_a_classifiers_metrics_get_its_labels_or_its_probabilities():
 @pytest.mark.parametrize("options", [{"algo": "local"}, {"algo": "layerwise", "freeze": True}])
 def test_every_stage_scores_each_step_of_a_sequence(options):
     net, scores = ZOO["lstm"].new(), {"hits": metrics.accuracy_score}
-    net.pretrain(ZOO["lstm"].data(), epochs=1, metrics=scores, select_by="hits", **options)
+    net.pretrain(*[ZOO["lstm"].data()] * 2, epochs=1, metrics=scores, select_by="hits", **options)
     assert all(row["valid"]["hits"] == pytest.approx(row["valid"]["acc"]) for row in net.history)
 
 
@@ -71,7 +73,7 @@ def scripted(*values):
 
 def test_the_best_weights_and_the_patience_follow_the_chosen_score():
     options = QUICK | scripted(np.nan, -3, 5, 5, 4, np.nan, 9) | {"keep_best": True, "patience": 2}
-    net = classifier().finetune((X, LABELS), **options)
+    net = classifier().finetune((X, LABELS), (X, LABELS), **options)
     assert [row["best"] for row in net.history] == [True, True, False, False, False]
     assert_same_weights(net, classifier().finetune((X, LABELS), **QUICK))
 
@@ -80,7 +82,7 @@ def test_a_plateau_halves_the_rate():
     factors = [1, 1, 1, 0.5, 0.5, 0.5, 0.25, 0.25]
     shared = QUICK | {"batch_size": 0, "epochs": 8}
     options = shared | scripted(0, 1, 1, 0, 2, 2, 2, 2, 2)
-    net = classifier().finetune((X, LABELS), schedule="plateau", **options)
+    net = classifier().finetune((X, LABELS), (X, LABELS), schedule="plateau", **options)
     assert_same_weights(
         net, classifier().finetune((X, LABELS), schedule=factors.__getitem__, **shared)
     )
@@ -119,8 +121,8 @@ def test_a_metric_that_fails_loses_nothing(path):
     with pytest.raises(ZeroDivisionError):
         left = iter([1, 1, 0])
         scores = {"m": lambda *_: 1 / next(left)}
-        classifier().finetune((X, LABELS), metrics=scores, save_progress=path, **QUICK)
-    net = classifier().finetune((X, LABELS), save_progress=path, resume=True, **QUICK)
+        classifier().finetune((X, LABELS), (X, LABELS), metrics=scores, save_progress=path, **QUICK)
+    net = classifier().finetune((X, LABELS), (X, LABELS), save_progress=path, resume=True, **QUICK)
     assert_same_weights(net, classifier().finetune((X, LABELS), **QUICK))
 
 
@@ -185,7 +187,7 @@ def test_a_full_batch_agrees_with_torch(name, scale):
 @pytest.mark.parametrize("output", ["auto", (3, "linear")])
 def test_under_bce_a_classifier_has_several_labels_a_row(output):
     net, scores = classifier(["auto", 16, output], loss="bce"), {"hits": metrics.accuracy_score}
-    net.finetune((X, FLAGS.astype(bool)), metrics=scores, **QUICK | {"epochs": 30})
+    net.finetune((X, FLAGS.astype(bool)), (X, FLAGS), metrics=scores, **QUICK | {"epochs": 30})
     predicted = net.predict(X)
     np.testing.assert_array_equal(
         predicted, (net.predict_logit(X) > 0).astype(np.int64), strict=True

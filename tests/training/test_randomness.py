@@ -6,7 +6,7 @@ import torch
 
 from layerwise import TrainingWarning
 
-from ..helpers import ignore_advice, regression, regressor
+from ..helpers import ignore_advice, is_training, regression, regressor
 
 pytestmark = ignore_advice
 
@@ -21,7 +21,7 @@ def test_every_epoch_stage_and_call_has_its_own_order_of_rows():
 
 
 def noting(output, target, orders):
-    if output.requires_grad:
+    if is_training(output):
         orders.append(tuple(target[:, 0].tolist()))
     return (output - target) ** 2
 

@@ -46,7 +46,7 @@ def test_an_update_is_contrastive_divergence_on_the_same_samples(visible, data, 
         layerwise.Autoencoder([6, (9, "logistic"), "tied"], dtype="float64", device="cpu")
     )
     w, b, c = weights(net).values()
-    net.pretrain(data, algo="rbm", visible=visible, gibbs_steps=steps, **ONE_STEP)
+    net.pretrain(data, data, algo="rbm", visible=visible, gibbs_steps=steps, **ONE_STEP)
     down = logistic if visible == "binary" else lambda x: x
     first = hidden = logistic(data @ w + b)
     errors = []

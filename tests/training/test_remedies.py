@@ -117,7 +117,13 @@ def peak(card, layers, rows, options):
     net = layerwise.Regressor(layers, device="card")
     data = regression(rows, layers[0], layers[-1])
     net.finetune(
-        data, [part[:1] for part in data], batch_size=rows, epochs=1, momentum=0.9, **options
+        data,
+        [part[:1] for part in data],
+        batch_size=rows,
+        epochs=1,
+        lr=1e-4,
+        momentum=0.9,
+        **options,
     )
     return card.max_memory_allocated()
 

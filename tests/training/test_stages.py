@@ -43,7 +43,8 @@ def test_history_has_one_plain_row_per_epoch():
         *((1, "layerwise", s, e, f"hid{s}", 4 * e) for s in (1, 2, 3) for e in (1, 2)),
         (2, "rmsprop", 1, 1, "out", 4),
     ]
-    assert set(net.history[0]) == {*columns, "train", "valid", "best", "seconds", "peak_bytes"}
+    others = "train", "valid", "best", "learning_rate", "batch_size", "seconds", "peak_bytes"
+    assert set(net.history[0]) == {*columns, *others}
     assert all(row["seconds"] > 0 for row in net.history)
 
 
@@ -58,12 +59,13 @@ def test_stage_options_override_stage_by_stage(caplog):
     overrides = [{"max_updates": 1}, {"epochs": 3, "subalgo": "adam"}]
     net = regressor().pretrain(DATA, stage_options=overrides, **QUICK)
     assert [row["stage"] for row in net.history] == [1, 2, 2, 2, 3, 3]
-    assert caplog.messages[3] == (
+    messages = [message for message in caplog.messages if message.startswith("stage")]
+    assert messages[3] == (
         "stage 2/3: training hid1, hid2, a temporary head (170 parameters) with adam"
     )
-    assert caplog.messages[6].startswith("stage 2/3, epoch 3: loss")
-    assert caplog.messages[7].startswith("stage 2/3: freed")
-    assert "head 216 B" in caplog.messages[7]
+    assert messages[6].startswith("stage 2/3, epoch 3: loss")
+    assert messages[7].startswith("stage 2/3: freed")
+    assert "head 216 B" in messages[7]
     with pytest.raises(ConfigurationError, match="4 entries"):
         net.pretrain(DATA, stage_options=[{}] * 4)
 
@@ -92,7 +94,7 @@ def test_every_way_out_leaves_the_declared_net(leave, path):
     }
     assert (weights(net)["hid1.w"] != start["hid1.w"]).any()
     net.save(path)
-    np.testing.assert_array_equal(load(path, "cpu").predict(DATA[0]), net.predict(DATA[0]))
+    assert_same_weights(load(path, "cpu"), net)
     assert net.finetune(DATA, epochs=10, learning_rate=0.01).score(*DATA) > 0.5
 
 
@@ -111,7 +113,8 @@ def test_pretraining_without_data_runs_first_in_the_next_call(path):
 
 def test_looking_at_the_model_during_a_run_changes_nothing():
     net = regressor()
-    net.pretrain(DATA, callback=lambda row: net.score(*DATA) > 2, **QUICK)
+    with pytest.warns(TrainingWarning, match="has not reached the output layer"):
+        net.pretrain(DATA, callback=lambda row: net.score(*DATA) > 2, **QUICK)
     assert_same_weights(net, regressor().pretrain(DATA, **QUICK))
 
 

@@ -153,7 +153,7 @@ def test_a_replayed_batch_that_overflows_changes_nothing():
     x, y = regression(200)
     y[190] = 1e30
     net, before = regressor(dtype="float32"), regressor(dtype="float32")
-    options = {"batch_size": 5, "shuffle": False, "epochs": 1, "keep_best": False}
+    options = {"batch_size": 5, "shuffle": False, "epochs": 1, "keep_best": False, "lr": 1e-4}
     with pytest.raises(DivergenceError, match="at update 39"):
         net.finetune((x, y), regression(), **options)
     assert_same_weights(net, before.finetune((x[:190], y[:190]), **options))

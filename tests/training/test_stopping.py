@@ -22,7 +22,7 @@ VALID = regression(37, seed=3)
 
 def test_three_epochs_with_defaults_keep_the_trained_weights():
     net = regressor()
-    train, valid = net.train(DATA, epochs=3)
+    train, valid = net.train(DATA, DATA, epochs=3)
     assert [row["valid"] is not None for row in net.history] == [False, False, True]
     assert (train, valid) == (net.history[-1]["train"], net.history[-1]["valid"])
     assert net.evaluate(DATA) == pytest.approx(valid)
@@ -31,7 +31,7 @@ def test_three_epochs_with_defaults_keep_the_trained_weights():
 
 def test_itertrain_yields_the_latest_validation():
     net = regressor()
-    yielded = [valid["loss"] for _, valid in net.itertrain(DATA, epochs=5, validate_every=2)]
+    yielded = [valid["loss"] for _, valid in net.itertrain(DATA, DATA, epochs=5, validate_every=2)]
     seen = [row["valid"]["loss"] for row in net.history if row["valid"]]
     start = regressor().evaluate(DATA)["loss"]
     assert yielded == pytest.approx([start, seen[0], seen[0], seen[1], seen[2]])
@@ -79,7 +79,7 @@ def test_keep_best_ends_with_the_lowest_validation_loss(keep_best):
 
 def test_a_callback_ends_the_stage_which_is_then_validated():
     net = regressor()
-    net.train(DATA, algo="layerwise", callback=lambda row: row["epoch"] == 2)
+    net.train(DATA, DATA, algo="layerwise", callback=lambda row: row["epoch"] == 2)
     assert [(row["stage"], row["valid"] is not None) for row in net.history] == [
         (stage, is_last) for stage in (1, 2, 3) for is_last in (False, True)
     ]

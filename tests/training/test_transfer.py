@@ -77,7 +77,7 @@ def test_a_module_is_taken_with_its_running_averages(path):
 
 def peak_and_plan(card, trainable):
     net = layerwise.Regressor([512, 1024, 1024, 4], device="card")
-    options = {"algo": "adam", "trainable": trainable}
+    options = {"algo": "adam", "lr": 1e-3, "trainable": trainable}
     stage = net.plan(rows=64, **options).stages[0]
     card.reset_peak_memory_stats()
     net.finetune(regression(64, 512, 4), epochs=1, **options)
