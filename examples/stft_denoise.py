@@ -135,36 +135,14 @@ def main():
     print(f"Writing to {folder}; this needs up to {0.2 if args.small else 4.5} GB of disk.")
 
     clips, valid_clips, tests = splits()
-    draws = range(3 if args.small else 5)  # A net would learn a single draw of noise by heart.
+    train = dataset(clips, draws=range(5))  # A net would learn a single draw of noise by heart.
     valid, net = dataset(valid_clips), layerwise.Regressor([8192, *hidden, 1025])
-    shared = {"schedule": "cosine", "save_every": 2.0, "resume": True}
-    net.pretrain(
-        dataset(clips, draws[:-1]),
-        valid,
-        algo="layerwise",
-        subalgo="whitened",
-        learning_rate=0.04,
-        damping=0.03,
-        epochs=3 if args.small else 1,
-        # The last stage is the whole net, and takes most of the updates.
-        stage_options=[{"epochs": 1, "train_batches": 32, "valid_batches": 8}] * (len(hidden) - 1),
-        save_progress=folder / "pretrain.pkl",
-        **shared,
-    )
-    net.finetune(
-        dataset(clips, draws[-1:]),
-        valid,
-        algo="rmsprop",
-        learning_rate=1e-5,
-        warmup_steps=16,
-        epochs=1,
-        train_batches=96,
-        save_progress=folder / "finetune.pkl",
-        **shared,
-    )
+    saving = {"save_every": 2.0, "resume": True}
+    net.pretrain(train, valid, algo="layerwise", save_progress=folder / "pretrain.pkl", **saving)
+    net.finetune(train, valid, algo="rmsprop", save_progress=folder / "finetune.pkl", **saving)
 
     if not (folder / "ridge.npy").exists():  # Under another name, so that a kill leaves no half.
-        np.save(folder / "partial.npy", ridge(dataset(clips, draws), valid))
+        np.save(folder / "partial.npy", ridge(train, valid))
         (folder / "partial.npy").replace(folder / "ridge.npy")
     model, mean = np.load(folder / "ridge.npy"), dataset(clips)[1][:].mean(axis=0)
     columns = "noisy input", "the mean", "ridge", "the net"

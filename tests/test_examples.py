@@ -13,14 +13,15 @@ from .worker_pool import free_port
 ROOT = Path(__file__).parents[1]
 
 
-def test_the_speech_example_cuts_the_error_and_resumes(tmp_path):
+def test_the_speech_example_beats_ridge_on_both_voices_and_resumes(tmp_path):
     command = [sys.executable, ROOT / "examples/stft_denoise.py", "--small", "--output", tmp_path]
     first, second = (
         subprocess.run(command, capture_output=True, text=True, check=True) for _ in range(2)
     )
-    (row,) = [line for line in first.stdout.splitlines() if line.startswith("same voice")]
-    noisy, mean, ridge, net = map(float, row.split()[2:])
-    assert max(ridge, net) < mean / 3 < noisy
+    rows = [line.split()[2:] for line in first.stdout.splitlines() if " voice  " in line]
+    for noisy, mean, ridge, net in (map(float, row) for row in rows):
+        assert net < ridge < mean / 2 < noisy
+    assert len(rows) == 2
     assert second.stdout == first.stdout
     assert "training hid1" in first.stderr
     assert "training hid1" not in second.stderr

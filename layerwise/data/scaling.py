@@ -22,7 +22,6 @@ _MAX_ROWS = 2**20  # That the automatic scaling reads.
 SAMPLE_VALUES, _SAMPLE_ROWS = 2**17, 2048
 _SIGNAL_FROM_COLUMNS = 32
 _LIMIT = 4.0  # In spreads. Normally distributed values hardly ever pass it.
-_OWN_TARGETS = "xe", "kl", "hinge", "bce"  # Their targets are distributions or signs.
 
 
 class _Survey:
@@ -139,11 +138,7 @@ def _wanted(
     """Return whether the scale of the inputs is to be learned now, and that of the targets."""
     network, (first, *_, last) = model.network, model.network.layers
     inputs = not (model.scaling.inputs or network.vocabulary)
-    # A bounded output could not reach standardized targets.
-    is_unbounded = last.spec.activation == "linear" and model.losses[0].output == last.out
-    is_unbounded &= not any(loss.is_one_of(*_OWN_TARGETS) for loss in model.losses)
-    is_settled = model.scaling.targets or model.is_classifier or model.has_trained_output
-    targets = is_unbounded and not is_settled
+    targets = model.has_targets_to_scale
     if model.always_scales or (model.is_autoencoder and model.scaling.inputs):
         return inputs, targets
     if not model.standardize:

@@ -91,6 +91,21 @@ class ModelState:
         return self.always_scales or self.scaling.inputs is not None
 
     @property
+    def has_targets_to_scale(self) -> bool:
+        """Whether the scale of the targets is still to be learned, and could be applied.
+
+        A bounded output could not reach standardized targets, and distributions and signs must stay
+        what they are.
+        """
+        last = self.network.layers[-1]
+        return (
+            not (self.scaling.targets or self.is_classifier or self.has_trained_output)
+            and self.losses[0].output == last.out
+            and last.spec.activation == "linear"
+            and not any(loss.is_one_of("xe", "kl", "hinge", "bce") for loss in self.losses)
+        )
+
+    @property
     def is_autoencoder(self) -> bool:
         return self.kind == "Autoencoder"
 

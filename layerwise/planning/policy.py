@@ -233,7 +233,8 @@ class _Policy:
         if self.has_gentle_stages:
             return math.ceil(min(max(per_pass, 100), whole / 10 / max(1, len(self.hidden))))
         if self.has_short_stages:
-            return round(max(min(max(2 * per_pass, 300), whole / max(1, len(self.hidden))), 30))
+            wanted = 300 if self.is_wide else max(2 * per_pass, 300)
+            return round(max(min(max(wanted, per_pass), whole / max(1, len(self.hidden))), 30))
         return round(max(whole / 8, 30) if self.only_polishes else whole)
 
     @cached_property

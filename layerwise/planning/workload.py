@@ -88,7 +88,7 @@ class Workload:
     def may_scale_targets(self) -> bool:
         """Whether the targets are scaled, or may be once the data has been read."""
         model = self.model
-        is_open = model.standardize and not (model.is_classifier or model.has_trained_output)
+        is_open = model.standardize and model.has_targets_to_scale
         return bool(model.scaling.targets or is_open) and not self.stage.reconstructs
 
     @cached_property

@@ -91,10 +91,10 @@ def warn_if_no_better(job: Job, stage: Stage, progress: StageProgress) -> None:
     if is_chosen and not is_only_call:
         logger.info("%s", found)
         return
-    if has_learned and job.is_validated and name == "loss":
+    if causes := _causes(job, stage):
+        found += causes
+    elif has_learned and job.is_validated and name == "loss":
         found += " Its training loss did fall, so what it learned does not hold for other rows."
-    else:
-        found += _causes(job, stage)
     if name not in ("loss", "acc"):
         found += " For select_by, higher is better: negate an error."
     if stage.options.learning.trainable:

@@ -87,7 +87,7 @@ def test_gll_learns_the_variance():
     random, net = np.random.default_rng(0), ZOO["gll"].new()
     x = random.choice([-1.0, 1.0], (2000, 1)).repeat(4, axis=1)
     y = x[:, :2] + random.normal(size=(2000, 2)) * np.where(x[:, :1] > 0, 1, 0.2)
-    net.finetune((x, y), algo="adam", learning_rate=0.03, batch_size=200, epochs=20)
+    net.finetune((x, y), (x, y), algo="adam", learning_rate=0.03, batch_size=200, epochs=20)
     variance = net.feed_forward([[1] * 4, [-1] * 4])["covar:out"]
     np.testing.assert_allclose(variance, [[1, 1], [0.04, 0.04]], rtol=0.25)
 
