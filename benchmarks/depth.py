@@ -19,6 +19,7 @@ def activation_bytes(algo, depth):
     warnings.simplefilter("ignore", layerwise.TrainingWarning)  # The data is noise.
     card, layers = simulated_card.install(8 * 2**30), [WIDTH] * (depth + 1) + [10]
     net, options = layerwise.Regressor(layers, device="card"), {"batch_size": ROWS, "epochs": 1}
+    options["learning_rate"] = 1e-4
     held = net.plan(algo, **options).stages[0].footprint
     net.train(made_up_data(layers, ROWS), algo=algo, **options)
     return card.max_memory_allocated() - held.weights - held.head - held.state - held.gradients

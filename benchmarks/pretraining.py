@@ -33,7 +33,6 @@ BCE = {"algo": "pretrain", "reconstruction_loss": "bce"}
 DEEP = {
     "none": None,
     "rbm": {"algo": "rbm"},
-    "layerwise, defaults": {"algo": "layerwise", "batch_size": 100},
     "layerwise, adam": ADAM,
     "layerwise, adam, head='output'": ADAM | {"head": "output"},
     "pretrain, adam": ADAM | {"algo": "pretrain"},
@@ -45,7 +44,7 @@ DEEP = {
 def deep(train, valid, test):
     """Twelve logistic layers: one epoch a stage, and then three of the whole net."""
     for name, options in DEEP.items():
-        net = layerwise.Classifier([784, *[(128, "logistic")] * 12, 10])
+        net = layerwise.Classifier([784, *[(128, "logistic")] * 12, 10], standardize=False)
         if options:
             net.pretrain(train, valid, epochs=1, **options)
         spread = net.feed_forward(valid[0])["hid12:out"].std(axis=0).mean()

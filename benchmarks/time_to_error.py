@@ -114,8 +114,8 @@ def whitened(task, updates, seed):
     (train, valid), layers = task.data(), task.layers
     kind = layerwise.Classifier if train[1].dtype.kind == "i" else layerwise.Regressor
     options = {"batch_size": task.batch_size, "train_batches": updates, "epochs": 1}
-    options |= {"schedule": "cosine", "keep_best": False, "progress": False}
-    started, net = time.perf_counter(), kind(layers, rng=seed, device="cpu")
+    options |= {"schedule": "cosine", "learning_rate": 0.05, "keep_best": False, "progress": False}
+    started, net = time.perf_counter(), kind(layers, rng=seed, device="cpu", standardize=False)
     net.finetune(train, [part[:1] for part in valid], "whitened", **options)
     return time.perf_counter() - started, net.evaluate(valid)["loss"]
 

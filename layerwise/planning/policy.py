@@ -93,7 +93,7 @@ def _step(layer: Layer, rule: str) -> float:
     """Return a layer's rate. A rule such as adam moves every weight by about its rate, and so a
     unit by that times its number of inputs."""
     if rule == "whitened":  # It moves each unit by about its rate.
-        return 0.15
+        return 0.05
     weights = [x for x in layer.used_params if x.role in (Role.MATRIX, Role.WEIGHTS)]
     fan_in = max((math.prod(x.values.shape[1:]) for x in weights), default=1)
     if isinstance(layer, Embedding):
@@ -166,11 +166,12 @@ class _Policy:
 
     @cached_property
     def is_wide(self) -> bool:
-        """Whether it is a dense net with thousands of inputs to a unit, and rows to match."""
+        """Whether it is a dense net so wide that a run can afford only a few passes."""
         matrices = [x for layer in self.layers for x in layer.used_params if x.is_matrix]
         is_dense = all(layer.spec.form == "ff" for layer in self.layers)
         widest = max((matrix.values.shape[1] for matrix in matrices), default=0)
-        return is_dense and len(self.train.shape) == 1 and min(widest, self.rows // 4) >= _WIDE
+        is_costly = 20 * self.rows * self.work_per_row > _WORK and self.rows >= 4 * _WIDE
+        return is_dense and len(self.train.shape) == 1 and widest >= _WIDE and is_costly
 
     @cached_property
     def is_deep(self) -> bool:
@@ -191,6 +192,11 @@ class _Policy:
         is_plain = self.call.algo == "layerwise" and not self.given.get("freeze")
         is_easy = not (self.is_wide or self.is_deep or "epochs" in self.given)
         return self.has_short_stages and is_plain and is_easy
+
+    @property
+    def has_whitened_stages(self) -> bool:
+        """Whether the stages are short runs of the whitened rule, which can take larger steps."""
+        return self.rule == "whitened" and self.call.algo == "layerwise" and self.is_wide
 
     @property
     def only_polishes(self) -> bool:
@@ -235,7 +241,7 @@ class _Policy:
         if self.has_short_stages:
             wanted = 300 if self.is_wide else max(2 * per_pass, 300)
             return round(max(min(max(wanted, per_pass), whole / max(1, len(self.hidden))), 30))
-        return round(max(whole / 8, 30) if self.only_polishes else whole)
+        return round(max(whole / 8, affordable / 2, 30) if self.only_polishes else whole)
 
     @cached_property
     def updates_per_epoch(self) -> int:
@@ -332,7 +338,10 @@ class _Policy:
         if "learning_rate" not in RULES[self.rule].options:
             return values
         factor = 1 - self.momentum  # Momentum lengthens a step by as much.
-        factor *= 0.2 if self.has_gentle_stages else 0.04 if self.only_polishes else 1
+        factor *= 0.2 if self.has_gentle_stages else 1
+        if self.only_polishes:  # A short run has no time to recover from large steps.
+            factor *= min(max(0.04, self.updates / 1500), 0.4)
+        factor *= 3 if self.has_whitened_stages else 1
         rates = {layer.name: _rounded(factor * _step(layer, self.rule)) for layer in self.layers}
         is_one_rate = len(set(rates.values())) == 1
         return values | {"learning_rate": min(rates.values()) if is_one_rate else rates}
@@ -346,7 +355,9 @@ class _Policy:
         if not self.given.get("decoupled_weight_decay", not has_own):
             return {}
         if self.rule == "whitened":
-            return {"weight_decay": 0.08} if self.has_short_stages else {}
+            decay = min(0.1, 20 / self.updates_per_pass)  # It forgets in a third of a pass.
+            decay /= 4 if self.model.is_classifier else 1  # Confidence takes large weights.
+            return {"weight_decay": _rounded(decay)} if self.has_whitened_stages else {}
         if self.rule not in ("rmsprop", "adam", "adamw"):
             return {}
         inputs = 8 if self.model.is_autoencoder else math.prod(self.train.shape)

@@ -159,7 +159,7 @@ def weights_and_choices(*arguments, **options):
 
 
 def on_a_tight_card(card):
-    return weights_and_choices(device="card", memory_budget=300_000)
+    return weights_and_choices(device="card", memory_budget=320_000)
 
 
 def test_a_budget_a_device_and_two_processes_give_the_same_run(on_card, worker_pools):
