@@ -2,7 +2,7 @@
 
 Every run follows a cosine to its end. For each seed, it finds the shortest run that ends at the
 target, among lengths that grow by √2. The plain loops first get the best of several rates; the
-whitened rule keeps its defaults. It needs scikit-learn, and Fashion-MNIST as the examples do.
+whitened rule has 0.05. It needs scikit-learn, and Fashion-MNIST as the examples do.
 """
 
 import argparse

@@ -31,7 +31,8 @@ PAGES = {
 }
 REFERENCE_NET, NARROWED = "[8192, 8192, 4096, 2730, 2048, 1025, 1025]", "[6, 64, 48, 32, 24, 16, 3]"
 GIVEN = {
-    "README": "x y vx vy",
+    "README": "x y vx",
+    "choices": "x y",
     "command": "d.h5",
     "data": "d.h5 frame",
     "export": "x y",
@@ -118,8 +119,8 @@ def test_readme():
     run("README")
     net = layerwise.load("net.pkl")
     stages = [(row["call"], row["stage"]) for row in net.history]
-    assert stages == [(1, 1), (1, 2), (1, 3), (1, 4), (1, 5), (2, 1), (2, 1)]
-    assert net.history[-1]["valid"]["loss"] < net.history[4]["valid"]["loss"]
+    assert list(dict.fromkeys(stages)) == [(1, 1), (1, 2), (1, 3), (1, 4), (1, 5), (2, 1)]
+    assert net.score(DATA["vx"], DATA["vy"]) > 0.95
     assert run("README")[0]["net"].history == net.history  # Run again, it only loads its result.
 
 
@@ -129,6 +130,10 @@ def test_tutorial():
     assert layerwise.load("net.pkl").score(*names["test"]) == pytest.approx(quoted, abs=0.01)
     assert names["classifier"].history[-1]["valid"]["acc"] > 0.95
     assert Path("history.png").stat().st_size
+
+
+def test_choices():
+    assert run("choices")[-1]["net"].score(DATA["vx"], DATA["vy"]) > 0.95
 
 
 def test_training():

@@ -72,9 +72,10 @@ Options
 =======
 
 ``pretrain``, ``finetune``, ``train``, ``itertrain`` and ``plan`` take these keywords, and
-:doc:`the command <command>` has a flag for each that is no callable. ``train`` and ``itertrain``
-have theanets' defaults for ``validate_every``, ``patience`` and ``min_improvement``:
-10, 5 and 0.
+:doc:`the command <command>` has a flag for each that is no callable. ``pretrain``, ``finetune`` and
+the command :doc:`choose <choices>` many that are left out. Otherwise the default is the one shown,
+except that ``train`` and ``itertrain`` have theanets' for ``validate_every``, ``patience`` and
+``min_improvement``: 10, 5 and 0.
 
 An option that is set, but has no effect with the chosen rule or algo, draws a ``TrainingWarning``.
 ``algo="sample"`` makes no updates, so none of their options has an effect there.

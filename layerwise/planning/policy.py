@@ -282,7 +282,8 @@ class _Policy:
         if size and rows > (most := max(1024, affordable, per_epoch * self.rows_per_update // 4)):
             values["valid_batches"] = -(-most // size)
         if not self.has_own_rate:
-            values["patience"] = patience = min(max(15, -(-480 // per_epoch)), 50)
+            patience = 2 if self.only_polishes else min(max(15, -(-480 // per_epoch)), 50)
+            values["patience"] = patience
             values |= {"plateau_patience": -(-patience // 3)} if self.schedule == "plateau" else {}
         return values
 
