@@ -110,6 +110,7 @@ class Progress:
     # A run from before format 4 lacks these two, and so goes on as it began.
     mean_weight: float | None = saved_as("mean_weight", None)
     converts_for_torch_losses: bool = saved_as("converts_for_torch_losses", False)
+    gradient_factor: float | None = saved_as("gradient_factor", None)
 
     def is_complete(self, last_stage: Stopping) -> bool:
         return self.finished and self.current is not None and self.current.has_ended(last_stage)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
@@ -39,6 +40,7 @@ __all__ = ["LayerwiseClassifier", "LayerwiseRegressor"]
 
 _FEATURES = {"accept_sparse": "csr", "dtype": (np.float64, np.float32)}
 _STAGED = checks.one_of("layerwise", "supervised", "pretrain", "unsupervised", "rbm", "local")
+_SECONDS = checks.optional(checks.seconds)
 _OF_STAGES = [field.name for field in (*fields(Staging), *fields(Overrides))]
 _OF_SAVING = [field.name for field in fields(Saving)]
 _EPOCHS_PER_STAGE_EPOCH = 5
@@ -148,16 +150,19 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
         everything = rows.with_unlabelled if staged in (*UNSUPERVISED, "unsupervised") else None
         if rows.with_unlabelled and not everything:
             warn("the unlabelled rows are left out. To learn from them, give pretrain='pretrain'.")
+        limit = checks.checked("time_limit", options.get("time_limit"), _SECONDS)
+        started = time.monotonic()
         with self._without_idle_warnings(options):
             if staged and len(net.layers) > (2 if everything else 3):
-                own = _without(options, _OF_SAVING)
+                own = _without(options, _OF_SAVING) | {"time_limit": limit and limit / 2}
                 if isinstance(epochs := own.get("epochs"), int):
                     own["epochs"] = -(-epochs // _EPOCHS_PER_STAGE_EPOCH)
                 if self.algo != "rmsprop":
                     own.setdefault("subalgo", self.algo)
                 own |= {"visible": "gaussian"} if staged == "rbm" else {}  # So they are scaled.
                 net.pretrain(everything or rows.parts, self.validation_fraction, staged, **own)
-            own = _without(options, _OF_STAGES)
+            left = limit and max(limit - (time.monotonic() - started), 1e-9)
+            own = _without(options, _OF_STAGES) | {"time_limit": left}
             return net.finetune(rows.parts, self.validation_fraction, self.algo, **own)
 
     def _pass_over(self, net: Any, rows: _Rows, classes: Any = None) -> Any:

@@ -14,6 +14,7 @@ from .. import models
 from ..data.selections import hold_out
 from ..distributed.rendezvous import rank_and_size
 from ..errors import CheckpointError, ConfigurationError, warn
+from ..files import migration
 from ..files.atomic import Destination
 from ..files.opening import open_saved
 from ..network.state import OUTPUT
@@ -65,7 +66,11 @@ class Training:
             raise ConfigurationError("--output and --save-progress need two files, to resume.")
         if progress and given.start:
             arrays.refuse_overwriting(Address(Path(progress)), Address(Path(given.start)))
-        given.algo = given.algo or _saved_algo(progress if wanted.get("resume") else None)
+        if self.is_table and wanted.get("resume") and (old := _settings_before_format_5(progress)):
+            wanted |= migration.flags_of_table_run(old, wanted)
+            given.algo = given.algo or str(old.get("algo"))
+            given.valid = 0.1 if given.valid is None and not given.valid_x else given.valid
+        given.algo = given.algo or "rmsprop"
         self._given, self._wanted, self._output = given, wanted, output
         self._written = [Address(Path(path)) for path in (output.path, progress) if path]
         self._is_writer = rank_and_size()[0] == 0 or wanted.get("distributed") is False
@@ -202,12 +207,12 @@ class Training:
         )
 
 
-def _saved_algo(progress: str | Path | None) -> str:
-    """Return the default algo. A run from before format 5 may have had another, and keeps it."""
-    with suppress(CheckpointError, OSError), ExitStack() as stack:
-        if progress and (run := stack.enter_context(open_saved(progress, verify=False)).run):
-            return str(run.settings.get("algo")) if run.left_out.is_migrated else "rmsprop"
-    return "rmsprop"
+def _settings_before_format_5(progress: Any) -> dict[str, Any] | None:
+    """Return the settings of the run in a progress file, if an earlier release began it."""
+    with suppress(CheckpointError, OSError), open_saved(progress, verify=False) as saved:
+        if saved.run and saved.run.left_out.is_migrated:
+            return saved.run.settings
+    return None
 
 
 def _as_classifier(net: models.Model) -> models.Model:

@@ -73,8 +73,8 @@ class Field:
             return fallback
         model, selection = self._model, self.source.selection
         limit, select = _LARGEST[model.dtype], selection.rows if selection else None
-        bounds = (0, 1) if self.needs_shares else (-limit, limit)
-        spec = TensorSpec(model.dtype, model.device, shape, *bounds, scale)
+        low, high = (0, 1) if self.needs_shares else (-limit, limit)
+        spec = TensorSpec(model.dtype, model.device, shape, low, high, scale)
         if count is not None:
             spec = TensorSpec(torch.int64, model.device, shape, 0, count - 1)
         return self.source.gatherer.loader(spec, select, fallback)

@@ -36,7 +36,13 @@ def split(data: Data, share: float, seed: int, leaves_gaps: bool = True) -> tupl
         if (own := data.x.source.selection) and not own.is_sorted:
             in_time = select(np.argsort(own.all_rows(), kind="stable"), data.rows)
             kept, held = in_time.then(kept), in_time.then(held)
-    return data.selecting(kept), data.selecting(held)
+    parts = data.selecting(kept), data.selecting(held)
+    if data.w and not all(part.total_weight(slice(0, part.rows)) for part in parts):
+        raise CannotSplit(
+            f"with valid={share:g}, every weight of the training or the held-out rows is 0. "
+            "Leave out the rows without weight, or give validation data."
+        )
+    return parts
 
 
 class CannotSplit(DataError):
@@ -55,11 +61,11 @@ def _stretches(
 
 
 def _split_batches(data: Stream, share: float, seed: int) -> tuple[Stream, Stream]:
-    """Hold out whole stretches, since neighbouring batches are often cut from one recording."""
+    """Hold out whole stretches, since neighbouring batches are often cut from one recording. A
+    loader that shuffles is split as its dataset would be."""
     if isinstance(data, IterableStream):
         if _shuffles_a_dataset(loader := data.iterable):
-            items = len(loader.dataset)
-            parts = _stretches(share, items, min(data.rows, items // 100), seed, "items")
+            parts = hold_out(share, len(loader.dataset), seed)
             kept, held = (part.all_rows().tolist() for part in parts)
             shuffled = SubsetRandomSampler(kept, loader.sampler.generator or loader.generator)
             return data.over(_with_sampler(loader, shuffled)), data.over(

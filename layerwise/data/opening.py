@@ -76,7 +76,9 @@ def open_for_training(
                 raise
             share = 0.0
     elif valid is not None:
-        validation = open_data(replace(spec, role="validation", max_batches=None), valid)
+        validation = open_data(
+            replace(spec, role="validation", max_batches=None, counts_batches=False), valid
+        )
     if spec.losses and model.names.classes is None:
         classes.learn(model, list(dict.fromkeys([training, validation])), borrowed)
     if spec.losses and class_weight:

@@ -1,6 +1,7 @@
 """Learns the scales of a model's inputs and targets, in one pass over the data."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from .. import devices, seeds
-from ..network.layers.module import ModuleLayer
+from ..network.graph import Network
 from ..network.scaling import Scale, Scaling
 from ..network.state import ModelState
 from .examples import Examples
@@ -40,15 +41,22 @@ class _Survey:
         rows = values.reshape(-1, self.sample.shape[1])
         if weights is not None:
             rows = rows[spread_over(weights, values).reshape(rows.shape).all(axis=1)]
-        if len(rows):
-            self._least = np.minimum(self._least, rows.min(axis=0))
-            self._most = np.maximum(self._most, rows.max(axis=0))
+            values = values[weights.reshape(len(weights), -1).any(axis=1)]
+        if len(values):
+            axes = tuple(range(values.ndim - 1))
+            self._least = np.minimum(self._least, values.min(axis=axes))
+            self._most = np.maximum(self._most, values.max(axis=axes))
         # The sample is every so many rows. When it is full, half of it goes.
         first, self._seen = self._seen, self._seen + len(rows)
         while self._seen > self._room * self._stride:
             self.sample, self._stride = self.sample[::2], 2 * self._stride
         if len(taken := rows[-first % self._stride :: self._stride]):
             self.sample = np.concatenate([self.sample, taken])
+
+    def is_constant(self) -> NDArray[np.bool_]:
+        """Return whether each column is constant, even at the steps that have no weight."""
+        is_narrow = self._most - self._least <= 2**-7 * np.abs(self.moments.mean)
+        return np.asarray(self.moments.is_constant() & is_narrow)
 
     def is_signal(self) -> bool:
         """Return whether the columns are one quantity along an axis, as pixels or a spectrum are.
@@ -123,7 +131,7 @@ def learn_scaling(model: ModelState, data: Data, is_chosen: bool, keeps_inputs: 
         if wants_targets and model.is_autoencoder:  # A tied decoder trains even without targets.
             of_targets = _for_custom_losses(model, data.first, of_inputs)
         # Nothing can be learned about a constant, so it must not matter if it changes later.
-        is_idle = inputs.moments.is_constant() & is_whole
+        is_idle = inputs.is_constant() & is_whole
         of_inputs = replace(of_inputs, spread=np.where(is_idle, np.inf, of_inputs.spread))
     if targets:
         of_targets = _scale(targets, is_auto, limits_outliers=False)
@@ -144,11 +152,14 @@ def _wanted(
     if not model.standardize:
         return False, False
     # A module may have been trained already, or expect values in a certain range.
-    is_modules = any(first.out in layer.inputs for layer in network.module_layers)
+    read = (name for layer in network.module_layers for name in layer.inputs)
+    is_modules = any(first in network.origins(name) for name in read)
     inputs &= may_scale_inputs and not (is_modules or model.history)
-    targets &= may_scale_targets and not isinstance(last, ModuleLayer)
+    targets &= may_scale_targets and set(network.module_layers).isdisjoint(
+        network.origins(last.out)
+    )
     inputs = inputs and model.has_starting_weights(network.layers)
-    targets = targets and model.has_starting_weights([last])
+    targets = targets and model.has_starting_weights(network.origins(last.out))
     return (inputs and targets,) * 2 if model.is_autoencoder else (inputs, targets)
 
 
@@ -164,13 +175,24 @@ def _survey(data: Data, limit: int | None, inputs: _Survey | None, targets: _Sur
                 targets.add(part.targets[0].values(some, weights), weights)
             if inputs:
                 values = part.x.values(some)
-                # A weight for each output says nothing of the input in the same column.
-                if weights is not None and weights.ndim == values.ndim:
-                    weights = weights.mean(axis=-1)
-                inputs.add(values, weights)
+                inputs.add(values, _of_inputs(weights, values, part.x.network))
     return not is_endless and count < (limit or math.inf) - data.first.rows * (
         data is not data.first
     )
+
+
+def _of_inputs(weights: RowWeights, values: NDArray[Any], network: Network) -> RowWeights:
+    """Return the weights by which inputs count, given those of the targets."""
+    if weights is None:
+        return None
+    if weights.ndim == values.ndim:  # An output's weight says nothing of the input in its column.
+        weights = weights.mean(axis=-1)
+    if weights.ndim == 1 or all(layer.is_pointwise for layer in network.layers):
+        return weights
+    if weights.ndim > 2:
+        return np.asarray(weights.reshape(len(weights), -1).mean(axis=1))
+    # A step without weight still feeds the later ones. Only the padding at the end does not count.
+    return np.maximum.accumulate(weights[:, ::-1], axis=1)[:, ::-1]
 
 
 def _scale(survey: _Survey, is_auto: bool, limits_outliers: bool) -> Scale:
@@ -183,8 +205,9 @@ def _scale(survey: _Survey, is_auto: bool, limits_outliers: bool) -> Scale:
 
 
 def _with_idle_inputs_woken(old: Scale, moments: Moments, model: ModelState) -> Scale:
-    """Give a spread to the inputs that were constant so far, and vary in this data."""
-    is_woken = np.isinf(old.spread) & ~moments.is_constant()
+    """Give a spread to the inputs that were constant so far, and have other values in this data."""
+    has_moved = np.abs(moments.mean - old.mean) > np.minimum(2**-22 * np.abs(old.mean), 0.25)
+    is_woken = np.isinf(old.spread) & (moments.weight > 0) & (has_moved | ~moments.is_constant())
     new = replace(old, spread=np.hypot(moments.spread(), moments.mean - old.mean))
     return replace(old, spread=np.where(is_woken, _with_indicators(new, model).spread, old.spread))
 
@@ -206,9 +229,40 @@ def _for_custom_losses(model: ModelState, data: Examples, scale: Scale) -> Scale
     A callable loss may take an output for a logit or a logarithm. It takes it for an estimate of
     the target if it pushes outputs on either side of the target toward it.
     """
-    last, is_scaled = model.network.layers[-1], np.ones(len(scale.mean), bool)
+    is_scaled = np.ones(len(scale.mean), bool)
+    for nudge, slopes in _trials(model, data, scale, distance=0.1):
+        if slopes is None:
+            return None
+        pushes = np.sign(slopes * nudge).reshape(-1, len(is_scaled))
+        # Some losses couple the columns, so a column need only be right for most rows.
+        is_scaled &= pushes.sum(axis=0) >= 0.25 * np.abs(pushes).sum(axis=0)
+    if not is_scaled.any():
+        return None
+    mean, spread = np.where(is_scaled, scale.mean, 0), np.where(is_scaled, scale.spread, 1)
+    return replace(scale, mean=mean, spread=spread)
+
+
+def gradient_factor(model: ModelState, data: Examples) -> float:
+    """Return the factor that brings the gradient of callable losses to its usual size.
+
+    They get the caller's units, in which the gradient may be far too small or large for a rule.
+    """
+    if (scale := model.scaling.targets) is None:
+        return 1.0
+    trials = (x for _, x in _trials(model, data, scale, distance=1.0) if x is not None)
+    size = max((float(np.sqrt(np.mean((x * scale.spread) ** 2))) / 2 for x in trials), default=0)
+    return 2.0 ** -round(math.log2(size)) if 0 < size < 1 / 8 or 8 < size < math.inf else 1.0
+
+
+def _trials(
+    model: ModelState, data: Examples, scale: Scale, distance: float
+) -> Iterator[tuple[NDArray[Any], NDArray[Any] | None]]:
+    """Try each callable loss on outputs that miss some real targets by so many spreads.
+
+    Yield each miss with the loss's slopes there, or with ``None`` if the loss refuses it.
+    """
     for index, loss in enumerate(model.losses):
-        if not (loss.function and loss.output in last.output_names):
+        if not (loss.function and loss.output in model.network.layers[-1].output_names):
             continue
         rows = next(data.pieces(next(representative_rows(data, 64)).rows))
         if data.targets:
@@ -216,23 +270,15 @@ def _for_custom_losses(model: ModelState, data: Examples, scale: Scale) -> Scale
         else:
             values = data.x.values(rows)
         if values.shape[-1:] != scale.mean.shape:  # They are labels.
-            return None
-        signs = seeds.generator("probe").choice([-1, 1], values.shape)
-        for nudge in 0.1 * signs * scale.spread, -0.1 * signs * scale.spread:
-            pair = (torch.tensor(x, dtype=model.dtype) for x in (values + nudge, values))
+            yield values, None
+            continue
+        nudge = distance * scale.spread * seeds.generator("probe").choice([-1, 1], values.shape)
+        for miss in nudge, -nudge:
+            pair = (torch.tensor(x, dtype=model.dtype) for x in (values + miss, values))
             with devices.computing(model.device, with_gradients=True):
                 slopes = loss.slopes(*(tensor.to(model.device) for tensor in pair))
-            if slopes is None:
-                return None
-            pushes = np.sign(np.nan_to_num(slopes.cpu().numpy()) * nudge).reshape(
-                -1, len(is_scaled)
-            )
-            # Some losses couple the columns, so a column need only be right for most rows.
-            is_scaled &= pushes.sum(axis=0) >= 0.25 * np.abs(pushes).sum(axis=0)
-    if not is_scaled.any():
-        return None
-    mean, spread = np.where(is_scaled, scale.mean, 0), np.where(is_scaled, scale.spread, 1)
-    return replace(scale, mean=mean, spread=spread)
+            finite = None if slopes is None else slopes.cpu().double().nan_to_num(0, 0, 0).numpy()
+            yield miss, finite
 
 
 def for_borrowed_output(model: ModelState, data: Data) -> Scaling:

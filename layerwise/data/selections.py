@@ -85,14 +85,18 @@ def hold_out(share: float, total: int, seed: int) -> tuple[Selection, Selection]
 def hold_out_stretches(
     share: float, total: int, gap: int, seed: int
 ) -> tuple[Selection, Selection] | None:
-    """As ``hold_out``, but hold out up to ten stretches, and leave ``gap`` rows unused on each side
+    """As ``hold_out``, but hold out up to 100 stretches, and leave ``gap`` rows unused on each side
     of them. Return ``None`` if that would leave too little to train on."""
     held = max(1, round(share * total))
-    count = max(1, min(10, held // max(1, 8 * gap)))  # The gaps cost a quarter of what is held out.
+    count = max(
+        1, min(100, held // max(1, 8 * gap))
+    )  # The gaps cost a quarter of what is held out.
     length, period = held // count, total // count
     removed = length + 2 * gap
-    if period - removed < (1 - share) * period / 2:
-        return None
+    if period - removed < (1 - share) * period / 2:  # The end of the data needs only one gap.
+        if (kept := total - held - gap) < (1 - share) * total / 2:
+            return None
+        return select(slice(kept), total), select(slice(-held, None), total)
     offsets = seeds.generator(seed, "held out").integers(period - removed + 1, size=count)
     starts = np.arange(count) * period + offsets
     kept_before = starts - np.arange(count) * removed

@@ -17,7 +17,6 @@ from .selections import Selection
 from .sources import mark_data_error
 
 STREAMED_BATCHES = 100
-_MAX_COUNTED = 10_000  # A pass of unknown length that has so many batches may have no end.
 
 
 class Replayable(ABC):
@@ -111,9 +110,9 @@ class IterableStream(Stream):
         self.representative_batches = None if self.length else spec.max_batches
         self.first = next(self.batches(()))
         if self.length is None and spec.counts_batches:
-            count = sum(1 for _ in itertools.islice(self.batches(()), _MAX_COUNTED))
-            self.length = count if count < _MAX_COUNTED else None
-            self.representative_batches = None if self.length else STREAMED_BATCHES
+            count = sum(1 for _ in itertools.islice(self.batches(()), spec.max_batches))
+            if count != spec.max_batches:
+                self.length, self.representative_batches = count, None
 
     def over(self, batches: Iterable[Any]) -> "IterableStream":
         """Return a stream of other batches of the same kind."""

@@ -42,7 +42,9 @@ def to_torch(model: ModelState, shape: Shape) -> fx.GraphModule:
         mean, spread = _constants(builder, "inputs", scale)
         scaled = (x - mean) / spread
         if scale.limit:
-            inside = scaled.clamp(-scale.limit, scale.limit)
+            limit = torch.full((len(scale.mean),), scale.limit, dtype=torch.float64)
+            limit = builder.constant("inputs", "limit", limit)
+            inside = scaled.minimum(limit).maximum(-limit)
             scaled = inside + scaled.sign() * (scaled - inside).abs().log1p()
         x = scaled.to(model.dtype) if scale.needs_float64 else scaled.type_as(x)
     values = {network.layers[0].out: x}

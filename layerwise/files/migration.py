@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..options.groups import RunOptions, StageOptions, Timing
+from ..options.groups import ALIASES, RunOptions, StageOptions, Timing
 from ..options.parsing import keywords_of
 
 # The options for which the command had defaults of its own on a table.
@@ -12,18 +12,25 @@ _OF_THE_COMMAND = "learning_rate", "weight_decay", "schedule", "plateau_patience
 def to_format_5(run: dict[str, Any]) -> dict[str, Any]:
     """Return the run with the options that it had for those that its caller left out.
 
-    Those releases chose nothing: the declared defaults held. So nothing is listed, unless the run
-    may be the command's. If a declared default ever changes, its old value belongs here.
+    Those releases chose nothing and held out nothing: the declared defaults held. So nothing is
+    listed. If a declared default ever changes, its old value belongs here.
     """
-    settings, values, share = run["settings"], {}, 0.0
-    stage = settings["stages"][-1]
-    if settings.get("prepare") and stage.get("schedule") == "plateau":
-        values = {name: stage[name] for name in (*_OF_THE_COMMAND, "subalgo") if name in stage}
-        values |= {"batch_size": stage["batch_size * accum_steps"], "epochs": 200, "patience": 12}
-        share = 0.1 if settings["training data"] != settings["validation data"] else 0.0
     if current := run["progress"].get("current"):  # They reported the error that they minimized.
         current["totals"]["callers_err"] = current["totals"]["err"]
-    return run | {"left_out": {"stages": [values], "share": share, "is_migrated": True}}
+    return run | {"left_out": {"stages": [{}], "share": 0.0, "is_migrated": True}}
+
+
+def flags_of_table_run(settings: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Return the options that the command once supplied for a table, as its run's settings tell."""
+    stage = settings["stages"][-1]
+    if settings.get("algo") in ("rbm", "sample"):
+        return {name: stage[name] for name in ["visible"] if name in stage}
+    values = {name: stage[name] for name in _OF_THE_COMMAND if name in stage}
+    size = stage["batch_size * accum_steps"] // given.get("accum_steps", 1)
+    values |= {"epochs": 200, "patience": 12, "batch_size": max(32, size)}
+    values |= {"subalgo": stage["subalgo"]} if settings.get("algo") != stage["subalgo"] else {}
+    names = {name for flag in given for name in ALIASES.get(flag, [flag])}
+    return {name: value for name, value in values.items() if name not in names}
 
 
 def deferred_call(options: RunOptions) -> RunOptions:

@@ -15,6 +15,7 @@ from ..errors import ConfigurationError
 from ..storage.store import Place
 from .building import build_layers, entry
 from .context import Context, Values
+from .layers.arranging import Arranging
 from .layers.base import Input, Layer
 from .layers.module import ModuleLayer
 from .parameters import Parameter, Role, bytes_of
@@ -84,6 +85,17 @@ class Network:
     def changing_params(self) -> list[Parameter]:
         """The parameters and buffers that training it may change."""
         return [param for param in self.active_params if param.role is not Role.FIXED]
+
+    def origins(self, output: str) -> set[Layer]:
+        """Return the layers that compute an output's values, behind any that only arrange them."""
+        found, seen, left = set(), set(), [self.by_output[output]]
+        while left:
+            seen.add(layer := left.pop())
+            if isinstance(layer, Arranging) and layer.spec.activation == "linear":
+                left += {self.by_output[name] for name in layer.inputs} - seen
+            else:
+                found.add(layer)
+        return found
 
     def params_outside(self, other: "Network") -> list[Parameter]:
         """Return the parameters that it uses and ``other`` does not."""

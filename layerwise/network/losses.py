@@ -263,12 +263,15 @@ class Loss:
         return not torch.allclose(whole, torch.cat(parts), rtol=1e-4, atol=1e-6, equal_nan=True)
 
     def slopes(self, outputs: Tensor, targets: Tensor) -> Tensor | None:
-        """Return the gradient of a callable by these outputs, or ``None`` if it refuses them."""
+        """Return the gradient of a callable by these outputs, or ``None`` if it refuses them.
+
+        It is that of the mean loss times the number of outputs, so ``2(y - t)`` for a square.
+        """
         alone, leaf = replace(self, logits=None), outputs.detach().requires_grad_()
         try:
             with torch.enable_grad():
-                total = alone.unreduced({self.output: leaf}, targets.clone(), leaf.dtype).sum()
-                return torch.autograd.grad(total, leaf)[0]
+                total = alone.unreduced({self.output: leaf}, targets.clone(), leaf.dtype).mean()
+                return torch.autograd.grad(total * leaf.numel(), leaf)[0]
         except Exception:  # It may reject a trial's values, and still be right for the real ones.
             return None
 

@@ -101,7 +101,7 @@ class ModelState:
         return (
             not (self.scaling.targets or self.is_classifier or self.has_trained_output)
             and self.losses[0].output == last.out
-            and last.spec.activation == "linear"
+            and all(x.spec.activation == "linear" for x in self.network.origins(last.out))
             and not any(loss.is_one_of("xe", "kl", "hinge", "bce") for loss in self.losses)
         )
 

@@ -26,6 +26,8 @@ from .policy import LeftOut
 from .stages import Stage, make_stages
 from .workload import Workload
 
+_MAX_COUNTED_BATCHES = 2000  # A pass without a length that has so many may have no end.
+
 
 @dataclass(frozen=True)
 class Job:
@@ -122,7 +124,9 @@ def open_job(
     max_batches = max(longest, STREAMED_BATCHES) if longest else None
     spec = DataSpec(model, losses, model.weighted, buffering, "training", max_batches)
     spec = replace(spec, needs_shares=max(stage.needs_shares for stage in stages))
-    spec = replace(spec, counts_batches=bool(options.chooser and not longest))
+    if options.chooser and not (longest or options.given.get("epochs")):
+        counted = STREAMED_BATCHES if options.timing.time_limit else _MAX_COUNTED_BATCHES
+        spec = replace(spec, max_batches=counted, counts_batches=True)
 
     def usual_share(rows: int) -> float:
         return earlier.share if earlier else policy.held_out_share(options, rows)
@@ -133,8 +137,7 @@ def open_job(
     if "batch_size" in options.given:
         _warn_if_time_comes_first(model, data[0], options.given["batch_size"])
     sizes = DataSize.of(data[0]), None if data[1] is data[0] else DataSize.of(data[1])
-    count = len(options.given_by_stage)
-    values = earlier.for_stages(count) if earlier else policy.choose(options, model, *sizes)
+    values = (earlier.resumed if earlier else policy.choose)(options, model, *sizes)
     options = parsing.filled_in(options, values, RULES)
     left_out = LeftOut(_not_given(options), share, is_migrated=not leaves_gaps)
     stages = make_stages(model, options)

@@ -12,7 +12,6 @@ from typing import Any
 
 from ..data.order import DataSize
 from ..data.streams import STREAMED_BATCHES
-from ..network.graph import Network
 from ..network.layers.base import Layer
 from ..network.layers.embedding import Embedding
 from ..network.losses import hidden_layers
@@ -53,9 +52,21 @@ class LeftOut:
     share: float = saved_as("share")
     is_migrated: bool = saved_as("is_migrated", False)
 
-    def for_stages(self, count: int) -> list[Values]:
-        """Return the values for a call with so many sets of options, whatever the run had."""
-        return [*self.stages, *self.stages[:1] * count, *[{}] * count][:count]
+    def resumed(
+        self, options: RunOptions, model: ModelState, train: DataSize, valid: DataSize | None
+    ) -> list[Values]:
+        """Return the values for a call that resumes the run, in the form that ``choose`` does."""
+        count = len(options.given_by_stage)
+        stages = [*self.stages, *self.stages[:1] * count, *[{}] * count][:count]
+        pairs = zip(stages, options.given_by_stage, strict=True)
+        if self.is_migrated or all("epochs" in kept | given for kept, given in pairs):
+            return stages
+        # The run was given its epochs and this call is not, so they have to be chosen now.
+        ends = (
+            {name: values[name] for name in ("epochs", "patience") if name in values}
+            for values in choose(options, model, train, valid)
+        )
+        return [x if "epochs" in x else x | end for x, end in zip(stages, ends, strict=True)]
 
 
 def held_out_share(options: RunOptions, rows: int) -> float:
@@ -84,22 +95,19 @@ def choose(
     return [{k: v for k, v in each.values().items() if k not in each.given} for each in chosen]
 
 
-def usual_step(network: Network, rule: str) -> float:
-    """Return the rate that suits the widest layer under this rule, without momentum."""
-    return min(_step(layer, rule) for layer in network.layers if layer.params)
+def usual_step(layer: Layer, rule: str, fan_in: int = 1) -> float:
+    """Return the rate that suits a layer without momentum, if it has at least ``fan_in`` inputs.
 
-
-def _step(layer: Layer, rule: str) -> float:
-    """Return a layer's rate. A rule such as adam moves every weight by about its rate, and so a
-    unit by that times its number of inputs."""
+    A rule such as adam moves every weight by about its rate, and so a unit by that times its number
+    of inputs.
+    """
     if rule == "whitened":  # It moves each unit by about its rate.
         return 0.05
     weights = [x for x in layer.used_params if x.role in (Role.MATRIX, Role.WEIGHTS)]
-    fan_in = max((math.prod(x.values.shape[1:]) for x in weights), default=1)
-    if isinstance(layer, Embedding):
-        fan_in = 1
-    step = min(7.5e-3, 0.6 / fan_in)
-    return step * {"sgd": 10, "nag": 10, "adagrad": 5}.get(rule, 1)
+    if not isinstance(layer, Embedding):
+        fan_in = max([fan_in, *(math.prod(x.values.shape[1:]) for x in weights)])
+    most = 1e-3 if layer.spec.form == "module" else 7.5e-3  # Modules are made for Adam's default.
+    return min(most, 0.6 / fan_in) * {"sgd": 10, "nag": 10, "adagrad": 5}.get(rule, 1)
 
 
 def _rounded(value: float) -> float:
@@ -122,13 +130,6 @@ class _Policy:
             is_watched = self.valid or _needs_validation({"epochs": 1} | self.given)
             return visible | ({} if is_watched else self._without_validation(1))
         values = {"batch_size": self.batch_size, "subalgo": self.rule} | self._length()
-        has_own_units = self.model.standardize and not self.model.is_classifier
-        has_own_units = has_own_units and any(loss.is_custom for loss in self.model.losses)
-        if has_own_units and self.rule in (
-            "rmsprop",
-            "adagrad",
-        ):
-            values["rms_regularizer"] = 1e-20  # In the caller's units, gradients may be tiny.
         if self.has_own_rate:
             return values
         return self._update() | self._decay() | self._dropout() | values
@@ -279,7 +280,8 @@ class _Policy:
         rows = valid.rows * ((valid.length or STREAMED_BATCHES) if valid.is_streamed else 1)
         # A validation takes all of its rows, unless that would be a good part of the run's time.
         affordable = int(_WORK / 100 / self.work_per_row)
-        if size and rows > (most := max(1024, affordable, per_epoch * self.rows_per_update // 4)):
+        most = max(1024, affordable, per_epoch * self.rows_per_update // 4)
+        if size and rows > most and self.may_sample:
             values["valid_batches"] = -(-most // size)
         if not self.has_own_rate:
             patience = 2 if self.only_polishes else min(max(15, -(-480 // per_epoch)), 50)
@@ -289,7 +291,13 @@ class _Policy:
 
     def _without_validation(self, epochs: int) -> Values:
         """A few training rows are checked at the start and the end, to warn of a failure."""
-        return {"patience": None, "keep_best": False, "validate_every": epochs, "valid_batches": 8}
+        values = {"patience": None, "keep_best": False, "validate_every": epochs}
+        return values | {"valid_batches": 8 if self.may_sample else None}
+
+    @property
+    def may_sample(self) -> bool:
+        """Whether some of the rows can stand for all. A sample may miss every row with weight."""
+        return not self.model.weighted or self.train.is_streamed
 
     # The update. All of it is for a caller who has not set the rate.
 
@@ -343,9 +351,19 @@ class _Policy:
         if self.only_polishes:  # A short run has no time to recover from large steps.
             factor *= min(max(0.04, self.updates / 1500), 0.4)
         factor *= 3 if self.has_whitened_stages else 1
-        rates = {layer.name: _rounded(factor * _step(layer, self.rule)) for layer in self.layers}
+        steps = {layer.name: usual_step(layer, self.rule) for layer in self.layers}
+        if self.call.algo in ("layerwise", "local") and self.hidden:
+            # The heads learn at the output layer's rate, so that has to suit the widest of them.
+            last = self.layers[-1]
+            steps[last.name] = usual_step(last, self.rule, max(map(self._head_inputs, self.hidden)))
+        rates = {name: _rounded(factor * step) for name, step in steps.items()}
         is_one_rate = len(set(rates.values())) == 1
         return values | {"learning_rate": min(rates.values()) if is_one_rate else rates}
+
+    def _head_inputs(self, layer: Layer) -> int:
+        shape = self.shapes[layer.out]
+        is_flattened = len(shape) != len(self.shapes[self.layers[-1].out])
+        return math.prod(shape) if is_flattened and None not in layer.output_shape else shape[-1]
 
     def _decay(self) -> Values:
         """Decay is stronger with few rows and many inputs, where a net could learn the noise.
@@ -387,6 +405,8 @@ def summary(options: RunOptions, share: float) -> Values:
         {k: v for k, v in parsing.keywords_of(x).items() if OPTIONS[k].is_chosen or k in names}
         for x, names in zip(stages, given, strict=True)
     )
+    for stage in (x for x in (shared, *own) if x["schedule"] != "plateau"):
+        del stage["plateau_patience"]  # If it were given, it would ask for validation.
     values = {"algo": options.algo, **({"valid": share} if share else {}), **shared}
     differing = [{k: v for k, v in each.items() if (k, v) not in shared.items()} for each in own]
     return values | ({"stage_options": differing} if own else {})

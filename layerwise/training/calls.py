@@ -24,6 +24,8 @@ def start(model: ModelState, run: Run, train: Any, valid: Any) -> Epochs:
     options = model.deferred_pretraining
     if options and run.group.is_single_process:  # The call that brings the data says who has it.
         options = replace(options, sharing=replace(options.sharing, distributed=False))
+    if options and run.is_migrated:  # It has to give the weights that the saved run began with.
+        options = replace(options, chooser=None)
     pretraining = options and Run(model, options, train, valid)
     close_open_run(model)
     if pretraining:

@@ -137,14 +137,16 @@ def divergence(job: Job, stage: Stage, where: str, has_best: bool) -> Divergence
 def _causes(job: Job, stage: Stage) -> str:
     """Return a sentence for each usual cause of failing to learn that holds in this run."""
     model, options, causes = job.model, stage.options.optimizer, ""
-    step = max(dict(options.rates_by_layer).values(), default=options.learning_rate)
-    usual = policy.usual_step(model.network, stage.options.rule) * (1 - options.momentum)
-    if step > 3 * usual or step < usual / 100:
-        momentum = f" with momentum={options.momentum:g}" if options.momentum else ""
-        causes += (
-            f" learning_rate={dict(options.rates_by_layer) or f'{step:g}'}{momentum} is "
-            f"{'high' if step > usual else 'low'} for this net: try {usual:.1g}, or leave it out."
-        )
+    is_given = not job.options.chooser or "learning_rate" in job.options.given
+    for layer in (x for x in model.network.layers if x.params and is_given):
+        rate = stage.rate_of_layer(layer.name)
+        usual = policy.usual_step(layer, stage.options.rule) * (1 - options.momentum)
+        if not causes and (rate > 3 * usual or rate < usual / 100):
+            momentum = f" with momentum={options.momentum:g}" if options.momentum else ""
+            causes = (
+                f" learning_rate={rate:g}{momentum} is {'high' if rate > usual else 'low'} for "
+                f"{layer.name}: try {usual:.1g}, or let finetune choose it."
+            )
     first = job.train.first
     unscaled: dict[str, Any] = {} if model.scales_inputs else {"inputs": first.x}
     if first.targets and not (model.scaling.targets or model.is_classifier):

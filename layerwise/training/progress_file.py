@@ -34,6 +34,10 @@ from .progress_lock import ProgressLock
 logger = logging.getLogger("layerwise")
 
 _DEFAULT_MINUTES = 10.0
+_BEGUN_EARLIER = (
+    "An earlier release began this run. If a call before it has no progress file, give that call "
+    "its old defaults, as the manual's page on upgrading says."
+)
 
 
 class ProgressFile:
@@ -86,7 +90,12 @@ class ProgressFile:
         saved = None
         if path.exists() and self._resume:
             saved = stack.enter_context(open_saved(path))
-            self._start = self._require_same_run(saved, path).start
+            try:
+                self._start = self._require_same_run(saved, path).start
+            except MismatchError as error:
+                if saved.run and saved.run.left_out.is_migrated:
+                    raise MismatchError(*error.args, _BEGUN_EARLIER) from None
+                raise
         else:
             _move_aside_if_unfinished(path)
             self._start = None if _is_uninitialized(self._model) else digest(self._model.weights)

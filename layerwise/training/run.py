@@ -73,7 +73,7 @@ class Run:
             raise
         finally:
             self._interrupts.release()
-        self._reporting = options.reporting
+        self._reporting, self.is_migrated = options.reporting, job.left_out.is_migrated
         self._is_saved = self._has_updated = False
         self._best_stage: tuple[float, int] | None = None  # Its best loss, and its number.
         self.latest: Losses = {}, {}
@@ -111,6 +111,9 @@ class Run:
             else:
                 progress, plan = self._start()
                 stack.enter_context(self._learning_scaling())
+            if progress.gradient_factor is None:
+                factor = scaling.gradient_factor(model, self._job.train.first)
+                progress.gradient_factor = group.from_main("the gradient's factor", factor)
             self._report_choices()
             # On the CPU, a run is charged with the process's growth and with the weights it found.
             found = model.network.bytes_in(Place(model.device))
@@ -136,6 +139,8 @@ class Run:
     def _report_choices(self) -> None:
         job = self._job
         job.model.chosen = policy.summary(job.options, job.left_out.share)
+        if job.options.chooser and job.stages[-1].metrics and not job.is_validated:
+            warn("metrics has no effect: no rows could be held out. Give validation data.")
         if job.options.chooser and logger.isEnabledFor(logging.INFO):
             lines = policy.explain(job.model.chosen, job.is_validated)
             for line in job.model.scaling.describe(), *lines:

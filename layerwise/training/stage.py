@@ -250,6 +250,7 @@ class StageTrainer:
                 break
             # With one divisor for the whole batch, the micro-batches' gradients simply add up.
             scale = loss_scale / (mean_weight * batch.batch_rows or sums.weight)
+            scale *= self.run.gradient_factor or 1.0
             if workspace.plan.layout.replays and batch.is_replayable:
                 recorded = workspace.recorded_steps.find(batch, key, scale, workspace.new_step)
             if recorded:

@@ -102,6 +102,11 @@ def test_what_was_chosen_can_be_given_and_repeats_the_call():
         first.chosen["epochs"] = 1
 
 
+def test_so_it_does_where_all_rows_train():
+    first = new().finetune(DATA, epochs=2)
+    assert_same_weights(new().finetune(DATA, **first.chosen), first)
+
+
 def test_a_given_rate_is_kept_and_gets_nothing_else():
     net = new().finetune(DATA, learning_rate=3e-3, callback=stop_at(2))
     extras = "momentum", "weight_decay", "average", "schedule", "warmup_steps", "hidden_dropout"
@@ -122,7 +127,7 @@ def test_a_given_rate_is_kept_and_gets_nothing_else():
     ids=str,
 )
 def test_wide_stages_are_whitened_unless_an_option_is_for_another_rule(options, rule):
-    net = layerwise.Regressor([2048, 16, 16, 1], device="cpu")
+    net = layerwise.Regressor([2048, 1024, 16, 1], device="cpu")
     assert net.plan("layerwise", 30_000, **options).chosen["subalgo"] == rule
 
 
@@ -198,6 +203,17 @@ def test_a_resumed_call_cannot_drop_or_add_an_option(first, second, path):
     new().finetune(DATA, epochs=1, save_progress=path, **first)
     with pytest.raises(MismatchError, match="learning_rate was"):
         new().finetune(DATA, epochs=2, save_progress=path, resume=True, **second)
+
+
+def test_a_resumed_call_without_epochs_gets_an_end(path):
+    new().finetune(DATA, epochs=3, save_progress=path)
+    net = new().finetune(DATA, save_progress=path, resume=True, callback=stop_at(5))
+    assert len(net.history) == 5 < net.chosen["epochs"] and net.chosen["patience"]
+
+
+def test_a_head_gets_the_rate_of_its_own_width():
+    rates = new([6, 4096, 64, 1]).plan("layerwise", 500).chosen["learning_rate"]
+    assert rates["out"] == rates["hid2"] < rates["hid1"] / 10
 
 
 def test_deferred_pretraining_chooses_as_the_two_calls_do():

@@ -112,6 +112,25 @@ def test_an_iterable_without_an_end_gets_epochs_that_end():
     assert [row["updates"] for row in rows_used(Endless())[2].history] == [100, 200]
 
 
+def test_a_loader_over_sorted_classes_trains_on_every_class():
+    shuffled = FORMS["a loader that shuffles"]()
+    assert rows_used(shuffled)[:2] == rows_used((X, NUMBERS))[:2]
+
+
+def test_a_short_series_holds_out_its_end():
+    data = layerwise.windows(X[:400], 100), NUMBERS[:301]
+    trained, validated, _ = rows_used(data, inputs=600, valid=0.1)
+    assert (max(trained) + 100, max(validated)) == (min(validated), NUMBERS[300])
+
+
+@pytest.mark.parametrize("options", [{"epochs": 1}, {"callback": bool}], ids=["all", "a share"])
+def test_a_few_rows_with_weight_are_enough(options):
+    weights = np.arange(ROWS) == 501
+    for seed in range(8):
+        net = regressor([6, 1], weighted=True, rng=seed).finetune((X, NUMBERS, weights), **options)
+        assert net.predict(X[501:502]) > 0
+
+
 def test_with_epochs_all_rows_train_and_none_validate():
     trained, _, net = rows_used((X, NUMBERS), epochs=2)
     assert len(trained) == ROWS
@@ -121,7 +140,7 @@ def test_with_epochs_all_rows_train_and_none_validate():
 @pytest.mark.parametrize(
     "option",
     [{"patience": 3}, {"schedule": "plateau"}, {"metrics": {"m": lambda a, b: 0}}],
-    ids=str,
+    ids=["patience", "plateau", "metrics"],
 )
 def test_unless_an_option_needs_validation(option):
     trained, validated, _ = rows_used((X, NUMBERS), epochs=2, **option)

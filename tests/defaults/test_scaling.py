@@ -67,11 +67,39 @@ def test_a_constant_input_changes_nothing_until_training_has_seen_it_vary(argume
     assert net.finetune((varying, target), epochs=40).score(varying, target) > 0.9
 
 
+def test_an_input_that_differs_only_between_calls_is_learned():
+    net = new([1, 16, 1])
+    for site in [0.0, 1.0] * 10:
+        net.finetune((np.full(32, site), np.full(32, site)), epochs=10, learning_rate=3e-3)
+    assert np.diff(net.predict([[0.0], [1.0]])[:, 0]) > 0.5
+
+
+def test_steps_without_weight_count_as_inputs_unless_they_are_padding():
+    x, weights = np.zeros((200, 6, 1)), np.zeros((200, 6))
+    x[:, 0, 0], x[:, 5], weights[:, 3] = X[:, 0], -999, 1
+    y = np.broadcast_to(x[:, :1], x.shape)
+    net = new([1, (8, "gru"), 1], weighted=True).finetune((x, y, weights), epochs=60)
+    assert net.score(x, y, weights) > 0.9
+
+
 SHARES = 1 / (1 + np.exp(-X))
+SQUARE = {"form": "reshape", "shape": (2, 3)}
 LEFT_ALONE = {
     "a bounded output": lambda: (new([6, 8, (6, "logistic")]), (X, SHARES), {}, "targets"),
     "a machine's inputs": lambda: (new([6, (8, "logistic"), 3]), SHARES, {"algo": "rbm"}, "inputs"),
     "a module's inputs": lambda: (new([6, nn.Linear(6, 8), 3]), (X, Y), {}, "inputs"),
+    "one that is reshaped": lambda: (
+        new([6, (6, "logistic"), SQUARE]),
+        (X, SHARES.reshape(-1, 2, 3)),
+        {},
+        "targets",
+    ),
+    "a module's, flattened": lambda: (
+        new([(2, 3), "flat", nn.Linear(6, 3)]),
+        (X.reshape(-1, 2, 3), Y),
+        {},
+        "inputs",
+    ),
     "a module's outputs": lambda: (new([6, 8, nn.Linear(8, 3)]), (X, Y), {}, "targets"),
 }
 
@@ -146,6 +174,13 @@ def test_a_callers_loss_gets_the_callers_values():
     np.testing.assert_allclose(seen[-1][0], net.predict(RAW[0]))
     np.testing.assert_array_equal(seen[-1][1], RAW[1])
     assert np.corrcoef(net.predict(RAW[0])[:, 2], RAW[1][:, 2])[0, 1] > 0.9
+
+
+@pytest.mark.parametrize("size", [1e-7, 1e5])
+@pytest.mark.parametrize("rule", ["rmsprop", "adam", "sgd"])
+def test_a_callers_loss_learns_targets_of_any_size(rule, size):
+    net = new(loss=lambda output, target: (output - target) ** 2)
+    assert net.finetune((X, size * Y), algo=rule, epochs=40).score(X, size * Y) > 0.8
 
 
 def ratio(out, t):
