@@ -11,6 +11,7 @@ import pytest
 from torch import nn
 
 import layerwise
+from layerwise.cli import main
 from layerwise.files import container
 from layerwise.files.opening import open_saved
 from layerwise.planning import policy
@@ -176,6 +177,18 @@ def test_a_run_goes_on_with_the_options_that_were_chosen_for_it(version, path, m
     folder = FORMATS / str(version)
     found = with_no_options(shutil.copy(folder / "chosen.pkl", path))
     np.testing.assert_allclose(found, json.loads((folder / "chosen.json").read_text()), atol=1e-6)
+
+
+def test_a_run_of_the_old_command_goes_on_with_that_commands_defaults(tmp_path, monkeypatch):
+    """This line wrote the file, with ``--epochs 2``."""
+    monkeypatch.chdir(shutil.copytree(FORMATS / "4", tmp_path / "4"))
+    line = "train table.csv --target y --layers auto,8,auto --device cpu --no-compile"
+    line += " --output net.pkl --resume --save-progress table.pkl --epochs 4"
+    before = layerwise.load("table.pkl").history
+    assert main(line.split()) == 0
+    history = layerwise.load("net.pkl").history
+    assert history[:2] == before
+    assert [(row["algo"], row["learning_rate"]) for row in history[2:]] == [("adamw", 2e-3)] * 2
 
 
 def test_old_files_give_their_models(folder, expected):
