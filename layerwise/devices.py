@@ -19,7 +19,6 @@ HOST = torch.device("cpu")
 
 _AUTOCASTING = "cpu", "cuda", "mps"
 _COPIES_IN_FLIGHT = 4
-_OWN_STREAM_FROM_BYTES = 2**19  # A smaller copy takes less time than switching streams does.
 HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 # In the words of CUDA and MPS, cuBLAS and cuDNN 8, cuDNN 9, and MPS for one huge tensor.
@@ -238,7 +237,7 @@ def context_bytes(device: torch.device) -> int:
     free, total = torch.cuda.mem_get_info(device)
     # Other processes' memory shows here too, and a context takes 300 to 700 MB.
     context = min(total - free - torch.cuda.memory_reserved(device), 700 * 10**6)
-    return context + 3 * workspace  # Autograd's thread and CUDA graphs get one each too.
+    return context + 2 * workspace  # Autograd's thread gets a workspace of its own.
 
 
 def allocator_slack(device: torch.device, working_bytes: int, tile_bytes: int) -> int:
@@ -273,16 +272,6 @@ def out_of_memory_as(message: str) -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         raise MemoryBudgetError(message) from error
-
-
-@contextlib.contextmanager
-def ignoring_lack_of_memory() -> Iterator[None]:
-    """Give up work that is only for speed, if memory runs out in it."""
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
 
 
 def require_room(device: torch.device, size: int) -> None:
@@ -377,13 +366,9 @@ def staging(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) ->
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """Return the tensor on ``device``.
 
-    On CUDA the host does not wait for the copy, and a large one runs on a stream of its own.
+    On CUDA the copy runs on a stream of its own, and the host does not wait for it.
     """
-    if tensor.device == device:
-        return tensor
-    if device.type == "cuda" and tensor.nbytes < _OWN_STREAM_FROM_BYTES:
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return copier(device).fetch(tensor, device)
+    return tensor if tensor.device == device else copier(device).fetch(tensor, device)
 
 
 class PeakMeter:

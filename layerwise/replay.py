@@ -1,13 +1,12 @@
-"""Records the operators that a function runs, and replays them without its Python.
+"""Records the operators that a function runs on the CPU, and replays them without its Python.
 
 A recording keeps every tensor that the function made. A replay computes into those same tensors, so
 it makes no views and needs no autograd graph.
 """
 
 import functools
-import itertools
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -27,7 +26,6 @@ from .torch_internals import (
 )
 
 Result = TypeVar("Result", bound=Tensor | None)
-Step = Callable[[], object]
 
 _aten = torch.ops.aten
 # Their results, or the shapes of those, would differ in a replay.
@@ -37,7 +35,6 @@ _UNREPEATABLE_TAGS = {
     torch.Tag.nondeterministic_seeded,
 }
 _UNINITIALIZED_FACTORIES = {_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty}
-_FEWEST_MERGED = 3  # Launching a graph takes as long as launching two operators.
 _FACTORY_ARGUMENTS = {"dtype", "layout", "device", "pin_memory"}
 
 
@@ -54,8 +51,7 @@ def call(function: Callable[..., Result], variables: Mapping[Any, Any] | None = 
     """Return ``function(*variables.values())``, and add the call to any current recording.
 
     This is for work that torch does not see, as in C or NumPy. A replay calls the function again,
-    with its own values for variables of those keys. A function that returns a tensor must compute
-    it from its variables alone, because a replay calls it before all other steps.
+    with its own values for variables of those keys.
     """
     if (recording := _current.recording) is None:
         return function(*variables.values()) if variables else function()
@@ -73,14 +69,12 @@ class Recording(DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.is_complete = True
-        self._steps: list[Step] = []
-        self._on_host: set[Step] = set()  # The steps that need the host in every replay.
+        self._steps: list[Callable[[], object]] = []
         self._variables: dict[Any, Any] = {}
 
     @contextmanager
     def capturing(self) -> Iterator[None]:
-        # On an accelerator, autograd would run the backward pass in a thread of its own.
-        with self, _as_current(self), torch.autograd.set_multithreading_enabled(False):
+        with self, _as_current(self):
             yield
 
     def replay(self, variables: Mapping[Any, Any]) -> None:
@@ -89,27 +83,13 @@ class Recording(DispatchMode):
         for step in self._steps:
             step()
 
-    def merge(self, merged: Callable[[Sequence[Step]], Step]) -> None:
-        """Replace each run of steps that need only the device by the one that ``merged`` gives."""
-        steps: list[Step] = []
-        for is_on_host, group in itertools.groupby(self._steps, self._on_host.__contains__):
-            run = list(group)
-            steps += run if is_on_host or len(run) < _FEWEST_MERGED else [merged(run)]
-        # A merged step knows only addresses, so the old steps have to keep the tensors alive.
-        self._steps, self._originals = steps, self._steps
-
     def add_call(self, function: Callable[..., Result], variables: Mapping[Any, Any]) -> Result:
         """Call ``function`` now, and record it as one step, without the operators inside it."""
         with _as_current(None):
             result = function(*variables.values())
         keys, look_up = tuple(variables), self._variables.__getitem__
-        step: Step = (lambda: function(*map(look_up, keys))) if keys else function
-        if result is None:
-            self._steps.append(step)
-        else:
-            self._steps.insert(0, step := partial(_compute_into, _alias(result), step))
-        if keys:
-            self._on_host.add(step)
+        step = (lambda: function(*map(look_up, keys))) if keys else function
+        self._steps.append(step if result is None else partial(_compute_into, _alias(result), step))
         return result
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -119,25 +99,16 @@ class Recording(DispatchMode):
         return result
 
     def _add_operator(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        step: Step
         if _UNREPEATABLE_TAGS.intersection(op.tags):
             self.is_complete = False
-            return
-        if op.overloadpacket in _UNINITIALIZED_FACTORIES or torch.Tag.inplace_view in op.tags:
-            return
-        if schema_of(op).is_mutable:
+        elif op.overloadpacket in _UNINITIALIZED_FACTORIES or torch.Tag.inplace_view in op.tags:
+            pass
+        elif schema_of(op).is_mutable:
             name = op.overloadpacket.__name__
             in_place = getattr(Tensor, name, None) if name.endswith("_") else None
-            step = partial(in_place or unwrapped(op), *args, **kwargs)
-        elif _storages(result) <= _storages((args, kwargs)):  # It only made views.
-            return
-        else:
-            step = _recomputing(op, args, kwargs, result)
-        self._steps.append(step)
-        tensors = (x for x in tree_leaves((args, result)) if isinstance(x, Tensor))
-        # Some of the solvers that torch picks from do a part of their work on the host.
-        if op.overloadpacket is _aten.linalg_inv_ex or any(x.is_cpu and x.ndim for x in tensors):
-            self._on_host.add(step)
+            self._steps.append(partial(in_place or unwrapped(op), *args, **kwargs))
+        elif not _storages(result) <= _storages((args, kwargs)):  # Or it only made views.
+            self._steps.append(_recomputing(op, args, kwargs, result))
 
 
 @contextmanager
@@ -160,7 +131,7 @@ def _storages(values: Any) -> set[int]:
     return {tensor.untyped_storage().data_ptr() for tensor in tensors}
 
 
-def _recomputing(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Step:
+def _recomputing(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Callable[[], object]:
     """Return a step that computes the operator into ``result`` again, by the fastest call."""
     if isinstance(result, Tensor) and (found := _out_variant(op)):
         variant, out, names = found

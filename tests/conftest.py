@@ -7,10 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 import torch
 
-from layerwise.training import recorded_step
-
 from . import card_process
-from .helpers import assert_same_weights, learned
 from .worker_pool import WorkerPool
 
 # Tensors are tiny, and the cores go to pytest's workers. Child processes get the same count.
@@ -59,26 +56,3 @@ def worker_pools(processes):
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "progress.pkl"
-
-
-@pytest.fixture
-def both_ways(monkeypatch):
-    """Trains directly and by replay, asserts the same bits, and gives the number of replays."""
-
-    def compare(train):
-        replays, gradients = [], recorded_step.RecordedStep.gradients
-
-        def counting(*args):
-            replays.append(1)
-            return gradients(*args)
-
-        monkeypatch.setattr(recorded_step, "RECORDED_FROM_BATCHES", 10**9)
-        direct = train()
-        monkeypatch.setattr(recorded_step, "RECORDED_FROM_BATCHES", 2)
-        monkeypatch.setattr(recorded_step.RecordedStep, "gradients", counting)
-        replayed = train()
-        assert_same_weights(replayed, direct)
-        assert learned(replayed) == learned(direct)
-        return len(replays)
-
-    return compare

@@ -14,9 +14,7 @@ from layerwise.optim.rules import RULES
 from .helpers import (
     assert_same_weights,
     ignore_advice,
-    randomized,
     regression,
-    regressor,
     same_options_for_all_rules,
     suited,
     weight_bytes,
@@ -24,9 +22,8 @@ from .helpers import (
 )
 from .network import test_modules
 from .optim import test_optimizer
-from .training import test_step
 from .worker_pool import WorkerPool
-from .zoo import ROWS, ZOO
+from .zoo import ZOO
 
 pytestmark = [pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"), ignore_advice]
 
@@ -62,58 +59,6 @@ def test_every_rule_has_a_native_kernel_that_agrees_with_the_eager_one(rule, dty
     for net, compile in zip(nets, (True, False), strict=True):
         net.finetune(DATA, compile=compile, rms_regularizer=1e-4, **options)
     assert_same_weights(*nets, 1e-3 if dtype == "float32" else 1e-9)
-
-
-@pytest.mark.parametrize("precision", ["full", "bf16"])
-@pytest.mark.parametrize("rule", RULES)
-@same_options_for_all_rules
-def test_a_cuda_graph_is_bit_equal_for_every_rule(both_ways, rule, precision):
-    options = test_step.OPTIONS | {"algo": rule, "momentum": 0.5, "precision": precision}
-
-    def train():
-        net = randomized(regressor([6, 400, 350, 3], device="cuda", dtype="float32"))
-        return net.finetune(regression(ROWS), schedule="cosine", **options)
-
-    assert both_ways(train) == test_step.ALL_REPLAYED
-
-
-@pytest.mark.parametrize("name", ZOO)
-def test_and_for_every_form_with_every_option(both_ways, name):
-    specimen, options = ZOO[name], test_step.OPTIONS | test_step.AND_MORE
-    options["input_noise"] *= not specimen.has_ids
-
-    def train():
-        net = specimen.random(dtype="float32", device="cuda")
-        return net.finetune(specimen.data(), **options)
-
-    assert both_ways(train) == test_step.ALL_REPLAYED
-
-
-def test_and_for_so_many_ids_that_torch_sorts_them(both_ways):
-    ids = torch.randint(50, (64, 400), generator=torch.Generator().manual_seed(0)).numpy()
-    layers = [1, {"form": "embedding", "size": 8, "vocabulary": 50}, 50]
-
-    def train():
-        net = layerwise.Classifier(layers, device="cuda")
-        return net.finetune((ids, ids), **test_step.OPTIONS | {"batch_size": 16})
-
-    assert both_ways(train) == 12
-
-
-def test_graphs_stay_within_the_plan_and_are_freed():
-    data, options = regression(1280, 512, 16), {"epochs": 1, "batch_size": 32, "momentum": 0.9}
-    layerwise.Regressor(LAYERS, device="cuda").finetune(data, **options)  # cuBLAS's workspaces.
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
-    before, net = torch.cuda.memory_reserved(), layerwise.Regressor(LAYERS, device="cuda")
-    (plan,) = net.plan(rows=1280, **options).stages
-    net.finetune(data, **options)
-    assert plan.layout.replays
-    planned = plan.peak_bytes - devices.context_bytes(net.device)
-    assert torch.cuda.max_memory_reserved() - before <= planned
-    del net
-    torch.cuda.empty_cache()
-    assert torch.cuda.memory_reserved() <= before
 
 
 def test_data_on_the_card_gives_the_same_bits():

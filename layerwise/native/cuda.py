@@ -8,13 +8,11 @@ import ctypes
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from ctypes import byref, c_char_p, c_int, c_longlong, c_size_t, c_void_p
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import replay
 from .templates import ADDRESS_FIELDS, BuildError, Launch, Operands, source
 
 _WARP, _ROWS = 32, 4  # As in cuda.cu.
@@ -126,8 +124,7 @@ class CudaRule:
     def row_squares(self, operands: Operands, scalars: Sequence[float]) -> Tensor:
         rows, columns, *_ = operands.sizes()
         partial_sums = operands.inputs.new_empty((rows, _WARP * -(-columns // _SQUARES_SPAN)))
-        launch = self._bind(self._sum_squares, operands, _SQUARES_SPAN, partial_sums)
-        replay.call(partial(launch, scalars))
+        self._bind(self._sum_squares, operands, _SQUARES_SPAN, partial_sums)(scalars)
         return partial_sums.sum(dim=1)
 
     def _bind(

@@ -112,16 +112,14 @@ def _draw(
 
     Jumping ahead in the batch's stream gives a row the same bits in any micro-batch.
     """
-    shape, width, device = like.shape, math.prod(like.shape[1:]), like.device
+    shape, width = like.shape, math.prod(like.shape[1:])
     words = (width + 1) // 2
 
-    def draw(key: seeds.Key) -> Tensor:
+    def on_host(key: seeds.Key) -> Tensor:
         drawn = seeds.stream(*key, *site).advance(first_row * words).random_raw((shape[0], words))
-        values = from_bits(drawn.view(np.uint32)[:, :width].reshape(shape))
-        del drawn
-        return devices.upload(torch.from_numpy(values), device)
+        return torch.from_numpy(from_bits(drawn.view(np.uint32)[:, :width].reshape(shape)))
 
-    return replay.call(draw, {"key": key})
+    return devices.upload(replay.call(on_host, {"key": key}), like.device)
 
 
 def _odd(itemsize: int, bits: NDArray[np.uint32]) -> NDArray[Any]:

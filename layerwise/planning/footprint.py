@@ -16,9 +16,6 @@ from .memory_profile import Factors, ProductConfig
 from .workload import Workload
 
 MAX_RECORDINGS = 2  # For a full batch, and for the short one that ends an epoch.
-_GRAPH_POOL_BYTES = (
-    44 * 2**20
-)  # A step's CUDA graphs have two pools, with segments of 2 and 20 MiB.
 # Reading a row can take two float64 copies of it, and is done while the last micro-batch is in use.
 STAGING_BYTES_PER_ELEMENT = 24
 # A pass that checks, hashes or standardizes has up to four copies of a piece, and ten of its sums.
@@ -266,8 +263,8 @@ class _Estimator:
         return code + max(profile.kernel_bytes for profile in profiles)
 
     def overhead(self, working: int) -> int:
-        """Return the device's context, the allocator's slack and recorded steps. On the CPU,
-        add the data's staging and order, and autograd's graph."""
+        """Return the device's context and the allocator's slack. On the CPU, add the data's staging
+        and order, autograd's graph and recorded steps."""
         workload, device = self.workload, self.model.device
         tile = max(self.tile_bytes(param.values.shape) for param in workload.network.used_params)
         overhead = devices.context_bytes(device) + devices.allocator_slack(device, working, tile)
@@ -282,10 +279,8 @@ class _Estimator:
             overhead += self.training.graph_bytes + self.metrics()
             has_scratch = workload.has_kernel_scratch(self.layout.recompute)
             overhead += working // 3 * has_scratch  # The kernels' blocks leave gaps in the heap.
-        if self.layout.replays:
-            recording = recording_bytes(workload, self.layout)
-            pools = 0 if self.is_cpu else recording + _GRAPH_POOL_BYTES
-            overhead += MAX_RECORDINGS * (recording + pools)
+            if self.layout.replays:
+                overhead += MAX_RECORDINGS * recording_bytes(workload, self.layout)
         return overhead
 
     def metrics(self) -> int:

@@ -14,7 +14,7 @@ from .workload import Workload
 
 _BEST_ON_DISK_FROM_BYTES = 2**26
 # A larger step spends its time in its operators, and gains more from reusing memory.
-_MAX_RECORDED_BYTES = {"cpu": 2**23, "cuda": 2**28}
+_MAX_RECORDED_BYTES = 2**23
 _LARGE_ACTIVATIONS = 2**24
 _WATCHED_ACTIVATIONS = 2**20  # Beside less, reading the memory in use would take noticeable time.
 
@@ -143,12 +143,8 @@ def _with_replay(workload: Workload, resources: Resources, layout: Layout) -> La
     """Turn on replay if the step is small, batches are not split, and the budget has room."""
     if not workload.may_replay or layout.choices.micro_batch < workload.batches.rows:
         return layout
-    placement = layout.placement
-    used = placement.weights, placement.state, placement.gradients, placement.idle
-    if not resources.is_cpu and set(used) != {DEVICE}:  # A recording cannot fetch tiles.
-        return layout
     replaying = replace(layout, replays=True)
-    is_small = recording_bytes(workload, layout) <= _MAX_RECORDED_BYTES[resources.device.type]
+    is_small = recording_bytes(workload, layout) <= _MAX_RECORDED_BYTES
     fits = is_small and footprint(workload, replaying).peak <= resources.budget_bytes
     return replaying if fits else layout
 

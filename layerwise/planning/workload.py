@@ -113,12 +113,8 @@ class Workload:
         has_custom_loss = any(loss.is_custom for loss in self.stage.objective.losses)
         if has_custom_loss or self.network.module_layers or not self.group.is_single_process:
             return False
-        precision = self.stage.options.amp.precision
-        if self.model.device.type == "cuda":
-            # A recording would bake in fp16's loss scale, and miss that whitening turns TF32 off.
-            is_whitened = self.formula.rule.needs_factors
-            return precision != "fp16" and not (precision == "tf32" and is_whitened)
-        return self.model.device == devices.HOST and precision not in devices.HALF_DTYPES
+        is_half = self.stage.options.amp.precision in devices.HALF_DTYPES
+        return self.model.device == devices.HOST and not is_half
 
     @cached_property
     def head(self) -> list[Parameter]:

@@ -1,4 +1,4 @@
-"""Records a step whose time would go into Python and autograd. On CUDA, it becomes graphs."""
+"""Records a small net's step on the CPU, where Python and autograd would take most of its time."""
 
 import logging
 from collections import Counter
@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from .. import devices, seeds
-from ..native.cuda_graph import GraphCapture
 from ..network.micro_batch import MicroBatch
 from ..network.parameters import Parameter
 from ..optim.kernel import Scalars
@@ -36,12 +35,6 @@ class RecordedStep:
         self._apply: Recording | None = None
         with self._gradients.capturing():
             _run(step, batch, self._stats, (), 1.0)
-        self._capture_graphs(self._gradients)
-
-    def _capture_graphs(self, recording: Recording) -> None:
-        if (device := self.step.updater.device).type == "cuda" and recording.is_complete:
-            with torch.no_grad():
-                recording.merge(GraphCapture(device))
 
     def gradients(self, batch: MicroBatch, key: seeds.Key, scale: float) -> Stats:
         """Replay ``Step.backward`` and then ``Step.measure``."""
@@ -58,9 +51,6 @@ class RecordedStep:
             with (recording := Recording()).capturing():
                 self.step.apply(scalars)
             self._apply = recording
-            # The update has been made, so a lack of memory must not have it made again.
-            with devices.ignoring_lack_of_memory():
-                self._capture_graphs(recording)
         else:  # The eager rule's scalars would be baked in.
             self.step.apply(scalars)
 
@@ -81,9 +71,9 @@ def _tensors(batch: MicroBatch) -> list[Tensor]:
 
 
 def _run(step: Step, batch: MicroBatch, stats: Stats, key: seeds.Key, scale: float) -> None:
-    with torch.enable_grad():
+    with devices.computing(devices.HOST, with_gradients=True):
         step.backward(batch, stats, key, scale)
-    with torch.no_grad():
+    with devices.computing(devices.HOST, with_gradients=False):
         step.measure(stats, 1.0)
 
 

@@ -11,11 +11,13 @@ import layerwise
 from layerwise import DivergenceError, replay
 from layerwise.network import noise
 from layerwise.optim.rules import RULES
+from layerwise.training import recorded_step
 
 from ..helpers import (
     assert_same_weights,
     classification,
     ignore_advice,
+    learned,
     randomized,
     regression,
     regressor,
@@ -62,6 +64,29 @@ def reads_in_ten_updates(card, options, is_data_on_card):
 )
 def test_an_update_reads_from_the_card_once(on_card, options, is_data_on_card):
     assert on_card(reads_in_ten_updates, options, is_data_on_card) == 10
+
+
+@pytest.fixture
+def both_ways(monkeypatch):
+    """Trains directly and by replay, asserts the same bits, and gives the number of replays."""
+
+    def compare(train):
+        replays, gradients = [], recorded_step.RecordedStep.gradients
+
+        def counting(*args):
+            replays.append(1)
+            return gradients(*args)
+
+        monkeypatch.setattr(recorded_step, "RECORDED_FROM_BATCHES", 10**9)
+        direct = train()
+        monkeypatch.setattr(recorded_step, "RECORDED_FROM_BATCHES", 2)
+        monkeypatch.setattr(recorded_step.RecordedStep, "gradients", counting)
+        replayed = train()
+        assert_same_weights(replayed, direct)
+        assert learned(replayed) == learned(direct)
+        return len(replays)
+
+    return compare
 
 
 # Of 15 batches, the first of each of two shapes is direct. Each recording is also tried once.
