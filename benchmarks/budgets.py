@@ -39,7 +39,7 @@ def whole_job(folder, device, batch_size, budget=None):
         net = layerwise.Regressor(REFERENCE, device=device, memory_budget=budget)
         shared = OPTIONS | {"batch_size": batch_size, "resume": True}
         peak = max(
-            net.plan(algo, **shared | {"resume": False}).peak_bytes
+            net.plan(algo, valid=True, **shared | {"resume": False}).peak_bytes
             for algo in ("layerwise", "rmsprop")
         )
         net.pretrain(train, valid, save_progress=folder / "pretrain.pkl", **shared)
@@ -68,7 +68,7 @@ def frozen(folder, device):
 
 def billion(folder, device, budget):
     net = layerwise.Regressor(BILLION, device=device, memory_budget=budget)
-    plan = net.plan(rows=128, **OPTIONS)
+    plan = net.plan(rows=128, valid=True, **OPTIONS)
     net.finetune(made_up_data(BILLION, 128), made_up_data(BILLION, 32), **OPTIONS)
     row = net.history[-1]
     size = sum(param.shape[0] * param.shape[-1] for param in net.params[::2])

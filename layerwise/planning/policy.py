@@ -171,7 +171,7 @@ class _Policy:
         matrices = [x for layer in self.layers for x in layer.used_params if x.is_matrix]
         is_dense = all(layer.spec.form == "ff" for layer in self.layers)
         widest = max((matrix.values.shape[1] for matrix in matrices), default=0)
-        is_costly = 20 * self.rows * self.work_per_row > _WORK and self.rows >= 4 * _WIDE
+        is_costly = 20 * self.rows * self.work_per_row > _WORK
         return is_dense and len(self.train.shape) == 1 and widest >= _WIDE and is_costly
 
     @cached_property

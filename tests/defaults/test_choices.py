@@ -131,6 +131,12 @@ def test_wide_stages_are_whitened_unless_an_option_is_for_another_rule(options, 
     assert net.plan("layerwise", 30_000, **options).chosen["subalgo"] == rule
 
 
+def test_a_very_wide_net_gets_them_with_few_rows_too():
+    net = layerwise.Regressor([8192, 4096, 16, 1], device="cpu")
+    rules = [net.plan("layerwise", rows).chosen["subalgo"] for rows in (300, 2000)]
+    assert rules == ["rmsprop", "whitened"]
+
+
 def test_a_wider_layer_gets_a_lower_rate_and_momentum_is_allowed_for():
     net = new([20, 2000, 1])
     rates, without = (net.plan(momentum=m).chosen["learning_rate"] for m in (0.9, 0))
