@@ -167,12 +167,15 @@ class _Policy:
 
     @cached_property
     def is_wide(self) -> bool:
-        """Whether it is a dense net so wide that a run can afford only a few passes."""
+        """Whether it is a dense net that the whitened rule trains better than rmsprop does: one so
+        wide that a run can afford only a few passes, or a regressor on wide data."""
         matrices = [x for layer in self.layers for x in layer.used_params if x.is_matrix]
-        is_dense = all(layer.spec.form == "ff" for layer in self.layers)
+        if len(self.train.shape) != 1 or any(layer.spec.form != "ff" for layer in self.layers):
+            return False
         widest = max((matrix.values.shape[1] for matrix in matrices), default=0)
-        is_costly = 20 * self.rows * self.work_per_row > _WORK
-        return is_dense and len(self.train.shape) == 1 and widest >= _WIDE and is_costly
+        is_costly = widest >= _WIDE and 20 * self.rows * self.work_per_row > _WORK
+        is_regressor = not (self.model.is_classifier or self.model.is_autoencoder)
+        return is_costly or (is_regressor and min(self.rows, *self.train.shape) >= _WIDE)
 
     @cached_property
     def is_deep(self) -> bool:

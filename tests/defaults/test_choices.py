@@ -127,14 +127,23 @@ def test_a_given_rate_is_kept_and_gets_nothing_else():
     ids=str,
 )
 def test_wide_stages_are_whitened_unless_an_option_is_for_another_rule(options, rule):
-    net = layerwise.Regressor([2048, 1024, 16, 1], device="cpu")
+    net = layerwise.Regressor([2048, 16, 16, 1], device="cpu")
     assert net.plan("layerwise", 30_000, **options).chosen["subalgo"] == rule
 
 
-def test_a_very_wide_net_gets_them_with_few_rows_too():
-    net = layerwise.Regressor([8192, 4096, 16, 1], device="cpu")
-    rules = [net.plan("layerwise", rows).chosen["subalgo"] for rows in (300, 2000)]
-    assert rules == ["rmsprop", "whitened"]
+@pytest.mark.parametrize(
+    ("kind", "layers", "rows", "rule"),
+    [
+        (layerwise.Classifier, [4096, 8192, 16, 2], 300, "rmsprop"),
+        (layerwise.Classifier, [4096, 8192, 16, 2], 2000, "whitened"),
+        (layerwise.Classifier, [2048, 16, 2], 2000, "rmsprop"),
+        (layerwise.Regressor, [2048, 16, 2], 2000, "whitened"),
+        (layerwise.Regressor, [2048, 16, 2], 300, "rmsprop"),
+        (layerwise.Regressor, [16, 2048, 2], 2000, "rmsprop"),
+    ],
+)
+def test_stages_are_whitened_for_a_costly_net_or_a_wide_regression(kind, layers, rows, rule):
+    assert kind(layers, device="cpu").plan("layerwise", rows).chosen["subalgo"] == rule
 
 
 def test_a_wider_layer_gets_a_lower_rate_and_momentum_is_allowed_for():
