@@ -296,7 +296,7 @@ def test_weights_a_validation_table_and_several_targets(run):
     frame = FRAME.assign(y=np.arange(60) / 7, z=np.arange(60) % 3, w=np.arange(60) % 4)
     write(text_of(frame[:40]))
     write(text_of(frame[40:].iloc[:, ::-1], sep=";"), "v.csv")
-    out = run(f"{TRAIN} --target z --weights w --valid-x v.csv").out
+    out = run(f"{TRAIN.replace('--valid 0.1', '--valid-x v.csv')} --target z --weights w").out
     net, valid = layerwise.load("net.pkl"), frame[40:]
     assert f"{net.score(valid, valid[['y', 'z']], valid['w']):.3f}, on 20 rows" in out
     run(PREDICT)

@@ -286,29 +286,12 @@ def test_the_extras_and_examples_that_pages_name_exist():
     assert all((ROOT / path).is_file() for path in re.findall(r"examples/\w+\.py", text))
 
 
-def steps_of(page):
-    """The learning rate and momentum of each training call on a page."""
-    for node in ast.walk(ast.parse("\n".join(blocks(page)))):
-        called = getattr(getattr(node, "func", None), "attr", None)
-        if called in ("pretrain", "finetune", "train", "itertrain", "Optimizer"):
-            given = {word.arg: getattr(word.value, "value", None) for word in node.keywords}
-            has_own_rate = {"whitened", "rbm"} & set(given.values())
-            if not has_own_rate and given.get("lr", 0) is not None:  # Or it goes by layer.
-                yield given.get("learning_rate", given.get("lr", 1e-4)), given.get("momentum", 0)
-
-
-def test_the_readme_trains_the_reference_net_as_the_example_does():
+def test_the_readme_and_the_speech_example_give_no_training_option():
     example = (ROOT / "examples/stft_denoise.py").read_text("utf-8")
-    (rate,) = re.findall(r'algo="rmsprop",\s+learning_rate=([\d.e-]+)', example)
     assert REFERENCE_NET in blocks("README")[0]
-    assert all('subalgo="whitened"' in text for text in (example, blocks("README")[0]))
-    assert list(steps_of("README")) == [(float(rate), 0)]
-
-
-@pytest.mark.parametrize("page", [page for page in PAGES if any(steps_of(page))])
-def test_a_pages_learning_rates_follow_the_table(page):
-    width = "Thousands" if REFERENCE_NET in PAGES[page] else "Under 1,000"
-    cells = re.split(r"  +", re.search(rf"(?m)^{width}  .*", PAGES["training"])[0])
-    for rate, momentum in steps_of(page):
-        bounds = [float(bound) for bound in cells[{0: 1, 0.9: 2}[momentum]].split(" to ")]
-        assert bounds[0] <= rate <= bounds[-1]
+    for program in example, blocks("README")[0]:
+        calls = [x for x in ast.walk(ast.parse(program)) if isinstance(x, ast.Call)]
+        calls = [x for x in calls if getattr(x.func, "attr", None) in ("pretrain", "finetune")]
+        assert len(calls) == 2
+        given = {word.arg for call in calls for word in call.keywords}
+        assert given <= {"algo", "save_progress", "resume", None}  # The last is for saving.

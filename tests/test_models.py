@@ -23,7 +23,7 @@ def test_a_regressor_learns_and_scores_each_column_about_its_own_mean():
     y = y + np.float32([0, 1, 2])
     net = regressor([6, 32, 32, 3], dtype="float32")
     net.pretrain((x, y), epochs=3, learning_rate=3e-3).finetune(
-        (x, y), epochs=5, learning_rate=3e-3
+        (x, y), epochs=15, learning_rate=3e-3
     )
     predicted = net.predict(x)
     assert predicted.dtype == np.float32

@@ -174,7 +174,8 @@ class _Estimator:
         elements = self.workload.row_elements[last.out]
         is_copied = any(not loss.is_one_of("mse", "mae") for loss in self.model.losses)
         converted = 2 * rows * (elements if is_copied else elements // last.size)
-        return (converted + 3 * last.size + 8 * len(self.model.losses)) * self.itemsize
+        constants = last.size * (3 if is_copied else len(self.model.losses))
+        return (converted + constants + 8 * len(self.model.losses)) * self.itemsize
 
     def micro_batch(self, rows: int) -> int:
         trained = self.training.peak(rows, self.products) + self.units(rows)

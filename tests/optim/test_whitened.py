@@ -118,7 +118,7 @@ def test_it_agrees_with_the_oracle_for_any_batch(size, compile, start):
 def test_its_options_agree_with_the_oracle(options):
     net = randomized(regressor(DENSE))
     want = Oracle(net, **options).train(dense, (X, Y), 8)
-    assert_same_weights(net.finetune((X, Y), batch_size=8, **WHITENED, **options), want, 1e-10)
+    assert_same_weights(net.finetune((X, Y), batch_size=8, **WHITENED | options), want, 1e-10)
 
 
 def test_clipping_by_a_norm_scales_the_step():

@@ -207,4 +207,6 @@ def test_what_does_not_suit_is_refused_with_the_remedy(layers, x, options, words
 
 def test_standardized_inputs_need_gaussian_units():
     with pytest.raises(layerwise.ConfigurationError, match=r"standardizes them.*'gaussian'"):
-        regressor(DEEP, standardize=True).pretrain(SHARES, algo="rbm")
+        regressor(DEEP, standardize=True).pretrain(SHARES, algo="rbm", visible="binary")
+    net = regressor(DEEP, standardize=True).pretrain(SHARES, algo="rbm", epochs=1)
+    assert net.chosen["visible"] == "gaussian"
