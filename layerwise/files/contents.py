@@ -1,5 +1,6 @@
 """Converts a model, and any run that is training it, to and from a file's header and tensors."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -234,6 +235,7 @@ def _check_names(names: Names, inputs: int) -> None:
         )
         if not (
             are_known
+            and all(math.isfinite(column.mean) for column in columns)
             and preparation.width == inputs
             and len(names.inputs or columns) == len(columns)
         ):

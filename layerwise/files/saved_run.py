@@ -67,7 +67,8 @@ def _check_position(progress: Progress, stages: int) -> None:
     is_in_last_stage = progress.stage == stages - 1 and progress.current is not None
     _require(is_in_last_stage or not progress.finished, "is finished before its last stage")
     _require(0 <= (progress.mean_weight or 0) < math.inf, "has an impossible mean weight")
-    _require(0 <= (progress.gradient_factor or 0) < math.inf, "has an impossible gradient factor")
+    # It is one over a square root, which is never so small.
+    _require(0 <= (progress.gradient_factor or 0) < 1e200, "has an impossible gradient factor")
     sharding = progress.sharding
     for plan in progress.choices, *(sharding.choices if sharding else ()):
         _require(len(plan) == stages, "has a plan for other stages")
