@@ -20,7 +20,7 @@ from .statistics import Moments, finest
 from .streams import Data
 
 _MAX_ROWS = 2**20  # That the automatic scaling reads.
-SAMPLE_VALUES, _SAMPLE_ROWS = 2**17, 2048
+_SAMPLE_VALUES, _SAMPLE_ROWS = 2**17, 2048
 _SIGNAL_FROM_COLUMNS = 32
 _LIMIT = 4.0  # In spreads. Normally distributed values hardly ever pass it.
 
@@ -32,7 +32,7 @@ class _Survey:
         dtypes = field.source.reader.column_dtypes()
         # The columns of a table of sequences are steps, and then the finest dtype holds for all.
         self.moments = Moments(columns, dtypes if len(dtypes) == columns else [finest(dtypes)])
-        self._room = min(_SAMPLE_ROWS, max(16, SAMPLE_VALUES // columns))
+        self._room = min(_SAMPLE_ROWS, max(16, _SAMPLE_VALUES // columns))
         self._least, self._most = np.full(columns, np.inf), np.full(columns, -np.inf)
         self.sample, self._seen, self._stride = np.empty((0, columns)), 0, 1
 
@@ -176,9 +176,8 @@ def _survey(data: Data, limit: int | None, inputs: _Survey | None, targets: _Sur
             if inputs:
                 values = part.x.values(some)
                 inputs.add(values, _of_inputs(weights, values, part.x.network))
-    return not is_endless and count < (limit or math.inf) - data.first.rows * (
-        data is not data.first
-    )
+    margin = 0 if isinstance(data, Examples) else data.first.rows  # A stream stops between batches.
+    return not is_endless and count < (limit or math.inf) - margin
 
 
 def _of_inputs(weights: RowWeights, values: NDArray[Any], network: Network) -> RowWeights:

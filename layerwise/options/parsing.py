@@ -179,7 +179,8 @@ class _Parser:
         """Return the options of a stage that has its ``own`` values beside the ``shared`` ones."""
         given = {**shared, **own, **self.fixed}
         of_algo = dict(_USUAL_FOR_RBM) if self.algo == "rbm" else {}
-        rule_name = str({**of_algo, **self.defaults, **given}.get("subalgo", "rmsprop"))
+        named = {**of_algo, **self.defaults, **given}
+        rule_name = str(named.get("subalgo", OPTIONS["subalgo"].default))
         of_algo |= _RULE_OF_RBM if rule_name == of_algo.get("subalgo") else {}
         rule = self.rules[rule_name]
         is_decoupled = {**self.defaults, **given}.get("decoupled_weight_decay")

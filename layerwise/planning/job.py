@@ -111,7 +111,8 @@ def open_job(
     seed, *plain = group.from_main("the seed", [model.seed, to_plain(saved), to_plain(earlier)])
     own, saved = model.names, from_plain(Names, plain[0])
     earlier = plain[1] and from_plain(LeftOut, plain[1])
-    if earlier and earlier.is_migrated and model.standardize == AUTO:
+    is_migrated = bool(earlier and earlier.is_migrated)
+    if is_migrated and model.standardize == AUTO:
         model.standardize = model.prepare
     model.names = replace(
         own, inputs=own.inputs or saved.inputs, targets=own.targets or saved.targets
@@ -132,14 +133,15 @@ def open_job(
         return earlier.share if earlier else policy.held_out_share(options, rows)
 
     class_weight = options.default_stage.learning.class_weight
-    leaves_gaps = not (earlier and earlier.is_migrated)
-    *data, share = open_for_training(spec, train, valid, usual_share, class_weight, leaves_gaps)
+    *data, share = open_for_training(
+        spec, train, valid, usual_share, class_weight, leaves_gaps=not is_migrated
+    )
     if "batch_size" in options.given:
         _warn_if_time_comes_first(model, data[0], options.given["batch_size"])
     sizes = DataSize.of(data[0]), None if data[1] is data[0] else DataSize.of(data[1])
     values = (earlier.resumed if earlier else policy.choose)(options, model, *sizes)
     options = parsing.filled_in(options, values, RULES)
-    left_out = LeftOut(_not_given(options), share, is_migrated=not leaves_gaps)
+    left_out = LeftOut(_not_given(options), share, is_migrated)
     stages = make_stages(model, options)
     if losses and not has_slope_at_zero(model, data[0].first.x.shape):
         stages = [replace(stage, starts_at_zero=False) for stage in stages]
