@@ -17,7 +17,7 @@ setup(
     long_description=Path(__file__).with_name("README.rst").read_text(encoding="utf-8"),
     long_description_content_type="text/x-rst",
     packages=find_packages(include=["layerwise", "layerwise.*"]),
-    package_data={"layerwise": ["py.typed"], "layerwise.native": ["*.c", "*.cu", "*.h"]},
+    package_data={"layerwise": ["py.typed"], "layerwise.backend.native": ["*.c", "*.cu", "*.h"]},
     python_requires=">=3.10",
     install_requires=[
         "torch>=2.11,<3",

@@ -27,8 +27,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import layerwise
-from layerwise import host
 from layerwise.optim.rules import RULES
+from layerwise.system import host
 
 MIB = 2**20
 FORMS = "array", "tensor", "memmap", "hdf5", "dataset", "loader"

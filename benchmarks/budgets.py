@@ -12,7 +12,7 @@ import warnings
 from pathlib import Path
 
 import layerwise
-from layerwise import limits
+from layerwise.system import limits
 from tests import simulated_card
 
 from .contenders import LEARNING_RATE, MOMENTUM, REFERENCE, hardware, made_up_data

@@ -1,4 +1,4 @@
-"""Damaged copies of the files in ``tests/data``. A seed and a number name each one."""
+"""Damaged copies of the files in ``tests/fixtures``. A seed and a number name each one."""
 
 import copy
 import functools
@@ -12,9 +12,9 @@ import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from layerwise.files import container
+from layerwise.checkpoint import container
 
-DATA = Path(__file__).parents[1] / "tests/data"
+DATA = Path(__file__).parents[1] / "tests/fixtures"
 OWN = sorted(
     file for file in DATA.glob("formats/*/*.pkl*") if file.stem not in ("dumped", "module")
 )

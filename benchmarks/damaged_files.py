@@ -23,7 +23,7 @@ import numpy as np
 import torch
 
 import layerwise
-from tests.files.test_old_formats import new_regressor, pretraining
+from tests.checkpoint.test_old_formats import new_regressor, pretraining
 
 from . import damage
 from .contenders import hardware

@@ -13,8 +13,8 @@ from unittest import mock
 
 import torch
 
-from layerwise import host
-from layerwise.native import cpu
+from layerwise.backend.native import cpu
+from layerwise.system import host
 
 from .contenders import REFERENCE, hardware, layerwise_loop, made_up_data, plain_loop
 

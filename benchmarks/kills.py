@@ -24,7 +24,7 @@ from pathlib import Path
 import torch
 
 import layerwise
-from layerwise.native import compiler
+from layerwise.backend.native import compiler
 from layerwise.training.progress_file import ProgressFile
 from layerwise.training.stage import StageTrainer
 

@@ -23,7 +23,8 @@ import numpy as np
 import torch
 
 import layerwise
-from layerwise.data import readers, slabs
+from layerwise.data.loading import slabs
+from layerwise.data.sources import readers
 from layerwise.training.progress_file import ProgressFile
 from layerwise.training.stage import StageTrainer
 

@@ -4,8 +4,7 @@ import importlib
 from types import ModuleType
 
 from .compat import Experiment, Network, convolution, feedforward, graph, log, main, recurrent, util
-from .data.subsets import rows, windows
-from .errors import (
+from .core.errors import (
     CheckpointError,
     ConfigurationError,
     DataError,
@@ -16,9 +15,10 @@ from .errors import (
     ProcessError,
     TrainingWarning,
 )
+from .core.version import __version__
+from .data.sources.subsets import rows, windows
 from .models import Autoencoder, Classifier, Regressor, load
-from .optim.optimizer import Optimizer
-from .version import __version__
+from .optim.dropin.optimizer import Optimizer
 
 __all__ = [
     "Autoencoder",

@@ -14,14 +14,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from . import devices, pickling, seeds, summary
-from .concurrency import MODULES
+from .api import pickling, summary
+from .api.trainable import Trainable, memory_defaults
+from .backend import devices
+from .checkpoint import contents, migration, transfer
+from .checkpoint.atomic import Destination
+from .checkpoint.opening import PathOrFile, open_saved, require_binary
+from .core import seeds
+from .core.errors import ConfigurationError, MismatchError, warn
 from .data.fields import Inputs
-from .errors import ConfigurationError, MismatchError, warn
 from .export import formats, graph
-from .files import contents, migration, transfer
-from .files.atomic import Destination
-from .files.opening import PathOrFile, open_saved, require_binary
 from .inference import generation
 from .network.graph import Network
 from .network.layers.base import Layer
@@ -31,7 +33,7 @@ from .options import checks
 from .options.keywords import NoiseKeywords, Unpack
 from .planning.inference import plan_inference
 from .storage.store import Store
-from .trainable import Trainable, memory_defaults
+from .system.concurrency import MODULES
 
 Self = TypeVar("Self", bound="Model")
 

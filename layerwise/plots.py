@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .errors import ConfigurationError, DataError, extra
+from .core.errors import ConfigurationError, DataError, extra
+from .core.units import printable
 from .models import Model
 from .network.parameters import Role
 from .network.specs import checked_shape
 from .options import checks
 from .planning.plan import Plan
-from .units import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

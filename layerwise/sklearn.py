@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .errors import ConfigurationError, DataError, TrainingWarning, extra, warn
+from .core.errors import ConfigurationError, DataError, TrainingWarning, extra, warn
 from .models import Classifier, Regressor
 from .optim.rules import RULES
 from .options import checks

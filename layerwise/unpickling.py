@@ -5,10 +5,10 @@ Files name this module and these functions, so none of the three may ever be ren
 
 import hashlib
 
-from .errors import CheckpointError
-from .files import container
-from .files.contents import Saved
-from .files.opening import reading
+from .checkpoint import container
+from .checkpoint.contents import Saved
+from .checkpoint.opening import reading
+from .core.errors import CheckpointError
 from .models import Model, model_from_state
 
 _NAME = "the pickled model"

@@ -1,11 +1,15 @@
 import gc
 import multiprocessing
 import os
+import shutil
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 
+import numpy as np
 import pytest
 import torch
+
+from layerwise.training.progress_file import ProgressFile
 
 from . import card_process
 from .worker_pool import WorkerPool
@@ -56,3 +60,27 @@ def worker_pools(processes):
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "progress.pkl"
+
+
+@pytest.fixture
+def snapshots(monkeypatch, tmp_path):
+    """A copy of every file that is saved: all the states in which a kill could leave a run."""
+    copies, save = [], ProgressFile.save
+
+    def save_and_copy(self, *state):
+        is_saved = save(self, *state)
+        copies.append(shutil.copy(tmp_path / "progress.pkl", tmp_path / f"{len(copies)}.pkl"))
+        return is_saved
+
+    monkeypatch.setattr(ProgressFile, "save", save_and_copy)
+    yield copies
+
+
+@pytest.fixture
+def prices():
+    """A smooth function in everyday units, as training rows and test rows."""
+    random = np.random.default_rng(0)
+    z = random.normal(size=(900, 4))
+    x = z * [1e4, 3, 0.01, 50] + [5e4, 2000, 0, 0]
+    y = 3e5 + 5e4 * (z[:, :1] + np.tanh(z[:, 1:2] * z[:, 2:3]) + random.normal(0, 0.1, (900, 1)))
+    return (x[:600], y[:600]), (x[600:], y[600:])

@@ -92,7 +92,7 @@ def provide(page):
         with h5py.File("d.h5", "w") as file:
             file["x"], file["y"] = DATA["x"], DATA["y"]
     if "old.pkl.gz" in given:
-        old = ROOT / "tests/data/theanets/pickles/0.7.3-py2-classifier.pkl.gz"
+        old = ROOT / "tests/fixtures/theanets/pickles/0.7.3-py2-classifier.pkl.gz"
         shutil.copy(old, "old.pkl.gz")
     return {name: DATA[name].copy() for name in given if name in DATA}
 

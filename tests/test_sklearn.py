@@ -10,7 +10,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import layerwise
-from layerwise.data.selections import hold_out
+from layerwise.data.sources.selections import hold_out
 from layerwise.sklearn import LayerwiseClassifier, LayerwiseRegressor
 
 from .helpers import ignore_advice

@@ -38,7 +38,7 @@ def foreign_private_names(tree, ours):
 
 
 def test_private_names_of_torch_stand_in_one_module():
-    internals = PACKAGE / "torch_internals.py"
+    internals = PACKAGE / "backend/torch_internals.py"
     ours = {name for tree in TREES.values() for name in names_defined_in(tree)}
     ours |= {"_replace", "_asdict", "_fields", "_option_string_actions"}  # The standard library's.
     found = {path: set(foreign_private_names(tree, ours)) for path, tree in TREES.items()}

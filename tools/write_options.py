@@ -6,11 +6,11 @@ Run ``python -m tools.write_options`` after changing an option or a rule.
 from dataclasses import fields
 from pathlib import Path
 
-from layerwise import old_names
-from layerwise.optim.param_groups import OPTION_NAMES, TORCHS_NAMES
+from layerwise.optim.dropin.param_groups import OPTION_NAMES, TORCHS_NAMES
 from layerwise.optim.rules import RULES
 from layerwise.options import checks, help
 from layerwise.options.groups import ALIASES, GROUPS, OPTIONS, Perturbations
+from layerwise.theanets import old_names
 
 ROOT = Path(__file__).parents[1]
 

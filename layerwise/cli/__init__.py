@@ -5,8 +5,8 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from ..errors import Error
-from ..units import printable
+from ..core.errors import Error
+from ..core.units import printable
 from .arguments import UsageError, parser
 
 

@@ -7,10 +7,10 @@ from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, RawDescription
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from ..errors import ConfigurationError, unknown
+from ..core.errors import ConfigurationError, unknown
+from ..core.version import __version__
 from ..optim.rules import RULES
 from ..options.parsing import STAGED_ALGOS
-from ..version import __version__
 from . import commands, options
 from .training import KINDS
 

@@ -16,9 +16,9 @@ import h5py
 import numpy as np
 from numpy.lib import format as npy
 
-from .. import host
-from ..errors import CheckpointError, ConfigurationError, DataError
-from ..files.atomic import Destination
+from ..checkpoint.atomic import Destination
+from ..core.errors import CheckpointError, ConfigurationError, DataError
+from ..system import host
 
 SUFFIXES = ".h5", ".hdf5", ".hdf", ".npy", ".npz"
 _NAMED = re.compile(r"(.*?\.(?:h5|hdf5|hdf|npz|npy)):(.*)", re.IGNORECASE | re.DOTALL)

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from ..core.errors import DataError, warn
 from ..data import dates, tables
-from ..errors import DataError, warn
-from ..network.preparation import CATEGORY, NUMBER, Column
+from ..preprocess.columns import CATEGORY, NUMBER, Column
 from . import csv_files
 from .csv_files import Cells
 

@@ -10,13 +10,14 @@ from typing import Any
 import h5py
 from tqdm import tqdm
 
-from .. import models, summary
+from .. import models
+from ..api import summary
+from ..checkpoint.contents import Saved
+from ..checkpoint.opening import open_saved
+from ..core.errors import ConfigurationError
+from ..core.units import printable
 from ..data.fields import Inputs
-from ..errors import ConfigurationError
-from ..files.contents import Saved
-from ..files.opening import open_saved
-from ..network.names import as_text
-from ..units import printable
+from ..preprocess.names import as_text
 from . import arrays, csv_files, options, table_data
 from .arrays import Address
 from .columns import remedies_as_flags

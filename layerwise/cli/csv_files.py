@@ -14,10 +14,10 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..checkpoint.atomic import Destination
+from ..core.errors import DataError, extra, warn
+from ..core.units import format_bytes
 from ..data.tables import LINE
-from ..errors import DataError, extra, warn
-from ..files.atomic import Destination
-from ..units import format_bytes
 
 SUFFIXES = ".csv", ".tsv", ".tab", ".txt"
 MAX_BYTES = 2**28  # As text in pandas, a table takes many times its size.

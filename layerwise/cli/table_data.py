@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..errors import ConfigurationError, DataError, warn
-from ..network.preparation import Column
+from ..core.errors import ConfigurationError, DataError, warn
 from ..network.state import INPUT, OUTPUT, ModelState
 from ..options.groups import UNSUPERVISED
+from ..preprocess.columns import Column
 from . import csv_files
 from .columns import MAX_WHOLE_LABELS, Spelling, are_labels
 from .csv_files import Cells

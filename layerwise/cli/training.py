@@ -11,16 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from .. import models
-from ..data.selections import hold_out
+from ..checkpoint import migration
+from ..checkpoint.atomic import Destination
+from ..checkpoint.opening import open_saved
+from ..core.errors import CheckpointError, ConfigurationError, warn
+from ..core.units import printable
+from ..data.sources.selections import hold_out
 from ..distributed.rendezvous import rank_and_size
-from ..errors import CheckpointError, ConfigurationError, warn
-from ..files import migration
-from ..files.atomic import Destination
-from ..files.opening import open_saved
 from ..network.state import OUTPUT
+from ..network.stats import epoch_line
 from ..options.groups import UNSUPERVISED
-from ..stats import epoch_line
-from ..units import printable
 from . import arrays, options, table_data
 from .arrays import Address
 from .columns import remedies_as_flags

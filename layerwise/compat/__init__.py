@@ -5,7 +5,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from ..errors import ConfigurationError
+from ..core.errors import ConfigurationError
 from ..models import CLASSES, Model
 from .experiment import Experiment as Experiment
 from .sequences import Text, batches

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from .. import old_names
-from ..errors import ConfigurationError, DataError
-from ..files.opening import PathOrFile
+from ..checkpoint.opening import PathOrFile
+from ..core.errors import ConfigurationError, DataError
 from ..models import Model, load
 from ..network.losses import OPTION_NAMES
 from ..network.specs import modules_in, parse_layers
+from ..theanets import old_names
 from ..training.run import Losses
 
 _MODEL_ARGUMENTS = {*inspect.signature(Model).parameters, *OPTION_NAMES}

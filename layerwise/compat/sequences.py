@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import seeds
-from ..data.sources import Source
+from ..core import seeds
+from ..core.errors import ConfigurationError, DataError
+from ..data.sources.source import Source
 from ..data.streams import Replayable
-from ..errors import ConfigurationError, DataError
 from ..options import checks
 
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import ConfigurationError, DataError, unknown
-from ..network.names import LABEL_DTYPES, Names, as_text
+from ..core.errors import ConfigurationError, DataError, unknown
 from ..network.state import OUTPUT, ModelState
+from ..preprocess.names import LABEL_DTYPES, Names, as_text
 from .fields import RowWeights, spread_over
-from .order import representative_rows
-from .readers import Rows
+from .loading.order import representative_rows
+from .sources.readers import Rows
 from .streams import Data
 from .targets import Labels
 

@@ -10,18 +10,18 @@ from typing import Any, TypeVar
 import numpy as np
 from torch import Tensor
 
-from ..errors import DataError
+from ..core.errors import DataError
 from ..network.losses import Loss
 from ..network.specs import MAX_AXES
 from ..network.state import ModelState
-from .buffers import BufferConfig
 from .fields import Field, Inputs, RowWeights, Weights, spread_over
-from .gathering import Load
-from .readers import Rows, count_of, pieces
-from .selections import Selection
-from .sources import Source
+from .sources.buffers import BufferConfig
+from .sources.gathering import Load
+from .sources.readers import Rows, count_of, pieces
+from .sources.selections import Selection
+from .sources.source import Source
+from .sources.torch_datasets import dataset_parts, is_dataset
 from .targets import Labels, Targets
-from .torch_datasets import dataset_parts, is_dataset
 
 SomeField = TypeVar("SomeField", bound=Field)
 

@@ -9,20 +9,20 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .. import devices
-from ..errors import ConfigurationError, DataError
+from ..backend import devices
+from ..core.errors import ConfigurationError, DataError
 from ..network.graph import Network
-from ..network.names import as_text
-from ..network.scaling import Scale
 from ..network.shapes import Fixed, Shape, describe, fits
 from ..network.state import MODEL_DTYPES, ModelState
+from ..preprocess.names import as_text
+from ..preprocess.scaling import Scale
 from ..storage.store import dtype_name
 from . import tables
-from .buffers import BufferConfig
-from .gathering import Load, TensorSpec
-from .readers import Rows
-from .sources import Source
-from .torch_datasets import dataset_parts, is_dataset
+from .sources.buffers import BufferConfig
+from .sources.gathering import Load, TensorSpec
+from .sources.readers import Rows
+from .sources.source import Source
+from .sources.torch_datasets import dataset_parts, is_dataset
 
 RowWeights = NDArray[np.float64] | None
 

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import ConfigurationError, DataError
-from ..network.names import Names
-from ..network.preparation import CATEGORY, NUMBER, Column, Preparation
+from ..core.errors import ConfigurationError, DataError
 from ..network.state import INPUT, OUTPUT, ModelState
+from ..preprocess.columns import CATEGORY, NUMBER, Column, Preparation
+from ..preprocess.names import Names
 from . import tables
 from .examples import DataSpec, Examples
 from .fields import RowWeights
-from .readers import Rows, count_of, indices, pieces
-from .selections import hold_out
-from .sources import Source
+from .sources.readers import Rows, count_of, indices, pieces
+from .sources.selections import hold_out
+from .sources.source import Source
 
 MAX_COLUMNS = 2**17
 Share = Callable[[int], float]  # From the number of rows to the share of them that is held out.

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler
 
-from ..errors import DataError
+from ..core.errors import DataError
 from .examples import Examples
-from .hashes import hashed_sample
-from .selections import Selection, hold_out, hold_out_stretches, select
+from .fingerprints import hashed_sample
+from .sources.selections import Selection, hold_out, hold_out_stretches, select
 from .streams import Data, IterableStream, Stream
 
 _LOADER_ARGUMENTS = (

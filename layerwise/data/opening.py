@@ -9,9 +9,9 @@ from typing import Any
 from ..options import checks
 from . import classes, fitting, holding_out
 from .examples import DataSpec, Examples, starts_with_inputs
-from .readers import refuse_closed
+from .sources.readers import refuse_closed
+from .sources.torch_datasets import is_dataset
 from .streams import CallableStream, Data, IterableStream
-from .torch_datasets import is_dataset
 
 SHARE = checks.real("data, or a share above 0 and below 1", lambda share: 0 < share < 1)
 

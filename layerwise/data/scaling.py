@@ -9,13 +9,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .. import devices, seeds
+from ..backend import devices
+from ..core import seeds
 from ..network.graph import Network
-from ..network.scaling import Scale, Scaling
 from ..network.state import ModelState
+from ..preprocess.scaling import Scale, Scaling
 from .examples import Examples
 from .fields import Field, RowWeights, spread_over
-from .order import representative_rows
+from .loading.order import representative_rows
 from .statistics import Moments, finest
 from .streams import Data
 

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import warn
-from ..network.scaling import Scale
+from ..core.errors import warn
+from ..preprocess.scaling import Scale
 from .examples import Examples
 from .fields import Inputs, RowWeights, spread_over
-from .order import representative_rows, spread_evenly
+from .loading.order import representative_rows, spread_evenly
 from .streams import STREAMED_BATCHES, Data, Stream
 from .targets import Targets
 

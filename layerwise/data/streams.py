@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from .. import seeds
-from ..errors import DataError
+from ..core import seeds
+from ..core.errors import DataError
 from .examples import DataSpec, Examples
-from .selections import Selection
-from .sources import mark_data_error
+from .sources.selections import Selection
+from .sources.source import mark_data_error
 
 STREAMED_BATCHES = 100
 

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import DataError, extra, warn
-from ..network.names import as_text
-from ..network.preparation import CATEGORY, DATE, NUMBER, Column
+from ..core.errors import DataError, extra, warn
+from ..preprocess.columns import CATEGORY, DATE, NUMBER, Column
+from ..preprocess.names import as_text
 from . import dates
-from .columns import positions_of
-from .readers import Frame, Reader
+from .sources.columns import positions_of
+from .sources.readers import Frame, Reader
 
 MAX_VALUES = 256  # Of a category. Each is an input, and the least common share one.
 LINE = "line"  # The name of an index that holds the rows' lines in a file, for errors to give.

@@ -8,15 +8,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..errors import DataError
+from ..core.errors import DataError
 from ..network.losses import Loss
-from ..network.names import as_text
 from ..network.shapes import Fixed, Shape
 from ..network.state import ModelState
+from ..preprocess.names import as_text
 from .fields import Field, RowWeights, spread_over
-from .gathering import Load
-from .readers import Rows
-from .sources import Source
+from .sources.gathering import Load
+from .sources.readers import Rows
+from .sources.source import Source
 
 
 class Targets(Field):

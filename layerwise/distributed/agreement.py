@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler
 
-from ..errors import ConfigurationError, DataError, warn
+from ..core.errors import ConfigurationError, DataError, warn
 from .group import ProcessGroup
 
 _MAX_SHOWN_CHARACTERS = 200

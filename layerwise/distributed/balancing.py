@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import torch
 
-from .. import devices
-from ..errors import ConfigurationError
+from ..backend import devices
+from ..core.errors import ConfigurationError
 from ..options.groups import Sharing
 from .group import ProcessGroup
 

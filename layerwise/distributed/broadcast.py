@@ -6,15 +6,15 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from .. import devices
-from ..network.names import Names
+from ..backend import devices
+from ..core.serialization import from_plain, to_plain
+from ..core.units import printable
 from ..network.parameters import Parameter
-from ..network.scaling import Scale, Scaling
 from ..network.state import ModelState
-from ..serialization import from_plain, to_plain
+from ..preprocess.names import Names
+from ..preprocess.scaling import Scale, Scaling
 from ..storage.store import Place, Store, host_bytes
 from ..storage.tiles import tiles
-from ..units import printable
 from .group import ProcessGroup
 
 logger = logging.getLogger("layerwise")

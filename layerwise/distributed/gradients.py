@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from .. import devices
+from ..backend import devices
+from ..core.serialization import from_plain, to_plain
 from ..network.parameters import Parameter
-from ..serialization import from_plain, to_plain
-from ..stats import MetricSums
+from ..network.stats import MetricSums
 from ..storage.gradient import FactoredGradient, Gradient, TwoSidedGradient, WholeGradient
 from ..storage.tiles import tile_spans
 from .group import ProcessGroup

@@ -17,8 +17,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import devices, errors
-from ..errors import ProcessError
+from ..backend import devices
+from ..core import errors
+from ..core.errors import ProcessError
 from .rendezvous import groups, rank_and_size
 
 _SLOT_BYTES = 512  # Most messages fit, and then take one trip.

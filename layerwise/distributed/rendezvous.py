@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..errors import ProcessError, warn
+from ..core.errors import ProcessError, warn
 
 logger = logging.getLogger("layerwise")
 

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from ..errors import ConfigurationError, extra, warn
-from ..files.atomic import Destination
+from ..checkpoint.atomic import Destination
+from ..core.errors import ConfigurationError, extra, warn
+from ..core.units import format_bytes
 from ..network.parameters import bytes_of
 from ..network.shapes import Shape
 from ..network.state import ModelState
-from ..units import format_bytes
 from .graph import to_torch
 
 _MAX_ONNX_BYTES = 2**31 - 2**24  # Protocol Buffers' limit, less room for the graph.

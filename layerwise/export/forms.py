@@ -11,9 +11,8 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional
 
-from .. import devices
-from ..concurrency import MODULES
-from ..errors import ConfigurationError
+from ..backend import devices
+from ..core.errors import ConfigurationError
 from ..network.layers.arranging import Arranging
 from ..network.layers.base import Layer, joined
 from ..network.layers.cells import GRU, LSTM, RNN, Cell
@@ -26,6 +25,7 @@ from ..network.layers.recurrent import Direction, Recurrent
 from ..network.parameters import Parameter
 from ..network.shapes import Shape
 from ..storage.tiles import ALL_ROWS
+from ..system.concurrency import MODULES
 
 _CELLS: dict[tuple[type[Cell], str], Any] = {
     (RNN, "tanh"): nn.RNN,

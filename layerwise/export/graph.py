@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..errors import ConfigurationError
-from ..network.scaling import Scale
+from ..core.errors import ConfigurationError
 from ..network.shapes import Shape, describe, fits, fixed
 from ..network.specs import MAX_WIDTH, checked_shape
 from ..network.state import ModelState
 from ..options import checks
+from ..preprocess.scaling import Scale
 from .forms import Builder
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..core.errors import ConfigurationError, DataError
 from ..data.fields import Inputs
-from ..errors import ConfigurationError, DataError
 from ..network.layers.recurrent import Recurrent
 from ..network.state import ModelState
 from .predictor import Predictor

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.buffers import Buffer, BufferConfig
-from ..data.readers import refuse_closed
-from ..errors import DataError, warn
-from ..network.scaling import Scale
+from ..core.errors import DataError, warn
+from ..data.sources.buffers import Buffer, BufferConfig
+from ..data.sources.readers import refuse_closed
+from ..preprocess.scaling import Scale
 
 Chunks = Iterator[tuple[slice, NDArray[Any]]]
 

@@ -13,25 +13,26 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .. import concurrency, devices, host, limits
-from ..data.batches import Loader, is_slow
-from ..data.buffers import BufferConfig
+from ..backend import devices
+from ..core.errors import DataError
 from ..data.examples import Examples
 from ..data.fields import Inputs, spread_over
+from ..data.loading.batches import Loader, is_slow
+from ..data.sources.buffers import BufferConfig
 from ..data.statistics import Moments
 from ..data.streams import Data
-from ..errors import DataError
 from ..network.context import Context, ParameterAccess
 from ..network.evaluation import evaluate, require_weight
 from ..network.micro_batch import MicroBatch
 from ..network.noise import Noise
 from ..network.objective import Objective
 from ..network.state import ModelState
+from ..network.stats import MetricSums
 from ..options.groups import Perturbations
 from ..planning.inference import settled_plan
-from ..stats import MetricSums
 from ..storage.store import dtype_name
 from ..storage.tiles import spans
+from ..system import concurrency, host, limits
 from .outputs import Chunks, collect, warn_if_too_coarse
 
 _SLIGHT_GROWTH_BYTES, _THREAD_HEAP_BYTES = 2**20, 2**26

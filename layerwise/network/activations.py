@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..errors import ConfigurationError, unknown
+from ..core.errors import ConfigurationError, unknown
 
 MAX_LINES = 1024
 MAX_CHAINED = 16

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..seeds import Key
+from ..core.seeds import Key
 from .building import Stack
 from .context import Context
 from .graph import Network

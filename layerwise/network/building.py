@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 from torch import nn
 
-from ..errors import ConfigurationError, unknown
-from ..seeds import Key
+from ..core.errors import ConfigurationError, unknown
+from ..core.seeds import Key
 from .context import owner
 from .layers import CLASSES
 from .layers.base import BuildContext, Input, Layer

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .. import seeds
-from ..native.cpu import ThinProducts
+from ..backend.native.cpu import ThinProducts
+from ..core import seeds
 from ..storage.gradient import AutogradGradient, Gradient, MatrixGradient
 from ..storage.product import Matrix, product
 from ..storage.store import Readable

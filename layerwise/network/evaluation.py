@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 import torch
 
-from .. import devices
-from ..errors import DataError
-from ..stats import MetricSums, Stats
+from ..backend import devices
+from ..core.errors import DataError
 from .context import Hook, ParameterAccess, identity_hook
 from .graph import Network
 from .micro_batch import MicroBatch
 from .objective import Objective
 from .passes import Pass
+from .stats import MetricSums, Stats
 
 
 def evaluate(

@@ -11,7 +11,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from ..errors import ConfigurationError
+from ..core.errors import ConfigurationError
 from ..storage.store import Place
 from .building import build_layers, entry
 from .context import Context, Values

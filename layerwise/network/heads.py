@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import nn
 
-from .. import devices
-from ..errors import ConfigurationError
+from ..backend import devices
+from ..core.errors import ConfigurationError
+from ..core.seeds import Key
 from ..options.groups import Staging
-from ..seeds import Key
 from .building import Stack, conform_modules
 from .context import owner
 from .graph import Network

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .. import seeds
+from ..core import seeds
 from ..options.groups import Staging
 from .building import Stack
 from .context import Values, owner

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..errors import ConfigurationError, unknown
+from ..core.errors import ConfigurationError, unknown
 from ..options import checks
+from ..preprocess.scaling import Units
 from ..storage.store import cast
 from .context import Values
 from .graph import Network
 from .layers.base import Layer
 from .layers.dense import Tied
-from .scaling import Units
 from .shapes import describe
 from .specs import output_name
 from .torch_losses import TorchLossInputs

@@ -12,8 +12,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .. import devices, replay, seeds
-from ..errors import ConfigurationError, unknown
+from ..backend import devices, replay
+from ..core import seeds
+from ..core.errors import ConfigurationError, unknown
 from ..options.groups import Perturbations
 from .context import Hook, identity_hook
 from .graph import Network

@@ -12,11 +12,12 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from .. import devices, seeds
-from ..errors import ConfigurationError
+from ..backend import devices
+from ..core import seeds
+from ..core.errors import ConfigurationError
+from ..core.units import printable
 from ..storage.store import IN_MEMORY, Place, Readable, Store, dtype_name, nbytes
 from ..storage.tiles import ALL_ROWS, from_blocks, rows_per_tile
-from ..units import printable
 from .modules.tensors import ModuleStore
 
 # Part of what a seed means: another block size would give other starting weights.

@@ -10,16 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import replay, seeds
-from ..errors import ConfigurationError
-from ..stats import Monitor, Stats
-from ..torch_internals import run_backward
+from ..backend import replay
+from ..backend.torch_internals import run_backward
+from ..core import seeds
+from ..core.errors import ConfigurationError
 from .context import Context, Hook, ParameterAccess, Values, identity_hook
 from .graph import Network
 from .losses import Loss
 from .micro_batch import MicroBatch
 from .noise import signs
 from .objective import Objective, Term, weighted_sum
+from .stats import Monitor, Stats
 
 Pairs = list[tuple[Loss, Tensor]]
 

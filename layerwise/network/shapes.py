@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from ..errors import ConfigurationError
+from ..core.errors import ConfigurationError
 
 Shape = tuple[int | None, ...]
 Fixed = tuple[int, ...]

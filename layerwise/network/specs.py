@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from ..errors import ConfigurationError, unknown, warn
+from ..core.errors import ConfigurationError, unknown, warn
+from ..core.serialization import by_key, saved_as, saved_fields
 from ..options import checks
-from ..serialization import by_key, saved_as, saved_fields
 from ..storage.store import DTYPES
 from . import activations
 from .shapes import Shape

@@ -10,17 +10,17 @@ from typing import Any
 
 import torch
 
-from ..concurrency import Lock
-from ..errors import ConfigurationError, DataError, unknown, warn
+from ..core.errors import ConfigurationError, DataError, unknown, warn
 from ..options import checks
 from ..options.groups import UNSUPERVISED, RunOptions
+from ..preprocess.names import Names
+from ..preprocess.scaling import Scale, Scaling, Units
 from ..storage.store import Place, Readable, dtype_name, host_bytes
+from ..system.concurrency import Lock
 from .graph import Network
 from .layers.base import Layer
 from .losses import Loss, hidden_layers
-from .names import Names
 from .parameters import ModuleParameter
-from .scaling import Scale, Scaling, Units
 from .specs import checked_width
 
 INPUT, OUTPUT = "input", "output"

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from ..errors import warn
-from ..torch_internals import version_of
+from ..backend.torch_internals import version_of
+from ..core.errors import warn
 
 # The losses that take logits or logarithms, by the activation that they would apply or undo.
 _AFTER_SOFTMAX = {F.cross_entropy, F.nll_loss, F.kl_div, F.multi_margin_loss}

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from ..network.parameters import Parameter, Role
+from ..network.stats import Stats
 from ..options.groups import Clipping
-from ..stats import Stats
 from ..storage.gradient import Gradient
 from ..storage.tiles import ALL_ROWS, rows_per_tile, tiles
-from .eager_kernel import row_norms
 from .formula import BY_UNIT, PENALTIES, Adjustment
-from .kernel import Kernel, Tile, TileSpec
+from .kernels.base import Kernel, Tile, TileSpec
+from .kernels.eager import row_norms
 from .penalties import WeightPenalty
 
 _MIN_WEIGHT_NORM = 1e-3  # Or weights that start at zero could never move.

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..serialization import saved_as
+from ..core.serialization import saved_as
 
 _GROWTH_INTERVAL = 2000
 _LARGEST = 2.0**24

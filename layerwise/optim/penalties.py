@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ..network.parameters import Parameter, Role
+from ..network.stats import Stats
 from ..options.groups import Penalties
-from ..stats import Stats
 from ..storage.tiles import tiles
-from .eager_kernel import row_norms
+from .kernels.eager import row_norms
 
 WEIGHT_PENALTY = "weight penalty"
 

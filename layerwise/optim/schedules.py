@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from ..errors import ConfigurationError
+from ..core.errors import ConfigurationError
 from ..options.groups import OptimizerOptions
 
 

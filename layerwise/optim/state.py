@@ -8,7 +8,7 @@ from ..network.parameters import Parameter, bytes_of, elements_of
 from ..options.groups import OptimizerOptions
 from ..storage.store import Store
 from .formula import Formula
-from .kernel import Kernel
+from .kernels.base import Kernel
 from .whitening import SLOT, SLOT_SHAPE, Biases, Whitening
 
 # No plan's tiles are smaller, so a bundle is always one tile.

@@ -5,18 +5,19 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
-from .. import devices, host
+from ..backend import devices
+from ..backend.torch_internals import foreach_norm
 from ..network.parameters import Parameter
+from ..network.stats import Stats
 from ..options.groups import StageOptions
-from ..stats import Stats
 from ..storage.gradient import Gradient
 from ..storage.store import Store
 from ..storage.tiles import ALL_ROWS, elements_per_tile, tiles
-from ..torch_internals import foreach_norm
+from ..system import host
 from .clipping import Clipper, Values, norm_bytes
-from .eager_kernel import EagerKernel
 from .formula import BY_UNIT, PENALTIES, UNADJUSTED, Adjustment
-from .kernel import Kernel, Scalars, Tile, TileSpec
+from .kernels.base import Kernel, Scalars, Tile, TileSpec
+from .kernels.eager import EagerKernel
 from .penalties import WEIGHT_PENALTY, WeightPenalty
 from .state import Group, bundle, group_shape
 

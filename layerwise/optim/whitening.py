@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import devices
+from ..backend import devices
 from ..network.parameters import Parameter
 from ..options.groups import OptimizerOptions
 from ..storage.gradient import FactoredGradient, Gradient, TwoSidedGradient, WholeGradient

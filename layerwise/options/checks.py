@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import ConfigurationError
-from ..units import parse_bytes, parse_seconds
+from ..core.errors import ConfigurationError
+from ..core.units import parse_bytes, parse_seconds
 
 Check = Callable[[Any], Any]
 

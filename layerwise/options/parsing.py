@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ..errors import ConfigurationError, unknown, warn
+from ..core.errors import ConfigurationError, unknown, warn
 from . import checks, groups
 from .declaration import ANY_RULE, RuleOptions, options_in
 from .groups import ALIASES, OPTIONS, STAGE_GROUPS, RunOptions, StageOptions

@@ -6,7 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .. import devices, seeds
+from ..backend import devices
+from ..core import seeds
 from ..network.losses import Loss
 from ..network.modules.probing import draws
 from ..network.shapes import Fixed

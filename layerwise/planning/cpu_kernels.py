@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import devices
+from ..backend import devices
+from ..backend.torch_internals import FUSED_ATTENTION_OPERATORS
 from ..network.modules.outlines import tensors_in
-from ..torch_internals import FUSED_ATTENTION_OPERATORS
 
 _aten = torch.ops.aten
 CONVOLUTIONS = _aten.convolution.default, _aten.convolution_backward.default

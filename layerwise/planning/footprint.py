@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from .. import devices
+from ..backend import devices
 from ..network.parameters import Parameter, Role, bytes_of
 from ..optim import kernels
 from ..optim.formula import BY_UNIT, PENALTIES
-from ..optim.kernel import TileSpec
+from ..optim.kernels.base import TileSpec
 from ..optim.updater import update_bytes
 from ..optim.whitening import whitening_bytes
 from ..storage.store import DEVICE

@@ -5,8 +5,9 @@ import math
 from dataclasses import dataclass, replace
 from typing import cast
 
-from .. import devices
-from ..errors import MemoryBudgetError
+from ..backend import devices
+from ..core.errors import MemoryBudgetError
+from ..core.units import format_bytes
 from ..network.objective import Objective
 from ..network.parameters import Parameter, bytes_of
 from ..network.shapes import Fixed
@@ -14,7 +15,6 @@ from ..network.state import ModelState, RunningStage
 from ..options.groups import Memory
 from ..storage.store import DEVICE, DISK, HOST, Place, move_all
 from ..storage.tiles import elements_per_tile
-from ..units import format_bytes
 from .footprint import STAGING_BYTES_PER_ELEMENT
 from .memory_profile import MemoryProfile, ProductConfig
 from .resources import Resources

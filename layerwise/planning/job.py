@@ -5,21 +5,21 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from ..data.buffers import BufferConfig
+from ..core.errors import ConfigurationError, warn
+from ..core.serialization import from_plain, plain_values, to_plain
 from ..data.examples import DataSpec
+from ..data.loading.order import BatchSchedule, DataSize
 from ..data.opening import open_for_training
-from ..data.order import BatchSchedule, DataSize
+from ..data.sources.buffers import BufferConfig
 from ..data.streams import STREAMED_BATCHES, Data, Stream
 from ..distributed import agreement
 from ..distributed.balancing import given_ratios
 from ..distributed.group import ProcessGroup
-from ..errors import ConfigurationError, warn
-from ..network.names import Names
 from ..network.state import AUTO, ModelState
 from ..optim.rules import RULES
 from ..options import parsing
 from ..options.groups import RunOptions
-from ..serialization import from_plain, plain_values, to_plain
+from ..preprocess.names import Names
 from . import policy
 from .coupling import coupling_loss, has_random_loss, has_slope_at_zero
 from .policy import LeftOut

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..serialization import saved_as
+from ..core.serialization import saved_as
 from ..storage.store import DEVICE
 
 OFFLOADED = "away"  # During the search only: in host memory if there is room, else on disk.

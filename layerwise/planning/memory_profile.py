@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .. import devices
+from ..backend import devices
 from ..storage.gradient import widening_bytes
 from ..storage.product import product_bytes
 from ..storage.tiles import elements_per_tile

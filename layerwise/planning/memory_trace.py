@@ -19,7 +19,7 @@ from ..network.modules.shape_only import (
     untouched_zeros,
 )
 from ..network.parameters import Parameter
-from ..stats import Stats
+from ..network.stats import Stats
 from ..storage.gradient import MatrixGradient
 from ..storage.product import Matrix
 from ..storage.tiles import COPY_ELEMENTS

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from .. import devices
-from ..errors import ConfigurationError
+from ..backend import devices
+from ..core.errors import ConfigurationError
+from ..core.units import format_bytes
 from ..network.parameters import Parameter
 from ..storage.store import DEVICE, DISK, HOST, Place
-from ..units import format_bytes
 from .footprint import Footprint, footprint, recording_bytes
 from .layout import OFFLOADED, Layout, Placement
 from .resources import Resources

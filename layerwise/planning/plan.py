@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..core.units import format_bytes, printable
 from ..storage.store import DEVICE, DISK, HOST
-from ..units import format_bytes, printable
 from .layout import Choices
 from .placement import StagePlan
 from .search import Search

@@ -5,18 +5,18 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 
-from ..data.order import BatchSchedule, DataSize
+from ..core.errors import ConfigurationError, MemoryBudgetError, warn
+from ..core.serialization import from_plain, to_plain
+from ..core.units import format_bytes
+from ..data.loading.order import BatchSchedule, DataSize
 from ..distributed.balancing import given_ratios
 from ..distributed.group import ProcessGroup
-from ..errors import ConfigurationError, MemoryBudgetError, warn
 from ..network.shapes import Fixed, describe, fits
 from ..network.state import ModelState
 from ..optim.rules import RULES
 from ..options import parsing
 from ..options.groups import RunOptions
-from ..serialization import from_plain, to_plain
 from ..storage.store import Store
-from ..units import format_bytes
 from . import policy
 from .coupling import coupling_loss
 from .deferring import Searches

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ..data.order import DataSize
+from ..core.serialization import saved_as
+from ..data.loading.order import DataSize
 from ..data.streams import STREAMED_BATCHES
 from ..network.layers.base import Layer
 from ..network.layers.embedding import Embedding
@@ -22,7 +23,6 @@ from ..optim.rules import RULES
 from ..options import parsing
 from ..options.declaration import options_in
 from ..options.groups import OPTIONS, UNSUPERVISED, OptimizerOptions, Perturbations, RunOptions
-from ..serialization import saved_as
 
 Values = dict[str, Any]
 

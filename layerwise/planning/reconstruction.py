@@ -1,6 +1,6 @@
 """Checks that an unsupervised stage suits its layer, and what that layer reads."""
 
-from ..errors import ConfigurationError
+from ..core.errors import ConfigurationError
 from ..network.graph import Network
 from ..network.layers.base import Layer
 from ..network.layers.dense import Dense

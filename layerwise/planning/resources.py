@@ -9,13 +9,14 @@ from pathlib import Path
 
 import torch
 
-from .. import devices, limits
+from ..backend import devices
+from ..core.errors import ConfigurationError, MemoryBudgetError
+from ..core.units import format_bytes
 from ..distributed.group import ProcessGroup
-from ..errors import ConfigurationError, MemoryBudgetError
 from ..network.state import ModelState
 from ..options.groups import Memory
 from ..storage.store import DEVICE, DISK, HOST, IN_MEMORY, Place, Store, nbytes
-from ..units import format_bytes
+from ..system import limits
 
 # The rest is for the caller's data, and for the page cache that keeps scratch files fast.
 _SHARE_OF_HOST = 0.8

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from .. import devices
-from ..errors import ConfigurationError
+from ..backend import devices
+from ..core.errors import ConfigurationError
+from ..core.units import format_bytes
 from ..optim.state import BUNDLE_ELEMENTS
 from ..storage.gradient import is_factored_smaller
 from ..storage.store import DEVICE, DISK, HOST, nbytes
-from ..units import format_bytes
 from .footprint import Footprint, footprint
 from .layout import OFFLOADED, Choices, Layout, Placement
 from .placement import StagePlan, place_stage

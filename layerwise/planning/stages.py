@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
-from .. import seeds
-from ..errors import ConfigurationError, unknown
+from ..core import seeds
+from ..core.errors import ConfigurationError, unknown
 from ..network import boltzmann, heads, local
 from ..network.graph import Network
 from ..network.layers.base import Layer
@@ -21,7 +21,7 @@ from ..network.passes import Pass
 from ..network.state import ModelState
 from ..optim import kernels
 from ..optim.formula import Formula
-from ..optim.kernel import Kernel
+from ..optim.kernels.base import Kernel
 from ..optim.whitening import formulas_for
 from ..options.groups import UNSUPERVISED, Perturbations, RunOptions, StageOptions
 from . import reconstruction

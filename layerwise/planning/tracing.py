@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import devices
-from ..errors import ConfigurationError
+from ..backend import devices
+from ..core.errors import ConfigurationError
 from ..network.context import Context, ParameterAccess
 from ..network.graph import Network, trial_lengths
 from ..network.layers.arranging import Flat, Reshape

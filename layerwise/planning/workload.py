@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from .. import devices
-from ..data.order import BatchSchedule
+from ..backend import devices
+from ..data.loading.order import BatchSchedule
 from ..distributed.balancing import Shard
 from ..distributed.group import ProcessGroup
 from ..network.graph import Network
@@ -14,7 +14,7 @@ from ..network.parameters import Parameter, bytes_of
 from ..network.shapes import Fixed
 from ..network.state import ModelState
 from ..optim.formula import Formula
-from ..optim.kernel import Kernel
+from ..optim.kernels.base import Kernel
 from ..optim.state import state_bytes
 from .memory_profile import MemoryProfile
 from .stages import Stage

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .. import devices
-from ..matmul import Multiplier, add_matmul, matmul, with_fixed_right
+from ..backend import devices
+from ..backend.matmul import Multiplier, add_matmul, matmul, with_fixed_right
 from .store import Place, Store, cast
 from .tiles import ALL_ROWS, elements_per_tile, rows_of, tiles
 from .widened import working_dtype

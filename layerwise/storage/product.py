@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..matmul import add_matmul, matmul, with_fixed_left
-from ..native.cpu import ThinProducts
-from ..torch_internals import fast_apply
+from ..backend.matmul import add_matmul, matmul, with_fixed_left
+from ..backend.native.cpu import ThinProducts
+from ..backend.torch_internals import fast_apply
 from .gradient import MatrixGradient
 from .store import Readable, cast
 from .tiles import ALL_ROWS, elements_per_tile, tiles

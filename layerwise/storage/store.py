@@ -10,7 +10,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from .. import devices, host, limits
+from ..backend import devices
+from ..system import host, limits
 from . import scratch
 from .tiles import ALL_ROWS, tiles
 

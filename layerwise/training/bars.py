@@ -6,8 +6,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ..concurrency import BARS
-from ..units import format_bytes, printable
+from ..core.units import format_bytes, printable
+from ..system.concurrency import BARS
 from .events import Event
 from .stage import StageTrainer
 

@@ -6,7 +6,7 @@ import weakref
 from dataclasses import replace
 from typing import Any
 
-from ..errors import ConfigurationError, MemoryBudgetError
+from ..core.errors import ConfigurationError, MemoryBudgetError
 from ..network.state import ModelState
 from ..options.groups import RunOptions
 from .run import Epochs, Losses, Run

@@ -7,12 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..checkpoint.progress import StageProgress
+from ..core.errors import DataError, DivergenceError, warn
+from ..core.units import format_bytes
 from ..data import statistics
 from ..data.examples import Examples
-from ..data.order import BatchSchedule
-from ..data.slabs import Slabs
+from ..data.loading.order import BatchSchedule
+from ..data.loading.slabs import Slabs
 from ..distributed.group import ProcessGroup
-from ..errors import DataError, DivergenceError, warn
 from ..network.graph import Network
 from ..network.losses import needed_for
 from ..network.state import ModelState
@@ -20,8 +22,6 @@ from ..planning import policy
 from ..planning.job import Job
 from ..planning.placement import StagePlan
 from ..planning.stages import Stage
-from ..progress import StageProgress
-from ..units import format_bytes
 
 logger = logging.getLogger("layerwise")
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..errors import ConfigurationError
+from ..core.errors import ConfigurationError
 from ..network.context import Hook
 from ..network.micro_batch import MicroBatch
 from ..network.state import ModelState

@@ -10,13 +10,14 @@ from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
 
-from ..errors import CheckpointError, MismatchError, warn
-from ..files.atomic import Destination, RenameRefusedError, rename
-from ..files.contents import Saved, save
-from ..files.opening import open_saved
-from ..files.saved_run import SavedRun
+from ..checkpoint.atomic import Destination, RenameRefusedError, rename
+from ..checkpoint.contents import Saved, save
+from ..checkpoint.opening import open_saved
+from ..checkpoint.progress import Progress
+from ..checkpoint.saved_run import SavedRun
+from ..core.errors import CheckpointError, MismatchError, warn
+from ..core.units import format_bytes, printable
 from ..network.graph import Network
-from ..network.names import Names
 from ..network.parameters import Initializer, ModuleParameter
 from ..network.state import ModelState, digest
 from ..options.groups import Saving
@@ -24,9 +25,8 @@ from ..planning.job import Job
 from ..planning.placement import StagePlan
 from ..planning.plan import Plan
 from ..planning.policy import LeftOut
-from ..progress import Progress
+from ..preprocess.names import Names
 from ..storage.store import Readable, Store
-from ..units import format_bytes, printable
 from . import settings
 from .events import Event
 from .progress_lock import ProgressLock

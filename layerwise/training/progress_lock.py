@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Iterator
 from typing import ClassVar
 
-from ..concurrency import PROGRESS_FILES, in_each_child
-from ..errors import CheckpointError
-from ..files.atomic import Destination
-from ..locks import FileLock
+from ..checkpoint.atomic import Destination
+from ..core.errors import CheckpointError
+from ..system.concurrency import PROGRESS_FILES, in_each_child
+from ..system.locks import FileLock
 
 
 class ProgressLock:

@@ -7,14 +7,15 @@ from collections.abc import Callable, Hashable, Mapping
 import torch
 from torch import Tensor
 
-from .. import devices, seeds
+from ..backend import devices
+from ..backend.replay import Recording
+from ..core import seeds
+from ..core.units import printable
 from ..network.micro_batch import MicroBatch
 from ..network.parameters import Parameter
-from ..optim.kernel import Scalars
+from ..network.stats import Stats
+from ..optim.kernels.base import Scalars
 from ..planning.footprint import MAX_RECORDINGS
-from ..replay import Recording
-from ..stats import Stats
-from ..units import printable
 from .step import Step
 
 logger = logging.getLogger("layerwise")

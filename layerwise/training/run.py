@@ -11,17 +11,20 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from .. import devices
+from ..backend import devices
+from ..checkpoint.contents import Saved
+from ..checkpoint.progress import Progress
+from ..core.errors import CheckpointError, warn
+from ..core.serialization import from_plain, to_plain
+from ..core.units import printable
 from ..data import scaling, statistics
-from ..data.batches import is_slow
 from ..data.examples import Examples
-from ..data.slabs import Slabs
-from ..data.sources import is_data_error
+from ..data.loading.batches import is_slow
+from ..data.loading.slabs import Slabs
+from ..data.sources.source import is_data_error
 from ..distributed import broadcast
 from ..distributed.group import ProcessGroup
 from ..distributed.rendezvous import warn_if_tasks_are_separate
-from ..errors import CheckpointError, warn
-from ..files.contents import Saved
 from ..network.parameters import Parameter
 from ..network.state import ModelState
 from ..options.groups import UNSUPERVISED, RunOptions
@@ -30,16 +33,13 @@ from ..planning.inference import plan_inference
 from ..planning.job import open_job
 from ..planning.plan import Plan
 from ..planning.stages import Stage
-from ..progress import Progress
-from ..serialization import from_plain, to_plain
 from ..storage.store import Place, Store
-from ..units import printable
+from ..system.signals import Interrupts, before_termination, noting_progress
 from . import diagnostics, settings
 from .bars import ProgressBar
 from .clock import Clock
 from .events import Event
 from .progress_file import ProgressFile, peek
-from .signals import Interrupts, before_termination, noting_progress
 from .stage import StageTrainer
 
 logger = logging.getLogger("layerwise")

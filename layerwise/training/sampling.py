@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import devices, seeds
+from ..backend import devices
+from ..core import seeds
+from ..core.errors import DataError
 from ..data.examples import Examples
-from ..data.order import representative_rows
-from ..data.readers import Rows
+from ..data.loading.order import representative_rows
+from ..data.sources.readers import Rows
 from ..data.streams import Data
-from ..errors import DataError
 from ..network.context import Context
 from ..network.layers.dense import Dense
 from ..network.parameters import Parameter

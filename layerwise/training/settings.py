@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
-from ..data.hashes import fingerprint, hashed_sample
+from ..core.errors import MismatchError
+from ..data.fingerprints import fingerprint, hashed_sample
 from ..data.streams import Stream
 from ..distributed import agreement
-from ..errors import MismatchError
 from ..network.parameters import Role
 from ..network.state import ModelState
 from ..options.groups import OPTIONS

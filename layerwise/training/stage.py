@@ -11,29 +11,29 @@ from typing import Any, cast
 
 import torch
 
-from .. import concurrency, devices, host
-from ..data.batches import BatchIterator, Loader, is_slow
-from ..data.order import order_of
-from ..data.sources import is_data_error
+from ..backend import devices
+from ..checkpoint.progress import Progress, StageProgress
+from ..core.errors import DivergenceError, Error
+from ..data.loading.batches import BatchIterator, Loader, is_slow
+from ..data.loading.order import order_of
+from ..data.sources.source import is_data_error
 from ..distributed.balancing import LoadBalancer
 from ..distributed.broadcast import broadcast_stores
 from ..distributed.gradients import all_reduce_batch, all_reduce_sums, without_retry
 from ..distributed.group import is_collective_error
-from ..errors import DivergenceError, Error
 from ..network.context import Hook, identity_hook
 from ..network.evaluation import evaluate, require_weight
 from ..network.micro_batch import MicroBatch
+from ..network.stats import MetricSums, Stats, epoch_line
 from ..optim import schedules
 from ..optim.loss_scale import LossScale
-from ..optim.penalties import WEIGHT_PENALTY
 from ..planning.job import Job
 from ..planning.placement import StagePlan
 from ..planning.planner import plan_smaller
 from ..planning.search import Shortage
-from ..progress import Progress, StageProgress
-from ..stats import MetricSums, Stats, epoch_line
 from ..storage.store import Store
 from ..storage.tiles import ALL_ROWS
+from ..system import concurrency, host
 from . import diagnostics, sampling
 from .clock import Clock
 from .events import Event
@@ -273,25 +273,15 @@ class StageTrainer:
         loss_scale: float,
     ) -> bool:
         """Complete the sums and apply the rule. On an overflow, change nothing and return False."""
-        step, options = recorded.step if recorded else self.workspace.step, self.stage.options
+        step = recorded.step if recorded else self.workspace.step
         assert step
         if not (sums and sums.weight):
             return True
         if not recorded:
             step.measure(stats, loss_scale)
-        values = stats.read()  # The one wait for the device.
-        sums.with_sums(values).penalty += values[WEIGHT_PENALTY] * sums.weight
-        if not math.isfinite(sums.err + sums.penalty):
+        scalars = step.check(sums, stats, schedule, loss_scale, self.progress.updates + 1)
+        if scalars is None:
             return False
-        rates = [own.learning_rate * schedule[0] * schedule[1] for _, own, _ in step.param_groups]
-        if (adjustments := step.updater.check(values, max(rates), loss_scale)) is None:
-            return False
-        for param in step.gradients if options.monitoring.monitor_gradients else ():
-            sums.monitor(f"grad({param.name})", values[param] * sums.weight)
-        number, scalars = self.progress.updates + 1, {}
-        for (formula, own, params), rate in zip(step.param_groups, rates, strict=True):
-            shared = formula.scalars(own, rate, number)
-            scalars.update({param: adjustments[param] + shared for param in params})
         self._is_whole = False
         (recorded or step).apply(scalars)
         return True

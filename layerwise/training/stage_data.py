@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import devices
-from ..data.batches import Loader
+from ..backend import devices
 from ..data.examples import Examples
-from ..data.order import representative_rows
-from ..data.readers import Rows, indices, subset
+from ..data.loading.batches import Loader
+from ..data.loading.order import representative_rows
+from ..data.sources.readers import Rows, indices, subset
 from ..data.streams import Data
 from ..distributed.balancing import Shard
 from ..network.context import Context

@@ -4,24 +4,26 @@
 second. Neither waits for the device, so both can be recorded and replayed.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from .. import seeds
+from ..core import seeds
 from ..network.context import ParameterAccess
 from ..network.graph import Network
 from ..network.micro_batch import MicroBatch
 from ..network.objective import Objective
 from ..network.parameters import Parameter
+from ..network.stats import MetricSums, Stats
 from ..optim.formula import Formula
-from ..optim.kernel import Kernel, Scalars
+from ..optim.kernels.base import Kernel, Scalars
+from ..optim.penalties import WEIGHT_PENALTY
 from ..optim.state import Group
 from ..optim.updater import Updater
 from ..options.groups import OptimizerOptions
 from ..planning.stages import Stage
-from ..stats import Stats
 from ..storage.gradient import Gradient
 
 
@@ -69,6 +71,31 @@ class Step:
         return [
             (x, replace(options, learning_rate=rate), some) for (x, rate), some in found.items()
         ]
+
+    def check(
+        self,
+        sums: MetricSums,
+        stats: Stats,
+        schedule: tuple[float, float],
+        loss_scale: float,
+        number: int,
+    ) -> Mapping[Parameter, Scalars] | None:
+        """Read ``stats`` into ``sums``, and return the scalars for update ``number``. Return
+        ``None`` if the loss or a gradient is not finite."""
+        values = stats.read()  # The one wait for the device.
+        sums.with_sums(values).penalty += values[WEIGHT_PENALTY] * sums.weight
+        if not math.isfinite(sums.err + sums.penalty):
+            return None
+        rates = [own.learning_rate * schedule[0] * schedule[1] for _, own, _ in self.param_groups]
+        if (adjustments := self.updater.check(values, max(rates), loss_scale)) is None:
+            return None
+        for param in self.gradients if self.stage.options.monitoring.monitor_gradients else ():
+            sums.monitor(f"grad({param.name})", values[param] * sums.weight)
+        scalars = {}
+        for (formula, own, params), rate in zip(self.param_groups, rates, strict=True):
+            shared = formula.scalars(own, rate, number)
+            scalars.update({param: adjustments[param] + shared for param in params})
+        return scalars
 
     def apply(self, scalars: Mapping[Parameter, Scalars]) -> None:
         """Update the weights and the optimizer's state."""

@@ -8,8 +8,10 @@ from dataclasses import replace
 
 import torch
 
-from .. import concurrency, devices, errors
-from ..errors import ConfigurationError
+from ..backend import devices
+from ..core import errors
+from ..core.errors import ConfigurationError
+from ..core.units import format_bytes, printable
 from ..network.context import ParameterAccess
 from ..network.parameters import Parameter, Role, elements_of
 from ..network.state import ModelState, RunningStage
@@ -29,7 +31,7 @@ from ..storage.gradient import (
 )
 from ..storage.store import Place, Store, move_all, nbytes
 from ..storage.tiles import ALL_ROWS
-from ..units import format_bytes, printable
+from ..system import concurrency
 from .recorded_step import RecordedSteps
 from .step import Step
 

@@ -14,9 +14,9 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import layerwise
+from layerwise.checkpoint.opening import open_saved
 from layerwise.distributed import gradients, group
 from layerwise.distributed.rendezvous import _restart_token
-from layerwise.files.opening import open_saved
 
 from ..helpers import (
     LAYERS,

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import layerwise
-from layerwise.data import slabs
+from layerwise.data.loading import slabs
 from layerwise.optim.updater import Updater
 from layerwise.training import stage
 

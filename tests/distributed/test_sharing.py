@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 
 import layerwise
+from layerwise.checkpoint.opening import open_saved
 from layerwise.distributed.balancing import balanced
-from layerwise.files.opening import open_saved
 
 from .. import card_process
 from ..helpers import (

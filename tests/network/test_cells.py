@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from layerwise.errors import ConfigurationError, MismatchError
+from layerwise.core.errors import ConfigurationError, MismatchError
 
 from ..helpers import classifier, ignore_advice, randomized, regressor, weights
 from ..zoo import cell

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from layerwise.native import cpu
+from layerwise.backend.native import cpu
 from layerwise.network.layers import recurrent
 
 from ..helpers import (

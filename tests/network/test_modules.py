@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 import layerwise
-from layerwise import limits
+from layerwise.system import limits
 
 from ..helpers import (
     assert_same_weights,

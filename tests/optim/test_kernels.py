@@ -11,12 +11,13 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
 import layerwise
-from layerwise import devices
-from layerwise.optim import eager_kernel, kernels
-from layerwise.optim.eager import EagerProgram
+from layerwise.backend import devices
+from layerwise.optim import kernels
 from layerwise.optim.expression import GRADIENT, array, sqrt
 from layerwise.optim.formula import Adjustment, Formula
-from layerwise.optim.kernel import Tile
+from layerwise.optim.kernels import eager
+from layerwise.optim.kernels.base import Tile
+from layerwise.optim.kernels.operators import EagerProgram
 from layerwise.optim.rules import RULES
 from layerwise.options.groups import OptimizerOptions
 from layerwise.storage.gradient import AutogradGradient
@@ -170,7 +171,7 @@ def test_rmsprop_survives_a_variance_that_rounds_below_zero(native):
 
 def test_the_eager_rule_reaches_all_of_a_tile_that_outgrows_the_cache(monkeypatch):
     whole = trained(compile=False, momentum=0.5)
-    monkeypatch.setattr(eager_kernel, "_CACHED_ELEMENTS", 5000)
+    monkeypatch.setattr(eager, "_CACHED_ELEMENTS", 5000)
     assert_same_weights(trained(compile=False, momentum=0.5), whole, 1e-12)
 
 

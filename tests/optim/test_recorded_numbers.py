@@ -9,7 +9,7 @@ import layerwise
 
 from ..helpers import assert_same_weights
 
-NUMBERS = json.loads((Path(__file__).parents[1] / "data/theanets/numbers.json").read_text())
+NUMBERS = json.loads((Path(__file__).parents[1] / "fixtures/theanets/numbers.json").read_text())
 FORWARD, TRAINING = ([case["name"] for case in NUMBERS[part]] for part in ("forward", "training"))
 
 

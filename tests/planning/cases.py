@@ -6,7 +6,7 @@ from unittest import mock
 import numpy as np
 
 import layerwise
-from layerwise import devices
+from layerwise.backend import devices
 from layerwise.optim.rules import RULES
 
 from ..helpers import suited

@@ -5,10 +5,11 @@ import torch
 from torch import nn
 
 import layerwise
-from layerwise import devices, host
+from layerwise.backend import devices
+from layerwise.backend.torch_internals import HAS_ONEDNN
 from layerwise.network.modules import outlines
 from layerwise.network.modules.outlines import outline, tensors_in
-from layerwise.torch_internals import HAS_ONEDNN
+from layerwise.system import host
 
 MIB = 2**20
 aten = torch.ops.aten

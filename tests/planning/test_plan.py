@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 
 import layerwise
-from layerwise import CheckpointError, ConfigurationError, MemoryBudgetError, limits
+from layerwise import CheckpointError, ConfigurationError, MemoryBudgetError
 from layerwise.network.modules import shape_only
 from layerwise.planning import tracing
+from layerwise.system import limits
 
 from ..helpers import assert_same_weights, ignore_advice, regression, regressor, weight_bytes
 from ..zoo import ZOO, conv
@@ -141,14 +142,14 @@ def test_what_the_host_cannot_hold_goes_to_disk_unless_told_otherwise(on_card):
 
 
 def peak_with_context(card, context_bytes):
-    original, layerwise.devices.context_bytes = (
-        layerwise.devices.context_bytes,
+    original, layerwise.backend.devices.context_bytes = (
+        layerwise.backend.devices.context_bytes,
         lambda _: context_bytes,
     )
     try:
         return reference_plan(card, 4000 * MIB, {}).peak_bytes
     finally:
-        layerwise.devices.context_bytes = original
+        layerwise.backend.devices.context_bytes = original
 
 
 def test_a_gpus_context_counts(on_card):

@@ -4,7 +4,7 @@ import weakref
 import pytest
 import torch
 
-from layerwise import devices, matmul
+from layerwise.backend import devices, matmul
 from layerwise.storage.gradient import DenseGradient, FactoredGradient
 from layerwise.storage.product import Matrix, product
 from layerwise.storage.store import Store

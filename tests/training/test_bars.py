@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from layerwise.training.signals import noting_progress
+from layerwise.system.signals import noting_progress
 
 from ..helpers import regression, regressor
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import layerwise
-from layerwise.files.opening import open_saved
+from layerwise.checkpoint.opening import open_saved
 from layerwise.training.step import Step
 
 from ..helpers import assert_same_weights, ignore_advice, learned, regression, regressor

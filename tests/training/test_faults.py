@@ -2,7 +2,7 @@
 
 import pytest
 
-from layerwise.files.contents import Saved
+from layerwise.checkpoint.contents import Saved
 from layerwise.training.progress_file import ProgressFile
 
 pytest.importorskip("resource")

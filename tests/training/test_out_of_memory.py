@@ -11,8 +11,9 @@ import pytest
 import torch
 
 import layerwise
-from layerwise import MemoryBudgetError, TrainingWarning, host
+from layerwise import MemoryBudgetError, TrainingWarning
 from layerwise.optim.updater import Updater
+from layerwise.system import host
 
 from ..helpers import (
     assert_same_weights,

@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 import layerwise
-from layerwise import devices, limits
+from layerwise.backend import devices
 from layerwise.optim.rules import RULES
+from layerwise.system import limits
 
 from ..helpers import (
     assert_same_weights,

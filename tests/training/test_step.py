@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import layerwise
-from layerwise import DivergenceError, replay
+from layerwise import DivergenceError
+from layerwise.backend import replay
 from layerwise.network import noise
 from layerwise.optim.rules import RULES
 from layerwise.training import recorded_step

@@ -3,8 +3,8 @@ import errno
 import numpy as np
 import pytest
 
-from layerwise import host
 from layerwise.planning import placement
+from layerwise.system import host
 
 from ..helpers import (
     Watched,

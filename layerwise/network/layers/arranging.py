@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...errors import ConfigurationError
+from ...core.errors import ConfigurationError
 from ..context import Context
 from ..shapes import Shape, describe, elements, fixed, shared_axes, width
 from .base import BuildContext, Layer, joined, only

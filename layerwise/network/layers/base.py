@@ -8,10 +8,10 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from ... import seeds
-from ...errors import ConfigurationError
+from ...core import seeds
+from ...core.errors import ConfigurationError
+from ...core.units import printable
 from ...storage.store import cast
-from ...units import printable
 from ..activations import parse_activation
 from ..context import Context, Values
 from ..parameters import Bounded, Diagonal, Initializer, Parameter, Role

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ...errors import ConfigurationError
+from ...core.errors import ConfigurationError
 from ..specs import LayerSpec
 
 State = tuple[Tensor, ...]  # What a step hands on. The first is recorded, and the last fed back.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...errors import ConfigurationError
+from ...core.errors import ConfigurationError
 from ..context import Context
 from ..parameters import Role
 from ..shapes import Shape, describe, shared_axes, width

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ...errors import ConfigurationError, unknown
+from ...core.errors import ConfigurationError, unknown
 from ..context import Context
 from ..parameters import Parameter, Role
 from ..shapes import Shape, shared_axes, width

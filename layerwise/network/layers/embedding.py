@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 from torch.nn import functional
 
-from ...errors import ConfigurationError
+from ...core.errors import ConfigurationError
 from ..context import Context, owner
 from ..parameters import Role
 from ..shapes import Shape

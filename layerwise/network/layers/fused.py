@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ...native.cpu import MAX_LSTM_UNITS, ThinProducts
+from ...backend.native.cpu import MAX_LSTM_UNITS, ThinProducts
 from ...storage.product import Matrix
 from ...storage.tiles import ALL_ROWS
 from .cells import GRU, LSTM, Cell

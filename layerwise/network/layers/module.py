@@ -9,10 +9,10 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from ... import devices
-from ...errors import ConfigurationError, warn
+from ...backend import devices
+from ...backend.torch_internals import ConvNd, DropoutNd, backward_hooks
+from ...core.errors import ConfigurationError, warn
 from ...storage.store import DTYPES, dtype_name
-from ...torch_internals import ConvNd, DropoutNd, backward_hooks
 from ..context import Context, owner
 from ..modules.linear import LinearMode, can_factor, factored_linear, linear_weight
 from ..modules.probing import Probe, Trial, row_shape

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ...errors import ConfigurationError
+from ...core.errors import ConfigurationError
 from ..context import Context
 from ..parameters import Parameter, Rates, Role
 from ..shapes import Shape, describe, shared_axes, width

@@ -8,9 +8,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from ... import devices
+from ...backend import devices
+from ...backend.torch_internals import (
+    are_functorch_transforms_active,
+    backward_hooks,
+    parameter_table,
+)
 from ...storage.product import Matrix, product
-from ...torch_internals import are_functorch_transforms_active, backward_hooks, parameter_table
 from .outlines import tensors_in
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...torch_internals import schema_of, tree_map_only
+from ...backend.torch_internals import schema_of, tree_map_only
 
 _aten = torch.ops.aten
 ZEROS = _aten.zeros.default, _aten.new_zeros.default

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ... import devices, seeds
-from ...errors import ConfigurationError
-from ...torch_internals import SOFTMAX_OPERATOR, are_functorch_transforms_active, version_of
+from ...backend import devices
+from ...backend.torch_internals import SOFTMAX_OPERATOR, are_functorch_transforms_active, version_of
+from ...core import seeds
+from ...core.errors import ConfigurationError
 from ..shapes import Fixed, describe
 from .linear import LinearMode
 from .outlines import tensors_in

@@ -9,10 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ... import devices, seeds
-from ...concurrency import MODULES
-from ...errors import ConfigurationError
-from ...torch_internals import BatchNorm, buffer_table, is_compiler_loaded, unsaved_buffer_names
+from ...backend import devices
+from ...backend.torch_internals import (
+    BatchNorm,
+    buffer_table,
+    is_compiler_loaded,
+    unsaved_buffer_names,
+)
+from ...core import seeds
+from ...core.errors import ConfigurationError
+from ...system.concurrency import MODULES
 from .linear import LinearMode
 from .tensors import slots_of
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ... import host
+from ...backend.torch_internals import DispatchMode, schema_of, tree_map_only
 from ...storage.store import dtype_name
-from ...torch_internals import DispatchMode, schema_of, tree_map_only
+from ...system import host
 from .outlines import ZEROS, outline, tensors_in
 
 _aten = torch.ops.aten

@@ -6,11 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ... import devices
-from ...concurrency import MODULES
-from ...errors import ConfigurationError
+from ...backend import devices
+from ...backend.torch_internals import (
+    buffer_table,
+    can_take_data_of,
+    parameter_table,
+    unsaved_buffer_names,
+)
+from ...core.errors import ConfigurationError
 from ...storage.store import DTYPES, IN_MEMORY, MAX_TENSOR_AXES, Place, Store
-from ...torch_internals import buffer_table, can_take_data_of, parameter_table, unsaved_buffer_names
+from ...system.concurrency import MODULES
 from .linear import linear_weight
 
 

@@ -1,0 +1,1 @@
+"""What stands behind the public models: their calls, their pickles and their description."""

@@ -1,0 +1,67 @@
+"""What a pickled model holds beside its file: its class, its attributes and its callable losses."""
+
+from typing import Any
+
+from ..checkpoint import functions
+from ..core.errors import warn
+from ..network.losses import Loss
+from .trainable import Trainable
+
+
+def picklable_parts(model: Trainable) -> tuple[type, Any]:
+    """Return the model's class and attributes, less those that would cost it its whole pickle."""
+    cls = next(
+        x
+        for x in type(model).__mro__
+        if issubclass(x, Trainable) and functions.can_dump(x, Trainable)
+    )
+    lost = [f"the class {type(model).__name__}"] * (cls is not type(model))
+    own = model.__getstate__() if hasattr(model, "__getstate__") else vars(model)
+
+    def picklable(part: Any) -> Any:
+        if not isinstance(part, dict):
+            return part
+        given = {name: value for name, value in part.items() if name != "_state"}
+        kept = {
+            name: value for name, value in given.items() if functions.can_dump(value, Trainable)
+        }
+        lost.extend(f"the attribute {name}" for name in given if name not in kept)
+        return kept
+
+    own = tuple(map(picklable, own)) if type(own) is tuple else picklable(own)  # With slots.
+    if lost:
+        warn(f"the model is pickled without {' and '.join(lost)}, which pickle cannot write.")
+    return cls, own
+
+
+def carried(function: object, model: Trainable) -> object:
+    """Return a callable loss as a pickle of its own, or as it is if it refers to other models."""
+    shared = _shared_with_losses(model)
+    if function is None or functions.refers_to(function, Trainable, shared):
+        return function
+    return functions.dumped(function, shared)
+
+
+def _shared_with_losses(model: Trainable) -> list[object]:
+    """Return what a callable loss may refer to, and must not get a copy of."""
+    modules = model._state.network.modules.values()
+    return [model, *(x for module in modules for x in (*module.modules(), *module.parameters()))]
+
+
+def restore(model: Trainable, parts: tuple[Any, list[Any]]) -> None:
+    """Give an unpickled model its attributes and its callable losses."""
+    (own, losses), state = parts, model._state
+    if own is not None and hasattr(model, "__setstate__"):
+        model.__setstate__(own)
+    elif own:
+        attributes, slots = own if type(own) is tuple else (own, {})
+        vars(model).update(attributes or {})
+        for name, value in slots.items():
+            setattr(model, name, value)
+    model._state = state
+    shared = _shared_with_losses(model)
+    found = (functions.loaded(x, shared) if isinstance(x, bytes) else x for x in losses)
+    state.losses = tuple(
+        loss if function is None else Loss.parse(function, loss.options, state.network)
+        for loss, function in zip(state.losses, found, strict=True)
+    )

@@ -1,0 +1,425 @@
+"""The base of the models: building, training and applying them. Below it, options are checked."""
+
+import copy
+import inspect
+import itertools
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from types import MappingProxyType
+from typing import Any, ClassVar, Literal, TypeVar
+
+import torch
+from numpy.typing import NDArray
+
+from ..backend import devices
+from ..core.errors import ConfigurationError, DataError, unknown
+from ..data.examples import DataSpec, Examples
+from ..data.fields import Inputs
+from ..data.opening import SHARE, open_data
+from ..data.sources.buffers import BufferConfig
+from ..distributed.group import ProcessGroup
+from ..inference.predictor import Predictor
+from ..network.graph import Network
+from ..network.layers.base import Layer
+from ..network.losses import OPTION_NAMES, Loss, LossFunction, LossKeywords
+from ..network.parameters import Parameter
+from ..network.shapes import fixed
+from ..network.specs import checked_shape, modules_in, parse_layers, without_auto
+from ..network.state import AUTO, INPUT, OUTPUT, ModelState, parse_dtype
+from ..optim.rules import RULES
+from ..options import checks, parsing
+from ..options.groups import RunOptions
+from ..options.help import with_options
+from ..options.keywords import TrainingKeywords, Unpack
+from ..planning.inference import InferencePlan, plan_inference
+from ..planning.plan import Plan
+from ..planning.planner import plan_without_data
+from ..planning.stages import make_stages
+from ..theanets import old_names
+from ..training import calls
+from ..training.run import Epochs, Losses, Run
+
+Self = TypeVar("Self", bound="Trainable")
+
+_THEANETS_STOPPING = {"validate_every": 10, "patience": 5, "min_improvement": 0.0}
+
+
+class Trainable:
+    """A network with its losses, seed, device and history."""
+
+    _kind: ClassVar[str]
+    _default_loss: ClassVar[str]
+    _output_activation: ClassVar[str]
+
+    def __init__(
+        self,
+        layers: Any,
+        loss: str | LossFunction | None = None,
+        weighted: bool = False,
+        rng: Any = 13,
+        *,
+        device: str | torch.device = "auto",
+        dtype: Any = "float32",
+        standardize: bool | Literal["auto"] = "auto",
+        prepare: bool = False,
+        memory_budget: int | str | None = None,
+        scratch_dir: str | os.PathLike[str] | None = None,
+        **loss_options: Unpack[LossKeywords],
+    ) -> None:
+        """Build the model. Its weights are made when they are first needed.
+
+        :param layers: Input, hidden layers and output, as in ``[784, (256, "tanh"), 10]``.
+            A layer may name a form, as in ``(64, "lstm")``; the manual's page on layers lists them.
+            The first and the last may be ``"auto"``, to take their width from the training data.
+        :param loss: A name, or a function from outputs and targets to unreduced losses.
+        :param weighted: Whether training data is ``(x, y, weights)``.
+        :param rng: The seed of weights, heads, row order and noise.
+        :param device: Any torch device. ``"auto"`` takes CUDA, then MPS, then the CPU.
+        :param dtype: ``"float32"`` or ``"float64"``.
+        :param standardize: With ``"auto"``, the first ``pretrain`` or ``finetune`` of a new model
+            scales the inputs and targets as suits the data, unless their range has a meaning. With
+            ``True``, any first training call learns each column's mean and spread.
+        :param prepare: Standardize, and also learn to read a raw table: text, categories and
+            booleans become one-hot, dates become numbers, and gaps are filled and marked. Labels
+            may be any values.
+        :param memory_budget: The most memory on the device, in bytes or as ``"4GB"``.
+        :param scratch_dir: The folder for what does not fit in memory.
+        :param loss_options: As for :meth:`add_loss`.
+
+        Example::
+
+            net = layerwise.Regressor([20, 256, (128, "tanh"), 3])
+        """
+        if not hasattr(self, "_kind"):
+            raise ConfigurationError("build a Regressor, a Classifier or an Autoencoder.")
+        seed, precision = checks.checked("rng", rng, checks.seed), parse_dtype(dtype)
+        layers, are_open = without_auto(layers)
+        form = old_names.loss(loss, {})[0]
+        is_binary = isinstance(form, str) and form.lower() == "bce"
+        specs = parse_layers(
+            old_names.layers(layers), "logistic" if is_binary else self._output_activation
+        )
+        try:
+            network = Network.build(specs, precision, seed, modules_in(layers, specs))
+        except ConfigurationError as error:
+            if not any(are_open):
+                raise
+            advice = "A layer that needs a certain width cannot go with 'auto', which is 2 for now."
+            raise ConfigurationError(*error.args, advice) from error.__cause__
+        if not any(are_open):
+            self._check_network(network)
+        prepare = checks.checked("prepare", prepare, checks.flag)
+        is_scaled = checks.checked("standardize", standardize, checks.auto_or_flag)
+        if strays := [name for name in loss_options if name not in OPTION_NAMES]:
+            known = [*inspect.signature(Trainable).parameters, *OPTION_NAMES]
+            raise ConfigurationError(unknown("argument", strays[0], set(known) - {"loss_options"}))
+        self._state = ModelState(
+            kind=self._kind,
+            network=network,
+            losses=(self._loss(loss, dict(loss_options), network),),
+            weighted=checks.checked("weighted", weighted, checks.flag),
+            seed=seed,
+            is_seed_random=rng is None,
+            dtype=precision,
+            standardize=AUTO if is_scaled is None else is_scaled or prepare,
+            prepare=prepare,
+            open_widths=frozenset(itertools.compress((INPUT, OUTPUT), are_open)),
+            device=devices.resolve(device, precision),
+            **memory_defaults(memory_budget, scratch_dir),
+        )
+
+    def _check_network(self, network: Network) -> None:
+        pass
+
+    def _loss(self, given: Any, options: dict[str, Any], network: Network) -> Loss:
+        form, options = old_names.loss(given, options)
+        return Loss.parse(self._default_loss if form is None else form, options, network)
+
+    @property
+    def layers(self) -> list[Layer]:
+        """From the input to the output. Each has ``name``, ``params`` and ``output_shape``."""
+        self._state.require_widths()
+        return list(self._state.network.layers)
+
+    @property
+    def params(self) -> list[Parameter]:
+        """A handle on each parameter that training changes."""
+        self._state.require_widths()
+        return self._state.network.params
+
+    @property
+    def num_params(self) -> int:
+        """The number of values in ``params``."""
+        return sum(param.size for param in self.params)
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """One plain dict for each epoch that the model has been trained."""
+        return self._state.history
+
+    @property
+    def chosen(self) -> Mapping[str, Any]:
+        """The options of the last training call: those that were given, and those that it chose."""
+        return MappingProxyType(copy.deepcopy(self._state.chosen))
+
+    @property
+    def device(self) -> torch.device:
+        """Where it computes."""
+        return self._state.device
+
+    def find(self, layer: str | int, param: str | int) -> Parameter:
+        """Return a parameter, by names or indices: ``find("hid1", "w")`` is ``find(1, 0)``."""
+        network = self._state.network
+        self._state.require_widths(
+            [INPUT, *[OUTPUT] * (network.layer(layer) is network.layers[-1])]
+        )
+        return network.find(layer, param)
+
+    def set_loss(self, loss: Any = None, **options: Any) -> None:
+        """Make this the only loss. It takes the options of :meth:`add_loss`."""
+        self._state.losses = (self._loss(loss, options, self._state.network),)
+
+    def add_loss(self, loss: Any = None, **options: Any) -> None:
+        """Add a loss: a name such as ``"mse"``, or a function of outputs and targets.
+
+        ``weight`` multiplies it, and ``output_name`` names the output that it reads, by default the
+        last. ``"gll"`` also takes ``mean_name``, ``covar_name`` and ``covar_eps``, and ``"mmd"``
+        takes ``kernel``.
+        """
+        self._state.losses += (self._loss(loss, options, self._state.network),)
+
+    @with_options(RULES)
+    def pretrain(
+        self: Self,
+        train: Any = None,
+        valid: Any = None,
+        algo: str = "layerwise",
+        **options: Unpack[TrainingKeywords],
+    ) -> Self:
+        """Train the hidden layers stage by stage, each under a temporary head. Returns the model.
+
+        It chooses the options that you leave out, and :attr:`chosen` has them afterwards. Its
+        stages are short, so follow it with :meth:`finetune`. Without data it only records the
+        request, and the next training call runs it first.
+
+        :param train: ``(x, y)``, or ``(x, y, weights)`` for a weighted model; for an autoencoder,
+            ``x``. Each may be an array, a tensor, a DataFrame or an HDF5 dataset. It may also be a
+            ``Dataset``, a loader of such batches, or a callable that returns one.
+        :param valid: Data like ``train``, or a share of ``train`` to hold out, such as 0.1. By
+            default a share is held out, unless ``epochs`` is given.
+        :param algo: ``"layerwise"`` fits the targets. ``"pretrain"`` reconstructs the input, and
+            needs none; nor does ``"rbm"``, which trains logistic layers as Boltzmann machines.
+            ``"local"`` trains all layers at once, with no gradient between them.
+            ``"sample"`` sets the weights to rows of the data. ``subalgo`` picks the update rule.
+
+        Example::
+
+            net = layerwise.Regressor([x.shape[1], 256, 128, y.shape[1]])
+            net.pretrain((x, y))
+        """
+        parsed = _parsed(algo, TrainingKeywords(**options), "pretrain", has_data=train is not None)
+        if train is not None:
+            if self._state.has_deferred_begun:  # It failed, and this call takes its place.
+                self._state.defer_pretraining(None)
+            calls.train_to_end(self._state, parsed, train, valid)
+        elif valid is not None:
+            raise DataError("pretrain was given validation data but no training data.")
+        else:
+            make_stages(self._state, parsed)  # So that mistakes show at this call.
+            self._state.defer_pretraining(parsed)
+        return self
+
+    @with_options(RULES)
+    def finetune(
+        self: Self,
+        train: Any,
+        valid: Any = None,
+        algo: str = "rmsprop",
+        **options: Unpack[TrainingKeywords],
+    ) -> Self:
+        """Train the whole net. Returns the model, whose ``history`` has a row for each epoch.
+
+        It chooses the options that you leave out, and :attr:`chosen` has them afterwards.
+
+        :param train: ``(x, y)``, or ``(x, y, weights)`` for a weighted model; for an autoencoder,
+            ``x``. Each may be an array, a tensor, a DataFrame or an HDF5 dataset. It may also be a
+            ``Dataset``, a loader of such batches, or a callable that returns one.
+        :param valid: Data like ``train``, or a share of ``train`` to hold out, such as 0.1. By
+            default a share is held out, unless ``epochs`` is given.
+        :param algo: The update rule, such as ``"rmsprop"``, ``"adam"`` or ``"sgd"``.
+
+        Example::
+
+            net = layerwise.Regressor([x.shape[1], 256, 128, y.shape[1]])
+            net.finetune((x, y))
+        """
+        parsed = _parsed(algo, TrainingKeywords(**options), "finetune")
+        calls.train_to_end(self._state, parsed, train, valid)
+        return self
+
+    @with_options(RULES, _THEANETS_STOPPING)
+    def train(
+        self,
+        train: Any,
+        valid: Any = None,
+        algo: str = "rmsprop",
+        **options: Unpack[TrainingKeywords],
+    ) -> Losses:
+        """Train with any ``algo``, and return the last training and validation losses.
+
+        This is theanets' call, and has theanets' defaults: it chooses nothing, scales nothing
+        unless the model has ``standardize=True``, validates every tenth epoch, and has a patience
+        of 5.
+
+        :param train: ``(x, y)``, or ``(x, y, weights)`` for a weighted model; for an autoencoder,
+            ``x``. Each may be an array, a tensor, a DataFrame or an HDF5 dataset. It may also be a
+            ``Dataset``, a loader of such batches, or a callable that returns one.
+        :param valid: Data like ``train``, or a share of ``train`` to hold out, such as 0.1.
+            Without it, the training data decides when to stop, and gives the second losses.
+        :param algo: Any that :meth:`pretrain` or :meth:`finetune` takes.
+
+        Example::
+
+            net = layerwise.Regressor([x.shape[1], 256, 128, y.shape[1]])
+            training, validation = net.train((x, y), valid=0.1, epochs=5, learning_rate=1e-3)
+            print(validation["loss"])
+        """
+        parsed = _parsed(algo, TrainingKeywords(**options), chooser=None)
+        return calls.train_to_end(self._state, parsed, train, valid)
+
+    @with_options(RULES, _THEANETS_STOPPING)
+    def itertrain(
+        self,
+        train: Any,
+        valid: Any = None,
+        algo: str = "rmsprop",
+        **options: Unpack[TrainingKeywords],
+    ) -> Epochs:
+        """As :meth:`train`, but yield the training and the latest validation losses each epoch.
+
+        Closing the generator saves progress, frees the stage and leaves the current weights.
+
+        Example::
+
+            net = layerwise.Regressor([x.shape[1], 256, 128, y.shape[1]])
+            for training, validation in net.itertrain((x, y), epochs=5, learning_rate=1e-3):
+                print(training["loss"])
+        """
+        parsed = _parsed(algo, TrainingKeywords(**options), chooser=None)
+        run = Run(self._state, parsed, train, valid)
+        run.is_iterated = True
+        return calls.start(self._state, run, train, valid)
+
+    @with_options(RULES)
+    def plan(
+        self,
+        algo: str = "rmsprop",
+        rows: int | None = None,
+        *,
+        input_shape: tuple[int, ...] | None = None,
+        valid: bool | float = False,
+        **options: Unpack[TrainingKeywords],
+    ) -> Plan:
+        """Work out the memory that a run on ``rows`` rows would take, without data or allocation.
+
+        It takes the ``algo`` and the options of :meth:`pretrain` or :meth:`finetune`, and chooses
+        the others as they would. The result prints as a table, below the options.
+        ``input_shape`` is that of one row, where the layers leave its length or size open.
+        ``valid`` is ``True`` if the call will be given validation data, or the share that it will.
+
+        Example::
+
+            net = layerwise.Regressor([8192, 4096, 1025], memory_budget="1GiB")
+            print(net.plan("layerwise", momentum=0.9))
+        """
+        self._state.require_widths()
+        shape = checks.checked("input_shape", input_shape, checks.optional(checked_shape))
+        rows = checks.checked("rows", rows, checks.optional(checks.whole(1)))
+        valid = valid if isinstance(valid, bool) else checks.checked("valid", valid, SHARE)
+        chooser = "pretrain" if checks.word(algo) not in RULES else "finetune"
+        parsed = _parsed(algo, TrainingKeywords(**options), chooser, has_data=False)
+        return plan_without_data(self._state, parsed, rows, shape and fixed(shape), valid)
+
+    def evaluate(self, data: Any) -> dict[str, float]:
+        """Return the mean losses on ``data``, which is given as for training, without noise."""
+        checked = open_data(self._spec(self._state.losses, self._state.weighted), data)
+        return self._inference(checked.first.x).evaluate(checked)
+
+    def feed_forward(self, x: Any) -> dict[str, NDArray[Any]]:
+        """Return every layer's output for ``x``, by name: ``in:out``, ``hid1:pre``, ``hid1:out``,
+        ..."""
+        return self._inference(Inputs(self._state, x)).all_outputs()
+
+    def _output(
+        self,
+        x: Any,
+        name: str | None = None,
+        out: Any = None,
+        noise: Mapping[str, Any] | None = None,
+    ) -> Any:
+        inference = self._inference(Inputs(self._state, x), noise=noise)
+        return inference.output(name or self._state.network.layers[-1].out, out)
+
+    def _inference(
+        self, inputs: Inputs, start: int = 0, noise: Mapping[str, Any] | None = None
+    ) -> Predictor:
+        self._state.require_no_deferred_pretraining()
+        predictor = Predictor(self._state, inputs, start)
+        if noise:
+            predictor.perturb(*parsing.parse_noise(old_names.renamed(noise)))
+        return predictor
+
+    def _spec(self, losses: Sequence[Loss], weighted: bool) -> DataSpec:
+        self._state.require_widths()
+        return DataSpec(self._state, losses, weighted, BufferConfig.of(self._state))
+
+    def _scored(self, parts: list[Any], w: Any) -> tuple[Predictor, Examples]:
+        """Open data for a score, which is on the last output whatever the losses are."""
+        name = "bce" if self._state.is_classifier and not self._state.has_labels else "mse"
+        plain = [Loss(name=name, output=self.layers[-1].out)]
+        data = Examples(self._spec(plain, w is not None), parts if w is None else [*parts, w])
+        return self._inference(data.x), data
+
+    def to(self: Self, device: str | torch.device, memory_budget: int | str | None = None) -> Self:
+        """Move the model, and return it. A budget, if given, replaces the model's."""
+        self._relocate(device, memory_budget, None)
+        return self
+
+    def _relocate(self, device: Any, memory_budget: object, scratch_dir: object) -> InferencePlan:
+        """Move the model, or change nothing if it would not fit."""
+        state, previous = self._state, self._state.device
+        changes = {k: v for k, v in memory_defaults(memory_budget, scratch_dir).items() if v}
+        changes["device"] = devices.resolve(device or previous, state.dtype)
+        calls.close_open_run(state)
+        with state.turn:
+            plan = plan_inference(replace(state, **changes))
+            vars(state).update(changes)
+            if any(param.place for param in state.network.used_params):
+                plan.settle(state)
+        devices.empty_cache(previous)
+        return plan
+
+
+def memory_defaults(memory_budget: object, scratch_dir: object) -> dict[str, Any]:
+    size, folder = checks.optional(checks.size_in_bytes), checks.optional(checks.folder)
+    return {
+        "memory_budget": checks.checked("memory_budget", memory_budget, size),
+        "scratch_dir": checks.checked("scratch_dir", scratch_dir, folder),
+    }
+
+
+def _parsed(
+    algo: object,
+    keywords: Mapping[str, Any],
+    chooser: str | None,
+    has_data: bool = True,
+) -> RunOptions:
+    """Check a call's keywords. With data, the other processes must hear of a mistake too.
+
+    Callers pass ``TrainingKeywords(**options)``, which is how Jedi finds what to complete.
+    """
+    is_shared = has_data and keywords.get("distributed", True) is True
+    with ProcessGroup(is_shared).propagating_errors():
+        defaults = None if chooser else _THEANETS_STOPPING
+        return parsing.parse(*old_names.options(algo, keywords), RULES, defaults, chooser=chooser)

@@ -1,0 +1,259 @@
+"""Converts a model, and any run that is training it, to and from a file's header and tensors."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+
+from ..backend import devices
+from ..core.errors import CheckpointError, MismatchError
+from ..core.serialization import by_key, from_plain, plain_values, to_plain
+from ..network.graph import Network
+from ..network.losses import Loss
+from ..network.parameters import Parameter
+from ..network.specs import LayerSpec, parse_layers
+from ..network.state import AUTO, INPUT, MODEL_DTYPES, OUTPUT, ModelState
+from ..planning.inference import plan_inference
+from ..preprocess.columns import CATEGORY, DATE, NUMBER
+from ..preprocess.names import LABEL_DTYPES, Names
+from ..preprocess.scaling import Scale, Scaling
+from ..storage.store import Place, Readable, Store, dtype_name
+from ..storage.tiles import ALL_ROWS
+from . import container, limits
+from .atomic import Destination
+from .saved_run import SavedRun
+
+KINDS = "Regressor", "Classifier", "Autoencoder"
+
+
+def save(
+    target: Destination | IO[bytes],
+    model: ModelState,
+    run: SavedRun | None = None,
+    stage_stores: Mapping[str, Store] | None = None,
+) -> None:
+    """Write a model file, or a progress file if ``run`` and its stage's stores are given."""
+    limits.require_few_losses(len(model.losses))
+    for layer in model.network.module_layers:
+        layer.warn_of_unkept_state()
+    header = {"model": _describe(model), "run": to_plain(run)}
+    tensors = {f"model/{name}": values for name, values in model.weights.items()}
+    for side, scale in by_key(model.scaling).items():
+        for name, values in (("mean", scale.mean), ("spread", scale.spread)) if scale else ():
+            tensors[f"scaling/{side}.{name}"] = Store(torch.from_numpy(values))
+        if scale and scale.needs_float64:
+            tensors[f"scaling/{side}.needs_float64"] = Store(torch.ones(1))
+        if scale and scale.limit:
+            limit = torch.tensor([scale.limit], dtype=torch.float64)
+            tensors[f"scaling/{side}.limit"] = Store(limit)
+    tensors |= {f"run/{name}": store for name, store in (stage_stores or {}).items()}
+    if isinstance(target, Destination):
+        with target.writing() as stream:
+            container.write(stream, header, tensors)
+        return
+    try:
+        container.write(target, header, tensors)
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"cannot write to {target!r}: {error}") from error
+
+
+def _describe(model: ModelState) -> dict[str, Any]:
+    return {
+        "kind": model.kind,
+        "layers": [spec.as_dict() for spec in model.network.specs],
+        "losses": [
+            {"name": loss.name, "is_custom": loss.is_custom, "options": loss.options}
+            for loss in model.losses
+        ],
+        "weighted": model.weighted,
+        "seed": model.seed,
+        "dtype": dtype_name(model.dtype),
+        "standardize": model.standardize,
+        "prepare": model.prepare,
+        "open_widths": sorted(model.open_widths),
+        "names": to_plain(model.names),
+        "history": model.history,
+        "chosen": plain_values(model.chosen),
+    }
+
+
+class Saved:
+    """The contents of an open file: a ``model``, and in a progress file a ``run``.
+
+    The model's weights stay in the file, and are read on demand.
+    """
+
+    def __init__(self, header: dict[str, Any], tensors: Mapping[str, Readable]) -> None:
+        self._tensors = tensors
+        self.model = self._read_model(header["model"])
+        self.run = None if header["run"] is None else SavedRun.from_dict(header["run"])
+
+    def _read_model(self, described: dict[str, Any]) -> ModelState:
+        if described["kind"] not in KINDS:
+            raise ValueError(f"it holds an unknown kind of model, {described['kind']!r}")
+        dtype, seed = MODEL_DTYPES[described["dtype"]], int(described["seed"])
+        network = Network.build(parse_layers(described["layers"], "linear"), dtype, seed)
+        terms = described.get("losses") or [described["loss"]]  # Format 1 has one.
+        limits.require_few_losses(len(terms))
+        losses = tuple(_read_loss(loss, network) for loss in terms)
+        for param in network.used_params:
+            wanted = param.values.dtype
+            param.values = self._tensor(f"model/{param.name}", param.values.shape)
+            if param.values.dtype != wanted:
+                raise ValueError(f"{param.name} is not of the model's dtype")
+        names = from_plain(Names, described.get("names", {}))
+        if names.classes and len(names.classes) != network.by_output[losses[0].output].size:
+            raise ValueError("its classes do not fit its output layer")
+        inputs, outputs = network.layers[0].size, network.layers[-1].size
+        _check_names(names, inputs)
+        return ModelState(
+            prepare=bool(described.get("prepare")),
+            open_widths=frozenset({INPUT, OUTPUT}).intersection(described.get("open_widths", ())),
+            kind=described["kind"],
+            network=network,
+            losses=losses,
+            names=names,
+            weighted=bool(described["weighted"]),
+            seed=seed,
+            dtype=dtype,
+            standardize=AUTO
+            if described["standardize"] == AUTO
+            else bool(described["standardize"]),
+            chosen=dict(described.get("chosen", {})),
+            device=devices.HOST,
+            scaling=Scaling(self._scale("inputs", inputs), self._scale("targets", outputs)),
+            history=[dict(row) for row in described["history"]],
+        )
+
+    def _scale(self, side: str, size: int) -> Scale | None:
+        if f"scaling/{side}.mean" not in self._tensors:
+            return None
+        parts = (self._tensor(f"scaling/{side}.{name}", (size,)) for name in ("mean", "spread"))
+        mean, spread = (part.read(ALL_ROWS, devices.HOST).numpy() for part in parts)
+        limit = 0.0
+        if (name := f"scaling/{side}.limit") in self._tensors:
+            limit = float(self._tensor(name, (1,)).read(ALL_ROWS, devices.HOST))
+        return Scale(mean, spread, f"scaling/{side}.needs_float64" in self._tensors, limit)
+
+    def _tensor(self, name: str, shape: tuple[int, ...]) -> Readable:
+        tensor = self._tensors.get(name)
+        if tensor is None or tensor.shape != shape:
+            raise CheckpointError(f"the file is damaged: it has no {name} of shape {shape}.")
+        return tensor
+
+    def prefer_best_weights(self) -> None:
+        """If the file was saved during a stage, take its best weights in place of its latest."""
+        if self.run is None or self.run.progress.finished:
+            return
+        for param in self.model.network.params:
+            if f"run/spare/{param.name}" in self._tensors:
+                param.values = self._tensor(f"run/spare/{param.name}", param.values.shape)
+
+    def new_model(
+        self,
+        device: str | torch.device,
+        memory_budget: int | None = None,
+        scratch_dir: Path | None = None,
+        modules: Mapping[str, torch.nn.Module] | None = None,
+    ) -> ModelState:
+        """Return a model that outlives the file. The ``modules`` get their saved weights."""
+        device = devices.resolve(device, self.model.dtype)
+        model = self._with_modules(modules or {})
+        model = replace(model, device=device, memory_budget=memory_budget, scratch_dir=scratch_dir)
+        plan = plan_inference(model)
+        if modules:
+            self.load_into(model, lambda param: plan.place_of(param, model))
+        plan.settle(model)
+        return model
+
+    def _with_modules(self, modules: Mapping[str, torch.nn.Module]) -> ModelState:
+        """Return the saved model, built around the caller's ``modules``."""
+        kinds = {spec.name: spec.kind for spec in self.model.network.specs if spec.form == "module"}
+        missing = [f"{name!r}: {kind}(...)" for name, kind in kinds.items() if name not in modules]
+        if missing:
+            raise MismatchError(
+                "files hold a module's tensors, but no code. Give new modules, as in "
+                f"layerwise.load(path, modules={{{', '.join(missing)}}}), or build the model and "
+                "call its load."
+            )
+        if strays := [name for name in modules if name not in kinds]:
+            raise MismatchError(f"the file has no module {strays[0]!r}; it has {list(kinds)}.")
+        if not modules:
+            return self.model
+        model = self.model.uninitialized_copy(modules)
+        self.require_same_layers(model)
+        return model
+
+    def require_same_layers(self, model: ModelState) -> None:
+        """Raise ``MismatchError`` unless ``model`` has the layers of the saved one."""
+        for saved, own in zip(self.model.network.specs, model.network.specs, strict=False):
+            if saved.form == own.form == "module":
+                _require_same_tensors(saved, own)
+        theirs, ours = self.model.outline(), model.outline()
+        if theirs != ours:
+            raise MismatchError(
+                f"the file holds other layers: {theirs}, but this model is {ours}. Build the model "
+                "with the file's layers, or use another file. load(..., strict=False) takes the "
+                "layers that fit."
+            )
+
+    def load_into(self, model: ModelState, place: Callable[[Parameter], Place]) -> None:
+        """Copy the saved weights, scaling, names and history into ``model``.
+
+        An uninitialized parameter is allocated where ``place`` says.
+        """
+        saved = self.model.weights
+        for param in model.network.used_params:
+            if param.place is None:
+                param.values = Store.zeros(param.values.shape, model.dtype, place(param))
+            param.store.fill(saved[param.name])
+        model.standardize, model.scaling = self.model.standardize, self.model.scaling
+        model.names, model.prepare = self.model.names, self.model.prepare
+        model.open_widths, model.chosen = self.model.open_widths, self.model.chosen
+        model.history[:] = self.model.history
+
+    def restore(self, stage_stores: Mapping[str, Store]) -> None:
+        """Fill the stores of a resumed stage, such as the optimizer's state, from the file."""
+        for name, store in stage_stores.items():
+            store.fill(self._tensor(f"run/{name}", store.shape))
+
+
+def _check_names(names: Names, inputs: int) -> None:
+    if names.label_dtype and not (
+        names.label_dtype in LABEL_DTYPES.values()
+        and names.classes
+        and (names.numbers[1:] > names.numbers[:-1]).all()
+    ):
+        raise ValueError("its classes are not numbers in order")
+    if preparation := names.preparation:
+        columns = preparation.columns
+        are_known = all(
+            x.kind == CATEGORY or (x.kind in (NUMBER, DATE) and not x.values) for x in columns
+        )
+        if not (
+            are_known
+            and all(math.isfinite(column.mean) for column in columns)
+            and preparation.width == inputs
+            and len(names.inputs or columns) == len(columns)
+        ):
+            raise ValueError("its preparation does not fit its input layer")
+
+
+def _require_same_tensors(saved: LayerSpec, own: LayerSpec) -> None:
+    theirs, ours = ({name: shape for name, shape, _ in spec.tensors} for spec in (saved, own))
+    for name in theirs | ours:
+        if theirs.get(name) != ours.get(name):
+            raise MismatchError(
+                f"the module {own.name} is not the file's {saved.kind}: its {name} is "
+                f"{ours.get(name, 'missing')}, and the file's is {theirs.get(name, 'missing')}."
+            )
+
+
+def _read_loss(described: dict[str, Any], network: Network) -> Loss:
+    options = described.get("options", {})
+    if not described["is_custom"]:
+        return Loss.parse(described["name"], options, network)
+    return replace(Loss.parse("mse", options, network), name=str(described["name"]), is_custom=True)

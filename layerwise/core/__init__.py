@@ -1,0 +1,1 @@
+"""What every part uses: errors, units, random streams, and dataclasses as JSON."""

@@ -1,0 +1,1 @@
+"""Decides which rows make up each batch, and reads them ahead."""

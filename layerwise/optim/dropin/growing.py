@@ -1,0 +1,177 @@
+"""The gradient of a matrix in a loop of the caller's, where the size of a batch is unknown."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ...backend import devices
+from ...storage.gradient import DenseGradient, FactoredGradient, MatrixGradient, is_factored_smaller
+from ...storage.store import Place, Store, cast
+from ...storage.tiles import rows_of, tiles
+from ...storage.widened import working_dtype
+
+
+@dataclass
+class Growth:
+    """How the gradients of one weight grow. ``Conv1D``'s weight ``is_transposed``."""
+
+    place_for: Callable[[torch.device], Place]
+    tile_elements: int
+    stays_factored: bool = False
+    is_transposed: bool = False
+    _spare: Store | None = field(default=None, init=False)
+
+    def offloaded_store(self, owner: "GrowingGradient", place: Place) -> Store:
+        """Lend a store for as long as ``owner`` lives. A new one at each step would be slow."""
+        store, self._spare = self._spare, None
+        if store is None or (store.place, store.dtype, store.shape) != (
+            place,
+            owner.dtype,
+            owner.shape,
+        ):
+            store = Store.zeros(owner.shape, owner.dtype, place)
+        weakref.finalize(owner, setattr, self, "_spare", store)
+        return store
+
+
+def table_gradient(ids: Tensor, deltas: Tensor, start: int, stop: int) -> Tensor:
+    """Return these rows of an embedding's gradient. Unlike ``index_add_``, it repeats on CUDA."""
+    count = stop - start
+    ids = torch.where((ids >= start) & (ids < stop), ids - start, count)
+    total: Tensor = torch.ops.aten.embedding_dense_backward(deltas, ids, count + 1, count, False)
+    return total[:count]
+
+
+class GrowingGradient(MatrixGradient):
+    """A gradient that keeps its factors, and the rows that an embedding looked up, while those are
+    the smaller form. Then it turns dense. ``dtype`` is the weight's, and ``scaled_by`` what
+    the caller has since multiplied it by."""
+
+    def __init__(self, like: Tensor, growth: Growth) -> None:
+        self.shape, self.dtype, self.device = tuple(like.shape), like.dtype, like.device
+        self.growth, self._wide = growth, working_dtype(like.dtype)
+        self.tiles = tiles(self.shape, growth.tile_elements)
+        self._form: FactoredGradient | DenseGradient = self._no_factors()
+        self._lookups: list[tuple[Tensor, Tensor]] = []
+        self._whole: Tensor | None = None
+        self.scaled_by: Tensor | float = 1.0
+
+    @property
+    def is_factored(self) -> bool:
+        return isinstance(self._form, FactoredGradient)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is one tensor on the device, of which the caller may hold views."""
+        return self._whole is not None
+
+    @property
+    def depth(self) -> int:
+        return 0 if self._lookups else self._form.depth
+
+    def add(self, deltas: Tensor, inputs: Tensor) -> None:
+        with torch.no_grad(), devices.uncast(self.device):
+            if self._has_room_for(deltas, inputs):
+                deltas, inputs = deltas.clone(), inputs.clone()  # The caller may refill its own.
+            self._form.add(deltas, inputs)
+        self.scaled_by = 1.0
+
+    def add_rows(self, ids: Tensor, deltas: Tensor) -> None:
+        """Add each row of ``deltas`` to the row with its id."""
+        with torch.no_grad():
+            if self._has_room_for(ids, deltas):
+                self._lookups.append((ids.clone(), deltas.clone()))
+            else:
+                self._add_lookup(ids, deltas)
+
+    def add_dense(self, other: Tensor, alpha: float = 1) -> None:
+        self._turn_dense()
+        self._change(lambda tile, rows: tile.add_(rows_of(other, rows), alpha=alpha))
+
+    def scale(self, factor: Tensor | float) -> None:
+        if not isinstance(self._form, FactoredGradient):
+            self._change(lambda tile, _: tile.mul_(factor))
+            return
+        pieces = self._form.pieces[self.growth.is_transposed]
+        # Undoing a loss scale in fp16 would lose the small values that the scale was to keep.
+        pieces[:] = (cast(x, self._wide) if x.dtype == torch.float16 else x for x in pieces)
+        for deltas in (*pieces, *(deltas for _, deltas in self._lookups)):
+            deltas.mul_(factor)
+
+    def clear(self) -> None:
+        if self._whole is None:
+            self._form, self._lookups = self._no_factors(), []
+        else:
+            self._whole.zero_()
+
+    def whole(self) -> Tensor:
+        """Return the gradient as a dense tensor on the device, which it is from now on."""
+        if self._whole is None:
+            with torch.inference_mode(False), torch.no_grad():
+                whole = torch.empty(self.shape, dtype=self.dtype, device=self.device)
+                for rows in self.tiles:
+                    rows_of(whole, rows).copy_(self.tile(rows))
+            self.become(whole)
+        assert self._whole is not None
+        return self._whole
+
+    def become(self, whole: Tensor) -> None:
+        self._whole, self._lookups = whole, []
+        self._form = DenseGradient.holding(whole, self.growth.tile_elements)
+
+    def factors(self) -> tuple[Tensor, Tensor]:
+        return self._form.factors()
+
+    def tile(self, rows: slice) -> Tensor:
+        with devices.uncast(self.device):
+            tile = self._form.tile(rows)
+        for ids, deltas in self._lookups:  # Then the tile is a new one, formed from factors.
+            tile += self._rows_looked_up(ids, deltas, rows)
+        return tile
+
+    def bounds(self) -> Sequence[Tensor]:
+        looked_up = (cast(deltas, self._wide).abs().sum(0) for _, deltas in self._lookups)
+        return [*self._form.bounds(), *looked_up]
+
+    def _no_factors(self) -> FactoredGradient:
+        return FactoredGradient(self.shape, self._wide, self.device)
+
+    def _has_room_for(self, *new: Tensor) -> bool:
+        """Return whether these can be kept as they are. If not, turn dense."""
+        if not isinstance(self._form, FactoredGradient):
+            return False
+        size = self._form.nbytes + sum(x.nbytes for pair in (new, *self._lookups) for x in pair)
+        is_offloaded = self.growth.place_for(self.device) != Place(self.device)
+        whole = self.shape[0] * self.shape[1] * self.dtype.itemsize
+        if not (self.growth.stays_factored or is_factored_smaller(size, whole, is_offloaded)):
+            self._turn_dense()
+        return self.is_factored
+
+    def _turn_dense(self) -> None:
+        if not isinstance(factors := self._form, FactoredGradient):
+            return
+        if (place := self.growth.place_for(self.device)) == Place(self.device):
+            self._whole = torch.empty(self.shape, dtype=self.dtype, device=self.device)
+            store = Store(self._whole, place)
+        else:
+            store = self.growth.offloaded_store(self, place)
+            store.make_own()
+        self._form = DenseGradient(store, self.device, self.growth.tile_elements)
+        with devices.uncast(self.device):
+            for pair in zip(*factors.pieces, strict=True):
+                self._form.add(*pair)
+        while self._lookups:
+            self._add_lookup(*self._lookups.pop(0))
+
+    def _add_lookup(self, ids: Tensor, deltas: Tensor) -> None:
+        self._change(lambda tile, rows: tile.add_(self._rows_looked_up(ids, deltas, rows)))
+
+    def _rows_looked_up(self, ids: Tensor, deltas: Tensor, rows: slice) -> Tensor:
+        return table_gradient(ids, cast(deltas, self._wide), *rows.indices(self.shape[0])[:2])
+
+    def _change(self, change: Callable[[Tensor, slice], object]) -> None:
+        assert isinstance(self._form, DenseGradient)
+        self._form.change(change)

@@ -1,0 +1,85 @@
+"""The keywords of ``Optimizer``, and its parameter groups in the form that schedulers expect."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+from ...core.errors import ConfigurationError, unknown
+from ...options import parsing
+from ...options.declaration import options_in
+from ...options.groups import Clipping, OptimizerOptions, StageOptions
+from ..rules import RULES, betas_of
+
+TORCHS_NAMES = {"lr": "learning_rate", "eps": "rms_regularizer"}
+_OF_SCHEDULES = {"schedule", "plateau_patience", "warmup_steps"}
+_OF_A_GROUP = {name for name, _ in options_in(OptimizerOptions)} - _OF_SCHEDULES - {"average"}
+_OF_THE_WHOLE = {"weight_l1", "weight_l2", "offload", "scratch_dir", "compile"}
+_OF_THE_WHOLE |= {field.name for field in fields(Clipping)}
+OPTION_NAMES = _OF_A_GROUP | _OF_THE_WHOLE
+_HALFLIVES = {"beta1_halflife", "beta2_halflife"}
+# A scheduler may give these an effect: it measures its factor by the rate, and may set momentum.
+_SCHEDULED = "learning_rate", "nesterov"
+_FIRST_RATE = "first_learning_rate"
+
+
+def _under_our_names(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    for theirs, ours in TORCHS_NAMES.items():
+        if theirs in keywords and ours in keywords:
+            raise ConfigurationError(f"{theirs} is another name for {ours}; give only one of them.")
+    if any(isinstance(keywords.get(name), Mapping) for name in ("lr", "learning_rate")):
+        raise ConfigurationError("Optimizer takes one rate; for several, give parameter groups.")
+    return {TORCHS_NAMES.get(name, name): value for name, value in keywords.items()}
+
+
+def parse_options(algo: object, keywords: Mapping[str, Any], has_module: bool) -> StageOptions:
+    """Check the keywords of ``Optimizer``. Without a module, it stands in for one of torch's."""
+    if str(algo).lower() not in RULES:
+        raise ConfigurationError(unknown("algo", algo, RULES))
+    given = _under_our_names(keywords)
+    for name in (name for name in given if name not in OPTION_NAMES):
+        if name in _OF_SCHEDULES:
+            raise ConfigurationError(f"Optimizer takes no {name}; use a torch.optim.lr_scheduler.")
+        known = [*OPTION_NAMES, *TORCHS_NAMES, "params", "param_groups"]
+        raise ConfigurationError(unknown("option", name, known))
+    is_torchs = not has_module and str(algo).lower() in ("adam", "adamw")
+    defaults = {"learning_rate": 1e-3} if is_torchs else {}
+    return parsing.parse(algo, given, RULES, defaults, _SCHEDULED).default_stage
+
+
+def as_group(rule: str, rule_options: OptimizerOptions) -> dict[str, Any]:
+    """Return the options as a parameter group. A scheduler that cycles momentum changes ``betas``
+    if there are any, else ``momentum``."""
+    names = _OF_A_GROUP - _HALFLIVES - {"betas"}
+    group = {name: value for name, value in vars(rule_options).items() if name in names}
+    group["lr"] = group[_FIRST_RATE] = group.pop("learning_rate")
+    return group | ({"betas": betas_of(rule_options)} if "betas" in RULES[rule].options else {})
+
+
+def checked_group(
+    rule: str, defaults: OptimizerOptions, group: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Check and complete a caller's group. Keys such as a name are kept as they are."""
+    given = _under_our_names(group)
+    own = {name: given.pop(name) for name in _OF_A_GROUP & given.keys()}
+    is_decoupled = own.get("decoupled_weight_decay", defaults.decoupled_weight_decay)
+    if not (RULES[rule].decays_weights or is_decoupled) and own.pop("weight_decay", 0):
+        raise ConfigurationError(
+            "a group can have a weight_decay of its own only under 'adamw' and 'whitened', or with "
+            "decoupled_weight_decay=True."
+        )
+    for name in (name for name in ("maximize", "amsgrad") if given.get(name)):
+        raise ConfigurationError(f"a group has {name}=True, which no rule here has.")
+    if shared := _OF_THE_WHOLE & given.keys():
+        raise ConfigurationError(
+            f"{min(shared)} holds for all groups; give it to Optimizer itself."
+        )
+    options = parsing.parse(rule, own, RULES, vars(defaults), _SCHEDULED).default_stage
+    return given | as_group(rule, options.optimizer)
+
+
+def options_of(group: Mapping[str, Any]) -> OptimizerOptions:
+    """Return a group's options, with its first rate, by which some rules measure a schedule."""
+    current = {name: group[name] for name in _OF_A_GROUP & group.keys()}
+    if "eps" in group:  # The caller has set it since.
+        current["rms_regularizer"] = group["eps"]
+    return OptimizerOptions(**current | {"learning_rate": group[_FIRST_RATE]})

@@ -1,0 +1,51 @@
+"""The choice of a kernel, for the plan, the workspace and ``Optimizer`` alike."""
+
+import functools
+
+import torch
+
+from ...backend import devices
+from ...backend.native.templates import BuildError
+from ...core.errors import warn
+from ..formula import Formula
+from .base import Kernel
+from .eager import eager
+from .native import NativeKernel
+
+
+@functools.cache
+def _native(formula: Formula, dtype: torch.dtype, device: torch.device) -> NativeKernel | str:
+    """Return the native kernel, or why there is none. A lack of memory is raised, not cached."""
+    if not devices.has_native_kernels(device):
+        return "only the CPU and CUDA have one. Leave out compile=True"
+    try:
+        with devices.computing(device, with_gradients=False):
+            return NativeKernel(formula, dtype, device)
+    except BuildError as error:
+        return str(error)
+    except (OSError, RuntimeError, AttributeError) as error:  # Of a library or the driver.
+        if devices.is_out_of_memory(error):
+            raise
+        return f"it cannot be loaded ({error}). Pass compile=False to do without"
+
+
+_warned_of: set[str] = set()
+
+
+def choose(
+    formula: Formula, dtype: torch.dtype, device: torch.device, native: bool | None = None
+) -> Kernel:
+    """Return the native kernel, unless ``native`` is False or there is none to be had.
+
+    It then warns, once in a process, unless the device has none and none was asked for.
+    """
+    if native is None:
+        native = devices.has_native_kernels(device)
+    found = _native(formula, dtype, device) if native else None
+    if isinstance(found, str) and device.type not in _warned_of:
+        _warned_of.add(device.type)
+        warn(
+            f"the update cannot be compiled for {device}: {found}. The eager rule runs instead; it "
+            "is slower, and agrees to rounding."
+        )
+    return found if isinstance(found, Kernel) else eager(formula, dtype)

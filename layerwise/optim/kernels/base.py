@@ -1,0 +1,69 @@
+"""The interface of a kernel: it applies a formula to tiles, and tells the plan what that takes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...backend.native.cpu import ThinProducts
+from ...network.parameters import Parameter
+from ...storage.gradient import Gradient
+from ..formula import Adjustment, Formula
+
+Scalars = tuple[float, ...]
+"""All that differs between two updates but the gradient: an ``Adjustment``, then the formula's."""
+
+
+class Tile(NamedTuple):
+    """Some rows of a parameter's gradient. ``weights`` are the same rows on the device, and may
+    be left out of a norm without penalties. ``unit_scales`` has a factor for each row."""
+
+    param: Parameter | None
+    gradient: Gradient
+    rows: slice
+    weights: Tensor | None
+    unit_scales: Tensor | None = None
+
+
+class TileSpec(NamedTuple):
+    """A tile as the plan sees it. ``depth`` is the rows of its gradient's factors, or 0.
+
+    Forming it with torch takes ``formed_bytes``, which stay, and ``forming_bytes`` for a moment.
+    ``whitening_bytes`` are the most that the whitened rule holds before any tile, and during them.
+    """
+
+    shape: tuple[int, ...]
+    steps: frozenset[str]
+    depth: int = 0
+    formed_bytes: int = 0
+    forming_bytes: int = 0
+    takes_norms: bool = False
+    whitening_bytes: tuple[int, int] = 0, 0
+
+
+class Kernel(ABC):
+    """Code that applies a formula to tiles of one dtype. Its ``products`` serve the passes."""
+
+    is_native = False
+    products: ThinProducts | None = None
+
+    def __init__(self, formula: Formula, dtype: torch.dtype) -> None:
+        self.formula, self.dtype = formula, dtype
+
+    def fuses(self, depth: int) -> bool:
+        """Return whether it takes factors of so many rows as they are, and stores no gradient."""
+        return False
+
+    @abstractmethod
+    def update(self, tile: Tile, state: Sequence[Tensor], scalars: Scalars) -> None:
+        """Change the tile's weights and their ``state`` in place."""
+
+    @abstractmethod
+    def row_squares(self, tile: Tile, adjustment: Adjustment) -> Tensor:
+        """Return the squared norm of each row of the adjusted gradient. A vector is one row."""
+
+    @abstractmethod
+    def scratch_bytes(self, tile: TileSpec) -> int:
+        """Return the most that ``update`` or ``row_squares`` allocates at once."""

@@ -1,0 +1,119 @@
+"""The shift and scale between the caller's units and the network's."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..backend import devices
+from ..core.serialization import saved_as
+
+
+@dataclass(frozen=True, eq=False)
+class Scale:
+    """The mean and spread of each column. An infinite spread turns a column into zeros.
+
+    They are in float64, so that a large offset does not swallow a small spread. With
+    ``needs_float64``, the caller's own values, such as dates, were too fine for float32 too.
+    Beyond a ``limit`` other than 0, scaled values grow only as their logarithm.
+    """
+
+    mean: NDArray[np.float64]
+    spread: NDArray[np.float64]
+    needs_float64: bool = False
+    limit: float = 0.0
+
+    def apply(self, values: NDArray[Any], out: NDArray[Any]) -> None:
+        """Convert from the caller's units to the network's, into ``out``."""
+        if self.suits_float32:  # In a third of the time, and a device can get the same bits.
+            mean, spread = self._in_dtype(out.dtype)
+            np.subtract(values, mean, out=out, dtype=out.dtype, casting="unsafe")
+            out /= spread
+        else:
+            out[...] = (values - self.mean) / self.spread
+        if self.limit and (is_far := np.abs(out) > self.limit).any():
+            far = out[is_far]
+            sizes = np.abs(far).clip(max=np.finfo(out.dtype).max)
+            out[is_far] = np.copysign(self.limit + np.log1p(sizes - self.limit), far)
+
+    def apply_on_device(self, values: Tensor) -> None:
+        """As ``apply``, in place. It is only for a scale that ``suits_float32``."""
+        parts = self._in_dtype(np.dtype(f"f{values.itemsize}"))
+        mean, spread = (devices.upload(torch.from_numpy(x), values.device) for x in parts)
+        values.sub_(mean).div_(spread)
+        if self.limit:
+            inside = values.clamp(-self.limit, self.limit)
+            values.sub_(inside).abs_().log1p_().copysign_(inside).add_(inside)
+
+    @cached_property
+    def suits_float32(self) -> bool:
+        """Whether float32 holds the spreads, and rounds the means by a slight part of them."""
+        is_used = np.isfinite(self.spread)
+        mean, spread = np.abs(self.mean), self.spread[is_used]
+        is_held = (spread > 1e-20) & (spread < 1e20) & (mean[is_used] < 30 * spread)
+        return bool(is_held.all() and (mean < 1e20).all())
+
+    @cached_property
+    def _in_dtype(self) -> Callable[[Any], tuple[NDArray[Any], NDArray[Any]]]:
+        mean, spread = self.mean, self.spread
+        return cache(lambda dtype: (mean.astype(dtype), spread.astype(dtype)))
+
+    def invert(self, values: NDArray[Any]) -> NDArray[np.float64]:
+        """Convert from the network's units to the caller's."""
+        if self.limit:
+            beyond = (np.abs(values, dtype=np.float64) - self.limit).clip(min=0)
+            values = values + np.copysign(np.expm1(beyond) - beyond, values)
+        return np.asarray(values * np.nan_to_num(self.spread, posinf=0) + self.mean)
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """The scales of a model's inputs and targets, where it standardizes them."""
+
+    inputs: Scale | None = saved_as("inputs", None)
+    targets: Scale | None = saved_as("targets", None)
+
+    def describe(self) -> str:
+        """Return a sentence on what is scaled, and how."""
+
+        def how(scale: Scale | None) -> str:
+            if scale is None:
+                return "left as they are"
+            spreads = scale.spread[np.isfinite(scale.spread)]
+            is_shared = len(spreads) > 1 and np.median(spreads) == spreads.min() != 1
+            return "centred, and divided by one number" if is_shared else "standardized"
+
+        return f"Inputs are {how(self.inputs)}. Targets are {how(self.targets)}."
+
+
+class Units:
+    """The scale of an output, for the losses that read it.
+
+    If ``are_callers``, a loss gets the output and its targets in the caller's units. Otherwise it
+    gets them scaled, and only the error that is reported is converted.
+    """
+
+    def __init__(self, scale: Scale, are_callers: bool) -> None:
+        self.scale, self.are_callers = scale, are_callers
+        self.largest = float(scale.spread.max())
+        self.is_even = bool((scale.spread == self.largest).all())
+        self._tensors: dict[str, Tensor] = {}
+
+    def invert(self, values: Tensor) -> Tensor:
+        """Convert from the network's units to the caller's."""
+        mean = self._tensor("mean", self.scale.mean, values)
+        return torch.addcmul(mean, values, self._tensor("spread", self.scale.spread, values))
+
+    def shares(self, power: int, like: Tensor) -> Tensor:
+        """Return this power of each spread over the ``largest``, which cannot overflow."""
+        return self._tensor(f"shares {power}", (self.scale.spread / self.largest) ** power, like)
+
+    def _tensor(self, name: str, values: NDArray[np.float64], like: Tensor) -> Tensor:
+        if name not in self._tensors:
+            self._tensors[name] = torch.tensor(values, dtype=like.dtype).to(like.device)
+        return self._tensors[name]

@@ -1,0 +1,1 @@
+"""The operating system: its memory, its limits, locks, forks and signals."""

@@ -1,0 +1,145 @@
+import ctypes
+import ctypes.util
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+import layerwise
+from layerwise.backend import devices
+from layerwise.backend.native import compiler, cpu
+from layerwise.backend.native.templates import Operands, source
+from layerwise.optim import kernels
+from layerwise.optim.formula import Formula
+from layerwise.options.groups import OptimizerOptions
+
+from ..helpers import assert_same_weights, ignore_advice, needs_compiler, randomized, regression
+
+pytestmark = [needs_compiler, ignore_advice]
+
+HARNESS = Path(__file__).with_name("harness.c").read_text()
+WIDE = [401, 367, (419, "tanh"), 3]
+
+
+def run_harness(folder, dtype, command, runner=()):
+    (folder / "all.c").write_text(source("cpu.c", dtype, {}) + HARNESS)
+    subprocess.run([*command, "all.c", "-o", "all"], cwd=folder, check=True)
+    subprocess.run([*runner, folder / "all"], check=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("vector_bytes", [16, 32, 64])
+def test_vectors_of_every_size_give_exact_sums_and_stay_in_bounds(tmp_path, vector_bytes, dtype):
+    flags = ["-O1", f"-DVECTOR_BYTES={vector_bytes}", "-w"]
+    sanitizes = platform.system() == "Linux" and shutil.which("gcc")
+    run_harness(
+        tmp_path, dtype, ["gcc", "-fsanitize=address", *flags] if sanitizes else ["cc", *flags]
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_neon_gives_exact_sums(tmp_path, dtype):
+    if not (shutil.which("aarch64-linux-gnu-gcc") and shutil.which("qemu-aarch64")):
+        pytest.skip("needs a cross compiler for aarch64, and qemu-user")
+    command = ["aarch64-linux-gnu-gcc", "-static", *cpu.TEMPLATE_FLAGS]
+    run_harness(tmp_path, dtype, command, ["qemu-aarch64"])
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86-64")
+def test_the_template_compiles_to_avx512():
+    command = [
+        "cc",
+        *cpu.TEMPLATE_FLAGS,
+        *compiler._VECTOR_FLAGS["AVX512"],
+        "-S",
+        "-xc",
+        "-o-",
+        "-",
+    ]
+    text = source("cpu.c", torch.float32, {}, "cpu_lstm.c")
+    assembly = subprocess.run(
+        command, input=text, capture_output=True, text=True, check=True
+    ).stdout
+    assert any("vfmadd" in line and "zmm" in line for line in assembly.splitlines())
+
+
+def trained(threads, **options):
+    before, net = torch.get_num_threads(), randomized(layerwise.Regressor(WIDE, device="cpu"))
+    torch.set_num_threads(threads)
+    try:
+        return net.finetune(regression(70, WIDE[0]), epochs=1, keep_best=False, **options)
+    finally:
+        torch.set_num_threads(before)
+
+
+def products_on(threads, thin):
+    generator, before = torch.Generator().manual_seed(0), torch.get_num_threads()
+    x, weights = (torch.randn(rows, 700, generator=generator) for rows in (19, 700))
+    kernel = kernels.choose(Formula.of("sgd", OptimizerOptions()), torch.float32, devices.HOST)
+    torch.set_num_threads(threads)
+    try:
+        results = [thin.multiply(x, weights, transposed, None) for transposed in (False, True)]
+        kernel._rule.bind(Operands(x, x, [weights]))([1.0] * kernel.formula.scalar_count)
+    finally:
+        torch.set_num_threads(before)
+    return torch.cat([*results, weights])
+
+
+@pytest.mark.parametrize("threads", [2, 7])
+def test_the_number_of_threads_changes_no_bit(threads):
+    thin = cpu.thin_products(torch.float32)
+    assert any(cpu._openmp_entries())
+    assert torch.equal(products_on(threads, thin), products_on(1, thin))
+
+
+def run_on_llvm_threads(name):
+    thin, runtime = cpu.thin_products(torch.float32), ctypes.CDLL(name)
+    expected = products_on(1, thin)
+    thin.library.set_runtime(
+        None, ctypes.cast(getattr(runtime, "__kmpc_fork_call"), ctypes.c_void_p)
+    )
+    runtime.omp_set_num_threads(3)
+    assert torch.equal(products_on(3, thin), expected)
+
+
+def test_llvms_runtime_serves_as_well(processes):
+    if platform.system() != "Linux" or not (name := ctypes.util.find_library("omp")):
+        pytest.skip("needs LLVM's libomp")
+    process = processes.Process(target=run_on_llvm_threads, args=(name,))
+    process.start()
+    process.join()
+    assert process.exitcode == 0
+
+
+@pytest.mark.parametrize("options", [{}, {"max_global_norm": 0.1, "hidden_dropout": 0.1}], ids=str)
+def test_training_with_thin_products_agrees_with_blas(monkeypatch, options):
+    def noting(self, x, weights, transposed, bias):
+        ways.add(transposed)
+        return multiply(self, x, weights, transposed, bias)
+
+    options |= {"algo": "sgd", "learning_rate": 0.01}
+    native, ways, multiply = trained(2, **options), set(), cpu.ThinProducts.multiply
+    monkeypatch.setattr(cpu.ThinProducts, "multiply", noting)
+    assert_same_weights(native, trained(1, compile=False, **options), 1e-6)
+    assert not ways
+    trained(1, **options)
+    assert ways == {False, True}
+
+
+def test_tensors_that_keep_their_values_as_flags_are_spelled_out():
+    thin, weights = cpu.thin_products(torch.float32), torch.ones(40, 40)
+    zeros, negated = torch._efficientzerotensor(5, 40), torch._neg_view(torch.ones(5, 40))
+    assert not thin.multiply(zeros, weights, True, None).any()
+    assert (thin.multiply(negated, weights, True, None) == -40).all()
+
+
+def test_operands_that_do_not_fit_never_reach_c():
+    thin, x = cpu.thin_products(torch.float32), torch.ones(5, 40)
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        thin.multiply(x, torch.ones(40, 41), False, None)
+    for state in torch.ones(40, 39), torch.ones(40, 40).double(), torch.ones(40, 80)[:, ::2]:
+        with pytest.raises(ValueError, match="does not fit"):
+            Operands(x, x, [torch.ones(40, 40), state]).sizes()
