@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Literal, TypeVar
 import torch
 from numpy.typing import NDArray
 
-from ..backend import devices
+from ..backend import device_memory, devices
 from ..core.errors import ConfigurationError, DataError, unknown
 from ..data.examples import DataSpec, Examples
 from ..data.fields import Inputs
@@ -397,7 +397,7 @@ class Trainable:
             vars(state).update(changes)
             if any(param.place for param in state.network.used_params):
                 plan.settle(state)
-        devices.empty_cache(previous)
+        device_memory.empty_cache(previous)
         return plan
 
 

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..backend import devices
+from ..backend import transfers
 from ..core.errors import ConfigurationError, DataError
 from ..network.graph import Network
 from ..network.shapes import Fixed, Shape, describe, fits
@@ -55,7 +55,7 @@ class Field:
 
     def tensor(self, values: NDArray[Any], scale: Scale | None = None) -> Tensor:
         """Return the values, scaled, in a host tensor of the model's dtype."""
-        tensor = devices.staging(values.shape, self._model.dtype, self._model.device)
+        tensor = transfers.staging(values.shape, self._model.dtype, self._model.device)
         if scale:
             scale.apply(values, tensor.numpy())
         else:
@@ -221,7 +221,7 @@ class Inputs(Field):
 
     def read(self, rows: Rows) -> Tensor:
         """Return the rows as a tensor on the model's device."""
-        return devices.upload(self.loader()(rows, None), self._model.device)
+        return transfers.upload(self.loader()(rows, None), self._model.device)
 
     def loader(self) -> Load:
         """Return the function that loads rows as a tensor."""

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..backend import devices
+from ..backend import modes
 from ..core import seeds
 from ..network.graph import Network
 from ..network.state import ModelState
@@ -275,7 +275,7 @@ def _trials(
         nudge = distance * scale.spread * seeds.generator("probe").choice([-1, 1], values.shape)
         for miss in nudge, -nudge:
             pair = (torch.tensor(x, dtype=model.dtype) for x in (values + miss, values))
-            with devices.computing(model.device, with_gradients=True):
+            with modes.computing(model.device, with_gradients=True):
                 slopes = loss.slopes(*(tensor.to(model.device) for tensor in pair))
             finite = None if slopes is None else slopes.cpu().double().nan_to_num(0, 0, 0).numpy()
             yield miss, finite

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..backend import devices
+from ..backend import device_memory, oom, transfers
 from ..core.serialization import from_plain, to_plain
 from ..network.parameters import Parameter
 from ..network.stats import MetricSums
@@ -45,7 +45,7 @@ def all_reduce_batch(
         for side in (whole.sides if isinstance(whole, TwoSidedGradient) else [whole])
         if isinstance(side, FactoredGradient)
     }
-    devices.require_room(device, max(0, needed_bytes - sum(g.nbytes for g in factored)))
+    device_memory.require_room(device, max(0, needed_bytes - sum(g.nbytes for g in factored)))
     rows = [gradient.depth for gradient in factored]
     message = own and {"sums": to_plain(own), "rows": rows, "tile": tile_elements}
     messages = group.all_gather(topic, message)
@@ -69,7 +69,7 @@ def all_reduce_batch(
             for bucket in _buckets(gradients, min(message["tile"] for message in messages)):
                 _all_reduce_bucket(group, bucket)
         finally:
-            devices.copier(device).finish()
+            transfers.copier(device).finish()
     return sums
 
 
@@ -85,7 +85,7 @@ def without_retry(device: torch.device) -> AbstractContextManager[None]:
 
     The other processes have gone on, so this one cannot start the batch again by itself.
     """
-    return devices.out_of_memory_as(
+    return oom.out_of_memory_as(
         f"{device} lost memory while the processes shared an update. Free some, or give this "
         "process a memory_budget, and resume."
     )

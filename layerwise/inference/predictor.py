@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..backend import devices
+from ..backend import devices, modes
 from ..core.errors import DataError
 from ..data.examples import Examples
 from ..data.fields import Inputs, spread_over
@@ -198,7 +198,7 @@ class Predictor:
 
         for rows in spans(self._inputs.rows, self._rows):
             perturb = self._noise.hook((self._seed, "predict"), rows.start)
-            with devices.computing(self._model.device, with_gradients=False):
+            with modes.computing(self._model.device, with_gradients=False):
                 with self._reading(self._inputs.source.reader.is_slow):
                     entering = network.bind_inputs([self._inputs.read(rows)])
                 network.forward(entering, replace(self.context, hook=take))

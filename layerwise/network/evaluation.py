@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from ..backend import devices
+from ..backend import modes
 from ..core.errors import DataError
 from .context import Hook, ParameterAccess, identity_hook
 from .graph import Network
@@ -25,7 +25,7 @@ def evaluate(
 ) -> Iterator[None]:
     """Add each micro-batch to ``sums``. It yields after each, so that a run can stop there."""
     while True:
-        with devices.computing(device, with_gradients=False):
+        with modes.computing(device, with_gradients=False):
             if (batch := next(batches, None)) is None:
                 return
             Pass(objective, batch.to(device), access, stats := Stats(), hook).evaluate(network)

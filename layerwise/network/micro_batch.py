@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..backend import devices
+from ..backend import devices, transfers
 
 
 class MicroBatch(NamedTuple):
@@ -33,7 +33,7 @@ class MicroBatch(NamedTuple):
     def to(self, device: torch.device) -> "MicroBatch":
         if device == devices.HOST:
             return self
-        upload = partial(devices.upload, device=device)
+        upload = partial(transfers.upload, device=device)
         return self._replace(
             weights=None if self.weights is None else upload(self.weights),
             inputs=list(map(upload, self.inputs)),

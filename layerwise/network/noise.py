@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..backend import devices, replay
+from ..backend import replay, transfers
 from ..core import seeds
 from ..core.errors import ConfigurationError, unknown
 from ..options.groups import Perturbations
@@ -120,7 +120,7 @@ def _draw(
         drawn = seeds.stream(*key, *site).advance(first_row * words).random_raw((shape[0], words))
         return torch.from_numpy(from_bits(drawn.view(np.uint32)[:, :width].reshape(shape)))
 
-    return devices.upload(replay.call(on_host, {"key": key}), like.device)
+    return transfers.upload(replay.call(on_host, {"key": key}), like.device)
 
 
 def _odd(itemsize: int, bits: NDArray[np.uint32]) -> NDArray[Any]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
-from ..backend import devices
+from ..backend import device_memory, oom, transfers
 from ..backend.torch_internals import foreach_norm
 from ..network.parameters import Parameter
 from ..network.stats import Stats
@@ -113,12 +113,12 @@ class Updater:
         self, groups: Iterable[tuple[Group, Kernel]], scalars: Mapping[Parameter, Scalars]
     ) -> None:
         """Update the weights and their state. A lack of memory shows before anything changes."""
-        devices.require_room(self.device, self._working_bytes)
+        device_memory.require_room(self.device, self._working_bytes)
         try:
-            with devices.out_of_memory_as(self._lost_memory):
+            with oom.out_of_memory_as(self._lost_memory):
                 self._update_all(groups, scalars)
         finally:
-            devices.copier(self.device).finish()
+            transfers.copier(self.device).finish()
 
     def _is_safe(self, values: Values, learning_rate: float, loss_scale: float) -> bool:
         """Return whether the gradient is below the root of the largest float, as rules square it.

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..backend import devices
+from ..backend import modes
 from ..network.parameters import Parameter
 from ..options.groups import OptimizerOptions
 from ..storage.gradient import FactoredGradient, Gradient, TwoSidedGradient, WholeGradient
@@ -76,7 +76,7 @@ class Whitening(NamedTuple):
         for index, (side, bias) in enumerate(zip(sides, self.biases, strict=True)):
             deltas, inputs = side.factors()[:: -1 if index else 1]
             deltas = cast(deltas, dtype)
-            with devices.computing(device, with_gradients=False):  # Without TF32.
+            with modes.computing(device, with_gradients=False):  # Without TF32.
                 inputs, ones = self._whitened(deltas, inputs, bias is not None, rms[index], unscale)
             if bias and ones is not None:
                 own = gradients[bias]

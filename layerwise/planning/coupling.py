@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..backend import devices
+from ..backend import modes
 from ..core import seeds
 from ..network.losses import Loss
 from ..network.modules.probing import draws
@@ -39,7 +39,7 @@ def has_slope_at_zero(model: ModelState, input_shape: Fixed) -> bool:
     sizes = []
     for loss in losses:
         output, targets = _dummy_rows(model, loss, input_shape)
-        with devices.computing(model.device, with_gradients=True):
+        with modes.computing(model.device, with_gradients=True):
             if (slopes := loss.slopes(torch.zeros_like(output), targets)) is None:
                 return True
         sizes.append(float(slopes.abs().max()))
@@ -59,7 +59,7 @@ def _dummy_rows(model: ModelState, loss: Loss, input_shape: Fixed) -> tuple[Tens
 def _couples_rows(model: ModelState, loss: Loss, input_shape: Fixed) -> bool:
     output, targets = _dummy_rows(model, loss, input_shape)
     try:
-        with devices.computing(model.device, with_gradients=False):
+        with modes.computing(model.device, with_gradients=False):
             return loss.couples_rows(output, targets)
     except Exception:  # It may reject dummy values and still be right for the real ones.
         return False

@@ -1,7 +1,7 @@
 """The memory that torch's CPU kernels take for themselves, which shows in no tensor of a trace.
 
-``devices.allocator_slack`` covers a kernel that only copies its operands. These can take many times
-as much. The figures for oneDNN were measured with AVX2.
+``device_memory.allocator_slack`` covers a kernel that only copies its operands. These can take many
+times as much. The figures for oneDNN were measured with AVX2.
 """
 
 import math

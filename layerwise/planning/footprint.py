@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from ..backend import devices
+from ..backend import device_memory, devices
 from ..network.parameters import Parameter, Role, bytes_of
 from ..optim import kernels
 from ..optim.formula import BY_UNIT, PENALTIES
@@ -268,7 +268,9 @@ class _Estimator:
         and order, autograd's graph and recorded steps."""
         workload, device = self.workload, self.model.device
         tile = max(self.tile_bytes(param.values.shape) for param in workload.network.used_params)
-        overhead = devices.context_bytes(device) + devices.allocator_slack(device, working, tile)
+        overhead = device_memory.context_bytes(device) + device_memory.allocator_slack(
+            device, working, tile
+        )
         if self.is_cpu:
             noise, sizes = workload.stage.noise, workload.row_elements
             read = [self.model.network.layers[0].out, *(x.output for x in self.model.losses)]

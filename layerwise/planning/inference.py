@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import cast
 
-from ..backend import devices
+from ..backend import device_memory, devices
 from ..core.errors import MemoryBudgetError
 from ..core.units import format_bytes
 from ..network.objective import Objective
@@ -80,7 +80,7 @@ def _is_still_good(model: ModelState, plan: InferencePlan) -> bool:
         return False
     if any(param.place != plan.place_of(param, model) for param in model.network.used_params):
         return False
-    return plan.is_slight(model) or plan.working_bytes <= devices.free_bytes(model.device)
+    return plan.is_slight(model) or plan.working_bytes <= device_memory.free_bytes(model.device)
 
 
 def plan_inference(
@@ -102,7 +102,7 @@ def plan_inference(
     resources = Resources.survey(model, options or Memory())
     weights = bytes_of(param for param in params if param.is_matrix)
     offload = resources.offload_location(weights)
-    fixed = bytes_of(params) - weights + devices.context_bytes(model.device)
+    fixed = bytes_of(params) - weights + device_memory.context_bytes(model.device)
     needs = []
     staging = elements * STAGING_BYTES_PER_ELEMENT * (model.device == devices.HOST)
     enough_rows = min(_MIN_ROWS_BEFORE_OFFLOAD, row_counts[0])
@@ -122,7 +122,9 @@ def _has_ample_room(model: ModelState, options: Memory) -> bool:
     duration the file's layers would decide."""
     shapes = model.network.shapes(model.network.some_input_shape(1))
     working = 64 * _MIN_ROWS_BEFORE_OFFLOAD * sum(map(math.prod, shapes.values())) + 2**28
-    needed = bytes_of(model.network.used_params) + working + devices.context_bytes(model.device)
+    needed = (
+        bytes_of(model.network.used_params) + working + device_memory.context_bytes(model.device)
+    )
     return needed <= Resources.survey(model, options).budget_bytes
 
 
@@ -146,7 +148,7 @@ def _during_stage(
     model: ModelState, stage: RunningStage, sizes: list[tuple[int, int]], profile: MemoryProfile
 ) -> InferencePlan:
     """Return a plan that fits in what the running stage leaves free."""
-    room = min(stage.budget_bytes - stage.held_bytes, devices.free_bytes(model.device))
+    room = min(stage.budget_bytes - stage.held_bytes, device_memory.free_bytes(model.device))
     for rows, tile in sizes:
         if (needed := _working_bytes(model, profile, rows, tile, HOST)) <= room:
             return InferencePlan(rows, tile, stage.idle_place)
@@ -165,7 +167,7 @@ def _working_bytes(
     working = profile.peak(rows, ProductConfig(tile_elements, model.device, model.dtype, fetched))
     tiles = (elements_per_tile(x.shape, tile_elements) for x in model.weights.values())
     tile = itemsize * max(tiles, default=0)
-    slack = devices.allocator_slack(model.device, working, tile)
+    slack = device_memory.allocator_slack(model.device, working, tile)
     if model.device == devices.HOST:  # The last rows may be fewer, and get code of their own.
         slack += profile.kernel_bytes + 2 * profile.code_bytes
     return working + 8 * itemsize + slack

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from ..backend import devices
+from ..backend import device_memory
 from ..core.errors import ConfigurationError
 from ..core.units import format_bytes
 from ..network.parameters import Parameter
@@ -40,7 +40,7 @@ class StagePlan:
     @property
     def headroom(self) -> float:
         """How many times the work on a batch would fit in the budget."""
-        fixed = self.footprint.resident + devices.context_bytes(self.resources.device)
+        fixed = self.footprint.resident + device_memory.context_bytes(self.resources.device)
         return max(1.0, (self.resources.budget_bytes - fixed) / (self.peak_bytes - fixed))
 
     @property

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from ..backend import devices
+from ..backend import device_memory, devices
 from ..core.errors import ConfigurationError, MemoryBudgetError
 from ..core.units import format_bytes
 from ..distributed.group import ProcessGroup
@@ -50,7 +50,7 @@ def _pools(
     def pool(name: str, locations: set[str], free: int, remedy: str) -> Pool:
         return Pool(name, frozenset(locations), free + sum(held[x] for x in locations), remedy)
 
-    in_memory = {HOST, DEVICE} if devices.uses_host_memory(device) else {HOST}
+    in_memory = {HOST, DEVICE} if device_memory.uses_host_memory(device) else {HOST}
     if limits.is_in_memory(folder):
         remedy = f"The files in {folder} take memory too; choose a scratch_dir on a disk."
         yield pool("memory", in_memory | {DISK}, free_memory, remedy)
@@ -93,9 +93,9 @@ class Resources:
         given = options.memory_budget or model.memory_budget or limits.UNLIMITED
         on_host, on_device = (group.on_host, group.on_device) if group else (1, 1)
         in_host = limits.free_bytes()
-        free = in_host if device == devices.HOST else devices.free_bytes(device)
+        free = in_host if device == devices.HOST else device_memory.free_bytes(device)
         free //= on_device if given == limits.UNLIMITED else 1
-        ceiling = devices.context_bytes(device) + free + held[Place(device)]
+        ceiling = device_memory.context_bytes(device) + free + held[Place(device)]
         folder = limits.scratch_folder(options.scratch_dir, model.scratch_dir)
         on_disk = held[Place(folder=folder)]
         in_pool = in_host // (on_host if given == limits.UNLIMITED else 1)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from ..backend import devices
+from ..backend import device_memory, devices
 from ..core.errors import ConfigurationError
 from ..core.units import format_bytes
 from ..optim.state import BUNDLE_ELEMENTS
@@ -127,7 +127,7 @@ class Search:
             return within(peak, -(-rows // 2), is_fixed=False) if may_halve else None
 
         def leaner() -> StagePlan | None:
-            context = devices.context_bytes(free.device)
+            context = device_memory.context_bytes(free.device)
             offloading = within(context + failed.footprint.resident - 1, rows, is_fixed=True)
             return offloading or within(context + (peak - context) * 9 // 10, rows, is_fixed=True)
 

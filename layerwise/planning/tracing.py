@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backend import devices
+from ..backend import device_memory, devices, modes, oom
 from ..core.errors import ConfigurationError
 from ..network.context import Context, ParameterAccess
 from ..network.graph import Network, trial_lengths
@@ -102,16 +102,16 @@ class TraceSpec:
         def record(rows: int) -> MemoryTrace:
             trace = MemoryTrace()
             access = FakeParameters(trace, trained, self.fetched, self.half)
-            with devices.computing(devices.HOST, with_gradients=bool(trained)):
+            with modes.computing(devices.HOST, with_gradients=bool(trained)):
                 access.prepare(self.network.used_params)
                 with trace:
                     run(self._dummy_batch(rows, shapes), access)
             trace.close()
             if sum(trace.sizes) > _TRIMMED_FROM_BYTES:  # Or malloc would keep what they took.
-                devices.empty_cache(devices.HOST)
+                device_memory.empty_cache(devices.HOST)
             return trace
 
-        with devices.out_of_memory_as(
+        with oom.out_of_memory_as(
             "a tensor of this net needs more memory than the host has, for a few rows or for its "
             "own weights. Narrow the widest layer."
         ):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from ..backend import devices
+from ..backend import devices, modes
 from ..data.loading.order import BatchSchedule
 from ..distributed.balancing import Shard
 from ..distributed.group import ProcessGroup
@@ -113,7 +113,7 @@ class Workload:
         has_custom_loss = any(loss.is_custom for loss in self.stage.objective.losses)
         if has_custom_loss or self.network.module_layers or not self.group.is_single_process:
             return False
-        is_half = self.stage.options.amp.precision in devices.HALF_DTYPES
+        is_half = self.stage.options.amp.precision in modes.HALF_DTYPES
         return self.model.device == devices.HOST and not is_half
 
     @cached_property
@@ -189,7 +189,7 @@ class Workload:
         """Return the memory profile of a training pass."""
         recompute = recompute and self.stage.may_recompute
         if recompute not in self._training:
-            half = devices.HALF_DTYPES.get(self.stage.options.amp.precision)
+            half = modes.HALF_DTYPES.get(self.stage.options.amp.precision)
             spec = self._trace_spec(self.network, self.batches.train.shape)
             spec = replace(spec, noise=self.stage.noise, half=half)
             segments = self.stage.segments(self.network, recompute)

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..backend import devices
+from ..backend import transfers
 from ..core.serialization import saved_as
 
 
@@ -44,7 +44,7 @@ class Scale:
     def apply_on_device(self, values: Tensor) -> None:
         """As ``apply``, in place. It is only for a scale that ``suits_float32``."""
         parts = self._in_dtype(np.dtype(f"f{values.itemsize}"))
-        mean, spread = (devices.upload(torch.from_numpy(x), values.device) for x in parts)
+        mean, spread = (transfers.upload(torch.from_numpy(x), values.device) for x in parts)
         values.sub_(mean).div_(spread)
         if self.limit:
             inside = values.clamp(-self.limit, self.limit)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..backend import devices
+from ..backend import transfers
 from ..backend.matmul import Multiplier, add_matmul, matmul, with_fixed_right
 from .store import Place, Store, cast
 from .tiles import ALL_ROWS, elements_per_tile, rows_of, tiles
@@ -212,7 +212,7 @@ class DenseGradient(MatrixGradient, WholeGradient):
                 self._store.write_back(rows, total)
                 del total  # Before the next tile is fetched.
         finally:
-            devices.copier(self._device).finish()
+            transfers.copier(self._device).finish()
 
     def _zero_if_empty(self) -> None:
         if self._is_empty:  # This process had no rows, or a module has left the matrix out.

@@ -10,7 +10,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ..backend import devices
+from ..backend import devices, transfers
 from ..system import host, limits
 from . import scratch
 from .tiles import ALL_ROWS, tiles
@@ -112,7 +112,7 @@ class Store:
         tile = self._tensor if rows is ALL_ROWS else self._tensor[rows]
         if device == self.place.device:
             return tile
-        return devices.copier(device).fetch(tile, device) if tile.is_cpu else tile.to(device)
+        return transfers.copier(device).fetch(tile, device) if tile.is_cpu else tile.to(device)
 
     def make_own(self) -> None:
         """Prepare for writes. In a file that a fork has frozen, they would pile up in memory."""
@@ -126,7 +126,7 @@ class Store:
     def write_back(self, rows: slice, tile: Tensor) -> None:
         """Keep the changes to a tile that ``read`` gave, once the device's copier has finished."""
         if tile.device != self.place.device:
-            devices.copier(tile.device).send(tile, self._tensor[rows])
+            transfers.copier(tile.device).send(tile, self._tensor[rows])
 
     def fill(self, source: Readable) -> None:
         """Copy all values from ``source``, a tile at a time."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Mapping
 import torch
 from torch import Tensor
 
-from ..backend import devices
+from ..backend import devices, modes
 from ..backend.replay import Recording
 from ..core import seeds
 from ..core.units import printable
@@ -72,9 +72,9 @@ def _tensors(batch: MicroBatch) -> list[Tensor]:
 
 
 def _run(step: Step, batch: MicroBatch, stats: Stats, key: seeds.Key, scale: float) -> None:
-    with devices.computing(devices.HOST, with_gradients=True):
+    with modes.computing(devices.HOST, with_gradients=True):
         step.backward(batch, stats, key, scale)
-    with devices.computing(devices.HOST, with_gradients=False):
+    with modes.computing(devices.HOST, with_gradients=False):
         step.measure(stats, 1.0)
 
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ..backend import devices
+from ..backend import device_memory
 from ..checkpoint.contents import Saved
 from ..checkpoint.progress import Progress
 from ..core.errors import CheckpointError, warn
@@ -117,11 +117,11 @@ class Run:
             self._report_choices()
             # On the CPU, a run is charged with the process's growth and with the weights it found.
             found = model.network.bytes_in(Place(model.device))
-            baseline = devices.bytes_in_use(model.device) - found
+            baseline = device_memory.bytes_in_use(model.device) - found
             self._interrupts.hold()
             for stage_plan in plan.stages:
                 progress.choices[progress.stage] = stage_plan.layout.choices
-                meter = devices.PeakMeter(model.device, baseline)
+                meter = device_memory.PeakMeter(model.device, baseline)
                 trainer = StageTrainer(
                     self._job, progress, stage_plan, meter, self._clock(progress)
                 )

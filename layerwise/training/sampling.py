@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..backend import devices
+from ..backend import modes
 from ..core import seeds
 from ..core.errors import DataError
 from ..data.examples import Examples
@@ -61,7 +61,7 @@ def _fill(
     store, key, done = matrix.store, (*key, matrix.name), 0
     wanted, width = store.shape[axis], store.shape[1 - axis]
     for part, rows, is_repeat in _draws(data, wanted, workspace.choices.micro_batch, key):
-        with devices.computing(workspace.model.device, with_gradients=False):
+        with modes.computing(workspace.model.device, with_gradients=False):
             values = read(part, rows).cpu().view(len(rows), -1, width)
         numbered = enumerate(values, start=done)
         samples = torch.stack([_unit_vector(row, is_repeat, (*key, n)) for n, row in numbered])

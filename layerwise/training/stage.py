@@ -11,7 +11,7 @@ from typing import Any, cast
 
 import torch
 
-from ..backend import devices
+from ..backend import device_memory, modes, oom
 from ..checkpoint.progress import Progress, StageProgress
 from ..core.errors import DivergenceError, Error
 from ..data.loading.batches import BatchIterator, Loader, is_slow
@@ -61,7 +61,7 @@ class StageTrainer:
         job: Job,
         run: Progress,
         plan: StagePlan,
-        meter: devices.PeakMeter,
+        meter: device_memory.PeakMeter,
         clock: Clock | None,
     ) -> None:
         self.job, self.run, self.meter, self._clock = job, run, meter, clock
@@ -203,7 +203,7 @@ class StageTrainer:
         try:
             if self._balancer:
                 self._balancer.start()
-            with devices.computing(self._device, with_gradients=True, tf32=self._tf32):
+            with modes.computing(self._device, with_gradients=True, tf32=self._tf32):
                 sums, stats, recorded = self._backward(batches, factor)
                 torch.set_grad_enabled(False)  # Leaving the context puts the caller's mode back.
                 if self._balancer:  # Norms are those of the shared gradient, so it reads twice.
@@ -328,10 +328,10 @@ class StageTrainer:
                 self._is_whole = False
                 return result
             except (RuntimeError, MemoryError) as error:
-                if not devices.is_out_of_memory(error):
+                if not oom.is_out_of_memory(error):
                     raise
                 shortage = Shortage(
-                    is_on_host=devices.is_out_of_host_memory(error),
+                    is_on_host=oom.is_out_of_host_memory(error),
                     is_in_stores=workspace.step is None,
                     earlier_tries=tries,
                 )
@@ -339,7 +339,7 @@ class StageTrainer:
             # Out here, the exception no longer holds any tensor.
             self._is_whole = False
             workspace.drop_steps()
-            devices.empty_cache(self._device)
+            device_memory.empty_cache(self._device)
             tries += 1
             try:
                 plan = plan_smaller(

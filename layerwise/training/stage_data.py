@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..backend import devices
+from ..backend import devices, modes
 from ..data.examples import Examples
 from ..data.loading.batches import Loader
 from ..data.loading.order import representative_rows
@@ -95,7 +95,7 @@ class StageData:
 
     def _compute(self, inputs: Tensor) -> list[Tensor]:
         frozen, context = self._workspace.frozen, Context(self._workspace.eval_access)
-        with devices.computing(self._workspace.model.device, with_gradients=False):
+        with modes.computing(self._workspace.model.device, with_gradients=False):
             values = frozen.forward(frozen.bind_inputs([inputs]), context)
         return [values[name] for name in frozen.outputs]
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import torch
 
-from ..backend import devices
+from ..backend import device_memory, modes
 from ..core import errors
 from ..core.errors import ConfigurationError
 from ..core.units import format_bytes, printable
@@ -106,7 +106,7 @@ class Workspace:
         self._owned["head"] = [param.store for param in self._head if param.place]
         freed = {label: self._free(kind) for kind, label in _PURPOSES.items()}
         self.model.running_stage, self.objective = None, self.stage.objective
-        devices.empty_cache(self.model.device)
+        device_memory.empty_cache(self.model.device)
         parts = ", ".join(f"{name} {format_bytes(size)}" for name, size in freed.items() if size)
         logger.info("%s: freed %s", self.stage, parts or "its buffers")
 
@@ -134,7 +134,7 @@ class Workspace:
         move_all(moves, self.model.device)
         self._make_missing()
         self.step = self.new_step()
-        held = self.plan.footprint.resident + devices.context_bytes(self.model.device)
+        held = self.plan.footprint.resident + device_memory.context_bytes(self.model.device)
         budget = self.plan.resources.budget_bytes
         self.model.running_stage = RunningStage(budget, held, self.plan.place("idle"))
 
@@ -178,7 +178,7 @@ class Workspace:
         """Make a step with gradients of its own. Only the stores of dense ones are shared."""
         stage, options, tile_elements = self.stage, self.stage.options, self.choices.tile_elements
         gradients = {param: self._gradient(param) for param in self.network.params}
-        half, kernel = devices.HALF_DTYPES.get(options.amp.precision), self._kernel
+        half, kernel = modes.HALF_DTYPES.get(options.amp.precision), self._kernel
         device, room = self.model.device, self.plan.footprint.tiles
         return Step(
             stage=stage,

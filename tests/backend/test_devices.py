@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from layerwise import ConfigurationError
-from layerwise.backend import devices, flags
+from layerwise.backend import devices, flags, modes
 
 from ..helpers import assert_same_weights, ignore_advice, regression, regressor
 
@@ -50,7 +50,7 @@ def default_flags():
 def test_tf32_is_off_unless_asked_for_and_the_callers_flags_come_back(caller, tf32):
     CALLERS[caller]()
     before = all_flags()
-    with pytest.raises(KeyError), devices.computing(CUDA, with_gradients=True, tf32=tf32):
+    with pytest.raises(KeyError), modes.computing(CUDA, with_gradients=True, tf32=tf32):
         assert precisions() == ["tf32" if tf32 else "ieee"] * 3 + ["ieee"] * 3
         assert backends.cudnn.allow_tf32 == backends.cuda.matmul.allow_tf32 == tf32
         assert backends.cudnn.deterministic

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import layerwise
-from layerwise.backend import devices
+from layerwise.backend import device_memory, devices
 from layerwise.distributed.rendezvous import groups
 from layerwise.optim.rules import RULES
 
@@ -89,7 +89,7 @@ def test_a_budget_covers_the_context_and_the_allocators_reserve():
     )
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    context = devices.context_bytes(net.device)
+    context = device_memory.context_bytes(net.device)
     net.finetune(data, memory_budget=context + 400 * 2**20, **OPTIONS)
     assert context > 0
     assert torch.cuda.max_memory_reserved() <= 400 * 2**20

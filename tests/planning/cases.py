@@ -6,7 +6,7 @@ from unittest import mock
 import numpy as np
 
 import layerwise
-from layerwise.backend import devices
+from layerwise.backend import device_memory
 from layerwise.optim.rules import RULES
 
 from ..helpers import suited
@@ -65,7 +65,7 @@ def planned_and_measured(card, seed):
     if kind is layerwise.Classifier:
         data = x, y.argmax(axis=1), np.ones(rows)
     # Or the update's own test of its room would make the plan come true.
-    with mock.patch.object(devices, "require_room"):
+    with mock.patch.object(device_memory, "require_room"):
         net.finetune(data[: 2 + model.get("weighted", 0)], memory_budget=budget, **options)
     return plan.peak_bytes, card.max_memory_allocated(), budget
 
@@ -136,6 +136,6 @@ def graph_planned_and_measured(card, seed):
     x = np.random.default_rng(seed).normal(size=(rows, *row))
     x = np.abs(x).astype(int) if has_ids else x
     labels = np.ones((rows, *kind(layers, device="cpu").predict(x[:1]).shape[1:]), int)
-    with mock.patch.object(devices, "require_room"):
+    with mock.patch.object(device_memory, "require_room"):
         net.finetune([x, labels][: 2 if loss else 1], memory_budget=budget, **options)
     return plan.peak_bytes, card.max_memory_allocated(), budget

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import layerwise
-from layerwise.backend import devices
+from layerwise.backend import device_memory
 from layerwise.backend.torch_internals import HAS_ONEDNN
 from layerwise.network.modules import outlines
 from layerwise.network.modules.outlines import outline, tensors_in
@@ -83,8 +83,8 @@ def test_a_transposed_convolution_counts_its_windows():
 @pytest.mark.parametrize(("in_use", "is_trimmed"), [(0, False), (100 * MIB, True)])
 def test_the_heap_is_trimmed_only_when_it_nears_the_budget(monkeypatch, in_use, is_trimmed):
     trims = []
-    monkeypatch.setattr(devices.PeakMeter, "current_bytes", lambda self: in_use)
-    monkeypatch.setattr(devices, "empty_cache", lambda device: None)
+    monkeypatch.setattr(device_memory.PeakMeter, "current_bytes", lambda self: in_use)
+    monkeypatch.setattr(device_memory, "empty_cache", lambda device: None)
     monkeypatch.setattr(host, "release_freed_memory", lambda: trims.append(1))
     net = layerwise.Regressor([(1000, 2), 64, "pool", 1], device="cpu", memory_budget=100 * MIB)
     with warnings.catch_warnings():

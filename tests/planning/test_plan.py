@@ -142,14 +142,14 @@ def test_what_the_host_cannot_hold_goes_to_disk_unless_told_otherwise(on_card):
 
 
 def peak_with_context(card, context_bytes):
-    original, layerwise.backend.devices.context_bytes = (
-        layerwise.backend.devices.context_bytes,
+    original, layerwise.backend.device_memory.context_bytes = (
+        layerwise.backend.device_memory.context_bytes,
         lambda _: context_bytes,
     )
     try:
         return reference_plan(card, 4000 * MIB, {}).peak_bytes
     finally:
-        layerwise.backend.devices.context_bytes = original
+        layerwise.backend.device_memory.context_bytes = original
 
 
 def test_a_gpus_context_counts(on_card):

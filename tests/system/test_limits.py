@@ -13,7 +13,7 @@ import torch
 
 import layerwise
 from layerwise import MemoryBudgetError
-from layerwise.backend import devices
+from layerwise.backend import device_memory
 from layerwise.system import host, limits
 
 from ..helpers import regression
@@ -174,7 +174,7 @@ def test_under_ulimit_v_the_plan_splits_the_batch_as_files_would_not_help(machin
 def planned_in_one_memory(card, free, options):
     card.capacity = 60 * MIB
     with (
-        mock.patch.object(devices, "uses_host_memory", lambda device: True),
+        mock.patch.object(device_memory, "uses_host_memory", lambda device: True),
         mock.patch.object(limits, "free_bytes", lambda: free),
     ):
         plan = layerwise.Regressor(WIDE, device="card").plan(momentum=0.9, **options)
@@ -195,7 +195,7 @@ def test_a_macs_gpu_has_no_more_than_the_host_has_free(monkeypatch, on_host, fre
     monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 500)
     monkeypatch.setattr(torch.mps, "current_allocated_memory", lambda: 30)
     monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda: 50)
-    assert devices.free_bytes(torch.device("mps")) == free
+    assert device_memory.free_bytes(torch.device("mps")) == free
 
 
 @pytest.mark.parametrize(("share", "free"), [(1.0, 820), (0.5, 470)])
@@ -204,7 +204,7 @@ def test_a_card_has_no_more_than_the_processs_share(monkeypatch, share, free):
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 30)
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 50)
     monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda device: share)
-    assert devices.free_bytes(torch.device("cuda", 0)) == free
+    assert device_memory.free_bytes(torch.device("cuda", 0)) == free
 
 
 def updates_under_ulimit_d(room):

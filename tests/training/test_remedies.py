@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import layerwise
-from layerwise.backend import devices
+from layerwise.backend import transfers
 from layerwise.optim.rules import RULES
 from layerwise.system import limits
 
@@ -84,7 +84,7 @@ def test_any_budget_gives_the_plain_runs_weights(on_card, budget):
     )
 
 
-class LateCopier(devices.Copier):
+class LateCopier(transfers.Copier):
     """Like CUDA's, it lands its copies only when told to finish."""
 
     def __init__(self):
@@ -101,7 +101,7 @@ class LateCopier(devices.Copier):
 
 def trained_with_late_copies(card, options):
     copier = LateCopier()
-    with mock.patch.object(devices, "copier", lambda device: copier):
+    with mock.patch.object(transfers, "copier", lambda device: copier):
         result = trained(card, "card", options)
     assert copier.count
     return result

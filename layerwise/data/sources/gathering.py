@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...backend import devices
+from ...backend import transfers
 from ...preprocess.scaling import Scale
 from ...storage.store import DTYPES
 from .readers import Reader, Rows, indices
@@ -107,10 +107,10 @@ class _OnHost(Gatherer):
             some = values[rows]
             if not self._are_in_range(some, rows, spec):
                 return None
-            tensor = devices.staging(some.shape, spec.dtype, spec.device)
+            tensor = transfers.staging(some.shape, spec.dtype, spec.device)
             _fill(tensor, some, spec)
             return tensor
-        tensor = devices.staging((len(rows), *values.shape[1:]), spec.dtype, spec.device)
+        tensor = transfers.staging((len(rows), *values.shape[1:]), spec.dtype, spec.device)
         some = values.take(rows, 0, tensor.numpy(), "clip")  # Any other mode copies twice.
         if not self._are_in_range(some, rows, spec):
             return None
@@ -161,7 +161,7 @@ class _OnDevice(Gatherer):
         if isinstance(rows, slice):
             tensor = values[rows].clone()  # A module may change its input.
         else:
-            tensor = values.index_select(0, devices.upload(torch.from_numpy(rows), values.device))
+            tensor = values.index_select(0, transfers.upload(torch.from_numpy(rows), values.device))
         if spec.scale:
             spec.scale.apply_on_device(tensor.view(-1, *spec.shape))
         return tensor

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from ...backend import devices
+from ...backend import modes
 from ...backend.torch_internals import ConvNd, DropoutNd, backward_hooks
 from ...core.errors import ConfigurationError, warn
 from ...storage.store import DTYPES, dtype_name
@@ -206,7 +206,7 @@ class ModuleLayer(_Described):
         key = *(context.training_key or ()), self.name
         with (
             seeded(key, x.device, self._generators[is_training]),
-            devices.autocast(x.device, self._dtype, context.access.half) as half,
+            modes.autocast(x.device, self._dtype, context.access.half) as half,
         ):
             multiply = partial(self._multiply, context, half or self._dtype)
             output: Tensor = self._runner.call(

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from ...backend import devices
+from ...backend import modes
 from ...backend.torch_internals import (
     are_functorch_transforms_active,
     backward_hooks,
@@ -33,7 +33,7 @@ def factored_linear(
     x: Tensor, matrix: Matrix, bias: Tensor | None, dtype: torch.dtype, result: torch.dtype
 ) -> Tensor:
     """Compute ``functional.linear`` in ``dtype``, despite autocast, and cast to ``result``."""
-    with devices.uncast(x.device):
+    with modes.uncast(x.device):
         total = product(torch.atleast_2d(x).flatten(end_dim=-2).to(dtype), matrix).to(result)
         total = total if bias is None else total.add_(bias)
     return total.view(*x.shape[:-1], total.shape[-1])

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...backend import devices
+from ...backend import devices, modes
 from ...backend.torch_internals import SOFTMAX_OPERATOR, are_functorch_transforms_active, version_of
 from ...core import seeds
 from ...core.errors import ConfigurationError
@@ -74,7 +74,7 @@ class Probe:
         try:
             with seeded(("probe",), devices.HOST, GENERATORS):
                 before = _other_generators()
-                with devices.computing(devices.HOST, with_gradients=with_gradients):
+                with modes.computing(devices.HOST, with_gradients=with_gradients):
                     output = self._call(trial, self._dummy_input(shape, rows), is_training)
                 after = _other_generators()
                 trial.generators |= {kind for kind in after if after[kind] != before[kind]}

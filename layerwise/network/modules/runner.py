@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...backend import devices
+from ...backend import modes
 from ...backend.torch_internals import (
     BatchNorm,
     buffer_table,
@@ -162,7 +162,7 @@ def seeded(key: seeds.Key, device: torch.device, kinds: Collection[str]) -> Iter
             stack.enter_context(MODULES)
             seed = int(seeds.stream(*key).random_raw()) % 2**32
         if "torch" in kinds:
-            stack.enter_context(devices.seeded(device, seed))
+            stack.enter_context(modes.seeded(device, seed))
         if "random" in kinds:
             stack.callback(random.setstate, random.getstate())
             random.seed(seed)

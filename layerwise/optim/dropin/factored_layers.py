@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ...backend import devices, torch_internals
+from ...backend import modes, torch_internals
 from ...backend.native.cpu import ThinProducts
 from ...network.modules.linear import can_factor
 from ...storage.product import Matrix, product
@@ -106,12 +106,12 @@ def linear(layer: Any, weight: Tensor, growth: Growth, thin: Thin, x: Tensor) ->
     """The forward pass of ``nn.Linear``, or of ``Conv1D``, whose weight is transposed."""
     is_transposed = not isinstance(layer, nn.Linear)
     if _is_served(layer, weight, x) and x.shape[-1:] == (weight.shape[not is_transposed],):
-        half = devices.autocast_dtype(x.device)
+        half = modes.autocast_dtype(x.device)
         half = half if all(t.is_floating_point() and t.itemsize < 8 for t in (x, weight)) else None
         if half or x.dtype == weight.dtype:
             dtype, matrix = half or x.dtype, _Weight(weight, growth, thin)
             bias = None if layer.bias is None else layer.bias.to(dtype)
-            with devices.uncast(x.device):
+            with modes.uncast(x.device):
                 y = product(x.reshape(-1, x.shape[-1]).to(dtype), matrix, is_transposed, bias)
             return y.view(*x.shape[:-1], y.shape[-1])
     result: Tensor = type(layer).forward(layer, x)

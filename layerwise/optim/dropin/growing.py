@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ...backend import devices
+from ...backend import modes
 from ...storage.gradient import DenseGradient, FactoredGradient, MatrixGradient, is_factored_smaller
 from ...storage.store import Place, Store, cast
 from ...storage.tiles import rows_of, tiles
@@ -73,7 +73,7 @@ class GrowingGradient(MatrixGradient):
         return 0 if self._lookups else self._form.depth
 
     def add(self, deltas: Tensor, inputs: Tensor) -> None:
-        with torch.no_grad(), devices.uncast(self.device):
+        with torch.no_grad(), modes.uncast(self.device):
             if self._has_room_for(deltas, inputs):
                 deltas, inputs = deltas.clone(), inputs.clone()  # The caller may refill its own.
             self._form.add(deltas, inputs)
@@ -126,7 +126,7 @@ class GrowingGradient(MatrixGradient):
         return self._form.factors()
 
     def tile(self, rows: slice) -> Tensor:
-        with devices.uncast(self.device):
+        with modes.uncast(self.device):
             tile = self._form.tile(rows)
         for ids, deltas in self._lookups:  # Then the tile is a new one, formed from factors.
             tile += self._rows_looked_up(ids, deltas, rows)
@@ -160,7 +160,7 @@ class GrowingGradient(MatrixGradient):
             store = self.growth.offloaded_store(self, place)
             store.make_own()
         self._form = DenseGradient(store, self.device, self.growth.tile_elements)
-        with devices.uncast(self.device):
+        with modes.uncast(self.device):
             for pair in zip(*factors.pieces, strict=True):
                 self._form.add(*pair)
         while self._lookups:

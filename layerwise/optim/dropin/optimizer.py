@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...backend import devices, replay
+from ...backend import device_memory, devices, modes, replay
 from ...backend.native.cpu import ThinProducts
 from ...backend.native.templates import C_TYPES, is_plain
 from ...backend.torch_internals import let_step_unscale, never_compiled
@@ -131,7 +131,7 @@ class Optimizer(torch.optim.Optimizer):
         options = replace(self._options, clipping=Clipping(), penalties=Penalties())
         if not (updater := self._updater(self._gradients(), options, 1.0)):
             return torch.zeros(())
-        with devices.computing(updater.device, with_gradients=False):
+        with modes.computing(updater.device, with_gradients=False):
             updater.clipper.measure_unclipped(stats := Stats(), 1.0)
             norm = math.sqrt(sum(stats.read().values()))
         return torch.tensor(norm / (self._applied_scale or 1.0), dtype=torch.float64)
@@ -151,7 +151,7 @@ class Optimizer(torch.optim.Optimizer):
         gradients = self._gradients()
         scale = self._scale_in_force() if gradients else 1.0
         if updater := self._updater(gradients, options, scale):
-            with devices.computing(updater.device, with_gradients=False):
+            with modes.computing(updater.device, with_gradients=False):
                 self._update(updater, {param: pair[0] for param, pair in gradients.items()}, scale)
         self.zero_grad()
         return loss
@@ -167,7 +167,7 @@ class Optimizer(torch.optim.Optimizer):
         self.zero_grad()
         self.state.clear()
         for device in {param.device for param in self._params()}:
-            devices.empty_cache(device)
+            device_memory.empty_cache(device)
 
     def __enter__(self) -> "Optimizer":
         return self

@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from ...backend import devices
+from ...backend import devices, modes, oom
 from ...backend.native.templates import BuildError
 from ...core.errors import warn
 from ..formula import Formula
@@ -19,12 +19,12 @@ def _native(formula: Formula, dtype: torch.dtype, device: torch.device) -> Nativ
     if not devices.has_native_kernels(device):
         return "only the CPU and CUDA have one. Leave out compile=True"
     try:
-        with devices.computing(device, with_gradients=False):
+        with modes.computing(device, with_gradients=False):
             return NativeKernel(formula, dtype, device)
     except BuildError as error:
         return str(error)
     except (OSError, RuntimeError, AttributeError) as error:  # Of a library or the driver.
-        if devices.is_out_of_memory(error):
+        if oom.is_out_of_memory(error):
             raise
         return f"it cannot be loaded ({error}). Pass compile=False to do without"
 

@@ -1,0 +1,101 @@
+"""Copies between the host and a device. On CUDA they use pinned memory and side streams."""
+
+import threading
+from collections import deque
+
+import torch
+from torch import Tensor
+
+from .devices import HOST
+
+COPIES_IN_FLIGHT = 4
+
+
+class Copier:
+    """Moves tiles between the host and a device."""
+
+    def fetch(self, tile: Tensor, device: torch.device) -> Tensor:
+        """Return a copy on ``device`` of a tile on the host."""
+        return tile.to(device)
+
+    def send(self, tile: Tensor, destination: Tensor) -> None:
+        """Copy a tile to ``destination`` on the host, which may be used only after ``finish``."""
+        destination.copy_(tile)
+
+    def finish(self) -> None:
+        """Wait until all that was sent has arrived."""
+
+
+class _CudaCopier(Copier):
+    """A copier that goes through pinned buffers, on CUDA streams of its own.
+
+    Python runs ahead of the GPU, so the next tile arrives and the last one leaves while this one is
+    worked on. Torch reuses a pinned buffer only once its copy has ended.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._inward, self._outward = torch.cuda.Stream(device), torch.cuda.Stream(device)
+        self._fetched: deque[torch.cuda.Event] = deque()
+        self._sent: deque[tuple[torch.cuda.Event, Tensor, Tensor]] = deque()
+
+    def fetch(self, tile: Tensor, device: torch.device) -> Tensor:
+        work = torch.cuda.current_stream(device)
+        self._fetched.append(work.record_event())
+        if len(self._fetched) > COPIES_IN_FLIGHT:  # Or tiles would pile up on the device.
+            self._fetched.popleft().synchronize()
+        with torch.cuda.stream(self._inward):
+            copy = tile.pin_memory().to(device, non_blocking=True)
+        work.wait_stream(self._inward)
+        copy.record_stream(work)
+        return copy
+
+    def send(self, tile: Tensor, destination: Tensor) -> None:
+        pinned = torch.empty_like(destination, pin_memory=True)
+        self._outward.wait_stream(torch.cuda.current_stream(self._device))
+        with torch.cuda.stream(self._outward):
+            pinned.copy_(tile, non_blocking=True)
+        tile.record_stream(self._outward)
+        self._sent.append((self._outward.record_event(), pinned, destination))
+        self._complete_sends(keep=COPIES_IN_FLIGHT)
+
+    def finish(self) -> None:
+        self._complete_sends(keep=0)
+
+    def _complete_sends(self, keep: int) -> None:
+        """Wait for all but the last ``keep`` sends, and copy them to their destinations."""
+        while len(self._sent) > keep:
+            copied, pinned, destination = self._sent.popleft()
+            copied.synchronize()
+            destination.copy_(pinned)
+
+
+_PLAIN_COPIER = Copier()
+_copiers = threading.local()
+
+
+def copier(device: torch.device) -> Copier:
+    """Return this thread's copier. A pass over tiles must call its ``finish`` at the end."""
+    if device == HOST:
+        return _PLAIN_COPIER
+    known: dict[str, Copier] = vars(_copiers)
+    if str(device) not in known:
+        known[str(device)] = _CudaCopier(device) if device.type == "cuda" else _PLAIN_COPIER
+    return known[str(device)]
+
+
+def staging(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return an empty host tensor for values that go to ``device``, pinned if that is CUDA.
+
+    torch reuses pinned blocks, and aligns all alike, which matters since BLAS kernels round by
+    alignment.
+    """
+    return torch.empty(shape, dtype=dtype, device=HOST, pin_memory=device.type == "cuda")
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Return the tensor on ``device``.
+
+    On CUDA the copy runs on a stream of its own, and the host does not wait for it.
+    """
+    return tensor if tensor.device == device else copier(device).fetch(tensor, device)
