@@ -1,0 +1,7 @@
+"""Local learning."""
+
+from .base import Algorithm
+
+
+class Local(Algorithm):
+    name = "local"

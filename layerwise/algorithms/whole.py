@@ -1,0 +1,7 @@
+"""Training the whole net at once."""
+
+from .base import Algorithm
+
+
+class Whole(Algorithm):
+    pass
