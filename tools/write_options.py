@@ -1,11 +1,12 @@
 """Writes the two copies of the options that must be text: for type checkers, and for the manual.
 
-Run ``python -m tools.write_options`` after changing an option or a rule.
+Run ``python -m tools.write_options`` after changing an option, a rule or an algorithm.
 """
 
 from dataclasses import fields
 from pathlib import Path
 
+from layerwise.algorithms import ALGORITHMS
 from layerwise.optim.dropin.param_groups import OPTION_NAMES, TORCHS_NAMES
 from layerwise.optim.rules import RULES
 from layerwise.options import checks, help
@@ -91,7 +92,7 @@ def annotations():
     for field in (field for group in GROUPS for field in fields(group) if field.metadata):
         declared = OPTIONS[field.name]
         kind = (declared.given_as or field.type).removesuffix(" | None")
-        found[field.name] = kind + " | None" * takes_none(declared.check)
+        found[field.name] = f"{kind} | None" if takes_none(declared.check) else kind
     return found
 
 
@@ -124,7 +125,8 @@ def page():
     sections = [PAGE]
     for group in GROUPS:
         title = group.__doc__.rstrip(".")
-        sections.append(f"{title}\n{'-' * len(title)}\n\n{help.describe(group, RULES, {})}\n")
+        entries = help.describe(group, RULES, ALGORITHMS, {})
+        sections.append(f"{title}\n{'-' * len(title)}\n\n{entries}\n")
     return "\n".join(sections)
 
 

@@ -1,4 +1,7 @@
-"""The training algorithms, one in each file. ``base.py`` says what an algorithm provides."""
+"""The training algorithms, one in each file. ``base.py`` says what an algorithm provides.
+
+To add one, write its file and list it in ``ALGORITHMS``.
+"""
 
 from ..core.errors import ConfigurationError, unknown
 from ..optim.rules import RULES

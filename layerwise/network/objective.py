@@ -14,7 +14,7 @@ from .noise import Noise
 class Term(NamedTuple):
     """A term of the loss, ``total * factor``.
 
-    Kept apart, the factor costs autograd no node, and is never rounded.
+    The factor is kept separate so that it adds no node to autograd's graph, and is never rounded.
     """
 
     total: Tensor
@@ -36,8 +36,7 @@ class Objective:
     """The losses, penalties on outputs, and monitors of a pass.
 
     The penalties apply to the ``hidden`` outputs. ``monitors`` pairs outputs with levels.
-    ``temporal`` has a kind of penalty on changes in time, with an output and a strength. A
-    Boltzmann machine has ``gibbs_steps``.
+    ``temporal`` lists the penalties on changes over time, each as a kind, an output and a strength.
     """
 
     losses: tuple[Loss, ...]
@@ -47,8 +46,7 @@ class Objective:
     hidden_l2: float = 0.0
     contractive: float = 0.0
     temporal: tuple[tuple[str, str, float], ...] = ()
-    gibbs_steps: int = 0
-    may_differentiate: bool = False  # A callable loss can reach a module's tensors for that.
+    may_differentiate: bool = False  # Whether a callable loss may differentiate a module's output.
     monitors: tuple[tuple[str, float], ...] = ()
 
     @property

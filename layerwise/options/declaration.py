@@ -6,23 +6,19 @@ from typing import Any, NamedTuple
 
 from .checks import Check
 
-ANY_RULE = "a rule"
-"""Among algos, it stands for those that train the whole net, such as ``rmsprop``."""
-
 
 class Option(NamedTuple):
     """One keyword of the training calls.
 
     ``check`` turns what the caller gives into the field's value. ``given_as`` is the type that
-    callers give, where that is not the field's own. It has no effect under the algos ``not_for``.
-    If it ``is_chosen``, ``pretrain`` and ``finetune`` may choose another value than ``default``.
+    callers give, where that is not the field's own. If it ``is_chosen``, ``pretrain`` and
+    ``finetune`` may choose another value than ``default``.
     """
 
     default: Any
     check: Check
     given_as: str | None = None
     aliases: tuple[str, ...] = ()
-    not_for: tuple[str, ...] = ()
     is_chosen: bool = False
 
 
@@ -38,13 +34,19 @@ def options_in(group: type) -> Iterator[tuple[str, Option]]:
     return ((each.name, each.metadata["option"]) for each in fields(group) if each.metadata)
 
 
+def names_in(*groups: type) -> frozenset[str]:
+    """Return the names of all options in these groups."""
+    return frozenset(name for group in groups for name, _ in options_in(group))
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class RuleOptions:
     """The options of an update rule.
 
-    Of those in which rules differ it reads only its ``options``, and any other draws a warning. It
-    may have ``defaults`` of its own, and ``fixed`` values that the caller cannot change. One that
-    ``needs_factors`` of a gradient cannot have what changes a gradient element by element.
+    ``options`` lists the rule-specific options that it reads; giving another rule's option draws a
+    warning. It may have ``defaults`` of its own, and ``fixed`` values that the caller cannot
+    change. A rule that ``needs_factors`` works on a gradient's two factors, so it cannot be
+    combined with options that change the gradient element by element.
     """
 
     options: tuple[str, ...] = ("learning_rate",)

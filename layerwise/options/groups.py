@@ -18,7 +18,7 @@ from typing import Any, get_type_hints
 
 from . import checks
 from .checks import auto_or_flag, flag, non_negative, optional, positive, whole, zero_when_off
-from .declaration import ANY_RULE, option, options_in
+from .declaration import option, options_in
 
 _LIMIT = optional(whole(1))
 _STRENGTH = zero_when_off(non_negative)
@@ -31,15 +31,11 @@ _SHRINKAGE = checks.real("above 0, up to 1", lambda value: 0 < value <= 1)
 _PATH = "str | PathLike[str]"
 _LOCATION = "str | Literal[False]"
 _AUTO = 'bool | Literal["auto"]'
-UNSUPERVISED = ("pretrain", "rbm")  # The algos that read no targets.
-_of_targets = partial(option, not_for=(*UNSUPERVISED, "sample"))
-_of_noise = partial(option, not_for=("rbm", "sample"))
-_of_outputs = partial(option, not_for=("rbm",))
-_of_rbm = partial(option, not_for=(ANY_RULE, "layerwise", "pretrain", "local", "sample"))
 _BY_PATTERN = "float | Mapping[str, Any]"
-_of_updates = partial(option, not_for=("sample",))  # That algo makes none.
 _chosen = partial(option, is_chosen=True)
-_chosen_of_updates = partial(_of_updates, is_chosen=True)
+UNSUPERVISED = ("pretrain", "rbm")  # The algos that read no targets.
+OF_TARGETS = frozenset({"select_by", "class_weight", "label_smoothing", "metrics"})
+"""The options that only matter to an algorithm whose loss reads the targets."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +44,7 @@ class Batching:
 
     batch_size: int = _chosen(32, whole(0))
     """Rows in a batch; 0 is all rows."""
-    accum_steps: int = _of_updates(1, whole(1))
+    accum_steps: int = option(1, whole(1))
     """Batches per update. ``batch_size=256, accum_steps=2`` gives the result of ``batch_size=512``,
     with 256 rows on the device at a time."""
     train_batches: int | None = _chosen(None, _LIMIT, aliases=("iteration_size",))
@@ -57,7 +53,7 @@ class Batching:
     valid_batches: int | None = _chosen(None, _LIMIT, aliases=("iteration_size",))
     """Batches per validation; ``None`` is all. It takes the same rows each time, spread evenly over
     its data."""
-    shuffle: bool = _of_updates(True, flag)
+    shuffle: bool = option(True, flag)
     """A new order of the rows for each pass over the data."""
 
 
@@ -67,15 +63,15 @@ class Stopping:
 
     epochs: int | None = _chosen(None, _LIMIT, aliases=("max_updates",))
     """The most epochs of each stage; ``None`` is no limit."""
-    validate_every: int = _chosen_of_updates(1, whole(1))
+    validate_every: int = _chosen(1, whole(1))
     """Epochs between validations. A stage is also validated before its first epoch and after its
     last, always without noise or dropout."""
-    patience: int | None = _chosen_of_updates(10, optional(whole(0)))
+    patience: int | None = _chosen(10, optional(whole(0)))
     """A stage stops once more than this many validations in a row bring no improvement; ``None``
     never stops."""
-    min_improvement: float = _of_updates(1e-3, non_negative)
+    min_improvement: float = option(1e-3, non_negative)
     """The relative gain in validation that counts as improvement."""
-    select_by: str = _of_targets("loss", checks.text)
+    select_by: str = option("loss", checks.text)
     """What ``patience``, ``keep_best`` and ``"plateau"`` follow. It is ``"loss"``, or else
     ``"acc"`` or a name in ``metrics``, for which higher is better."""
     keep_best: bool = _chosen(True, flag)
@@ -88,7 +84,7 @@ class Stopping:
 class OptimizerOptions:
     """The update rule."""
 
-    learning_rate: float = _chosen_of_updates(
+    learning_rate: float = _chosen(
         1e-4, checks.rates, given_as="float | Mapping[str, float]", aliases=("lr",)
     )
     """The size of a step. In the models it may go by layer, as in ``{'out': 1e-3, '*': 1e-4}``: the
@@ -96,17 +92,17 @@ class OptimizerOptions:
     rates_by_layer: tuple[tuple[str, float], ...] = ()  # No option: such a dict is parsed into it.
     momentum: float = _chosen(0.0, checks.fraction)
     """The share of the last step that joins the next, from 0 to below 1."""
-    nesterov: bool = _of_updates(False, checks.flag_or_none)
+    nesterov: bool = option(False, checks.flag_or_none)
     """Use Nesterov's form of momentum."""
-    rms_halflife: float = _of_updates(14.0, positive)
+    rms_halflife: float = option(14.0, positive)
     """The half-life of the running means, in updates."""
-    rms_regularizer: float = _chosen_of_updates(1e-8, _EPSILON)
+    rms_regularizer: float = _chosen(1e-8, _EPSILON)
     """The epsilon that keeps a step's divisor above 0."""
-    beta1_halflife: float = _of_updates(7.0, positive)
+    beta1_halflife: float = option(7.0, positive)
     """The half-life of the gradient's mean, in updates."""
-    beta2_halflife: float = _of_updates(69.0, positive)
+    beta2_halflife: float = option(69.0, positive)
     """The half-life of the gradient's mean square, in updates."""
-    betas: tuple[float, float] | None = _of_updates(
+    betas: tuple[float, float] | None = option(
         None, optional(checks.betas), given_as="Sequence[float]"
     )
     """Adam's two rates of decay, in place of the half-lives. For ``adamw``, ``adabound`` and
@@ -115,39 +111,37 @@ class OptimizerOptions:
     """At each update, the weights shrink by this times the rate. That holds under ``adamw``, where
     the default is 0.01, under ``whitened``, and with ``decoupled_weight_decay``. Otherwise it means
     ``weight_l2``, and warns."""
-    decoupled_weight_decay: bool = _chosen_of_updates(False, flag)
+    decoupled_weight_decay: bool = _chosen(False, flag)
     """Have ``weight_decay`` shrink the weights under any rule, as it does under ``adamw``."""
-    average: float = _chosen_of_updates(0.0, checks.average, given_as="bool | float")
+    average: float = _chosen(0.0, checks.average, given_as="bool | float")
     """Validate and keep a running average of the weights. A number is the share of the average that
     an update leaves as it is, and ``True`` is 0.999. In a shorter run, the average covers about the
     last tenth of the updates. It takes as much memory as the weights, and lives with the state."""
-    damping: float = _of_updates(0.1, _DAMPING)
+    damping: float = option(0.1, _DAMPING)
     """What whitening adds to each eigenvalue, as a share of a row's mean square norm. More brings
     the step closer to the plain gradient's."""
-    adam_learning_rate: float = _of_updates(1e-3, non_negative)
+    adam_learning_rate: float = option(1e-3, non_negative)
     """The rate of the parameters that are neither a matrix nor its bias, which learn by adam."""
-    rprop_increase: float = _of_updates(1.01, _GROWTH)
+    rprop_increase: float = option(1.01, _GROWTH)
     """A step's factor while its sign holds."""
-    rprop_decrease: float = _of_updates(0.99, _SHRINKAGE)
+    rprop_decrease: float = option(0.99, _SHRINKAGE)
     """A step's factor when its sign flips."""
-    rprop_min_step: float = _of_updates(0.0, non_negative)
+    rprop_min_step: float = option(0.0, non_negative)
     """The smallest step."""
-    rprop_max_step: float = _of_updates(100.0, positive)
+    rprop_max_step: float = option(100.0, positive)
     """The largest step."""
-    final_lr: float = _of_updates(0.1, non_negative)
+    final_lr: float = option(0.1, non_negative)
     """The rate on which a step's bounds close in."""
-    gamma: float = _of_updates(1e-3, positive)
+    gamma: float = option(1e-3, positive)
     """How fast the bounds close in on ``final_lr``."""
-    schedule: str | Callable[[int], float] | None = _chosen_of_updates(
-        None, optional(checks.schedule)
-    )
+    schedule: str | Callable[[int], float] | None = _chosen(None, optional(checks.schedule))
     """``"cosine"``, which needs ``epochs``, lowers the rate to 0. ``"plateau"`` halves it when
     validation stalls. A callable maps the number of
     updates that the stage has made to a factor. The factor also scales the steps of ``adadelta``
     and ``rprop``, and ``final_lr``."""
-    plateau_patience: int = _chosen_of_updates(2, whole(1))
+    plateau_patience: int = _chosen(2, whole(1))
     """Validations in a row without improvement, after which ``"plateau"`` halves the rate."""
-    warmup_steps: int = _chosen_of_updates(0, whole(0))
+    warmup_steps: int = _chosen(0, whole(0))
     """Updates over which the rate rises linearly. It multiplies any schedule."""
 
 
@@ -161,12 +155,12 @@ class Learning:
     """Only the layers with these names or patterns learn, as in ``['hid3', 'out']``. The others
     keep their bits, and have no gradient and no state; a module among them runs as in
     validation."""
-    class_weight: str | tuple[tuple[Any, float], ...] | None = _of_targets(
+    class_weight: str | tuple[tuple[Any, float], ...] | None = option(
         None, optional(checks.class_weight), given_as="str | Mapping[Any, float]"
     )
     """A weight for each label, or ``"balanced"`` to let all classes weigh the same. It equals the
     same weights given by row, in validation too. A label that a dict leaves out has 1."""
-    label_smoothing: float = _of_targets(0.0, zero_when_off(checks.share))
+    label_smoothing: float = option(0.0, zero_when_off(checks.share))
     """The share of each target that the loss ``"xe"`` spreads over all classes, as in torch. The
     validation loss has it too."""
     rng: int | None = option(None, optional(checks.seed), given_as="Any")
@@ -177,14 +171,14 @@ class Learning:
 class Clipping:
     """Clipping, once per update and in this order."""
 
-    max_gradient_elem: float = _of_updates(0.0, _STRENGTH)
+    max_gradient_elem: float = option(0.0, _STRENGTH)
     """The limit on each element of a gradient."""
-    adaptive_clipping: float = _of_updates(0.0, _STRENGTH)
+    adaptive_clipping: float = option(0.0, _STRENGTH)
     """The limit on each unit's gradient norm, as a share of its weights' norm. That norm counts as
     at least 1e-3 (Brock et al. 2021). A bias is one unit, and so is a word's vector."""
-    max_gradient_norm: float = _of_updates(0.0, _STRENGTH)
+    max_gradient_norm: float = option(0.0, _STRENGTH)
     """The limit on each parameter's gradient norm."""
-    max_global_norm: float = _of_updates(0.0, _STRENGTH)
+    max_global_norm: float = option(0.0, _STRENGTH)
     """The limit on the norm of all gradients together."""
 
 
@@ -197,22 +191,22 @@ class Penalties:
     embeddings count as such."""
     weight_l2: float = option(0.0, _STRENGTH)
     """Penalize the weights' mean square, averaged over matrices."""
-    hidden_l1: float = _of_outputs(0.0, _STRENGTH)
+    hidden_l1: float = option(0.0, _STRENGTH)
     """Penalize the mean absolute output, averaged over hidden layers."""
-    hidden_l2: float = _of_outputs(0.0, _STRENGTH)
+    hidden_l2: float = option(0.0, _STRENGTH)
     """Penalize the mean square output, averaged over hidden layers."""
-    recurrent_state: tuple[str, float] | None = _of_outputs(
+    recurrent_state: tuple[str, float] | None = option(
         None, checks.penalty_by_pattern, given_as=_BY_PATTERN
     )
     """Penalize the mean square of the outputs' change from step to step. It is averaged over the
     hidden layers, or over the outputs that match, as in ``dict(weight=0.1,
     pattern='hid1:out')``."""
-    recurrent_norm: tuple[str, float] | None = _of_outputs(
+    recurrent_norm: tuple[str, float] | None = option(
         None, checks.penalty_by_pattern, given_as=_BY_PATTERN
     )
     """Likewise, penalize the mean square of the change in their norm (Krueger and Memisevic
     2015)."""
-    contractive: float = _of_outputs(0.0, _STRENGTH)
+    contractive: float = option(0.0, _STRENGTH)
     """Penalize the mean square of the hidden layers' derivatives by the input. This penalty (Rifai
     et al. 2011) is estimated from one vector of random signs per row, at the price of one more
     backward pass, and rules out ``recompute``."""
@@ -222,24 +216,24 @@ class Penalties:
 class Perturbations:
     """Dropout and noise."""
 
-    input_dropout: float = _of_noise(0.0, _RATE)
+    input_dropout: float = option(0.0, _RATE)
     """The share p of the inputs to drop. Kept values are scaled by 1/(1 - p)."""
-    hidden_dropout: float = _of_noise(0.0, _RATE, is_chosen=True)
+    hidden_dropout: float = _chosen(0.0, _RATE)
     """The share of the hidden layers' outputs to drop. Hidden layers are those that have parameters
     and that another layer reads."""
-    output_dropout: float = _of_noise(0.0, _RATE)
+    output_dropout: float = option(0.0, _RATE)
     """The share of the last layer's outputs to drop."""
-    dropout: Mapping[str, float] = _of_noise({}, checks.by_pattern(checks.fraction), is_chosen=True)
+    dropout: Mapping[str, float] = _chosen({}, checks.by_pattern(checks.fraction))
     """Dropout by pattern, as in ``{'hid*': 0.1}``. Patterns are globs over output names such as
     ``hid1:pre`` and ``hid1:out``; one without a colon means ``:out``. A head has the output layer's
     name."""
-    input_noise: float = _of_noise(0.0, _STRENGTH)
+    input_noise: float = option(0.0, _STRENGTH)
     """The standard deviation of Gaussian noise on the inputs. Noise comes before dropout."""
-    hidden_noise: float = _of_noise(0.0, _STRENGTH)
+    hidden_noise: float = option(0.0, _STRENGTH)
     """The standard deviation of Gaussian noise on the hidden layers' outputs."""
-    output_noise: float = _of_noise(0.0, _STRENGTH)
+    output_noise: float = option(0.0, _STRENGTH)
     """The standard deviation of Gaussian noise on the last layer's outputs."""
-    noise: Mapping[str, float] = _of_noise({}, checks.by_pattern(non_negative))
+    noise: Mapping[str, float] = option({}, checks.by_pattern(non_negative))
     """Noise by pattern, as for ``dropout``."""
 
 
@@ -249,35 +243,29 @@ class Staging:
 
     subalgo: str = _chosen("rmsprop", checks.word)
     """The update rule inside stages."""
-    freeze: bool = option(False, flag, not_for=(ANY_RULE, "local", "sample"))
+    freeze: bool = option(False, flag)
     """Have each stage train only its own layer and head, on the outputs of those below."""
-    head: Callable[..., object] | str | None = option(
-        None, optional(checks.head), not_for=(ANY_RULE, "rbm", "sample")
-    )
+    head: Callable[..., object] | str | None = option(None, optional(checks.head))
     """Makes each temporary head: a function from the input's shape and the output's size to a new
     ``torch.nn.Module``. With ``"output"``, each stage of ``"layerwise"`` uses the real output
     layer, as trained so far, if the stage's layer has the last hidden one's shape."""
-    reconstruction_loss: str = option(
-        "mse",
-        checks.one_of("mse", "bce"),
-        not_for=(ANY_RULE, "layerwise", "local", "rbm", "sample"),
-    )
+    reconstruction_loss: str = option("mse", checks.one_of("mse", "bce"))
     """The loss of ``algo="pretrain"``. ``"bce"`` has a logistic decoder, and is for values from 0
     to 1."""
-    gibbs_steps: int = _of_rbm(1, whole(1))
+    gibbs_steps: int = option(1, whole(1))
     """The length of the chain in contrastive divergence."""
-    visible: str = _of_rbm("binary", checks.one_of("binary", "gaussian"), is_chosen=True)
+    visible: str = _chosen("binary", checks.one_of("binary", "gaussian"))
     """What the first machine reads: ``"binary"`` values from 0 to 1, or ``"gaussian"`` ones with a
     spread near 1."""
     similarity: float = option(0.0, zero_when_off(checks.share))
-    """The weight of the similarity loss under ``algo="local"``, from 0 to 1."""
+    """The weight of the similarity loss, from 0 to 1."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class MixedPrecision:
     """Precision."""
 
-    precision: str = _of_updates("full", checks.precision)
+    precision: str = option("full", checks.precision)
     """With ``"bf16"`` or ``"fp16"``, layers multiply in half precision. Weights, state and
     validation keep full precision, and fp16 scales the loss. With ``"tf32"``, a recent NVIDIA card
     rounds the operands of float32 products to 10 bits."""
@@ -292,12 +280,12 @@ class Monitoring:
     )
     """Report the share of an output's values below a level, as in ``{'hid1': 0.1}``. A pattern may
     have several levels. The shares appear among the losses, as ``hid1:out<0.1``."""
-    metrics: Mapping[str, Callable[..., Any]] = _of_targets({}, checks.metrics)
+    metrics: Mapping[str, Callable[..., Any]] = option({}, checks.metrics)
     """Scores of each validation, as in ``{'f1': sklearn.metrics.f1_score}``. Each function gets
     ``y_true`` and ``y_pred`` in your units or labels, without the rows of weight 0, and its result
     goes into ``history``. If its second argument is named ``y_score`` or ``y_proba``, it gets
     probabilities: of two classes, the second's."""
-    monitor_gradients: bool = _of_updates(False, checks.flag_or_none)
+    monitor_gradients: bool = option(False, checks.flag_or_none)
     """Report each gradient's squared norm before clipping. It appears among the training losses, as
     ``grad(hid1.w)``."""
 
@@ -312,15 +300,13 @@ class Memory:
     micro_batch: int | None = option(None, _LIMIT)
     """Rows on the device at a time. It changes the result only by rounding, with dropout, noise,
     weights and clipping included, unless a loss or a module couples rows."""
-    offload: str | None = _of_updates(None, optional(checks.offload), given_as=_LOCATION)
+    offload: str | None = option(None, optional(checks.offload), given_as=_LOCATION)
     """Where the optimizer's state lives: ``"cpu"``, ``"disk"``, or ``False`` for the device."""
     offload_weights: str | None = option(None, optional(checks.offload), given_as=_LOCATION)
     """Where the matrices of dense and recurrent layers live, with the values of ``offload``."""
     scratch_dir: Path | None = option(None, optional(checks.folder), given_as=_PATH)
     """The folder for what goes to disk; by default, a temporary one on a real disk."""
-    recompute: bool | None = option(
-        None, auto_or_flag, given_as=_AUTO, not_for=("local", "rbm", "sample")
-    )
+    recompute: bool | None = option(None, auto_or_flag, given_as=_AUTO)
     """Keep only some layers' outputs, and compute the rest again in the backward pass."""
     prefetch: bool | None = option(None, auto_or_flag, given_as=_AUTO)
     """Read the next micro-batch in a thread."""

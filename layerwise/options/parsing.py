@@ -1,6 +1,6 @@
 """Turns a call's keywords into options, and reports all that is wrong with them at once."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -8,18 +8,14 @@ import numpy as np
 
 from ..core.errors import ConfigurationError, unknown, warn
 from . import checks, groups
-from .declaration import ANY_RULE, RuleOptions, options_in
+from .algo_options import AlgoOptions, Algorithms
+from .declaration import RuleOptions, names_in, options_in
 from .groups import ALIASES, OPTIONS, STAGE_GROUPS, RunOptions, StageOptions
 
 Group = TypeVar("Group")
 Values = Mapping[str, Any]
 
 STAGED_ALGOS = "layerwise", "pretrain", "rbm", "local", "sample"
-_OTHER_NAMES = {"supervised": "layerwise", "unsupervised": "pretrain"}
-# It makes no updates, so it needs no state.
-_FIXED_BY_SAMPLING = {"subalgo": "sgd", "momentum": 0.0, "keep_best": False, "epochs": 1}
-_USUAL_FOR_RBM = {"subalgo": "adam", "batch_size": 100, "epochs": 10}
-_RULE_OF_RBM = {"learning_rate": 3e-3}  # Only for its usual rule.
 _SAME_PENALTY = {"weight_decay", "weight_l2"}
 _WITHOUT_FACTORS = {
     "max_gradient_elem": "max_gradient_norm",
@@ -28,8 +24,8 @@ _WITHOUT_FACTORS = {
     "contractive": "input_noise",
 }
 _HALFLIVES = "beta1_halflife", "beta2_halflife"
-_OF_STAGES = {name for group in STAGE_GROUPS.values() for name, _ in options_in(group)}
-_OF_STAGES -= {"class_weight"}  # The data is opened once.
+# class_weight cannot differ by stage, because the data is opened only once.
+_OF_STAGES = names_in(*STAGE_GROUPS.values()) - {"class_weight"}
 Rules = Mapping[str, RuleOptions]
 
 
@@ -40,9 +36,13 @@ def parse(
     defaults: Values | None = None,
     may_be_unused: Collection[str] = (),
     chooser: str | None = None,
+    algorithms: Algorithms | None = None,
 ) -> RunOptions:
-    """Return the options of one training call. ``defaults`` replace the declared ones."""
-    parser = _Parser(algo, rules, defaults or {}, is_open=bool(chooser))
+    """Return the options of one training call. ``defaults`` replace the declared ones.
+
+    ``algo`` names one of the ``rules`` or one of the ``algorithms``.
+    """
+    parser = _Parser(algo, rules, or_all(algorithms), defaults or {}, will_choose=bool(chooser))
     given = parser.checked(keywords, OPTIONS)
     overrides = [parser.checked(own, _OF_STAGES) for own in given.get("stage_options") or ()]
     saving = _group(groups.Saving, given)
@@ -78,13 +78,25 @@ def parse(
     )
 
 
-def filled_in(options: RunOptions, values: Sequence[Values], rules: Rules) -> RunOptions:
+def or_all(algorithms: Algorithms | None) -> Algorithms:
+    """Return the given table, or the package's own for a caller that passes none."""
+    from ..algorithms import ALGORITHMS
+
+    return ALGORITHMS if algorithms is None else algorithms
+
+
+def filled_in(
+    options: RunOptions,
+    values: Sequence[Values],
+    rules: Rules,
+    algorithms: Algorithms | None = None,
+) -> RunOptions:
     """Return the options with these ``values`` for what the caller has left out. They are for the
     default stage, and then for each of the first stages."""
     overrides: list[Values] = [{}, *(options.given.get("stage_options") or ())]
     stages = []
     for own, some in zip(overrides, values, strict=True):
-        parser = _Parser(options.algo, rules, options.defaults, is_quiet=True)
+        parser = _Parser(options.algo, rules, or_all(algorithms), options.defaults, is_quiet=True)
         checked = parser.checked(some, OPTIONS)
         parser.raise_problems()
         parser.defaults = {**options.defaults, **checked}
@@ -104,7 +116,8 @@ def parse_noise(keywords: Values) -> tuple[groups.Perturbations, int]:
     """Return the dropout and noise of a prediction, and their seed."""
     declared, given = dict(options_in(groups.Perturbations)), dict(keywords)
     rng = given.pop("rng", None)
-    if isinstance(rng, np.random.RandomState | np.random.Generator):  # It goes on, call by call.
+    if isinstance(rng, np.random.RandomState | np.random.Generator):
+        # Drawing advances the caller's generator, so each call gets other noise.
         rng = int.from_bytes(rng.bytes(8), "big")
     for name in given.keys() - declared.keys():
         raise ConfigurationError(unknown("argument", name, [*declared, "rng", "out"]))
@@ -113,7 +126,7 @@ def parse_noise(keywords: Values) -> tuple[groups.Perturbations, int]:
 
 
 def rules_reading(name: str, rules: Rules) -> list[str]:
-    """Return the rules that read an option; none, if it is not one in which rules differ."""
+    """Return the rules that read a rule-specific option. For any other option it is empty."""
     return [rule for rule, declared in rules.items() if name in declared.options]
 
 
@@ -122,34 +135,38 @@ def _group(group: type[Group], values: Values) -> Group:
 
 
 class _Parser:
-    """Checks the keywords of one call, and gathers their ``problems``. While it ``is_open``, the
-    options that were left out are still to be chosen."""
+    """Checks the keywords of one call, and gathers their ``problems``.
+
+    ``will_choose`` says that the options which the caller left out are still to be chosen.
+    """
 
     def __init__(
         self,
         algo: object,
         rules: Rules,
+        algorithms: Algorithms,
         defaults: Values,
-        is_open: bool = False,
+        will_choose: bool = False,
         is_quiet: bool = False,
     ) -> None:
-        self._is_open, self._is_quiet = is_open, is_quiet
-        self.algo = _OTHER_NAMES.get(checks.word(algo), checks.word(algo))
-        self.rules, self.defaults = rules, defaults
+        self._will_choose, self._is_quiet = will_choose, is_quiet
+        self.rules, self._algorithms, self.defaults = rules, algorithms, defaults
         self.problems: list[str] = []
         self._given: set[str] = set()
-        if self.algo not in (*STAGED_ALGOS, *rules):
-            self.problems.append(unknown("algo", algo, [*STAGED_ALGOS, *_OTHER_NAMES, *rules]))
-        self.fixed: Values = _FIXED_BY_SAMPLING if self.algo == "sample" else {}
-        if self.algo in rules:
-            self.fixed = {"subalgo": self.algo}
+        known = {name: x for x in algorithms.values() for name in (x.name, *x.other_names)}
+        word = checks.word(algo)
+        self.algorithm = known.get(word, AlgoOptions())
+        self.algo = self.algorithm.name or word
+        self.fixed = {"subalgo": word} if word in rules else self.algorithm.fixed
+        if word not in known and word not in rules:
+            self.problems.append(unknown("algo", algo, [*known, *rules]))
 
     def raise_problems(self) -> None:
         if self.problems:
             raise ConfigurationError(*dict.fromkeys(self.problems))
 
     def checked(self, keywords: Values, known: Collection[str]) -> dict[str, Any]:
-        """Return the checked values under their main names, less those that have a problem."""
+        """Return the valid values under their main names, and note a problem for each other one."""
         given, values = {k: v for k, v in keywords.items() if k not in ALIASES}, {}
         for alias in (name for name in keywords if name in ALIASES):
             first, *others = ALIASES[alias]
@@ -163,7 +180,7 @@ class _Parser:
                 self.problems.append(
                     f"{name} holds for the whole call; take it out of stage_options."
                 )
-            elif name in self.fixed and name != "subalgo":  # Whatever it is, it is not used.
+            elif name in self.fixed and name != "subalgo":  # It is ignored, so it needs no check.
                 values[name] = value
             else:
                 try:
@@ -177,61 +194,65 @@ class _Parser:
 
     def stage(self, shared: Values, own: Values) -> StageOptions:
         """Return the options of a stage that has its ``own`` values beside the ``shared`` ones."""
-        given = {**shared, **own, **self.fixed}
-        of_algo = dict(_USUAL_FOR_RBM) if self.algo == "rbm" else {}
+        given, of_algo = {**shared, **own, **self.fixed}, dict(self.algorithm.defaults)
         named = {**of_algo, **self.defaults, **given}
         rule_name = str(named.get("subalgo", OPTIONS["subalgo"].default))
-        of_algo |= _RULE_OF_RBM if rule_name == of_algo.get("subalgo") else {}
+        if rule_name == of_algo.get("subalgo"):
+            of_algo |= self.algorithm.rule_defaults
         rule = self.rules[rule_name]
-        is_decoupled = {**self.defaults, **given}.get("decoupled_weight_decay")
-        if not (rule.decays_weights or is_decoupled):
-            if _SAME_PENALTY & own.keys():
-                given = {k: v for k, v in given.items() if k in own or k not in _SAME_PENALTY}
-            if "weight_decay" in given:
-                if given["weight_decay"] and not self._is_quiet:
-                    warn(
-                        "weight_decay means weight_l2 here: a penalty on the weights' mean square. "
-                        "For AdamW's kind of decay, give decoupled_weight_decay=True."
-                    )
-                if given["weight_decay"] and "weight_l2" in given:
-                    self.problems.append(
-                        "weight_decay is another name for weight_l2 here; give only one of them."
-                    )
-                given.setdefault("weight_l2", given.pop("weight_decay"))
+        if not (rule.decays_weights or named.get("decoupled_weight_decay")):
+            given = self._with_decay_as_penalty(given, own)
         # With betas, progress files hold the declared half-lives, and not the rule's.
         replaced = _HALFLIVES if given.get("betas") else ()
         usual = {name: value for name, value in rule.defaults.items() if name not in replaced}
         usual |= of_algo
         values = {**usual, **self.defaults, **given, **rule.fixed}
-        by_layer = (
-            values.pop("learning_rate") if isinstance(values.get("learning_rate"), dict) else {}
-        )
-        values = usual | values
+        if isinstance(values.get("learning_rate"), dict):
+            rates = tuple(values.pop("learning_rate").items())
+        else:
+            rates = ()
+        values = usual | values  # A layer that no pattern matches gets the usual rate.
         options = StageOptions(**{k: _group(group, values) for k, group in STAGE_GROUPS.items()})
-        rates = tuple(by_layer.items())
         options = replace(options, optimizer=replace(options.optimizer, rates_by_layer=rates))
-        if options.stopping.select_by not in (
-            known := ["loss", "acc", *options.monitoring.metrics]
-        ):
-            self.problems.append(
-                f"select_by: {unknown('metric', options.stopping.select_by, known)}"
-            )
-        if options.staging.similarity and self.algo != "local":
-            self.problems.append(f"similarity is a loss of algo='local', not of {self.algo!r}.")
-        if options.staging.head == "output" and self.algo in ("pretrain", "local"):
-            self.problems.append(f"head='output' is for algo='layerwise', not for {self.algo!r}.")
-        if options.penalties.contractive and self.algo == "local":
-            self.problems.append(
-                "contractive needs a gradient through all layers, which algo='local' has not."
-            )
-        for name in (name for name in _WITHOUT_FACTORS if rule.needs_factors and values.get(name)):
-            self.problems.append(
-                f"{name} has no factored form, which the rule {options.rule!r} needs. Use "
-                f"{_WITHOUT_FACTORS[name]}, or another rule."
-            )
-        if options.optimizer.rprop_min_step > options.optimizer.rprop_max_step:
-            self.problems.append("rprop_min_step cannot be above rprop_max_step.")
+        self.problems += self._conflicts(options, values)
         return options
+
+    def _with_decay_as_penalty(self, given: dict[str, Any], own: Values) -> dict[str, Any]:
+        """Rename ``weight_decay`` to ``weight_l2``. A stage's own value for either one wins."""
+        if _SAME_PENALTY & own.keys():
+            given = {k: v for k, v in given.items() if k in own or k not in _SAME_PENALTY}
+        if "weight_decay" not in given:
+            return given
+        if given["weight_decay"] and not self._is_quiet:
+            warn(
+                "weight_decay means weight_l2 here: a penalty on the weights' mean square. "
+                "For AdamW's kind of decay, give decoupled_weight_decay=True."
+            )
+        if given["weight_decay"] and "weight_l2" in given:
+            self.problems.append(
+                "weight_decay is another name for weight_l2 here; give only one of them."
+            )
+        given.setdefault("weight_l2", given.pop("weight_decay"))
+        return given
+
+    def _conflicts(self, options: StageOptions, values: Values) -> Iterator[str]:
+        """Yield a message for each value that is valid alone, but not beside the others."""
+        known = ["loss", "acc", *options.monitoring.metrics]
+        if options.stopping.select_by not in known:
+            yield f"select_by: {unknown('metric', options.stopping.select_by, known)}"
+        for other in self._algorithms.values():
+            for name, noun in other.exclusive_options.items():
+                if values.get(name) and not self.algorithm.reads(name):
+                    yield f"{name} is {noun} of algo={other.name!r}, not of {self.algo!r}."
+        yield from self.algorithm.problems(options)
+        for name, instead in _WITHOUT_FACTORS.items():
+            if self.rules[options.rule].needs_factors and values.get(name):
+                yield (
+                    f"{name} has no factored form, which the rule {options.rule!r} needs. Use "
+                    f"{instead}, or another rule."
+                )
+        if options.optimizer.rprop_min_step > options.optimizer.rprop_max_step:
+            yield "rprop_min_step cannot be above rprop_max_step."
 
     def warn_if_unused(self, name: str, value: Any, stages: Sequence[StageOptions]) -> None:
         """Warn if none of the stages to which the caller gave this value has any use for it."""
@@ -246,22 +267,19 @@ class _Parser:
                 return None if value == fixed[name] else cause
         if not value or value == self.defaults.get(name, OPTIONS[name].default):
             return None
-        if (ANY_RULE if self.algo in self.rules else self.algo) in OPTIONS[name].not_for:
+        if not self.algorithm.reads(name):
             return with_algo
         if (readers := rules_reading(name, self.rules)) and stage.rule not in readers:
             return f"{with_rule}: it is an option of {', '.join(readers)}"
         if name in _HALFLIVES and stage.optimizer.betas:
             return "with betas, which takes its place"
         optimizer = stage.optimizer
-        is_settled = not self._is_open or "learning_rate" in self._given
+        is_settled = not self._will_choose or "learning_rate" in self._given
         is_scheduled = is_settled or "schedule" in self._given
         if name == "plateau_patience" and optimizer.schedule != "plateau" and is_scheduled:
             return "without schedule='plateau'"
-        if (
-            name == "nesterov"
-            and not optimizer.momentum
-            and (is_settled or "momentum" in self._given)
-        ):
+        is_momentum_settled = is_settled or "momentum" in self._given
+        if name == "nesterov" and not optimizer.momentum and is_momentum_settled:
             return "without momentum"
         if name == "recompute" and stage.penalties.contractive:
             return "with contractive, which needs every layer's activations"

@@ -6,13 +6,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ..algorithms.stage import Stage
 from ..backend import modes
 from ..core import seeds
 from ..network.losses import Loss
 from ..network.modules.probing import draws
 from ..network.shapes import Fixed
 from ..network.state import ModelState
-from .stages import Stage
 
 
 def coupling_loss(model: ModelState, stage: Stage, input_shape: Fixed) -> str | None:

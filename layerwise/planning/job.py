@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from ..algorithms.stage import Stage
 from ..core.errors import ConfigurationError, warn
 from ..core.serialization import from_plain, plain_values, to_plain
 from ..data.examples import DataSpec
@@ -23,7 +24,7 @@ from ..preprocess.names import Names
 from . import policy
 from .coupling import coupling_loss, has_random_loss, has_slope_at_zero
 from .policy import LeftOut
-from .stages import Stage, make_stages
+from .stages import make_stages
 from .workload import Workload
 
 _MAX_COUNTED_BATCHES = 2000  # A pass without a length that has so many may have no end.

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 
+from ..algorithms.stage import Stage
 from ..core.errors import ConfigurationError, MemoryBudgetError, warn
 from ..core.serialization import from_plain, to_plain
 from ..core.units import format_bytes
@@ -26,7 +27,7 @@ from .placement import StagePlan
 from .plan import Plan, make_plan
 from .resources import Resources
 from .search import Search, Shortage
-from .stages import Stage, make_stages
+from .stages import make_stages
 from .workload import Workload
 
 logger = logging.getLogger("layerwise")

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from .. import algorithms
+from ..algorithms.base import Algorithm
 from ..core.serialization import saved_as
 from ..data.loading.order import DataSize
 from ..data.streams import STREAMED_BATCHES
@@ -22,7 +24,7 @@ from ..network.state import ModelState
 from ..optim.rules import RULES
 from ..options import parsing
 from ..options.declaration import options_in
-from ..options.groups import OPTIONS, UNSUPERVISED, OptimizerOptions, Perturbations, RunOptions
+from ..options.groups import OPTIONS, OptimizerOptions, Perturbations, RunOptions
 
 Values = dict[str, Any]
 
@@ -72,7 +74,7 @@ class LeftOut:
 def held_out_share(options: RunOptions, rows: int) -> float:
     """Return the share of the rows to validate on, for a call that has no validation data."""
     is_needed = any(map(_needs_validation, options.given_by_stage))
-    if not (options.chooser and is_needed) or options.algo == "sample":
+    if not (options.chooser and is_needed) or not algorithms.named(options.algo).makes_updates:
         return 0.0
     if rows < _FEWEST_ROWS_TO_SPLIT:
         return 0.0
@@ -89,7 +91,7 @@ def choose(
 ) -> list[Values]:
     """Return values for what the caller left out: for the default stage, and then for each of the
     first stages. ``valid`` is ``None`` if there are no rows to validate on."""
-    if not options.chooser or options.algo == "sample":
+    if not options.chooser or not algorithms.named(options.algo).makes_updates:
         return [{} for _ in options.given_by_stage]
     chosen = (_Policy(options, given, model, train, valid) for given in options.given_by_stage)
     return [{k: v for k, v in each.values().items() if k not in each.given} for each in chosen]
@@ -110,6 +112,10 @@ def usual_step(layer: Layer, rule: str, fan_in: int = 1) -> float:
     return min(most, 0.6 / fan_in) * {"sgd": 10, "nag": 10, "adagrad": 5}.get(rule, 1)
 
 
+def _fits_targets_in_stages(algorithm: Algorithm) -> bool:
+    return algorithm.is_staged and algorithm.uses_targets
+
+
 def _rounded(value: float) -> float:
     return float(f"{value:.2g}")
 
@@ -125,16 +131,20 @@ class _Policy:
     valid: DataSize | None
 
     def values(self) -> Values:
-        if self.call.algo == "rbm":  # A machine has defaults of its own.
-            visible = {"visible": "gaussian"} if self.model.scales_inputs else {}
+        values = dict(self.algorithm.for_scaled_inputs) if self.model.scales_inputs else {}
+        if self.algorithm.defaults:  # It has been tuned with those, so they take our place.
             is_watched = self.valid or _needs_validation({"epochs": 1} | self.given)
-            return visible | ({} if is_watched else self._without_validation(1))
-        values = {"batch_size": self.batch_size, "subalgo": self.rule} | self._length()
+            return values | ({} if is_watched else self._without_validation(1))
+        values |= {"batch_size": self.batch_size, "subalgo": self.rule} | self._length()
         if self.has_own_rate:
             return values
         return self._update() | self._decay() | self._dropout() | values
 
     # What the call, the data and the net are like.
+
+    @cached_property
+    def algorithm(self) -> Algorithm:
+        return algorithms.named(self.call.algo)
 
     @property
     def has_own_rate(self) -> bool:
@@ -186,27 +196,27 @@ class _Policy:
     @property
     def has_short_stages(self) -> bool:
         """Whether the call only prepares the net for another."""
-        is_staged = self.call.algo in ("layerwise", *UNSUPERVISED)
+        is_staged = self.algorithm.is_staged
         return self.call.chooser == "pretrain" and is_staged and not self.has_own_rate
 
     @property
     def has_gentle_stages(self) -> bool:
         """Whether the net would learn without stages. They must then not fit its rows too far,
         since only the longer run that follows can find where it is best to stop."""
-        is_plain = self.call.algo == "layerwise" and not self.given.get("freeze")
+        is_plain = _fits_targets_in_stages(self.algorithm) and not self.given.get("freeze")
         is_easy = not (self.is_wide or self.is_deep or "epochs" in self.given)
         return self.has_short_stages and is_plain and is_easy
 
     @property
     def has_whitened_stages(self) -> bool:
         """Whether the stages are short runs of the whitened rule, which can take larger steps."""
-        return self.rule == "whitened" and self.call.algo == "layerwise" and self.is_wide
+        return self.rule == "whitened" and _fits_targets_in_stages(self.algorithm) and self.is_wide
 
     @property
     def only_polishes(self) -> bool:
         """Whether it is a wide net that has been trained, and has little left to gain."""
-        model = self.model
-        is_next = model.deferred_pretraining and model.deferred_pretraining.algo == "layerwise"
+        model, deferred = self.model, self.model.deferred_pretraining
+        is_next = deferred and _fits_targets_in_stages(algorithms.named(deferred.algo))
         is_trained = model.has_trained_output or bool(is_next and self.call.chooser == "finetune")
         return self.is_wide and is_trained and not self.has_own_rate and self.call.algo in RULES
 
@@ -308,8 +318,8 @@ class _Policy:
     def rule(self) -> str:
         if self.call.algo in RULES:
             return self.call.algo
-        may_whiten = self.call.algo == "layerwise" and _OF_THE_RULE.isdisjoint(self.given)
-        usual = "whitened" if may_whiten and self.is_wide else "rmsprop"
+        may_whiten = _fits_targets_in_stages(self.algorithm) and self.is_wide
+        usual = "whitened" if may_whiten and _OF_THE_RULE.isdisjoint(self.given) else "rmsprop"
         return str(self.given.get("subalgo", usual))
 
     @cached_property
@@ -355,7 +365,7 @@ class _Policy:
             factor *= min(max(0.04, self.updates / 1500), 0.4)
         factor *= 3 if self.has_whitened_stages else 1
         steps = {layer.name: usual_step(layer, self.rule) for layer in self.layers}
-        if self.call.algo in ("layerwise", "local") and self.hidden:
+        if self.algorithm.has_output_heads and self.hidden:
             # The heads learn at the output layer's rate, so that has to suit the widest of them.
             last = self.layers[-1]
             steps[last.name] = usual_step(last, self.rule, max(map(self._head_inputs, self.hidden)))
@@ -417,7 +427,7 @@ def summary(options: RunOptions, share: float) -> Values:
 
 def explain(chosen: Mapping[str, Any], is_validated: bool) -> list[str]:
     """Return a few sentences that give a ``summary``."""
-    if chosen["algo"] == "sample":
+    if not algorithms.named(chosen["algo"]).makes_updates:
         return []
     rates = chosen["learning_rate"]
     rates = sorted(set(rates.values())) if isinstance(rates, dict) else [rates]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from ..algorithms.stage import Stage
 from ..backend import devices, modes
 from ..data.loading.order import BatchSchedule
 from ..distributed.balancing import Shard
@@ -17,7 +18,6 @@ from ..optim.formula import Formula
 from ..optim.kernels.base import Kernel
 from ..optim.state import state_bytes
 from .memory_profile import MemoryProfile
-from .stages import Stage
 from .tracing import TraceSpec
 
 
@@ -74,15 +74,20 @@ class Workload:
             for layer in self.network.layers
             if layer.obstacle_to_splitting
         ]
-        is_similar = self.stage.local_tops and self.stage.options.staging.similarity
-        found += ["the loss 'mmd' couples rows"] * (self.compares_rows and not is_similar)
-        return found + ["the similarity loss couples rows"] * bool(is_similar)
+        if self._coupling_loss:
+            found.append(f"{self._coupling_loss} couples rows")
+        return found
 
     @property
     def compares_rows(self) -> bool:
         """Whether it makes tables with a value for each pair of rows."""
-        is_similar = self.stage.local_tops and self.stage.options.staging.similarity
-        return bool(is_similar) or any(x.is_one_of("mmd") for x in self.stage.objective.losses)
+        return self._coupling_loss is not None
+
+    @cached_property
+    def _coupling_loss(self) -> str | None:
+        has_mmd = any(loss.is_one_of("mmd") for loss in self.stage.objective.losses)
+        of_algorithm = self.stage.algorithm.coupling_loss(self.stage)
+        return of_algorithm or ("the loss 'mmd'" if has_mmd else None)
 
     @cached_property
     def may_scale_targets(self) -> bool:
@@ -192,13 +197,13 @@ class Workload:
             half = modes.HALF_DTYPES.get(self.stage.options.amp.precision)
             spec = self._trace_spec(self.network, self.batches.train.shape)
             spec = replace(spec, noise=self.stage.noise, half=half)
-            segments = self.stage.segments(self.network, recompute)
+            segments = self.stage.algorithm.segments(self.stage, self.network, recompute)
             self._training[recompute] = spec.training(segments, self.stage.kind_of_pass)
         return self._training[recompute]
 
     @cached_property
     def validation(self) -> MemoryProfile:
-        network = self.stage.validated(self.network)
+        network = self.stage.algorithm.validated(self.stage, self.network)
         return self._trace_spec(network, self.batches.valid.shape).evaluation()
 
     @cached_property

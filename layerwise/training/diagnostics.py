@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..algorithms.stage import Stage
 from ..checkpoint.progress import StageProgress
 from ..core.errors import DataError, DivergenceError, warn
 from ..core.units import format_bytes
@@ -21,7 +22,6 @@ from ..network.state import ModelState
 from ..planning import policy
 from ..planning.job import Job
 from ..planning.placement import StagePlan
-from ..planning.stages import Stage
 
 logger = logging.getLogger("layerwise")
 

@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from ..algorithms.stage import Stage
 from ..backend import device_memory
 from ..checkpoint.contents import Saved
 from ..checkpoint.progress import Progress
@@ -32,7 +33,6 @@ from ..planning import planner, policy
 from ..planning.inference import plan_inference
 from ..planning.job import open_job
 from ..planning.plan import Plan
-from ..planning.stages import Stage
 from ..storage.store import Place, Store
 from ..system.signals import Interrupts, before_termination, noting_progress
 from . import diagnostics, settings

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from ..algorithms.stage import Stage
 from ..core.errors import MismatchError
 from ..data.fingerprints import fingerprint, hashed_sample
 from ..data.streams import Stream
@@ -11,7 +12,6 @@ from ..network.parameters import Role
 from ..network.state import ModelState
 from ..options.groups import OPTIONS
 from ..planning.job import Job
-from ..planning.stages import Stage
 from ..storage.store import dtype_name
 
 _MAY_DIFFER = "epochs", "patience"

@@ -34,7 +34,7 @@ from ..planning.search import Shortage
 from ..storage.store import Store
 from ..storage.tiles import ALL_ROWS
 from ..system import concurrency, host
-from . import diagnostics, sampling
+from . import diagnostics
 from .clock import Clock
 from .events import Event
 from .metrics import Metrics
@@ -110,7 +110,7 @@ class StageTrainer:
             else:
                 run.stage, run.current = run.stage + 1, None
             yield Event.STAGE_DONE
-            if self.job.algo != "sample":
+            if self.stage.algorithm.makes_updates:
                 diagnostics.warn_if_no_better(self.job, self.stage, progress)
 
     def stores(self) -> dict[str, Store]:
@@ -157,9 +157,8 @@ class StageTrainer:
         progress, stopping = self.progress, self.stage.options.stopping
         number = progress.epochs + 1
         end = number * self.batches.per_epoch
-        if self.job.algo == "sample" and progress.batches < end:  # It makes no updates.
-            sample = partial(sampling.sample_weights, self.workspace, self.job.train, self._key)
-            yield from self._retrying(sample)
+        if not self.stage.algorithm.makes_updates and progress.batches < end:
+            yield from self._retrying(self._set_weights)
             progress.sums = yield from self._evaluate(self._train)
             progress.batches = end
             yield Event.BATCH_DONE
@@ -186,6 +185,13 @@ class StageTrainer:
         if progress.stop_requested:
             yield from self._validate_last_epoch()
         yield Event.EPOCH_DONE
+
+    def _set_weights(self) -> Iterator[Event]:
+        workspace, set_weights = self.workspace, self.stage.algorithm.set_weights
+        access, rows = workspace.eval_access, workspace.choices.micro_batch
+        model, data = self.job.model, self.job.train
+        for _ in set_weights(model, workspace.network, access, data, rows, self._key):
+            yield Event.PAUSE
 
     def _train_batch(self, iterator: BatchIterator) -> None:
         """Compute the next batch's gradient, and update the weights if it is finite."""
@@ -404,7 +410,7 @@ class StageTrainer:
         stage, objective, workspace = self.stage, self.workspace.objective, self.workspace
 
         def own_share() -> Generator[Event, None, MetricSums]:
-            sums, network = MetricSums(), stage.validated(workspace.network)
+            sums, network = MetricSums(), stage.algorithm.validated(stage, workspace.network)
             loader = self._loader(data)
             loader = replace(loader, shard=None, with_given_targets=True) if metrics else loader
             loaded = loader.for_evaluation(data.data, count)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from ..algorithms.stage import Stage
 from ..core import seeds
 from ..network.context import ParameterAccess
 from ..network.graph import Network
@@ -23,7 +24,6 @@ from ..optim.penalties import WEIGHT_PENALTY
 from ..optim.state import Group
 from ..optim.updater import Updater
 from ..options.groups import OptimizerOptions
-from ..planning.stages import Stage
 from ..storage.gradient import Gradient
 
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import torch
 
+from ..algorithms.stage import Stage
 from ..backend import device_memory, modes
 from ..core import errors
 from ..core.errors import ConfigurationError
@@ -21,7 +22,6 @@ from ..optim.state import RuleState
 from ..optim.updater import Updater
 from ..planning.layout import Choices
 from ..planning.placement import StagePlan
-from ..planning.stages import Stage
 from ..storage.gradient import (
     AutogradGradient,
     DenseGradient,
@@ -183,7 +183,7 @@ class Workspace:
         return Step(
             stage=stage,
             objective=self.objective.under(stage.noise),
-            segments=stage.segments(self.network, self.plan.layout.recompute),
+            segments=stage.algorithm.segments(stage, self.network, self.plan.layout.recompute),
             gradients=gradients,
             access=ParameterAccess(tile_elements, gradients, half, kernel.products),
             updater=Updater(gradients, options, kernel, device, tile_elements, room),

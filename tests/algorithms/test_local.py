@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 import layerwise
-from layerwise.network import local
+from layerwise.algorithms import local
 
 from ..helpers import (
     assert_same_weights,
@@ -29,7 +29,7 @@ SGD = {"algo": "local", "subalgo": "sgd", "learning_rate": 0.1, "keep_best": Fal
 @pytest.mark.parametrize("similarity", [0, 0.7])
 def test_it_equals_a_plain_loop_with_detached_layers(similarity, monkeypatch):
     x, labels = classification(20)
-    net, made, build = randomized(classifier(LAYERS)), {}, local.with_local_heads
+    net, made, build = randomized(classifier(LAYERS)), {}, local._with_local_heads
 
     def noting(*given):
         network = build(*given)
@@ -38,7 +38,7 @@ def test_it_equals_a_plain_loop_with_detached_layers(similarity, monkeypatch):
         )
         return network
 
-    monkeypatch.setattr(local, "with_local_heads", noting)
+    monkeypatch.setattr(local, "_with_local_heads", noting)
     net.train((x, labels), (x, labels), batch_size=0, similarity=similarity, **SGD)
 
     def dense(name, rows):
