@@ -19,6 +19,7 @@ from ..options import parsing
 from ..options.groups import RunOptions
 from ..storage.store import Store
 from . import policy
+from .chosen import explain, summary
 from .coupling import coupling_loss
 from .deferring import Searches
 from .job import Job
@@ -183,7 +184,8 @@ def plan_without_data(
     may_split = cache(lambda: not coupling_loss(model, stages[0], shape))
     searches = Searches(workloads, may_split)
     plan = searches.with_deferred(make_plan(searches.ahead), {})
-    notes = policy.explain(chosen := policy.summary(options, share), is_validated=bool(valid))
+    chosen = summary(options, share)
+    notes = explain(chosen, is_validated=bool(valid))
     if notes and not rows:
         notes.insert(0, f"It assumes rows={_ASSUMED_ROWS} to choose options; give the data's own.")
     if not input_shape and None in network.layers[0].output_shape:

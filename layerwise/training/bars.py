@@ -45,7 +45,7 @@ class ProgressBar:
         self.is_shown = wanted is not False
         self._bar: Any = None
         self._epoch = 0
-        self._figures_due = 0.0  # Making them takes a tenth of a small net's batch.
+        self._figures_due = 0.0  # Formatting them costs a tenth of a small net's batch.
 
     def show(self, event: Event) -> None:
         stage, progress = self._trainer.stage, self._trainer.progress
@@ -58,7 +58,7 @@ class ProgressBar:
         epoch = max(1, -(-progress.batches // batches.per_epoch))
         if epoch != self._epoch:
             limit = stage.options.stopping.epochs
-            title = f"{stage} {printable(stage.layer)[:_NAME_WIDTH]}, " * (stage.count > 1)
+            title = f"{stage} {printable(stage.layer)[:_NAME_WIDTH]}, " if stage.count > 1 else ""
             title += f"epoch {epoch}" + (f"/{limit}" if limit else "")
             self._bar.set_description_str(title, refresh=False)
             self._bar.reset()
@@ -67,7 +67,8 @@ class ProgressBar:
             self._bar.set_postfix_str(self._figures(), refresh=False)
             self._figures_due = time.monotonic() + self._bar.mininterval
         done = progress.batches - (epoch - 1) * batches.per_epoch
-        if done < batches.per_epoch or done == self._bar.total:  # A pass skips its spare numbers.
+        # When a stream ends early, the count jumps to the end of the epoch. The bar ignores that.
+        if done < batches.per_epoch or done == self._bar.total:
             self._bar.update(done - self._bar.n)
 
     def _figures(self) -> str:

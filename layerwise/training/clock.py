@@ -6,7 +6,7 @@ from ..distributed.group import ProcessGroup
 
 
 class Clock:
-    """The time of one stage. Every process goes by that of the main one."""
+    """Tracks the time of one stage. All processes follow the main process's clock."""
 
     def __init__(self, seconds: float, group: ProcessGroup) -> None:
         self._seconds, self._group = seconds, group
@@ -15,7 +15,7 @@ class Clock:
         self.used = 0.0  # The share of the time for updates that has passed.
 
     def reserve(self, seconds: float) -> None:
-        """Note how long the stage took to begin or to validate. Its end takes about as long."""
+        """Set time aside for the stage's end, given how long its start or a validation took."""
         self._reserve, self._ticked = max(self._reserve, 2 * seconds), time.monotonic()
 
     def is_up(self) -> bool:

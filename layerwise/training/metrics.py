@@ -13,12 +13,11 @@ from ..network.context import Hook
 from ..network.micro_batch import MicroBatch
 from ..network.state import ModelState
 
-_SCORES = "y_score", "y_proba", "y_prob"  # scikit-learn's names for what is no label.
+_SCORES = "y_score", "y_proba", "y_prob"  # scikit-learn's names for probabilities.
 
 
 class Metrics:
-    """A hook that keeps the output which the first loss reads, beside the ``hook`` that it
-    wraps."""
+    """A hook that collects the output which the first loss reads, and then calls ``hook``."""
 
     def __init__(
         self, model: ModelState, functions: Mapping[str, Callable[..., Any]], hook: Hook
@@ -39,15 +38,14 @@ class Metrics:
                 scale = self._model.scale_of_targets(self._loss.output)
                 targets = scale.invert(targets) if scale else targets
             axes = targets.shape if self._model.has_labels else targets.shape[:-1]
-            weights = (
-                np.ones(len(targets)) if batch.weights is None else batch.weights.cpu().numpy()
-            )
+            given = batch.weights
+            weights = np.ones(len(targets)) if given is None else given.cpu().numpy()
             if weights.ndim > len(axes):  # A row counts if all of its outputs do.
                 weights = weights.min(axis=-1)
             self._is_counted = np.broadcast_to((weights > 0).T, axes[::-1]).T
             self._targets.append(targets[self._is_counted])
             yield batch
-            del batch
+            del batch, given
 
     def __call__(self, name: str, value: Tensor) -> Tensor:
         if name == self._loss.output:
@@ -81,5 +79,5 @@ class Metrics:
 def _takes_scores(function: Callable[..., Any]) -> bool:
     try:
         return any(name in _SCORES for name in list(inspect.signature(function).parameters)[1:2])
-    except ValueError:  # One that is written in C may have no signature.
+    except ValueError:  # A function written in C may have no signature.
         return False

@@ -9,26 +9,34 @@ from torch import Tensor
 
 from ..backend import devices, modes
 from ..data.examples import Examples
-from ..data.loading.batches import Loader
+from ..data.loading.batches import Loader, is_slow
 from ..data.loading.order import representative_rows
 from ..data.sources.readers import Rows, indices, subset
 from ..data.streams import Data
-from ..distributed.balancing import Shard
 from ..network.context import Context
 from ..network.micro_batch import MicroBatch
+from ..planning.job import Job
 from ..storage.store import Store
 from .events import Event
+from .peers import Peers
 from .workspace import Workspace
 
 
 class StageData:
     """The training or the validation data of one stage, with its cache of frozen features.
 
-    The stage uses ``count`` representative rows, or by default any.
+    The stage uses ``count`` representative rows, or by default all of them.
     """
 
-    def __init__(self, workspace: Workspace, data: Data, count: int | None = None) -> None:
-        self._workspace, self.data = workspace, data
+    def __init__(
+        self,
+        job: Job,
+        workspace: Workspace,
+        peers: Peers | None,
+        data: Data,
+        count: int | None = None,
+    ) -> None:
+        self._job, self._workspace, self._peers, self.data = job, workspace, peers, data
         is_fixed = isinstance(data, Examples) and not data.may_vary
         self._cacheable = next(representative_rows(data, count)) if is_fixed else None
         self._caches: list[Store] = []
@@ -36,18 +44,19 @@ class StageData:
         stage, is_host = workspace.stage, workspace.model.device == devices.HOST
         self.needs_preparing = bool(stage.frozen or stage.reconstructs or not is_host)
 
-    def loader(self, shard: Shard | None, has_random_loss: bool = False) -> Loader:
+    def loader(self) -> Loader:
         """Return the loader that the current plan calls for."""
         workspace = self._workspace
         modules = *workspace.frozen.module_layers, *workspace.network.module_layers
+        has_random_loss = is_slow(self.data) and self._job.has_random_loss
         return Loader(
             micro_batch=workspace.choices.micro_batch,
             row_elements=math.prod(self.data.first.x.shape),
             headroom=workspace.plan.headroom,
             with_inputs=not self._caches,
             prefetch=workspace.stage.options.memory.prefetch,
-            shard=shard,
-            # The data may use the same generator.
+            shard=self._peers.shard if self._peers else None,
+            # The data may draw from the same global generator, so it must not be read meanwhile.
             calls_in_turn=has_random_loss or any(layer.draws for layer in modules),
         )
 
@@ -94,7 +103,7 @@ class StageData:
         self._cached_rows = span.stop
 
     def _compute(self, inputs: Tensor) -> list[Tensor]:
-        frozen, context = self._workspace.frozen, Context(self._workspace.eval_access)
+        frozen, context = self._workspace.frozen, Context(self._workspace.eval_access())
         with modes.computing(self._workspace.model.device, with_gradients=False):
             values = frozen.forward(frozen.bind_inputs([inputs]), context)
         return [values[name] for name in frozen.outputs]

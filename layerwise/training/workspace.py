@@ -1,4 +1,4 @@
-"""The memory that a stage owns, from its allocation to its release."""
+"""The memory that a stage owns. ``Workspace.arrange`` allocates it, and ``free`` frees it."""
 
 import logging
 import sys
@@ -31,7 +31,7 @@ from ..storage.gradient import (
 )
 from ..storage.store import Place, Store, move_all, nbytes
 from ..storage.tiles import ALL_ROWS
-from ..system import concurrency
+from ..system import concurrency, host
 from .recorded_step import RecordedSteps
 from .step import Step
 
@@ -48,19 +48,25 @@ _PURPOSES = {
 
 
 class Workspace:
-    """A context manager that owns a stage's head, gradients, optimizer state, best weights and
-    cached features.
+    """Owns a stage's head, gradients, optimizer state, best weights and cached features.
 
-    Leaving it frees each store by name, so it depends neither on the garbage collector nor on who
-    else still refers to the workspace.
+    It is a context manager, and leaving it frees each store explicitly. So the memory comes back at
+    once, even if something still refers to the workspace.
     """
 
-    def __init__(self, model: ModelState, stage: Stage, call: int, plan: StagePlan) -> None:
-        self.model, self.stage, self.plan = model, stage, plan
+    def __init__(
+        self,
+        model: ModelState,
+        stage: Stage,
+        call: int,
+        plan: StagePlan,
+        meter: device_memory.PeakMeter,
+    ) -> None:
+        self.model, self.stage, self.plan, self._meter = model, stage, plan, meter
         self.frozen, self.network = stage.networks(model, call)
         self.objective = replace(stage.objective, losses=model.with_units(stage.objective.losses))
         self.recorded_steps = RecordedSteps()
-        self.step: Step | None = None  # The one that runs directly. It is made by ``arrange``.
+        self.step: Step | None = None  # The step that is not replayed. ``arrange`` makes it.
         self._kernel = stage.kernel(model, plan.layout.choices.is_native)
         self._dense: dict[Parameter, Store] = {}
         self._head = self.network.params_outside(model.network)
@@ -71,22 +77,21 @@ class Workspace:
         self._best: dict[torch.dtype, Store] = {}
         self._owned: defaultdict[str, list[Store]] = defaultdict(list)
         self.forks_seen = 0
+        # These two are copied from the plan, which takes too long to ask in every batch.
+        self.trims_heap = False
+        self.heap_limit: int | None = None
 
     @property
     def choices(self) -> Choices:
         return self.plan.layout.choices
 
-    @property
-    def eval_access(self) -> ParameterAccess:
-        """The access to parameters for passes without gradients, in full precision."""
-        return ParameterAccess(self.choices.tile_elements, thin=self._kernel.products)
+    def eval_access(self, averaged: bool = False) -> ParameterAccess:
+        """Return the access to parameters for passes without gradients, in full precision.
 
-    def validation_access(self, has_updated: bool) -> ParameterAccess:
-        """Return ``eval_access``, but to the weights' average if the stage has one by now."""
-        averages = self.averages() if has_updated else {}
-        return ParameterAccess(
-            self.choices.tile_elements, None, None, self._kernel.products, averages
-        )
+        With ``averaged``, it reads the weights' running average if the stage keeps one.
+        """
+        tile_elements, averages = self.choices.tile_elements, self.averages() if averaged else {}
+        return ParameterAccess(tile_elements, None, None, self._kernel.products, averages)
 
     def averages(self) -> dict[Parameter, Store]:
         """Return the running average of each parameter, if the stage keeps those."""
@@ -102,9 +107,13 @@ class Workspace:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self.drop_frames(error)
+        self.free()
+
+    def free(self) -> None:
+        """Free all that the stage has allocated. The model's own weights stay where they are."""
         self.drop_steps()
         self._owned["head"] = [param.store for param in self._head if param.place]
-        freed = {label: self._free(kind) for kind, label in _PURPOSES.items()}
+        freed = {label: self._free_kind(kind) for kind, label in _PURPOSES.items()}
         self.model.running_stage, self.objective = None, self.stage.objective
         device_memory.empty_cache(self.model.device)
         parts = ", ".join(f"{name} {format_bytes(size)}" for name, size in freed.items() if size)
@@ -115,12 +124,12 @@ class Workspace:
         errors.drop_frames(error, up_to=self._callers_error)
 
     def arrange(self) -> None:
-        """Put everything where ``plan`` wants it, making what is missing.
+        """Move every store to where ``plan`` wants it, and allocate those that are missing.
 
         If memory runs out, nothing is lost, and it can be called again with a smaller plan.
         """
         self.drop_steps()
-        self._free("gradients")
+        self._free_kind("gradients")
         trained = set(self.network.active_params)
         moves: list[tuple[Parameter | Store, Place]] = []
         for kind, stores in self._owned.items():
@@ -137,11 +146,17 @@ class Workspace:
         held = self.plan.footprint.resident + device_memory.context_bytes(self.model.device)
         budget = self.plan.resources.budget_bytes
         self.model.running_stage = RunningStage(budget, held, self.plan.place("idle"))
+        self.trims_heap, self.heap_limit = self.plan.trims_heap, self.plan.heap_limit
+
+    def trim_heap_if_past_limit(self) -> None:
+        """Return the heap's free memory to the system if the process has outgrown the plan."""
+        if self.heap_limit is not None and self._meter.current_bytes() > self.heap_limit:
+            host.release_freed_memory()
 
     def _make_missing(self) -> None:
         params = self.network.params
         if not self._states:
-            self._free("state")
+            self._free_kind("state")
             self._states = [self._new_state(*x) for x in self.stage.formulas(self.network).items()]
         for dtype in {param.values.dtype for param in self._kept} - self._best.keys():
             size = elements_of(param for param in self._kept if param.values.dtype == dtype)
@@ -158,7 +173,7 @@ class Workspace:
         )
 
     def _allocate_best(self, size: int, dtype: torch.dtype) -> Store:
-        """Allocate one store for all the best weights, so that a full disk refuses all or none."""
+        """Allocate one store for all the best weights, so that they all fit on disk or none do."""
         try:
             return self.allocate("best", (size,), dtype)
         except ConfigurationError:
@@ -175,7 +190,7 @@ class Workspace:
             starts[dtype] += param.size
 
     def new_step(self) -> Step:
-        """Make a step with gradients of its own. Only the stores of dense ones are shared."""
+        """Make a step with its own gradients. Steps share only the stores of dense gradients."""
         stage, options, tile_elements = self.stage, self.stage.options, self.choices.tile_elements
         gradients = {param: self._gradient(param) for param in self.network.params}
         half, kernel = modes.HALF_DTYPES.get(options.amp.precision), self._kernel
@@ -198,7 +213,7 @@ class Workspace:
         self._owned[kind].append(store)
         return store
 
-    def _free(self, kind: str) -> int:
+    def _free_kind(self, kind: str) -> int:
         stores = self._owned.pop(kind, [])
         for store in stores:
             store.free()
@@ -223,7 +238,7 @@ class Workspace:
         logger.info("%s: training %s with %s", self.stage, what, self.stage.options.rule)
 
     def make_own(self) -> None:
-        """After a fork, prepare the stores that a batch changes in place."""
+        """After a fork, give this process its own copy of the stores that a batch changes."""
         self.forks_seen = concurrency.forks
         trained = [param.store for param in self.network.params]
         for store in (*trained, *self._dense.values(), *self._owned.get("state", ())):
@@ -251,14 +266,18 @@ class Workspace:
             best.fill(averages.get(param, param.store))
 
     def exchange_with_result(self) -> None:
-        """Swap the model's weights with the best ones, or else with their average, if the stage
-        keeps either. A second call undoes it."""
+        """Swap the model's weights with the stage's result. A second call undoes it.
+
+        The result is the best weights if the stage keeps them, or else the running average.
+        """
         for param, other in list(self._best_weights()) or self.averages().items():
             param.store.exchange(other)
 
     def stores(self, with_spare: bool) -> dict[str, Store]:
-        """Return what a progress file holds beside the model. The spare weights are the best ones,
-        or the latest after ``exchange_with_result``."""
+        """Return the stores that a progress file holds beside the model.
+
+        The spare weights are the best ones. After ``exchange_with_result`` they are the latest.
+        """
         stores = {f"head/{param.name}": param.store for param in self._head}
         for state in self._states:
             stores |= {f"state/{name}": store for name, store in state.named().items()}
