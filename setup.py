@@ -24,7 +24,8 @@ setup(
         "numpy>=1.26",
         "h5py>=3.10",
         "tqdm>=4.66",
-        "psutil>=5.9; sys_platform != 'linux'",
+        "psutil>=5.9.4",
+        "filelock>=3.30",
     ],
     extras_require={
         **FEATURES,

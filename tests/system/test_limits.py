@@ -1,20 +1,22 @@
-"""The machine's limits, read from made-up /proc and /sys trees, and the plans that obey them."""
+"""The limits of imitated machines, and the plans that obey them."""
 
 import mmap
 import sys
 import tempfile
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import psutil
 import pytest
 import torch
 
 import layerwise
 from layerwise import MemoryBudgetError
 from layerwise.backend import device_memory
-from layerwise.system import host, limits
+from layerwise.system import host, limits, linux
 
 from ..helpers import regression
 
@@ -23,48 +25,55 @@ NO_V1_LIMIT = 9223372036854771712
 DISK = "1 0 8:1 / / rw shared:1 - ext4 /dev/sda1 rw\n"
 V1 = "2 1 0:2 {} /sys/fs/cgroup/memory rw - cgroup cgroup rw,memory\n"
 V2 = "3 1 0:3 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw\n"
-RLIMITS = (
-    "Max data size             {}            unlimited            bytes\n"
-    "Max address space         {}            unlimited            bytes\n"
-)
 WIDE = [2048, 2048, 2048, 8]  # 32 MiB of weights, 96 of state and 32 of best weights.
-
-
-def tmpfs(point):
-    return f"4 1 0:4 / {point} rw - tmpfs tmpfs rw,size=1g\n"
 
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
-    """Writes the files of a Linux with 8 GiB available, of which the process holds 100 MiB."""
+    """Imitates a Linux with 8 GiB available, of which the process holds 100 MiB."""
     root = tmp_path.resolve()
-    monkeypatch.setattr(limits, "_ROOT", root)
+    monkeypatch.setattr(linux, "_ROOT", root)
     monkeypatch.setattr(limits, "_IS_LINUX", True)
+    monkeypatch.setattr(limits, "_VAR_TMP", root / "var/tmp")
+    monkeypatch.setattr(limits, "_file_systems", limits._file_systems.__wrapped__)
+    monkeypatch.setattr(limits, "_process", limits._process.__wrapped__)
     monkeypatch.setattr(tempfile, "tempdir", str(root / "tmp"))
+    fake = mock.Mock(RLIMIT_DATA="-d", RLIMIT_AS="-v", RLIM_INFINITY=-1)
+    monkeypatch.setitem(sys.modules, "psutil", fake)
+    memory = SimpleNamespace(rss=107 * MIB, shared=7 * MIB, vms=2 * GIB, data=GIB)
+    fake.Process().memory_info.return_value = memory
     usual = {
-        "proc/meminfo": "MemAvailable:  8388608 kB\nCommitLimit: 3072 kB\nCommitted_AS: 1024 kB\n",
-        "proc/self/statm": f"0 {100 * MIB // mmap.PAGESIZE + 7} 7",
-        "proc/self/status": "Name:\tpython\nVmSize:\t 2097152 kB\nVmData:\t 1048576 kB\n",
-        "proc/self/limits": RLIMITS.format("unlimited", "unlimited"),
+        "proc/meminfo": "CommitLimit: 3072 kB\nCommitted_AS: 1024 kB\n",
         "proc/self/mountinfo": DISK,
         "tmp/file": "",
     }
 
-    def write(files):
-        for name, content in (usual | files).items():
+    def set_up(files=(), available=8 * GIB, ulimits=(), mounts=()):
+        for name, content in (usual | dict(files)).items():
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             (root / name).write_text(f"{content}\n")
+        fake.virtual_memory().available = available
+        fake.Process().rlimit = lambda flag: (dict(ulimits).get(flag, -1), -1)
+        fake.disk_partitions.return_value = [
+            SimpleNamespace(mountpoint=str(root / point), fstype=kind)
+            for point, kind in [("", "ext4"), *mounts]
+        ]
         return root
 
-    return write
+    return set_up
 
 
 MACHINES = {
     "no limit": ({}, 8 * GIB),
     "no overcommit": ({"proc/sys/vm/overcommit_memory": 2}, 2 * MIB),
-    "ulimit -d": ({"proc/self/limits": RLIMITS.format(3 * GIB, "unlimited")}, 2 * GIB),
-    "ulimit -v": ({"proc/self/limits": RLIMITS.format(3 * GIB, 3 * GIB)}, GIB),
-    "ulimit passed": ({"proc/self/limits": RLIMITS.format(MIB, "unlimited")}, 0),
+    "a mount point with a space": (
+        {
+            "proc/self/mountinfo": DISK + V2.replace("/sys/fs/cgroup", r"/my\040cgroups"),
+            "proc/self/cgroup": "0::/",
+            "my cgroups/memory.max": GIB,
+        },
+        924 * MIB,
+    ),
     "Slurm, version 2": (
         {
             "proc/self/mountinfo": DISK + V2,
@@ -117,14 +126,30 @@ def test_the_least_of_all_limits_is_free(machine, files, free):
     assert limits.free_bytes() == free
 
 
+@pytest.mark.parametrize(
+    ("ulimits", "free"),
+    [({"-d": 3 * GIB}, 2 * GIB), ({"-d": 3 * GIB, "-v": 3 * GIB}, GIB), ({"-d": MIB}, 0)],
+)
+def test_a_ulimit_leaves_what_the_process_does_not_use_yet(machine, ulimits, free):
+    machine(ulimits=ulimits)
+    assert limits.free_bytes() == free
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_psutil_agrees_with_proc():
+    with open("/proc/self/statm") as statm:
+        _, resident, shared, *_ = map(int, statm.read().split())
+    assert abs(limits.anonymous_bytes() - (resident - shared) * mmap.PAGESIZE) < 8 * MIB
+    with open("/proc/self/mounts") as mounts:
+        kinds = {point: kind for _, point, kind, *_ in map(str.split, mounts)}
+    assert limits.is_in_memory(Path("/dev/shm")) or kinds.get("/dev/shm") != "tmpfs"
+
+
 @pytest.mark.parametrize(("fields", "used"), [({"rss": 5}, 5), ({"rss": 5, "private": 3}, 3)])
-def test_other_systems_are_asked_through_psutil(monkeypatch, fields, used):
-    psutil = mock.Mock()
-    psutil.virtual_memory().available = 100 * MIB
-    psutil.Process().memory_info.return_value = SimpleNamespace(**fields)
-    monkeypatch.setitem(sys.modules, "psutil", psutil)
+def test_other_systems_have_only_their_available_memory_as_a_limit(monkeypatch, fields, used):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=100 * MIB))
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda self: SimpleNamespace(**fields))
     monkeypatch.setattr(limits, "_IS_LINUX", False)
-    monkeypatch.setattr(limits, "_mounts", lambda root: {})
     assert (limits.free_bytes(), limits.anonymous_bytes()) == (100 * MIB, used)
     assert 0 < layerwise.Regressor(WIDE, device="cpu").plan().peak_bytes <= 100 * MIB
 
@@ -138,22 +163,21 @@ def test_windows_is_charged_once_for_a_mapping():
 @pytest.mark.parametrize(
     ("mounts", "folder"),
     [
-        (tmpfs("/t"), "tmp"),
-        (tmpfs("/tmp"), "var/tmp"),
-        (tmpfs("/tmp") + tmpfs("/var"), "tmp"),
-        (tmpfs("/tmp") + "5 4 8:2 / /tmp rw - xfs /dev/sda2 rw\n", "tmp"),
+        ([("t", "tmpfs")], "tmp"),
+        ([("tmp", "tmpfs")], "var/tmp"),
+        ([("tmp", "tmpfs"), ("var", "tmpfs")], "tmp"),
+        ([("tmp", "tmpfs"), ("tmp", "xfs")], "tmp"),
     ],
 )
 def test_the_default_scratch_folder_is_on_a_disk_if_one_is_at_hand(machine, mounts, folder):
-    root = machine({"proc/self/mountinfo": mounts + DISK, "var/tmp/file": ""})
+    root = machine({"var/tmp/file": ""}, mounts=mounts)
     assert limits.scratch_folder(None) == root / folder
     assert limits.scratch_folder(None, root / "mine") == root / "mine"
 
 
 def test_files_on_a_ram_disk_count_as_memory(machine):
-    mounts = DISK + tmpfs(r"/ram\040disk")
-    files = {"proc/self/mountinfo": mounts, "proc/meminfo": "MemAvailable: 122880 kB"}
-    folder = machine(files | {"ram disk/file": ""}) / "ram disk"
+    root = machine({"ram disk/file": ""}, available=120 * MIB, mounts=[("ram disk", "tmpfs")])
+    folder = root / "ram disk"
     net = layerwise.Regressor(WIDE, device="cpu")
     assert net.plan(momentum=0.9).scratch_bytes > 120 * MIB
     with pytest.raises(MemoryBudgetError, match="choose a scratch_dir on a disk") as caught:
@@ -163,10 +187,10 @@ def test_files_on_a_ram_disk_count_as_memory(machine):
 
 def test_under_ulimit_v_the_plan_splits_the_batch_as_files_would_not_help(machine):
     net, options = layerwise.Regressor(WIDE, device="cpu"), {"momentum": 0.9, "batch_size": 8192}
-    machine({"proc/self/limits": RLIMITS.format("unlimited", 2 * GIB + 300 * MIB)})
+    machine(ulimits={"-v": 2 * GIB + 300 * MIB})
     plan = net.plan(**options)
     assert plan.peak_bytes + plan.scratch_bytes <= 300 * MIB
-    machine({"proc/self/limits": RLIMITS.format("unlimited", 2 * GIB + 120 * MIB)})
+    machine(ulimits={"-v": 2 * GIB + 120 * MIB})
     with pytest.raises(MemoryBudgetError, match="Raise ulimit -v"):
         net.plan(**options)
 
