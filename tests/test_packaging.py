@@ -5,7 +5,10 @@ WITHOUT_EXTRAS = """
 import sys
 extras = "sklearn", "matplotlib", "onnx", "onnxscript", "safetensors", "pandas", "scipy"
 sys.modules.update(dict.fromkeys(extras))
-import runpy, layerwise
+import runpy, torch
+before = set(sys.modules)
+import layerwise
+assert not {"psutil", "filelock"} & (set(sys.modules) - before), "they slow the import down"
 layerwise.Regressor([1, 2, 1]).pretrain(([[0], [1]], [0, 1]), epochs=1).to_torch()
 for name in "plots", "sklearn":
     try:

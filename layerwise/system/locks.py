@@ -1,6 +1,10 @@
-"""Lock files, and temporary paths whose locks tell whether their process is still alive.
+"""Lock files, and temporary paths whose locks show whether their process is still alive.
 
-The system drops a lock however its process ends, so a file that a kill leaves blocks nobody.
+The system drops a lock however its process ends, so a file that is left by a kill blocks nobody.
+
+We open the files ourselves, and ``filelock`` locks the descriptors. Its ``FileLock`` class does not
+suit us: it cannot lock a file that another user created, it never deletes its file on Unix, and
+its fork hooks can deadlock with those in ``concurrency.py``.
 """
 
 import contextlib
@@ -8,31 +12,27 @@ import os
 import secrets
 import shutil
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from .concurrency import in_each_child
 
-if sys.platform == "win32":
-    import msvcrt
-else:
-    import fcntl
-
 _SUFFIX = ".lock"
 _MAX_TRIES = 10
-_open_locks: set["FileLock"] = set()
+_open_locks: set["LockFile"] = set()
 
 
-class FileLock:
-    """An exclusive lock on an empty file, which is there only until ``release``.
+class LockFile:
+    """An exclusive lock on an empty file, which exists only until ``release``.
 
-    Making it raises ``BlockingIOError`` if it is taken. On a file system that has no locks it
-    guards nothing, and ``is_real`` is False.
+    The constructor raises ``BlockingIOError`` if someone else holds the lock. If the file system
+    cannot lock files, the caller goes on without a lock, and ``is_held`` is False.
     """
 
     def __init__(self, path: Path) -> None:
-        self._path, self.is_real = path, False
+        self._path, self.is_held = path, False
         for _ in range(_MAX_TRIES):
             try:
                 self._descriptor = _open(path)
@@ -40,33 +40,31 @@ class FileLock:
                 return
             _open_locks.add(self)
             try:
-                _lock(self._descriptor)
-                # Its last holder may have deleted the file since we opened it.
-                self.is_real = os.path.samestat(os.fstat(self._descriptor), path.stat())
+                if not _lock(self._descriptor, path.parent):
+                    self.release()
+                    return
             except BlockingIOError:
-                self.forget()
+                self.close()
                 raise
-            except FileNotFoundError:
-                pass
-            except OSError:
-                self.release()
+            with contextlib.suppress(OSError):
+                # The previous holder may have deleted the file since we opened it.
+                self.is_held = os.path.samestat(os.fstat(self._descriptor), path.stat())
+            if self.is_held:
                 return
-            if self.is_real:
-                return
-            self.forget()
+            self.close()
 
     def release(self) -> None:
         """Delete the file, and give up the lock."""
         if self not in _open_locks:
             return
-        if sys.platform == "win32":  # It deletes no file that anyone has open.
-            self.forget()
+        if sys.platform == "win32":  # Windows cannot delete a file that is open.
+            self.close()
         with contextlib.suppress(OSError):
             self._path.unlink()
-        self.forget()
+        self.close()
 
-    def forget(self) -> None:
-        """Close this process's descriptor, and leave the file."""
+    def close(self) -> None:
+        """Close this process's descriptor, but leave the file in place."""
         if self in _open_locks:
             _open_locks.remove(self)
             with contextlib.suppress(OSError):
@@ -77,40 +75,50 @@ def _open(path: Path) -> int:
     no_links = getattr(os, "O_NOFOLLOW", 0)
     try:
         return os.open(path, os.O_RDWR | os.O_CREAT | no_links, 0o666)
-    except PermissionError:  # Another user's file. Only NFS needs to write in order to lock.
+    except PermissionError:  # It is another user's file. Only NFS needs write access to lock it.
         return os.open(path, os.O_RDONLY | no_links)
 
 
-def _lock(descriptor: int) -> None:
-    if sys.platform == "win32":
-        try:
-            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-        except PermissionError as error:
-            raise BlockingIOError from error
-    else:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+def _lock(descriptor: int, folder: Path) -> bool:
+    """Lock an open file in ``folder``, and return False if the folder allows no locks.
+
+    Raises ``BlockingIOError`` if someone else holds the lock.
+    """
+    from filelock import lock_descriptor  # Imported here, to keep ``import layerwise`` fast.
+
+    try:
+        if lock_descriptor(descriptor, blocking=False):
+            return True
+    except OSError:
+        return False
+    # filelock gives the same answer if all locks are denied. A new file, which nobody can have
+    # locked, shows whether that is so.
+    with contextlib.suppress(OSError), tempfile.TemporaryFile(dir=folder) as new:
+        if not lock_descriptor(new.fileno(), blocking=False):
+            return False
+    raise BlockingIOError
 
 
-def _forget_all() -> None:
-    """Keep a forked child, such as a loader's worker, from holding locks past its parent's end."""
+def _close_all() -> None:
+    """Close a forked child's copies of the locks, which would outlive a killed parent."""
     for lock in list(_open_locks):
-        lock.forget()
+        lock.close()
 
 
-in_each_child(_forget_all)
+in_each_child(_close_all)
 
 
 @contextlib.contextmanager
 def temporary_path(folder: Path, prefix: str, suffix: str = "") -> Iterator[Path]:
     """Yield a new path for a file or folder, and delete that afterwards.
 
-    After a kill, ``remove_abandoned`` deletes it.
+    If the process is killed, a later call of ``remove_abandoned`` deletes it.
     """
     lock = None
     while lock is None:
         path = folder / f"{prefix}{secrets.token_hex(4)}{suffix}"
-        with contextlib.suppress(BlockingIOError):  # Someone took it for an abandoned one.
-            lock = FileLock(_lock_of(path))
+        with contextlib.suppress(BlockingIOError):  # Another process is clearing it up.
+            lock = LockFile(_lock_of(path))
     try:
         yield path
     finally:
@@ -121,23 +129,23 @@ def temporary_path(folder: Path, prefix: str, suffix: str = "") -> Iterator[Path
 def remove_abandoned(folder: Path, prefix: str, min_seconds: float = 0) -> None:
     """Delete the temporary paths with this prefix whose processes have ended.
 
-    Where no lock tells, those count as abandoned that have not changed for ``min_seconds``.
+    A path without a working lock counts as abandoned if it has not changed for ``min_seconds``.
     """
     for name in {found.name.removesuffix(_SUFFIX) for found in folder.glob(f"{prefix}*")}:
         path = folder / name
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-            lock = FileLock(_lock_of(path)) if _lock_of(path).exists() else None
+            lock = LockFile(_lock_of(path)) if _lock_of(path).exists() else None
             if lock:
-                stack.callback(lock.forget)
-            is_known = lock and lock.is_real
-            if is_known or not min_seconds or time.time() - path.stat().st_mtime > min_seconds:
+                stack.callback(lock.close)
+            has_ended = lock and lock.is_held
+            if has_ended or not min_seconds or time.time() - path.stat().st_mtime > min_seconds:
                 _remove(path)
                 if lock and not path.exists():  # An orphaned compiler may still be writing.
                     lock.release()
 
 
 def _lock_of(path: Path) -> Path:
-    """Return the path of a lock beside ``path``. HDF5 would want one on the file itself."""
+    """Return the path of the lock file for ``path``. It is separate, as HDF5 locks its files."""
     return path.with_name(path.name + _SUFFIX)
 
 

@@ -7,17 +7,17 @@ from typing import ClassVar
 from ..checkpoint.atomic import Destination
 from ..core.errors import CheckpointError
 from ..system.concurrency import PROGRESS_FILES, in_each_child
-from ..system.locks import FileLock
+from ..system.locks import LockFile
 
 
 class ProgressLock:
-    """A run's hold on its progress file. One that names each file by the time has none to hold.
+    """A run's lock on its progress file. There is none if each save gets a new, timestamped name.
 
-    A run that waits in ``itertrain`` may have been abandoned. So while it is idle, another run
-    of the same process may share its lock.
+    A run that is paused in ``itertrain`` may have been abandoned. So while it is idle, a newer run
+    in the same process may share its lock.
     """
 
-    _holders: ClassVar[dict["ProgressLock", FileLock]] = {}
+    _holders: ClassVar[dict["ProgressLock", LockFile]] = {}
 
     def __init__(self, destination: Destination | None) -> None:
         self._destination, self._is_idle = destination, False
@@ -25,7 +25,7 @@ class ProgressLock:
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """Hold the file, or raise if another run does."""
+        """Lock the file for the block, or raise if another run has locked it."""
         with PROGRESS_FILES:
             if self._destination:
                 self._holders[self] = self._take(self._destination)
@@ -36,19 +36,19 @@ class ProgressLock:
 
     @contextlib.contextmanager
     def idling(self) -> Iterator[None]:
-        """Mark the time for which the run waits in ``itertrain``."""
+        """Mark the run as idle for the block, in which it is paused in ``itertrain``."""
         self._is_idle = True
         try:
             yield
         finally:
             self._is_idle = False
 
-    def _take(self, destination: Destination) -> FileLock:
+    def _take(self, destination: Destination) -> LockFile:
         path, holders = destination.path, self._holders.copy()
         others = [run for run in holders if run._destination and run._destination.path == path]
         if not others:
             with contextlib.suppress(BlockingIOError):
-                return FileLock(destination.lock_path)
+                return LockFile(destination.lock_path)
         elif all(other._is_idle for other in others):
             for other in others:
                 other.was_shared = True
@@ -59,7 +59,7 @@ class ProgressLock:
         )
 
     def release(self) -> None:
-        """Let go of the file, if it is held."""
+        """Give up this run's share of the lock. The last run to do so unlocks the file."""
         with PROGRESS_FILES:
             lock = self._holders.pop(self, None)
             if lock and lock not in list(self._holders.values()):
@@ -67,7 +67,7 @@ class ProgressLock:
 
     @classmethod
     def forget_all(cls) -> None:
-        """Start a forked child with no holds."""
+        """Forget the parent's locks in a forked child."""
         cls._holders = {}
 
 

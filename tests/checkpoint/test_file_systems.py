@@ -105,6 +105,7 @@ def test_two_writes_at_once_leave_each_other_alone(path):
     [
         (fcntl, "flock", errno.ENOLCK),
         (fcntl, "flock", errno.ENOSYS),
+        (fcntl, "flock", errno.EACCES),
         (os, "chmod", errno.EPERM),
         (os, "fsync", errno.EINVAL),
         (shutil, "disk_usage", errno.ENOSYS),
@@ -120,11 +121,28 @@ def test_a_run_does_without_a_refused_call(owner, name, number, path, monkeypatc
     assert_finished(path)
 
 
+def test_another_users_lock_file_is_honored(path, monkeypatch):
+    lock_path, open_ = atomic.Destination(path).lock_path, os.open
+
+    def read_only(name, flags, *more, **keywords):
+        is_refused = name == lock_path and flags & os.O_RDWR
+        return (refusing(errno.EACCES) if is_refused else open_)(name, flags, *more, **keywords)
+
+    with lock_path.open("w") as theirs:
+        fcntl.flock(theirs, fcntl.LOCK_EX)
+        monkeypatch.setattr(os, "open", read_only)
+        with pytest.raises(CheckpointError, match="in another process"):
+            train(path)
+    train(path)
+    assert_finished(path)
+
+
 def block_renames(monkeypatch, path, blocked):
     replace, calls = os.replace, []
 
     def blocking(source, target):
-        calls.extend([target] * (target == path))
+        if target == path:
+            calls.append(target)
         (refusing(errno.EACCES) if len(calls) in blocked else replace)(source, target)
 
     monkeypatch.setattr(atomic, "_RENAME_PAUSES", (0, 0))
