@@ -1,31 +1,30 @@
-"""Carries a caller's losses and attributes through a pickle, where that can be done.
+"""Pickles the user's losses and attributes along with a model, where that is possible.
 
-Each loss is a pickle of its own, so that one which cannot be written, such as a lambda, or cannot
-be found again, does not take the model with it. The model then asks for it when it is needed.
+Each loss gets a pickle of its own. So the model still loads if a loss cannot be written, as with a
+lambda, or cannot be imported later. The model then asks for the loss when it needs it.
 """
 
 import contextlib
+import inspect
 import io
 import pickle
-import sys
+import traceback
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
-
-from ..system import concurrency
 
 _NOWHERE = SimpleNamespace(write=lambda data: None)
 
 
 def dumped(function: object, shared: Sequence[object]) -> bytes | None:
-    """Return a pickle that names the ``shared`` objects by their positions, or else ``None``."""
+    """Return a pickle that refers to the ``shared`` objects by index, or ``None`` on failure."""
     positions, file = {id(each): number for number, each in enumerate(shared)}, io.BytesIO()
     is_written = _dump(function, file, lambda value: positions.get(id(value)))
     return file.getvalue() if is_written else None
 
 
 def can_dump(value: object, trusted: type) -> bool:
-    """Return whether the pickler that is at work can write ``value``, short of ``trusted`` ones."""
+    """Return whether the active pickler can write ``value``. It skips instances of ``trusted``."""
     return _dump(value, _NOWHERE, lambda part: 0 if isinstance(part, trusted) else None)
 
 
@@ -41,15 +40,20 @@ def refers_to(value: object, kind: type, shared: Sequence[object]) -> bool:
     return _dump(value, _NOWHERE, name_of) and bool(found)
 
 
-def _dump(value: object, file: Any, name_of: Callable[[object], int | None]) -> bool:
-    # joblib sends models to its workers with cloudpickle, which can write any function.
-    modules = (sys.modules.get(name) for name in concurrency.calling_modules())
-    base: Any = next(
-        (vars(x)["CloudPickler"] for x in modules if x and "CloudPickler" in vars(x)),
-        pickle.Pickler,
-    )
+def _active_pickler() -> Any:
+    """Return cloudpickle's pickler class if that is what pickles the model, or else pickle's.
 
-    class Pickler(base):  # type: ignore[misc]
+    joblib uses cloudpickle, which can also write lambdas and local classes. ``__reduce__`` is not
+    told which pickler calls it, so only the call stack shows that.
+    """
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if "CloudPickler" in frame.f_globals:
+            return frame.f_globals["CloudPickler"]
+    return pickle.Pickler
+
+
+def _dump(value: object, file: Any, name_of: Callable[[object], int | None]) -> bool:
+    class Pickler(_active_pickler()):  # type: ignore[misc]
         def persistent_id(self, value: object) -> int | None:
             return name_of(value)
 
@@ -60,7 +64,7 @@ def _dump(value: object, file: Any, name_of: Callable[[object], int | None]) -> 
 
 
 def loaded(data: bytes | None, shared: Sequence[object]) -> Any:
-    """Return the function that ``dumped`` wrote, or ``None`` if this program lacks it."""
+    """Return the function that ``dumped`` wrote, or ``None`` if it cannot be imported."""
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, position: int) -> object:

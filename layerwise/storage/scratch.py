@@ -1,19 +1,22 @@
 """The scratch files of stores. Many stores share a file, and no two processes write to one.
 
-A fork freezes each file: both processes map it privately, so the system keeps their writes apart,
-in memory. To stay in its budget, a process calls ``make_own`` before it writes, which copies a
-store to a new file. For a ``DataLoader``'s worker only the child freezes, so nothing is copied.
+A fork freezes each file: both processes remap it copy-on-write, so neither sees the other's writes.
+But pages that are written then stay in memory. To keep to its budget, a process therefore calls
+``make_own`` before it writes, which copies the store to a new file. When the child is a
+``DataLoader``'s worker, only the child freezes the files, so the parent has nothing to copy.
 """
 
 import bisect
 import contextlib
 import ctypes
 import functools
+import inspect
 import mmap
 import multiprocessing
 import os
 import sys
 import tempfile
+import traceback
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,19 +31,20 @@ from ..system import concurrency, host
 _MAP_FIXED = 0x10
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 _COPY_BYTES = 2**24
-# A file only grows. Where it cannot have holes, its room comes back when its last store has gone.
+# A file only grows. If the file system cannot punch holes, the space is freed only with the file's
+# last store, so files are kept small there.
 _MAX_BYTES, _MAX_BYTES_WITHOUT_HOLES = 2**40, 2**26
 
 
 class _File:
-    """A nameless file, which is closed when its last region has gone."""
+    """An unnamed temporary file, which is closed when its last region is freed."""
 
     def __init__(self, folder: Path) -> None:
         self._stream = tempfile.TemporaryFile(dir=folder, prefix="layerwise-", buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._stream.close).atexit = False
         self.folder, self.descriptor, self.is_frozen = folder, self._stream.fileno(), False
         self.end = 0
-        # For each DataLoader's worker: a pipe that ends with it, and the file's end at its fork.
+        # For each DataLoader worker: a pipe that closes when it exits, and ``end`` at its fork.
         self.workers: list[tuple[Connection, int]] = []
         self._unused: list[tuple[int, int]] = []
         self._stream.truncate(1)
@@ -51,7 +55,7 @@ class _File:
         self.give_back()
         start = self._stream.seek(self.end)
         try:
-            host.reserve(self._stream, size)  # Or a write would kill the process on a full disk.
+            host.reserve(self._stream, size)  # Else a full disk would kill the process later.
         except OSError:
             self._stream.truncate(start)
             raise
@@ -59,12 +63,13 @@ class _File:
         return start
 
     def give_back(self, *unused: tuple[int, int]) -> None:
-        """Free the disk under these starts and sizes, once no other process may read there."""
+        """Free these (start, size) ranges on disk, as soon as no other process can read them."""
         self.workers = [(pipe, end) for pipe, end in self.workers if not pipe.poll()]
-        lent = self.end if self.is_frozen else max((end for _, end in self.workers), default=0)
+        workers_end = max((end for _, end in self.workers), default=0)
+        shared_end = self.end if self.is_frozen else workers_end
         waiting, self._unused = [*self._unused, *unused], []
         for start, size in waiting:
-            if start < lent:
+            if start < shared_end:
                 self._unused.append((start, size))
             else:
                 self._punch(start, size)
@@ -100,8 +105,8 @@ class _Region:
 
 _regions: dict[int, _Region] = {}
 _buffers = weakref.WeakValueDictionary[int, Any]()
-_addresses: list[int] = []  # The keys of both, in order.
-_growing = weakref.WeakValueDictionary[Path, _File]()  # The file that takes a folder's next store.
+_addresses: list[int] = []  # The keys of both dicts, sorted.
+_growing = weakref.WeakValueDictionary[Path, _File]()  # The file for each folder's next store.
 
 
 @functools.cache
@@ -116,7 +121,7 @@ def _libc() -> ctypes.CDLL:
 
 def allocate(folder: Path, size: int) -> Any:
     """Return a buffer of ``size`` zero bytes that lives in a file in ``folder``."""
-    if not hasattr(os, "fork"):  # Windows has no lack of handles either.
+    if not hasattr(os, "fork"):  # Windows cannot fork, and has enough handles for a file each.
         return host.map_scratch_file(size, folder)
     with concurrency.SCRATCH, host.scratch_errors(size, folder):
         region = _new_region(folder, size)
@@ -129,7 +134,7 @@ def allocate(folder: Path, size: int) -> Any:
 
 
 def make_own(address: int) -> None:
-    """Move the buffer around ``address`` to a file of this process's own, if a fork froze it."""
+    """Copy the buffer that contains ``address`` to a new file, if a fork has frozen its own."""
     if not concurrency.forks:
         return
     with concurrency.SCRATCH:
@@ -156,7 +161,7 @@ def _region_at(address: int) -> _Region | None:
 def _new_region(folder: Path, size: int) -> _Region:
     file = _growing.get(folder)
     if file and file.end + size <= file.max_bytes:
-        with contextlib.suppress(OSError):  # A limit on a file's size may leave room for another.
+        with contextlib.suppress(OSError):  # If it has hit a size limit, a new file may work.
             return _Region(file, file.append(size), size)
     file = _growing[folder] = _File(folder)
     return _Region(file, file.append(size), size)
@@ -173,19 +178,28 @@ def _free(address: int) -> None:
 
 def _freeze() -> None:
     _growing.clear()
-    held = dict(_buffers.items())  # So that the collector unmaps none of them meanwhile.
+    held = dict(_buffers.items())  # Keeps the garbage collector from unmapping them meanwhile.
     regions = [region for region in list(_regions.values()) if not region.file.is_frozen]
     for region in regions:
         region.file.is_frozen = True
     for region in (region for region in regions if region.address in held):
         try:
             region.map(mmap.MAP_PRIVATE | _MAP_NORESERVE)
-        except OSError:  # The system promises no more memory. make_own still keeps writes apart.
+        except OSError:  # The commit limit is reached. make_own still keeps the writes apart.
             region.map()
 
 
+def _is_forking_loader_worker() -> bool:
+    """Return whether this fork comes from a ``DataLoader``.
+
+    Only the call stack shows that: torch has no hook, and the loader may be in the user's own loop.
+    """
+    frames = traceback.walk_stack(inspect.currentframe())
+    return any(frame.f_globals.get("__name__") == DataLoader.__module__ for frame, _ in frames)
+
+
 def _prepare_fork() -> Callable[[bool], None]:
-    if not _regions or DataLoader.__module__ not in concurrency.calling_modules():
+    if not _regions or not _is_forking_loader_worker():
         _freeze()
         return lambda is_child: None
     pipe, childs_end = multiprocessing.Pipe(duplex=False)

@@ -1,22 +1,19 @@
-"""Threads and forks: the package's locks, and what a forked child inherits.
+"""The package's thread locks, and the hooks that keep them consistent across a fork.
 
-A thread takes them in this order: a model's ``turn``, ``MODULES``, ``SCRATCH``, ``FLAGS``. A fork
-waits for the last three, since what they guard is not whole while they are held. The child gets
-every other lock free.
+A thread takes the locks in this order: a model's ``turn``, ``MODULES``, ``SCRATCH``, ``FLAGS``.
+A fork waits for the last three, because the state that they guard is inconsistent while they are
+held. In the child, every other lock starts out free.
 """
 
 import contextlib
-import inspect
 import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 
-_RUNNER = "layerwise.network.modules.runner"
-
 
 class Lock:
-    """A reentrant lock that a forked child finds free, unless the forking thread held it."""
+    """A reentrant lock that is free in a forked child, unless the forking thread held it."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -39,32 +36,33 @@ class Lock:
 
 _locks: set[weakref.ref[Lock]] = set()
 
-# Held while a module has other tensors in its slots, and while the global generators are ours.
+# Held while a module runs on our tensors in place of its own, or the global generators are seeded.
 MODULES = threading.RLock()
 SCRATCH = threading.RLock()  # Held while the scratch files of stores change.
 FLAGS = threading.RLock()  # Held while torch's global flags change.
-PROGRESS_FILES = Lock()  # Held while a run takes its file, or lets go of it.
-HDF5_CACHE = Lock()  # Held while a file's cache has our setting.
-BARS = Lock()  # tqdm's own is a semaphore, which a killed run would leak.
+PROGRESS_FILES = Lock()  # Held while a run locks or unlocks its progress file.
+HDF5_CACHE = Lock()  # Held while we override the cache settings of an HDF5 file.
+BARS = Lock()  # Replaces tqdm's own lock, a semaphore that a killed run would leak.
 
-forks = 0  # Of this process and its ancestors. A run watches it, to learn of a new one.
-_watchers: list[Callable[[], Callable[[bool], None]]] = []
-_endings: list[Callable[[bool], None]] = []
+forks = 0  # How often this process and its ancestors have forked. A run checks it for new forks.
+_before_fork_hooks: list[Callable[[], Callable[[bool], None]]] = []
+_after_fork_hooks: list[Callable[[bool], None]] = []
 
 
 def at_fork(prepare: Callable[[], Callable[[bool], None]]) -> None:
-    """Call ``prepare`` before each fork, and its result afterwards, with whether in the child."""
-    _watchers.append(prepare)
+    """Call ``prepare`` before each fork. It returns the function to call after the fork, which
+    is told whether it runs in the child."""
+    _before_fork_hooks.append(prepare)
 
 
 @contextlib.contextmanager
 def taking(turn: Lock) -> Iterator[bool]:
-    """Wait for a model's turn, and yield whether it was had.
+    """Wait for a model's ``turn`` lock, and yield whether we got it.
 
-    A module that calls a model holds ``MODULES``, for which the turn's holder may be waiting. So
-    it goes on without.
+    A module or a loss that calls another model may already hold ``MODULES``, and the thread that
+    has the turn may be waiting for that. To avoid a deadlock, such a call goes on without the turn.
     """
-    is_taken = turn.acquire(blocking=False) or (_RUNNER not in calling_modules() and turn.acquire())
+    is_taken = turn.acquire(blocking=False) or (not _holds_modules_lock() and turn.acquire())
     try:
         yield is_taken
     finally:
@@ -72,9 +70,18 @@ def taking(turn: Lock) -> Iterator[bool]:
             turn.release()
 
 
+def _holds_modules_lock() -> bool:
+    """Return whether this thread holds ``MODULES``."""
+    try:  # An RLock has no public way to ask, but only the lock's owner may notify a condition.
+        threading.Condition(MODULES).notify()
+    except RuntimeError:
+        return False
+    return True
+
+
 @contextlib.contextmanager
 def giving_up(turn: Lock) -> Iterator[None]:
-    """Let go of a turn while the caller's code runs, which may wait for a thread that needs it."""
+    """Release the turn while the user's code runs, which may wait for a thread that needs it."""
     turn.release()
     try:
         yield
@@ -87,21 +94,13 @@ def in_each_child(forget: Callable[[], None]) -> None:
     at_fork(lambda: lambda is_child: forget() if is_child else None)
 
 
-def calling_modules() -> Iterator[str]:
-    """Yield the module of each function that this thread is in, from the innermost."""
-    frame = inspect.currentframe()
-    while frame:
-        yield frame.f_globals.get("__name__", "")
-        frame = frame.f_back
-
-
 def _before_fork() -> None:
     global forks
     MODULES.acquire()
     SCRATCH.acquire()
     FLAGS.acquire()
     forks += 1
-    _endings.extend(prepare() for prepare in _watchers)
+    _after_fork_hooks.extend(prepare() for prepare in _before_fork_hooks)
 
 
 def _after_fork(is_child: bool) -> None:
@@ -109,8 +108,8 @@ def _after_fork(is_child: bool) -> None:
         for reference in list(_locks) if is_child else ():
             if lock := reference():
                 lock.forget_other_threads()
-        while _endings:
-            _endings.pop()(is_child)
+        while _after_fork_hooks:
+            _after_fork_hooks.pop()(is_child)
     finally:
         FLAGS.release()
         SCRATCH.release()

@@ -435,3 +435,14 @@ def test_a_module_may_call_a_model_whose_turn_is_taken():
     )
     with ThreadPoolExecutor(1) as pool, teacher._state.turn:
         assert len(pool.submit(student.predict, X).result(timeout=30)) == len(X)
+
+
+def test_no_thread_waits_for_a_turn_while_it_holds_the_modules_lock():
+    net = regressor(memory_budget="1GB")
+
+    def predict():
+        with concurrency.MODULES:  # As in a loss that draws random numbers.
+            return net.predict(X)
+
+    with ThreadPoolExecutor(1) as pool, net._state.turn:
+        assert len(pool.submit(predict).result(timeout=30)) == len(X)

@@ -149,6 +149,7 @@ def test_a_loaders_dying_workers_cannot_break_the_save(path):
             signal.raise_signal(signal.SIGINT)
         return 1.0
 
+    regressor().plan()  # Compiles the kernels now, as the compiler's exit also sends SIGCHLD.
     previous = signal.signal(signal.SIGCHLD, worker_died)
     try:
         with pytest.raises(RuntimeError, match="a worker was killed"):
