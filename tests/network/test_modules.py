@@ -47,6 +47,15 @@ def transformer(dropout=0.0):
     return nn.TransformerEncoderLayer(8, 2, 16, dropout, batch_first=True)
 
 
+def gpt2_block():
+    from transformers.models.gpt2.modeling_gpt2 import GPT2Block, GPT2Config
+
+    config = GPT2Config(
+        n_embd=8, n_head=2, resid_pdrop=0, attn_pdrop=0, attn_implementation="eager"
+    )
+    return GPT2Block(config, layer_idx=0)
+
+
 def convolution(inputs, dropout=0.0):
     parts = nn.Conv2d(inputs, 4, 3, padding=1, bias=False), nn.BatchNorm2d(4), nn.ReLU(inplace=True)
     return nn.Sequential(*parts, nn.Dropout2d(dropout))
@@ -88,6 +97,7 @@ def with_frozen_part():
 # Each with the shape of a row of its input.
 MODULES = {
     "transformer": (transformer, (5, 8)),
+    "gpt-2": (gpt2_block, (5, 8)),
     "convolution": (lambda: convolution(2).to(memory_format=torch.channels_last), (2, 5, 5)),
     "batch norm": (normed, (6,)),
     "in place": (lambda: nn.Sequential(nn.ReLU(inplace=True), nn.Linear(6, 4)), (6,)),
@@ -167,7 +177,9 @@ def on_the_card(card, name):
     return trained_both_ways(name, "card", offload="cpu", offload_weights="cpu")
 
 
-@pytest.mark.parametrize("name", ["transformer", "convolution", "frozen part", "a buffer replaced"])
+@pytest.mark.parametrize(
+    "name", ["transformer", "gpt-2", "convolution", "frozen part", "a buffer replaced"]
+)
 def test_and_so_on_a_card(on_card, name):
     assert_same_weights(*on_card(on_the_card, name), 1e-12)
 
@@ -180,8 +192,42 @@ def test_only_plain_linears_that_are_used_as_such_are_matrices():
     assert net.find("hid1", "linear1.weight").shape == (8, 16)
 
 
+def test_a_weight_that_its_parent_multiplies_by_is_still_a_matrix():
+    def by_hand(self, x):
+        return nn.functional.linear(x, self.inner.weight, None)
+
+    net = regressor([6, Function(by_hand, inner=nn.Linear(6, 4)), 3])
+    assert net.find("hid1", "inner.weight").is_matrix
+
+
+def test_gpt2s_layers_are_matrices_of_inputs_by_outputs():
+    net = regressor([(5, 8), block := gpt2_block(), 3])
+    matrices = [param.name for param in net.params if param.is_matrix]
+    layers = "attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj"
+    assert matrices == [*(f"hid1.{layer}.weight" for layer in layers), "out.w"]
+    param, values = net.find("hid1", "mlp.c_fc.weight"), np.arange(256.0).reshape(8, 32)
+    param.set_value(values)
+    assert param.shape == (8, 32)
+    np.testing.assert_array_equal(param.get_value(), values)
+    np.testing.assert_array_equal(block.mlp.c_fc.weight.detach(), values)
+
+
+@pytest.mark.parametrize("algo", ["rmsprop", "whitened"])
+def test_gpt2s_layer_learns_as_a_linear_does(algo):
+    from transformers.pytorch_utils import Conv1D
+
+    linear, conv = nn.Linear(6, 40), Conv1D(40, 6)
+    conv.load_state_dict({"weight": linear.weight.T, "bias": linear.bias})
+    nets = [
+        regressor([6, layer, 3]).finetune(regression(), algo=algo, epochs=2, keep_best=False)
+        for layer in (linear, conv)
+    ]
+    assert_same_weights(*nets, 1e-10)
+
+
 STACKS = {
     "transformer": ((5, 8), lambda: [transformer(0.2), transformer(0.2), "pool"]),
+    "gpt-2": ((5, 8), lambda: [gpt2_block(), gpt2_block(), "pool"]),
     "convolution": ((2, 5, 5), lambda: [convolution(2, 0.2), convolution(4, 0.2), "flat"]),
 }
 
@@ -418,7 +464,7 @@ def planned_and_measured(card, name, options):
 
 
 @pytest.mark.parametrize("options", [{}, {"freeze": True}, {"recompute": True}], ids=str)
-@pytest.mark.parametrize("name", STACKS)
+@pytest.mark.parametrize("name", ["transformer", "convolution"])
 def test_the_plan_covers_modules(on_card, name, options):
     planned, measured = on_card(planned_and_measured, name, options)
     assert measured <= planned <= 1.25 * measured  # Dropout's masks are larger on the CPU.

@@ -5,8 +5,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ...backend import modes
@@ -14,7 +16,7 @@ from ...backend.torch_internals import ConvNd, DropoutNd, backward_hooks
 from ...core.errors import ConfigurationError, warn
 from ...storage.store import DTYPES, dtype_name
 from ..context import Context, owner
-from ..modules.linear import LinearMode, can_factor, factored_linear, linear_weight
+from ..modules.linear import as_linear, can_factor, factored_linear
 from ..modules.probing import Probe, Trial, row_shape
 from ..modules.runner import ModuleRunner, seeded
 from ..modules.tensors import ModuleStore
@@ -53,8 +55,8 @@ class AbsentModule(_Described):
 class ModuleLayer(_Described):
     """A layer that runs a caller's module.
 
-    The weights of plain ``nn.Linear`` children are matrices, unless used in some other way. One
-    that ``is_frozen`` runs as in validation, and changes no buffer.
+    The weights of its linear layers are matrices, unless the module also uses them in another way.
+    If the layer ``is_frozen``, the module runs in evaluation mode and changes no buffer.
     """
 
     is_frozen = False
@@ -144,7 +146,8 @@ class ModuleLayer(_Described):
             param = earlier.get(id(tensor))
             if param is None:
                 store = ModuleStore(slots, self._dtype)
-                param = self._own[name] = ModuleParameter(f"{self.name}.{name}", store, role)
+                kind = _TransposedParameter if slots.orientations == {True} else ModuleParameter
+                param = self._own[name] = kind(f"{self.name}.{name}", store, role)
             elif param.is_matrix:
                 param.role = role
             self._tensors[name] = param
@@ -153,9 +156,11 @@ class ModuleLayer(_Described):
     @property
     def products(self) -> list[Product]:
         params = {id(x.module_store.source): x for x in self._tensors.values()}
-        linears = (x for x in self.module.modules() if linear_weight(x) is not None)
-        pairs = ((params.get(id(x.weight)), params.get(id(x.bias))) for x in linears)
-        return [Product(matrix, bias) for matrix, bias in pairs if matrix and matrix.is_matrix]
+        return [
+            Product(matrix, params.get(id(layer.bias)), layer.is_transposed)
+            for layer in filter(None, map(as_linear, self.module.modules()))
+            if (matrix := params.get(id(layer.weight))) and matrix.is_matrix
+        ]
 
     def _describe(self, shape: Shape, trial: Trial) -> None:
         stores = {name: param.values for name, param in self._own.items()}
@@ -209,10 +214,11 @@ class ModuleLayer(_Described):
             modes.autocast(x.device, self._dtype, context.access.half) as half,
         ):
             multiply = partial(self._multiply, context, half or self._dtype)
+            mode = self._runner.linear_mode(weights, multiply, self._refuse_other_use)
             output: Tensor = self._runner.call(
                 x,
                 tensors,
-                linears=LinearMode(weights, multiply, self._refuse_other_use) if weights else None,
+                linears=mode if weights else None,
                 dtype=self._dtype,
                 is_training=is_training,
                 keeps_changes=context.keeps_changes and not self.is_frozen,
@@ -238,16 +244,36 @@ class ModuleLayer(_Described):
         return tensor.clone() if is_spared or self._runner.slots[name].is_recurrent else tensor
 
     def _multiply(
-        self, context: Context, dtype: torch.dtype, name: str, x: Tensor, bias: Tensor | None
+        self,
+        context: Context,
+        output_dtype: torch.dtype,
+        name: str,
+        is_transposed: bool,
+        x: Tensor,
+        bias: Tensor | None,
     ) -> Tensor:
-        matrix = context.access.matrix(self._tensors[name])
-        return factored_linear(x, matrix, bias, context.access.half or x.dtype, dtype)
+        matrix, dtype = context.access.matrix(self._tensors[name]), context.access.half or x.dtype
+        return factored_linear(x, matrix, is_transposed, bias, dtype, output_dtype)
 
     def _refuse_other_use(self, name: str) -> None:
         raise ConfigurationError(
-            f"layer {self.name}: its module now uses {name} outside its nn.Linear, which it did "
-            "not on made-up rows. Make that child a subclass of nn.Linear, which is left alone."
+            f"layer {self.name}: its module now uses {name} outside its linear layer, which it did "
+            "not on made-up rows. Give that layer a subclass of its class, which is left alone."
         )
+
+
+class _TransposedParameter(ModuleParameter):
+    """The weight of a layer such as GPT-2's ``Conv1D``, which is stored as (inputs, outputs).
+
+    That is how users see a matrix, so unlike other matrices it is shown as it is stored.
+    """
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    def _transposed_if_matrix(self, array: NDArray[Any]) -> NDArray[Any]:
+        return array
 
 
 def _role(tensor: Tensor, is_parameter: bool, is_matrix: bool) -> Role:

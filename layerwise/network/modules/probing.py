@@ -16,7 +16,6 @@ from ...backend.torch_internals import SOFTMAX_OPERATOR, are_functorch_transform
 from ...core import seeds
 from ...core.errors import ConfigurationError
 from ..shapes import Fixed, describe
-from .linear import LinearMode
 from .outlines import tensors_in
 from .runner import GENERATORS, ModuleRunner, seeded
 from .shape_only import MAX_COMPUTED_ELEMENTS, ShapeOnlyMode, untouched_zeros
@@ -28,7 +27,8 @@ _MAX_ROWS = 4
 class Trial:
     """What one call of a module on dummy rows has shown.
 
-    ``multiplied`` and ``used_otherwise`` name the weights of plain ``nn.Linear`` children.
+    ``multiplied`` and ``used_otherwise`` name the weights of its linear layers, by how they
+    were used.
     """
 
     shape: Fixed = ()
@@ -90,16 +90,15 @@ class Probe:
     def _call(self, trial: Trial, x: Tensor, is_training: bool) -> Any:
         slots, version = self.runner.slots, version_of(x)
         tensors = {name: self._fake(each.get()) for name, each in slots.items()}
-        weights = {name: tensors[name] for name, each in slots.items() if each.is_linear_weight}
 
-        def multiply(name: str, given: Tensor, bias: Tensor | None) -> Tensor:
+        def multiply(name: str, is_transposed: bool, x: Tensor, bias: Tensor | None) -> Tensor:
             is_recorded = torch.is_grad_enabled() or not is_training
             is_recorded &= not are_functorch_transforms_active()
             (trial.multiplied if is_recorded else trial.used_otherwise).add(name)
-            return functional.linear(given, weights[name], bias)
+            return functional.linear(x, tensors[name].T if is_transposed else tensors[name], bias)
 
         real = [each.get() for each in slots.values() if each.get().requires_grad]
-        linears = LinearMode(weights, multiply, trial.used_otherwise.add)
+        linears = self.runner.linear_mode(tensors, multiply, trial.used_otherwise.add)
         with _TrialMode(trial, self.computes_all, real):
             output = self.runner.call(
                 x,

@@ -2,7 +2,8 @@
 
 import contextlib
 import random
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from ...backend.torch_internals import (
 from ...core import seeds
 from ...core.errors import ConfigurationError
 from ...system.concurrency import MODULES
-from .linear import LinearMode
+from .linear import LinearMode, Route
 from .tensors import slots_of
 
 GENERATORS = "torch", "random", "numpy"
@@ -60,6 +61,23 @@ class ModuleRunner:
             for name, value in state.items()
             if id(value) not in kept and not (isinstance(value, Tensor) and not value.numel())
         ]
+
+    def linear_mode(
+        self,
+        tensors: Mapping[str, Tensor],
+        multiply: Callable[[str, bool, Tensor, Tensor | None], Tensor],
+        on_other_use: Callable[[str], None],
+    ) -> LinearMode:
+        """Return a mode that routes the weights of linear layers among ``tensors`` by name.
+
+        ``multiply`` takes the name, whether the weight is transposed, the input and the bias.
+        """
+        routes = [
+            Route(x, transposed, partial(multiply, name, transposed), partial(on_other_use, name))
+            for name, x in tensors.items()
+            for transposed in self.slots[name].orientations
+        ]
+        return LinearMode(routes)
 
     def call(
         self,

@@ -16,16 +16,19 @@ from ...backend.torch_internals import (
 from ...core.errors import ConfigurationError
 from ...storage.store import DTYPES, IN_MEMORY, MAX_TENSOR_AXES, Place, Store
 from ...system.concurrency import MODULES
-from .linear import linear_weight
+from .linear import as_linear
 
 
 @dataclass
 class Slots:
-    """The places where a module keeps one tensor. A shared tensor has several."""
+    """The places where a module keeps one tensor. A shared tensor has several.
+
+    ``orientations`` holds ``is_transposed`` for each linear layer that has it as its weight.
+    """
 
     places: list[tuple[dict[str, Any], str]] = field(default_factory=list)
     is_parameter: bool = False
-    is_linear_weight: bool = False
+    orientations: set[bool] = field(default_factory=set)
     is_recurrent: bool = False
 
     def get(self) -> Tensor:
@@ -42,6 +45,7 @@ def slots_of(module: nn.Module) -> dict[str, Slots]:
     """Return a module's slots by their names in ``state_dict``. Empty tensors are left out."""
     by_tensor: dict[int, tuple[str, Slots]] = {}
     for prefix, owner in module.named_modules():
+        linear = as_linear(owner)
         for table in parameter_table(owner), buffer_table(owner):
             for key, tensor in table.items():
                 name = f"{prefix}.{key}".lstrip(".")
@@ -52,8 +56,9 @@ def slots_of(module: nn.Module) -> dict[str, Slots]:
                     slots = by_tensor.setdefault(id(tensor), (name, Slots()))[1]
                     slots.places.append((table, key))
                     slots.is_parameter |= table is parameter_table(owner)
-                    slots.is_linear_weight |= tensor is linear_weight(owner)
                     slots.is_recurrent |= isinstance(owner, nn.RNNBase)
+                    if linear and tensor is linear.weight:
+                        slots.orientations.add(linear.is_transposed)
     return dict(by_tensor.values())
 
 

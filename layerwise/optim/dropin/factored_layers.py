@@ -1,22 +1,23 @@
-"""The passes of ``nn.Linear``, ``Conv1D`` and ``nn.Embedding``, with factored gradients."""
+"""The autograd nodes that put factors into the ``.grad`` of a linear layer or an embedding."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from ...backend import modes, torch_internals
 from ...backend.native.cpu import ThinProducts
-from ...network.modules.linear import can_factor
-from ...storage.product import Matrix, product
+from ...network.modules.linear import Route, can_factor, factored_linear
+from ...storage.product import Matrix
 from ...storage.store import Place, Store
 from .grad_tensor import FactoredGrad
 from .growing import GrowingGradient, Growth, table_gradient
 
-Thin = Callable[[Tensor], ThinProducts | None]
-"""Gives the thin products that serve a weight, if any do."""
+ThinProductsFor = Callable[[Tensor], ThinProducts | None]
+"""Returns the native kernels that multiply a few rows by a weight, if there are any for it."""
 
 
 def _deliver(
@@ -26,13 +27,16 @@ def _deliver(
     add: Callable[[GrowingGradient], None],
     dense: Callable[[], Tensor],
 ) -> Tensor | None:
-    """In the backward pass of ``node``, ``add`` to the weight's ``.grad``. Where autograd itself
-    needs the gradient, return the ``dense`` one instead."""
+    """Deliver a weight's gradient during the backward pass of ``node``.
+
+    Usually this calls ``add`` on the factored ``.grad``, and returns nothing to autograd. For a
+    hook, ``autograd.grad`` or a second derivative, it returns the ``dense`` gradient instead.
+    """
     accumulates = torch_internals.will_accumulate(node.next_functions[1][0])
     if accumulates is False or not weight.requires_grad:
         return None
-    is_seen = not can_factor(weight) or torch_internals.accumulation_hooks(weight)
-    if accumulates is None or is_seen or torch.is_grad_enabled():
+    needs_dense = not can_factor(weight) or torch_internals.accumulation_hooks(weight)
+    if accumulates is None or needs_dense or torch.is_grad_enabled():
         return dense()
     if weight.grad is None:
         weight.grad = FactoredGrad.over(GrowingGradient(weight, growth))
@@ -43,12 +47,15 @@ def _deliver(
 
 
 class _Weight(Matrix):
-    """A caller's weight as a ``Matrix``. Autograd sees it as an input, as hooks and DDP need."""
+    """A caller's weight as a ``Matrix``.
 
-    def __init__(self, weight: Tensor, growth: Growth, thin: Thin) -> None:
+    The weight is an input of the autograd node, because hooks and DDP have to see it there.
+    """
+
+    def __init__(self, weight: Tensor, growth: Growth, thin: ThinProducts | None) -> None:
         self._weight, self._growth = weight, growth
         values = Store(weight.detach(), Place(weight.device))
-        super().__init__(values, growth.tile_elements, thin=thin(weight))
+        super().__init__(values, growth.tile_elements, thin=thin)
 
     def anchor(self, x: Tensor, bias: Tensor | None) -> Tensor:
         return self._weight
@@ -60,7 +67,8 @@ class _Weight(Matrix):
     @torch_internals.never_compiled
     def record(self, node: Any, deltas: Tensor, x: Tensor) -> Tensor | None:
         left, right = (x, deltas) if node.transposed else (deltas, x)
-        # A second derivative's rows have no inputs of this layer, by which to whiten them.
+        # A second derivative multiplies the other way round. Its factors are not this layer's
+        # inputs, so they cannot be whitened.
         if self._growth.stays_factored and node.transposed != self._growth.is_transposed:
             return left.T @ right
         return _deliver(
@@ -93,35 +101,48 @@ class _Lookup(torch.autograd.Function):
         return None, gradient, None, None
 
 
-def _is_served(layer: Any, weight: Tensor, x: Tensor) -> bool:
-    """Return whether this call can have a factored gradient. If not, the layer's own code runs,
-    which also has the better words for a misfit."""
-    is_ours = layer.weight is weight and torch.is_grad_enabled() and can_factor(weight)
-    is_usual = isinstance(x, Tensor) and x.layout == torch.strided and not x.is_nested
-    is_usual = is_usual and x.numel() > 0 and x.device == weight.device and weight.numel() > 0
-    return is_ours and is_usual and not torch_internals.is_forward_mode_active()
+def _can_factor_call(weight: Tensor, x: Tensor) -> bool:
+    """Return whether this call of a layer can have a factored gradient.
+
+    If it cannot, torch makes the call, and so also raises its usual error for a wrong input.
+    """
+    is_dense = isinstance(x, Tensor) and x.layout == torch.strided and not x.is_nested
+    fits = is_dense and x.numel() > 0 and x.device == weight.device and weight.numel() > 0
+    return fits and can_factor(weight) and not torch_internals.is_forward_mode_active()
 
 
-def linear(layer: Any, weight: Tensor, growth: Growth, thin: Thin, x: Tensor) -> Tensor:
-    """The forward pass of ``nn.Linear``, or of ``Conv1D``, whose weight is transposed."""
-    is_transposed = not isinstance(layer, nn.Linear)
-    if _is_served(layer, weight, x) and x.shape[-1:] == (weight.shape[not is_transposed],):
+def linear_route(
+    weight: Tensor, is_transposed: bool, growth: Growth, thin_for: ThinProductsFor
+) -> Route:
+    """Return the route by which a linear layer's factors reach ``weight.grad``."""
+
+    def multiply(x: Tensor, bias: Tensor | None) -> Tensor | None:
+        if not (_can_factor_call(weight, x) and x.shape[-1:] == (weight.shape[not is_transposed],)):
+            return None
         half = modes.autocast_dtype(x.device)
-        half = half if all(t.is_floating_point() and t.itemsize < 8 for t in (x, weight)) else None
-        if half or x.dtype == weight.dtype:
-            dtype, matrix = half or x.dtype, _Weight(weight, growth, thin)
-            bias = None if layer.bias is None else layer.bias.to(dtype)
-            with modes.uncast(x.device):
-                y = product(x.reshape(-1, x.shape[-1]).to(dtype), matrix, is_transposed, bias)
-            return y.view(*x.shape[:-1], y.shape[-1])
-    result: Tensor = type(layer).forward(layer, x)
-    return result
+        if half and all(each.is_floating_point() and each.itemsize < 8 for each in (x, weight)):
+            dtype = half
+        elif x.dtype == weight.dtype:
+            dtype = x.dtype
+        else:
+            return None
+        matrix = _Weight(weight, growth, thin_for(weight))
+        return factored_linear(x, matrix, is_transposed, bias, dtype)
+
+    return Route(weight, is_transposed, multiply)
 
 
-def embedding(layer: Any, weight: Tensor, growth: Growth, thin: Thin, ids: Tensor) -> Tensor:
-    """The forward pass of ``nn.Embedding``."""
-    is_plain = layer.max_norm is None and not (layer.sparse or layer.scale_grad_by_freq)
-    if not (is_plain and _is_served(layer, weight, ids)):
-        return nn.Embedding.forward(layer, ids)
-    result: Tensor = _Lookup.apply(ids, weight, layer.padding_idx, growth)  # type: ignore[no-untyped-call]
-    return result
+class EmbeddingMode(TorchFunctionMode):
+    """A torch function mode that sends the plain lookups in ``weight`` through ``_Lookup``."""
+
+    def __init__(self, weight: Tensor, growth: Growth) -> None:
+        super().__init__()
+        self._weight, self._growth = weight, growth
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is functional.embedding and args[1] is self._weight:
+            has_special_gradient = kwargs["sparse"] or kwargs["scale_grad_by_freq"]
+            is_plain = kwargs["max_norm"] is None and not has_special_gradient
+            if is_plain and _can_factor_call(self._weight, args[0]):
+                return _Lookup.apply(*args, kwargs["padding_idx"], self._growth)  # type: ignore[no-untyped-call]
+        return func(*args, **kwargs or {})

@@ -201,7 +201,8 @@ class Optimizer(torch.optim.Optimizer):
                 self._state_store(param, slot).fill(_store(state[slot]))
 
     def _take(self, params: Iterable[Tensor]) -> None:
-        self._layers.take(params, Growth(self._place_for, self._tile_elements, self._needs_factors))
+        growth = Growth(self._place_for, self._tile_elements, self._needs_factors)
+        self._layers.patch(params, growth)
 
     def _params(self) -> Iterator[Tensor]:
         return (param for group in self.param_groups for param in group["params"])

@@ -1,54 +1,50 @@
-"""Finds the caller's layers whose gradients can be factored, and overrides their ``forward``."""
+"""Finds the layers that own an optimizer's parameters, and runs each of them under a mode.
 
-import functools
+A model enters its ``LinearMode`` around the whole module. ``Optimizer`` never sees the caller's
+forward pass, so it overrides each layer's ``forward`` with one that enters the mode.
+"""
+
 import gc
-import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ...backend.torch_internals import REPLICATE, parameter_table
-from . import factored_layers
+from ...network.modules.linear import LinearMode, linear_classes
+from .factored_layers import EmbeddingMode, ThinProductsFor, linear_route
 from .growing import Growth
 
 _WHY_NOT_COMPILED = "layerwise.Optimizer runs this layer itself; leave out fullgraph=True."
 
 
-def _forwards() -> dict[type, Callable[..., Tensor]]:
-    """Return the forward pass for each class. A subclass may use its weight in other ways."""
-    found = {nn.Linear: factored_layers.linear, nn.Embedding: factored_layers.embedding}
-    conv1d = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
-    return {**found, conv1d: factored_layers.linear} if conv1d else {**found}
+def _instances_of(classes: Collection[type]) -> list[Any]:
+    """Ask the garbage collector for all instances, since a parameter does not know its module."""
+    return [x for x in gc.get_referrers(*classes) if type(x) in classes and vars(x)]
 
 
-def _living(kinds: Collection[type]) -> list[Any]:
-    """Return all instances of these classes. A parameter does not know its module."""
-    return [x for x in gc.get_referrers(*kinds) if type(x) in kinds and vars(x)]
-
-
-def _family(kind: type) -> Iterator[type]:
-    yield kind
-    children: list[type] = kind.__subclasses__()
+def _with_subclasses(base: type) -> Iterator[type]:
+    yield base
+    children: list[type] = base.__subclasses__()
     for child in children:
-        yield from _family(child)
+        yield from _with_subclasses(child)
 
 
 class _Override:
-    """Replaces a method on one module, for as long as that keeps its class."""
+    """A function that is set on one module, where it hides the method of the module's class."""
 
     def __init__(self, owner: nn.Module, name: str, function: Callable[..., Any]) -> None:
-        self.owner, self.name, self._function, self._kind = owner, name, function, type(owner)
+        self.owner, self.name, self._function = owner, name, function
         vars(owner)[name] = self
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
-        if type(self.owner) is not self._kind and self.name == "forward":
-            return type(self.owner).forward(self.owner, *args, **keywords)
-        return self._function(*args, *keywords.values())  # The one input has several names.
+        return self._function(*args, **keywords)
 
 
 def undo(overrides: Iterable[_Override]) -> None:
@@ -58,14 +54,29 @@ def undo(overrides: Iterable[_Override]) -> None:
             del vars(override.owner)[override.name]
 
 
-def _is_replaceable(layer: nn.Module) -> bool:
+def _can_override_forward(layer: nn.Module) -> bool:
+    """Return False if someone else has replaced the layer's ``forward``."""
     own = vars(layer).get("forward")
     is_restored = getattr(own, "__func__", None) is type(layer).forward
     return own is None or isinstance(own, _Override) or is_restored
 
 
-def _plain_copy(layer: nn.Module, method: str) -> Any:
-    """Return the layer's state or its replica, without overrides: a copy has its own weights."""
+def _forward_under(mode: TorchFunctionMode, layer: nn.Module) -> Callable[..., Any]:
+    """Return a ``forward`` that runs the layer's own code under ``mode``."""
+    original_class = type(layer)
+
+    def forward(*args: Any, **keywords: Any) -> Any:
+        if not torch.is_grad_enabled() or type(layer) is not original_class:
+            return type(layer).forward(layer, *args, **keywords)
+        with mode:
+            return original_class.forward(layer, *args, **keywords)
+
+    uncompiled: Callable[..., Any] = torch.compiler.disable(forward, reason=_WHY_NOT_COMPILED)
+    return uncompiled
+
+
+def _copy_without_overrides(layer: nn.Module, method: str) -> Any:
+    """Call a method that copies the layer. The copy has other weights, so it gets no overrides."""
     copied = getattr(type(layer), method)(layer)
     attributes = copied if isinstance(copied, dict) else vars(copied)
     for name in [name for name, value in attributes.items() if isinstance(value, _Override)]:
@@ -74,45 +85,51 @@ def _plain_copy(layer: nn.Module, method: str) -> Any:
 
 
 class LayerPatcher:
-    """Gives weights factored gradients, in ``module``'s layers or, without one, in any.
+    """Gives factored gradients to the weights of linear layers and embeddings.
 
-    Only the layers keep the ``overrides`` alive, so a finalizer can hold them and leak no model.
+    It looks for the layers in ``module``, or in the whole process if that is ``None``. It refers to
+    its ``overrides`` weakly, so that a finalizer can hold them without keeping the model alive.
     """
 
-    def __init__(self, module: nn.Module | None, thin: factored_layers.Thin) -> None:
-        self._module, self._thin = module, thin
+    def __init__(self, module: nn.Module | None, thin_for: ThinProductsFor) -> None:
+        self._module, self._thin_for = module, thin_for
         self._layers: dict[Tensor, list[nn.Module]] = {}
         self.overrides = weakref.WeakSet[_Override]()
 
-    def take(self, params: Iterable[Tensor], growth: Growth) -> None:
+    def patch(self, params: Iterable[Tensor], growth: Growth) -> None:
         """Patch the layers whose weights are among ``params``."""
-        forwards, new = _forwards(), set(params) - self._layers.keys()
-        for layer in _living(forwards) if self._module is None else self._module.modules():
+        is_transposed, new = linear_classes(), set(params) - self._layers.keys()
+        classes = {*is_transposed, nn.Embedding}
+        for layer in _instances_of(classes) if self._module is None else self._module.modules():
             weight = parameter_table(layer).get("weight")
-            if type(layer) in forwards and weight in new and _is_replaceable(layer):
+            if type(layer) in classes and weight in new and _can_override_forward(layer):
                 self._layers.setdefault(weight, []).append(layer)
         for weight in new & self._layers.keys():
-            kinds = {type(layer) for layer in self._layers[weight]}
             own = replace(
                 growth,
                 stays_factored=growth.stays_factored and self.is_matrix(weight),
-                is_transposed=kinds.isdisjoint({nn.Linear, nn.Embedding}),
+                is_transposed=all(is_transposed.get(type(x)) for x in self._layers[weight]),
             )
             for layer in self._layers[weight]:
-                forward = functools.partial(forwards[type(layer)], layer, weight, own, self._thin)
-                forward = torch.compiler.disable(forward, reason=_WHY_NOT_COMPILED)
-                self.overrides.add(_Override(layer, "forward", forward))
-                for name in "__getstate__", REPLICATE:
-                    copying = functools.partial(_plain_copy, layer, name)
-                    self.overrides.add(_Override(layer, name, copying))
+                if type(layer) is nn.Embedding:
+                    self._override(layer, EmbeddingMode(weight, own))
+                else:
+                    route = linear_route(weight, is_transposed[type(layer)], own, self._thin_for)
+                    self._override(layer, LinearMode([route]))
+
+    def _override(self, layer: nn.Module, mode: TorchFunctionMode) -> None:
+        self.overrides.add(_Override(layer, "forward", _forward_under(mode, layer)))
+        for name in "__getstate__", REPLICATE:
+            copy = partial(_copy_without_overrides, layer, name)
+            self.overrides.add(_Override(layer, name, copy))
 
     def is_matrix(self, weight: Tensor) -> bool:
-        """Return whether it is patched, and serves only as the matrix of one kind of layer."""
-        kinds = {type(layer) for layer in self._layers.get(weight, ())}
-        return len(kinds) == 1 and nn.Embedding not in kinds
+        """Return whether the weight belongs only to patched linear layers, all of one class."""
+        classes = {type(layer) for layer in self._layers.get(weight, ())}
+        return len(classes) == 1 and nn.Embedding not in classes
 
     def biases(self) -> dict[Tensor, Tensor]:
-        """Return the bias of each matrix, where the two are only used together."""
+        """Return the bias of each weight, unless either is also used without the other."""
         layers = self._layers.items()
         pairs = {(weight, getattr(x, "bias", None)) for weight, some in layers for x in some}
         uses = Counter(tensor for pair in pairs for tensor in pair)
@@ -120,10 +137,14 @@ class LayerPatcher:
 
     def name_of(self, param: Tensor) -> str:
         """Return a parameter's name in the outermost module that has it."""
-        roots = _living(set(_family(nn.Module))) if self._module is None else [self._module]
+        if self._module is None:
+            roots = _instances_of(set(_with_subclasses(nn.Module)))
+        else:
+            roots = [self._module]
         owners = (x for x in roots if any(each is param for each in x.parameters()))
         names = (name for x in owners for name, each in x.named_parameters() if each is param)
         return max(names, key=len, default=f"a parameter of shape {tuple(param.shape)}")
 
     def forget(self) -> None:
+        """Drop all references to the module and its layers."""
         self._module, self._layers = None, {}
