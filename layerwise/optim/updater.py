@@ -1,7 +1,16 @@
-"""The update: one pass over tiles, after the whole batch's gradient is known and sound."""
+"""The sequence of an update, which the models and ``Optimizer`` share.
+
+1. ``Updater.measure`` takes norms on the device, without waiting for them.
+2. ``Updater.check`` reads them all at once, checks that the gradient is finite, and works out the
+   scalars of each parameter on the host.
+3. ``Updater.apply`` makes one pass over the tiles, and changes the weights and their state.
+
+They are three calls so that the first and the last can be recorded and replayed.
+"""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -9,13 +18,13 @@ from ..backend import device_memory, oom, transfers
 from ..backend.torch_internals import foreach_norm
 from ..network.parameters import Parameter
 from ..network.stats import Stats
-from ..options.groups import StageOptions
+from ..options.groups import OptimizerOptions, StageOptions
 from ..storage.gradient import Gradient
 from ..storage.store import Store
 from ..storage.tiles import ALL_ROWS, elements_per_tile, tiles
 from ..system import host
 from .clipping import Clipper, Values, norm_bytes
-from .formula import BY_UNIT, PENALTIES, UNADJUSTED, Adjustment
+from .formula import BY_UNIT, PENALTIES, UNADJUSTED, Adjustment, Formula
 from .kernels.base import Kernel, Scalars, Tile, TileSpec
 from .kernels.eager import EagerKernel
 from .penalties import WEIGHT_PENALTY, WeightPenalty
@@ -23,6 +32,19 @@ from .state import Group, bundle, group_shape
 
 _BOUND = "bound"
 _SHARE_FOR_FACTORS = 1e-4  # In half precision, a bound is an element, and not a norm.
+
+
+class RateGroup(NamedTuple):
+    """Parameters whose next update has the same formula, options, learning rate and number.
+
+    ``rate`` includes the schedule, and ``number`` counts the updates from 1.
+    """
+
+    formula: Formula
+    options: OptimizerOptions
+    rate: float
+    number: int
+    params: Sequence[Parameter]
 
 
 def update_bytes(
@@ -56,8 +78,7 @@ def update_bytes(
 class Updater:
     """Clips a set of gradients and applies the rule to them, tile by tile.
 
-    ``measure`` and ``apply`` work on the device, and ``check`` between them on the host. ``kernel``
-    takes the norms. ``working_bytes`` is the most that ``apply`` allocates at once.
+    ``kernel`` computes the norms. ``working_bytes`` is the most that ``apply`` allocates at once.
     """
 
     def __init__(
@@ -102,12 +123,24 @@ class Updater:
             stats.add(_BOUND, norm)
 
     def check(
-        self, values: Values, learning_rate: float, loss_scale: float
-    ) -> Mapping[Parameter, Adjustment] | None:
-        """Return how to adjust each gradient, or ``None`` if the update would overflow."""
-        if not self._is_safe(values, learning_rate, loss_scale):
-            return None
-        return self.clipper.adjustments(values, loss_scale) if self.steps else self._unadjusted
+        self, stats: Stats, groups: Sequence[RateGroup], loss_scale: float
+    ) -> tuple[Values, dict[Parameter, Scalars] | None]:
+        """Read ``stats``, and return their values and the scalars that ``apply`` needs.
+
+        The scalars are ``None`` if a gradient is not finite, or if the update would overflow.
+        """
+        values = stats.read()  # This is the only wait for the device.
+        if not self._is_safe(values, max([group.rate for group in groups]), loss_scale):
+            return values, None
+        adjusted = self.clipper.adjustments(values, loss_scale) if self.steps else self._unadjusted
+        if adjusted is None:
+            return values, None
+        scalars = {}
+        for formula, options, rate, number, params in groups:
+            shared = formula.scalars(options, rate, number)
+            for param in params:
+                scalars[param] = adjusted[param] + shared
+        return values, scalars
 
     def apply(
         self, groups: Iterable[tuple[Group, Kernel]], scalars: Mapping[Parameter, Scalars]

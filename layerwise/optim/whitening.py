@@ -47,14 +47,14 @@ def formulas_for(
 class Whitening(NamedTuple):
     """What the rule needs for one matrix: its biases, the store of its ``SLOT``, and options.
 
-    A factor by which the caller has ``scaled`` the gradient is kept out of ``rms``, so that
-    clipping scales the step.
+    ``scaled_by`` is the factor by which the caller has multiplied the gradient, as clipping does.
+    It is left out of ``rms``, because dividing by ``rms`` would otherwise undo the clipping.
     """
 
     biases: Sequence[Parameter | None]
     rms: Store
     options: OptimizerOptions
-    scaled: float = 1.0
+    scaled_by: float = 1.0
 
     def step(
         self,
@@ -96,7 +96,7 @@ class Whitening(NamedTuple):
         is_counted = norms.sign()
         count = is_counted.sum().clamp_(min=1)
         # Deltas are those of a mean over the rows, so those of a short batch would stand out.
-        factor = unscale / self.scaled * rows * math.sqrt((1 - decay) / deltas.shape[1])
+        factor = unscale / self.scaled_by * rows * math.sqrt((1 - decay) / deltas.shape[1])
         latest = torch.linalg.vector_norm(norms).div_(count.sqrt()).mul_(factor)
         rms.mul_(math.sqrt(decay)).hypot_(latest)
 

@@ -1,7 +1,7 @@
-"""The step: two functions of tensors, with one read from the device between them.
+"""The step of a model: the passes over a batch, and then the update of ``optim/updater.py``.
 
-``backward`` over each micro-batch and then ``measure`` make up the first, and ``apply`` is the
-second. Neither waits for the device, so both can be recorded and replayed.
+Only ``check`` waits for the device. What comes before it (``backward`` over each micro-batch, then
+``measure``) and what comes after it (``apply``) can therefore be recorded and replayed.
 """
 
 import math
@@ -22,14 +22,14 @@ from ..optim.formula import Formula
 from ..optim.kernels.base import Kernel, Scalars
 from ..optim.penalties import WEIGHT_PENALTY
 from ..optim.state import Group
-from ..optim.updater import Updater
+from ..optim.updater import RateGroup, Updater
 from ..options.groups import OptimizerOptions
 from ..storage.gradient import Gradient
 
 
 @dataclass(frozen=True, kw_only=True)
 class Step:
-    """A stage's step, on one set of ``gradients``, which ``access`` and ``updater`` share."""
+    """A stage's step. The passes fill ``gradients`` through ``access``; ``updater`` reads them."""
 
     stage: Stage
     objective: Objective
@@ -47,8 +47,10 @@ class Step:
         scale: float,
         on_peak_memory: Callable[[], None] = lambda: None,
     ) -> None:
-        """Run the forward and backward passes. They add the sums of the losses to ``stats``, and
-        ``scale`` times their gradient to ``gradients``."""
+        """Run the forward and backward passes over one micro-batch.
+
+        They add the losses to ``stats``, and ``scale`` times their gradient to ``gradients``.
+        """
         hook = self.stage.noise.hook(key, batch.first_row)
         passes = self.stage.kind_of_pass(self.objective, batch, self.access, stats, hook, key)
         passes.train(self.segments, scale, on_peak_memory)
@@ -62,7 +64,7 @@ class Step:
 
     @cached_property
     def param_groups(self) -> list[tuple[Formula, OptimizerOptions, list[Parameter]]]:
-        """The parameters by their formula, and by their options, which may differ in the rate."""
+        """The parameters, grouped by formula and learning rate, with each group's options."""
         found = defaultdict[tuple[Formula, float], list[Parameter]](list)
         for group, kernel in self.groups:
             for param in group.params:
@@ -80,21 +82,22 @@ class Step:
         loss_scale: float,
         number: int,
     ) -> Mapping[Parameter, Scalars] | None:
-        """Read ``stats`` into ``sums``, and return the scalars for update ``number``. Return
-        ``None`` if the loss or a gradient is not finite."""
-        values = stats.read()  # The one wait for the device.
+        """Read ``stats`` into ``sums``, and return the scalars for update ``number``.
+
+        Return ``None`` if the loss or a gradient is not finite.
+        """
+        warmup, factor = schedule
+        groups = [
+            RateGroup(formula, options, options.learning_rate * warmup * factor, number, params)
+            for formula, options, params in self.param_groups
+        ]
+        values, scalars = self.updater.check(stats, groups, loss_scale)
         sums.with_sums(values).penalty += values[WEIGHT_PENALTY] * sums.weight
-        if not math.isfinite(sums.err + sums.penalty):
+        if scalars is None or not math.isfinite(sums.err + sums.penalty):
             return None
-        rates = [own.learning_rate * schedule[0] * schedule[1] for _, own, _ in self.param_groups]
-        if (adjustments := self.updater.check(values, max(rates), loss_scale)) is None:
-            return None
-        for param in self.gradients if self.stage.options.monitoring.monitor_gradients else ():
-            sums.monitor(f"grad({param.name})", values[param] * sums.weight)
-        scalars = {}
-        for (formula, own, params), rate in zip(self.param_groups, rates, strict=True):
-            shared = formula.scalars(own, rate, number)
-            scalars.update({param: adjustments[param] + shared for param in params})
+        if self.stage.options.monitoring.monitor_gradients:
+            for param in self.gradients:
+                sums.monitor(f"grad({param.name})", values[param] * sums.weight)
         return scalars
 
     def apply(self, scalars: Mapping[Parameter, Scalars]) -> None:

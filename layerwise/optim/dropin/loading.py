@@ -3,23 +3,17 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...core.errors import MismatchError
 from ...storage import widened
 from .. import whitening
 from ..rules import RULES
+from .state import slot_layout
 
 _TORCHS_SLOTS = {"exp_avg": "mean", "exp_avg_sq": "square"}
 _TORCHS_ROUTES = "foreach", "fused", "capturable", "differentiable"
 _Groups = Sequence[Mapping[str, Any]]
-
-
-def slot_layout(param: Tensor, slot: str) -> tuple[tuple[int, ...], torch.dtype]:
-    """Return the shape and dtype of one slot of a parameter's state."""
-    dtype = widened.SLOT_DTYPE if slot == widened.SLOT else widened.working_dtype(param.dtype)
-    return whitening.SLOT_SHAPE if slot == whitening.SLOT else tuple(param.shape), dtype
 
 
 def checked_state(

@@ -1,8 +1,10 @@
-"""The keywords of ``Optimizer``, and its parameter groups in the form that schedulers expect."""
+"""The arguments of ``Optimizer``, and its parameter groups in the form that schedulers expect."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from typing import Any
+
+from torch import Tensor, nn
 
 from ...core.errors import ConfigurationError, unknown
 from ...options import parsing
@@ -20,6 +22,24 @@ _HALFLIVES = {"beta1_halflife", "beta2_halflife"}
 # A scheduler may give these an effect: it measures its factor by the rate, and may set momentum.
 _SCHEDULED = "learning_rate", "nesterov"
 _FIRST_RATE = "first_learning_rate"
+
+
+def module_and_params(first: Any, *named: Iterable[Any] | None) -> tuple[nn.Module | None, Any]:
+    """Return the module, if the first argument is one, and the parameters or groups."""
+    module = first if isinstance(first, nn.Module) else None
+    given = [x for x in (first, *named) if x is not None and x is not module]
+    if len(given) > 1 or (not given and module is None):
+        raise ConfigurationError(
+            "Optimizer takes a module, with or without param_groups, or else parameters or groups."
+        )
+    found = given[0] if given else first.parameters()
+    is_iterable = isinstance(found, Iterable) and not isinstance(found, Tensor | str | Mapping)
+    if not (is_iterable and (listed := list(found))):
+        what = "none" if is_iterable else f"a {type(found).__name__}"
+        raise ConfigurationError(
+            f"Optimizer takes the module, or a list of parameters, but got {what}."
+        )
+    return module, listed
 
 
 def _under_our_names(keywords: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,190 @@
+"""Turns a torch optimizer's parameters, gradients and state into what ``Updater`` works on."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...backend import modes
+from ...backend.native.templates import C_TYPES
+from ...core.errors import ConfigurationError
+from ...network.parameters import Parameter, Role
+from ...network.stats import Stats
+from ...options import checks
+from ...options.groups import StageOptions
+from ...storage import widened
+from ...storage.gradient import DenseGradient, Gradient, TwoSidedGradient
+from ...storage.store import Store
+from ...storage.tiles import ALL_ROWS
+from ...storage.widened import working_dtype
+from .. import kernels
+from ..formula import Formula, possible_steps
+from ..kernels.base import Kernel, Scalars
+from ..rules import RULES
+from ..state import Group, RuleState
+from ..updater import RateGroup, Updater
+from ..whitening import Biases, formulas_for
+from .grad_tensor import FactoredGrad
+from .param_groups import options_of
+from .patching import LayerPatcher
+from .state import offload_place, slot_layout, slot_store, weight_store
+
+
+class Update:
+    """One update of ``params``, which are the optimizer's parameters that have a gradient.
+
+    It is built anew for each step, because the caller may replace any tensor between two steps.
+    The gradients hold the factor ``loss_scale``.
+    """
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        params: list[Tensor],
+        layers: LayerPatcher,
+        options: StageOptions,
+        tile_elements: int,
+        loss_scale: float,
+    ) -> None:
+        self._optimizer, self._layers, self._options = optimizer, layers, options
+        self._tile_elements, self._loss_scale = tile_elements, loss_scale
+        self._needs_factors = RULES[options.rule].needs_factors
+        self._handles = {param: self._handle(param) for param in params}
+        self._params = {handle: param for param, handle in self._handles.items()}
+        gradients = {handle: self._gradient(param) for param, handle in self._handles.items()}
+        self._device, self._dtype = _common_device_and_dtype(params)
+        self._place, self._biases = offload_place(options.memory, self._device), self._find_biases()
+        steps = possible_steps(options.clipping, options.penalties, is_scaled=loss_scale != 1)
+        kernel = self._kernel(Formula.of(options.rule, options.optimizer, steps))
+        self._updater = Updater(gradients, options, kernel, self._device, tile_elements, 0)
+
+    def gradient_norm(self) -> float:
+        """Return the norm of all the gradients together, before clipping."""
+        with modes.computing(self._device, with_gradients=False):
+            self._updater.clipper.measure_unclipped(stats := Stats(), self._loss_scale)
+            return math.sqrt(sum(stats.read().values()))
+
+    def run(self) -> bool:
+        """Update the parameters. If a gradient is not finite, change nothing and return False."""
+        groups, stats = self._rate_groups(), Stats()
+        with modes.computing(self._device, with_gradients=False):
+            self._updater.measure(stats, self._loss_scale)
+            _, scalars = self._updater.check(stats, groups, self._loss_scale)
+            if scalars is not None:
+                self._apply(groups, scalars)
+        return scalars is not None
+
+    def _handle(self, param: Tensor) -> Parameter:
+        if hasattr(param, "device_mesh"):
+            raise ConfigurationError(
+                f"{self._layers.name_of(param)} is a DTensor, as under FSDP, which Optimizer "
+                "cannot update. Use DistributedDataParallel, or one of torch's optimizers."
+            )
+        for slot, values in self._optimizer.state.get(param, {}).items():
+            if slot != "step" and values.shape != slot_layout(param, slot)[0]:
+                raise ConfigurationError(
+                    f"{self._layers.name_of(param)} has changed its shape, so its state does not "
+                    "fit. Delete optimizer.state[param], or make a new Optimizer."
+                )
+        return Parameter("", weight_store(param), Role.WEIGHTS if param.ndim > 1 else Role.OTHER)
+
+    def _gradient(self, param: Tensor) -> Gradient:
+        grad = param.grad
+        growing = grad.gradient if isinstance(grad, FactoredGrad) else None
+        if self._needs_factors and self._layers.is_matrix(param):
+            if growing is None or not growing.is_factored:
+                raise ConfigurationError(
+                    f"{self._layers.name_of(param)} has a dense .grad, but the rule "
+                    f"{self._options.rule!r} needs its factors. Use that weight only through its "
+                    "layer, with no hook, second derivative or DistributedDataParallel, and only "
+                    "measure, scale or zero its .grad. For a penalty, use weight_decay."
+                )
+            if growing.growth.is_transposed:
+                sides = TwoSidedGradient(growing.shape, working_dtype(param.dtype), param.device)
+                sides.add_transposed(*growing.factors()[::-1])
+                return sides
+        if growing:
+            return growing
+        assert grad is not None
+        grad = torch.atleast_1d(grad.detach().to_dense())
+        if grad.ndim == 1:  # The whitened rule writes a bias's step here, in full precision.
+            grad = grad.to(working_dtype(param.dtype))
+        return DenseGradient.holding(grad, self._tile_elements)
+
+    def _find_biases(self) -> Biases:
+        """Return the weights that are whitened, each with its bias."""
+        if not self._needs_factors:
+            return {}
+        biases, found = self._layers.biases(), {}
+        for weight in filter(self._layers.is_matrix, self._handles):
+            bias = self._handles.get(biases[weight]) if weight in biases else None
+            found[self._handles[weight]] = [None, bias] if _is_transposed(weight) else [bias]
+        return found
+
+    def _kernel(self, formula: Formula) -> Kernel:
+        return kernels.choose(formula, self._dtype, self._device, self._options.memory.compile)
+
+    def _rate_groups(self) -> list[RateGroup]:
+        """Split each of torch's groups by formula, and by how many updates a parameter has had."""
+        found, state = [], self._optimizer.state
+        for group in self._optimizer.param_groups:
+            rate = checks.checked("lr", float(group["lr"]), checks.non_negative)
+            options = options_of(group)
+            whole = Formula.of(self._options.rule, options, self._updater.steps)
+            handles = [self._handles[param] for param in group["params"] if param in self._handles]
+            for formula, some in formulas_for(whole, handles, self._biases).items():
+                by_number = defaultdict[int, list[Parameter]](list)
+                for handle in some:
+                    by_number[state.get(self._params[handle], {}).get("step", 0) + 1].append(handle)
+                found += [RateGroup(formula, options, rate, *each) for each in by_number.items()]
+        return found
+
+    def _apply(self, rate_groups: list[RateGroup], scalars: Mapping[Parameter, Scalars]) -> None:
+        groups = []
+        for each in rate_groups:
+            kernel = self._kernel(each.formula)
+            groups += [(self._with_state(handle, kernel, each), kernel) for handle in each.params]
+        if self._biases:  # A matrix works out its bias's step, so the matrices must come first.
+            groups.sort(key=lambda pair: not pair[0].whitening)
+        self._updater.apply(groups, scalars)
+        # Torch does not see a native kernel's writes, but autograd has to know about them.
+        torch.autograd.graph.increment_version(list(self._handles))
+        for param, handle in self._handles.items():
+            self._optimizer.state[param]["step"] += 1
+            if not param.is_contiguous():
+                param.copy_(handle.store.read(ALL_ROWS, param.device))
+
+    def _with_state(self, handle: Parameter, kernel: Kernel, rate_group: RateGroup) -> Group:
+        """Return one parameter with the stores of its state, which are made if they are missing."""
+        param = self._params[handle]
+        state: dict[str, Any] = self._optimizer.state[param]
+        state.setdefault("step", 0)
+
+        def store_for(slot: str, shape: tuple[int, ...] = ()) -> Store:
+            return slot_store(param, state, self._place, slot)
+
+        if isinstance(handle.values, widened.WidenedStore):
+            handle.values.remainders = store_for(widened.SLOT)
+        (group,) = RuleState([handle], kernel, store_for, rate_group.options, self._biases).groups
+        if group.whitening and isinstance(param.grad, FactoredGrad):
+            scaled_by = abs(float(param.grad.gradient.scaled_by)) or 1.0
+            return group._replace(whitening=group.whitening._replace(scaled_by=scaled_by))
+        return group
+
+
+def _common_device_and_dtype(params: list[Tensor]) -> tuple[torch.device, torch.dtype]:
+    (device, dtype), *others = {(param.device, working_dtype(param.dtype)) for param in params}
+    if others or dtype not in C_TYPES:
+        found = " and ".join(sorted({f"{param.dtype} on {param.device}" for param in params}))
+        raise ConfigurationError(
+            f"the parameters are {found}, but Optimizer needs them on one device, and either "
+            "all in float64, or each in float32, bfloat16 or float16."
+        )
+    return device, dtype
+
+
+def _is_transposed(weight: Tensor) -> bool:
+    return isinstance(weight.grad, FactoredGrad) and weight.grad.gradient.growth.is_transposed
