@@ -9,7 +9,7 @@ from ...backend.native.templates import BuildError
 from ...core.errors import warn
 from ..formula import Formula
 from .base import Kernel
-from .eager import eager
+from .eager import eager_kernel
 from .native import NativeKernel
 
 
@@ -48,4 +48,4 @@ def choose(
             f"the update cannot be compiled for {device}: {found}. The eager rule runs instead; it "
             "is slower, and agrees to rounding."
         )
-    return found if isinstance(found, Kernel) else eager(formula, dtype)
+    return found if isinstance(found, Kernel) else eager_kernel(formula, dtype)

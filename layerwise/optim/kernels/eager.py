@@ -74,5 +74,5 @@ def row_norms(tile: Tensor, power: int = 2) -> Tensor:
 
 
 @functools.lru_cache(maxsize=256)
-def eager(formula: Formula, dtype: torch.dtype) -> EagerKernel:
+def eager_kernel(formula: Formula, dtype: torch.dtype) -> EagerKernel:
     return EagerKernel(formula, dtype)

@@ -24,7 +24,7 @@ from ...storage.tiles import ALL_ROWS, rows_of
 from ..expression import c_assignments, c_lines
 from ..formula import BY_UNIT, FLUSH_EVERY_UPDATES, Adjustment, Formula, adjusted
 from .base import Kernel, Scalars, Tile, TileSpec
-from .eager import eager
+from .eager import eager_kernel
 
 
 class NativeKernel(Kernel):
@@ -34,7 +34,7 @@ class NativeKernel(Kernel):
 
     def __init__(self, formula: Formula, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(formula, dtype)
-        macros, self._eager = native_macros(formula, dtype), eager(formula, dtype)
+        macros, self._eager = native_macros(formula, dtype), eager_kernel(formula, dtype)
         self._rule: NativeRule
         if device == devices.HOST:
             self._rule = rule = CpuRule(dtype, macros)
