@@ -9,26 +9,26 @@ from .trainable import Trainable
 
 
 def picklable_parts(model: Trainable) -> tuple[type, Any]:
-    """Return the model's class and attributes, less those that would cost it its whole pickle."""
-    cls = next(
-        x
-        for x in type(model).__mro__
-        if issubclass(x, Trainable) and functions.can_dump(x, Trainable)
-    )
-    lost = [f"the class {type(model).__name__}"] * (cls is not type(model))
+    """Return the model's class and attributes, as far as they can be pickled.
+
+    A class that cannot be pickled is replaced by its nearest base that can. Such attributes are
+    left out. Both give a warning.
+    """
+    classes = (base for base in type(model).__mro__ if issubclass(base, Trainable))
+    cls = next(base for base in classes if functions.can_dump(base, Trainable))
+    lost = [] if cls is type(model) else [f"the class {type(model).__name__}"]
     own = model.__getstate__() if hasattr(model, "__getstate__") else vars(model)
 
     def picklable(part: Any) -> Any:
         if not isinstance(part, dict):
             return part
         given = {name: value for name, value in part.items() if name != "_state"}
-        kept = {
-            name: value for name, value in given.items() if functions.can_dump(value, Trainable)
-        }
+        kept = {name: x for name, x in given.items() if functions.can_dump(x, Trainable)}
         lost.extend(f"the attribute {name}" for name in given if name not in kept)
         return kept
 
-    own = tuple(map(picklable, own)) if type(own) is tuple else picklable(own)  # With slots.
+    # The state of a class with __slots__ is a pair of dicts.
+    own = tuple(map(picklable, own)) if type(own) is tuple else picklable(own)
     if lost:
         warn(f"the model is pickled without {' and '.join(lost)}, which pickle cannot write.")
     return cls, own
@@ -43,7 +43,7 @@ def carried(function: object, model: Trainable) -> object:
 
 
 def _shared_with_losses(model: Trainable) -> list[object]:
-    """Return what a callable loss may refer to, and must not get a copy of."""
+    """Return the objects that a callable loss must still share with the model after unpickling."""
     modules = model._state.network.modules.values()
     return [model, *(x for module in modules for x in (*module.modules(), *module.parameters()))]
 

@@ -30,13 +30,15 @@ def describe(model: ModelState, with_device: bool = True) -> str:
     size = "" if model.open_widths else f" of {elements_of(model.network.params):,} parameters"
     losses = printable(" + ".join(loss.name for loss in model.losses))
     title = f"{model.kind}{size}: loss {losses}, {dtype_name(model.dtype)}"
-    title += f" on {model.device}" * with_device
-    title += ", prepared" if model.prepare else ", standardized" * model.scales_inputs
+    if with_device:
+        title += f" on {model.device}"
+    if model.prepare:
+        title += ", prepared"
+    elif model.scales_inputs:
+        title += ", standardized"
     ends = {INPUT: layers[0].out, OUTPUT: layers[-1].out}
-    pairs, unknown = (
-        zip(layers[:1] + layers, layers, strict=False),
-        {ends[x] for x in model.open_widths},
-    )
+    unknown = {ends[x] for x in model.open_widths}
+    pairs = zip(layers[:1] + layers, layers, strict=False)
     rows = [_row(layer, below, unknown) for below, layer in pairs]
     header = "layer", "form", "activation", "shape", "parameters", ""
     return "\n".join([title, *table([header, *rows], "<<<>><")])
@@ -44,10 +46,8 @@ def describe(model: ModelState, with_device: bool = True) -> str:
 
 def _row(layer: Layer, below: Layer, unknown: set[str]) -> tuple[str, ...]:
     """Return a layer's cells. The widths of the ``unknown`` outputs are still "auto"."""
-    spec, count = (
-        layer.spec,
-        elements_of(layer.params) * unknown.isdisjoint([layer.out, *layer.inputs]),
-    )
+    spec = layer.spec
+    count = elements_of(layer.params) if unknown.isdisjoint([layer.out, *layer.inputs]) else 0
     shape = *layer.output_shape[:-1], "auto" if layer.out in unknown else layer.size
     reads = "" if layer.inputs == (below.out,) else f"reads {', '.join(layer.inputs)}"
     return (

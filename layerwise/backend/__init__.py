@@ -1,4 +1,4 @@
-"""All that depends on the device or on torch's internals: modes, products, replay and C kernels."""
+"""Code that depends on the device or on torch's internals, including the C and CUDA kernels."""
 
 from ..system.concurrency import at_fork
 from . import openmp

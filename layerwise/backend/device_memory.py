@@ -67,25 +67,29 @@ def context_bytes(device: torch.device) -> int:
 
 def allocator_slack(device: torch.device, working_bytes: int, tile_bytes: int) -> int:
     """Return the allocator's overhead around ``working_bytes`` of short-lived tensors."""
-    if device == HOST:  # malloc keeps what was freed, and BLAS packs its operands.
+    if device == HOST:  # malloc keeps freed blocks, and BLAS copies its operands.
         return (14 + torch.get_num_threads()) * 2**20 + working_bytes + 4 * tile_bytes
-    if device.type == "cuda":  # Segments of 2 and 20 MiB, and tiles whose copies are under way.
+    if device.type == "cuda":  # Torch allocates 2 or 20 MiB at a time, and copies are in flight.
         return 64 * 2**20 + working_bytes // 4 + 2 * COPIES_IN_FLIGHT * tile_bytes
     return 0
 
 
 def require_room(device: torch.device, size: int) -> None:
-    """Run out of memory now if ``size`` more bytes cannot be had. The CPU would not tell."""
+    """Raise torch's out-of-memory error now if ``size`` more bytes do not fit on an accelerator.
+
+    The CPU is not checked, because there an allocation succeeds even if memory is short.
+    """
     if device != HOST:
-        # On CUDA, tiles whose copies are under way stay too. The plan's slack has room for this.
+        # On CUDA, tiles that are still being copied take memory too. allocator_slack covers this.
         torch.empty(size * (2 if device.type == "cuda" else 1), dtype=torch.uint8, device=device)
 
 
 class PeakMeter:
-    """Measures the peak memory since it was made; on the CPU, that above ``baseline`` bytes.
+    """Measures the peak memory since its creation. On the CPU, ``baseline`` is subtracted.
 
-    The device's own peak counter belongs to the caller and is never reset. It is exact once it
-    passes its earlier value; until then, and where there is none, the largest sample is used.
+    We never reset torch's peak counter, because the user may rely on it. Once the counter exceeds
+    its starting value, it gives the exact peak. Until then, and on devices without a counter, the
+    largest sample is used.
     """
 
     def __init__(self, device: torch.device, baseline: int) -> None:

@@ -41,7 +41,7 @@ def resolve(device: str | torch.device, dtype: torch.dtype) -> torch.device:
 
 @functools.cache
 def _require_kernels(device: torch.device) -> None:
-    """Raise if this build of torch has no code for the card. Only running some tells for sure."""
+    """Raise if this build of torch has no kernels for the GPU. We run one to find out."""
     try:
         torch.ones(1, device=device).item()
     except RuntimeError as error:
@@ -77,7 +77,7 @@ def _select_local_gpu() -> None:
 
 
 def identity(device: torch.device) -> str:
-    """Return a name that tells a machine's devices apart, however each process numbers them."""
+    """Return an ID for the device that is the same in all processes, however they number it."""
     is_cuda = device.type == "cuda"
     return str(torch.cuda.get_device_properties(device).uuid if is_cuda else device)
 
@@ -88,15 +88,16 @@ def synchronize(device: torch.device) -> None:
 
 
 def unfolds_convolutions(itemsize: int) -> bool:
-    """Return whether the CPU's convolution may be the plain one, which copies each window."""
+    """Return whether the CPU's convolution may use im2col, which copies each window."""
     return itemsize != 4 or not HAS_ONEDNN
 
 
 def tile_elements(device: torch.device, rows: int) -> int:
-    """Return the size of the fastest tile for a batch of so many rows.
+    """Return the number of elements in the fastest tile for a batch of ``rows`` rows.
 
-    A small batch is bound by memory, and wants tiles that stay in cache; a large one is bound by
-    its products, and wants them few and large. A GPU would wait for Python between small ones.
+    A small batch is limited by memory bandwidth, so its tiles should fit in the cache. A large one
+    is limited by its matrix products, which are faster on large tiles. On a GPU, small tiles would
+    leave the device waiting for Python.
     """
     if device.type == "cuda":
         return 2**24

@@ -14,15 +14,16 @@ _CUDA_OPERATORS = _backends.cuda.matmul, _cudnn.conv, _cudnn.rnn
 _CPU_OPERATORS = _onednn.matmul, _onednn.conv, _onednn.rnn
 _OPERATORS = *_CUDA_OPERATORS, *_CPU_OPERATORS
 
-# The flags belong to the process. So the first call in saves them, and the last one out restores.
-requests: list[bool] = []  # For each call under way, whether it wants TF32.
+# All threads share the flags. So the first call to enter saves them, and the last to leave
+# restores them.
+requests: list[bool] = []  # For each active call, whether it wants TF32.
 _callers_flags = contextlib.ExitStack()
 
 
 @contextlib.contextmanager
 def overridden(tf32: bool) -> Iterator[None]:
-    """Make float32 keep all its bits, except on CUDA with ``tf32``. Also keep cuDNN from picking
-    convolutions whose sums differ from run to run."""
+    """Compute float32 at full precision, except on CUDA with ``tf32``. Also make cuDNN choose
+    deterministic convolutions."""
     try:
         with FLAGS:
             requests.append(tf32)
@@ -51,7 +52,7 @@ def _restorer() -> Callable[[], None]:
     """Return a function that puts the flags back as they are now."""
     search = _cudnn.deterministic, _cudnn.benchmark
     precisions = [operator.fp32_precision for operator in _OPERATORS]
-    # The older flags cannot be read, and have their defaults, if the caller set the newer ones.
+    # If the user has set the newer flags, reading the older ones raises. They have their defaults.
     allow_tf32, matmul_precision = True, "highest"
     with contextlib.suppress(RuntimeError):
         allow_tf32 = _cudnn.allow_tf32
@@ -63,7 +64,7 @@ def _restorer() -> Callable[[], None]:
         _cudnn.allow_tf32 = allow_tf32
         torch.set_float32_matmul_precision(matmul_precision)
         for operator, precision in zip(_OPERATORS, precisions, strict=True):
-            operator.fp32_precision = "none"  # It follows its backend again, if it did.
+            operator.fp32_precision = "none"  # Try inheriting from the backend first.
             if operator.fp32_precision != precision:
                 operator.fp32_precision = precision
 

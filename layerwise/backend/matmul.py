@@ -1,6 +1,6 @@
 """Matrix products, each by the fastest route that the hardware has for its shapes.
 
-Routes are chosen by shape and hardware, never by timing, so that runs repeat.
+Routes are chosen by shape and hardware, never by timing, so that runs are reproducible.
 """
 
 import functools
@@ -34,7 +34,7 @@ def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def add_matmul(total: Tensor, left: Tensor, right: Tensor, is_first: bool = False) -> None:
-    """Add ``left @ right`` to ``total``. If it ``is_first``, it replaces what ``total`` held."""
+    """Add ``left @ right`` to ``total``. With ``is_first``, overwrite ``total`` instead."""
     if total.dtype == left.dtype and _is_plain(left, right):
         total.addmm_(left, right, beta=0 if is_first else 1)
     elif is_first:
@@ -66,7 +66,7 @@ def with_fixed_left(left: Tensor, right: Tensor) -> Multiplier:
 
 
 def _is_plain(left: Tensor, right: Tensor) -> bool:
-    """Return whether torch's own product is the route to take."""
+    """Return whether to use ``torch.mm`` on the operands as they are."""
     if left.itemsize == 2:
         # Without instructions for it, torch's half-precision product is tens of times slower.
         return not left.is_cpu or _cpu_multiplies(left.dtype)
@@ -91,6 +91,6 @@ def _prefers_onednn(left: Tensor, right: Tensor) -> bool:
 def _prefers_flipped(left: Tensor, right: Tensor) -> bool:
     """Return whether oneDNN is faster at the transposed product, ``right.T @ left.T``.
 
-    oneDNN repacks its second operand, so a few rows are better off there than a matrix is.
+    oneDNN repacks its second operand, so it is cheaper to put the few rows there than the matrix.
     """
     return len(left) <= _THIN and _prefers_onednn(left, right) and right.T.is_contiguous()

@@ -17,17 +17,17 @@ HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 def computing(
     device: torch.device, with_gradients: bool, tf32: bool = False
 ) -> AbstractContextManager[object]:
-    """Return a context that overrides the caller's grad mode, inference mode, autocast and
-    precision of float32. Only CUDA has ``tf32``."""
-    has_flags = device.type == "cuda" or bool(flags.requests) or _may_round_on_cpu()
-    if has_flags or autocast_dtype(device) or torch.is_inference_mode_enabled():
-        overridden = flags.overridden(tf32) if has_flags else contextlib.nullcontext()
+    """Return a context that overrides the user's grad mode, inference mode, autocast and float32
+    precision. ``tf32`` has an effect only on CUDA."""
+    needs_flags = device.type == "cuda" or bool(flags.requests) or _is_cpu_precision_reduced()
+    if needs_flags or autocast_dtype(device) or torch.is_inference_mode_enabled():
+        overridden = flags.overridden(tf32) if needs_flags else contextlib.nullcontext()
         return _in_own_modes(device, with_gradients, overridden)
     return torch.set_grad_enabled(with_gradients)
 
 
-def _may_round_on_cpu() -> bool:
-    """Return whether the caller has let float32 products on the CPU keep fewer bits."""
+def _is_cpu_precision_reduced() -> bool:
+    """Return whether the user allows TF32 or bfloat16 in float32 products on the CPU."""
     precisions = fp32_precision_of("mkldnn", "matmul"), fp32_precision_of("mkldnn", "conv")
     return "tf32" in precisions or "bf16" in precisions
 

@@ -7,9 +7,9 @@ import torch
 
 from ..core.errors import MemoryBudgetError
 
-# In the words of CUDA and MPS, cuBLAS and cuDNN 8, cuDNN 9, and MPS for one huge tensor.
+# These come, in order, from CUDA and MPS; cuBLAS and cuDNN 8; cuDNN 9; and MPS for a huge tensor.
 _OUT_OF_MEMORY = "out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED", "Invalid buffer size"
-# In those of torch on Unix and on Windows, C++, and cuDNN 9.
+# These come from torch on Unix; torch on Windows; C++; and cuDNN 9.
 _OUT_OF_HOST_MEMORY = "can't allocate memory", "not enough memory", "bad_alloc", "HOST_ALLOCATION"
 
 

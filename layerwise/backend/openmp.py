@@ -11,9 +11,10 @@ _OMP_PAUSE_SOFT = 1
 
 
 def end_threads() -> Callable[[bool], None]:
-    """End this thread's team in GNU's OpenMP, for which a child would wait for ever.
+    """Stop this thread's pool of GNU OpenMP threads, which a forked child would wait for forever.
 
-    Each process starts a new one when it needs it. LLVM's runtime sees to a fork by itself.
+    Each process starts a new pool when it needs one. If the pool cannot be stopped, the child uses
+    a single thread. LLVM's runtime handles forks by itself.
     """
     runtime = ctypes.CDLL(EXTENSION_PATH)
     is_safe = hasattr(runtime, "__kmpc_fork_call") or not hasattr(runtime, "GOMP_parallel")

@@ -59,7 +59,7 @@ def call(function: Callable[..., Result], variables: Mapping[Any, Any] | None = 
 
 
 def is_unobserved() -> bool:
-    """Return whether no tracer or counter of the caller's would miss the work of a ``call``."""
+    """Return whether no dispatch mode but ours is active. A FLOP counter would miss a ``call``."""
     return dispatch_mode_count() == (_current.recording is not None)
 
 
@@ -107,8 +107,8 @@ class Recording(DispatchMode):
             name = op.overloadpacket.__name__
             in_place = getattr(Tensor, name, None) if name.endswith("_") else None
             self._steps.append(partial(in_place or unwrapped(op), *args, **kwargs))
-        elif not _storages(result) <= _storages((args, kwargs)):  # Or it only made views.
-            self._steps.append(_recomputing(op, args, kwargs, result))
+        elif not _storages(result) <= _storages((args, kwargs)):  # Views need no replay.
+            self._steps.append(_replay_step(op, args, kwargs, result))
 
 
 @contextmanager
@@ -131,7 +131,7 @@ def _storages(values: Any) -> set[int]:
     return {tensor.untyped_storage().data_ptr() for tensor in tensors}
 
 
-def _recomputing(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Callable[[], object]:
+def _replay_step(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Callable[[], object]:
     """Return a step that computes the operator into ``result`` again, by the fastest call."""
     if isinstance(result, Tensor) and (found := _out_variant(op)):
         variant, out, names = found

@@ -41,9 +41,9 @@ FUSED_ATTENTION_OPERATORS = (
     torch.ops.aten._native_multi_head_attention.default,
     torch.ops.aten._transformer_encoder_layer_fwd.default,
 )
-# The tables of torch's own functions, which are called in a third of an operator's time.
+# torch's Python bindings. Calling one takes a third of the time of calling the operator.
 FUNCTION_TABLES = torch._C._VariableFunctions, torch._C._nn
-# It links to torch's OpenMP runtime.
+# torch's C extension, through which we find the OpenMP runtime that it links to.
 EXTENSION_PATH = torch._C.__file__
 
 # The public way to oneDNN, ``to_mkldnn()``, copies both operands.
@@ -60,7 +60,7 @@ def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def onednn_pack(weight: Tensor, rows: int) -> Tensor:
-    """A copy in oneDNN's own layout, for products with so many rows."""
+    """Return a copy of ``weight`` in oneDNN's own layout, for inputs of ``rows`` rows."""
     packed: Tensor = _onednn._reorder_linear_weight(weight.contiguous(), rows)
     return packed
 
@@ -93,7 +93,7 @@ class WrapperTensor(Tensor):
         pass
 
     def __init_subclass__(cls) -> None:
-        _foreach_utils._foreach_supported_types.append(cls)  # Or ``foreach=True`` is refused.
+        _foreach_utils._foreach_supported_types.append(cls)  # Lets ``foreach=True`` accept it.
 
 
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
@@ -112,8 +112,10 @@ def let_step_unscale(optimizer: torch.optim.Optimizer) -> None:
 
 
 def will_accumulate(node: Any) -> bool | None:
-    """Return whether this backward pass adds to the ``.grad`` of a leaf's node, or ``None`` if it
-    is ``autograd.grad``, and returns that gradient."""
+    """Return whether this backward pass will accumulate into ``.grad`` at a leaf's ``node``.
+
+    The result is ``None`` inside ``autograd.grad``, which returns the leaf's gradient instead.
+    """
     try:
         return node is not None and torch._C._will_engine_execute_node(node)
     except RuntimeError:
@@ -129,12 +131,12 @@ def is_compiler_loaded() -> bool:
 
 
 def fast_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
-    """``function.apply`` without support for ``torch.func``, which costs as much as a product."""
+    """Return ``function.apply`` without its support for ``torch.func``, which is slow."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
 
 
 def run_backward(roots: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
-    """``torch.autograd.backward``, which imports SymPy and checks for as long as a layer takes."""
+    """Run ``torch.autograd.backward`` without its checks, which are slow and import SymPy."""
     torch.autograd._engine_run_backward(  # type: ignore[attr-defined]
         tuple(roots), tuple(gradients), False, False, (), True, accumulate_grad=True
     )

@@ -23,7 +23,7 @@ class Copier:
         destination.copy_(tile)
 
     def finish(self) -> None:
-        """Wait until all that was sent has arrived."""
+        """Wait until every tile that was sent has arrived."""
 
 
 class _CudaCopier(Copier):
@@ -42,7 +42,7 @@ class _CudaCopier(Copier):
     def fetch(self, tile: Tensor, device: torch.device) -> Tensor:
         work = torch.cuda.current_stream(device)
         self._fetched.append(work.record_event())
-        if len(self._fetched) > COPIES_IN_FLIGHT:  # Or tiles would pile up on the device.
+        if len(self._fetched) > COPIES_IN_FLIGHT:  # Keep tiles from piling up on the device.
             self._fetched.popleft().synchronize()
         with torch.cuda.stream(self._inward):
             copy = tile.pin_memory().to(device, non_blocking=True)
@@ -87,8 +87,8 @@ def copier(device: torch.device) -> Copier:
 def staging(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Return an empty host tensor for values that go to ``device``, pinned if that is CUDA.
 
-    torch reuses pinned blocks, and aligns all alike, which matters since BLAS kernels round by
-    alignment.
+    It comes from torch's allocator, which reuses pinned blocks and gives every tensor the same
+    alignment. That matters because the rounding of BLAS kernels depends on the alignment.
     """
     return torch.empty(shape, dtype=dtype, device=HOST, pin_memory=device.type == "cuda")
 

@@ -1,4 +1,4 @@
-"""Writes a file so that its path always holds either the old one or the new one, whole."""
+"""Writes a file so that its path always holds a complete version, either old or new."""
 
 import contextlib
 import errno
@@ -28,17 +28,18 @@ class RenameRefusedError(OSError):
 class Destination:
     """A path that is written atomically.
 
-    A write deletes the partial files that killed ones left, for any path of the same ``family``.
+    Each write first deletes the partial files that killed processes left behind, for all paths
+    with the same ``family``.
     """
 
     def __init__(self, path: str | os.PathLike[str], family: str | None = None) -> None:
         given = Path(os.path.expanduser(path))
         self._is_compressed = given.suffix.lower() == ".gz"
-        self.path = Path(os.path.realpath(given))  # A link stays one, and a chdir changes nothing.
+        # Resolved now, so that we write through a symlink, and a later chdir has no effect.
+        self.path = Path(os.path.realpath(given))
         self.lock_path = self.path.parent / f"{_hidden_name(self.path.name)}.lock"
-        rank, _ = (
-            rank_and_size()
-        )  # So that they leave each other's files alone, even without locks.
+        # Each rank has its own prefix, so that none deletes another's files, even without locks.
+        rank, _ = rank_and_size()
         self._partial_prefix = f"{_hidden_name(family or self.path.name)}{rank or ''}-"
 
     def check(self) -> None:
@@ -63,7 +64,7 @@ class Destination:
         with self._partial() as partial:
             yield partial
             _sync_file(partial)
-            with contextlib.suppress(OSError):  # There is no old file, or a share has no modes.
+            with contextlib.suppress(OSError):  # There may be no old file, or no file modes.
                 shutil.copymode(self.path, partial)
             rename(partial, self.path)
             self._sync_folder()
@@ -104,7 +105,7 @@ def _hidden_name(name: str) -> str:
 
 
 def rename(source: Path, target: Path) -> None:
-    """Put ``source`` in the place of ``target``, and try for some seconds if that is refused."""
+    """Rename ``source`` to ``target``. If that is refused, keep trying for a few seconds."""
     for pause in *_RENAME_PAUSES, None:
         try:
             os.replace(source, target)

@@ -1,7 +1,7 @@
 """The bytes of a file: a JSON header and raw tensors, in a pickle of one fixed shape.
 
-To ``pickle.load`` the file says ``finish(begin(version, length, header) + chunks, digest)``.
-Because the shape is fixed, our own reader needs no unpickler, and so can run nothing.
+``pickle.load`` reads the file as ``finish(begin(version, length, header) + chunks, digest)``.
+Because the shape is fixed, our own reader needs no unpickler, and so never runs code from a file.
 ``docs/progress.rst`` has the layout.
 """
 
@@ -88,7 +88,7 @@ def _parts(header: dict[str, Any], tensors: Mapping[str, Readable]) -> Iterator[
 
 
 def _jsonable(value: Any) -> Any:
-    """Convert a value that JSON lacks: what callers add to the history must not fail a save."""
+    """Convert a value that JSON cannot hold, so that a user's history entry never fails a save."""
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
@@ -166,7 +166,7 @@ class Reader:
             raise CheckpointError(f"it is cut off after {len(prefix)} bytes.")
         fields = _FIELDS.unpack_from(prefix, len(_MAGIC))
         self._version, self._length, self._header_bytes = fields[1::2]
-        if isinstance(stream, gzip.GzipFile):  # Before anything is unpacked.
+        if isinstance(stream, gzip.GzipFile):  # Check this before decompressing the header.
             limits.require_plausible_compression(self._header_bytes, _size(stream.fileobj))
 
     def verify(self) -> None:
@@ -192,7 +192,7 @@ class Reader:
         if self._header_bytes > min(self._length, limits.MAX_HEADER_BYTES):
             raise ValueError("its header is too long")
         self._stream.seek(self._start + _HEADER_START + self._header_bytes)
-        if not self._stream.read(1):  # A read allocates all that it is asked for.
+        if not self._stream.read(1):  # Check that the header is complete before allocating it.
             raise EOFError
         self._stream.seek(self._start + _HEADER_START)
         text = self._stream.read(self._header_bytes)

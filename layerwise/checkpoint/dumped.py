@@ -29,11 +29,14 @@ def model_file(stream: IO[bytes]) -> tuple[IO[bytes], int]:
 
 
 def _bytes(stream: IO[bytes], span: Span, limit: int | None = None) -> bytes:
-    """Return a span's bytes, which protocols before 3 write as text; or none if it holds others."""
+    """Return the bytes that a span holds, or ``b""`` if it holds something else.
+
+    Pickle protocols before 3 store bytes as Latin-1 text.
+    """
     stream.seek(span.start)
     stored = stream.read(min(limit or span.length, span.length))
     try:
-        # A cut may fall inside a character, and the start of a file has none so long.
+        # The limit may cut a two-byte UTF-8 character in half, so we drop a trailing lead byte.
         value = span.decode(stored.rstrip(b"\xc2\xc3") if limit else stored)
         return value.encode("latin-1") if isinstance(value, str) else bytes(memoryview(value))
     except (ValueError, TypeError):

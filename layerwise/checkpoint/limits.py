@@ -1,5 +1,6 @@
-"""Limits on what a file may claim. Each is far above real use, and writing obeys it too.
+"""Limits that keep a damaged or malicious file from exhausting memory.
 
+Each is far above real use. Saving obeys them too, so we never write a file that we would refuse.
 The limits on layers and their sizes are those of any model, in ``network/specs.py``.
 """
 
@@ -25,7 +26,7 @@ _TO_BLANKS = b" \t\n\r" * 64
 
 
 def is_too_deep(text: bytes) -> bool:
-    """Return whether JSON nests too deeply, without parsing it: the parser recurses."""
+    """Return whether JSON nests too deeply. It is not parsed, as the parser could overflow."""
     unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
     depth = quotes = 0
     for start in range(0, len(unescaped), _BLOCK_BYTES):
@@ -51,9 +52,9 @@ def require_plausible_compression(header_bytes: int, stored_bytes: int) -> None:
 
 
 def readable_header(text: bytes) -> bytes:
-    """Return ``text``, padded so that no reader refuses it however hard it is compressed later.
+    """Return the header ``text``, padded so that it passes the compression check once gzipped.
 
-    Raises if it is too deep or too long for any reader.
+    Raises if it is nested too deeply or is too long to be read back.
     """
     if is_too_deep(text):
         raise CheckpointError(

@@ -21,7 +21,7 @@ _MALFORMED = ArithmeticError, AttributeError, LookupError, RecursionError, TypeE
 
 @contextlib.contextmanager
 def reading(name: object) -> Iterator[None]:
-    """Turn all that can go wrong in reading a file into a ``CheckpointError`` that names it."""
+    """Turn any error in reading a file into a ``CheckpointError`` that names the file."""
     try:
         yield
     except CheckpointError as error:

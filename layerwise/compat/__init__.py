@@ -1,4 +1,4 @@
-"""What old theanets scripts call: ``Experiment``, the long paths, and helpers for sequences."""
+"""What old theanets scripts call: ``Experiment``, theanets' submodules, and its helpers."""
 
 import sys
 from importlib.machinery import ModuleSpec
@@ -16,13 +16,13 @@ Network = Model
 
 
 def _module(name: str, **members: Any) -> ModuleType:
-    """Return a module of these members, which ``import`` finds too."""
+    """Create the module ``layerwise.<name>`` with these members, and make it importable."""
     module = sys.modules[f"layerwise.{name}"] = ModuleType(f"layerwise.{name}")
     vars(module).update(members, __spec__=ModuleSpec(module.__name__, None))
     return module
 
 
-# A model finds its axes of time or space from its layers, so one class serves every path.
+# A model finds its axes of time or space from its layers, so all modules share the same classes.
 feedforward = _module("feedforward", **CLASSES, Network=Network)
 convolution = _module("convolution", **CLASSES)
 recurrent = _module("recurrent", **CLASSES, Text=Text, batches=batches)

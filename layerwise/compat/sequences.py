@@ -41,7 +41,7 @@ class _Windows(Replayable):
 def batches(
     arrays: Sequence[Any], steps: int = 100, batch_size: int = 64, rng: Any = None
 ) -> Callable[[], list[NDArray[Any]]]:
-    """Return a callable that gives ``batch_size`` random windows, the same of each array.
+    """Return a callable that gives ``batch_size`` random windows, at the same places in each array.
 
     The arrays have time as their first axis, and the windows are (batch_size, steps, ...).
     """

@@ -55,7 +55,7 @@ class MissingExtraError(Error, ImportError):
 
 
 class TrainingWarning(UserWarning):
-    """Advice about a run that goes on."""
+    """Advice about a problem that does not stop the run."""
 
 
 def warn(message: str) -> None:
@@ -67,9 +67,9 @@ def warn(message: str) -> None:
 
 
 def drop_frames(error: BaseException | None, up_to: BaseException | None = None) -> None:
-    """Free the local variables in the tracebacks of ``error`` and of those that led to it.
+    """Free the local variables in the tracebacks of ``error`` and of the errors that led to it.
 
-    The chain is followed as far as ``up_to``, which is left alone.
+    It stops at ``up_to``, which keeps its variables.
     """
     while error is not None and error is not up_to:
         traceback.clear_frames(error.__traceback__)
@@ -87,7 +87,7 @@ def extra(module: str, name: str) -> ModuleType:
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:
-    """Return a message that ``name`` is no known ``kind``, with the nearest one or the choices."""
+    """Return a message for an unknown ``name``. It suggests the nearest one, or lists them all."""
     choices = sorted(known)
     nearest = difflib.get_close_matches(str(name)[:100].lower(), choices, n=1)
     advice = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(choices)}."

@@ -1,6 +1,6 @@
 """Turns dataclasses into JSON values and back, under keys that their fields declare.
 
-The keys are file format and never change. The names of the fields are free to.
+The keys are part of the file format, so they never change. The fields can be renamed freely.
 """
 
 import contextlib
@@ -15,8 +15,10 @@ Record = TypeVar("Record")
 
 
 def saved_as(key: str, default: Any = dataclasses.MISSING, **more: Any) -> Any:
-    """Return a dataclass field that is saved under ``key``. With a default, older files may lack
-    it."""
+    """Return a dataclass field that is saved under ``key``.
+
+    Give it a default if older files lack the key.
+    """
     return dataclasses.field(default=default, metadata={"key": key}, **more)
 
 
@@ -41,7 +43,7 @@ def to_plain(value: Any) -> Any:
 
 
 def plain_values(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Return those of the values that JSON can hold, which leaves out callables."""
+    """Return only the values that JSON can hold. Callables, for example, are left out."""
     kept = {}
     for name, value in values.items():
         with contextlib.suppress(TypeError):
@@ -50,8 +52,11 @@ def plain_values(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def from_plain(kind: type[Record], plain: Any) -> Record:
-    """Reverse ``to_plain``. Raises ``ValueError`` or its kin if ``plain`` does not fit the
-    annotations, by which every ``int`` is a count."""
+    """Rebuild a dataclass from the result of ``to_plain``.
+
+    Raises ``ValueError``, ``KeyError`` or ``TypeError`` if ``plain`` does not fit the annotations.
+    An ``int`` field must not be negative.
+    """
     record: Record = _decoded(kind, plain, kind.__name__)
     return record
 

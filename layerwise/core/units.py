@@ -1,4 +1,4 @@
-"""Sizes and times to and from text, and text made safe to print."""
+"""Parses and formats sizes and times, and makes text safe to print."""
 
 import re
 from fractions import Fraction
@@ -34,5 +34,5 @@ def parse_seconds(text: str) -> float | None:
 
 
 def printable(text: object) -> str:
-    """Escape unprintable characters. Names come from files too, and must not steer the terminal."""
+    """Escape unprintable characters, so that a name from a file cannot control the terminal."""
     return "".join(x if x.isprintable() else repr(x)[1:-1] for x in str(text))

@@ -30,7 +30,7 @@ def require_same_settings(group: ProcessGroup, own: dict[str, Any]) -> None:
     main, *others = group.all_gather("the comparison of settings", own)
     for rank, theirs in enumerate(others, start=1):
         names = [name for name in main | theirs if main.get(name) != theirs.get(name)]
-        if "layers" in names or "algo" in names:  # Then much else differs too.
+        if "layers" in names or "algo" in names:  # Other differences would follow from these.
             names = [name for name in names if name in ("layers", "algo")]
         found = {name.partition("@")[0]: _difference(name, main, theirs, rank) for name in names}
         if found:

@@ -36,7 +36,7 @@ class Shard:
         return cls(edges[rank] / edges[-1], edges[rank + 1] / edges[-1])
 
     def of(self, rows: int) -> tuple[int, int]:
-        """Return the start and the stop of the shard in a batch of so many rows."""
+        """Return the start and the stop of the shard in a batch of ``rows`` rows."""
         return int(self.start * rows + 0.5), int(self.stop * rows + 0.5)
 
 
@@ -80,7 +80,7 @@ def balanced(per_batch: Sequence[float], fixed: Sequence[float]) -> list[float]:
 class LoadBalancer:
     """Holds this process's ``shard``, and adjusts it to the speeds of the processes.
 
-    Until there are ``ratios``, it times the updates, and the shard follows the times so far.
+    While ``ratios`` is ``None``, it times each update, and sets the shard from the times so far.
     """
 
     def __init__(
@@ -97,13 +97,13 @@ class LoadBalancer:
         self.mark()
 
     def mark(self) -> None:
-        """Note the time: after the passes, and after the exchange, where a fast process waits."""
+        """Record the time. Call this after the passes, and again after the gradient exchange."""
         if self.ratios is None:
             devices.synchronize(self._device)
             self._marks.append(time.perf_counter())
 
     def finish(self, batch_rows: int) -> None:
-        """Share the update's times, and move the shard."""
+        """Exchange this update's times with the other processes, and adjust the shard."""
         self.mark()
         started, passed, exchanged, updated = self._marks
         share = len(range(*self.shard.of(batch_rows))) / batch_rows

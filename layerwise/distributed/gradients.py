@@ -51,7 +51,7 @@ def all_reduce_batch(
     messages = group.all_gather(topic, message)
     if None in messages:
         return None
-    sums = _added(message["sums"] for message in messages)
+    sums = _total_sums(message["sums"] for message in messages)
     sums.weight /= group.size  # Each rank has sent the weight of the whole batch.
     if not sums.weight:
         return sums
@@ -77,13 +77,13 @@ def all_reduce_sums(group: ProcessGroup, own: MetricSums) -> MetricSums:
     """Return the sums of a validation over all processes."""
     if group.is_single_process:
         return own
-    return _added(group.all_gather("a validation", to_plain(own)))
+    return _total_sums(group.all_gather("a validation", to_plain(own)))
 
 
 def without_retry(device: torch.device) -> AbstractContextManager[None]:
     """Return a context in which running out of memory is final.
 
-    The other processes have gone on, so this one cannot start the batch again by itself.
+    The other processes have moved on, so this one cannot start the batch again by itself.
     """
     return oom.out_of_memory_as(
         f"{device} lost memory while the processes shared an update. Free some, or give this "
@@ -91,7 +91,7 @@ def without_retry(device: torch.device) -> AbstractContextManager[None]:
     )
 
 
-def _added(plain: Iterable[dict[str, Any]]) -> MetricSums:
+def _total_sums(plain: Iterable[dict[str, Any]]) -> MetricSums:
     sums = MetricSums()
     for own in plain:
         sums.add(from_plain(MetricSums, own))

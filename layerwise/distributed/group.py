@@ -1,7 +1,8 @@
 """The messages between the processes of one training call.
 
-Each exchange starts with ``all_gather``, which carries plain values. Tensors move only right after
-one, so a process that fails can send its cause in the next, and none is left waiting.
+Each exchange starts with ``all_gather``, which carries JSON values, and tensors are sent only right
+after it. So a process that fails can report its error in the next ``all_gather``, and no other
+process is left waiting for it.
 """
 
 import contextlib
@@ -22,7 +23,7 @@ from ..core import errors
 from ..core.errors import ProcessError
 from .rendezvous import groups, rank_and_size
 
-_SLOT_BYTES = 512  # Most messages fit, and then take one trip.
+_SLOT_BYTES = 512  # Most messages fit in this size, and then need only one round trip.
 _MAX_CAUSE_CHARACTERS = 2000
 _SECONDS_AFTER_SIGNAL = 5.0  # How long a process that is about to end waits for the others.
 _calls = itertools.count(1)
@@ -58,7 +59,7 @@ class ProcessGroup:
         has_own_gpu = device.type == "cuda" and self.on_device == 1 and dist.is_nccl_available()
         if all(self.all_gather("the choice of a back end", has_own_gpu)):
             self._backend, self._device = "nccl", device
-            self.all_reduce(torch.zeros(1, device=device))  # Its buffers are there before the plan.
+            self.all_reduce(torch.zeros(1, device=device))  # So the plan sees NCCL's buffers.
 
     def all_gather(self, topic: str, value: Any = None) -> list[Any]:
         """Return each process's JSON value.
@@ -90,7 +91,7 @@ class ProcessGroup:
         """Raise this context's errors on the other processes too, at their next collective."""
         try:
             yield
-        except GeneratorExit:  # The garbage collector closes a run at another moment in each.
+        except GeneratorExit:  # Garbage collection happens at different times in each process.
             raise
         except BaseException as error:
             if not (self.is_single_process or is_collective_error(error)):
@@ -101,7 +102,8 @@ class ProcessGroup:
     def report_failure(self, cause: str, is_urgent: bool = False, **details: Any) -> None:
         """Send the others the cause of this process's failure, in place of its next message.
 
-        If it ``is_urgent``, those that do not take it within seconds only lose contact.
+        With ``is_urgent``, we wait only a few seconds. Processes that have not received the message
+        by then just see a lost connection.
         """
         if self.is_single_process:
             return
@@ -115,7 +117,7 @@ class ProcessGroup:
             limit.cancel()
 
     def end_long_wait(self) -> None:
-        """From another thread, make a wait for the others fail if it has lasted some seconds."""
+        """Abort a wait for the others that has lasted a few seconds. Another thread calls this."""
         since = self._waiting_since
         if since is not None and time.monotonic() - since > _SECONDS_AFTER_SIGNAL:
             groups.cut()
@@ -150,7 +152,7 @@ class ProcessGroup:
     def _exchange_bytes(self, mine: bytes, sizes: Sequence[int]) -> list[bytearray]:
         """Return each process's bytes, of these ``sizes``.
 
-        They go from each process to each, so that a broken connection tells whose it was.
+        We use point-to-point messages, so that a failure shows which process was lost.
         """
         parts = [bytearray(mine if rank == self.rank else n) for rank, n in enumerate(sizes)]
         requests: list[tuple[int, Any]] = []
@@ -175,7 +177,7 @@ class ProcessGroup:
         try:
             yield
         except BaseException as error:
-            errors.drop_frames(_mark_collective(error))  # They hold the connections open.
+            errors.drop_frames(_mark_collective(error))  # Its frames keep the connections open.
             groups.abort()
             raise
 
@@ -244,7 +246,7 @@ def _describe_error(error: BaseException) -> dict[str, Any]:
 def _rebuild_error(rank: int, cause: str, kind: str = "", needed: int | None = None) -> Exception:
     """Return the error to raise for the failure of process ``rank``.
 
-    One of our own errors keeps its class, so that all processes take the same ``except``.
+    One of our own errors keeps its class, so that the same ``except`` catches it everywhere.
     """
     message = f"process {rank} stopped: {cause}"
     if needed is not None:

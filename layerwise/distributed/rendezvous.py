@@ -47,7 +47,7 @@ class _Groups:
         return self._made[backend]
 
     def abort(self) -> None:
-        """Close the connections, which ends the wait of all who are on them."""
+        """Close the connections, so that no other process keeps waiting for this one."""
         self._is_broken = True
         with contextlib.suppress(RuntimeError, ValueError, KeyError):
             dist.destroy_process_group(self._made.pop("gloo"))
@@ -86,8 +86,8 @@ def _restart_token(store: Any, rank: int, size: int) -> str:
     """Return a prefix for the store's keys that is new at each start, and the same on all ranks.
 
     After a restart, torchrun's store still holds the addresses of the dead processes. So each
-    process leaves a new token, process 0 answers those that it finds with its own, and the living
-    confirm that one.
+    process posts a new random token. Process 0 answers each token that it finds with its own, and
+    keeps doing so until every other process has confirmed that it got the answer.
     """
     token, others = secrets.token_hex(8), range(1, size)
     store.set(f"token of {rank}", token)

@@ -68,7 +68,7 @@ class Builder:
         return self.tracer.create_proxy("get_attr", f"{owner}.{name}", (), {})
 
     def _param(self, layer: Layer, param: Parameter) -> Any:
-        """Return the proxy of a parameter for which the layer's torch module has no place."""
+        """Return the proxy of a parameter that is stored outside the layer's torch module."""
         owner, name = f"_{self._names[layer.name]}", f"p{layer.params.index(param)}"
         if hasattr(getattr(self.root, owner, None), name):
             return self.tracer.create_proxy("get_attr", f"{owner}.{name}", (), {})
@@ -104,7 +104,7 @@ class Builder:
 
     @_transform.register
     def _tied(self, layer: Tied, inputs: list[Any]) -> Any:
-        if (name := self._weights.get(layer.partner.w)) is None:  # The output does not need it.
+        if (name := self._weights.get(layer.partner.w)) is None:  # The partner is not exported.
             weight = self.constant(self._names[layer.name], "weight", _copied(layer.partner.w))
         else:
             weight = self.tracer.create_proxy("get_attr", f"{name}.weight", (), {})
@@ -132,7 +132,7 @@ class Builder:
 
     @_transform.register
     def _module(self, layer: ModuleLayer, inputs: list[Any]) -> Any:
-        for tensor in layer.module.parameters():  # So that the copy takes no room on a card.
+        for tensor in layer.module.parameters():  # Copy to the host first, to use no GPU memory.
             own = nn.Parameter(tensor.detach().to(devices.HOST, copy=True), tensor.requires_grad)
             self._copies.setdefault(id(tensor), own)
         with MODULES:
@@ -166,13 +166,14 @@ class Builder:
         copies = (_copied(direction.params[name]) for name in ("xh", "hh", "b"))
         cell.weight_ih_l0, cell.weight_hh_l0, cell.bias_ih_l0 = copies
         cell.bias_hh_l0 = nn.Parameter(torch.zeros_like(cell.bias_ih_l0))
-        y = self._call(layer, cell, x.flip(1) if direction.is_backward else x, "__back" * number)[0]
+        suffix = "__back" if number else ""
+        y = self._call(layer, cell, x.flip(1) if direction.is_backward else x, suffix)[0]
         return y.flip(1) if direction.is_backward and not layer.spec.leaves_reversed else y
 
 
 @dataclass(frozen=True)
 class _Proxies:
-    """The ``Weights`` of a cell whose steps are written out."""
+    """The ``Weights`` of a cell that is unrolled into the graph."""
 
     direction: Direction
     proxies: Mapping[Parameter, Any]
@@ -195,7 +196,7 @@ def _taken_names() -> set[str]:
 
 
 def _attribute(name: str, number: int) -> str:
-    """Return a layer's attribute name. It enters generated code, so only a plain word may stay."""
+    """Return a layer's attribute name. It appears in generated code, so it must be a plain word."""
     is_word = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
     is_free = name not in _taken_names() and "__" not in name and not name.startswith("_")
     return name if is_word and is_free else f"layer__{number}"

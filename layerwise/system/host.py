@@ -37,8 +37,9 @@ def zeros(
     is_large = count * dtype.itemsize >= _MAPPED_FROM_BYTES
     if allocate is None and not is_large:
         return torch.zeros(shape, dtype=dtype, device="cpu")
-    # On huge pages, tensors that start alike share cache sets, which made the update three times
-    # slower. Multiples of 64 bytes keep the alignment, and with it every bit of a product.
+    # On huge pages, tensors at the same offset compete for cache sets, which makes the update three
+    # times slower. So we stagger them, by multiples of 64 bytes: the rounding of a matrix product
+    # depends on the alignment.
     offset = next(_mappings_made) % 61 * 73 * 64 if is_large else 0
     size = offset + count * dtype.itemsize
     memory = (allocate or map_memory)(size)
@@ -49,10 +50,10 @@ def zeros(
 
 @functools.lru_cache(maxsize=16)
 def keep_freed_memory(size: int) -> None:
-    """Have malloc reuse blocks of up to ``size`` bytes, and not fault them in afresh each time.
+    """Make malloc reuse freed blocks of up to ``size`` bytes, to avoid page faults on new ones.
 
-    glibc does so, and keeps up to twice as much, once a block of that size has been freed. This
-    one is never touched, so it costs nothing.
+    Once a block of that size has been freed, glibc raises its mmap threshold to it, and keeps up to
+    twice as much free memory. Our block is never touched, so it costs nothing.
     """
     torch.empty(min(size, _MAX_REUSED_BYTES), dtype=torch.uint8, device="cpu")
 
@@ -64,10 +65,10 @@ def release_freed_memory() -> None:
 
 
 def release_threads_memory(size: int) -> None:
-    """Give back what this thread has freed, which glibc keeps from other threads.
+    """Return the memory that this thread has freed to the system. Other threads cannot reuse it.
 
-    It gives back only gaps, and never the end of a thread's own heap. So ``size`` bytes of
-    untouched blocks, each too small for a mapping, turn that end into a gap.
+    ``malloc_trim`` releases the gaps in a thread's heap, but never its free end. So we allocate
+    ``size`` bytes in small, untouched blocks, and free all but the last. The end is then a gap.
     """
     if sys.platform == "linux":
         libc = ctypes.CDLL(None)
@@ -99,13 +100,13 @@ def map_scratch_file(size: int, folder: Path) -> mmap.mmap:
         scratch_errors(size, folder),
         tempfile.TemporaryFile(dir=folder, prefix="layerwise-", buffering=0) as file,
     ):
-        reserve(file, size)  # Or writing to the mapping would kill the process on a full disk.
+        reserve(file, size)  # Otherwise a write to the mapping could get SIGBUS on a full disk.
         return mmap.mmap(file.fileno(), size)
 
 
 @contextlib.contextmanager
 def scratch_errors(size: int, folder: Path) -> Iterator[None]:
-    """Turn the system's refusal to keep ``size`` bytes in ``folder`` into advice."""
+    """Turn an ``OSError`` from storing ``size`` bytes in ``folder`` into an error with advice."""
     try:
         yield
     except OSError as error:

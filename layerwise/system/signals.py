@@ -1,4 +1,4 @@
-"""Holds Ctrl-C and SIGTERM back until the run is at a point where it can be saved."""
+"""Defers Ctrl-C and SIGTERM until the run is at a point where it can be saved."""
 
 import contextlib
 import os
@@ -46,7 +46,7 @@ def before_termination(action: Callable[[], None] | None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def noting_progress(saved_in: Callable[[], object]) -> Iterator[None]:
-    """Have Ctrl-C's traceback name the progress file, if ``saved_in`` gives one."""
+    """Add a note to a ``KeyboardInterrupt`` that names the progress file from ``saved_in``."""
     try:
         yield
     except KeyboardInterrupt as stop:
@@ -59,10 +59,10 @@ def noting_progress(saved_in: Callable[[], object]) -> Iterator[None]:
 
 
 class _Watcher(threading.Thread):
-    """A thread that calls ``action`` again and again, once a signal of these ``numbers`` has come.
+    """A thread that waits for one of the signals in ``numbers``, and then keeps calling ``action``.
 
-    Python's handlers do not run while the main thread waits inside torch. But the signal's number
-    is written to the wakeup descriptor at once.
+    Python's handlers do not run while the main thread is blocked inside torch. But Python writes
+    the signal's number to the wakeup descriptor at once, so this thread reads it there.
     """
 
     def __init__(self, numbers: Collection[int], action: Callable[[], None], has_come: bool):
@@ -90,7 +90,7 @@ class _Watcher(threading.Thread):
     def close(self) -> None:
         """Give the wakeup descriptor back, and end the thread."""
         signal.set_wakeup_fd(self._callers_descriptor)
-        if self.is_alive():  # Not in a forked child, which shares the sockets.
+        if self.is_alive():  # In a forked child it is not, and the sockets are still the parent's.
             self._writer.shutdown(socket.SHUT_WR)
             self.join()
         self._reader.close()
@@ -98,10 +98,10 @@ class _Watcher(threading.Thread):
 
 
 class Interrupts:
-    """Defers signals: while held, they are only noted in ``pending``. Only the main thread can
-    hold.
+    """Defers signals. Between ``hold`` and ``release``, they are only recorded in ``pending``.
 
-    Once a signal has come that will end the run, another thread keeps calling ``hurry``.
+    That works only in the main thread. Once a signal has arrived that will end the run, another
+    thread keeps calling ``hurry``.
     """
 
     def __init__(self, hurry: Callable[[], None] | None = None) -> None:
@@ -118,7 +118,7 @@ class Interrupts:
             self._watcher = _Watcher(ending, self._hurry, not ending.isdisjoint(self.pending))
 
     def hold(self) -> None:
-        """Take over the handlers."""
+        """Install our own handlers, which only record the signals."""
         if self._previous or not _can_set_handlers():
             return
         self.watch()
@@ -126,7 +126,7 @@ class Interrupts:
             # None is a handler from outside Python, which could not be put back.
             if signal.getsignal(number) not in (None, signal.SIG_IGN):
                 self._previous[number] = signal.signal(number, self._note)
-        # A DataLoader's handler raises wherever we are, when its workers get the same SIGTERM.
+        # If the same SIGTERM kills a DataLoader's workers, its handler could raise during our save.
         if _CHILD_ENDED and callable(signal.getsignal(_CHILD_ENDED)):
             self._previous[_CHILD_ENDED] = signal.signal(_CHILD_ENDED, self._note)
 
@@ -136,7 +136,7 @@ class Interrupts:
         return any(self._previous.get(number) is signal.SIG_DFL for number in self.pending)
 
     def release(self) -> None:
-        """Put the caller's handlers back; Ctrl-C's last, as it may raise at once."""
+        """Restore the caller's handlers. The one for Ctrl-C goes last, as it may raise at once."""
         if self._watcher:
             self._watcher.close()
             self._watcher = None
@@ -144,7 +144,7 @@ class Interrupts:
             signal.signal(*self._previous.popitem())
 
     def deliver(self) -> None:
-        """Run the caller's handlers for what was noted. By default, they do not return."""
+        """Run the caller's handlers for the pending signals. The default ones do not return."""
         self.release()
         if self.pending:
             number = self.pending.pop(0)

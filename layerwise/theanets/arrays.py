@@ -19,7 +19,7 @@ from .opcodes import BLOCK_BYTES, Span, take
 _FLOATS = "f2", "f4", "f8"
 _INTEGERS = "b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"
 _LONGEST_ESCAPE = len(r"\u0000")
-# Layers may share an array, but a small file must not stand for an enormous model.
+# Layers may share an array, but the weights may be at most this many times the size of the file.
 _MAX_GROWTH = 4
 
 
@@ -55,9 +55,9 @@ def number(value: object) -> int | float | None:
 
 
 def find_array(
-    value: object, name: str, shape: tuple[int, ...], or_whole: bool = False
+    value: object, name: str, shape: tuple[int, ...], allow_integers: bool = False
 ) -> StoredArray:
-    """Check, without reading it, that ``value`` has this shape and floats, ``or_whole`` numbers."""
+    """Check, without reading its data, that ``value`` is an array of floats with this shape."""
     match value:
         case Record(package="numpy", name="_reconstruct", state=(_, sizes, kind, order, data)):
             is_fortran = bool(number(order))
@@ -65,7 +65,7 @@ def find_array(
             is_fortran = text(order) == "F"
         case _:
             raise damaged(f"{name!r} is missing, or is not an array")
-    dtype, data = _dtype(kind, _FLOATS + _INTEGERS * or_whole), _payload(data)
+    dtype, data = _dtype(kind, _FLOATS + _INTEGERS if allow_integers else _FLOATS), _payload(data)
     if dtype is None:
         raise CheckpointError(f"its {name!r} is not an array of floating-point numbers.")
     if not isinstance(sizes, tuple) or tuple(map(number, sizes[: len(shape) + 1])) != shape:

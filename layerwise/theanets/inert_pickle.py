@@ -1,8 +1,9 @@
 """Reads any pickle without importing or calling anything: what it asks for is only recorded.
 
-A class or function becomes a ``Global``, and a call or an instance a ``Record``. No step recurses,
-and no value is hashed but short text, so depth, cycles and sharing cost nothing extra. Whoever uses
-the result must take the same care: check a value's type before comparing or printing it.
+A class or function becomes a ``Global``, and a call or an instance becomes a ``Record``. The reader
+never recurses and hashes only short strings, so deep, cyclic or shared values cost nothing extra.
+Code that uses the result must take the same care, and check a value's type before comparing or
+printing it.
 """
 
 import pickle
@@ -38,7 +39,7 @@ class Record(Global):
 
 
 def text(value: object) -> str | None:
-    """Return a short string's value, or ``None`` if it is none. Python 2 wrote strings as bytes."""
+    """Return a short string's value, or ``None`` for anything else. Python 2 wrote bytes."""
     if not isinstance(value, bytes):
         return value if isinstance(value, str) else None
     try:
@@ -127,7 +128,7 @@ class _Machine:
             self.stack.append(self._result(code, argument))
 
     def _remember(self, index: int) -> None:
-        # Writers number what they remember as they go, so an index cannot outrun the opcodes.
+        # Picklers number their memo entries in order, so an index cannot exceed the opcode count.
         if not 0 <= index <= self._opcodes.count:
             raise IndexError(index)
         self._memo.extend([_UNSET] * (index + 1 - len(self._memo)))

@@ -39,7 +39,7 @@ _FIXED_ACTIVATIONS = {
     *("rect:max", "rect:min", "rect:minmax", "norm:mean", "norm:max", "norm:std", "norm:z"),
 }
 _LEARNED = {"Prelu": ("leak",), "LGrelu": ("gain", "leak"), "Maxout": ("slope", "intercept")}
-# Only the last two can save the closure that theanets makes of "a+b".
+# theanets makes a closure of an activation such as "a+b", which only dill or cloudpickle can save.
 _ACTIVATION_PACKAGES = "theanets", "theano", "dill", "cloudpickle"
 _GPU_WRAPPERS = "CudaNdarray_unpickler", "GpuArray_unpickler"
 
@@ -120,7 +120,7 @@ class Stack:
         if isinstance(shape, tuple | list) and len(shape) == len(lengths) + 1:
             lengths = [x if x is None else _size(x, layer) for x in shape[:-1]]
         layer["size"] = _size(settings.output_size(record), layer)
-        if lengths not in ([], [None]):  # The layers above ask for an axis of time themselves.
+        if lengths not in ([], [None]):  # Recurrent layers add a time axis by themselves.
             layer["shape"] = *lengths, layer["size"]
         self._has_open_axes = None in lengths
         self.outputs["x"] = self.outputs[old_name] = f"{layer['name']}:out"
@@ -148,7 +148,7 @@ class Stack:
         layer["activation"] = self._activation(record, layer)
         self.outputs[f"{old_name}:pre"] = f"{layer['name']}:pre"
 
-        def flip(weights: Weights) -> None:  # theanets' are true convolutions.
+        def flip(weights: Weights) -> None:  # theanets flips its filters, and we do not.
             weights[name] = weights[name][..., ::-1, ::-1].copy().reshape(*channels, *window)
 
         self.edits.append(flip)
@@ -171,13 +171,13 @@ class Stack:
         layer |= keys | {"size": units * len(ways)}
         if backwards[-1]:
             layer["leaves_reversed"] = True
-        if has_pre:  # In other cells it means something else here.
+        if has_pre:  # In other cells, our ":pre" is not the same value as theanets'.
             self.outputs[f"{old_name}:pre"] = f"{layer['name']}:pre"
 
     def _add_cell(
         self, record: Record, layer: dict[str, Any], way: str, inputs: int
     ) -> tuple[dict[str, Any], int, bool]:
-        """Keep one direction's arrays. Return its keys, its units, and if it is activated last."""
+        """Keep one direction's arrays. Return its spec keys, size and ``is_activated_last``."""
         name, form = layer["name"], layer.get("worker", layer["form"])
         if form_of(record) != form:
             raise unmatched(name, "has two halves of different kinds")
@@ -216,7 +216,7 @@ class Stack:
         """Take a clockwork's periods from the two arrays that theanets computes with."""
         of_units, mask = (f"{layer['name']}.{label}" for label in ("period", "mask"))
         array = _shared_value(attribute(record, "_period"))
-        self.arrays[of_units] = find_array(array, of_units, (units,), or_whole=True)
+        self.arrays[of_units] = find_array(array, of_units, (units,), allow_integers=True)
         self._keep(layer, "mask", attribute(record, "_mask"), (units, units))
 
         def find(weights: Weights) -> None:

@@ -20,8 +20,9 @@ from ..core.errors import CheckpointError
 SHORT_BYTES = 256
 BLOCK_BYTES = 2**20
 
-# One byte can make an object of 100, and gzip packs 1,000 such bytes into one. Theano's graphs
-# come to about one opcode for each compressed byte. A short string counts as several.
+# We limit the number of opcodes, because one byte can create a 100-byte object, and gzip packs
+# 1,000 such bytes into one. Theano's graphs have about one opcode for each compressed byte. A short
+# string counts as several opcodes.
 FREE_OPCODES = 500_000
 OPCODES_PER_STORED_BYTE = 4
 STRING_BYTES_PER_OPCODE = 16

@@ -127,7 +127,7 @@ def _kind(net: Record, input_layer: Record, losses: list[Record]) -> str:
     """Return the name of the model class that stands for the net."""
     if net.package == "theanets" and net.name in _KINDS:
         return net.name
-    # A subclass does not name its base, but what it is trained towards gives that away.
+    # A pickle does not name the base of a subclass, so we infer it from the training targets.
     if not losses:
         if attribute(net, "labels") is not None:
             return "Classifier"
@@ -157,9 +157,8 @@ def _loss(record: Record, stack: Stack) -> OldLoss:
 
     name = _short_name(record)
     is_gll = name == "gll"
-    read = (
-        text(attribute(record, field)) or "" for field in ("output_name", "mean_name", "covar_name")
-    )
+    fields = "output_name", "mean_name", "covar_name"
+    read = (text(attribute(record, field)) or "" for field in fields)
     lacks_output = any(":" in old and old not in stack.outputs for old in read)
     return OldLoss(
         name=name or record.name,

@@ -1,6 +1,7 @@
-"""Finds the settings of theanets' layers, in either of its layouts, as the keys of ours.
+"""Reads the settings of theanets' layers, and translates them into the keys of our layer specs.
 
-0.6 and 0.7 keep them as attributes. 0.8 keeps shapes, and leaves the rest among a layer's keywords.
+theanets 0.6 and 0.7 keep them as attributes. 0.8 keeps the shapes as attributes, and the rest in
+the layer's ``kwargs``.
 """
 
 from typing import Any
@@ -17,7 +18,7 @@ _RATES_BY_CLASS = {"ARRNN": "matrix", "LRRNN": "vector"}
 
 
 def unmatched(name: object, what: str) -> CheckpointError:
-    """Return the error for a layer that has something which layerwise would compute otherwise."""
+    """Return the error for a layer that layerwise cannot compute as theanets did."""
     return CheckpointError(f"its layer {name!r} {what}. Such a layer cannot be read.")
 
 
@@ -74,7 +75,7 @@ def is_backward(cell: Record) -> bool:
 
 
 def cell_keys(cell: Record, form: str, name: str) -> dict[str, Any]:
-    """Return the keys that make our cell of this form theanets' own, or raise if none do."""
+    """Return the spec keys with which our cell matches theanets', or raise if it cannot."""
     for key in "h_0", "c_0", "s_0":
         if setting(cell, key) is not None:
             raise unmatched(name, f"starts from a state, {key}, where layerwise starts from zero")
@@ -90,7 +91,7 @@ def cell_keys(cell: Record, form: str, name: str) -> dict[str, Any]:
         case "clockwork" if is_backward(cell):
             raise unmatched(name, "is a clockwork that runs backward, whose clock counts down")
         case "clockwork":
-            return {"periods": (1,)}  # Until its arrays are read; see ``clockwork_periods``.
+            return {"periods": (1,)}  # A placeholder, until ``clockwork_periods`` has the arrays.
         case "rrnn" | "scrn":
             rate = text(attribute(cell, "_rate" if is_from_0_8(cell) else "rate"))
             rate = _RATES_BY_CLASS.get(cell.name, rate)
@@ -108,17 +109,17 @@ def joined_params(cell: Record, form: str) -> dict[str, tuple[str, ...]]:
 
 
 def clockwork_periods(of_units: NDArray[Any], mask: NDArray[Any], name: str) -> list[float]:
-    """Return the periods of a clockwork's groups, given each unit's and who hears whom."""
+    """Return the periods of a clockwork's groups, from each unit's period and the weight mask."""
     periods = list(dict.fromkeys(of_units.tolist()))
     grouped = np.repeat(periods, len(of_units) // len(periods))
-    hears = of_units[:, None] >= of_units
-    if not (np.array_equal(grouped, of_units) and np.array_equal(mask, hears)):
+    expected_mask = of_units[:, None] >= of_units
+    if not (np.array_equal(grouped, of_units) and np.array_equal(mask, expected_mask)):
         raise unmatched(name, "is a clockwork whose periods repeat, or do not give its mask")
     return periods
 
 
 def convolution_keys(layer: Record, axes: int, name: str) -> dict[str, Any]:
-    """Return the keys of a convolution over so many axes. theanets gives every filter two."""
+    """Return the spec keys of a 1-D or 2-D convolution. theanets stores all filters as 2-D."""
     if not is_from_0_8(layer):
         raise unmatched(name, "is a convolution from before theanets 0.8")
     keys: dict[str, Any] = {"border_mode": text(attribute(layer, "border_mode"))}

@@ -1,4 +1,4 @@
-"""Whatever is wrong with the compiler or the cache: the right result, and at most one warning."""
+"""If the compiler or the cache is broken, the result is still right, with at most one warning."""
 
 import os
 import shutil

@@ -1,4 +1,4 @@
-"""What only a real card would act on: torch's flags, and errors in its words."""
+"""Behaviour that matters only on a real GPU: torch's flags, and the wording of CUDA's errors."""
 
 import itertools
 from unittest import mock

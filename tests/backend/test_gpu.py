@@ -83,10 +83,8 @@ def test_overlapped_copies_change_no_bit(home, compile):
 
 
 def test_a_budget_covers_the_context_and_the_allocators_reserve():
-    net, data = (
-        layerwise.Regressor([4096, 8192, 4096, 16], device="cuda"),
-        regression(128, 4096, 16),
-    )
+    net = layerwise.Regressor([4096, 8192, 4096, 16], device="cuda")
+    data = regression(128, 4096, 16)
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     context = device_memory.context_bytes(net.device)

@@ -145,7 +145,9 @@ def test_every_form_of_layer(worker_pools, name):
 
 def with_modules(rank, batch_norm=False):
     torch.manual_seed(rank)  # Process 0's starting weights count.
-    block = nn.Sequential(nn.Linear(40, 70), *[nn.BatchNorm1d(70)] * batch_norm, nn.Tanh())
+    block = nn.Sequential(
+        nn.Linear(40, 70), *([nn.BatchNorm1d(70)] if batch_norm else []), nn.Tanh()
+    )
     net = regressor([40, block, 50, 3], weighted=True)
     net.pretrain(
         weighted_data(), None, "local", head=lambda shape, size: nn.Linear(*shape, size), **OPTIONS

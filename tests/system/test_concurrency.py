@@ -170,16 +170,14 @@ def test_a_loaders_worker_keeps_a_store_that_its_parent_frees(tmp_path):
 
 @needs_linux
 def test_a_child_inherits_no_held_lock_and_no_module_in_mid_call():
-    net, inside, forked_now = (
-        randomized(with_module(memory_budget="1GB")),
-        *[threading.Event() for _ in range(2)],
-    )
+    net = randomized(with_module(memory_budget="1GB"))
+    inside, forked_now = threading.Event(), threading.Event()
     expected = net.predict(X)
 
     def pause(module, inputs):
         if not inside.is_set():
             inside.set()
-            forked_now.wait(0.1)  # The fork waits for the module, so this runs out.
+            forked_now.wait(0.1)  # The fork waits for the module, so this times out.
 
     def hold():
         with concurrency.HDF5_CACHE, concurrency.BARS, net._state.turn:

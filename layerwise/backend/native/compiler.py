@@ -1,8 +1,8 @@
 """Compiles C into shared libraries, and keeps those in a folder that is private to the user.
 
-A file is named by a hash of its source, flags and platform, and by one of its own bytes. So one
-that is damaged, or was built for another CPU, is never loaded. Files appear by an atomic rename,
-and two processes that build the same one at once only repeat each other's work.
+A library's name has two hashes: one of its source, flags and platform, and one of its own bytes.
+So a library that is damaged, or was built for another CPU, is never loaded. Each is put in place by
+an atomic rename, so two processes can safely build the same one at once.
 """
 
 import contextlib
@@ -44,7 +44,7 @@ def load(source: str, flags: Sequence[str]) -> ctypes.CDLL:
     flags = [*flags, *_VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), ())]
     target = sys.platform, platform.machine(), os.environ.get("CC")
     key = _hash(repr((source, flags, target)).encode())
-    with contextlib.suppress(OSError, RuntimeError):  # A cache only saves time.
+    with contextlib.suppress(OSError, RuntimeError):  # If the cache fails, build without it.
         _remove_abandoned_builds(folder := _private_cache())
         return _open(_find(folder, key) or _build(source, flags, folder, key))
     try:
@@ -142,9 +142,9 @@ def _run(command: list[str], folder: str) -> None:
             check=True,
         )
     except (OSError, subprocess.SubprocessError) as error:
-        said = str(getattr(error, "stderr", None) or type(error).__name__).strip()[:200]
+        output = str(getattr(error, "stderr", None) or type(error).__name__).strip()[:200]
         raise BuildError(
-            f"the C compiler {command[0]} failed ({said!r}). {_ADVICE}, or name one in CC"
+            f"the C compiler {command[0]} failed ({output!r}). {_ADVICE}, or name one in CC"
         ) from error
 
 

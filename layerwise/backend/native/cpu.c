@@ -1,10 +1,10 @@
 // Thin matrix products, and the pass that forms a gradient from its factors and hands it to a rule.
 //
-// Every sum runs in an order that the shapes alone decide, so no result depends on the number of
-// threads, on tiles or on alignment. Vectors are those of the compiler's flags, through the vector
-// extensions of GCC and Clang.
+// The order of every sum depends only on the shapes, so no result depends on the number of threads,
+// on tiles or on alignment. The code uses the vector extensions of GCC and Clang, and the
+// compiler's flags decide the vector width.
 
-#ifndef VECTOR_BYTES  // The tests try every machine's sizes on one.
+#ifndef VECTOR_BYTES  // The tests define it, to try the vector widths of other machines.
 #if defined(__AVX512F__)
 #define VECTOR_BYTES 64
 #elif defined(__AVX__)
@@ -29,7 +29,7 @@ enum {
   NR = NV * LANES,
   LINE = 64 / sizeof(real),
   KIB = 1024 / sizeof(real),
-  MAX_ROWS = 128,      // Of a batch. Larger ones belong to BLAS.
+  MAX_ROWS = 128,      // The most rows in a batch. BLAS handles larger ones.
   SCRATCH = 800 * KIB,  // For each thread.
 };
 
@@ -42,8 +42,8 @@ enum {
 
 // Threads ---------------------------------------------------------------------------------------
 
-// They are those of torch's OpenMP runtime, through GNU's entry or LLVM's. A pool of our own would
-// compete with that one, whose threads spin between two operations.
+// We use the threads of torch's OpenMP runtime, through GNU's entry point or LLVM's. A pool of our
+// own would compete with them, because they keep spinning between operations.
 static void (*gnu_parallel)(void (*)(void *), void *, unsigned, unsigned);
 static void (*llvm_parallel)(const void *, int, void (*)(int *, int *, void *), ...);
 
@@ -77,8 +77,8 @@ static void take_tasks(void *shared) {
 
 static void take_tasks_for_llvm(int *thread, int *bound, void *shared) { take_tasks(shared); }
 
-// Cuts `total` into an equal number of tasks for each thread: multiples of `unit`, up to `most`.
-// Gives 0, having done nothing, if no thread could get its scratch memory.
+// Splits `total` into the same number of tasks for each thread. A task's size is a multiple of
+// `unit`, up to `most`. Returns 0, having done nothing, if no thread could get its scratch memory.
 static int parallel_for(Work *work, const void *job, count total, count unit, count most,
                         count threads) {
   static const struct {
@@ -97,7 +97,8 @@ static int parallel_for(Work *work, const void *job, count total, count unit, co
   return tasks.next > 0;
 }
 
-// The size of each of the fewest equal blocks of up to `most`, which is a multiple of `unit` too.
+// Returns the size that splits `total` into the fewest equal blocks of at most `most`. Both that
+// size and `most` are multiples of `unit`.
 INLINE count block_size(count total, count unit, count most) {
   return unit * parts(parts(total, unit), parts(total, most));
 }
@@ -146,7 +147,7 @@ typedef struct {
   real *result;
 } Product;
 
-// Here the batch lies in the lanes, so that the weights are read once, as they are.
+// The vector lanes hold rows of the batch, so the weights are read once and need no repacking.
 INLINE void forward_block(int rows, int width, count depth, const real *w, count stride,
                           const real *x, real *y, count y_stride, int is_first, const real *ahead,
                           count ahead_rows) {
@@ -220,14 +221,14 @@ INLINE void backward_block(int rows, count depth, const real *d, const real *w, 
 
 enum { BACKWARD_DEPTH = 32, BACKWARD_WIDTH = 4 * KIB };
 
-// Here the inputs lie in the lanes. While one slab of the weights is used, the next is fetched.
+// The vector lanes hold inputs. While one slab of the weights is used, the next is prefetched.
 static void backward_inputs(const void *job, count first, count stop, real *scratch) {
   const Product *p = job;
   real *w = scratch, *d = w + BACKWARD_DEPTH * BACKWARD_WIDTH,
        *c = d + 2 * MAX_ROWS * BACKWARD_DEPTH;
   count width = stop - first, strips = parts(width, NR), groups = parts(p->rows, MR);
   count lines = parts(width, LINE) + 1, padded_rows = p->rows + p->rows % 2;
-  // The next slab's lines are shared out among this one's blocks.
+  // Each block of this slab prefetches its share of the next slab's cache lines.
   count ahead_lines =
       parts(lines, strips * groups < BACKWARD_DEPTH ? 1 : strips * groups / BACKWARD_DEPTH);
   for (count start = 0; start < p->outputs; start += BACKWARD_DEPTH) {
@@ -270,7 +271,7 @@ int backward(const Product *p, count threads) {
 // The update ------------------------------------------------------------------------------------
 
 // Takes `n` elements of the gradient, which belong at `at` in the arrays, and their row's scale.
-// It either updates the arrays, or gives the sum of the squares.
+// It either updates the arrays, or returns the sum of the squares.
 typedef real Ending(count n, const real *gradient, count at, real *const *arrays,
                     const double *scalars, real unit_scale);
 
@@ -284,7 +285,7 @@ typedef struct {
   Ending *ending;
 } Update;
 
-// Long runs along a row are what memory serves fastest, so panels are as wide as the cache allows.
+// Memory is fastest on long runs along a row, so panels are as wide as the cache allows.
 enum { CHUNK = MR * NR, PANEL_WIDTH = 18 * KIB / CHUNK * CHUNK, FACTOR_PACKED = 576 * KIB };
 enum { CHUNKS_AHEAD = 4 };
 
@@ -311,8 +312,9 @@ static void finish_chunk(const Update *u, Panel *panel, count stride) {
   advance(panel);
 }
 
-// While one panel is formed, the rule goes along the panel before it, and what it will need next is
-// fetched a line at a time. So the arithmetic hides behind memory, with one stream for each array.
+// While one panel of the gradient is formed, the rule is applied to the previous one, and the data
+// that it needs next is prefetched a cache line at a time. So the arithmetic overlaps with the
+// memory traffic, and each array is read as one sequential stream.
 static void factored_rows(const void *job, count first, count stop, real *scratch) {
   const Update *u = job;
   count depth = u->depth, turn = 0, lines = u->array_count * (CHUNK / LINE);

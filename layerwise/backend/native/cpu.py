@@ -57,7 +57,7 @@ class _Lstm(ctypes.Structure):
 def _openmp_entries() -> list[c_void_p | None]:
     """Return GNU's and LLVM's entry points in torch's OpenMP runtime, or ``None`` for each.
 
-    Windows finds no symbol through a library's dependencies, so there the runtime is named.
+    Windows does not search a library's dependencies for symbols, so there we load it by name.
     """
     runtime = ctypes.CDLL("libiomp5md.dll" if sys.platform == "win32" else EXTENSION_PATH)
     entries = (getattr(runtime, name, None) for name in ("GOMP_parallel", "__kmpc_fork_call"))
@@ -121,8 +121,10 @@ class ThinProducts:
         outputs: Tensor,
         by_cell: Tensor | None = None,
     ) -> None:
-        """Run a pass of ``cpu_lstm.c`` in place, which describes the tensors. Given ``by_cell``,
-        it is the backward one."""
+        """Run the LSTM's forward pass in place, or its backward pass if ``by_cell`` is given.
+
+        ``cpu_lstm.c`` describes the tensors.
+        """
         (steps, rows, width), units = gates.shape, cells.shape[2]
         held = weights if weights is None else addressable(weights), gates, cells, outputs, by_cell
         shapes = [(width, units), (steps, rows, 4 * units), (steps + 1, rows, units)]
@@ -138,7 +140,7 @@ class ThinProducts:
         replay.call(partial(_run, function, job, work, held))
 
     def _require_right_gates(self) -> None:
-        """Raise if the compiled exponential is wrong, as it is once a compiler reorders sums."""
+        """Raise if the compiled exponential is wrong, which happens if a compiler reorders sums."""
         pre = torch.linspace(-9, 9, 4 * 19, dtype=self.dtype, device="cpu").view(1, 1, -1)
         gates, state = pre.clone(), pre.new_zeros(2, 2, 1, 19)
         self.lstm(None, gates, state[0], state[1])
@@ -163,8 +165,8 @@ thin_products: Callable[[torch.dtype], ThinProducts] = functools.cache(ThinProdu
 class CpuRule:
     """A ``NativeRule`` for the CPU.
 
-    ``cpu.c`` forms the gradient and hands it to one of two endings, ``apply_rule`` or
-    ``sum_squares``. Only those are compiled for each formula.
+    ``cpu.c`` forms the gradient and passes it to a callback, the ``ending``, which is either
+    ``apply_rule`` or ``sum_squares``. Only those two are compiled for each formula.
     """
 
     max_depth = MAX_ROWS
@@ -198,7 +200,7 @@ class CpuRule:
         return launch
 
     def scratch_bytes(self, rows: int, columns: int, takes_norms: bool) -> int:
-        return torch.get_num_threads() * _SCRATCH_BYTES + 16 * rows * takes_norms
+        return torch.get_num_threads() * _SCRATCH_BYTES + (16 * rows if takes_norms else 0)
 
     def discard(self) -> None:
         compiler.discard(self._library)

@@ -1,16 +1,16 @@
-// Both passes of an LSTM over some steps, in float32. This follows cpu.c.
+// The forward and backward passes of an LSTM, in float32. This file is appended to cpu.c.
 //
-// Rows do not depend on each other, so a thread takes a few through every step without waiting for
-// the others, while the recurrent matrix stays in its cache. A larger matrix is left out: the
-// caller then adds its products itself, and calls for one step at a time.
+// Rows are independent, so each thread takes a few rows through all steps without waiting for the
+// others, while the recurrent matrix stays in its cache. If the matrix is too large for that, the
+// caller passes none, adds its products itself, and calls us for one step at a time.
 
 enum { MAX_UNITS = 208 };
 _Static_assert((MAX_UNITS + MR) * (4 * MAX_UNITS + NR) <= SCRATCH, "too little scratch");
 _Static_assert((4 * MAX_UNITS + MR) * (MAX_UNITS + NR) <= SCRATCH, "too little scratch");
 
-// All are contiguous, with time first. `outputs` and `cells` have the start before the first step.
-// Going backward, `outputs` are the gradients of the outputs, without such a start, and
-// `by_cell` takes that of the last cell and is left with that of the start.
+// All arrays are contiguous, with time first. `outputs` and `cells` begin with the initial state.
+// In the backward pass, `outputs` holds the gradients of the outputs, without an initial state.
+// `by_cell` holds the gradient of the last cell on entry, and that of the initial cell on return.
 typedef struct {
   count steps, rows, units;
   const real *weights;
@@ -40,7 +40,7 @@ INLINE vector squashed(vector x) {
   return e / (e + 2);
 }
 
-// These take the `n` values that are left in a row, or a whole vector of them.
+// These load or store a whole vector, or only `n` values at the end of a row.
 INLINE vector get(const real *from, count n) {
   if (n >= LANES) return AT(from);
   vector some = {0};

@@ -1,8 +1,8 @@
-// The two endings of cpu.c's pass, around the lines that are printed from a formula.
+// The two callbacks of cpu.c's update. Their macros are generated from the rule's formula.
 //
 // UPDATE and FLUSH assign to the arrays, and ADJUST to `adjusted`. The last scalar says whether to
-// flush. The compiler turns the loops into vectors. It fuses no operations of its own accord, so an
-// element rounds alike wherever in a loop it falls.
+// flush. The compiler vectorizes the loops. Our flags keep it from fusing operations, so an element
+// is rounded the same way wherever it falls in a loop.
 
 #define LOAD_SCALARS \
   real scalars[SCALAR_COUNT]; \

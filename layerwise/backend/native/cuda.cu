@@ -4,8 +4,8 @@
 // whether to flush.
 //
 // A warp takes ROWS rows and `span` columns, with neighbouring threads on neighbouring columns.
-// Threads share nothing, and use no atomics or headers: so results repeat, every card serves, and
-// the tests can run this file on the CPU.
+// Threads share no memory, and the file uses no atomics or headers. So results are reproducible, it
+// works on every card, and the tests can run it on the CPU.
 
 enum { WARP = 32, ROWS = 4, COLUMNS = 4, ELEMENTS = ROWS * COLUMNS };
 
@@ -50,11 +50,11 @@ template <bool is_update> INLINE void pass(const Update &u) {
   const count row = thread / WARP / spans * ROWS, stop = least(u.columns, (span + 1) * u.span);
   if (row >= u.rows) return;
   const real *scalars = u.scalars;
-  const bool has_weights = u.arrays[0] != u.inputs;  // A norm without penalties is given none.
+  const bool has_weights = u.arrays[0] != u.inputs;  // Without penalties, a norm needs no weights.
   real sums[ROWS] = {0}, gradients[ELEMENTS], held[MAX_ARRAYS][ELEMENTS], adjusted;
   real *array0 = held[0], *array1 = held[1], *array2 = held[2], *array3 = held[3];
   real *array4 = held[4], *array5 = held[5];
-  int rows[ROWS], columns[COLUMNS];  // Past an edge, the last is read again and not used.
+  int rows[ROWS], columns[COLUMNS];  // Past an edge, we reread the last and ignore it.
 #pragma unroll
   for (int r = 0; r < ROWS; r++) rows[r] = least(row + r, u.rows - 1);
   for (count column = span * u.span + lane; column < stop; column += COLUMNS * WARP) {

@@ -1,6 +1,6 @@
-"""Compiles ``cuda.cu`` with NVRTC, which torch's CUDA builds bring, and launches it by the driver.
+"""Compiles ``cuda.cu`` with NVRTC, and launches its kernels through the CUDA driver API.
 
-So it needs no toolkit, host compiler or other package.
+torch's CUDA builds include NVRTC, so this needs no toolkit, host compiler or other package.
 """
 
 import contextlib
@@ -35,7 +35,7 @@ def load_driver() -> ctypes.CDLL:
 def compile_cubin(nvrtc: ctypes.CDLL, text: str, architecture: str) -> bytes:
     """Compile CUDA C to machine code. PTX would need a driver that is as new as NVRTC."""
     program, size = c_void_p(), c_size_t()
-    # Unfused, an element rounds alike in every variant of a formula, and as on the CPU.
+    # Without fused multiply-add, every variant of a formula rounds the same way, and as on the CPU.
     options = f"--gpu-architecture={architecture}".encode(), b"--fmad=false"
     if nvrtc.nvrtcCreateProgram(byref(program), text.encode(), b"cuda.cu", 0, None, None):
         raise BuildError("NVRTC could not start. Reinstall PyTorch")
@@ -96,14 +96,14 @@ class Module:
 
     def _call(self, name: str, *arguments: Any) -> None:
         if code := getattr(self._driver, name)(*arguments):
-            cause = ": out of memory" * (code == _OUT_OF_MEMORY)
+            cause = ": out of memory" if code == _OUT_OF_MEMORY else ""
             raise RuntimeError(f"{name} gave CUDA error {code}{cause}")
 
 
 class CudaRule:
     """A ``NativeRule`` for CUDA: one kernel that updates, and one that takes norms."""
 
-    max_depth = 64  # Beyond it, the time goes into products, at which cuBLAS is better.
+    max_depth = 64  # With more rows the matrix product dominates, and cuBLAS is faster at that.
 
     def __init__(self, dtype: torch.dtype, macros: Mapping[str, Any], device: torch.device) -> None:
         class Update(ctypes.Structure):
@@ -143,7 +143,8 @@ class CudaRule:
         return launch
 
     def scratch_bytes(self, rows: int, columns: int, takes_norms: bool) -> int:
-        return rows * (1 + _WARP * -(-columns // _SQUARES_SPAN)) * self._itemsize * takes_norms
+        sums_per_row = 1 + _WARP * -(-columns // _SQUARES_SPAN)
+        return rows * sums_per_row * self._itemsize if takes_norms else 0
 
     def discard(self) -> None:
         pass  # Nothing is cached on disk.

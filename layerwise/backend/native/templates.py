@@ -23,7 +23,7 @@ class BuildError(Exception):
 
 
 def source(template: str, dtype: torch.dtype, macros: Mapping[str, object], *more: str) -> str:
-    """Return a template's full source, for this dtype, with these macros, and then ``more``."""
+    """Return the full source of ``template`` and ``more`` files, for this dtype and macros."""
     lines = [f"typedef {C_TYPES[dtype]} real;", *(f"#define {k} {v}" for k, v in macros.items())]
     names = "common.h", template, *more
     files = (Path(__file__).with_name(name).read_text("utf-8") for name in names)
@@ -31,14 +31,14 @@ def source(template: str, dtype: torch.dtype, macros: Mapping[str, object], *mor
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Return whether a pointer leads to the values, which a subclass or ``vmap`` may hide."""
+    """Return whether C can read the values by pointer. A subclass or ``vmap`` may hide them."""
     return type(tensor) is Tensor and has_storage(tensor)
 
 
 def addressable(tensor: Tensor) -> Tensor:
     """Return the tensor with its values in memory in row order, copying it if need be.
 
-    torch may hold zeros and negations as mere flags.
+    A copy is also needed where torch represents a zero tensor or a negation by a flag alone.
     """
     if tensor.is_contiguous() and tensor.data_ptr() and not tensor.is_neg():
         return tensor

@@ -74,7 +74,7 @@ class Pool(Arranging):
 
 
 class ChannelsLast(Layer):
-    """A layer of temporary heads that moves the channels of torch's convolutions last."""
+    """A layer that moves the channel axis from first to last. Temporary heads use it."""
 
     def shape_for(self, shapes: Sequence[Shape]) -> Shape:
         channels, *positions = only(shapes)
@@ -85,9 +85,10 @@ class ChannelsLast(Layer):
 
 
 class Stretch(Layer):
-    """A layer of temporary heads that picks evenly spaced steps or positions, one for each target.
+    """A layer that picks evenly spaced steps or positions, as many as the targets have.
 
-    Its spec's ``shape`` is the one to reach, and its ``partner`` names the targets.
+    Temporary heads use it. The spec's ``shape`` is the shape to reach, and its ``partner`` names
+    the targets.
     """
 
     def shape_for(self, shapes: Sequence[Shape]) -> Shape:

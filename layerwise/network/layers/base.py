@@ -52,12 +52,12 @@ class Layer:
     computes its output before the activation in ``_transform``.
     """
 
-    needed_axes: ClassVar[int] = 0  # The axes, of time or space, that it needs before the last.
-    is_pointwise: ClassVar[bool] = True  # It treats each step alone, and so takes any number.
+    needed_axes: ClassVar[int] = 0  # How many axes of time or space its input must have.
+    is_pointwise: ClassVar[bool] = True  # Whether it treats each step or position independently.
     vocabulary: int | None = None  # How many ids it knows, if it reads ids.
     obstacle_to_splitting: str | None = None  # Why micro-batches would change its result.
     has_channels_first = False
-    _zero_starts: dict[Parameter, Initializer] = {}  # noqa: RUF012  It is replaced, not changed.
+    _zero_starts: dict[Parameter, Initializer] = {}  # noqa: RUF012  It is never mutated.
     is_activated_last = True  # Its ``:out`` is the activation of its ``:pre``.
 
     def __init__(self, spec: LayerSpec, build: BuildContext) -> None:
@@ -84,7 +84,7 @@ class Layer:
         return f"<{type(self).__name__} {printable(self.name)} {self.size} {self.spec.activation}>"
 
     def outline(self, usual_input: str) -> str:
-        """Return a description of all that decides what it computes from its parameters."""
+        """Return a line that describes the layer's structure, so that two can be compared."""
         size = "x".join(str(length or "any") for length in self.output_shape)
         details = self.structure
         if self.inputs != (usual_input,):
@@ -152,7 +152,7 @@ class Layer:
         return self.size
 
     def _widened(self, x: Tensor) -> Tensor:
-        """Cast the output layer's result out of half precision, as the loss is taken in full."""
+        """Cast the output layer's result to full precision, in which the loss is computed."""
         return cast(x, self._dtype) if self._is_output else x
 
     def _given_size(self) -> int:
@@ -170,7 +170,8 @@ class Layer:
     ) -> Parameter:
         """Add weights that are initialized as the spec says, with ``std`` if it gives none.
 
-        In a cell, ``diagonal`` and ``radius`` apply only where it ``is_square`` for each gate.
+        A recurrent cell passes ``is_square``, which says whether each gate's matrix is square.
+        There, the spec's ``diagonal`` and ``radius`` apply only to square matrices.
         """
         spec, key = self.spec, (*self._key, name) if self.params else self._key
         normal = key, spec.mean, std if spec.std is None else spec.std, spec.sparsity
@@ -194,7 +195,8 @@ class Layer:
                 param.values = start
 
     def _starting_std(self, fan_in: int) -> float:
-        # A random head on a wide layer starts far from the targets; unlearning it harms the rest.
+        # A random output layer on top of a wide one starts far from the targets, and the large
+        # gradients that correct it harm the layers below. So it starts at zero.
         if self._is_output and self.spec.activation in ("linear", "softmax"):
             return 0.0
         gain = self.activation.functions[0].variance_gain

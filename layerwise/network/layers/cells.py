@@ -14,11 +14,13 @@ from torch import Tensor
 from ...core.errors import ConfigurationError
 from ..specs import LayerSpec
 
-State = tuple[Tensor, ...]  # What a step hands on. The first is recorded, and the last fed back.
+# What one step passes to the next. The first tensor is recorded for the output, and the last is
+# multiplied by the recurrent matrix.
+State = tuple[Tensor, ...]
 
 
 class Kind(Enum):
-    """What a parameter of a cell is for, which decides how it starts."""
+    """What a parameter of a cell is for, which decides how it is initialized."""
 
     INPUT = auto()  # A matrix from the input to the output's activation.
     FED_BACK = auto()  # A square matrix for each gate, on the state of the step before.
@@ -29,7 +31,7 @@ class Kind(Enum):
 
 
 class Part(NamedTuple):
-    """A parameter of a cell. A matrix is (outputs, inputs), and names any bias of its product."""
+    """A parameter of a cell. A matrix is (outputs, inputs), and ``bias`` names its bias."""
 
     name: str
     kind: Kind
@@ -53,11 +55,11 @@ class Cell:
 
     gates = 1
     records = 1  # How many parts of the state the output is made from.
-    is_activated_last = False  # Whether the layer's output is the activation of what it gives.
+    is_activated_last = False  # Whether the layer applies its activation to the cell's output.
 
     def __init__(self, spec: LayerSpec, inputs: int, units: int) -> None:
         self.spec, self.inputs, self.units = spec, inputs, units
-        self.settings: dict[str, object] = {}  # The keys whose defaults it works out.
+        self.settings: dict[str, object] = {}  # The spec's keys whose defaults depend on the cell.
         self.parts = self._parts()
 
     def _parts(self) -> list[Part]:
@@ -88,7 +90,10 @@ class Cell:
     def scan(
         self, x: Tensor, weights: Weights, order: range, start: tuple[int, State] | None = None
     ) -> tuple[list[State], tuple[int, State]]:
-        """Take the steps of ``x`` in ``order``. Return what each records, and a later ``start``."""
+        """Run the steps of ``x`` in ``order``.
+
+        Return the recorded state of each step, and the ``start`` from which a later call goes on.
+        """
         given = self.given(x, weights)
         zeros = given[0].new_zeros((given[0].shape[0], self.units))
         (before, state), recorded = start or (0, (zeros, zeros)), []
@@ -128,10 +133,8 @@ class LSTM(Cell):
 
     def step(self, given: Sequence[Tensor], state: State, time: int, weights: Weights) -> State:
         admit, keep, new, emit = (given[0] + weights.times(state[-1], "hh")).chunk(4, 1)
-        admit, keep = (
-            self._gate(admit, state[1], "ci", weights),
-            self._gate(keep, state[1], "cf", weights),
-        )
+        admit = self._gate(admit, state[1], "ci", weights)
+        keep = self._gate(keep, state[1], "cf", weights)
         cell = torch.addcmul(keep * state[1], admit, weights.activate(new))
         output = self._gate(emit, cell, "co", weights) * weights.activate(cell)
         return output, cell, output
@@ -297,7 +300,7 @@ class Clockwork(Cell):
         held, old = self._groups(state[0]), self._groups(state[1])
         silent = torch.zeros_like(old[0])
         for due in sorted({period for period in periods if not time % period}):
-            # A gradient in factors cannot be masked, so each period's input is.
+            # A factored gradient cannot be masked, so we mask each period's input instead.
             heard = [x if period >= due else silent for x, period in zip(old, periods, strict=True)]
             new = self._groups(given[0] + weights.times(torch.cat(heard, 1), "hh"))
             held = [new[n] if period == due else held[n] for n, period in enumerate(periods)]
@@ -306,7 +309,7 @@ class Clockwork(Cell):
 
     def _groups(self, x: Tensor) -> list[Tensor]:
         groups = x.chunk(count := len(self.spec.periods), 1)
-        return [groups[n] for n in range(count)]  # A proxy has no length.
+        return [groups[n] for n in range(count)]  # A torch.fx proxy cannot be iterated.
 
 
 def cell_for(spec: LayerSpec, inputs: int, units: int) -> Cell:

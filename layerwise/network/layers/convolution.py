@@ -78,7 +78,7 @@ class Convolution(Layer):
         uneven = [zeros for before, after in self.borders[::-1] for zeros in (0, after - before)]
         if any(uneven):
             x = functional.pad(x, [0, 0, *uneven])
-        if self.needed_axes == 1:  # Only images have a channels-last kernel, which needs no copy.
+        if self.needed_axes == 1:  # Run as conv2d, whose channels-last kernel needs no copy.
             x, w, stride, padding = x[:, None], w[:, :, None], (1, *stride), [0, *padding]
         y = torch.conv2d(x.movedim(-1, 1), w, b, stride, padding).movedim(1, -1).contiguous()
         return y.squeeze(1) if self.needed_axes == 1 else y

@@ -20,7 +20,7 @@ class _Affine(Layer):
         self, x: Tensor, matrix: Parameter, context: Context, transposed: bool = False
     ) -> Tensor:
         bias = context.tensor(self.b, x.device)
-        if context.access.half:  # The bias keeps its precision, so the product cannot add it.
+        if context.access.half:  # Add the bias separately, to keep it in full precision.
             return self._widened(context.multiply(x, matrix, transposed)).add_(bias)
         return context.multiply(x, matrix, transposed, bias)
 
@@ -82,7 +82,7 @@ class Tied(_Affine):
         self.b = self._add("b", self.partner.w.shape[:1])
 
     def _nearest_partner(self, build: BuildContext, inputs: int) -> Dense:
-        """Return the last free layer that fits, so that pairs nest like brackets."""
+        """Return the nearest untied layer of the right shape, so that pairs nest like brackets."""
         taken = {layer.partner for layer in build.below.values() if isinstance(layer, Tied)}
         dense = [layer for layer in build.below.values() if isinstance(layer, Dense)]
         for layer in reversed(dense):

@@ -13,7 +13,10 @@ from .base import BuildContext, Input, Layer, only
 
 
 class Embedding(Layer):
-    """A layer that looks up ids. The vector replaces a last axis of 1; any other becomes time."""
+    """A layer that looks up a vector for each id.
+
+    If the input's last axis has length 1, the vector replaces it. Otherwise that axis becomes time.
+    """
 
     def _set_up(self, build: BuildContext) -> None:
         if self.spec.vocabulary is None:

@@ -1,7 +1,9 @@
 """Runs torch's LSTM or GRU cell over a whole sequence as one node of autograd.
 
-Steps write into shared buffers, and what a derivative needs is worked out for all steps at once.
-Each matrix then gets one pair of factors, in place of one for each step. Time comes first here.
+The steps write into shared buffers, and the gates' derivatives are computed for all steps at once.
+So each matrix gets one pair of gradient factors, instead of one pair for each step. In this file,
+tensors are (time, rows, features). A "slope" is a gradient with respect to an output or a cell, and
+a "delta" is one with respect to a gate's pre-activation.
 """
 
 from collections.abc import Callable
@@ -57,7 +59,7 @@ class _Scan(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, slopes: Tensor) -> tuple[Tensor | None, ...]:
         (inputs, gates, outputs, kept), (xh, hh, cell) = ctx.saved_tensors, ctx.operands
-        torch.autograd.graph.increment_version(gates)  # So that a second pass raises, after C too.
+        torch.autograd.graph.increment_version(gates)  # Makes a second backward pass raise.
         fed_back = cell.backward(gates, outputs, kept, _swapped(slopes), hh).flatten(0, 1)
         deltas, (needs_x, _, needs_bias, *_) = gates.flatten(0, 1), ctx.needs_input_grad
         for matrix, factors in (hh, (fed_back, outputs[:-1].flatten(0, 1))), (xh, (deltas, inputs)):
@@ -112,7 +114,8 @@ def _lstm_backward(
     if hh.thin and hh.thin.suits_lstm(gates):
         _native_lstm_backward(hh.thin, gates, cells, slopes, hh)
         return gates
-    # First, each gate becomes its delta for a slope of 1 in the cell, or for the last, the output.
+    # First, overwrite each gate with the delta that a slope of 1 would give it. That slope is in
+    # the output for the output gate, and in the cell for the other three.
     admit, keep, new, emit = gates.chunk(4, 2)
     squashed = cells[1:].tanh()
     into_cells = _times_tanh_slope(emit, squashed)
@@ -142,7 +145,7 @@ def _lstm_backward(
 def _native_lstm_forward(
     native: ThinProducts, gates: Tensor, outputs: Tensor, cells: Tensor, hh: Matrix
 ) -> None:
-    """The native passes fill the same buffers, so they need no more than the plan has traced."""
+    """Run the forward pass in C. It fills the same buffers, so the plan's memory trace holds."""
     if cells.shape[2] <= MAX_LSTM_UNITS:
         native.lstm(hh.values.read(ALL_ROWS, gates.device), gates, cells, outputs)
         return
@@ -180,7 +183,7 @@ def _gru_forward(gates: Tensor, outputs: Tensor, hh: Matrix) -> Tensor:
 def _gru_backward(
     gates: Tensor, outputs: Tensor, fed_new: Tensor, slopes: Tensor, hh: Matrix
 ) -> Tensor:
-    # First, each gate becomes its delta for a slope of 1 in the output.
+    # First, overwrite each gate with the delta that a slope of 1 in the output would give it.
     reset, keep, new = gates.chunk(3, 2)
     kept, by_new = keep.clone(), _times_tanh_slope(1 - keep, new)
     _to_logistic_slope(keep).mul_(outputs[:-1] - new)
@@ -195,9 +198,9 @@ def _gru_backward(
         three.mul_(for_three)
         later = deltas, slope, share
     slopes.mul_(by_new)
-    del steps, later, share, kept, by_new  # Before the copy, which is the peak.
+    del steps, later, share, kept, by_new  # Free these before the copy, where memory peaks.
     fed_back = gates.clone()
-    new.copy_(slopes)  # The input's share passes no reset gate.
+    new.copy_(slopes)  # The reset gate does not apply to the input's product.
     return fed_back
 
 
@@ -205,4 +208,4 @@ FUSED: dict[tuple[type[Cell], str], Fused] = {
     (LSTM, "tanh"): Fused(_lstm_forward, _lstm_backward),
     (GRU, "tanh"): Fused(_gru_forward, _gru_backward),
 }
-"""The cells that have such passes, with their activation."""
+"""The fused passes, by the cell and the activation that they implement."""

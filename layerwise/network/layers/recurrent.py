@@ -1,6 +1,7 @@
 """Recurrent layers, which run a cell over time in one direction or both.
 
-All matrices go through ``product``'s ``Matrix``, so they have the savings of dense layers.
+All products go through ``storage.product.Matrix``, so the weights can be offloaded and their
+gradients stay factored, as in dense layers.
 """
 
 import math
@@ -130,7 +131,7 @@ class Recurrent(Layer):
         weights: Weights,
         start: tuple[int, State] | None = None,
     ) -> tuple[Tensor, tuple[int, State]]:
-        """Run one direction step by step. Return its ``:pre``, and the ``start`` of later steps."""
+        """Run one direction step by step. Return its ``:pre``, and the ``start`` to go on from."""
         order = range(steps)[:: -1 if direction.is_backward else 1]
         recorded, end = self.cell.scan(x, weights, order, start)
         if direction.is_backward and not self.spec.leaves_reversed:
@@ -147,7 +148,10 @@ class Recurrent(Layer):
 
 @dataclass(slots=True)
 class _Weights:
-    """A direction's ``Weights`` in a pass. Results have full precision, as errors would add up."""
+    """A direction's ``Weights`` during a pass.
+
+    Products are cast to full precision, because rounding errors would add up over the steps.
+    """
 
     layer: Recurrent
     direction: Direction
