@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .algorithms import ALGORITHMS, WHOLE
 from .core.errors import ConfigurationError, DataError, extra
 from .core.units import printable
 from .models import Model
@@ -103,7 +104,7 @@ def _mark_stages(axes: "Axes", rows: _Rows) -> None:
         if number % 2:
             axes.axvspan(first - 0.5, first + len(own) - 0.5, color="0.94", linewidth=0, zorder=0)
         if len(stages) <= _MAX_NAMED_STAGES:
-            is_staged = own[0].get("algo") in ("layerwise", "pretrain")
+            is_staged = ALGORITHMS.get(own[0].get("algo", ""), WHOLE).is_staged
             axes.text(
                 first + (len(own) - 1) / 2,
                 1.01,
@@ -191,7 +192,8 @@ def _pictures(model: Model, key: str | int, shape: Any, count: int) -> NDArray[A
                 f"a unit of {layer.name} has {size} weights, which make no picture of shape "
                 f"{shape}. Give shape=(height, width) or (height, width, colours)."
             )
-        units = units.reshape(len(units), *shape, *[1] * (len(shape) < 3))
+        with_colours = shape if len(shape) == 3 else (*shape, 1)
+        units = units.reshape(len(units), *with_colours)
     units = units.reshape(len(units), -1, *units.shape[-2:])
     if units.shape[-1] in (1, 3):
         return units

@@ -32,7 +32,7 @@ class Stack:
     def add(
         self, spec: LayerSpec, key: Key, is_output: bool = False, module: nn.Module | None = None
     ) -> Layer:
-        """Build a layer on top, and return it. It reads the last, unless its spec names inputs."""
+        """Build and return a new top layer. It reads the previous one, unless it names inputs."""
         inputs = spec.inputs or (next(reversed(self.by_name.values())).out,)
         shapes = tuple(map(self._shape, inputs))
         build = BuildContext(inputs, shapes, self._dtype, key, is_output, self.by_name, module)
@@ -83,7 +83,7 @@ def conform_modules(layers: Iterable[Layer]) -> None:
 
 
 def _input_shape(specs: Sequence[LayerSpec]) -> Shape:
-    """Return the input's shape. One given by its width gets the axes that layers above need."""
+    """Return the input's shape. If only a width was given, add the axes that the layers need."""
     size, axes = specs[0].size, 0
     if specs[0].shape:
         return specs[0].shape

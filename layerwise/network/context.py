@@ -29,9 +29,11 @@ def identity_hook(name: str, value: Tensor) -> Tensor:
 
 
 class ParameterAccess:
-    """The way in which passes read parameters: by which tiles, in which precision, and where the
-    gradients go. One serves all the passes of a stage. ``averages`` are read in place of their
-    parameters."""
+    """Says how passes read parameters: the tile size, the precision, and where gradients go.
+
+    All passes of a stage share one. A parameter that has an entry in ``averages`` is read from
+    there instead.
+    """
 
     keeps_changes = True
 
@@ -72,10 +74,10 @@ class Context:
     """The state of one forward pass. Layers themselves never change.
 
     ``targets`` tells temporary heads what to fit, by the name of the output that a loss reads. A
-    pass that trains has a ``training_key``, which seeds modules. One that ``will_repeat`` leaves
-    their buffers as they were. Given ``carried``, recurrent layers start from the count of steps
-    and the state in it, and leave theirs there. One that ``differentiates_twice`` has a
-    derivative in its loss.
+    training pass has a ``training_key``, which seeds the modules. If the pass ``will_repeat``, it
+    leaves the modules' buffers unchanged. If ``carried`` is given, recurrent layers start from the
+    step count and the state in it, and store their final ones there. ``differentiates_twice`` says
+    that the loss itself contains a derivative.
     """
 
     access: ParameterAccess

@@ -29,17 +29,17 @@ _MAX_DOUBLINGS = 17
 
 @dataclass(frozen=True, eq=False)
 class Network:
-    """Layers in the order in which they run, and the outputs that are wanted of them.
+    """A list of layers in running order, and the outputs that are wanted from them.
 
-    Stages make their own from the same layers, and never edit the model's. ``held`` are
-    parameters that it uses but does not train.
+    A stage builds its own network from the model's layers, and never edits the model's network.
+    ``held`` are the parameters that the network uses but does not train.
     """
 
     layers: tuple[Layer, ...]
     outputs: tuple[str, ...]
     dtype: torch.dtype
     held: frozenset[Parameter] = frozenset()
-    # Caches, for the sake of small predictions.
+    # These caches keep small predictions fast.
     _pruned: dict[tuple[str, ...], "Network"] = field(default_factory=dict, init=False)
     _last_shapes: dict[Fixed, Mapping[str, Fixed]] = field(default_factory=dict, init=False)
 
@@ -87,7 +87,7 @@ class Network:
         return [param for param in self.active_params if param.role is not Role.FIXED]
 
     def origins(self, output: str) -> set[Layer]:
-        """Return the layers that compute an output's values, behind any that only arrange them."""
+        """Return the layers that compute an output's values, skipping any that only rearrange."""
         found, seen, left = set(), set(), [self.by_output[output]]
         while left:
             seen.add(layer := left.pop())
@@ -109,13 +109,17 @@ class Network:
 
     @cached_property
     def biases(self) -> dict[Parameter, list[Parameter | None]]:
-        """For each matrix that it trains, the bias of its products, and if it is tied, that of its
-        transpose's. A bias counts if it is trained, and the two are only used together."""
+        """The biases that go with each trained matrix.
+
+        The list has the bias that is added to the matrix's product. For a tied matrix, a second
+        entry has the bias of the transposed product. An entry is ``None`` unless the bias is
+        trained, and the matrix and the bias are only ever used together.
+        """
         trained, products = set(self.params), {x for layer in self.layers for x in layer.products}
         uses = Counter((x.matrix, x.is_transposed) for x in products)
         owners = Counter(x.bias for x in products)
         found: dict[Parameter, list[Parameter | None]] = {
-            x: [None] * (1 + bool(uses[x, True])) for x in self.params if x.is_matrix
+            x: [None, None] if uses[x, True] else [None] for x in self.params if x.is_matrix
         }
         for matrix, bias, side in products:
             if matrix in found and bias in trained and uses[matrix, side] == owners[bias] == 1:
@@ -187,7 +191,7 @@ class Network:
         return self._pruned[outputs]
 
     def split(self, count: int) -> tuple["Network", "Network"]:
-        """Return the first ``count`` layers, and the rest with entries for the outputs of those."""
+        """Split after ``count`` layers. The upper part gets an entry for each output it reads."""
         lower = replace(self, layers=self.layers[:count], outputs=self._crossing(count))
         entries = [entry(x, self.by_output[x].output_shape, self.dtype) for x in lower.outputs]
         return lower, replace(self, layers=(*entries, *self.layers[count:]))
@@ -203,7 +207,10 @@ class Network:
         return upper
 
     def segments(self, recompute: bool) -> list["Network"]:
-        """Return the runs of layers whose activations are held together: all, or about √n each."""
+        """Return the groups of layers whose activations are kept at the same time.
+
+        Without recomputation that is the whole network. With it, each group has about √n layers.
+        """
         if not recompute:
             return [self]
         first, end = len(self.entries), len(self.layers)
@@ -270,7 +277,7 @@ class Network:
 
 
 def trial_lengths(min_length: int) -> list[int]:
-    """Return lengths to try, ascending: doublings, and a few after each for strides' sake."""
+    """Return ascending lengths to try: each doubling, and a few after it to suit any stride."""
     doublings = (min_length << power for power in range(_MAX_DOUBLINGS))
     return sorted({length + more for length in doublings for more in range(8)})
 

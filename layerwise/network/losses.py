@@ -31,8 +31,10 @@ _MSE_LOSS, _UNREDUCED = torch.ops.aten.mse_loss.default, 0
 
 
 class _Output(NamedTuple):
-    """The tensors that a loss reads. ``logits`` are there if ``value`` is their softmax, or for
-    "bce" their logistic."""
+    """The tensors that a loss reads.
+
+    ``logits`` is set if ``value`` is their softmax, or under "bce" their logistic.
+    """
 
     value: Tensor
     logits: Tensor | None = None
@@ -79,7 +81,7 @@ def _binary_cross_entropy(output: _Output, targets: Tensor) -> Tensor:
 def _divergence(output: _Output, targets: Tensor) -> Tensor:
     """Return ``t·log(t/y) - t + y``, which is smallest at ``y = t`` whatever the two sum to."""
     targets, value = as_real(targets, output.value), output.value
-    if output.logits is None:  # Mirrored at the floor, so that an output below it is pulled up.
+    if output.logits is None:  # Mirroring at the floor gives smaller outputs a gradient.
         value = (value - _MIN_OUTPUT).abs() + _MIN_OUTPUT
     return torch.xlogy(targets, targets) - targets * (output.log() + 1) + value
 
@@ -103,7 +105,7 @@ def _gaussian(output: _Output, targets: Tensor) -> Tensor:
 def _discrepancy(output: _Output, targets: Tensor) -> Tensor:
     """Return each row's part of the squared maximum mean discrepancy (Gretton et al. 2012)."""
     t, y = as_real(targets, output.value).flatten(1), output.value.flatten(1)
-    centre = t.mean(dim=0)  # Or an offset would swallow the distances.
+    centre = t.mean(dim=0)  # Without centring, a large offset would round the distances away.
     t, y = t - centre, y - centre
 
     def nearness(a: Tensor, b: Tensor) -> Tensor:
@@ -161,7 +163,7 @@ class Loss:
     kernel: float = 1.0
     is_custom: bool = False
     function: LossFunction | None = None
-    # That of the output. Without it, torch's losses inside a callable get the output as it is.
+    # The output's activation, which is undone for any of torch's losses that a callable calls.
     activation: str | None = None
     units: Units | None = field(default=None, compare=False)  # If the output is scaled.
     _found: dict[str, bool] = field(default_factory=dict, init=False, compare=False, repr=False)
@@ -236,7 +238,7 @@ class Loss:
                 losses = self.function(value, targets)
             return self._checked_result(losses, value, targets)
         variance = None
-        if self.variance:  # Below the floor it keeps its gradient, and so can rise again.
+        if self.variance:  # A variance below the floor keeps its gradient, so it can rise again.
             raw = values[self.variance].to(dtype)
             variance = raw.detach().clamp(min=self.min_variance) + (raw - raw.detach())
         return _BUILT_IN[self.name](
@@ -244,8 +246,11 @@ class Loss:
         )
 
     def _only_gathers(self, like: Tensor, targets: Tensor) -> bool:
-        """Return whether a callable that gives probabilities to ``nll_loss`` means to, as a focal
-        loss may. One that takes them for logarithms has losses below 0."""
+        """Return whether the callable passes probabilities to ``nll_loss`` on purpose.
+
+        A focal loss may do so to pick each label's probability. A callable that mistakes
+        probabilities for logarithms gives itself away by losses below 0.
+        """
         if "gathers" not in self._found:
             assert self.function is not None
             even = torch.full_like(like, 1 / like.shape[-1])
@@ -263,16 +268,17 @@ class Loss:
         return not torch.allclose(whole, torch.cat(parts), rtol=1e-4, atol=1e-6, equal_nan=True)
 
     def slopes(self, outputs: Tensor, targets: Tensor) -> Tensor | None:
-        """Return the gradient of a callable by these outputs, or ``None`` if it refuses them.
+        """Return a callable loss's gradient at these outputs, or ``None`` if it rejects them.
 
-        It is that of the mean loss times the number of outputs, so ``2(y - t)`` for a square.
+        It is the gradient of the mean loss times the number of outputs, so a squared error gives
+        ``2(y - t)``.
         """
         alone, leaf = replace(self, logits=None), outputs.detach().requires_grad_()
         try:
             with torch.enable_grad():
                 total = alone.unreduced({self.output: leaf}, targets.clone(), leaf.dtype).mean()
                 return torch.autograd.grad(total * leaf.numel(), leaf)[0]
-        except Exception:  # It may reject a trial's values, and still be right for the real ones.
+        except Exception:  # The loss may reject made-up values and still work on real ones.
             return None
 
     def _checked_result(self, losses: object, value: Tensor, targets: Tensor) -> Tensor:

@@ -22,13 +22,13 @@ class MicroBatch(NamedTuple):
     inputs: Sequence[Tensor]
     targets: Sequence[Tensor] = ()
     weights: Tensor | None = None
-    rows: slice | NDArray[np.int64] | None = None  # In the data. None if it is empty.
-    first_row: int = 0  # In its batch, or in the validation.
-    total_weight: float = 0.0  # Of its whole batch; in a validation, its own.
-    batch_rows: int = 0  # Of its whole batch, in all processes.
-    is_last: bool = False  # Of its batch.
-    is_replayable: bool = False  # It is a whole batch, and no larger than planned.
-    given_targets: NDArray[Any] | None = None  # The first, in the caller's units, if asked for.
+    rows: slice | NDArray[np.int64] | None = None  # Its indices in the data; None if it is empty.
+    first_row: int = 0  # Where it starts within its batch, or within the validation.
+    total_weight: float = 0.0  # The weight of the whole batch. In a validation, its own weight.
+    batch_rows: int = 0  # The size of the whole batch, counted over all processes.
+    is_last: bool = False  # Whether it is the last micro-batch of its batch.
+    is_replayable: bool = False  # Whether it is a whole batch, and no larger than planned.
+    given_targets: NDArray[Any] | None = None  # The first loss's targets in the caller's units.
 
     def to(self, device: torch.device) -> "MicroBatch":
         if device == devices.HOST:
@@ -41,8 +41,11 @@ class MicroBatch(NamedTuple):
         )
 
     def weights_for(self, hidden: Tensor) -> Tensor | None:
-        """Return a weight for each step or position, if the weights and ``hidden`` both have those,
-        or else for each row."""
+        """Return the weights to use for a hidden output.
+
+        They go by step or position if both the weights and ``hidden`` have such axes, and otherwise
+        by row.
+        """
         if self.weights is None:
             return None
         targets = self.targets[0]

@@ -37,7 +37,7 @@ class Noise:
     ) -> "Noise":
         """Return the noise that the options give to each output of the network.
 
-        Above ``frozen`` layers, what the ``added`` one reads counts as the input.
+        If there are ``frozen`` layers, input noise applies to the input of the ``added`` layer.
         """
         inputs = added.inputs if frozen else (network.layers[0].out,)
         hidden = [layer.out for layer in network.hidden if layer.name not in frozen]
@@ -62,7 +62,7 @@ class Noise:
         return partial(self.apply, key, first_row) if self.stds or self.dropouts else identity_hook
 
     def apply(self, key: seeds.Key, first_row: int, name: str, value: Tensor) -> Tensor:
-        """Perturb rows of the batch that ``key`` names, from ``first_row`` on, into one copy."""
+        """Return a perturbed copy of ``value``, whose rows start at ``first_row`` of the batch."""
         if std := self.stds.get(name):
             odd = _draw(key, ("noise", name), first_row, value, partial(_odd, value.itemsize))
             normal = odd.mul_(2.0**-24).erfinv_().mul_(math.sqrt(2)).to(value.dtype)

@@ -66,8 +66,11 @@ class Objective:
         return bool(self.monitors or any(penalties))
 
     def under(self, noise: Noise) -> "Objective":
-        """Return the objective to use with ``noise``. Losses on a perturbed output cannot read its
-        logits, since it is no longer their softmax."""
+        """Return the objective to use with ``noise``.
+
+        A loss on a perturbed output cannot read its logits, because the output is no longer their
+        softmax.
+        """
         losses = (
             replace(x, logits=None) if noise.touches(x.output) and x.logits != x.output else x
             for x in self.losses

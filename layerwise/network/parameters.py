@@ -20,7 +20,7 @@ from ..storage.store import IN_MEMORY, Place, Readable, Store, dtype_name, nbyte
 from ..storage.tiles import ALL_ROWS, from_blocks, rows_per_tile
 from .modules.tensors import ModuleStore
 
-# Part of what a seed means: another block size would give other starting weights.
+# Do not change this: with another block size, a seed would give other starting weights.
 _BLOCK_ELEMENTS = 2**18
 
 
@@ -56,7 +56,7 @@ class Initializer:
 
 @dataclass(frozen=True)
 class Diagonal(Initializer):
-    """A matrix with ``mean`` on its diagonal, or if it ``is_stacked`` on that of each square."""
+    """A matrix with ``mean`` on its diagonal. If it ``is_stacked``, each square block has one."""
 
     is_stacked: bool = False
 
@@ -78,7 +78,7 @@ class Bounded(Initializer):
 
     @cached_property
     def _scales(self) -> NDArray[np.float32]:
-        """In float32, which hides how the machine has rounded within the decomposition."""
+        """The scales, rounded to float32 so that they do not depend on the machine's SVD."""
         (rows, size), scales = self.shape, []
         for first in range(0, rows, size):
             square = super().read(slice(first, first + size), devices.HOST).double().numpy()

@@ -102,7 +102,7 @@ class Pass:
     def _reported(self, pairs: Pairs, values: Values, dtype: torch.dtype) -> list[Term]:
         """Return the sums of these losses, and add them to the stats."""
         terms = []
-        for loss, targets in pairs:  # A closure would let a loss's exception hold values.
+        for loss, targets in pairs:  # With a closure, a loss's exception would keep values alive.
             losses, weights = self._unreduced(loss, values, targets, dtype)
             terms.append(weighted_sum(losses, weights, loss.weight))
             self.stats.add("err", *terms[-1])
@@ -176,7 +176,7 @@ def backward(terms: Sequence[Term], scale: float) -> None:
     """Do ``(scale * sum(terms)).backward()``, but start with the factors as the gradients."""
     roots, gradients = [], []
     for total, factor in terms:
-        if total.requires_grad:  # A module may have skipped all that it could learn.
+        if total.requires_grad:  # A module may have skipped all of its trainable parts.
             roots.append(total)
             start = partial(_starting_gradient, total.dtype, total.device, factor)
             gradients.append(replay.call(start, {"scale": scale}))
@@ -192,7 +192,10 @@ def _starting_gradient(
 
 
 class _Observer:
-    """A hook that gathers monitors and the penalties on hidden outputs, most after any noise."""
+    """A hook that computes the monitors and the penalties on hidden outputs.
+
+    The penalties on changes over time see an output before its noise, and all others after it.
+    """
 
     def __init__(self, run: Pass, dtype: torch.dtype, is_training: bool, hook: Hook) -> None:
         self._run, self._dtype, self._is_training, self._hook = run, dtype, is_training, hook
@@ -202,7 +205,7 @@ class _Observer:
     def __call__(self, name: str, value: Tensor) -> Tensor:
         run, objective = self._run, self._run.objective
         for kind, strength in ((k, s) for k, output, s in objective.temporal if output == name):
-            self._add_changes(kind, name, value.to(self._dtype), strength)  # Noise is no change.
+            self._add_changes(kind, name, value.to(self._dtype), strength)  # Before any noise.
         value = self._hook(name, value)
         for level in (level for output, level in objective.monitors if output == name):
             below = weighted_sum(value < level, run.batch.weights_for(value))
@@ -240,11 +243,10 @@ class _Observer:
         weights = self._run.batch.weights_for(value)
         if kind == "recurrent_norm":
             value = torch.linalg.vector_norm(value, dim=-1, keepdim=True)
-        if weights is not None and weights.ndim > 1:  # A change counts if both of its steps do.
+        if weights is not None and weights.ndim > 1:  # A change has the lesser of its two weights.
             rows, weights = weights.sum(1), torch.minimum(weights[:, 1:], weights[:, :-1])
-            weights = (
-                weights * (rows / weights.sum(1)).nan_to_num(0, 0)[:, None]
-            )  # Padding is free.
+            # Each row keeps its total weight, so padding does not change the penalty.
+            weights = weights * (rows / weights.sum(1)).nan_to_num(0, 0)[:, None]
         self._terms.append(weighted_sum(value.diff(dim=1).square().mean(dim=-1), weights, strength))
 
     def _sensitivity(self, inputs: list[Tensor]) -> Tensor:

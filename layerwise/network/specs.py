@@ -59,7 +59,7 @@ FORMS = {
     "module": (*_ANY, "kind", "shape", "tensors", "vocabulary"),
 }
 _ALIASES = {"feedforward": "ff", "flatten": "flat", "concatenate": "concat"}
-# These forms have the model's activation unless they name one, gated cells tanh, and others none.
+# These forms default to the model's activation. Gated cells default to tanh, and others to none.
 _ACTIVATED = "ff", "tied", "conv1", "conv2", "rnn", "rrnn", "mrnn", "scrn", "clockwork", "module"
 _OWN_ACTIVATIONS = {"gru": "tanh", "lstm": "tanh", "mut1": "tanh"}
 
@@ -68,9 +68,9 @@ _OWN_ACTIVATIONS = {"gru": "tanh", "lstm": "tanh", "mut1": "tanh"}
 class LayerSpec:
     """The description of one layer, as it was asked for. Its keys are those of a layer's dict.
 
-    ``mean``, ``std``, ``sparsity``, ``diagonal`` and ``radius`` describe its starting weights. Of a
-    module it knows the ``kind``, the ``shape`` of its output, and each tensor's name, shape and
-    dtype.
+    ``mean``, ``std``, ``sparsity``, ``diagonal`` and ``radius`` describe the starting weights. For
+    a module, it records the ``kind``, the ``shape`` of the output, and each tensor's name, shape
+    and dtype.
     """
 
     name: str = saved_as("name")
@@ -235,7 +235,7 @@ def _check(given: dict[str, Any], usual_activation: str, is_input: bool) -> Laye
     for key, value in values.items():
         if key not in keys and value != plain[key]:
             what = "the first layer is the input, and" if is_input else f"the form {form!r}"
-            what += f" with the worker {cell!r}" * (cell != form)
+            what += f" with the worker {cell!r}" if cell != form else ""
             raise ConfigurationError(f"{what} takes no {key}, only {', '.join(keys)}.")
     return spec
 

@@ -77,9 +77,9 @@ class Monitor(NamedTuple):
 class MetricSums:
     """The sums of the loss and other metrics over rows, each row counted by its weight.
 
-    ``err`` is the part of the loss without penalties, and ``callers_err`` is that in the caller's
-    units. A resumed call may add a monitor in the middle of an epoch, so each has a weight of its
-    own.
+    ``err`` is the loss without penalties, and ``callers_err`` is the same in the caller's units.
+    Each monitor has its own total weight, because a resumed call may add one in the middle of an
+    epoch.
     """
 
     weight: float = saved_as("weight", 0.0)
@@ -129,6 +129,5 @@ def epoch_line(row: Mapping[str, Any]) -> str:
     """Return a row of the history as one line of text."""
     valid = {name: value for name, value in (row["valid"] or {}).items() if name != "err"}
     scores = ", ".join(f"{printable(name)} {value:.4g}" for name, value in valid.items())
-    return f"epoch {row['epoch']}: loss {row['train']['loss']:.4g}" + f"; valid {scores}" * bool(
-        valid
-    )
+    line = f"epoch {row['epoch']}: loss {row['train']['loss']:.4g}"
+    return f"{line}; valid {scores}" if valid else line

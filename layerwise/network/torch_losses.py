@@ -1,4 +1,4 @@
-"""Gives torch's own losses what they document, wherever a caller's loss calls them.
+"""Converts a network's output to the form that torch's losses expect, inside a callable loss.
 
 A callable gets the network's output, which may be probabilities with the classes last. torch's
 losses of classification want logits or logarithms, with the classes on axis 1.
@@ -42,8 +42,9 @@ def names_of(functions: Iterable[object]) -> set[str]:
 class TorchLossInputs(TorchFunctionMode):
     """Converts ``output``, or a view or copy of it, on its way into one of torch's losses.
 
-    ``activation`` gave it, from the ``logits`` if those are at hand. ``called`` gathers every torch
-    function that ran. ``only_gathers`` tells whether ``nll_loss`` merely picks the labels' values.
+    ``output`` is the result of ``activation``, and ``logits`` is its input if that is available.
+    ``called`` collects every torch function that ran. ``only_gathers`` tells whether ``nll_loss``
+    is used merely to pick the labels' values.
     """
 
     def __init__(

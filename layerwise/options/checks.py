@@ -141,8 +141,7 @@ def schedule(value: Any) -> Any:
 
 
 def interval(value: Any) -> int | float:
-    """Check an interval. The result keeps its type, which says whether epochs or minutes are
-    meant."""
+    """Check an interval, and keep its type: an int means epochs, and a float minutes."""
     amount = non_negative(value)
     return int(amount) if isinstance(value, numbers.Integral) else float(amount)
 
@@ -208,14 +207,13 @@ def class_weight(value: Any) -> str | tuple[tuple[Any, float], ...]:
 
 
 def metrics(value: Any) -> dict[str, Callable[..., Any]]:
-    pairs: Any = (
-        value.items() if isinstance(value, Mapping) else [(None, None)] * (value is not None)
-    )
-    if not all(isinstance(name, str) and callable(score) for name, score in pairs):
+    scores = {} if value is None else value
+    is_dict = isinstance(scores, Mapping)
+    if not (is_dict and all(isinstance(name, str) and callable(x) for name, x in scores.items())):
         raise Expected("a dict from names to functions of y_true and y_pred")
-    if not {"loss", "err", "acc"}.isdisjoint(dict(pairs)):
+    if not {"loss", "err", "acc"}.isdisjoint(scores):
         raise Expected("a dict with other names than 'loss', 'err' and 'acc', which are taken")
-    return dict(pairs)
+    return dict(scores)
 
 
 def text(value: Any) -> str:
@@ -225,8 +223,7 @@ def text(value: Any) -> str:
 
 
 def monitors(value: Any) -> tuple[tuple[str, float], ...]:
-    """Return pairs of a pattern and a level, from a dict or pairs that may hold several levels
-    each."""
+    """Return pairs of a pattern and a level. The caller may give several levels for a pattern."""
     try:
         pairs = list(value.items() if isinstance(value, Mapping) else value or ())
         return tuple(

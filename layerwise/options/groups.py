@@ -23,7 +23,7 @@ from .declaration import option, options_in
 _LIMIT = optional(whole(1))
 _STRENGTH = zero_when_off(non_negative)
 _RATE = zero_when_off(checks.fraction)
-# Any smaller, and a step could overflow although its gradient passed the check.
+# With a smaller epsilon, a step could overflow although its gradient is finite.
 _EPSILON = checks.real("at least 1e-30", lambda value: value >= 1e-30)
 _DAMPING = checks.real("from 1e-6 to 1e6", lambda value: 1e-6 <= value <= 1e6)
 _GROWTH = checks.real("1 or more", lambda value: value >= 1)
@@ -89,7 +89,7 @@ class OptimizerOptions:
     )
     """The size of a step. In the models it may go by layer, as in ``{'out': 1e-3, '*': 1e-4}``: the
     first pattern that matches counts. A layer without one has 1e-4, or 0.05 under ``whitened``."""
-    rates_by_layer: tuple[tuple[str, float], ...] = ()  # No option: such a dict is parsed into it.
+    rates_by_layer: tuple[tuple[str, float], ...] = ()  # The parser puts a dict of rates here.
     momentum: float = _chosen(0.0, checks.fraction)
     """The share of the last step that joins the next, from 0 to below 1."""
     nesterov: bool = option(False, checks.flag_or_none)
@@ -402,8 +402,9 @@ class StageOptions:
 class RunOptions:
     """The checked options of one training call.
 
-    ``given`` has the caller's own, and ``defaults`` those that stand in for the declared ones.
-    ``chooser`` is "pretrain" or "finetune" if that call chooses what the caller has left out.
+    ``given`` has the options that the caller gave, and ``defaults`` the call's own defaults, which
+    replace the declared ones. ``chooser`` is "pretrain" or "finetune" if that call chooses the
+    options that the caller left out.
     """
 
     algo: str

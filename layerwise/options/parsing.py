@@ -91,8 +91,11 @@ def filled_in(
     rules: Rules,
     algorithms: Algorithms | None = None,
 ) -> RunOptions:
-    """Return the options with these ``values`` for what the caller has left out. They are for the
-    default stage, and then for each of the first stages."""
+    """Return the options with ``values`` filled in for those that the caller left out.
+
+    The first mapping is for the default stage, and the others are for the entries of
+    ``stage_options``.
+    """
     overrides: list[Values] = [{}, *(options.given.get("stage_options") or ())]
     stages = []
     for own, some in zip(overrides, values, strict=True):

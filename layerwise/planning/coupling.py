@@ -30,8 +30,10 @@ def has_random_loss(model: ModelState, stage: Stage, input_shape: Fixed) -> bool
 
 
 def has_slope_at_zero(model: ModelState, input_shape: Fixed) -> bool:
-    """Return whether an output layer of zeros could learn. A ratio of energies gives it no
-    gradient, and nor does a distance between magnitudes."""
+    """Return whether an output layer that starts at zero would get a gradient.
+
+    Some losses give it none, such as a ratio of energies or a distance between magnitudes.
+    """
     last = model.network.layers[-1]
     losses = [loss for loss in model.losses if loss.output in last.output_names]
     if last.spec.activation != "linear" or not all(loss.function for loss in losses):

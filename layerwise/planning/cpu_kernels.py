@@ -57,15 +57,19 @@ def _convolution(
     if devices.unfolds_convolutions(x.itemsize):
         return Scratch(unfolded)
     # Unless channels are last, oneDNN copies both sides into whole blocks of channels.
-    blocked = sum(map(_in_whole_blocks, (x, y))) * (x.stride(1) != 1 or x.ndim == 3)
+    is_copied = x.stride(1) != 1 or x.ndim == 3
+    blocked = _in_whole_blocks(x) + _in_whole_blocks(y) if is_copied else 0
     taps, rows = filters.shape[-1], max(1, len(x))
     is_unrolled = taps <= _MAX_UNROLLED_TAPS
-    unfolders = (
-        x.numel() // rows <= _MAX_UNFOLDED_LONE_ROW if is_unrolled else torch.get_num_threads()
+    if is_unrolled:
+        unfolded_rows = 1 if x.numel() // rows <= _MAX_UNFOLDED_LONE_ROW else 0
+    else:
+        unfolded_rows = torch.get_num_threads()
+    code = (
+        _CODE_BYTES_PER_STEP * narrow.shape[-1] * (1 + taps if is_backward and is_unrolled else 1)
     )
-    code = _CODE_BYTES_PER_STEP * narrow.shape[-1] * (1 + is_backward * is_unrolled * taps)
     # The code grows in a buffer that is copied when it is full.
-    return Scratch(blocked, max(code, unfolders * unfolded // rows * x.itemsize), code)
+    return Scratch(blocked, max(code, unfolded_rows * unfolded // rows * x.itemsize), code)
 
 
 def _in_whole_blocks(tensor: Tensor) -> int:

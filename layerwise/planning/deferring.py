@@ -1,8 +1,8 @@
 """Keeps the time to plan a deep net's stages in proportion to its depth.
 
-Each stage has more layers than the last, so planning all would take the square. But a stage needs
-no more than a deeper one that adds the same kind of layer. It can take that one's choices, and be
-planned when its turn comes.
+Each stage has more layers than the one before, so planning them all would take quadratic time. But
+a stage needs no more memory than a deeper one that adds the same kind of layer. So it reuses the
+choices of that stage, its leader, and its own plan is completed when its turn comes.
 """
 
 from collections.abc import Callable, Sequence
@@ -44,9 +44,8 @@ class Searches:
         """Add the other stages to the plan of those ``ahead``, with ``saved`` choices if any."""
         planned, peak = dict(zip(self.ahead, ahead.planned, strict=True)), ahead.peak_bytes
         entries: list[StagePlan | DeferredStage] = []
-        for search, leader in zip(
-            self._all, map(self._all.__getitem__, self._leaders), strict=True
-        ):
+        for search, index in zip(self._all, self._leaders, strict=True):
+            leader = self._all[index]
             if search is leader:
                 entries.append(planned[search])
                 continue
@@ -56,7 +55,7 @@ class Searches:
 
 
 def _leaders(workloads: Sequence[Workload]) -> list[int]:
-    """Return the index of the stage whose choices each one takes. It is at most twice as deep."""
+    """Return the index of each stage's leader, which is at most twice as deep as the stage."""
     leaders, latest = list(range(len(workloads))), dict[object, int]()
     for index in reversed(range(PLANNED_AHEAD, len(workloads))):
         workload, layer = workloads[index], _added(workloads[index])
@@ -87,7 +86,7 @@ def _added(workload: Workload) -> Layer:
 
 
 def _adopted(choices: Choices, leader: Search, search: Search) -> Choices:
-    """Return the leader's choices, with its added layer's forms of gradient for this stage's."""
+    """Return the leader's choices, with the same gradient forms for this stage's new layer."""
     dense = set(choices.dense_gradients)
     pairs = zip(_added(leader.workload).params, _added(search.workload).params, strict=True)
     own = [mine.name for theirs, mine in pairs if theirs.name in dense and mine.name not in dense]

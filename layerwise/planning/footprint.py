@@ -18,7 +18,8 @@ from .workload import Workload
 MAX_RECORDINGS = 2  # For a full batch, and for the short one that ends an epoch.
 # Reading a row can take two float64 copies of it, and is done while the last micro-batch is in use.
 STAGING_BYTES_PER_ELEMENT = 24
-# A pass that checks, hashes or standardizes has up to four copies of a piece, and ten of its sums.
+# A pass that checks, hashes or standardizes the data holds up to four float64 copies of a piece,
+# and ten sums for each column.
 _PASS_BYTES_PER_ELEMENT, _SCALING_BYTES_PER_COLUMN = 32, 80
 _DATA_BYTES_IN_SLACK = 2**21
 # The similarity loss has a value for each pair of rows, which a trace cannot extrapolate.
@@ -29,9 +30,9 @@ _TABLES_OF_PAIRS = 5
 class Footprint:
     """The bytes that a stage holds on the device, each kind at its largest.
 
-    Activations and tiles are never both there, so ``peak`` is less than the sum. ``resident`` is
-    what stays between two batches, and ``exchange`` the most that a process group's factors and the
-    update need beside that.
+    Activations and tiles never exist at the same time, so ``peak`` is less than the sum.
+    ``resident`` is what stays allocated between two batches. ``exchange`` is the most that is
+    needed beyond that for the update, and for the gradient factors of all processes.
     """
 
     weights: int
@@ -99,8 +100,8 @@ class _Estimator:
         self.dense = frozenset(layout.choices.dense_gradients)
         self.factored = {k: v for k, v in self.training.factors.items() if k not in self.dense}
         self.factor_row_bytes = sum(factors.held_bytes for factors in self.factored.values())
-        fetched = [*workload.matrices] * self.is_fetched(layout.placement.weights)
-        fetched += [*workload.untrained] * self.is_fetched(layout.placement.idle)
+        fetched = [*workload.matrices] if self.is_fetched(layout.placement.weights) else []
+        fetched += workload.untrained if self.is_fetched(layout.placement.idle) else []
         self.products = ProductConfig(
             tile_elements=layout.choices.tile_elements,
             device=workload.model.device,
@@ -144,10 +145,12 @@ class _Estimator:
         )
 
     def passes(self, vector_gradients: int) -> int:
-        """Return the peak of the passes, with what earlier micro-batches have left."""
+        """Return the peak of the passes, including what earlier micro-batches leave behind."""
         micro = self.choices.micro_batch
         whole, rest = divmod(self.workload.own_rows, micro)
-        candidates = [((whole - 1) * micro, micro)] + [(whole * micro, rest)] * bool(rest)
+        candidates = [((whole - 1) * micro, micro)]
+        if rest:
+            candidates.append((whole * micro, rest))
         training = max(
             done * self.factor_row_bytes + bool(done) * vector_gradients + self.micro_batch(rows)
             for done, rows in candidates
@@ -224,7 +227,7 @@ class _Estimator:
             shape = rows_per_tile(shape, self.choices.tile_elements), *shape[1:]
         is_fetched = self.is_fetched(self.layout.placement.gradients)
         is_formed = param.is_matrix and (param.name not in self.dense or is_fetched)
-        formed = self.tile_bytes(param.values.shape) * is_formed
+        formed = self.tile_bytes(param.values.shape) if is_formed else 0
         widened = self.products.widened(factors.use, depth) if factors else 0
         takes_norms = "scale" in self.kernel.formula.steps or self.monitors_gradients
         whitening = _whitening_bytes(self.workload, param, factors)
@@ -236,8 +239,7 @@ class _Estimator:
         return elements_per_tile(shape, self.choices.tile_elements) * self.itemsize
 
     def scalars(self) -> int:
-        """Return the bytes of the scalars that the host has yet to read: the passes' sums, and
-        norms of parameters and tiles."""
+        """Return the bytes of the unread scalars: sums of losses, and norms of gradients."""
         shapes = [param.values.shape for param in self.workload.network.params]
         count = sum(-(-s[0] // rows_per_tile(s, self.choices.tile_elements)) for s in shapes)
         return (4 + self.norms() + 2 * count) * self.itemsize + 16 * self.training.scalars
@@ -248,14 +250,16 @@ class _Estimator:
         return each * len(self.workload.network.params)
 
     def packing(self) -> int:
-        """Return the bytes for gathering those scalars and the gradients' bounds to be read. After
-        several micro-batches, that is done in float64."""
+        """Return the bytes for packing those scalars and the gradients' bounds into one tensor.
+
+        After several micro-batches, that is done in float64.
+        """
         count = self.training.scalars + 2 * self.norms() + 1
         is_split = self.choices.micro_batch < self.workload.own_rows
         return count * (2 * self.itemsize + 16 * is_split)
 
     def cpu_kernels(self) -> int:
-        """Return what the CPU's kernels take whatever the rows, with the code that they keep."""
+        """Return the fixed scratch memory of the CPU's kernels, and the code that they generate."""
         workload, micro = self.workload, self.choices.micro_batch
         if not self.is_cpu:
             return 0
@@ -264,13 +268,15 @@ class _Estimator:
         return code + max(profile.kernel_bytes for profile in profiles)
 
     def overhead(self, working: int) -> int:
-        """Return the device's context and the allocator's slack. On the CPU, add the data's staging
-        and order, autograd's graph and recorded steps."""
+        """Return the device's context and the allocator's slack.
+
+        On the CPU, it also counts the data's staging buffers and row order, autograd's graph, and
+        the recorded steps.
+        """
         workload, device = self.workload, self.model.device
         tile = max(self.tile_bytes(param.values.shape) for param in workload.network.used_params)
-        overhead = device_memory.context_bytes(device) + device_memory.allocator_slack(
-            device, working, tile
-        )
+        overhead = device_memory.context_bytes(device)
+        overhead += device_memory.allocator_slack(device, working, tile)
         if self.is_cpu:
             noise, sizes = workload.stage.noise, workload.row_elements
             read = [self.model.network.layers[0].out, *(x.output for x in self.model.losses)]
@@ -287,20 +293,24 @@ class _Estimator:
         return overhead
 
     def metrics(self) -> int:
-        """Return the bytes of a validation's targets and outputs, in the copies that scores
-        take."""
+        """Return the bytes of the copies of targets and outputs that the caller's metrics need."""
         elements = self.workload.row_elements[self.model.losses[0].output]
-        return 48 * self.workload.batches.valid_rows * elements * bool(self.workload.stage.metrics)
+        return (
+            48 * self.workload.batches.valid_rows * elements if self.workload.stage.metrics else 0
+        )
 
     def data_pass(self, row_elements: int) -> int:
-        """Return the bytes of a pass over the data, which comes before any batch. The slack
-        covers a piece of several rows, so this counts a piece of one."""
+        """Return the bytes for the pass that checks and scales the data before the first batch.
+
+        That pass reads pieces of several small rows, which fit in the slack. So this only counts a
+        piece of one large row.
+        """
         layers = self.model.network.layers
-        columns = (layers[0].size + layers[-1].size) * bool(self.model.standardize)
+        columns = layers[0].size + layers[-1].size if self.model.standardize else 0
         return row_elements * _PASS_BYTES_PER_ELEMENT + columns * _SCALING_BYTES_PER_COLUMN
 
     def order(self) -> int:
-        """Return the bytes of the order of this pass and the last."""
+        """Return the bytes of the shuffled row indices, for this pass and the previous one."""
         batches = self.workload.batches
         rows, windows = batches.train.rows, batches.train.windows
         return 16 * (rows if windows == 1 else 4 * rows // windows) * batches.shuffle
@@ -309,7 +319,7 @@ class _Estimator:
         """Return what the readers need. A file's next window is read during a validation too."""
         batches = self.workload.batches
         train, valid = batches.train.batch_bytes, batches.valid.batch_bytes
-        # A stream keeps its first batch, and those of two updates. Three more are on their way.
+        # A stream keeps its first batch and the batches of two updates, and reads three ahead.
         streams = train * (1 + 2 * batches.rows // batches.train.rows) + 3 * max(train, valid)
-        streams += valid * (not self.workload.shares_data)
+        streams += 0 if self.workload.shares_data else valid
         return batches.train.reading_bytes + batches.valid.reading_bytes + streams

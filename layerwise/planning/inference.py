@@ -22,10 +22,11 @@ from .search import halvings, smallest_tile
 from .tracing import TraceSpec
 
 _MAX_ROWS = 256
-_MAX_INPUT_BYTES = 2**26  # Of the rows that go through together.
+_MAX_INPUT_BYTES = 2**26  # The limit on the inputs of one micro-batch.
 _MIN_ROWS_BEFORE_OFFLOAD = 16
 _MAX_CACHED_PLANS = 256
-# On the host, asking what is free takes longer than applying a net that needs less than this.
+# A net that needs less than this is assumed to fit on the host. Asking the system for the free
+# memory would take longer than applying it.
 _ALWAYS_FREE_BYTES = 2**27
 
 
@@ -74,8 +75,11 @@ def settled_plan(model: ModelState, shape: Fixed, start: int) -> InferencePlan:
 
 
 def _is_still_good(model: ModelState, plan: InferencePlan) -> bool:
-    """Return whether a cached plan can be reused. One that was cramped by other programs, not by a
-    budget, may have more room by now."""
+    """Return whether a cached plan can be reused.
+
+    A plan that offloads without a budget was forced to by other programs. It is made again, since
+    they may have freed their memory.
+    """
     if plan.matrices != Place(model.device) and not model.memory_budget:
         return False
     if any(param.place != plan.place_of(param, model) for param in model.network.used_params):
@@ -86,7 +90,10 @@ def _is_still_good(model: ModelState, plan: InferencePlan) -> bool:
 def plan_inference(
     model: ModelState, options: Memory | None = None, shape: Fixed | None = None, start: int = 0
 ) -> InferencePlan:
-    """Plan for rows of ``shape``, or else the shortest ones, that enter above layer ``start``."""
+    """Plan for rows of ``shape`` that enter the network above the layer ``start``.
+
+    Without a shape, it plans for the shortest rows that the network accepts.
+    """
     params = model.network.used_params
     largest = max((param.size for param in params), default=1)
     tile_sizes = halvings(devices.tile_elements(model.device, rows=1), smallest_tile(largest))
@@ -104,28 +111,28 @@ def plan_inference(
     offload = resources.offload_location(weights)
     fixed = bytes_of(params) - weights + device_memory.context_bytes(model.device)
     needs = []
-    staging = elements * STAGING_BYTES_PER_ELEMENT * (model.device == devices.HOST)
+    staging = elements * STAGING_BYTES_PER_ELEMENT if model.device == devices.HOST else 0
     enough_rows = min(_MIN_ROWS_BEFORE_OFFLOAD, row_counts[0])
     for location, min_rows in (DEVICE, enough_rows), (offload, 1), (DEVICE, 1):
         for rows, tile in (size for size in sizes if size[0] >= min_rows):
             working = _working_bytes(model, profile, rows, tile, location) + rows * staging
-            needs.append(fixed + weights * (location == DEVICE) + working)
+            needs.append(fixed + (weights if location == DEVICE else 0) + working)
             if needs[-1] <= resources.budget_bytes:
-                resources.require_disk("the model", weights * (location == DISK))
+                resources.require_disk("the model", weights if location == DISK else 0)
                 return InferencePlan(rows, tile, resources.place(location), working)
     parts = f"{format_bytes(fixed)} of it fixed"
     raise resources.refusal("applying the model", min(needs), parts, "narrow the widest layer")
 
 
 def _has_ample_room(model: ModelState, options: Memory) -> bool:
-    """Return whether the model fits by a wide margin. Loading a file then needs no trace, whose
-    duration the file's layers would decide."""
+    """Return whether the model fits by a wide margin.
+
+    Loading a file can then skip the trace, which a file with odd layers could make very slow.
+    """
     shapes = model.network.shapes(model.network.some_input_shape(1))
     working = 64 * _MIN_ROWS_BEFORE_OFFLOAD * sum(map(math.prod, shapes.values())) + 2**28
-    needed = (
-        bytes_of(model.network.used_params) + working + device_memory.context_bytes(model.device)
-    )
-    return needed <= Resources.survey(model, options).budget_bytes
+    fixed = bytes_of(model.network.used_params) + device_memory.context_bytes(model.device)
+    return fixed + working <= Resources.survey(model, options).budget_bytes
 
 
 def _memory_profile(model: ModelState, shape: Fixed, start: int) -> MemoryProfile:

@@ -37,7 +37,7 @@ class Placement:
 
 @dataclass(frozen=True)
 class Layout:
-    """All the decisions for a stage. One that ``replays`` records its step, for the same bits."""
+    """All the decisions for a stage. ``replays`` says whether its step is recorded and replayed."""
 
     choices: Choices
     placement: Placement
@@ -47,8 +47,11 @@ class Layout:
 
 @dataclass
 class Sharding:
-    """How several processes share the run: the ``choices`` of each, and their ratios, which are
-    ``None`` until they have been measured."""
+    """How several processes share the run.
+
+    ``choices`` has each process's choices. ``ratios`` are their shares of a batch, or ``None``
+    until those have been measured.
+    """
 
     choices: list[list[Choices]] = saved_as("choices")
     ratios: list[float] | None = saved_as("ratios")

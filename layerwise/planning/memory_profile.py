@@ -1,6 +1,6 @@
 """Predicts the memory of a pass over any number of rows, from two traces over a few.
 
-Every tensor's size is some bytes plus some bytes per row, and two traces tell both. Products are
+A tensor's size is a constant plus some bytes per row, and two traces determine both. Products are
 left out of the traces and calculated here, since their memory is all that a layout changes.
 """
 
@@ -38,11 +38,11 @@ class ProductConfig:
     def working_bytes(self, use: Use, rows: int) -> int:
         """Return the peak bytes of an operation. For a product, that includes its result."""
         if use.work is Work.CPU_SCRATCH:
-            return rows * use.itemsize * (self.device == devices.HOST)
+            return rows * use.itemsize if self.device == devices.HOST else 0
         if use.work is Work.GRADIENT:
             tile = elements_per_tile(use.shape, self.tile_elements) * self.dtype.itemsize
             adding = tile * self.fetches_gradients + self.widened(use, rows)
-            return adding * (use.name in self.dense_gradients)
+            return adding if use.name in self.dense_gradients else 0
         return product_bytes(
             use.shape,
             rows,
@@ -77,7 +77,8 @@ class MemoryProfile:
     """The memory of a pass, as a function of its rows.
 
     ``stretch`` is how many times longer the real sequences are than the traced ones. On the CPU,
-    kernels take ``kernel_bytes`` whatever the rows, and keep ``code_bytes`` for each count of them.
+    kernels take ``kernel_bytes`` of scratch memory for any number of rows. They also generate
+    ``code_bytes`` of code for each different number of rows.
     """
 
     def __init__(self, record: Callable[[int], MemoryTrace], stretch: float) -> None:
@@ -142,8 +143,10 @@ class MemoryProfile:
         return max(int(live.max()), *peaks, 0)
 
     def _live_bytes(self, dense_gradients: frozenset[str]) -> NDArray[np.int64]:
-        """Return the fixed and per-row bytes in use before each change, and after the last. Factors
-        are never freed."""
+        """Return the fixed and the per-row bytes in use before each change, and after the last.
+
+        The factors of a factored gradient count as never freed.
+        """
         if dense_gradients not in self._live:
             is_kept = np.zeros(self._sizes.shape[1], bool)
             for (name, _), numbers in self._kept.items():

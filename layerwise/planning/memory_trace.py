@@ -87,7 +87,7 @@ class MemoryTrace(ShapeOnlyMode):
             watcher = weakref.ref(storage, lambda _: changes.append((live.pop(key)[0], -1)))
             live[key] = len(self.sizes), watcher
             changes.append((len(self.sizes), 1))
-            self.sizes.append(storage.nbytes() * is_counted)
+            self.sizes.append(storage.nbytes() if is_counted else 0)
         return self._live[key][0]
 
     def close(self) -> None:
@@ -96,8 +96,11 @@ class MemoryTrace(ShapeOnlyMode):
 
 
 def _is_worth_skipping(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Return whether to leave a call uncomputed, as a trace has more rows than the least budget
-    has room for. Indices and masks are computed, since shapes may follow from them."""
+    """Return whether to skip computing a large call, and only make a result of its shape.
+
+    A trace runs several rows, which a tight budget may have no room for. Indices and masks are
+    always computed, because shapes may depend on them.
+    """
     if op in ZEROS:
         return bool(math.prod(args[-1]) >= MAPPED_FROM_ELEMENTS)
     if any(x.numel() >= MAPPED_FROM_ELEMENTS for x in tensors_in(args)) and keeps_axes(op):

@@ -13,10 +13,11 @@ from .resources import Resources
 from .workload import Workload
 
 _BEST_ON_DISK_FROM_BYTES = 2**26
-# A larger step spends its time in its operators, and gains more from reusing memory.
+# A larger step is not recorded. Python's share of its time is small, and a recording would keep
+# all of its tensors alive.
 _MAX_RECORDED_BYTES = 2**23
 _LARGE_ACTIVATIONS = 2**24
-_WATCHED_ACTIVATIONS = 2**20  # Beside less, reading the memory in use would take noticeable time.
+_WATCHED_ACTIVATIONS = 2**20  # For smaller batches, asking for the memory use takes too long.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,17 +46,20 @@ class StagePlan:
 
     @property
     def trims_heap(self) -> bool:
-        """Whether to give the gaps in the host's heap back after each micro-batch. The page faults
-        that fill them again are slight only beside the products of a large net."""
+        """Whether to return the heap's free memory to the system after each micro-batch.
+
+        Getting it back costs page faults, which are negligible only beside the products of a large
+        net.
+        """
         activations, resident = self.footprint.activations, self.footprint.resident
         return self.resources.is_cpu and _LARGE_ACTIVATIONS <= activations <= resident / 16
 
     @property
     def heap_limit(self) -> int | None:
-        """The memory in use between micro-batches past which the heap's gaps are given back.
+        """The memory use above which the heap is trimmed between micro-batches, if it is watched.
 
-        malloc often fails to reuse a large aligned block, so the heap creeps up by one at a time.
-        A kernel's scratch is such a block, in each layer and each of the two passes.
+        malloc often fails to reuse a large aligned block, so the heap grows by one such block at a
+        time. A kernel's scratch memory is such a block, in each layer and in both passes.
         """
         activations = self.footprint.activations
         is_watched = self.resources.is_cpu and activations >= _WATCHED_ACTIVATIONS
@@ -89,7 +93,7 @@ def place_stage(
     sizes = workload.bytes_by_kind(layout.choices.dense_gradients)
     features = sizes.pop("features")
     placement, used = vars(layout.placement).copy(), dict.fromkeys([DEVICE, HOST, DISK], 0)
-    # What the options have placed comes first.
+    # The stores that already have a location claim their room first.
     for kind in sorted(sizes, key=lambda kind: placement[kind] == OFFLOADED):
         if placement[kind] == OFFLOADED:
             placement[kind] = resources.offload_location(used[HOST] + sizes[kind])
@@ -103,7 +107,7 @@ def place_stage(
         layout = _with_cache(workload, resources, layout, needed)
     if cached and not layout.choices.cached_features:
         return None
-    used[layout.placement.features] += features * layout.choices.cached_features
+    used[layout.placement.features] += features if layout.choices.cached_features else 0
     layout = _with_replay(workload, resources, layout)
     return StagePlan(
         number=workload.stage.number,
@@ -131,8 +135,8 @@ def _require_room(workload: Workload, resources: Resources, used: dict[str, int]
 def _keeps_best_on_disk(workload: Workload, resources: Resources, on_disk: int) -> bool:
     """Return whether the best weights go to disk although they would fit in memory.
 
-    They are written once a validation at most. So without a budget, a large copy goes to a disk
-    that has room for it and for progress files.
+    They are written at most once per validation. So if no budget is given, a large copy goes to
+    disk, provided that this leaves room for the progress files.
     """
     if resources.is_budget_given or workload.best_bytes < _BEST_ON_DISK_FROM_BYTES:
         return False
@@ -158,8 +162,10 @@ def _is_worth_caching(workload: Workload) -> bool:
 def _with_cache(
     workload: Workload, resources: Resources, layout: Layout, needed: dict[str, int]
 ) -> Layout:
-    """Cache the features in memory, else on disk, else not at all. ``needed`` is each location's
-    load with the cache."""
+    """Cache the frozen layers' features in memory, or else on disk, or else not at all.
+
+    ``needed`` has the bytes that each location would hold with the cache.
+    """
     choices = replace(layout.choices, cached_features=True)
     location = DEVICE if resources.is_cpu else resources.offload_location(needed[HOST])
     placement = replace(layout.placement, features=location)

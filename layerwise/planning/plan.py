@@ -52,7 +52,8 @@ class Plan:
     ``model.chosen`` would after the call. ``assumption`` is text that names them, and what was
     assumed of the data.
 
-    In a deep net, the table and the sizes leave out stages that a deeper one has chosen for.
+    In a deep net, some stages reuse the plan of a deeper stage, which needs at least as much
+    memory. The table and the sizes leave those out.
     """
 
     stages: Sequence[StagePlan]

@@ -140,7 +140,8 @@ def _warn_of_split_batches(job: Job, searches: Sequence[Search], plan: Plan) -> 
         is_split = stage.layout.choices.micro_batch < search.workload.batches.rows
         if is_split or not job.group.is_single_process:
             causes += search.workload.obstacles_to_splitting
-            causes += [f"the loss {job.coupling_loss!r} couples rows"] * (not job.may_split())
+            if not job.may_split():
+                causes.append(f"the loss {job.coupling_loss!r} couples rows")
     if causes:
         cause = " and ".join(list(dict.fromkeys(causes))[:3])
         warn(

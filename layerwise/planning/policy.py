@@ -1,7 +1,9 @@
 """Chooses the options that a caller of ``pretrain`` or ``finetune`` leaves out.
 
-All here is a pure function of the options that were given, the size of the data and the net. So the
-device, the budget and the clock change no choice. ``docs/choices.rst`` has the measurements.
+``choose`` is the entry point, and ``_Policy`` has a method for each choice. Every choice is a pure
+function of the given options, the size of the data and the net, so the device, the budget and the
+clock cannot change it. ``docs/choices.rst`` has the measurements, and ``chosen.py`` reports the
+result to the user.
 """
 
 import math
@@ -31,24 +33,26 @@ Values = dict[str, Any]
 
 _FEWEST_ROWS_TO_SPLIT, _MOST_HELD_OUT = 50, 20_000
 _NEED_VALIDATION = "patience", "metrics", "select_by", "plateau_patience"
-# Each of these means something only for a certain rule.
+# A caller who gives one of these has a certain rule in mind, so the usual rule is kept.
 _OF_THE_RULE = {name for name, _ in options_in(OptimizerOptions)} - {"schedule", "warmup_steps"}
 _OF_THE_RULE |= {"weight_l1", "weight_l2", "max_gradient_elem", "contractive"}
 _NOISE = {name for name, _ in options_in(Perturbations)}
 _MOMENTUM = 0.9
-# A run may take so many multiplications in its forward passes, or else so many passes.
-_WORK, _FEWEST_PASSES = 1e12, 1.5
+# A run's forward passes may take this many multiplications in total. However large the net is, the
+# run still makes this many passes over the data.
+_MULTIPLICATIONS, _FEWEST_PASSES = 1e12, 1.5
 _MOST_UPDATES, _MOST_EPOCHS, _LONGEST_EPOCH = 12_000, 400, 500
-_WIDE = 1024  # Inputs to a unit.
+_WIDE = 1024  # A layer is wide if each of its units has this many inputs.
 _SATURATING = "logistic", "sigmoid", "tanh"
 
 
 @dataclass(frozen=True)
 class LeftOut:
-    """What a run has in place of the options that its caller left out, as a progress file holds it.
+    """The values that a run uses for the options which its caller left out.
 
-    ``stages`` has the values for the default stage, and then for each of ``stage_options``.
-    ``share`` of the rows are held out. A run that ``is_migrated`` began under formats 1 to 4.
+    A progress file stores this. ``stages`` has the values for the default stage, and then for each
+    entry of ``stage_options``. ``share`` is the share of the rows that is held out. ``is_migrated``
+    marks a run that began under formats 1 to 4.
     """
 
     stages: list[dict[str, Any]] = saved_as("stages")
@@ -90,8 +94,11 @@ def _needs_validation(given: Values) -> bool:
 def choose(
     options: RunOptions, model: ModelState, train: DataSize, valid: DataSize | None
 ) -> list[Values]:
-    """Return values for what the caller left out: for the default stage, and then for each of the
-    first stages. ``valid`` is ``None`` if there are no rows to validate on."""
+    """Return values for the options that the caller left out.
+
+    The first dict is for the default stage, and the others are for the entries of
+    ``stage_options``. ``valid`` is ``None`` if there are no rows to validate on.
+    """
     if not options.chooser or not algorithms.named(options.algo).makes_updates:
         return [{} for _ in options.given_by_stage]
     chosen = (_Policy(options, given, model, train, valid) for given in options.given_by_stage)
@@ -99,17 +106,17 @@ def choose(
 
 
 def usual_step(layer: Layer, rule: str, fan_in: int = 1) -> float:
-    """Return the rate that suits a layer without momentum, if it has at least ``fan_in`` inputs.
+    """Return the learning rate that suits a layer, without momentum.
 
-    A rule such as adam moves every weight by about its rate, and so a unit by that times its number
-    of inputs.
+    A rule such as adam moves every weight by about the rate, so a unit's output moves by the rate
+    times its number of inputs. That number counts as at least ``fan_in``.
     """
     if rule == "whitened":  # It moves each unit by about its rate.
         return 0.05
     weights = [x for x in layer.used_params if x.role in (Role.MATRIX, Role.WEIGHTS)]
     if not isinstance(layer, Embedding):
         fan_in = max([fan_in, *(math.prod(x.values.shape[1:]) for x in weights)])
-    most = 1e-3 if layer.spec.form == "module" else 7.5e-3  # Modules are made for Adam's default.
+    most = 1e-3 if layer.spec.form == "module" else 7.5e-3  # Modules are tuned for Adam's 1e-3.
     return min(most, 0.6 / fan_in) * {"sgd": 10, "nag": 10, "adagrad": 5}.get(rule, 1)
 
 
@@ -133,7 +140,7 @@ class _Policy:
 
     def values(self) -> Values:
         values = dict(self.algorithm.for_scaled_inputs) if self.model.scales_inputs else {}
-        if self.algorithm.defaults:  # It has been tuned with those, so they take our place.
+        if self.algorithm.defaults:  # An algorithm with its own defaults keeps them.
             is_watched = self.valid or _needs_validation({"epochs": 1} | self.given)
             return values | ({} if is_watched else self._without_validation(1))
         values |= {"batch_size": self.batch_size, "subalgo": self.rule} | self._length()
@@ -178,32 +185,38 @@ class _Policy:
 
     @cached_property
     def is_wide(self) -> bool:
-        """Whether it is a dense net that the whitened rule trains better than rmsprop does: one so
-        wide that a run can afford only a few passes, or a regressor on wide data."""
+        """Whether it is a dense net that the whitened rule trains better than rmsprop does.
+
+        That holds for a net so wide that a run can afford only a few passes, and for a regressor on
+        data with many rows and columns.
+        """
         matrices = [x for layer in self.layers for x in layer.used_params if x.is_matrix]
         if len(self.train.shape) != 1 or any(layer.spec.form != "ff" for layer in self.layers):
             return False
         widest = max((matrix.values.shape[1] for matrix in matrices), default=0)
-        is_costly = widest >= _WIDE and 20 * self.rows * self.work_per_row > _WORK
+        is_costly = widest >= _WIDE and 20 * self.rows * self.work_per_row > _MULTIPLICATIONS
         is_regressor = not (self.model.is_classifier or self.model.is_autoencoder)
         return is_costly or (is_regressor and min(self.rows, *self.train.shape) >= _WIDE)
 
     @cached_property
     def is_deep(self) -> bool:
-        """Whether so many layers would keep its lower ones from learning without stages."""
+        """Whether the net is so deep that its lower layers would not learn without stages."""
         saturating = sum(layer.spec.activation in _SATURATING for layer in self.hidden)
         return len(self.hidden) + saturating > 5
 
     @property
     def has_short_stages(self) -> bool:
-        """Whether the call only prepares the net for another."""
+        """Whether the stages are kept short, because finetuning will follow."""
         is_staged = self.algorithm.is_staged
         return self.call.chooser == "pretrain" and is_staged and not self.has_own_rate
 
     @property
     def has_gentle_stages(self) -> bool:
-        """Whether the net would learn without stages. They must then not fit its rows too far,
-        since only the longer run that follows can find where it is best to stop."""
+        """Whether the stages get few updates and a low rate, since the net would learn anyway.
+
+        They must not overfit, because only the longer run that follows can find the best point to
+        stop.
+        """
         is_plain = _fits_targets_in_stages(self.algorithm) and not self.given.get("freeze")
         is_easy = not (self.is_wide or self.is_deep or "epochs" in self.given)
         return self.has_short_stages and is_plain and is_easy
@@ -214,8 +227,8 @@ class _Policy:
         return self.rule == "whitened" and _fits_targets_in_stages(self.algorithm) and self.is_wide
 
     @property
-    def only_polishes(self) -> bool:
-        """Whether it is a wide net that has been trained, and has little left to gain."""
+    def is_polishing(self) -> bool:
+        """Whether the call finetunes a wide net that is already trained, and has little to gain."""
         model, deferred = self.model, self.model.deferred_pretraining
         is_next = deferred and _fits_targets_in_stages(algorithms.named(deferred.algo))
         is_trained = model.has_trained_output or bool(is_next and self.call.chooser == "finetune")
@@ -225,7 +238,10 @@ class _Policy:
 
     @cached_property
     def batch_size(self) -> int:
-        """About fifty batches a pass. A given rate was most likely tuned at theanets' 32."""
+        """A size that gives about fifty batches per pass.
+
+        If the caller gave a rate, it was most likely tuned at theanets' 32, so that size is kept.
+        """
         if "batch_size" in self.given or self.has_own_rate:
             return int(self.given.get("batch_size", OPTIONS["batch_size"].default))
         most = 128 if self.work_per_row > 10**6 else 256
@@ -248,7 +264,7 @@ class _Policy:
     def updates(self) -> int:
         """The most updates of a stage, where the caller gives no ``epochs``."""
         per_pass = self.updates_per_pass
-        affordable = _WORK / self.work_per_row / self.rows_per_update
+        affordable = _MULTIPLICATIONS / self.work_per_row / self.rows_per_update
         most = _MOST_UPDATES * (4 if self.has_own_rate else 1)
         whole = max(min(affordable, most), _FEWEST_PASSES * per_pass, 100)
         if self.has_gentle_stages:
@@ -256,7 +272,7 @@ class _Policy:
         if self.has_short_stages:
             wanted = 300 if self.is_wide else max(2 * per_pass, 300)
             return round(max(min(max(wanted, per_pass), whole / max(1, len(self.hidden))), 30))
-        return round(max(whole / 8, affordable / 2, 30) if self.only_polishes else whole)
+        return round(max(whole / 8, affordable / 2, 30) if self.is_polishing else whole)
 
     @cached_property
     def updates_per_epoch(self) -> int:
@@ -293,27 +309,30 @@ class _Policy:
         size = valid.rows if valid.is_streamed else self.batch_size
         rows = valid.rows * ((valid.length or STREAMED_BATCHES) if valid.is_streamed else 1)
         # A validation takes all of its rows, unless that would be a good part of the run's time.
-        affordable = int(_WORK / 100 / self.work_per_row)
+        affordable = int(_MULTIPLICATIONS / 100 / self.work_per_row)
         most = max(1024, affordable, per_epoch * self.rows_per_update // 4)
         if size and rows > most and self.may_sample:
             values["valid_batches"] = -(-most // size)
         if not self.has_own_rate:
-            patience = 2 if self.only_polishes else min(max(15, -(-480 // per_epoch)), 50)
+            patience = 2 if self.is_polishing else min(max(15, -(-480 // per_epoch)), 50)
             values["patience"] = patience
             values |= {"plateau_patience": -(-patience // 3)} if self.schedule == "plateau" else {}
         return values
 
     def _without_validation(self, epochs: int) -> Values:
-        """A few training rows are checked at the start and the end, to warn of a failure."""
+        """Check a few training rows at the start and the end, to warn if nothing is learned."""
         values = {"patience": None, "keep_best": False, "validate_every": epochs}
         return values | {"valid_batches": 8 if self.may_sample else None}
 
     @property
     def may_sample(self) -> bool:
-        """Whether some of the rows can stand for all. A sample may miss every row with weight."""
+        """Whether validation may use a sample of the rows.
+
+        With weights it may not, because the sample could miss every row whose weight is above 0.
+        """
         return not self.model.weighted or self.train.is_streamed
 
-    # The update. All of it is for a caller who has not set the rate.
+    # The update. Apart from the rule, these are chosen only if the caller has not set the rate.
 
     @cached_property
     def rule(self) -> str:
@@ -330,9 +349,10 @@ class _Policy:
 
     @cached_property
     def schedule(self) -> Any:
-        """A run that can afford to stall halves its rate then, and a shorter one follows a cosine.
+        """A long run halves its rate whenever validation stalls, and a short one follows a cosine.
 
-        With given ``epochs`` the rate is constant, so that a resumed call can add more.
+        If ``epochs`` is given, the rate is constant where possible, so that a resumed call can add
+        more epochs.
         """
         if "schedule" in self.given:
             return self.given["schedule"]
@@ -345,12 +365,12 @@ class _Policy:
 
     @property
     def may_average(self) -> bool:
-        """Batch norm's statistics would not fit the average of the weights."""
+        """Whether weights may be averaged. Batch norm's statistics would not fit the average."""
         return all(param.role is not Role.BUFFER for param in self.model.network.used_params)
 
     def _update(self) -> Values:
         values: Values = {"schedule": self.schedule, "momentum": self.momentum}
-        # A cosine takes the noise out of the last weights as an average does, and needs no memory.
+        # A cosine schedule smooths the final weights as an average does, and needs no memory.
         values["average"] = 0.999 if self.may_average and self.schedule != "cosine" else 0.0
         if self.rule in ("rmsprop", "adagrad"):
             # A loss is a mean over the outputs, so with many the usual epsilon swamps the gradient.
@@ -360,9 +380,9 @@ class _Policy:
             values["warmup_steps"] = min(30, max(10, self.updates_per_pass))
         if "learning_rate" not in RULES[self.rule].options:
             return values
-        factor = 1 - self.momentum  # Momentum lengthens a step by as much.
+        factor = 1 - self.momentum  # Momentum lengthens the steps by the inverse of this.
         factor *= 0.2 if self.has_gentle_stages else 1
-        if self.only_polishes:  # A short run has no time to recover from large steps.
+        if self.is_polishing:  # A short run has no time to recover from large steps.
             factor *= min(max(0.04, self.updates / 1500), 0.4)
         factor *= 3 if self.has_whitened_stages else 1
         steps = {layer.name: usual_step(layer, self.rule) for layer in self.layers}
@@ -380,16 +400,18 @@ class _Policy:
         return math.prod(shape) if is_flattened and None not in layer.output_shape else shape[-1]
 
     def _decay(self) -> Values:
-        """Decay is stronger with few rows and many inputs, where a net could learn the noise.
+        """Choose the weight decay.
 
-        Whitened steps stay within the span of the data, so only decay clears the random start.
+        It is stronger with few rows and many inputs, where a net could learn the noise. The
+        whitened rule needs it for another reason: its steps stay within the span of the data, so
+        only decay removes the rest of the random starting weights.
         """
         has_own = "weight_l2" in self.given or "weight_decay" in self.given
         if not self.given.get("decoupled_weight_decay", not has_own):
             return {}
         if self.rule == "whitened":
-            decay = min(0.1, 20 / self.updates_per_pass)  # It forgets in a third of a pass.
-            decay /= 4 if self.model.is_classifier else 1  # Confidence takes large weights.
+            decay = min(0.1, 20 / self.updates_per_pass)  # The start fades in a third of a pass.
+            decay /= 4 if self.model.is_classifier else 1  # It needs large weights to be sure.
             return {"weight_decay": _rounded(decay)} if self.has_whitened_stages else {}
         if self.rule not in ("rmsprop", "adam", "adamw"):
             return {}
@@ -401,7 +423,7 @@ class _Policy:
         }
 
     def _dropout(self) -> Values:
-        """A classifier that sees its rows many times grows too sure of them without it."""
+        """Choose dropout for a classifier that sees its rows often, and could overfit them."""
         is_long = "epochs" not in self.given and self.updates >= 8 * self.updates_per_pass
         is_wanted = self.model.is_classifier and self.call.algo in RULES and not self.is_deep
         if not (is_long and is_wanted and self.valid and _NOISE.isdisjoint(self.given)):

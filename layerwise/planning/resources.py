@@ -18,7 +18,8 @@ from ..options.groups import Memory
 from ..storage.store import DEVICE, DISK, HOST, IN_MEMORY, Place, Store, nbytes
 from ..system import limits
 
-# The rest is for the caller's data, and for the page cache that keeps scratch files fast.
+# The share of the host's free memory that offloading may use. The rest is for the caller's data,
+# and for the page cache that keeps scratch files fast.
 _SHARE_OF_HOST = 0.8
 
 
@@ -45,7 +46,7 @@ class Pool:
 def _pools(
     device: torch.device, folder: Path, free_memory: int, held: Mapping[str, int]
 ) -> Iterator[Pool]:
-    """Yield the limits that offloading does not escape. What is ``held`` counts as free."""
+    """Yield the limits that offloaded stores count against too. ``held`` bytes count as free."""
 
     def pool(name: str, locations: set[str], free: int, remedy: str) -> Pool:
         return Pool(name, frozenset(locations), free + sum(held[x] for x in locations), remedy)
@@ -99,7 +100,7 @@ class Resources:
         folder = limits.scratch_folder(options.scratch_dir, model.scratch_dir)
         on_disk = held[Place(folder=folder)]
         in_pool = in_host // (on_host if given == limits.UNLIMITED else 1)
-        offloaded = held[IN_MEMORY] * (device != devices.HOST)
+        offloaded = 0 if device == devices.HOST else held[IN_MEMORY]
         loads = {DEVICE: held[Place(device)], HOST: offloaded, DISK: on_disk}
         return cls(
             device=device,

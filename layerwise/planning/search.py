@@ -41,7 +41,11 @@ def halvings(start: int, minimum: int) -> list[int]:
 
 @dataclass(frozen=True, kw_only=True)
 class Shortage:
-    """How memory ran out: where, whether in making the stores, and how often in a row before."""
+    """Describes an out-of-memory error.
+
+    It says whether the host ran out, whether that happened while the stores were allocated, and how
+    many attempts at the same task had already failed.
+    """
 
     is_on_host: bool
     is_in_stores: bool
@@ -63,14 +67,17 @@ class Search:
         max_rows = min(workload.own_rows, workload.batches.rows_at_a_time)
         self._max_rows = min(self._options.micro_batch or max_rows, max_rows)
         self._pinned: Choices | None = None
-        self._overflows: dict[int, Pool] = {}  # By their loads, under layouts that fit the budget.
+        # The pools that overflowed under layouts that did fit the budget, by the bytes needed.
+        self._overflows: dict[int, Pool] = {}
 
     def _may_split(self) -> bool:
         return not self.workload.obstacles_to_splitting and self._loss_allows_splitting()
 
     def pinned_to(self, common: Choices) -> "Search":
-        """Return a search that keeps a process group's gradient forms and kernel, and its tile size
-        if that fits."""
+        """Return a search that keeps the gradient forms and kernel that the processes agreed on.
+
+        It keeps their tile size too, if that fits.
+        """
         search = copy.copy(self)
         search._pinned = common
         return search
@@ -83,7 +90,7 @@ class Search:
 
     def best(self) -> StagePlan | None:
         """Return the fastest plan that fits, if any does."""
-        return self._first(self._max_rows, is_fixed=bool(self._options.micro_batch))
+        return self._first_fitting(self._max_rows, is_fixed=bool(self._options.micro_batch))
 
     def with_available_kernel(self, choices: Choices) -> Choices:
         """Return a saved run's choices, with the eager kernel if the native one is missing here."""
@@ -109,7 +116,7 @@ class Search:
         """Return a plan that needs less than ``failed`` of what ran out, if there is one."""
         choices, peak, free = failed.layout.choices, failed.peak_bytes, self.resources
         rows = choices.micro_batch
-        # A host that has run out once is not trusted with more later.
+        # Never count on more host memory than the failed plan did.
         host_bytes = min(free.host_bytes, failed.resources.host_bytes)
         was_asked_for = HOST in (self._options.offload, self._options.offload_weights)
         spares_host = shortage.is_on_host and not (free.is_cpu or was_asked_for)
@@ -120,7 +127,7 @@ class Search:
             budget = min(free.budget_bytes, limit)
             room = free.host_bytes if was_asked_for else host_bytes
             self.resources = replace(free, budget_bytes=budget, host_bytes=room)
-            return self._first(rows, is_fixed, like=choices)
+            return self._first_fitting(rows, is_fixed, like=choices)
 
         def halved() -> StagePlan | None:
             may_halve = rows > 1 and (rows < self.workload.batches.rows or self._may_split())
@@ -133,7 +140,8 @@ class Search:
 
         if free.budget_bytes < peak or (spares_host and failed.host_bytes):  # The cause is known.
             return within(peak, rows, is_fixed=bool(self._options.micro_batch)) or halved()
-        # Stores do not shrink with the rows. In a batch it may be either, so the two take turns.
+        # If the stores did not fit, fewer rows would not help. During a batch the cause is unknown,
+        # so the attempts alternate between offloading more and halving the micro-batch.
         if shortage.is_in_stores or shortage.earlier_tries % 2:
             with contextlib.suppress(ConfigurationError):  # There is nowhere to offload to.
                 if plan := leaner():
@@ -164,9 +172,14 @@ class Search:
             remedy = f"give micro_batch, which the plan will not choose as {obstacles[0]}"
         return self.resources.refusal(self.workload.stage, smallest.peak, parts, remedy)
 
-    def _first(self, rows: int, is_fixed: bool, like: Choices | None = None) -> StagePlan | None:
-        """Return the first plan that fits, with micro-batches of ``rows``, or fewer unless
-        ``is_fixed``. It keeps the kernel and the caching of ``like``."""
+    def _first_fitting(
+        self, rows: int, is_fixed: bool, like: Choices | None = None
+    ) -> StagePlan | None:
+        """Return the first plan that fits.
+
+        Its micro-batches have ``rows`` rows, or fewer unless ``is_fixed``. It keeps the kernel and
+        the caching of ``like``.
+        """
         cached = like.cached_features if like else None
         for is_native, (min_rows, min_tile) in itertools.product(self._kernels(like), _ROUNDS):
             for layout in self._layouts(min_tile, is_native):
@@ -195,7 +208,7 @@ class Search:
         max_tile = self._pinned.tile_elements if self._pinned else usual
         tiles = halvings(max_tile, max(min_tile, smallest_tile(largest)))
         for placement in self._placements():
-            forms = self._forms(placement)
+            forms = self._dense_gradient_lists(placement)
             for dense, recompute, tile in itertools.product(forms, self._recomputes(), tiles):
                 choices = Choices(
                     micro_batch=1, dense_gradients=dense, tile_elements=tile, is_native=is_native
@@ -203,8 +216,11 @@ class Search:
                 yield Layout(choices, placement, recompute)
 
     def _kernels(self, like: Choices | None) -> list[bool]:
-        """Return the values of ``is_native`` to try. The native kernel's scratch memory grows with
-        the threads, so the eager one is the last remedy."""
+        """Return the values of ``is_native`` to try.
+
+        The native kernel's scratch memory grows with the threads, so the eager kernel is the last
+        resort.
+        """
         if earlier := like or self._pinned:
             return [earlier.is_native]
         is_native = self._is_native()
@@ -217,9 +233,12 @@ class Search:
         given = self._options.recompute if self.workload.stage.may_recompute else False
         return [False, True] if given is None else [given]
 
-    def _forms(self, placement: Placement) -> list[list[str]]:
-        """Return the lists of matrices with dense gradients to try: those for which that form is
-        smaller, and, off the device, all."""
+    def _dense_gradient_lists(self, placement: Placement) -> list[list[str]]:
+        """Return the lists of matrices to try giving dense gradients.
+
+        The first has those whose dense gradient is smaller than its factors. If weights and
+        gradients are both offloaded, a second list has all matrices.
+        """
         if self._pinned:
             return [self._pinned.dense_gradients]
         if self.workload.formula.rule.needs_factors:
@@ -236,16 +255,18 @@ class Search:
         return [smaller, [param.name for param in matrices]] if is_all_worth_trying else [smaller]
 
     def _placements(self) -> list[Placement]:
-        """Return the placements to try. Each moves one more kind of store off the device, unless
-        the options say where that lives."""
+        """Return the placements to try.
+
+        Each moves one more kind of store off the device, unless the options say where that kind
+        lives.
+        """
         given = {"state": self._options.offload, "weights": self._options.offload_weights}
         if self.resources.is_cpu:
             given = {kind: DEVICE if where == HOST else where for kind, where in given.items()}
         ladder = []
-        is_held_in_use = (
-            self.workload.stage.options.learning.trainable and not self.resources.is_cpu
-        )
-        if is_held_in_use and given["weights"] in (None, DEVICE):  # Each pass would fetch them.
+        runs_idle_layers = bool(self.workload.stage.options.learning.trainable)
+        if runs_idle_layers and not self.resources.is_cpu and given["weights"] in (None, DEVICE):
+            # First try to keep the untrained layers on the device, or each pass would fetch them.
             ladder.append(Placement(state=given["state"] or DEVICE, best=OFFLOADED))
         kinds = "idle", "state", "gradients", "weights"
         for count in range(0 if self.resources.is_cpu else 1, len(kinds) + 1):

@@ -77,8 +77,10 @@ class TraceSpec:
         return self._cached(run, set(self.network.params), how)
 
     def _cached(self, run: _Run, trained: Collection[Parameter], how: object) -> MemoryProfile:
-        """Return the profile of ``run``, from a cache that models of equal built-in layers share.
-        Its keys keep no model alive."""
+        """Return the profile of ``run`` from a cache, which models with equal layers share.
+
+        The cache's keys hold no reference to a model.
+        """
         kept = _slot(
             how,
             *(_outline(network) for network in (self.whole, self.network)),
@@ -137,8 +139,10 @@ class TraceSpec:
         return self.shape
 
     def _dummy_batch(self, rows: int, shapes: Mapping[str, Fixed]) -> MicroBatch:
-        """Return zeros with the largest targets and weights that data can have, so that a plan made
-        without data is the run's own."""
+        """Return a batch of zeros, with the largest targets and weights that real data can have.
+
+        That way, a plan made without data equals the plan of the real run.
+        """
 
         def zeros(shape: Fixed, dtype: torch.dtype = self.whole.dtype) -> Tensor:
             return torch.zeros((rows, *shape), dtype=dtype, device=devices.HOST)

@@ -23,10 +23,11 @@ from .tracing import TraceSpec
 
 @dataclass(frozen=True)
 class Workload:
-    """A stage and the size of its data. ``shares_data`` if it validates on what it trains.
+    """A stage, and the size of its data.
 
-    ``ratios`` are those of the ``group``; while they are unknown, any share may fall to a process.
-    ``earlier_code_bytes`` is the most code that earlier stages leave to the CPU's kernels.
+    ``shares_data`` says that it validates on its training data. ``ratios`` are the processes'
+    shares of a batch. While they are unknown, a process must plan for the whole batch.
+    ``earlier_code_bytes`` is the most code that the CPU's kernels generate in earlier stages.
     """
 
     model: ModelState
@@ -113,8 +114,11 @@ class Workload:
 
     @property
     def may_replay(self) -> bool:
-        """Whether its step may be recorded and replayed. The caller's code may do anything at each
-        call, and a process group changes gradients midway."""
+        """Whether its step may be recorded and replayed.
+
+        That is ruled out by the caller's own code, which may do something else at each call, and by
+        a process group, which changes the gradients in the middle of the step.
+        """
         has_custom_loss = any(loss.is_custom for loss in self.stage.objective.losses)
         if has_custom_loss or self.network.module_layers or not self.group.is_single_process:
             return False
@@ -130,7 +134,7 @@ class Workload:
     def best_bytes(self) -> int:
         """The size of its copy of the best weights."""
         kept = bytes_of(set(self.network.changing_params) - set(self.head))
-        return kept * self.stage.options.stopping.keep_best
+        return kept if self.stage.options.stopping.keep_best else 0
 
     def bytes_by_kind(self, dense_gradients: Sequence[str]) -> dict[str, int]:
         """Return the size of each kind of store in ``Placement``, wherever it lives."""
@@ -173,15 +177,15 @@ class Workload:
         return weights + self.state_bytes + self.best_bytes
 
     def has_kernel_scratch(self, recompute: bool) -> bool:
-        """Return whether the CPU's kernels take large blocks for themselves in any of its
-        passes."""
+        """Return whether the CPU's kernels allocate large scratch blocks in any of its passes."""
         return self.training(recompute).has_scratch or self.validation.has_scratch
 
     def code_bytes(self, training: MemoryProfile, micro_batch: int | None = None) -> int:
-        """Return the code that the CPU's kernels keep after such micro-batches, or after any.
+        """Return the size of the code that the CPU's kernels generate and keep.
 
-        They generate it for each number of rows: that of a micro-batch, of what a batch leaves
-        over, and of what the last batch of an epoch does.
+        They generate code for each different number of rows. There can be three: a full
+        micro-batch, the remainder of a batch, and the remainder of an epoch's last batch. Without
+        ``micro_batch``, all three are counted.
         """
         counts, batches = 3, self.batches
         if micro_batch and self.group.is_single_process and not batches.train.may_vary:

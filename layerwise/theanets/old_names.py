@@ -29,6 +29,7 @@ _LOSSES = {
     "maximummeandiscrepancy": "mmd",
 }
 _ACTIVATIONS = {"leaky-relu": "prelu", "leaky-gain-relu": "lgrelu"}
+_DEFAULT_ALGOS = "rmsprop", "layerwise"  # What the training calls pass if no algo was given.
 
 _UNSUPPORTED = {
     "algo": dict.fromkeys(["hf", "esgd", "cg", "bfgs", "lm"], "'rmsprop' or 'adam'"),
@@ -71,7 +72,7 @@ def options(algo: object, keywords: Mapping[str, Any]) -> tuple[object, dict[str
     An ``algo`` that is given under an older name takes the place of the default.
     """
     given = renamed(keywords)
-    if "algo" in given and algo not in ("rmsprop", "layerwise"):
+    if "algo" in given and algo not in _DEFAULT_ALGOS:
         raise ConfigurationError("optimize and algorithm are older names for algo; give only one.")
     algo = given.pop("algo", algo)
     for name in algo, given.get("subalgo"):
@@ -89,7 +90,7 @@ def loss(form: Any, keywords: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
 
 
 def layers(given: Any) -> Any:
-    """Return the layers under today's names. What is no list is left for the parser to refuse."""
+    """Return the layers under today's names. Anything but a list is passed on unchanged."""
     if not isinstance(given, Sequence) or isinstance(given, str):
         return given
     result = []

@@ -25,7 +25,7 @@ from ..planning.placement import StagePlan
 
 logger = logging.getLogger("layerwise")
 
-# A healthy unit is silent on half of the rows, so a few rows prove nothing.
+# A healthy relu unit gives 0 on half of the rows, so it takes this many to call a unit dead.
 _ROWS_TO_JUDGE = 16
 _FP16_ADVICE = "fp16 holds no value above 65,504: try precision='bf16'."
 
@@ -85,7 +85,7 @@ def warn_if_no_better(job: Job, stage: Stage, progress: StageProgress) -> None:
     )
     rows = [row for row in job.model.history[-progress.epochs :] if "train" in row]
     has_learned = len(rows) > 1 and rows[-1]["train"]["loss"] < 0.99 * rows[0]["train"]["loss"]
-    # Earlier training may have left nothing to gain, and later training may yet gain something.
+    # A lack of progress is less alarming if the model was trained before, or will be finetuned.
     is_only_call = len(job.model.history) <= progress.epochs and job.options.chooser != "pretrain"
     is_chosen = job.options.chooser and "learning_rate" not in job.options.given
     if is_chosen and not is_only_call:
