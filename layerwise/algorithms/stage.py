@@ -103,7 +103,9 @@ class Stage:
         whole = model.network
         network = self.algorithm.network(model, self, (*self.key(model, call), "head"))
         if not self.starts_at_zero:
-            for layer in set(network.layers) - set(whole.layers):
+            # A head may be a copy of one of the model's layers, which shares that layer's weights.
+            of_model = set(whole.used_params)
+            for layer in (x for x in network.layers if of_model.isdisjoint(x.params)):
                 layer.start_away_from_zero()
         frozen = {whole.layers[0], *(x for x in whole.layers if x.name in self.frozen)}
         ordered = tuple(sorted(network.layers, key=lambda layer: layer not in frozen))

@@ -6,7 +6,15 @@ import torch
 
 from layerwise import ConfigurationError, DataError, DivergenceError, TrainingWarning, load
 
-from ..helpers import assert_same_weights, ignore_advice, learned, regression, regressor, weights
+from ..helpers import (
+    assert_same_weights,
+    ignore_advice,
+    learned,
+    randomized,
+    regression,
+    regressor,
+    weights,
+)
 from ..oracle import PlainNet
 
 DATA = regression()
@@ -180,3 +188,14 @@ def test_pretraining_with_data_replaces_a_request_that_failed():
     with pytest.raises(DivergenceError):
         net.finetune(DATA)
     assert net.pretrain(DATA, **QUICK).score(*DATA) > 0
+
+
+@ignore_advice
+def test_a_stage_on_the_real_output_layer_does_not_reset_its_weights():
+    def flat_at_zero(output, targets):
+        return (output.square() - targets).square()
+
+    net = randomized(regressor([6, 7, 7, 3], loss=flat_at_zero))
+    before = weights(net)
+    net.pretrain(regression(), head="output", epochs=1, learning_rate=0.0, keep_best=False)
+    assert_same_weights(net, before)
