@@ -1,4 +1,4 @@
-"""Decides how each gradient is adjusted: unscaled, with its penalty, and clipped once."""
+"""Works out how to adjust each gradient: undo the loss scale, add the penalty, and clip."""
 
 import math
 from collections.abc import Hashable, Mapping
@@ -16,14 +16,13 @@ from .kernels.base import Kernel, Tile, TileSpec
 from .kernels.eager import row_norms
 from .penalties import WeightPenalty
 
-_MIN_WEIGHT_NORM = 1e-3  # Or weights that start at zero could never move.
+_MIN_WEIGHT_NORM = 1e-3  # Without this floor, weights that start at zero could never move.
 
 Values = Mapping[Hashable, float]
 
 
 class Clipper:
-    """Clips gradients: by element, then by unit, by each parameter's norm, and by the norm of
-    all."""
+    """Clips gradients by element, then by unit, then by parameter, and last by the global norm."""
 
     def __init__(
         self,
@@ -55,8 +54,7 @@ class Clipper:
             stats.add(param, self._squared_norm(param, adjustment, by_unit=False))
 
     def adjustments(self, values: Values, loss_scale: float) -> dict[Parameter, Adjustment] | None:
-        """Return each gradient's adjustment from what ``measure`` found; ``None`` on an
-        overflow."""
+        """Return each gradient's adjustment from the measured norms, or ``None`` on an overflow."""
         each, overall = self._options.max_gradient_norm, self._options.max_global_norm
         norms = {param: math.sqrt(values["squared norm", param]) for param in self._measured}
         if not all(map(math.isfinite, norms.values())):
@@ -75,8 +73,7 @@ class Clipper:
         return bool(self._options.adaptive_clipping) and param.role is not Role.OTHER
 
     def unit_scales(self, tile: Tile, squares: Tensor) -> Tensor:
-        """Return the factor of each output unit, a row of the tile, given its gradient's squared
-        norm."""
+        """Return the clipping factor of each row of a tile, given its gradient's squared norm."""
         assert tile.weights is not None
         limits = row_norms(tile.weights).clamp_(min=_MIN_WEIGHT_NORM)
         return limits.mul_(self._options.adaptive_clipping).div_(squares.sqrt()).clamp_(max=1)
@@ -86,7 +83,7 @@ class Clipper:
         return Adjustment(1 / loss_scale, *self._penalty.strengths(param), -limit, limit, scale)
 
     def _is_one_unit(self, param: Parameter) -> bool:
-        """Return whether it is clipped as one unit, as a vector is in Brock et al.'s own code."""
+        """Return whether to clip the parameter as one unit, as Brock et al. do for a vector."""
         return bool(self._options.adaptive_clipping) and param.role is Role.OTHER
 
     def _limit_as_one_unit(self, param: Parameter, values: Values) -> float:
@@ -96,7 +93,8 @@ class Clipper:
         return self._options.adaptive_clipping * norm
 
     def _squared_norm(self, param: Parameter, adjustment: Adjustment, by_unit: bool) -> Tensor:
-        # The factors' shortcut, sum((X Xᵀ) * (D Dᵀ)), cancels and can go negative in float32.
+        # This forms each tile. The cheaper sum((X Xᵀ) * (D Dᵀ)) over the factors loses digits to
+        # cancellation, and can even be negative in float32.
         by_unit = by_unit and self.clips_units(param)
         reads_weights = by_unit or self._kernel.formula.steps & PENALTIES
 
@@ -115,8 +113,9 @@ class Clipper:
 def norm_bytes(param: Parameter, kernel: Kernel, tile: TileSpec, tile_elements: int) -> int:
     """Return the memory that the norms of one tile's rows take."""
     steps, rows = kernel.formula.steps, rows_per_tile(param.values.shape, tile_elements)
-    is_taken = len(param.shape) > 1 and bool(tile.takes_norms or steps & PENALTIES)
-    return (2 + (BY_UNIT in steps)) * rows * kernel.dtype.itemsize * is_taken
+    if len(param.shape) <= 1 or not (tile.takes_norms or steps & PENALTIES):
+        return 0
+    return (3 if BY_UNIT in steps else 2) * rows * kernel.dtype.itemsize
 
 
 def _shrink(norm: float, limit: float) -> float:

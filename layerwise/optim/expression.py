@@ -1,6 +1,6 @@
 """Elementwise expressions, in which the update is stated once for all back ends.
 
-``eager.py`` runs them with torch's operators, and ``c_lines`` prints them as C and CUDA C.
+``kernels/operators.py`` runs them with torch, and ``c_lines`` prints them as C and CUDA C.
 """
 
 from collections.abc import Mapping
@@ -43,8 +43,7 @@ Assignments = Mapping[Expr, Expr]
 
 
 def array(index: int) -> Expr:
-    """Return the leaf for an array. The weights are array 0, and the slots of their state
-    follow."""
+    """Return the leaf for an array. Array 0 is the weights, and the others are their state."""
     return Expr("array", value=index)
 
 
@@ -60,7 +59,7 @@ def _operation(op: str, first: Expr, *others: Expr | float) -> Expr:
 
 
 def _commutative(op: str, left: Expr, right: Expr | float) -> Expr:
-    """Return the operation with any scalar second, where torch takes it."""
+    """Return the operation with a scalar operand in second place, as torch requires."""
     if left.is_scalar and isinstance(right, Expr):
         return _operation(op, right, left)
     return _operation(op, left, right)
@@ -124,7 +123,10 @@ _LEAVES_IN_C = {
 
 
 def _contracted(node: Expr) -> tuple[str, tuple[Expr, ...]]:
-    """Choose the fused multiplications. Left to a compiler, a loop's tail might get others."""
+    """Fuse a multiplication with the addition that follows it, where there is one.
+
+    A compiler might fuse differently in a loop's tail than in its body, and so round differently.
+    """
     if node.op in ("add", "sub"):
         left, right = node.args
         if right.op == "mul":

@@ -13,21 +13,24 @@ from . import expression
 from .expression import GRADIENT, UNIT_SCALE, Assignments, Expr, array, hardshrink, lerp, scalar
 from .rules import RULES, Rule
 
-# The state that decays where the gradient is 0, and the power in which rules use it.
+# The slots that decay while the gradient is 0, each with the power to which the rules raise it.
 _DECAYING = {"mean": 2, "square": 1, "step_square": 1, "velocity": 1}
-# Room above the denormal floats, for what decays between two flushes.
+# State is zeroed this far above the denormal floats, since it goes on decaying between two flushes.
 _MARGIN = 1e4
 # A flush costs a third of the rule's time, and few values can turn denormal in between.
 FLUSH_EVERY_UPDATES = 8
 _WEIGHTS = array(0)
 AVERAGE = "average"  # The slot of the weights' running average. Progress files hold the name.
-# An update joins the average at this over its number, so that it covers the last tenth or so.
+# Update n enters the average with a weight of at least about 9 / n. Early in a run, the average
+# therefore covers roughly the last tenth of the updates.
 _AVERAGE_POWER = 9
 
 
 class Adjustment(NamedTuple):
-    """The scalars that turn one parameter's gradient into what the rule sees. They come first
-    among a kernel's scalars, and the defaults change nothing."""
+    """The scalars that turn one parameter's gradient into what the rule sees.
+
+    They come first among a kernel's scalars. The defaults leave the gradient as it is.
+    """
 
     unscale: float = 1.0
     l1: float = 0.0
@@ -85,7 +88,7 @@ def possible_steps(clipping: Clipping, penalties: Penalties, is_scaled: bool) ->
 
 @dataclass(frozen=True)
 class Formula:
-    """The whole update, and so a kernel's code: a rule, and all that options add to it."""
+    """A rule together with all that the options add to it. It determines a kernel's code."""
 
     rule: Rule
     has_momentum: bool
@@ -117,7 +120,7 @@ class Formula:
 
     @property
     def for_the_rest(self) -> "Formula | None":
-        """The formula for the parameters that this one does not serve, if there can be any."""
+        """The formula for the other parameters, if this rule updates only matrices and biases."""
         if (rule := self.rule.for_the_rest) is None:
             return None
         return replace(self, rule=rule, has_momentum=False, nesterov=False)
@@ -125,9 +128,9 @@ class Formula:
     def scalars(
         self, options: OptimizerOptions, learning_rate: float, update: int
     ) -> tuple[float, ...]:
-        """Return the scalars that follow the ``Adjustment``, for the update of this number, from 1.
+        """Return the scalars that follow the ``Adjustment``. Updates are numbered from 1.
 
-        The last says whether to ``flush`` after it.
+        The last scalar says whether to ``flush`` the state after this update.
         """
         if self.rule.rate:
             learning_rate = self.rule.rate(options, learning_rate)
@@ -141,8 +144,10 @@ class Formula:
         return len(UNADJUSTED) + len(self.scalars(OptimizerOptions(), 1.0, 1))
 
     def assignments(self, g: Expr) -> Assignments:
-        """Return the new weights and state. With momentum ``v ← μv - d`` and then ``w ← w + v``;
-        with Nesterov's, ``w ← w + μv - d``."""
+        """Return the new weights and state.
+
+        With momentum, ``v ← μv - d`` and then ``w ← w + v``. With Nesterov's, ``w ← w + μv - d``.
+        """
         numbers = range(len(UNADJUSTED), self.scalar_count - 1)
         momentum, kept, joining, *scalars = map(scalar, numbers)
         old = [array(1 + slot) for slot in range(len(self.state))]

@@ -19,15 +19,17 @@ class LossScale:
 
     @classmethod
     def for_batch(cls, output_elements: int) -> "LossScale":
-        """Return one that undoes the division by the batch's size, so that no early update is
-        skipped."""
+        """Return a first scale that about cancels the loss's division by the size of the batch.
+
+        A larger one would overflow, and the first updates would be skipped.
+        """
         return cls(2.0 ** min(16, output_elements.bit_length() + 3))
 
     def update(self, is_finite: bool, is_loss_finite: bool = True) -> bool:
         """Adapt to a batch's outcome, and say whether another batch is worth trying.
 
-        The factor cannot mend a forward pass, and below 1 it would only flush the other batches'
-        gradients to zero.
+        The factor is not lowered if the loss itself overflowed, since it has no effect on the
+        forward pass. It never falls below 1, which would only round small gradients to zero.
         """
         self.skips_in_a_row = 0 if is_finite else self.skips_in_a_row + 1
         if is_finite:

@@ -1,4 +1,7 @@
-"""Weight penalties, computed tile by tile: the mean of each matrix's, filter's or table's mean."""
+"""The L1 and L2 penalties on weights, computed tile by tile.
+
+A penalty is averaged within each matrix, filter or embedding table, and then over all of those.
+"""
 
 import math
 from collections.abc import Sequence
@@ -24,7 +27,7 @@ class WeightPenalty:
         self._shares = {param: 1 / (len(matrices) * param.size) for param in matrices}
 
     def measure(self, stats: Stats, device: torch.device, tile_elements: int) -> None:
-        """Add its value, under ``WEIGHT_PENALTY``."""
+        """Add the penalty's value to ``stats``, under ``WEIGHT_PENALTY``."""
         terms = [
             self._of_tile(param.values.read(rows, device)) * share
             for param, share in self._shares.items()
@@ -39,11 +42,10 @@ class WeightPenalty:
         return torch.stack(sums).sum()
 
     def gradient_bound(self, value: float) -> float:
-        """Return the most that a penalty of ``value`` adds to the magnitude of a gradient's
-        element."""
+        """Return the most that a penalty of ``value`` can add to any element of a gradient."""
         return self._l1 + 2 * math.sqrt(self._l2 * value)
 
     def strengths(self, param: Parameter) -> tuple[float, float]:
-        """Return the penalty's gradient per sign of a weight, and per weight."""
+        """Return ``l1`` and ``l2`` such that the penalty's gradient is ``l1·sign(w) + l2·w``."""
         share = self._shares.get(param, 0.0)
         return self._l1 * share, 2 * self._l2 * share

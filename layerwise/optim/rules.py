@@ -18,9 +18,11 @@ StepAndState = tuple[Expr, ...]
 class Rule(RuleOptions):
     """An update rule.
 
-    ``step`` takes the gradient, then the ``state`` by slot, then the ``scalars``. Those come from
-    the options, the learning rate and the update's number, from 1. A rule that is only for
-    matrices and their biases has another ``for_the_rest``, which may have a ``rate`` of its own.
+    ``step`` takes the gradient, each slot of the ``state``, and then the scalars. ``scalars`` works
+    those out from the options, the learning rate and the update's number, which starts at 1.
+
+    If a rule updates only matrices and their biases, ``for_the_rest`` is the rule for the other
+    parameters. That rule may derive its own learning rate with ``rate``.
     """
 
     step: Callable[..., StepAndState]
@@ -120,9 +122,12 @@ def _adadelta_scalars(
 
 
 def _rprop(g: Expr, size: Expr, last_sign: Expr, *scalars: Expr) -> StepAndState:
-    """``d = sign(g)·size``. A size grows while its sign holds; a flip shrinks it, and waits."""
+    """``d = sign(g)·size``. The size grows while the gradient keeps its sign.
+
+    When the sign flips, the size shrinks and the weight does not move in that update.
+    """
     factor, start, growth, shrinkage, least, most = scalars
-    agreement = last_sign * sign(g)  # Of signs, as the gradients' product could underflow.
+    agreement = last_sign * sign(g)  # The product of two gradients could underflow.
     flip = minimum(agreement, 0)
     size = (size + start) * (growth * maximum(agreement, 0) + 1) * (shrinkage * flip + 1)
     size, direction = clamp(size, least, most), (flip + 1) * sign(g)
@@ -132,7 +137,7 @@ def _rprop(g: Expr, size: Expr, last_sign: Expr, *scalars: Expr) -> StepAndState
 def _rprop_scalars(
     options: OptimizerOptions, learning_rate: float, update: int
 ) -> tuple[float, ...]:
-    start = options.learning_rate * (update == 1)  # State begins at zero.
+    start = options.learning_rate if update == 1 else 0.0  # The sizes start at zero.
     changes = options.rprop_increase - 1, 1 - options.rprop_decrease
     least = max(options.rprop_min_step, min(options.learning_rate, 1e-30))  # Never denormal.
     most = min(options.rprop_max_step, 1e30)
@@ -142,7 +147,7 @@ def _rprop_scalars(
 def _whitened_scalars(
     options: OptimizerOptions, learning_rate: float, update: int
 ) -> tuple[float, ...]:
-    """The step comes from ``whitening.py``. This corrects the bias of its running mean."""
+    """Return the rate, corrected for the bias of the running mean that ``whitening.py`` keeps."""
     return (learning_rate * math.sqrt(1 - betas_of(options)[1] ** update),)
 
 

@@ -16,7 +16,8 @@ def factors(
 ) -> tuple[float, float]:
     """Return the factors of the warm-up and of the schedule on the next update's rate.
 
-    A cosine that would not end in time is hurried, once half of the time has been used.
+    ``time_used`` is the share of a time limit that has passed. In its second half, a cosine
+    schedule follows the clock if the updates are too slow to finish it.
     """
     if options.schedule == "cosine":
         updates_done_by_clock = (2 * time_used - 1) * total_updates
@@ -24,13 +25,15 @@ def factors(
         factor = 0.5 * (1 + math.cos(math.pi * share))
     elif options.schedule == "plateau":
         factor = 0.5**halvings
+    elif callable(options.schedule):
+        factor = _call_schedule(options.schedule, updates_done)
     else:
-        factor = _callers(options.schedule, updates_done) if callable(options.schedule) else 1.0
+        factor = 1.0
     warmup = min(1.0, (updates_done + 1) / options.warmup_steps) if options.warmup_steps else 1.0
     return warmup, factor
 
 
-def _callers(schedule: Callable[[int], float], updates_done: int) -> float:
+def _call_schedule(schedule: Callable[[int], float], updates_done: int) -> float:
     given = schedule(updates_done)
     factor = float(given) if hasattr(given, "__float__") else math.nan
     if not 0 <= factor < math.inf:

@@ -1,4 +1,4 @@
-"""A rule's state: one store per slot for each large parameter, and each bundle of small ones."""
+"""A rule's state. Each large parameter has a store for each slot, and small ones share stores."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from .formula import Formula
 from .kernels.base import Kernel
 from .whitening import SLOT, SLOT_SHAPE, Biases, Whitening
 
-# No plan's tiles are smaller, so a bundle is always one tile.
+# No plan uses smaller tiles than this, so a bundle of small parameters always fits in one tile.
 BUNDLE_ELEMENTS = 2**14
 
 
@@ -26,7 +26,7 @@ class Group(NamedTuple):
 def bundle(params: Sequence[Parameter], kernel: Kernel) -> list[list[Parameter]]:
     """Split parameters into the groups that are updated together.
 
-    Only the eager rule makes enough calls to gain by bundling small ones.
+    Small parameters are bundled only for the eager kernel, which makes many calls for each group.
     """
     if kernel.is_native or kernel.formula.rule.needs_factors:
         return [[param] for param in params]
@@ -59,8 +59,11 @@ def state_bytes(params: Sequence[Parameter], formula: Formula) -> int:
 
 
 class RuleState:
-    """The optimizer state that ``kernel`` needs. ``store_for`` gives the store of a slot and a
-    shape. The whitened rule also takes the ``options``, and the matrices' ``biases``."""
+    """The optimizer state that ``kernel`` needs for these parameters.
+
+    ``store_for`` returns a store, given the name of a slot and a shape. Only the whitened rule
+    reads ``options`` and ``biases``.
+    """
 
     def __init__(
         self,
@@ -78,8 +81,7 @@ class RuleState:
             self.groups.append(Group(group, stores, whitening))
 
     def named(self) -> dict[str, Store]:
-        """Return the stores by slot and parameter, as in ``velocity/hid1.w``, however they are
-        bundled."""
+        """Return a store for each slot and parameter, by a name such as ``velocity/hid1.w``."""
         named = {}
         for params, stores, whitening in self.groups:
             if whitening:

@@ -31,7 +31,9 @@ from .penalties import WEIGHT_PENALTY, WeightPenalty
 from .state import Group, bundle, group_shape
 
 _BOUND = "bound"
-_SHARE_FOR_FACTORS = 1e-4  # In half precision, a bound is an element, and not a norm.
+# The whitened rule's limit has this margin, because in half precision a factor's bound is only its
+# largest element and not its norm.
+_WHITENING_MARGIN = 1e-4
 
 
 class RateGroup(NamedTuple):
@@ -55,23 +57,24 @@ def update_bytes(
     fetches_weights: bool,
     fetches_state: bool,
 ) -> int:
-    """Return the most that an ``Updater`` of these parameters allocates at once."""
+    """Return the most bytes that an ``Updater`` of these parameters allocates at once."""
     itemsize, needs = kernel.dtype.itemsize, []
     for group in bundle(list(specs), kernel):
         tile = elements_per_tile(group_shape(group), tile_elements) * itemsize
         own = [elements_per_tile(p.values.shape, tile_elements) * itemsize for p in group]
-        weights = sum(size for p, size in zip(group, own, strict=True) if p.is_matrix)
-        state = tile * len(kernel.formula.state) * fetches_state
-        making = max(
+        matrices = sum(size for p, size in zip(group, own, strict=True) if p.is_matrix)
+        weights = matrices if fetches_weights else 0
+        state = tile * len(kernel.formula.state) if fetches_state else 0
+        gradient = max(
             kernel.scratch_bytes(specs[p]) + norm_bytes(p, kernel, specs[p], tile_elements)
             for p in group
         )
-        working = state + making
-        if len(group) > 1:  # The gradients are joined, and then the weights.
+        working = state + gradient
+        if len(group) > 1:  # A bundle first joins its gradients, and then its weights.
             rule = kernel.scratch_bytes(TileSpec(group_shape(group), frozenset()))
-            working = max(tile - min(own) + making, 2 * tile + state + rule)
+            working = max(tile - min(own) + gradient, 2 * tile + state + rule)
         before, during = specs[group[0]].whitening_bytes
-        needs.append(max(before, during + weights * fetches_weights + working))
+        needs.append(max(before, during + weights + working))
     return max(needs)
 
 
@@ -145,7 +148,7 @@ class Updater:
     def apply(
         self, groups: Iterable[tuple[Group, Kernel]], scalars: Mapping[Parameter, Scalars]
     ) -> None:
-        """Update the weights and their state. A lack of memory shows before anything changes."""
+        """Update the weights and their state. It first checks that there is enough memory."""
         device_memory.require_room(self.device, self._working_bytes)
         try:
             with oom.out_of_memory_as(self._lost_memory):
@@ -154,9 +157,9 @@ class Updater:
             transfers.copier(self.device).finish()
 
     def _is_safe(self, values: Values, learning_rate: float, loss_scale: float) -> bool:
-        """Return whether the gradient is below the root of the largest float, as rules square it.
+        """Return whether the gradient is small enough for a rule to square it without overflow.
 
-        The cheap bound settles that for all but huge gradients, which cost a pass and more reads.
+        A cheap upper bound usually decides this. Only a huge gradient needs a pass over its tiles.
         """
         if learning_rate > self._root_of_largest:
             return False
@@ -164,8 +167,8 @@ class Updater:
         if self.steps & PENALTIES:
             limit -= self._penalty.gradient_bound(values[WEIGHT_PENALTY])
         limit *= loss_scale
-        if self._needs_factors:  # It squares the factors themselves.
-            return norm <= self._root_of_largest * _SHARE_FOR_FACTORS
+        if self._needs_factors:  # The whitened rule squares the factors themselves.
+            return norm <= self._root_of_largest * _WHITENING_MARGIN
         return norm * (1 + norm) <= limit or all(
             float(gradient.largest(param.values.shape, self._tile_elements)) <= limit
             for param, gradient in self._gradients.items()
@@ -188,8 +191,7 @@ class Updater:
                 self._update_tile(param, step, stores, rows, kernel, scalars[param])
 
     def _tiles(self, param: Parameter, stores: list[Store], is_fused: bool) -> tuple[slice, ...]:
-        """Return the tiles to update. A fused kernel takes the whole matrix, unless it is
-        offloaded."""
+        """Return the tiles to update. A fused kernel takes a matrix on the device in one piece."""
         is_resident = all(store.gives_views_on(self.device) for store in stores)
         if is_resident and is_fused and not self._clips_units(param):
             return (ALL_ROWS,)
@@ -226,7 +228,7 @@ class Updater:
     def _update_bundle(
         self, group: Group, kernel: EagerKernel, scalars: Mapping[Parameter, Scalars]
     ) -> None:
-        """Update small parameters as one tile, since they cost calls and not bytes."""
+        """Update small parameters as one tile, because their cost is in the number of calls."""
         own, gradients = [], []
         for param in group.params:
             tile = self._tile(param, ALL_ROWS, kernel, scalars[param])
@@ -241,9 +243,8 @@ class Updater:
         if len({scalars[param][len(UNADJUSTED) :] for param in group.params}) == 1:
             kernel.apply_rule(gradient, arrays[1:], scalars[group.params[0]])
         else:  # Their layers have different rates.
-            for param, part, *some in zip(
-                group.params, *(x.split(sizes) for x in arrays), strict=True
-            ):
+            pieces = (array.split(sizes) for array in arrays)
+            for param, part, *some in zip(group.params, *pieces, strict=True):
                 kernel.apply_rule(part, some, scalars[param])
         torch.split_with_sizes_copy(weights, sizes, out=parts)
         stores = [*(param.store for param in group.params), *group.state]

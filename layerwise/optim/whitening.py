@@ -22,23 +22,25 @@ from .formula import Formula
 from .rules import betas_of
 
 Biases = Mapping[Parameter, Sequence[Parameter | None]]
-"""For each trained matrix, the bias that is added to its product, and to its transpose's if any."""
+"""The bias of each trained matrix, and a second one if the matrix is also used transposed."""
 
-# Progress files hold this state of each matrix: the size of its deltas, and of its transpose's.
+# Each matrix's state is the running size of its deltas, for its plain and its transposed use.
+# Progress files hold the name.
 SLOT, SLOT_SHAPE = "delta_rms", (2,)
 _LEAST_RMS = 1e-16
-# Times the precision and the trace, it is more than rounding can take from an eigenvalue.
+# The damping is at least this times eps times the trace, which is more than rounding can take from
+# an eigenvalue.
 _LEAST_DAMPING = 8
 
 
 def formulas_for(
     formula: Formula, params: Sequence[Parameter], biases: Biases
 ) -> dict[Formula, list[Parameter]]:
-    """Return the parameters by the formula that updates them, if a run has ``formula``."""
+    """Split the parameters between ``formula`` and its formula ``for_the_rest``."""
     if (other := formula.for_the_rest) is None:
         return {formula: list(params)}
     whitened = {*biases, *(bias for pair in biases.values() for bias in pair)}
-    # A matrix comes before its bias, whose step it works out.
+    # A matrix works out its bias's step, so it must come before the bias.
     own = sorted((x for x in params if x in whitened), key=lambda param: param not in biases)
     found = {formula: own, other: [param for param in params if param not in whitened]}
     return {each: some for each, some in found.items() if some}
@@ -63,20 +65,19 @@ class Whitening(NamedTuple):
         unscale: float,
         device: torch.device,
     ) -> Gradient:
-        """Return the matrix's step before its rate, and put each bias's in place of its gradient.
+        """Return the matrix's step, and replace each bias's gradient by its step.
 
-        ``unscale`` undoes the loss scale, which the steps still have.
+        The steps do not include the learning rate, and still hold the loss scale. ``unscale`` is
+        the inverse of that scale, which is needed to keep it out of ``rms``.
         """
         gradient, dtype = gradients[param], param.values.dtype
         sides = gradient.sides if isinstance(gradient, TwoSidedGradient) else [gradient]
-        step, rms = (
-            FactoredGradient(param.values.shape, dtype, device),
-            self.rms.read(ALL_ROWS, device),
-        )
+        step = FactoredGradient(param.values.shape, dtype, device)
+        rms = self.rms.read(ALL_ROWS, device)
         for index, (side, bias) in enumerate(zip(sides, self.biases, strict=True)):
             deltas, inputs = side.factors()[:: -1 if index else 1]
             deltas = cast(deltas, dtype)
-            with modes.computing(device, with_gradients=False):  # Without TF32.
+            with modes.computing(device, with_gradients=False):  # This turns TF32 off.
                 inputs, ones = self._whitened(deltas, inputs, bias is not None, rms[index], unscale)
             if bias and ones is not None:
                 own = gradients[bias]
@@ -89,13 +90,14 @@ class Whitening(NamedTuple):
     def _whitened(
         self, deltas: Tensor, inputs: Tensor, has_bias: bool, rms: Tensor, unscale: float
     ) -> tuple[Tensor, Tensor | None]:
-        """Bring ``rms`` up to date, and return the whitened inputs and ones, divided by it."""
+        """Update ``rms``. Return the whitened inputs, and the bias's, both divided by ``rms``."""
         (rows, width), decay = inputs.shape, betas_of(self.options)[1]
         norms = torch.linalg.vector_norm(deltas, dim=1)
-        # A row without a delta, as one of weight 0 is, is left out, and so free to move.
+        # A row whose delta is zero, such as a row of weight 0, is left out. Otherwise the step
+        # would try to keep that row's output fixed.
         is_counted = norms.sign()
         count = is_counted.sum().clamp_(min=1)
-        # Deltas are those of a mean over the rows, so those of a short batch would stand out.
+        # The loss is a mean, so a short batch has larger deltas. Multiplying by rows undoes that.
         factor = unscale / self.scaled_by * rows * math.sqrt((1 - decay) / deltas.shape[1])
         latest = torch.linalg.vector_norm(norms).div_(count.sqrt()).mul_(factor)
         rms.mul_(math.sqrt(decay)).hypot_(latest)
@@ -106,14 +108,12 @@ class Whitening(NamedTuple):
         is_wide = rows <= x.shape[1]  # (X Xᵀ + λI)⁻¹ X is X (Xᵀ X + λI)⁻¹, so take the smaller.
         gram = x @ x.T if is_wide else x.T @ x
         trace = gram.diagonal().sum()
-        # The 1 is in the trace if there is a bias. It keeps tiny inputs from getting huge weights.
+        # Adding 1 keeps tiny inputs from getting huge weights. With a bias, the trace includes it.
         damping = (trace / count).add_(not has_bias).clamp_(min=1).mul_(self.options.damping)
-        gram.diagonal().add_(
-            damping.clamp_(min=trace * (_LEAST_DAMPING * torch.finfo(x.dtype).eps))
-        )
-        inverse = torch.linalg.inv_ex(gram)[0].mul_(
-            rms.clamp(min=_LEAST_RMS).reciprocal_().mul_(rows)
-        )
+        damping.clamp_(min=trace * (_LEAST_DAMPING * torch.finfo(x.dtype).eps))
+        gram.diagonal().add_(damping)
+        inverse = torch.linalg.inv_ex(gram)[0]
+        inverse.mul_(rms.clamp(min=_LEAST_RMS).reciprocal_().mul_(rows))
         del gram
         if is_wide:
             return inverse @ x[:, :width], inverse @ x[:, width] if has_bias else None
@@ -123,15 +123,16 @@ class Whitening(NamedTuple):
 def whitening_bytes(
     shape: Sequence[int], depth: int, sides: int, itemsize: int, is_half: bool
 ) -> tuple[int, int]:
-    """Return the most that ``Whitening.step`` holds for factors of ``depth`` rows, and what its
-    result does. With two sides, each is taken to have all the rows."""
+    """Return the peak bytes of ``Whitening.step``, and the bytes of its result.
+
+    The factors have ``depth`` rows. If there are two sides, each is assumed to have all the rows.
+    """
     outputs, inputs = shape if sides == 1 else (max(shape),) * 2
-    result = depth * (inputs + outputs * is_half)
+    widened_deltas = depth * outputs if is_half else 0
+    result = depth * inputs + widened_deltas
     order = min(depth, inputs + 1)
     # Inverting takes a copy for the factorization, beside the matrix and its inverse.
-    working = depth * (inputs + 5) + max(
-        3 * order**2 + depth * outputs * is_half, order**2 + result
-    )
+    working = depth * (inputs + 5) + max(3 * order**2 + widened_deltas, order**2 + result)
     if sides > 1:  # The two sides' factors are joined.
         working, result = working + result, result + depth * sum(shape)
     return (working + outputs + 16) * itemsize, result * itemsize

@@ -22,7 +22,7 @@ def _largest_magnitude(tensor: Tensor) -> Tensor:
 def is_factored_smaller(factor_bytes: int, matrix_bytes: int, is_offloaded: bool = False) -> bool:
     """Return whether factors of this size are worth keeping in place of a dense gradient.
 
-    If that would be offloaded, memory counts for more than the copies to and from it.
+    If the dense gradient would be offloaded, it takes no device memory, so the limit is lower.
     """
     return factor_bytes < matrix_bytes * (0.25 if is_offloaded else 1)
 
@@ -36,7 +36,7 @@ def widening_bytes(
     """
     inputs, (full, half) = shape[1], itemsizes
     elements = depth * (inputs + elements_per_tile(shape, tile_elements) // inputs)
-    return elements * full * (half != full)
+    return elements * full if half != full else 0
 
 
 class Gradient(ABC):
@@ -57,11 +57,14 @@ class Gradient(ABC):
 
     @abstractmethod
     def bounds(self) -> Sequence[Tensor]:
-        """Return tensors at hand. If their norms sum to ``s``, no element exceeds ``s + s²``."""
+        """Return tensors that are cheap to get, and that bound the gradient.
+
+        If their norms sum to ``s``, no element of the gradient exceeds ``s + s²``.
+        """
 
     @abstractmethod
     def clear(self) -> None:
-        """Forget the batch."""
+        """Reset the gradient to zero, for the next batch."""
 
     def largest(self, shape: tuple[int, ...], tile_elements: int) -> Tensor:
         """Return the largest magnitude of any element, at the price of a pass over the tiles."""
@@ -77,7 +80,7 @@ class MatrixGradient(Gradient):
         """Add ``deltas.T @ inputs`` to the gradient."""
 
     def add_transposed(self, deltas: Tensor, inputs: Tensor) -> None:
-        """Add the gradient of a product with the matrix's transpose, as a tied layer takes."""
+        """Add the gradient of a product with the matrix's transpose, as in a tied layer."""
         self.add(inputs, deltas)
 
 
@@ -125,7 +128,7 @@ class FactoredGradient(MatrixGradient):
         if not (rows.start and self._times_inputs):
             self._times_inputs = with_fixed_right(left, inputs)
         tile = self._times_inputs(left)
-        if rows.stop == self._shape[0]:  # Or every matrix would hold a packed copy of its inputs.
+        if rows.stop == self._shape[0]:  # After the last tile, free the packed copy of the inputs.
             self._times_inputs = None
         return tile
 
@@ -141,11 +144,9 @@ class FactoredGradient(MatrixGradient):
         self._deltas, self._inputs, self._times_inputs = [], [], None
 
     def factors(self) -> tuple[Tensor, Tensor]:
-        if not any(map(Tensor.numel, self._inputs)):  # A module has left the matrix out.
-            deltas, inputs = (
-                torch.zeros(1, n, dtype=self._dtype, device=self._device) for n in self._shape
-            )
-            return deltas, inputs
+        if not any(map(Tensor.numel, self._inputs)):  # A module did not use the matrix.
+            zeros = [torch.zeros(1, n, dtype=self._dtype, device=self._device) for n in self._shape]
+            return zeros[0], zeros[1]
         if len(self._inputs) > 1:  # One long product is much faster than many short ones.
             self._deltas = [torch.cat(self._deltas)]
             self._inputs = [torch.cat(self._inputs)]
@@ -153,7 +154,7 @@ class FactoredGradient(MatrixGradient):
 
 
 class TwoSidedGradient(MatrixGradient):
-    """A tied matrix's gradient, with the factors of its transpose's products kept apart."""
+    """A gradient that keeps separate factors for a matrix's plain and transposed products."""
 
     def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
         self.sides = FactoredGradient(shape, dtype, device), FactoredGradient(shape, dtype, device)
@@ -210,12 +211,12 @@ class DenseGradient(MatrixGradient, WholeGradient):
                 total = self._store.read(rows, self._device)
                 change(total, rows)
                 self._store.write_back(rows, total)
-                del total  # Before the next tile is fetched.
+                del total  # Free it before the next tile is fetched.
         finally:
             transfers.copier(self._device).finish()
 
     def _zero_if_empty(self) -> None:
-        if self._is_empty:  # This process had no rows, or a module has left the matrix out.
+        if self._is_empty:  # This process had no rows, or a module did not use the matrix.
             self._store.read(ALL_ROWS, self._store.device).zero_()
             self._is_empty = False
 

@@ -17,7 +17,7 @@ from .widened import working_dtype
 class Matrix:
     """An (outputs, inputs) matrix, with the ``gradient`` that backward passes add to.
 
-    Given ``thin``, the native products for a few rows, it uses those where they suit.
+    ``thin`` are native kernels for products with few rows. They are used where they are faster.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class Matrix:
     def anchor(self, x: Tensor, bias: Tensor | None) -> Tensor | None:
         """Return a dummy input that requires a gradient, unless ``x`` or ``bias`` does.
 
-        Autograd skips a node none of whose inputs needs a gradient, as may be so in a first layer.
+        Autograd skips a node if none of its inputs needs a gradient, as is usual in a first layer.
         """
         is_reached = x.requires_grad or (bias is not None and bias.requires_grad)
         return None if is_reached or self.gradient is None else x.new_empty(0).requires_grad_()
@@ -54,7 +54,8 @@ class Matrix:
     def record(self, node: Any, deltas: Tensor, x: Tensor) -> Tensor | None:
         """Add the factors of a backward pass to the gradient, and return the anchor's, if any.
 
-        With grad mode on, nothing is added: the pass then takes a derivative of the net for a loss.
+        With grad mode on, nothing is added. That backward pass belongs to a loss that contains a
+        derivative of the net, and does not compute the weights' gradient.
         """
         if self.gradient is not None and not torch.is_grad_enabled():
             (self.gradient.add_transposed if node.transposed else self.gradient.add)(deltas, x)
@@ -69,7 +70,7 @@ class Matrix:
             weights = self._tile(rows, x).T
             x_times = x_times or with_fixed_left(x, weights)
             result[:, rows] = x_times(weights)
-            del weights  # Before the next tile is fetched.
+            del weights  # Free it before the next tile is fetched.
         return result
 
     def _backward_by_tiles(self, x: Tensor) -> Tensor:
@@ -95,13 +96,13 @@ def product_bytes(
     """
     (outputs, inputs), (full, half) = shape, itemsizes
     tile, is_cast = elements_per_tile(shape, tile_elements), half != full
-    fetching = tile * (full * is_fetched + half * is_cast)
-    copy = tile * half * (is_cast or is_fetched)
+    fetching = (tile * full if is_fetched else 0) + (tile * half if is_cast else 0)
+    copy = tile * half if is_cast or is_fetched else 0
     result = rows * (inputs if transposed else outputs) * half
     if tile == inputs * outputs:
         return max(fetching, copy + result)
     if transposed:
-        return rows * inputs * full + max(fetching, copy + result * is_cast)
+        return rows * inputs * full + max(fetching, copy + (result if is_cast else 0))
     return result + max(fetching, copy + rows * tile // inputs * half)
 
 
@@ -130,7 +131,8 @@ class _Product(torch.autograd.Function):
         matrix: Matrix,
         transposed: bool,
     ) -> Tensor:
-        # An anchor that is the weight itself makes autograd refuse a pass after it has changed.
+        # If the anchor is the weight itself, saving it makes autograd raise if the weight changes
+        # before the backward pass.
         ctx.save_for_backward(x, anchor if ctx.needs_input_grad[0] else None)
         ctx.matrix, ctx.transposed = matrix, transposed
         return matrix.multiply(x, transposed, bias)

@@ -28,7 +28,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 DEVICE, HOST, DISK = "device", "cpu", "disk"
 MAX_TENSOR_AXES = 8
-# All that a store may hold. Weights are floats, and the rest are for modules' buffers.
+# The dtypes that a store may hold. Weights are floats, and the others are for modules' buffers.
 DTYPES = {
     dtype_name(dtype): dtype
     for dtype in (
@@ -59,7 +59,7 @@ class Place:
 
     @classmethod
     def named(cls, location: str | None, device: torch.device, folder: Path | None) -> "Place":
-        """Return the place that an offload option names. Any but host and disk is the device."""
+        """Return the place that an offload option names: the host, the disk, or else the device."""
         if location == DISK:
             return cls(folder=limits.scratch_folder(folder))
         return cls() if location == HOST else cls(device)
@@ -100,7 +100,7 @@ class Store:
         return self.place.device
 
     def gives_views_on(self, device: torch.device) -> bool:
-        """Return whether reading there takes no memory."""
+        """Return whether ``read`` on this device returns views, and so allocates nothing."""
         return device == self.place.device
 
     def move(self, place: Place) -> None:
@@ -115,7 +115,10 @@ class Store:
         return transfers.copier(device).fetch(tile, device) if tile.is_cpu else tile.to(device)
 
     def make_own(self) -> None:
-        """Prepare for writes. In a file that a fork has frozen, they would pile up in memory."""
+        """Prepare the store for writes in place.
+
+        After a fork, a scratch file is mapped privately, so changed pages would pile up in memory.
+        """
         if self.place.folder:
             scratch.make_own(self._tensor.data_ptr())
 
@@ -124,7 +127,10 @@ class Store:
         self._tensor[rows].copy_(tile)
 
     def write_back(self, rows: slice, tile: Tensor) -> None:
-        """Keep the changes to a tile that ``read`` gave, once the device's copier has finished."""
+        """Store the changes to a tile that ``read`` returned.
+
+        The copy may be asynchronous. It is complete once the device's copier has finished.
+        """
         if tile.device != self.place.device:
             transfers.copier(tile.device).send(tile, self._tensor[rows])
 

@@ -21,8 +21,8 @@ def spans(rows: int, size: int) -> list[slice]:
 def rows_per_tile(shape: tuple[int, ...], elements: int) -> int:
     """Return the number of rows that hold about ``elements``, and at least one.
 
-    A multiple of 16 starts every tile on a 64-byte boundary, as a copy of it would start. BLAS
-    kernels round by alignment, so this keeps results independent of where a store lives.
+    With a multiple of 16 rows, every tile starts on a 64-byte boundary, as a copy of it would. The
+    rounding in BLAS depends on alignment, so this keeps results the same wherever a store lives.
     """
     rows = max(1, elements // math.prod(shape[1:]))
     return min(shape[0], rows if rows < 16 else rows - rows % 16)
@@ -41,7 +41,7 @@ def tile_spans(shape: tuple[int, ...], elements: int = COPY_ELEMENTS) -> list[sl
 
 @functools.lru_cache(maxsize=256)
 def tiles(shape: tuple[int, ...], elements: int = COPY_ELEMENTS) -> tuple[slice, ...]:
-    """Return ``tile_spans``, but ``ALL_ROWS`` for a lone tile, which costs a reader no slicing."""
+    """Return ``tile_spans``, or ``ALL_ROWS`` if there is only one tile, which saves slicing."""
     found = tile_spans(shape, elements)
     return tuple(found) if len(found) > 1 else (ALL_ROWS,)
 
@@ -52,7 +52,7 @@ def rows_of(tensor: Tensor, rows: slice | Tensor) -> Tensor:
 
 
 def from_blocks(rows: slice, total: int, size: int, block: Callable[[int], Tensor]) -> Tensor:
-    """Return ``rows`` of a tensor of ``total`` rows, given only in blocks of ``size`` rows."""
+    """Return ``rows`` of a tensor of ``total`` rows, which ``block`` makes ``size`` at a time."""
     start, stop, _ = rows.indices(total)
     first = start // size
     blocks = [block(index) for index in range(first, -(-stop // size))]

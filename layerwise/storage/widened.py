@@ -7,7 +7,8 @@ from .store import Place, Store
 from .tiles import rows_of
 
 SLOT, SLOT_DTYPE = "remainder", torch.int16
-# A remainder is a share of its weight, in this unit. Rounding to bfloat16 leaves up to 2**14 of it.
+# A remainder is stored as a fraction of its weight, in multiples of _UNIT. Rounding to bfloat16
+# leaves a remainder of up to 2**14 such units.
 _UNIT, _MOST = 2.0**-22, 2**15 - 1
 
 
@@ -17,10 +18,11 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 class WidenedStore(Store):
-    """A store of float32 values, as half-precision weights and what rounding took from each.
+    """A store that keeps each float32 value as a half-precision weight and its rounding error.
 
-    Without the ``remainders``, an update of under 1/512 of a bfloat16 weight would be lost. They
-    are shares, so one that outlives its weight changes the next by no more than a rounding.
+    Without these ``remainders``, an update of under 1/512 of a bfloat16 weight would be lost. They
+    are relative to the weights. So if the caller overwrites a weight, its old remainder changes the
+    new value by no more than a rounding error.
     """
 
     def __init__(self, weights: Tensor) -> None:
@@ -34,14 +36,15 @@ class WidenedStore(Store):
     def read(self, rows: slice | Tensor, device: torch.device) -> Tensor:
         tile = rows_of(self._tensor, rows).float()
         if self.remainders:
-            tile.addcmul_(
-                self._sizes(tile), self.remainders.read(rows, device).float(), value=_UNIT
-            )
+            sizes = self._sizes(tile)
+            tile.addcmul_(sizes, self.remainders.read(rows, device).float(), value=_UNIT)
         return tile
 
     def _sizes(self, rounded: Tensor) -> Tensor:
-        """Return what remainders are shares of. Below the least normal value, steps are all
-        alike."""
+        """Return the magnitudes that the remainders are fractions of.
+
+        They are at least the smallest normal value, because denormal values are evenly spaced.
+        """
         return rounded.abs().clamp_(min=torch.finfo(self._tensor.dtype).tiny)
 
     def write_back(self, rows: slice, tile: Tensor) -> None:

@@ -20,7 +20,7 @@ from .step import Step
 
 logger = logging.getLogger("layerwise")
 
-# Recording takes as long as some twenty steps, so a shape that seldom comes up is not worth it.
+# Recording takes as long as about twenty steps, so a shape is recorded only once it is frequent.
 RECORDED_FROM_BATCHES = 16
 
 
@@ -52,12 +52,14 @@ class RecordedStep:
             with (recording := Recording()).capturing():
                 self.step.apply(scalars)
             self._apply = recording
-        else:  # The eager rule's scalars would be baked in.
+        else:  # A recording of the eager kernel would keep this update's scalars for ever.
             self.step.apply(scalars)
 
     def equals(self, direct: Step, batch: MicroBatch, key: seeds.Key, scale: float) -> bool:
-        """Return whether a replay gives the direct step's bits. It was recorded on other values, so
-        this shows anything that the recording has baked in."""
+        """Return whether a replay gives exactly the same results as the ``direct`` step.
+
+        The recording was made on zeros, so this finds any value that it wrongly holds constant.
+        """
         if not self._gradients.is_complete:
             return False
         _run(direct, batch, stats := Stats(), key, scale)
@@ -92,7 +94,7 @@ class RecordedSteps:
     def find(
         self, batch: MicroBatch, key: seeds.Key, scale: float, new_step: Callable[[], Step]
     ) -> RecordedStep | None:
-        """Return the recorded step for this batch, recording it if its time has come."""
+        """Return the recorded step for this batch. It is recorded once its shapes are frequent."""
         shapes = tuple([tensor.shape for tensor in _tensors(batch)])
         if shapes not in self._steps and len(self._steps) < MAX_RECORDINGS:
             self._seen[shapes] += 1
@@ -110,7 +112,7 @@ def _record(
             logger.debug("recorded the step for batches of %d rows", len(batch.inputs[0]))
             return recorded
         cause = "a replay gave other bits"
-    except (RuntimeError, TypeError) as error:  # A fault of the step itself comes up again.
+    except (RuntimeError, TypeError) as error:  # A real fault recurs in the direct step.
         cause = str(error)
     logger.debug("the step is not replayed: %s", printable(cause))
     return None

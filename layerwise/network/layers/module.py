@@ -24,7 +24,8 @@ from ..parameters import Initializer, ModuleParameter, Parameter, Role
 from ..shapes import Fixed, Shape, fixed
 from .base import BuildContext, Input, Layer, Product, only
 
-# For an axis of any length, pairs of lengths to try. Which axes of the output follow it shows then.
+# Pairs of lengths to try for an input axis of any length. Comparing the two outputs shows which of
+# their axes depend on it.
 _TRIAL_LENGTHS = (16, 32), (64, 128), (256, 512), (4, 8), (2, 3)
 
 
@@ -88,7 +89,10 @@ class ModuleLayer(_Described):
         self._describe(self.shape_for(build.shapes), applying)
 
     def _find_input(self, build: BuildContext) -> Fixed:
-        """Return a shape that the module takes. One with an embedding may take the input's ids."""
+        """Return an input shape that the module accepts.
+
+        If a first layer with an embedding refuses real numbers, it is tried again with ids.
+        """
         pattern = only(build.shapes)
         parts = self.module.modules()
         tables = [x.num_embeddings for x in parts if isinstance(x, nn.Embedding | nn.EmbeddingBag)]
@@ -131,7 +135,7 @@ class ModuleLayer(_Described):
         return tuple(a if a == b else None for a, b in zip(short, long, strict=True))
 
     def _adopt_tensors(self, build: BuildContext, matrices: set[str]) -> None:
-        """Make a parameter of each tensor. One that an earlier layer shares stays that layer's."""
+        """Make a parameter of each tensor, or reuse that of an earlier layer that shares it."""
         earlier = {
             id(param.module_store.source): param
             for layer in build.below.values()
@@ -196,7 +200,7 @@ class ModuleLayer(_Described):
 
     @property
     def draws(self) -> bool:
-        """Whether its calls take over a global generator."""
+        """Whether the module draws from a global random generator."""
         return any(self._generators.values())
 
     @property
@@ -226,22 +230,22 @@ class ModuleLayer(_Described):
             )
         output = output.reshape(len(x), *row_shape(output, len(x), self.spec.kind))
         output = output if output.dtype == half else output.to(self._dtype)
-        if self.outputs_probabilities:  # The layer's own softmax gives them back.
+        if self.outputs_probabilities:  # Take the log, which the layer's softmax then undoes.
             return output.to(self._dtype).clamp(min=torch.finfo(self._dtype).tiny).log()
         return output
 
     def _tensor(self, name: str, device: torch.device, context: Context) -> Tensor:
         param = self._tensors[name]
-        if param.is_matrix:  # Only its shape is for the module to see.
+        if param.is_matrix:  # The module gets a stand-in, since only its route reads the values.
             nan = torch.full((), math.nan, dtype=self._dtype, device=device)
             return nan.expand(param.values.shape)
         tensor = context.tensor(param, device).view(param.module_store.own_shape)
         if tensor.requires_grad and context.keeps_changes:
             for hook in backward_hooks(param.module_store.source):
                 tensor.register_hook(hook)
-        is_spared = param.role is Role.BUFFER and (self.is_frozen or not context.keeps_changes)
-        # cuDNN would move a recurrent module's tensors into a buffer of its own.
-        return tensor.clone() if is_spared or self._runner.slots[name].is_recurrent else tensor
+        needs_copy = param.role is Role.BUFFER and (self.is_frozen or not context.keeps_changes)
+        # A recurrent module gets copies too, since cuDNN moves its tensors into one flat buffer.
+        return tensor.clone() if needs_copy or self._runner.slots[name].is_recurrent else tensor
 
     def _multiply(
         self,

@@ -14,9 +14,10 @@ from ...backend.torch_internals import schema_of, tree_map_only
 
 _aten = torch.ops.aten
 ZEROS = _aten.zeros.default, _aten.new_zeros.default
-# Beside operands of this size, that import is slight.
+# Only from this size on do the operands cost much more than importing the compiler does.
 _META_FROM_ELEMENTS = 2**24
-# Like pointwise operators, these take no sizes, and each axis of a result is one of an operand's.
+# Like pointwise operators, these take no sizes as arguments, and each axis of a result has the
+# length of some axis of an operand.
 _KEEPS_AXES = (
     *("sum", "mean", "amax", "amin", "max", "min", "argmax", "any", "all", "var", "std"),
     *("linalg_vector_norm", "logsumexp", "softmax", "log_softmax", "safe_softmax", "cumsum"),
@@ -74,7 +75,7 @@ def outline(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _from_miniature(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run ``op`` with a short axis in place of each long one, and read the lengths back."""
     lengths = sorted({0, 1}.union(*(x.shape for x in tensors_in([args, [*kwargs.values()]]))))
-    # Each divides the next, as the heads of grouped attention must.
+    # Each short length divides the next, as the numbers of heads in grouped attention must.
     short = {length: 2**index // 2 for index, length in enumerate(lengths)}
     long = {size: length for length, size in short.items()}
 

@@ -48,7 +48,7 @@ class _TrialMode(ShapeOnlyMode):
         self._trial, self._computes_all, self._real = trial, computes_all, set(map(id, real))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # Fused attention is marked as random even without dropout, and with it the CPU has none.
+        # Fused attention is tagged as random, but the CPU uses it only when there is no dropout.
         if torch.Tag.nondeterministic_seeded in op.tags and "attention" not in op.name():
             self._trial.generators.add("torch")
         if not op.is_view:
@@ -130,9 +130,10 @@ class Probe:
         return torch.from_numpy(values).to(dtype)
 
     def couples_rows(self, shape: Fixed, two_rows: Trial, is_training: bool) -> bool:
-        """Return whether a row's output depends on other rows, by the module's real weights.
+        """Return whether a row's output depends on other rows, using the module's real weights.
 
-        It cannot tell if the module draws random numbers, or its rows are too large to compute.
+        It returns False where it cannot tell: if the module draws random numbers, or if its rows
+        are too large to compute.
         """
         largest = max(map(math.prod, (shape, two_rows.shape))) * _MAX_ROWS
         if two_rows.generators or largest > MAX_COMPUTED_ELEMENTS:
@@ -170,16 +171,13 @@ def row_shape(output: object, rows: int, name: str) -> Fixed:
 def draws(function: Callable[[], object], device: torch.device) -> bool:
     """Return whether ``function`` uses a global generator. They are all left as they were."""
 
-    def after(call: Callable[[], object]) -> object:
+    def state_after(call: Callable[[], object]) -> object:
         with seeded(("probe",), device, GENERATORS):
             call()
-            return (
-                _other_generators(),
-                torch.rand(2).tolist(),
-                torch.rand(2, device=device).tolist(),
-            )
+            on_host, on_device = torch.rand(2), torch.rand(2, device=device)
+            return _other_generators(), on_host.tolist(), on_device.tolist()
 
-    return after(function) != after(lambda: None)
+    return state_after(function) != state_after(lambda: None)
 
 
 def _other_generators() -> dict[str, Collection[object]]:

@@ -52,7 +52,7 @@ class ModuleRunner:
         return None
 
     def unkept_state(self) -> list[str]:
-        """Return what torch would save but has no slot: extra state, or a buffer made later."""
+        """Name what torch would save and we would not: extra state, or a buffer made later."""
         with MODULES:
             kept = {id(table[key]) for slots in self.slots.values() for table, key in slots.places}
             state = self.module.state_dict(keep_vars=True)
@@ -102,7 +102,7 @@ class ModuleRunner:
                 if is_compiler_loaded():  # A compiled part would compile for nothing.
                     stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(self._holding(tensors, keeps_changes))
-            self._place_loose_buffers(x.device, dtype, keeps_changes)
+            self._move_unsaved_buffers(x.device, dtype, keeps_changes)
             for norm in () if with_batch_statistics else self.batch_norms:
                 norm.training = False
             with linears or contextlib.nullcontext():
@@ -141,17 +141,18 @@ class ModuleRunner:
                 slots.put(tensors[name])
             yield
             for name, slots in self.slots.items() if keeps_changes else ():
-                # As after ``self.count = self.count + 1``, or ``self.weight.data = ...``.
+                # The module may have replaced a tensor, as in ``self.count = self.count + 1`` or
+                # ``self.weight.data = ...``. Its new values are then copied back.
                 if slots.get().data_ptr() != storages[name].data_ptr():
                     storages[name].copy_(slots.get().detach())
         finally:
             for name, slots in self.slots.items():
                 slots.put(own[name])
 
-    def _place_loose_buffers(
+    def _move_unsaved_buffers(
         self, device: torch.device, dtype: torch.dtype, keeps_changes: bool
     ) -> None:
-        """Move non-persistent buffers, which stay the module's own as their shape may change."""
+        """Move and cast non-persistent buffers. They have no store, as their shape may change."""
         for part in self._parts:
             for key in unsaved_buffer_names(part):
                 if (tensor := buffer_table(part).get(key)) is not None:
@@ -160,7 +161,7 @@ class ModuleRunner:
 
 
 def _is_frozen_for_eval(part: nn.Module) -> bool:
-    """Return whether it is frozen and in evaluation mode, as a pretrained backbone is kept."""
+    """Return whether a part is frozen and in evaluation mode, like a pretrained backbone."""
     trained = [param.requires_grad for param in part.parameters()]
     return not part.training and bool(trained) and not any(trained)
 

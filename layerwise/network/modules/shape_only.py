@@ -47,10 +47,9 @@ def _unfilled(like: Tensor) -> Tensor:
     if like.numel() <= MAX_COMPUTED_ELEMENTS and not like.is_meta:
         return like
     if like.numel() < MAPPED_FROM_ELEMENTS:
-        return torch.empty_strided(
-            like.shape, like.stride(), dtype=like.dtype, device="cpu"
-        ).zero_()
-    # A mapping of its own, as malloc may hand out pages that are in use, with old values.
+        empty = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="cpu")
+        return empty.zero_()
+    # This maps fresh pages, because malloc may return pages that are resident and hold old values.
     memory = host.map_memory(like.untyped_storage().nbytes())
     return torch.frombuffer(memory, dtype=like.dtype).as_strided(like.shape, like.stride())
 

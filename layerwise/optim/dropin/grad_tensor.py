@@ -23,7 +23,7 @@ _aten = torch.ops.aten
 _PREDICATES = {
     getattr(owner, name) for owner in (torch, Tensor) for name in ("isfinite", "isinf", "isnan")
 }
-# These go to a tensor's memory without an operator.
+# These methods reach a tensor's memory directly, so __torch_dispatch__ never sees them.
 _NEED_MEMORY = {
     getattr(Tensor, name)
     for name in (
@@ -37,8 +37,8 @@ _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 class FactoredGrad(WrapperTensor):
     """A ``.grad`` that holds the factors of its values.
 
-    Norms, scaling, zeroing and the checks for infinity leave it so. Any other operation first makes
-    it an ordinary dense tensor, and then has its usual effect.
+    Norms, scaling, zeroing and the checks for infinity keep the factors. Any other operation first
+    makes the gradient dense, and then has its usual effect.
     """
 
     gradient: GrowingGradient
@@ -77,9 +77,9 @@ class FactoredGrad(WrapperTensor):
             return _for_each(FOREACH_OPERATORS[packet], *args, **kwargs)
         if packet in (_aten.detach, _aten.alias):
             return cls.over(args[0].gradient)
-        first, way = args[0] if args else None, _KEEPING_ITS_FORM.get(packet)
-        if way and isinstance(first, cls) and not first.gradient.is_whole and "out" not in kwargs:
-            result = way(first.gradient, *args[1:], **kwargs)
+        first, own = args[0] if args else None, _FACTORED_OPERATORS.get(packet)
+        if own and isinstance(first, cls) and not first.gradient.is_whole and "out" not in kwargs:
+            result = own(first.gradient, *args[1:], **kwargs)
             if result is not NotImplemented:
                 return first if result is None else result
         return func(*_made_dense(args), **_made_dense(kwargs))
@@ -118,7 +118,7 @@ def _for_each(operator: Any, tensors: list[Tensor], *args: Any, **kwargs: Any) -
 
 
 def _unscale(grads: list[Tensor], found_inf: Tensor, inverse: Tensor) -> None:
-    """``GradScaler``'s check and unscaling. A bound that overflows counts as an overflow."""
+    """Check and unscale for ``GradScaler``. Factors are checked by a bound on their product."""
     if plain := [grad for grad in grads if not isinstance(grad, FactoredGrad)]:
         UNSCALE_OPERATOR(plain, found_inf, inverse)
     for gradient in (grad.gradient for grad in grads if isinstance(grad, FactoredGrad)):
@@ -137,7 +137,7 @@ def _norm(
 ) -> Any:
     if keepdim or not ord or (dim and {axis % 2 for axis in dim} != {0, 1}):
         return NotImplemented
-    # By rows first, as one long norm loses digits.
+    # The norms of the rows are taken first, because one long norm loses digits.
     rows = _by_tile(gradient, lambda tile: torch.linalg.vector_norm(tile, ord, 1))
     return torch.linalg.vector_norm(torch.cat(rows), ord).to(dtype or gradient.dtype)
 
@@ -161,12 +161,16 @@ def _divide(gradient: GrowingGradient, divisor: Any, rounding_mode: str | None =
 
 
 def _add(gradient: GrowingGradient, other: Any, alpha: float = 1) -> Any:
-    """Autograd adds so what a weight gets outside its layers. An offloaded sum stays offloaded."""
+    """Add a dense tensor, and keep an offloaded gradient offloaded.
+
+    Autograd calls this when a weight is also used outside its layers.
+    """
     is_like = type(other) is Tensor and other.shape == gradient.shape and not other.is_sparse
     return gradient.add_dense(other, alpha) if is_like else NotImplemented
 
 
-_KEEPING_ITS_FORM: dict[Any, Callable[..., Any]] = {
+# The operators that need no dense tensor. Each returns NotImplemented for arguments that do.
+_FACTORED_OPERATORS: dict[Any, Callable[..., Any]] = {
     _aten.linalg_vector_norm: _norm,
     _aten.mul_: _multiply,
     _aten.div_: _divide,

@@ -1,4 +1,4 @@
-"""The gradient of a matrix in a loop of the caller's, where the size of a batch is unknown."""
+"""A matrix's gradient in the caller's own loop, where the size of a batch is not known ahead."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -16,7 +16,11 @@ from ...storage.widened import working_dtype
 
 @dataclass
 class Growth:
-    """How the gradients of one weight grow. ``Conv1D``'s weight ``is_transposed``."""
+    """The settings that all the ``GrowingGradient`` objects of one weight share.
+
+    ``place_for`` says where a dense gradient lives. With ``stays_factored``, a gradient never turns
+    dense because of its size. ``is_transposed`` is set for a weight of (inputs, outputs).
+    """
 
     place_for: Callable[[torch.device], Place]
     tile_elements: int
@@ -25,20 +29,20 @@ class Growth:
     _spare: Store | None = field(default=None, init=False)
 
     def offloaded_store(self, owner: "GrowingGradient", place: Place) -> Store:
-        """Lend a store for as long as ``owner`` lives. A new one at each step would be slow."""
+        """Lend a store for as long as ``owner`` lives. Making a new one at each step is slow."""
         store, self._spare = self._spare, None
-        if store is None or (store.place, store.dtype, store.shape) != (
-            place,
-            owner.dtype,
-            owner.shape,
-        ):
+        wanted = place, owner.dtype, owner.shape
+        if store is None or (store.place, store.dtype, store.shape) != wanted:
             store = Store.zeros(owner.shape, owner.dtype, place)
         weakref.finalize(owner, setattr, self, "_spare", store)
         return store
 
 
 def table_gradient(ids: Tensor, deltas: Tensor, start: int, stop: int) -> Tensor:
-    """Return these rows of an embedding's gradient. Unlike ``index_add_``, it repeats on CUDA."""
+    """Return these rows of an embedding's gradient.
+
+    This avoids ``index_add_``, which is not deterministic on CUDA.
+    """
     count = stop - start
     ids = torch.where((ids >= start) & (ids < stop), ids - start, count)
     total: Tensor = torch.ops.aten.embedding_dense_backward(deltas, ids, count + 1, count, False)
@@ -46,9 +50,12 @@ def table_gradient(ids: Tensor, deltas: Tensor, start: int, stop: int) -> Tensor
 
 
 class GrowingGradient(MatrixGradient):
-    """A gradient that keeps its factors, and the rows that an embedding looked up, while those are
-    the smaller form. Then it turns dense. ``dtype`` is the weight's, and ``scaled_by`` what
-    the caller has since multiplied it by."""
+    """A gradient that starts as factors, and turns dense once those would take more memory.
+
+    For an embedding, it keeps the ids that were looked up and their deltas in the same way.
+    ``dtype`` is that of the weight. ``scaled_by`` is the factor by which the caller has multiplied
+    the gradient since the last backward pass.
+    """
 
     def __init__(self, like: Tensor, growth: Growth) -> None:
         self.shape, self.dtype, self.device = tuple(like.shape), like.dtype, like.device
@@ -74,15 +81,15 @@ class GrowingGradient(MatrixGradient):
 
     def add(self, deltas: Tensor, inputs: Tensor) -> None:
         with torch.no_grad(), modes.uncast(self.device):
-            if self._has_room_for(deltas, inputs):
-                deltas, inputs = deltas.clone(), inputs.clone()  # The caller may refill its own.
+            if self._keeps_factors_with(deltas, inputs):
+                deltas, inputs = deltas.clone(), inputs.clone()  # The caller may reuse them.
             self._form.add(deltas, inputs)
         self.scaled_by = 1.0
 
     def add_rows(self, ids: Tensor, deltas: Tensor) -> None:
         """Add each row of ``deltas`` to the row with its id."""
         with torch.no_grad():
-            if self._has_room_for(ids, deltas):
+            if self._keeps_factors_with(ids, deltas):
                 self._lookups.append((ids.clone(), deltas.clone()))
             else:
                 self._add_lookup(ids, deltas)
@@ -108,7 +115,7 @@ class GrowingGradient(MatrixGradient):
             self._whole.zero_()
 
     def whole(self) -> Tensor:
-        """Return the gradient as a dense tensor on the device, which it is from now on."""
+        """Turn the gradient into one dense tensor on the device, and return that tensor."""
         if self._whole is None:
             with torch.inference_mode(False), torch.no_grad():
                 whole = torch.empty(self.shape, dtype=self.dtype, device=self.device)
@@ -128,7 +135,7 @@ class GrowingGradient(MatrixGradient):
     def tile(self, rows: slice) -> Tensor:
         with modes.uncast(self.device):
             tile = self._form.tile(rows)
-        for ids, deltas in self._lookups:  # Then the tile is a new one, formed from factors.
+        for ids, deltas in self._lookups:  # With lookups the tile is new, so it may be changed.
             tile += self._rows_looked_up(ids, deltas, rows)
         return tile
 
@@ -139,8 +146,8 @@ class GrowingGradient(MatrixGradient):
     def _no_factors(self) -> FactoredGradient:
         return FactoredGradient(self.shape, self._wide, self.device)
 
-    def _has_room_for(self, *new: Tensor) -> bool:
-        """Return whether these can be kept as they are. If not, turn dense."""
+    def _keeps_factors_with(self, *new: Tensor) -> bool:
+        """Return whether these factors can be kept. If not, turn the gradient dense."""
         if not isinstance(self._form, FactoredGradient):
             return False
         size = self._form.nbytes + sum(x.nbytes for pair in (new, *self._lookups) for x in pair)

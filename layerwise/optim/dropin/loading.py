@@ -12,7 +12,7 @@ from ..rules import RULES
 from .state import slot_layout
 
 _TORCHS_SLOTS = {"exp_avg": "mean", "exp_avg_sq": "square"}
-_TORCHS_ROUTES = "foreach", "fused", "capturable", "differentiable"
+_TORCHS_SPEED_OPTIONS = "foreach", "fused", "capturable", "differentiable"
 _Groups = Sequence[Mapping[str, Any]]
 
 
@@ -54,7 +54,7 @@ def _first_misplaced(
 
 
 def _other_rule(saved: Mapping[str, Any], rule: str) -> str | None:
-    """Say whose the state is, unless this rule can go on from it."""
+    """Name the optimizer that saved the state, or return ``None`` if ``rule`` can use the state."""
     if "algo" in saved:
         return None if saved["algo"] == rule else f"for {saved['algo']!r}"
     for group in saved["param_groups"]:
@@ -73,8 +73,8 @@ def _other_rule(saved: Mapping[str, Any], rule: str) -> str | None:
 
 
 def _from_torch(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> dict[str, Any]:
-    """Return our group with their options, and with what a scheduler has left there."""
-    unused = *_TORCHS_ROUTES, "amsgrad", "maximize", "decoupled_weight_decay", "eps"
+    """Return our group with the options of torch's group, and any keys that a scheduler added."""
+    unused = *_TORCHS_SPEED_OPTIONS, "amsgrad", "maximize", "decoupled_weight_decay", "eps"
     group = {**ours, **{key: value for key, value in theirs.items() if key not in unused}}
     numbers = {"lr": float(theirs["lr"]), "betas": tuple(map(float, theirs["betas"]))}
     return group | numbers | {"rms_regularizer": theirs["eps"]}

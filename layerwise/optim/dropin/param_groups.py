@@ -13,13 +13,15 @@ from ...options.groups import Clipping, OptimizerOptions, StageOptions
 from ..rules import RULES, betas_of
 
 TORCHS_NAMES = {"lr": "learning_rate", "eps": "rms_regularizer"}
-_OF_SCHEDULES = {"schedule", "plateau_patience", "warmup_steps"}
-_OF_A_GROUP = {name for name, _ in options_in(OptimizerOptions)} - _OF_SCHEDULES - {"average"}
-_OF_THE_WHOLE = {"weight_l1", "weight_l2", "offload", "scratch_dir", "compile"}
-_OF_THE_WHOLE |= {field.name for field in fields(Clipping)}
-OPTION_NAMES = _OF_A_GROUP | _OF_THE_WHOLE
+_SCHEDULE_OPTIONS = {"schedule", "plateau_patience", "warmup_steps"}
+_PER_GROUP = {name for name, _ in options_in(OptimizerOptions)}
+_PER_GROUP -= {*_SCHEDULE_OPTIONS, "average"}
+_FOR_ALL_GROUPS = {"weight_l1", "weight_l2", "offload", "scratch_dir", "compile"}
+_FOR_ALL_GROUPS |= {field.name for field in fields(Clipping)}
+OPTION_NAMES = _PER_GROUP | _FOR_ALL_GROUPS
 _HALFLIVES = {"beta1_halflife", "beta2_halflife"}
-# A scheduler may give these an effect: it measures its factor by the rate, and may set momentum.
+# These are never reported as unused, because a scheduler can give them an effect. Its factor is
+# measured against the first rate, and it may turn momentum on.
 _SCHEDULED = "learning_rate", "nesterov"
 _FIRST_RATE = "first_learning_rate"
 
@@ -52,12 +54,12 @@ def _under_our_names(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def parse_options(algo: object, keywords: Mapping[str, Any], has_module: bool) -> StageOptions:
-    """Check the keywords of ``Optimizer``. Without a module, it stands in for one of torch's."""
+    """Check the keywords of ``Optimizer``. Without a module, Adam has torch's default rate."""
     if str(algo).lower() not in RULES:
         raise ConfigurationError(unknown("algo", algo, RULES))
     given = _under_our_names(keywords)
     for name in (name for name in given if name not in OPTION_NAMES):
-        if name in _OF_SCHEDULES:
+        if name in _SCHEDULE_OPTIONS:
             raise ConfigurationError(f"Optimizer takes no {name}; use a torch.optim.lr_scheduler.")
         known = [*OPTION_NAMES, *TORCHS_NAMES, "params", "param_groups"]
         raise ConfigurationError(unknown("option", name, known))
@@ -67,9 +69,12 @@ def parse_options(algo: object, keywords: Mapping[str, Any], has_module: bool) -
 
 
 def as_group(rule: str, rule_options: OptimizerOptions) -> dict[str, Any]:
-    """Return the options as a parameter group. A scheduler that cycles momentum changes ``betas``
-    if there are any, else ``momentum``."""
-    names = _OF_A_GROUP - _HALFLIVES - {"betas"}
+    """Return the options as a parameter group.
+
+    It has ``betas`` only if the rule reads them, because a scheduler that cycles momentum changes
+    ``betas`` if the group has them, and ``momentum`` otherwise.
+    """
+    names = _PER_GROUP - _HALFLIVES - {"betas"}
     group = {name: value for name, value in vars(rule_options).items() if name in names}
     group["lr"] = group[_FIRST_RATE] = group.pop("learning_rate")
     return group | ({"betas": betas_of(rule_options)} if "betas" in RULES[rule].options else {})
@@ -80,7 +85,7 @@ def checked_group(
 ) -> dict[str, Any]:
     """Check and complete a caller's group. Keys such as a name are kept as they are."""
     given = _under_our_names(group)
-    own = {name: given.pop(name) for name in _OF_A_GROUP & given.keys()}
+    own = {name: given.pop(name) for name in _PER_GROUP & given.keys()}
     is_decoupled = own.get("decoupled_weight_decay", defaults.decoupled_weight_decay)
     if not (RULES[rule].decays_weights or is_decoupled) and own.pop("weight_decay", 0):
         raise ConfigurationError(
@@ -89,7 +94,7 @@ def checked_group(
         )
     for name in (name for name in ("maximize", "amsgrad") if given.get(name)):
         raise ConfigurationError(f"a group has {name}=True, which no rule here has.")
-    if shared := _OF_THE_WHOLE & given.keys():
+    if shared := _FOR_ALL_GROUPS & given.keys():
         raise ConfigurationError(
             f"{min(shared)} holds for all groups; give it to Optimizer itself."
         )
@@ -98,8 +103,12 @@ def checked_group(
 
 
 def options_of(group: Mapping[str, Any]) -> OptimizerOptions:
-    """Return a group's options, with its first rate, by which some rules measure a schedule."""
-    current = {name: group[name] for name in _OF_A_GROUP & group.keys()}
-    if "eps" in group:  # The caller has set it since.
+    """Return a group's options.
+
+    Their learning rate is the group's first one. Some rules divide the current rate by it, to find
+    the scheduler's factor.
+    """
+    current = {name: group[name] for name in _PER_GROUP & group.keys()}
+    if "eps" in group:  # The caller has set it later, under torch's name.
         current["rms_regularizer"] = group["eps"]
     return OptimizerOptions(**current | {"learning_rate": group[_FIRST_RATE]})

@@ -15,7 +15,10 @@ from .native import NativeKernel
 
 @functools.cache
 def _native(formula: Formula, dtype: torch.dtype, device: torch.device) -> NativeKernel | str:
-    """Return the native kernel, or why there is none. A lack of memory is raised, not cached."""
+    """Return the native kernel, or the reason why there is none.
+
+    Running out of memory raises instead, so that the failure is not cached.
+    """
     if not devices.has_native_kernels(device):
         return "only the CPU and CUDA have one. Leave out compile=True"
     try:
@@ -23,7 +26,7 @@ def _native(formula: Formula, dtype: torch.dtype, device: torch.device) -> Nativ
             return NativeKernel(formula, dtype, device)
     except BuildError as error:
         return str(error)
-    except (OSError, RuntimeError, AttributeError) as error:  # Of a library or the driver.
+    except (OSError, RuntimeError, AttributeError) as error:  # From a library or the driver.
         if oom.is_out_of_memory(error):
             raise
         return f"it cannot be loaded ({error}). Pass compile=False to do without"
@@ -35,9 +38,10 @@ _warned_of: set[str] = set()
 def choose(
     formula: Formula, dtype: torch.dtype, device: torch.device, native: bool | None = None
 ) -> Kernel:
-    """Return the native kernel, unless ``native`` is False or there is none to be had.
+    """Return the native kernel, or the eager one if ``native`` is False or the native one fails.
 
-    It then warns, once in a process, unless the device has none and none was asked for.
+    By default, the native kernel is tried on devices that have one. A failure warns once for each
+    type of device.
     """
     if native is None:
         native = devices.has_native_kernels(device)

@@ -13,12 +13,15 @@ from ...storage.gradient import Gradient
 from ..formula import Adjustment, Formula
 
 Scalars = tuple[float, ...]
-"""All that differs between two updates but the gradient: an ``Adjustment``, then the formula's."""
+"""The numbers of one update: the fields of an ``Adjustment``, and then ``Formula.scalars``."""
 
 
 class Tile(NamedTuple):
-    """Some rows of a parameter's gradient. ``weights`` are the same rows on the device, and may
-    be left out of a norm without penalties. ``unit_scales`` has a factor for each row."""
+    """Some rows of a parameter's gradient.
+
+    ``weights`` are the same rows of the parameter, on the device. They may be ``None`` for a norm
+    that includes no penalty. ``unit_scales`` has a clipping factor for each row.
+    """
 
     param: Parameter | None
     gradient: Gradient
@@ -30,8 +33,9 @@ class Tile(NamedTuple):
 class TileSpec(NamedTuple):
     """A tile as the plan sees it. ``depth`` is the rows of its gradient's factors, or 0.
 
-    Forming it with torch takes ``formed_bytes``, which stay, and ``forming_bytes`` for a moment.
-    ``whitening_bytes`` are the most that the whitened rule holds before any tile, and during them.
+    If torch forms the tile, the result takes ``formed_bytes``, and the product needs another
+    ``forming_bytes`` while it runs. ``whitening_bytes`` are the peak of the whitened rule before
+    the first tile, and what it holds while the tiles are updated.
     """
 
     shape: tuple[int, ...]
@@ -44,7 +48,10 @@ class TileSpec(NamedTuple):
 
 
 class Kernel(ABC):
-    """Code that applies a formula to tiles of one dtype. Its ``products`` serve the passes."""
+    """Code that applies a formula to tiles of one dtype.
+
+    ``products`` are native matrix products that come with it, for the forward and backward passes.
+    """
 
     is_native = False
     products: ThinProducts | None = None
@@ -53,7 +60,7 @@ class Kernel(ABC):
         self.formula, self.dtype = formula, dtype
 
     def fuses(self, depth: int) -> bool:
-        """Return whether it takes factors of so many rows as they are, and stores no gradient."""
+        """Return whether it can update straight from factors with this many rows."""
         return False
 
     @abstractmethod

@@ -1,4 +1,4 @@
-"""The kernel that needs no compiler, and against which the native ones are tried."""
+"""The kernel that needs no compiler, and against which the native ones are checked."""
 
 import functools
 import math

@@ -61,7 +61,7 @@ class NativeKernel(Kernel):
         return self._eager.row_squares(tile, adjustment)
 
     def _operands(self, tile: Tile, state: Sequence[Tensor]) -> Operands | None:
-        """Return the tile's tensors for C; ``None`` if only torch can read one of the caller's."""
+        """Return the tile's tensors for C, or ``None`` if C cannot read one, such as a subclass."""
         arrays, gradient = [] if tile.weights is None else [tile.weights, *state], tile.gradient
         given = gradient.factors() if self.fuses(gradient.depth) else [gradient.tile(tile.rows)]
         if not all(map(is_plain, [*given, *arrays])) or any(map(Tensor.is_neg, arrays)):
@@ -91,7 +91,7 @@ def native_macros(formula: Formula, dtype: torch.dtype) -> dict[str, object]:
 
 
 def _trial(device: torch.device, kernel: Kernel) -> Tensor:
-    """Return all that a kernel gives for two dummy tiles: a factored one, and a dense one."""
+    """Run a kernel on a factored and a dense dummy tile, and return all its results."""
 
     def dummy(rows: int, columns: int, least: float) -> Tensor:
         steps = torch.arange(rows * columns, dtype=kernel.dtype, device=device) * 5 % 8

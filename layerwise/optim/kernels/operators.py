@@ -122,7 +122,10 @@ class EagerProgram:
         return _ONE, node
 
     def _in_place_buffers(self, assignments: Assignments) -> dict[Expr, Expr]:
-        """Give each array its new value, and what leads up to that, once its old one is spent."""
+        """Choose the nodes that can be computed in place, in the array that they are assigned to.
+
+        That is possible once the array's old value is no longer needed.
+        """
         turns, buffers = {node: turn for turn, node in enumerate(self._calls)}, {}
         for target, last in assignments.items():
             node: Expr | None = last
