@@ -113,8 +113,8 @@ class Examiner:
 def use(net):
     """Changed weights may be NaN, so only the shape is judged."""
     x = np.zeros((2, *(size or 8 for size in net.layers[0].output_shape)), np.float32)
-    if preparation := net._state.names.preparation:
-        x = np.full((2, len(preparation.columns)), None)
+    if columns := net._state.preprocessor.columns:
+        x = np.full((2, len(columns)), None)
     outputs = net.feed_forward(x)  # A net whose pretraining was stopped refuses to predict.
     assert len(outputs[net.layers[-1].out]) == 2
     net.save(file := io.BytesIO())

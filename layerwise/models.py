@@ -6,7 +6,6 @@ import io
 import os
 import types
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -14,10 +13,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .api import pickling, summary
-from .api.trainable import Trainable, memory_defaults
+from .api import moving, pickling, summary
+from .api.moving import memory_defaults
+from .api.trainable import Trainable
 from .backend import devices
-from .checkpoint import contents, migration, transfer
+from .checkpoint import contents, migration
 from .checkpoint.atomic import Destination
 from .checkpoint.opening import PathOrFile, open_saved, require_binary
 from .core import seeds
@@ -28,7 +28,7 @@ from .inference import generation
 from .network.graph import Network
 from .network.layers.base import Layer
 from .network.shapes import Shape, describe
-from .network.state import INPUT, OUTPUT, ModelState
+from .network.state import INPUT, ModelState
 from .options import checks
 from .options.keywords import NoiseKeywords, Unpack
 from .planning.inference import plan_inference
@@ -97,31 +97,8 @@ class Model(Trainable):
             return model_from_state(model._state, self) if self is not Model else model
         if modules:
             raise ConfigurationError("this model has its modules already; leave out modules=.")
-        state, before = self._state, self._state.snapshot()
-        # Opened first, because closing an open run may save over the same path.
-        with contextlib.ExitStack() as stack:
-            if isinstance(path_or_file, Model):
-                source = path_or_file._state
-                source.require_no_deferred_pretraining()
-            else:
-                saved = stack.enter_context(open_saved(path_or_file, or_theanets=True))
-                if best:
-                    saved.prefer_best_weights()
-                source = saved.model
-            try:
-                transfer.with_widths_of(source, state, {INPUT, OUTPUT} if strict else {INPUT})
-                if strict:
-                    saved.require_same_layers(state)
-                layers = [] if strict else transfer.fitting_layers(source, state)
-                plan = self._relocate(device, memory_budget, scratch_dir)
-            except BaseException:
-                vars(state).update(before)
-                raise
-            if not strict:
-                transfer.take(source, state, layers, partial(plan.place_of, model=state))
-                return cast(Model, self)
-            saved.load_into(state, partial(plan.place_of, model=state))
-        self._state.defer_pretraining(None)
+        source = path_or_file._state if isinstance(path_or_file, Model) else path_or_file
+        moving.load_into(self._state, source, device, memory_budget, scratch_dir, best, strict)
         return cast(Model, self)
 
     def to_torch(self, input_shape: Shape | None = None) -> torch.nn.Module:
@@ -130,8 +107,7 @@ class Model(Trainable):
         It needs only torch, and the classes of any modules of yours. ``input_shape``, that of one
         row, is for a recurrent layer that torch has no cell for. It leaves out the work of
         ``prepare=True`` on text, dates and gaps, warns if there is any, and then takes the rows
-        that
-        :meth:`prepared` gives.
+        that :meth:`prepared` gives.
         """
         self._require_exportable()
         return graph.to_torch(self._state, graph.row_shape(self._state, input_shape))
@@ -156,13 +132,11 @@ class Model(Trainable):
     def _require_exportable(self) -> None:
         self._state.require_no_deferred_pretraining()
         self._state.require_widths()
-        preparation = self._state.names.preparation
-        if preparation and not (
-            preparation.is_numeric and preparation.width == len(preparation.columns)
-        ):
+        columns = self._state.preprocessor.columns
+        if columns and not (columns.is_numeric and columns.width == len(columns)):
             warn(
                 "the export leaves out the preparation of text, dates and gaps. It takes the "
-                f"{preparation.width} numbers that net.prepared(rows) gives for a row."
+                f"{columns.width} numbers that net.prepared(rows) gives for a row."
             )
 
     def __repr__(self) -> str:
@@ -285,7 +259,7 @@ class Classifier(Model):
     @property
     def classes(self) -> NDArray[Any]:
         """The label of each output: the sorted labels of its training, or else 0, 1, ..."""
-        return self._state.names.labels(self.layers[-1].size)
+        return self._state.preprocessor.labels(self.layers[-1].size)
 
     def predict(self, x: Any, out: Any = None, **noise: Unpack[NoiseKeywords]) -> Any:
         """Return the most likely label of each row, or of each of its time steps.

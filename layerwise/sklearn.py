@@ -11,11 +11,12 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from . import algorithms
 from .core.errors import ConfigurationError, DataError, TrainingWarning, extra, warn
 from .models import Classifier, Regressor
 from .optim.rules import RULES
 from .options import checks
-from .options.groups import UNSUPERVISED, Overrides, Saving, Staging
+from .options.groups import Overrides, Saving, Staging
 
 extra("sklearn", "sklearn")
 
@@ -39,7 +40,9 @@ from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E40
 __all__ = ["LayerwiseClassifier", "LayerwiseRegressor"]
 
 _FEATURES = {"accept_sparse": "csr", "dtype": (np.float64, np.float32)}
-_STAGED = checks.one_of("layerwise", "supervised", "pretrain", "unsupervised", "rbm", "local")
+_PRETRAINING = [
+    x for each in algorithms.ALGORITHMS.values() for x in (each.name, *each.other_names)
+]
 _SECONDS = checks.optional(checks.seconds)
 _OF_STAGES = [field.name for field in (*fields(Staging), *fields(Overrides))]
 _OF_SAVING = [field.name for field in fields(Saving)]
@@ -113,9 +116,8 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
                 return bool(mark != mark)
             return bool(label == (str(mark) if isinstance(label, str) else mark))
 
-        return labels, ~np.fromiter(map(is_mark, labels.flat), bool).reshape(len(labels), -1).all(
-            axis=1
-        )
+        is_marked = np.fromiter(map(is_mark, labels.flat), bool).reshape(len(labels), -1)
+        return labels, ~is_marked.all(axis=1)
 
     def _with_labels(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, Any]:
         """Return the arguments of ``score``, less the unlabelled rows."""
@@ -123,11 +125,8 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
             return X, y, sample_weight
         labels, kept = self._marked(y)
         weights = None if sample_weight is None else np.asarray(sample_weight)[kept]
-        return (
-            (X[kept] if hasattr(X, "shape") else np.asarray(X)[kept]),
-            labels[kept].tolist(),
-            weights,
-        )
+        x = X if hasattr(X, "shape") else np.asarray(X)
+        return x[kept], labels[kept].tolist(), weights
 
     def _new_net(self, rows: _Rows, outputs: int, loss: str | None = None) -> Any:
         activation = "linear" if self.activation == "identity" else self.activation
@@ -143,11 +142,13 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
         )
 
     def _trained(self, net: Any, rows: _Rows, classes: Any = None) -> Any:
-        """Pretrain the net if it is deep enough or has unlabelled rows, finetune it and return
-        it."""
+        """Pretrain the net if it is deep enough or has unlabelled rows, and then finetune it."""
         options = self._options(classes)
-        staged = checks.checked("pretrain", self.pretrain, checks.optional(_STAGED))
-        everything = rows.with_unlabelled if staged in (*UNSUPERVISED, "unsupervised") else None
+        staged = checks.checked(
+            "pretrain", self.pretrain, checks.optional(checks.one_of(*_PRETRAINING))
+        )
+        is_unsupervised = staged and not algorithms.named(staged).uses_targets
+        everything = rows.with_unlabelled if is_unsupervised else None
         if rows.with_unlabelled and not everything:
             warn("the unlabelled rows are left out. To learn from them, give pretrain='pretrain'.")
         limit = checks.checked("time_limit", options.get("time_limit"), _SECONDS)
@@ -159,7 +160,7 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
                     own["epochs"] = -(-epochs // _EPOCHS_PER_STAGE_EPOCH)
                 if self.algo != "rmsprop":
                     own.setdefault("subalgo", self.algo)
-                own |= {"visible": "gaussian"} if staged == "rbm" else {}  # So they are scaled.
+                own |= algorithms.named(staged).for_scaled_inputs  # The estimators always scale.
                 net.pretrain(everything or rows.parts, self.validation_fraction, staged, **own)
             left = limit and max(limit - (time.monotonic() - started), 1e-9)
             own = _without(options, _OF_STAGES) | {"time_limit": left}
@@ -179,7 +180,7 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
 
     @contextlib.contextmanager
     def _without_idle_warnings(self, options: Mapping[str, Any]) -> Iterator[None]:
-        """Both calls get all options, of which one call may have no use for some."""
+        """Hide warnings about options that only one of the two calls has a use for."""
         rules = (RULES.get(checks.word(x)) for x in (self.algo, options.get("subalgo")))
         used = [name for rule in rules if rule for name in rule.options]
         with warnings.catch_warnings():
@@ -295,8 +296,7 @@ class LayerwiseRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
         return self
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> "LayerwiseRegressor":
-        """Make one pass over these rows, and return the estimator. A first call sets the
-        scaling."""
+        """Make one pass over these rows, and return the estimator. A first call sets the scale."""
         net = getattr(self, "net_", None)
         rows = self._rows(X, y, sample_weight, reset=net is None, y_numeric=True)
         outputs = 1 if rows.y.ndim == 1 else rows.y.shape[1]

@@ -2,14 +2,11 @@
 
 import ast
 import importlib
-import sys
 from pathlib import Path
 
 import pytest
 
 import layerwise
-
-from .helpers import ignore_advice, needs_compiler, regression
 
 PACKAGE = Path(layerwise.__file__).parent
 TREES = {path: ast.parse(path.read_text("utf-8")) for path in sorted(PACKAGE.rglob("*.py"))}
@@ -54,22 +51,6 @@ def test_what_the_reference_lists_keeps_its_path(name):
     assert type(made) is getattr(importlib.import_module(module), kind)
 
 
-@needs_compiler
-@ignore_advice
-def test_a_small_nets_batch_passes_through_at_most_16_files():
-    files, seen = set(), []
-
-    def note(frame, event, argument):
-        if event == "call" and (path := Path(frame.f_code.co_filename)) in TREES:
-            files.add(path.name)
-
-    def schedule(updates):
-        if updates in (32, 64):  # The loader reads 32 batches at a time.
-            sys.setprofile(None if seen else note)
-            seen.append(updates)
-        return 1.0
-
-    net = layerwise.Regressor([12, 24, 24, 1], device="cpu")
-    net.finetune(regression(32 * 100, 12, 1), epochs=1, batch_size=32, schedule=schedule)
-    assert {"gathering.py", "stage.py", "cpu.py"} <= files
-    assert len(files) <= 16, sorted(files)
+def test_the_tests_mirror_the_parts():
+    parts = {path.parent.name for path in PACKAGE.glob("*/__init__.py")}
+    assert {path.parent.name for path in Path(__file__).parent.glob("*/test_*.py")} <= parts

@@ -5,18 +5,20 @@ import inspect
 import itertools
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from types import MappingProxyType
 from typing import Any, ClassVar, Literal, TypeVar
 
 import torch
 from numpy.typing import NDArray
 
-from ..backend import device_memory, devices
+from ..algorithms import ALGORITHMS
+from ..backend import devices
 from ..core.errors import ConfigurationError, DataError, unknown
-from ..data.examples import DataSpec, Examples
+from ..data.examples import Examples
 from ..data.fields import Inputs
-from ..data.opening import SHARE, open_data
+from ..data.fitting.fit import SHARE
+from ..data.opening import open_data
+from ..data.parts import DataSpec, split_parts
 from ..data.sources.buffers import BufferConfig
 from ..distributed.group import ProcessGroup
 from ..inference.predictor import Predictor
@@ -32,13 +34,13 @@ from ..options import checks, parsing
 from ..options.groups import RunOptions
 from ..options.help import with_options
 from ..options.keywords import TrainingKeywords, Unpack
-from ..planning.inference import InferencePlan, plan_inference
 from ..planning.plan import Plan
 from ..planning.planner import plan_without_data
 from ..planning.stages import make_stages
 from ..theanets import old_names
 from ..training import calls
 from ..training.run import Epochs, Losses, Run
+from . import moving
 
 Self = TypeVar("Self", bound="Trainable")
 
@@ -126,7 +128,7 @@ class Trainable:
             prepare=prepare,
             open_widths=frozenset(itertools.compress((INPUT, OUTPUT), are_open)),
             device=devices.resolve(device, precision),
-            **memory_defaults(memory_budget, scratch_dir),
+            **moving.memory_defaults(memory_budget, scratch_dir),
         )
 
     def _check_network(self, network: Network) -> None:
@@ -171,9 +173,8 @@ class Trainable:
     def find(self, layer: str | int, param: str | int) -> Parameter:
         """Return a parameter, by names or indices: ``find("hid1", "w")`` is ``find(1, 0)``."""
         network = self._state.network
-        self._state.require_widths(
-            [INPUT, *[OUTPUT] * (network.layer(layer) is network.layers[-1])]
-        )
+        is_output = network.layer(layer) is network.layers[-1]
+        self._state.require_widths([INPUT, OUTPUT] if is_output else [INPUT])
         return network.find(layer, param)
 
     def set_loss(self, loss: Any = None, **options: Any) -> None:
@@ -189,7 +190,7 @@ class Trainable:
         """
         self._state.losses += (self._loss(loss, options, self._state.network),)
 
-    @with_options(RULES)
+    @with_options(RULES, algorithms=ALGORITHMS)
     def pretrain(
         self: Self,
         train: Any = None,
@@ -230,7 +231,7 @@ class Trainable:
             self._state.defer_pretraining(parsed)
         return self
 
-    @with_options(RULES)
+    @with_options(RULES, algorithms=ALGORITHMS)
     def finetune(
         self: Self,
         train: Any,
@@ -258,7 +259,7 @@ class Trainable:
         calls.train_to_end(self._state, parsed, train, valid)
         return self
 
-    @with_options(RULES, _THEANETS_STOPPING)
+    @with_options(RULES, _THEANETS_STOPPING, algorithms=ALGORITHMS)
     def train(
         self,
         train: Any,
@@ -288,7 +289,7 @@ class Trainable:
         parsed = _parsed(algo, TrainingKeywords(**options), chooser=None)
         return calls.train_to_end(self._state, parsed, train, valid)
 
-    @with_options(RULES, _THEANETS_STOPPING)
+    @with_options(RULES, _THEANETS_STOPPING, algorithms=ALGORITHMS)
     def itertrain(
         self,
         train: Any,
@@ -307,11 +308,11 @@ class Trainable:
                 print(training["loss"])
         """
         parsed = _parsed(algo, TrainingKeywords(**options), chooser=None)
-        run = Run(self._state, parsed, train, valid)
+        run = Run(self._state, self._state.draft(), parsed, train, valid)
         run.is_iterated = True
         return calls.start(self._state, run, train, valid)
 
-    @with_options(RULES)
+    @with_options(RULES, algorithms=ALGORITHMS)
     def plan(
         self,
         algo: str = "rmsprop",
@@ -347,8 +348,7 @@ class Trainable:
         return self._inference(checked.first.x).evaluate(checked)
 
     def feed_forward(self, x: Any) -> dict[str, NDArray[Any]]:
-        """Return every layer's output for ``x``, by name: ``in:out``, ``hid1:pre``, ``hid1:out``,
-        ..."""
+        """Return every layer's output for ``x``, by name: ``in:out``, ``hid1:pre`` and so on."""
         return self._inference(Inputs(self._state, x)).all_outputs()
 
     def _output(
@@ -378,35 +378,14 @@ class Trainable:
         """Open data for a score, which is on the last output whatever the losses are."""
         name = "bce" if self._state.is_classifier and not self._state.has_labels else "mse"
         plain = [Loss(name=name, output=self.layers[-1].out)]
-        data = Examples(self._spec(plain, w is not None), parts if w is None else [*parts, w])
+        spec = self._spec(plain, w is not None)
+        data = Examples(spec, split_parts(spec, parts if w is None else [*parts, w]))
         return self._inference(data.x), data
 
     def to(self: Self, device: str | torch.device, memory_budget: int | str | None = None) -> Self:
         """Move the model, and return it. A budget, if given, replaces the model's."""
-        self._relocate(device, memory_budget, None)
+        moving.move(self._state, device, memory_budget)
         return self
-
-    def _relocate(self, device: Any, memory_budget: object, scratch_dir: object) -> InferencePlan:
-        """Move the model, or change nothing if it would not fit."""
-        state, previous = self._state, self._state.device
-        changes = {k: v for k, v in memory_defaults(memory_budget, scratch_dir).items() if v}
-        changes["device"] = devices.resolve(device or previous, state.dtype)
-        calls.close_open_run(state)
-        with state.turn:
-            plan = plan_inference(replace(state, **changes))
-            vars(state).update(changes)
-            if any(param.place for param in state.network.used_params):
-                plan.settle(state)
-        device_memory.empty_cache(previous)
-        return plan
-
-
-def memory_defaults(memory_budget: object, scratch_dir: object) -> dict[str, Any]:
-    size, folder = checks.optional(checks.size_in_bytes), checks.optional(checks.folder)
-    return {
-        "memory_budget": checks.checked("memory_budget", memory_budget, size),
-        "scratch_dir": checks.checked("scratch_dir", scratch_dir, folder),
-    }
 
 
 def _parsed(
@@ -422,4 +401,5 @@ def _parsed(
     is_shared = has_data and keywords.get("distributed", True) is True
     with ProcessGroup(is_shared).propagating_errors():
         defaults = None if chooser else _THEANETS_STOPPING
-        return parsing.parse(*old_names.options(algo, keywords), RULES, defaults, chooser=chooser)
+        algo, given = old_names.options(algo, keywords)
+        return parsing.parse(algo, given, RULES, defaults, chooser=chooser, algorithms=ALGORITHMS)

@@ -1,28 +1,27 @@
 """Converts a model, and any run that is training it, to and from a file's header and tensors."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
 import torch
+from numpy.typing import NDArray
 
 from ..backend import devices
 from ..core.errors import CheckpointError, MismatchError
-from ..core.serialization import by_key, from_plain, plain_values, to_plain
+from ..core.serialization import plain_values, to_plain
+from ..inference.settling import settle
 from ..network.graph import Network
 from ..network.losses import Loss
 from ..network.parameters import Parameter
-from ..network.specs import LayerSpec, parse_layers
+from ..network.specs import MAX_WIDTH, LayerSpec, parse_layers
 from ..network.state import AUTO, INPUT, MODEL_DTYPES, OUTPUT, ModelState
 from ..planning.inference import plan_inference
-from ..preprocess.columns import CATEGORY, DATE, NUMBER
-from ..preprocess.names import LABEL_DTYPES, Names
-from ..preprocess.scaling import Scale, Scaling
+from ..preprocess.preprocessor import Preprocessor
 from ..storage.store import Place, Readable, Store, dtype_name
 from ..storage.tiles import ALL_ROWS
-from . import container, limits
+from . import container, limits, migration
 from .atomic import Destination
 from .saved_run import SavedRun
 
@@ -39,16 +38,10 @@ def save(
     limits.require_few_losses(len(model.losses))
     for layer in model.network.module_layers:
         layer.warn_of_unkept_state()
-    header = {"model": _describe(model), "run": to_plain(run)}
+    preprocessor, arrays = model.preprocessor.to_saved()
+    header = {"model": _describe(model) | {"preprocessor": preprocessor}, "run": to_plain(run)}
     tensors = {f"model/{name}": values for name, values in model.weights.items()}
-    for side, scale in by_key(model.scaling).items():
-        for name, values in (("mean", scale.mean), ("spread", scale.spread)) if scale else ():
-            tensors[f"scaling/{side}.{name}"] = Store(torch.from_numpy(values))
-        if scale and scale.needs_float64:
-            tensors[f"scaling/{side}.needs_float64"] = Store(torch.ones(1))
-        if scale and scale.limit:
-            limit = torch.tensor([scale.limit], dtype=torch.float64)
-            tensors[f"scaling/{side}.limit"] = Store(limit)
+    tensors |= {f"scaling/{name}": Store(torch.from_numpy(x)) for name, x in arrays.items()}
     tensors |= {f"run/{name}": store for name, store in (stage_stores or {}).items()}
     if isinstance(target, Destination):
         with target.writing() as stream:
@@ -74,7 +67,8 @@ def _describe(model: ModelState) -> dict[str, Any]:
         "standardize": model.standardize,
         "prepare": model.prepare,
         "open_widths": sorted(model.open_widths),
-        "names": to_plain(model.names),
+        "has_trained_output": model.has_trained_output,
+        "is_output_pending": model.is_output_pending,
         "history": model.history,
         "chosen": plain_values(model.chosen),
     }
@@ -104,39 +98,35 @@ class Saved:
             param.values = self._tensor(f"model/{param.name}", param.values.shape)
             if param.values.dtype != wanted:
                 raise ValueError(f"{param.name} is not of the model's dtype")
-        names = from_plain(Names, described.get("names", {}))
-        if names.classes and len(names.classes) != network.by_output[losses[0].output].size:
-            raise ValueError("its classes do not fit its output layer")
-        inputs, outputs = network.layers[0].size, network.layers[-1].size
-        _check_names(names, inputs)
+        if "preprocessor" not in described:
+            described = described | migration.model_to_format_5(described, network, losses)
+        preprocessor = Preprocessor.from_saved(described["preprocessor"], self._scaling_array)
+        first, last, scored = network.layers[0], network.layers[-1], losses[0].output
+        preprocessor.require_widths(first.size, last.size, network.by_output[scored].size)
+        standardize = described["standardize"]
         return ModelState(
-            prepare=bool(described.get("prepare")),
-            open_widths=frozenset({INPUT, OUTPUT}).intersection(described.get("open_widths", ())),
             kind=described["kind"],
             network=network,
             losses=losses,
-            names=names,
             weighted=bool(described["weighted"]),
             seed=seed,
             dtype=dtype,
-            standardize=AUTO
-            if described["standardize"] == AUTO
-            else bool(described["standardize"]),
-            chosen=dict(described.get("chosen", {})),
+            standardize=AUTO if standardize == AUTO else bool(standardize),
+            prepare=bool(described.get("prepare")),
+            open_widths=frozenset({INPUT, OUTPUT}).intersection(described.get("open_widths", ())),
             device=devices.HOST,
-            scaling=Scaling(self._scale("inputs", inputs), self._scale("targets", outputs)),
+            preprocessor=preprocessor,
+            has_trained_output=bool(described["has_trained_output"]),
+            is_output_pending=bool(described["is_output_pending"]),
             history=[dict(row) for row in described["history"]],
+            chosen=dict(described.get("chosen", {})),
         )
 
-    def _scale(self, side: str, size: int) -> Scale | None:
-        if f"scaling/{side}.mean" not in self._tensors:
-            return None
-        parts = (self._tensor(f"scaling/{side}.{name}", (size,)) for name in ("mean", "spread"))
-        mean, spread = (part.read(ALL_ROWS, devices.HOST).numpy() for part in parts)
-        limit = 0.0
-        if (name := f"scaling/{side}.limit") in self._tensors:
-            limit = float(self._tensor(name, (1,)).read(ALL_ROWS, devices.HOST))
-        return Scale(mean, spread, f"scaling/{side}.needs_float64" in self._tensors, limit)
+    def _scaling_array(self, name: str) -> NDArray[Any] | None:
+        tensor = self._tensors.get(f"scaling/{name}")
+        if tensor and not (len(tensor.shape) == 1 and tensor.shape[0] <= MAX_WIDTH):
+            raise ValueError("its scaling does not fit its layers")
+        return None if tensor is None else tensor.read(ALL_ROWS, devices.HOST).numpy()
 
     def _tensor(self, name: str, shape: tuple[int, ...]) -> Readable:
         tensor = self._tensors.get(name)
@@ -166,7 +156,7 @@ class Saved:
         plan = plan_inference(model)
         if modules:
             self.load_into(model, lambda param: plan.place_of(param, model))
-        plan.settle(model)
+        settle(model, plan)
         return model
 
     def _with_modules(self, modules: Mapping[str, torch.nn.Module]) -> ModelState:
@@ -201,7 +191,7 @@ class Saved:
             )
 
     def load_into(self, model: ModelState, place: Callable[[Parameter], Place]) -> None:
-        """Copy the saved weights, scaling, names and history into ``model``.
+        """Copy the saved weights, preprocessor and history into ``model``.
 
         An uninitialized parameter is allocated where ``place`` says.
         """
@@ -210,36 +200,17 @@ class Saved:
             if param.place is None:
                 param.values = Store.zeros(param.values.shape, model.dtype, place(param))
             param.store.fill(saved[param.name])
-        model.standardize, model.scaling = self.model.standardize, self.model.scaling
-        model.names, model.prepare = self.model.names, self.model.prepare
-        model.open_widths, model.chosen = self.model.open_widths, self.model.chosen
+        model.adopt(replace(self.model, network=model.network, seed=model.seed))
         model.history[:] = self.model.history
 
     def restore(self, stage_stores: Mapping[str, Store]) -> None:
         """Fill the stores of a resumed stage, such as the optimizer's state, from the file."""
+        # Before format 5, a module's Conv1D weights were not whitened. Their state starts at zero.
+        may_lack = self.run and self.run.left_out.is_migrated and self.model.network.module_layers
         for name, store in stage_stores.items():
+            if may_lack and name.startswith("state/") and f"run/{name}" not in self._tensors:
+                continue
             store.fill(self._tensor(f"run/{name}", store.shape))
-
-
-def _check_names(names: Names, inputs: int) -> None:
-    if names.label_dtype and not (
-        names.label_dtype in LABEL_DTYPES.values()
-        and names.classes
-        and (names.numbers[1:] > names.numbers[:-1]).all()
-    ):
-        raise ValueError("its classes are not numbers in order")
-    if preparation := names.preparation:
-        columns = preparation.columns
-        are_known = all(
-            x.kind == CATEGORY or (x.kind in (NUMBER, DATE) and not x.values) for x in columns
-        )
-        if not (
-            are_known
-            and all(math.isfinite(column.mean) for column in columns)
-            and preparation.width == inputs
-            and len(names.inputs or columns) == len(columns)
-        ):
-            raise ValueError("its preparation does not fit its input layer")
 
 
 def _require_same_tensors(saved: LayerSpec, own: LayerSpec) -> None:

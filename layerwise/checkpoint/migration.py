@@ -1,23 +1,75 @@
-"""Turns the runs and the deferred calls in files of formats 1 to 4 into those of format 5."""
+"""Turns the models, runs and deferred calls in files of formats 1 to 4 into those of format 5."""
 
+from collections.abc import Sequence
 from typing import Any
 
+from ..network.graph import Network
+from ..network.losses import Loss, hidden_layers
 from ..options.groups import ALIASES, RunOptions, StageOptions, Timing
 from ..options.parsing import keywords_of
 
 # The options for which the command had defaults of its own on a table.
 _OF_THE_COMMAND = "learning_rate", "weight_decay", "schedule", "plateau_patience", "hidden_dropout"
+_UNSUPERVISED = "pretrain", "rbm"  # All that those releases had.
 
 
-def to_format_5(run: dict[str, Any]) -> dict[str, Any]:
-    """Return the run with the options that it had for those that its caller left out.
+def model_to_format_5(
+    model: dict[str, Any], network: Network, losses: Sequence[Loss]
+) -> dict[str, Any]:
+    """Return the entries that an older model lacks. Its history tells what has been trained."""
+    names, history = dict(model.get("names", {})), [dict(row) for row in model["history"]]
+    dtype = names.get("label_dtype") or ("bytes" if names.get("classes_are_bytes") else "str")
+    preprocessor = {
+        "input_names": names.get("inputs"),
+        "columns": names.get("preparation") and {"each": names["preparation"]["columns"]},
+        "target_names": names.get("targets"),
+        "classes": {"names": names["classes"], "dtype": dtype} if names.get("classes") else None,
+        "is_borrowed": names.get("is_borrowed", False),
+    }
+    last, top = history[-1] if history else {}, hidden_layers(losses, network) or network.layers
+    was_stopped = last.get("algo") == "layerwise" and last.get("layer") != top[-1].name
+    return {
+        "preprocessor": preprocessor,
+        "has_trained_output": any(x.get("algo", "rbm") not in _UNSUPERVISED for x in history),
+        "is_output_pending": was_stopped or last.get("algo") in _UNSUPERVISED,
+    }
 
-    Those releases chose nothing and held out nothing: the declared defaults held. So nothing is
-    listed. If a declared default ever changes, its old value belongs here.
+
+def run_to_format_5(run: dict[str, Any]) -> dict[str, Any]:
+    """Return an older run, with notes on what will be done differently from here on.
+
+    Those releases chose no options and held out no rows, so ``left_out`` is empty and the declared
+    defaults hold. If a declared default ever changes, its old value belongs here.
     """
-    if current := run["progress"].get("current"):  # They reported the error that they minimized.
+    progress, settings = dict(run["progress"]), run["settings"]
+    if current := progress.get("current"):  # They reported the same error that they minimized.
         current["totals"]["callers_err"] = current["totals"]["err"]
-    return run | {"left_out": {"stages": [{}], "share": 0.0, "is_migrated": True}}
+    is_format_4 = progress.pop("converts_for_torch_losses", False)
+    has_callable = "a callable" in str(settings.get("loss"))
+    data = settings["training data"]
+    changes = {
+        "a batch is divided by the data's mean weight, and not by its own weight": (
+            settings.get("weighted") and not is_format_4
+        ),
+        "torch's losses get logits or logarithms, and not probabilities": (
+            has_callable and not is_format_4
+        ),
+        "a callable loss gets your own units, and not scaled targets": (
+            has_callable and settings.get("standardize")
+        ),
+    }
+    notes = [
+        f"an earlier release began this run. From here on, {change}."
+        for change, holds in changes.items()
+        if holds
+    ]
+    if data.get("sample") and not data.get("hashes"):
+        notes.append(
+            "an earlier release began this run, so only the number of its rows could be checked. "
+            "Make sure that the data is the same."
+        )
+    left_out = {"stages": [{}], "share": 0.0, "is_migrated": True}
+    return run | {"progress": progress, "left_out": left_out, "notes": notes}
 
 
 def flags_of_table_run(settings: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:

@@ -107,9 +107,7 @@ class Progress:
     finished: bool = saved_as("finished", False)
     slabs: Slabs | None = saved_as("slabs", None)
     sharding: Sharding | None = saved_as("division", None)
-    # A run from before format 4 lacks these two, and so goes on as it began.
-    mean_weight: float | None = saved_as("mean_weight", None)
-    converts_for_torch_losses: bool = saved_as("converts_for_torch_losses", False)
+    mean_weight: float | None = saved_as("mean_weight", None)  # None if rows have no weights.
     gradient_factor: float | None = saved_as("gradient_factor", None)
 
     def is_complete(self, last_stage: Stopping) -> bool:

@@ -25,12 +25,13 @@ class SavedRun:
     settings: dict[str, Any] = saved_as("settings")
     start: str | None = saved_as("start")
     left_out: LeftOut = saved_as("left_out")
+    notes: tuple[str, ...] = saved_as("notes", ())  # From a migration, for whoever resumes.
 
     @classmethod
     def from_dict(cls, plain: dict[str, Any]) -> "SavedRun":
         """Parse a run. Raises ``ValueError`` or the like for what no run would have saved."""
         _check_settings(plain["settings"])
-        run = from_plain(cls, plain if "left_out" in plain else migration.to_format_5(plain))
+        run = from_plain(cls, plain if "left_out" in plain else migration.run_to_format_5(plain))
         _check_left_out(run.left_out)
         _check_position(run.progress, len(run.settings["stages"]))
         if run.progress.current:
@@ -67,7 +68,7 @@ def _check_position(progress: Progress, stages: int) -> None:
     is_in_last_stage = progress.stage == stages - 1 and progress.current is not None
     _require(is_in_last_stage or not progress.finished, "is finished before its last stage")
     _require(0 <= (progress.mean_weight or 0) < math.inf, "has an impossible mean weight")
-    # It is one over a square root, which is never so small.
+    # The factor is one over a square root, so it cannot be this large.
     _require(0 <= (progress.gradient_factor or 0) < 1e200, "has an impossible gradient factor")
     sharding = progress.sharding
     for plan in progress.choices, *(sharding.choices if sharding else ()):

@@ -11,7 +11,7 @@ from ..core.units import printable
 from ..network.layers.base import Layer
 from ..network.parameters import Parameter
 from ..network.state import INPUT, OUTPUT, ModelState
-from ..preprocess.names import Names
+from ..preprocess.preprocessor import Preprocessor
 from ..preprocess.scaling import Scale
 from ..storage.store import Place, Store
 
@@ -25,8 +25,7 @@ def with_widths_of(source: ModelState, model: ModelState, sides: set[str]) -> No
 
 
 def fitting_layers(source: ModelState, model: ModelState) -> list[Layer]:
-    """Return the layers of ``model`` that ``source`` has under the same name, with the same
-    shapes."""
+    """Return the layers of ``model`` that ``source`` has too, with the same name and shapes."""
 
     def shapes(state: ModelState) -> dict[str, object]:
         layers = state.network.layers[: -1 if OUTPUT in state.open_widths else None]
@@ -57,10 +56,8 @@ def take(
             param.values = Store.zeros(param.values.shape, model.dtype, place(param))
         param.store.fill(weights[param.name])
     for layer in layers:
-        pair = (
-            x.structure | {"form": x.spec.form} for x in (source.network.layer(layer.name), layer)
-        )
-        theirs, ours = pair
+        other = source.network.layer(layer.name)
+        theirs, ours = (x.structure | {"form": x.spec.form} for x in (other, layer))
         if keys := [key for key in theirs | ours if theirs.get(key) != ours.get(key)]:
             warn(
                 f"{layer.name} has taken weights from a layer that differs in {', '.join(keys)}, "
@@ -68,9 +65,9 @@ def take(
             )
     has_same_input = first.size == source.network.layers[0].size
     if has_same_input and any(first.out in layer.inputs for layer in layers):
-        _take_inputs(source, model)
+        model.preprocessor = _with_inputs_of(source, model)
     if last in layers and last.name == source.network.layers[-1].name:
-        _take_output(source, model)
+        model.preprocessor = _with_output_of(source, model)
     names = {layer.name for layer in layers}
     left = (
         ", ".join(x.name for x in each.network.layers if x.own_params and x.name not in names)
@@ -83,19 +80,18 @@ def take(
     )
 
 
-def _take_inputs(source: ModelState, model: ModelState) -> None:
-    scale, size = source.scaling.inputs, model.network.layers[0].size
-    if scale is None and model.always_scales and not model.network.vocabulary:
-        scale = Scale(np.zeros(size), np.ones(size))  # The weights have learned from raw inputs.
-    model.scaling = replace(model.scaling, inputs=scale)
-    theirs = source.names
-    model.names = replace(model.names, inputs=theirs.inputs, preparation=theirs.preparation)
+def _with_inputs_of(source: ModelState, model: ModelState) -> Preprocessor:
+    theirs, size = source.preprocessor, model.network.layers[0].size
+    if theirs.input_scale is None and model.always_scales and not model.network.vocabulary:
+        # The weights have learned from unscaled inputs, so no scale may be learned later.
+        theirs = replace(theirs, input_scale=Scale(np.zeros(size), np.ones(size)))
+    return model.preprocessor.with_inputs_of(theirs)
 
 
-def _take_output(source: ModelState, model: ModelState) -> None:
-    """Take its classes or units, so that it predicts as it did. Training may give it new ones."""
+def _with_output_of(source: ModelState, model: ModelState) -> Preprocessor:
+    """The model borrows the source's classes or units, so that it predicts as the source did."""
     is_alike = (source.kind, source.has_labels) == (model.kind, model.has_labels)
-    theirs, own = source.names if is_alike else Names(), model.names
-    model.names = replace(theirs, inputs=own.inputs, preparation=own.preparation)
-    model.names = replace(model.names, is_borrowed=not model.has_trained_output)
-    model.scaling = replace(model.scaling, targets=source.scaling.targets if is_alike else None)
+    theirs = source.preprocessor if is_alike else Preprocessor()
+    return replace(theirs, is_borrowed=not model.has_trained_output).with_inputs_of(
+        model.preprocessor
+    )

@@ -7,10 +7,10 @@ from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, RawDescription
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from ..algorithms import ALGORITHMS
 from ..core.errors import ConfigurationError, unknown
 from ..core.version import __version__
 from ..optim.rules import RULES
-from ..options.parsing import STAGED_ALGOS
 from . import commands, options
 from .training import KINDS
 
@@ -68,14 +68,13 @@ def parser() -> ArgumentParser:
 
     def add(command: Callable[..., None], usage: str, example: str) -> ArgumentParser:
         name, summary = command.__name__, inspect.getdoc(command) or ""
+        notes = [note for word, note in (("DATA", _DATA), ("LAYERS", _VALUES)) if word in usage]
         subparser = subparsers.add_parser(
             name,
             help=summary.partition("\n")[0],
             usage=f"layerwise {name} {usage} [options]",
             prog=f"layerwise {name}",
-            description=f"{summary}\n\n  layerwise {name} {example}"
-            + f"\n\n{_DATA}" * ("DATA" in usage)
-            + f"\n\n{_VALUES}" * ("LAYERS" in usage),
+            description="\n\n".join([summary, f"  layerwise {name} {example}", *notes]),
         )
         subparser.set_defaults(command=command)
         return subparser
@@ -101,7 +100,7 @@ def _add_model(command: ArgumentParser, needs_layers: bool) -> None:
     add("--layers", type=layers, required=needs_layers, help=text)
     text = "by default, what the targets call for"
     add("--kind", choices=KINDS, type=str.lower, help=text)
-    text = f"{', '.join(STAGED_ALGOS)}, or a rule: {', '.join(RULES)} (default: rmsprop)"
+    text = f"{', '.join(ALGORITHMS)}, or a rule: {', '.join(RULES)} (default: rmsprop)"
     add("--algo", help=text)
     add("--loss", default=SUPPRESS, help="mse, mae, xe, bce, kl, hinge, gll or mmd")
     add("--rng", "--seed", type=int, default=SUPPRESS, help="the seed (default: 13)")

@@ -116,7 +116,9 @@ def _chosen(address: Address, names: Sequence[str]) -> str:
     """Return the array's name that the address gives, or else the file's only one."""
     if address.name in names or (address.name is None and len(names) == 1):
         return address.name or names[0]
-    listed = ", ".join(names[:_MAX_LISTED]) + ", ..." * (len(names) > _MAX_LISTED) or "none"
+    listed = (
+        ", ".join(names if len(names) <= _MAX_LISTED else [*names[:_MAX_LISTED], "..."]) or "none"
+    )
     if address.name:
         raise DataError(f"{address.path} has no dataset {address.name!r}; it has {listed}.")
     raise DataError(f"{address.path} needs a dataset's name after a colon; it has {listed}.")

@@ -17,10 +17,10 @@ from ..checkpoint.opening import open_saved
 from ..core.errors import ConfigurationError
 from ..core.units import printable
 from ..data.fields import Inputs
-from ..preprocess.names import as_text
+from ..preprocess.classes import as_text
 from . import arrays, csv_files, options, table_data
 from .arrays import Address
-from .columns import remedies_as_flags
+from .table_data import remedies_as_flags
 from .training import EXPORTS, Training, new_model, require_model_name
 
 
@@ -64,7 +64,7 @@ def predict(given: Namespace) -> None:
     apply = net.predict_proba if given.proba else net.predict
     # Windows needs the input closed before the output replaces a file.
     with ExitStack() as writing, ExitStack() as reading, remedies_as_flags():
-        if table_data.is_table(given.x):
+        if is_table := table_data.is_table(given.x):
             arrays.refuse_overwriting(output, Address.parse(given.x))
             x = table_data.rows_to_predict(given, net._state)
         else:
@@ -72,7 +72,7 @@ def predict(given: Namespace) -> None:
             x = arrays.read_input(given.x, [output], reading)
         Inputs(net._state, x)  # Checked whole, so that an error names the shape of all the rows.
         # One row of a table may not show how its dates are written.
-        first = apply(x) if hasattr(x, "iloc") else apply(x[:1])
+        first = apply(x) if is_table else apply(x[:1])
         shape = len(x), *first.shape[1:]
         if output.path.suffix.lower() == ".csv":
             has_label = given.proba and net._state.has_labels
@@ -82,7 +82,7 @@ def predict(given: Namespace) -> None:
             out = writing.enter_context(arrays.writing(output, shape, first.dtype))
         with tqdm(total=len(x), unit="row", disable=None) as bar:
             counted = _Counted(out, shape, first.dtype, bar)
-            if hasattr(x, "iloc"):
+            if is_table:
                 counted[:] = first
             else:
                 apply(x, out=counted)
@@ -94,7 +94,7 @@ def _header(net: Any, shape: tuple[int, ...], is_proba: bool) -> list[str]:
     state = net._state
     if len(shape) > (1 if state.has_labels and not is_proba else 2):
         raise ConfigurationError(f"CSV cannot hold outputs of shape {shape}. Write .npy or .h5.")
-    names, count = state.names.targets or (), 1 if state.has_labels else shape[1]
+    names, count = state.preprocessor.target_names or (), 1 if state.has_labels else shape[1]
     if len(names) != count:
         names = ["prediction"] if count == 1 else [f"prediction_{i}" for i in range(count)]
     classes = net.classes.tolist() if is_proba and state.has_labels else []
@@ -118,7 +118,8 @@ def info(given: Namespace) -> None:
     with open_saved(given.file, or_theanets=True) as saved:
         model = saved.model
         lines = [summary.describe(model, with_device=False)]
-        for label, names in ("Columns", model.names.inputs), ("Classes", model.names.classes):
+        columns, classes = model.preprocessor.input_names, model.preprocessor.classes
+        for label, names in ("Columns", columns), ("Classes", classes.names if classes else None):
             lines += [f"{label}: {printable(', '.join(names))}"] if names else []
         print(*lines, *_history(model.history), _state(saved), sep="\n")
 

@@ -17,16 +17,15 @@ from numpy.typing import NDArray
 from ..checkpoint.atomic import Destination
 from ..core.errors import DataError, extra, warn
 from ..core.units import format_bytes
-from ..data.tables import LINE
+from ..preprocess.table import LINE, NUMBER_PATTERN
 
 SUFFIXES = ".csv", ".tsv", ".tab", ".txt"
 MAX_BYTES = 2**28  # As text in pandas, a table takes many times its size.
-NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?", re.IGNORECASE | re.ASCII)
 _ROWS_OF_A_TITLE = 20
 
 
 @dataclass(frozen=True)
-class Cells:
+class CsvFile:
     """A file's rows as a DataFrame of text, indexed by their lines. Columns may lack a name."""
 
     path: Path
@@ -55,10 +54,10 @@ class Cells:
 
 
 def listed(names: Sequence[str]) -> str:
-    return ", ".join(repr(name[:60]) for name in names[:12]) + ", ..." * (len(names) > 12)
+    return ", ".join(repr(name[:60]) for name in names[:12]) + (", ..." if len(names) > 12 else "")
 
 
-def read(path: Path, sep: str | None, encoding: str, may_have_one_column: bool = False) -> Cells:
+def read(path: Path, sep: str | None, encoding: str, may_have_one_column: bool = False) -> CsvFile:
     """Read a table. Spaces around a cell do not count, and neither do empty rows."""
     pd, text = extra("pandas", "tables"), _text(path, encoding)
     text = re.sub(r"(?m)^ +$", "", text)  # Or such a line would be one empty cell.
@@ -66,7 +65,7 @@ def read(path: Path, sep: str | None, encoding: str, may_have_one_column: bool =
         raise DataError(f"{path} is empty.")
     skipped = text.count("\n", 0, first.start())
     # In a header with no separator, pandas takes a letter for one. So it gets a spare one.
-    spare = ";" * (may_have_one_column and not sep)
+    spare = ";" if may_have_one_column and not sep else ""
     try:
         frame = pd.read_csv(
             io.StringIO(text[: first.end()] + spare + text[first.end() :]),
@@ -86,7 +85,7 @@ def read(path: Path, sep: str | None, encoding: str, may_have_one_column: bool =
         frame.iloc[0, -1] = frame.iloc[0, -1].removesuffix(spare)
     elif spare and frame.iloc[1:, -1].isna().all():
         frame = frame.iloc[:, :-1]
-    return Cells(path, _checked(path, frame, first[0]))
+    return CsvFile(path, _checked(path, frame, first[0]))
 
 
 def _text(path: Path, encoding: str) -> str:
@@ -195,5 +194,5 @@ def _escaped(text: str) -> str:
     """Return text that a spreadsheet does not take for a formula."""
     text = re.sub("\r\n?", "\n", text)  # The writer may leave \r unquoted, and so start a row.
     start = text.lstrip()
-    is_formula = len(start) > 1 and start[0] in "=+-@" and not NUMBER.fullmatch(start)
-    return "'" * is_formula + text
+    is_formula = len(start) > 1 and start[0] in "=+-@" and not NUMBER_PATTERN.fullmatch(start)
+    return f"'{text}" if is_formula else text

@@ -6,6 +6,7 @@ import re
 from dataclasses import fields
 from typing import Any
 
+from ..algorithms import ALGORITHMS
 from ..optim.rules import RULES
 from ..options.groups import ALIASES, GROUPS, OPTIONS
 from ..options.help import HELP, applicability
@@ -73,7 +74,9 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 def _add(group: Any, name: str, is_flag: bool) -> None:
     declared, shared = OPTIONS[name], {"dest": name, "default": argparse.SUPPRESS}
     summary = _EXAMPLES.get(name) or re.split(r"(?<=\.) ", HELP[name])[0]
-    text = f"{summary} {applicability(name, RULES)}".replace("``", "").replace("%", "%%")
+    text = f"{summary} {applicability(name, RULES, ALGORITHMS)}".replace("``", "").replace(
+        "%", "%%"
+    )
     if not is_flag:
         is_path = "PathLike" in str(declared.given_as)
         kind: Any = str if is_path else _PARSERS.get(name, value)
@@ -82,7 +85,7 @@ def _add(group: Any, name: str, is_flag: bool) -> None:
             text += f" (default: {'chosen' if declared.is_chosen else declared.default})"
         group.add_argument(_flag(name), type=kind, metavar=label, help=text, **shared)
         return
-    text += f" On unless {_flag(f'no_{name}')}." * bool(declared.default)
+    text += f" On unless {_flag(f'no_{name}')}." if declared.default else ""
     group.add_argument(
         _flag(name), type=value, nargs="?", const=True, metavar="false", help=text, **shared
     )

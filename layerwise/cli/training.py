@@ -1,30 +1,26 @@
 """Carries out ``layerwise train``: its data, its model, its files and what it says."""
 
 import os
-import shlex
 import sys
 from argparse import Namespace
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from .. import models
+from .. import algorithms, models
 from ..checkpoint import migration
 from ..checkpoint.atomic import Destination
 from ..checkpoint.opening import open_saved
-from ..core.errors import CheckpointError, ConfigurationError, warn
+from ..core.errors import CheckpointError, ConfigurationError
 from ..core.units import printable
 from ..data.sources.selections import hold_out
 from ..distributed.rendezvous import rank_and_size
 from ..network.state import OUTPUT
 from ..network.stats import epoch_line
-from ..options.groups import UNSUPERVISED
 from . import arrays, options, table_data
 from .arrays import Address
-from .columns import remedies_as_flags
-from .table_data import TrainingTable
+from .table_data import TrainingTable, remedies_as_flags
 
 KINDS = {name.lower(): kind for name, kind in models.CLASSES.items()}
 EXPORTS = ".onnx", ".safetensors"
@@ -125,23 +121,17 @@ class Training:
             net = new_model(given, str(table.kind), weighted=bool(given.weights), prepare=True)
         elif table.kind != net._state.kind.lower():
             net = _as_classifier(net)
-        if "y" in table.data and not (names := net._state.names).targets:  # They head predictions.
-            net._state.names = replace(names, targets=tuple(table.data["y"]))
         x, wanted = table.data["x"], dict(self._wanted)
         if self._is_writer:
-            what = (
-                f"{type(net).__name__.lower()} on {len(x):,} rows of {x.shape[1]} input column(s)"
-            )
-            print(f"Training {'an' if what[0] == 'a' else 'a'} {what}.", file=sys.stderr)
+            kind, (rows, columns) = type(net).__name__.lower(), x.shape
+            what = f"{'an' if kind[0] == 'a' else 'a'} {kind} on {rows:,} rows"
+            print(f"Training {what} of {columns} input column(s).", file=sys.stderr)
             if wanted.get("progress") in (None, "auto") and not sys.stderr.isatty():
                 wanted["callback"] = _log_epoch
         self._finetune(net, table.data, tuple(table.valid.values()) or given.valid, wanted)
         if self._is_writer:
             net.save(self._output.path)
             print(printable(f"{_score(net, table)}Saved {given.output}."))
-            if given.na_values:
-                flags = " ".join(shlex.quote(f"--na-values={text}") for text in given.na_values)
-                warn(f"the model does not keep its marks for gaps. Give predict {flags} too.")
 
     def _finetune(
         self, net: models.Model, data: Mapping[str, Any], valid: Any, wanted: dict[str, Any]
@@ -172,10 +162,9 @@ class Training:
         given = self._given
         budget, folder = self._wanted.get("memory_budget"), self._wanted.get("scratch_dir")
         net = models.load(given.start, given.device, budget, scratch_dir=folder)
-        is_free = (
-            self.is_table and given.kind != "autoencoder" and table_data.has_open_kind(net._state)
-        )
-        for name in *["kind"] * (not is_free), *_MODEL_ARGUMENTS:
+        may_change_kind = self.is_table and given.kind != "autoencoder"
+        is_kind_open = may_change_kind and table_data.has_open_kind(net._state)
+        for name in _MODEL_ARGUMENTS if is_kind_open else ("kind", *_MODEL_ARGUMENTS):
             if getattr(given, name, None) is not None:
                 raise ConfigurationError(
                     f"--{name} is part of the model that --from names; leave it out."
@@ -221,13 +210,12 @@ def _as_classifier(net: models.Model) -> models.Model:
     layers = [*(spec.as_dict() for spec in state.network.specs[:-1]), "auto"]
     names = "device", "dtype", "standardize", "prepare", "memory_budget", "scratch_dir"
     kept = {name: getattr(state, name) for name in names}
-    return models.Classifier(layers, None, state.weighted, state.seed, **kept).load(
-        net, strict=False
-    )
+    classifier = models.Classifier(layers, None, state.weighted, state.seed, **kept)
+    return classifier.load(net, strict=False)
 
 
 def _log_epoch(row: Mapping[str, Any]) -> None:
-    stage = f"stage {row['stage']}, " * (row["stage"] > 1)
+    stage = f"stage {row['stage']}, " if row["stage"] > 1 else ""
     print(stage + epoch_line(row), file=sys.stderr)
 
 
@@ -244,9 +232,7 @@ def _dtype(targets: Any) -> Any:
 def _kind_for(given: Namespace, targets: Any) -> str:
     """Return the kind of model that an array of targets calls for."""
     if targets is None:
-        return (
-            "regressor" if given.algo.lower() in (*UNSUPERVISED, "unsupervised") else "autoencoder"
-        )
+        return "autoencoder" if algorithms.named(given.algo).uses_targets else "regressor"
     if given.kind:
         return str(given.kind)
     state = models.Regressor(given.layers, device="cpu")._state
@@ -271,7 +257,7 @@ def _last_validation(history: list[dict[str, Any]]) -> str:
 def _score(net: Any, table: TrainingTable) -> str:
     """Return a sentence with the saved model's score on the validation rows."""
     parts = list(table.valid.values())
-    if net.history[-1]["algo"] in UNSUPERVISED:
+    if not algorithms.named(net.chosen["algo"]).uses_targets:
         return f"{_last_validation(net.history)} ".lstrip()
     if not parts:
         if not (share := net.chosen.get("valid")):

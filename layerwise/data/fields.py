@@ -14,17 +14,17 @@ from ..core.errors import ConfigurationError, DataError
 from ..network.graph import Network
 from ..network.shapes import Fixed, Shape, describe, fits
 from ..network.state import MODEL_DTYPES, ModelState
-from ..preprocess.names import as_text
+from ..preprocess.classes import as_text
+from ..preprocess.columns import Columns
+from ..preprocess.moments import RowWeights
+from ..preprocess.preprocessor import Preprocessor
 from ..preprocess.scaling import Scale
 from ..storage.store import dtype_name
-from . import tables
 from .sources.buffers import BufferConfig
 from .sources.gathering import Load, TensorSpec
 from .sources.readers import Rows
 from .sources.source import Source
 from .sources.torch_datasets import dataset_parts, is_dataset
-
-RowWeights = NDArray[np.float64] | None
 
 _LARGEST = {dtype: torch.finfo(dtype).max for dtype in MODEL_DTYPES.values()}
 
@@ -45,9 +45,14 @@ class Field:
         if source.reader.dtype.kind not in self._kinds:
             dtype = source.reader.dtype
             what = "are text" if dtype.kind in "UST" else f"have dtype {dtype}"
-            advice = " Pick one field, as dataset.fields(name) does." * bool(dtype.names)
-            advice += self._or_prepare * (dtype.kind in "UST")
+            advice = self._or_prepare if dtype.kind in "UST" else ""
+            advice += " Pick one field, as dataset.fields(name) does." if dtype.names else ""
             raise DataError(f"the {source.name} {what}; they must be real numbers.{advice}")
+
+    @property
+    def types(self) -> Columns | None:
+        """If the source gives the encoded cells of a table, the columns that expand them."""
+        return self._model.preprocessor.columns if self.source.has_types else None
 
     @property
     def rows(self) -> int:
@@ -69,7 +74,7 @@ class Field:
 
         It accepts finite values or, given a ``count``, whole numbers below that.
         """
-        if self.source.preparation:
+        if self.types:
             return fallback
         model, selection = self._model, self.source.selection
         limit, select = _LARGEST[model.dtype], selection.rows if selection else None
@@ -95,22 +100,22 @@ class Field:
 
     def _read_raw(self, rows: Rows) -> NDArray[Any]:
         values = self.source.read(rows)
-        if preparation := self.source.preparation:
+        if self.types:
             values = self._numbers(values.reshape(len(values), *self.shape[:-1], -1), rows)
             is_huge = np.abs(values, dtype=np.float64) > _LARGEST[self._model.dtype]
             self._refuse(values, rows, is_huge, "Every value must be finite, or missing.")
-            values = preparation.apply(values)
+            values = self.types.expand(values)
         return values.reshape(len(values), *self.shape)
 
     @property
     def _given_shape(self) -> Fixed:
         """The shape of a row of the data, once it is prepared."""
-        shape, preparation = self.source.shape, self.source.preparation
-        if preparation is None:
+        shape, types = self.source.shape, self.types
+        if types is None:
             return shape[1:]
-        if (shape[1:] or (1,))[-1] != len(preparation.columns):
-            raise self._misfit((len(preparation.columns),))
-        return *shape[1:-1], preparation.width
+        if (shape[1:] or (1,))[-1] != len(types):
+            raise self._misfit((len(types),))
+        return *shape[1:-1], types.width
 
     def _fitting(self, *patterns: Shape) -> Fixed:
         """Return the shape of a row. Raise if it fits none of the patterns."""
@@ -142,7 +147,7 @@ class Field:
             if not (float(values.max()) <= limit and float(values.min()) >= -limit):
                 dtype = dtype_name(self._model.dtype)
                 advice = f"Every value must be a finite {dtype}; fill it in or drop the row."
-                advice += self._or_prepare * bool(np.isnan(values).any())
+                advice += self._or_prepare if np.isnan(values).any() else ""
                 self._refuse(values, rows, ~(np.abs(values.astype(np.float64)) <= limit), advice)
         return values
 
@@ -166,7 +171,7 @@ class Field:
 
 
 class Inputs(Field):
-    """The rows that a network is applied to. That is the model's, or a given upper part of it."""
+    """The input rows of the model, or of ``network`` if that is an upper part of the model."""
 
     _or_prepare = " A model that is built with prepare=True takes text and gaps."
 
@@ -178,20 +183,13 @@ class Inputs(Field):
         network: Network | None = None,
         buffering: BufferConfig | None = None,
     ) -> None:
-        name, columns = f"{role} inputs".strip(), None if network else model.names.inputs
+        preprocessor = Preprocessor() if network else model.preprocessor
         x = dataset_parts("data", x)[0] if is_dataset(x) else x
         if not role:
             model.require_widths()
-        preparation = None if network else model.names.preparation
-        if preparation and (table := tables.as_table(name, x, columns, not preparation.is_numeric)):
-            if len(table.series) != len(preparation.columns):
-                raise DataError(
-                    f"the {name} have {len(table.series)} column(s), but the model was trained on "
-                    f"{len(preparation.columns)}. Give one row as [row]."
-                )
-            x = tables.coded(table, preparation.columns)
-        super().__init__(model, Source(name, x, columns, buffering or BufferConfig.of(model)))
-        self.source.preparation = preparation
+        name, buffering = f"{role} inputs".strip(), buffering or BufferConfig.of(model)
+        source = Source(name, x, preprocessor.input_names, buffering, preprocessor.columns)
+        super().__init__(model, source)
         self.network = network or model.network
         self.shape = self._fitting_input()
         try:
@@ -258,13 +256,3 @@ class Weights(Field):
         weights = self._finite(self._read(rows), rows)
         self._refuse(weights, rows, weights < 0, "A weight cannot be negative.")
         return weights.astype(np.float64)
-
-
-def spread_over(weights: RowWeights, values: NDArray[Any]) -> NDArray[Any]:
-    """Return a weight for each value. Weights of another shape count by their row's mean."""
-    if weights is None:
-        return np.broadcast_to(1.0, values.shape)
-    if weights.shape != values.shape[: weights.ndim]:
-        weights = weights.reshape(len(weights), -1).mean(axis=1)
-    padded = weights.reshape(*weights.shape, *[1] * (values.ndim - weights.ndim))
-    return np.broadcast_to(padded, values.shape)

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler
 
 from ..core.errors import DataError
 from .examples import Examples
-from .fingerprints import hashed_sample
+from .fingerprints import hashes_of
 from .sources.selections import Selection, hold_out, hold_out_stretches, select
 from .streams import Data, IterableStream, Stream
 
@@ -68,10 +68,9 @@ def _split_batches(data: Stream, share: float, seed: int) -> tuple[Stream, Strea
             parts = hold_out(share, len(loader.dataset), seed)
             kept, held = (part.all_rows().tolist() for part in parts)
             shuffled = SubsetRandomSampler(kept, loader.sampler.generator or loader.generator)
-            return data.over(_with_sampler(loader, shuffled)), data.over(
-                _with_sampler(loader, held)
-            )
-        if data.length and hashed_sample(data.first) == hashed_sample(next(data.batches(()))):
+            loaders = _with_sampler(loader, shuffled), _with_sampler(loader, held)
+            return data.over(loaders[0]), data.over(loaders[1])
+        if data.length and hashes_of(data.first) == hashes_of(next(data.batches(()))):
             parts = _stretches(share, data.length, int(data.length >= 20), seed, "batches")
             return data.selecting(parts[0]), data.selecting(parts[1])
     raise CannotSplit(

@@ -6,13 +6,15 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator, Sized
 from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 
 from ..core import seeds
 from ..core.errors import DataError
-from .examples import DataSpec, Examples
+from .examples import Examples
+from .parts import DataSpec, Parts, split_parts
 from .sources.selections import Selection
 from .sources.source import mark_data_error
 
@@ -34,33 +36,42 @@ class Replayable(ABC):
 class Stream(ABC):
     """Data that can only be read batch after batch.
 
-    ``first`` is read at once, to check it and to plan for batches like it. ``length`` is the number
-    of batches in a pass, where there are passes and that is known.
+    The first batch is read at once, so that a new model can be fitted to it and the plan can expect
+    batches like it. ``length`` is the number of batches in a pass, if there are passes and their
+    length is known.
     """
 
     has_passes = is_replayable = False
     length: int | None = None
     representative_batches: int | None = STREAMED_BATCHES
-    first: Examples
+    first_parts: Parts
 
     def __init__(self, spec: DataSpec) -> None:
         self._spec = spec
+
+    @cached_property
+    def first(self) -> Examples:
+        return Examples(self._spec, self.first_parts)
 
     @property
     def rows(self) -> int:
         return self.first.rows
 
-    @abstractmethod
     def batches(self, key: seeds.Key, start: int = 0) -> Iterator[Examples]:
         """Yield the batches from number ``start`` on, to the end of a pass if there is one."""
+        return map(partial(Examples, self._spec), self._read(key, start))
 
     def endless(self, key: seeds.Key, start: int) -> Iterator[Examples]:
         """Yield the batches from number ``start`` on, through one pass after another."""
         return self.batches(key, start)
 
-    def _checked(self, batch: Any, number: int) -> Examples:
+    @abstractmethod
+    def _read(self, key: seeds.Key, start: int) -> Iterator[Parts]:
+        """As ``batches``, but before they are checked against the model."""
+
+    def _parts(self, batch: Any, number: int) -> Parts:
         role = f"{self._spec.role} batch {number}'s".strip()
-        return Examples(replace(self._spec, role=role), _copied(batch))
+        return split_parts(replace(self._spec, role=role), _copied(batch))
 
 
 class CallableStream(Stream):
@@ -69,15 +80,15 @@ class CallableStream(Stream):
     def __init__(self, spec: DataSpec, function: Any) -> None:
         super().__init__(spec)
         self._function, self.is_replayable = function, isinstance(function, Replayable)
-        self.first = self._checked(self._call(("first",)), 0)
-        self._unused = [] if self.is_replayable else [self.first]
+        self.first_parts = self._parts(self._call(("first",)), 0)
+        self._unused = [] if self.is_replayable else [self.first_parts]
 
-    def batches(self, key: seeds.Key, start: int = 0) -> Iterator[Examples]:
+    def _read(self, key: seeds.Key, start: int) -> Iterator[Parts]:
         for number in itertools.count(start):
             if self._unused:
                 yield self._unused.pop()
             else:
-                yield self._checked(self._call((*key, number)), number)
+                yield self._parts(self._call((*key, number)), number)
 
     def _call(self, key: seeds.Key) -> Any:
         try:
@@ -108,15 +119,15 @@ class IterableStream(Stream):
         self._pass_length = self.length
         self._tokens: dict[int, object] = {}
         self.representative_batches = None if self.length else spec.max_batches
-        self.first = next(self.batches(()))
+        self.first_parts = next(self._read((), 0))
         if self.length is None and spec.counts_batches:
-            count = sum(1 for _ in itertools.islice(self.batches(()), spec.max_batches))
+            count = sum(1 for _ in itertools.islice(self._read((), 0), spec.max_batches))
             if count != spec.max_batches:
                 self.length, self.representative_batches = count, None
 
     def over(self, batches: Iterable[Any]) -> "IterableStream":
         """Return a stream of other batches of the same kind."""
-        return IterableStream(replace(self._spec, on_parts=None), batches)
+        return IterableStream(self._spec, batches)
 
     def selecting(self, selection: Selection) -> "IterableStream":
         """Return a stream of the selected batches of each pass."""
@@ -131,14 +142,14 @@ class IterableStream(Stream):
             yield from self.batches(key, start)
             start = start if start > (self._pass_length or 0) else 0  # It lay beyond this pass.
 
-    def batches(self, key: seeds.Key, start: int = 0) -> Iterator[Examples]:
+    def _read(self, key: seeds.Key, start: int) -> Iterator[Parts]:
         try:
             while (stopped_at := (yield from self._until_reset(start))) is not None:
                 start = stopped_at
         except Exception as error:
             raise mark_data_error(error) from error.__cause__
 
-    def _until_reset(self, start: int) -> Generator[Examples, None, int | None]:
+    def _until_reset(self, start: int) -> Generator[Parts, None, int | None]:
         """Yield a pass's batches. If its iterator is reset meanwhile, return where to go on.
 
         A loader with persistent workers has one iterator, which a validation would reset.
@@ -150,7 +161,7 @@ class IterableStream(Stream):
             place += 1
             is_picked = self._picked is None or place in self._picked
             if is_picked and (number := number + 1) >= start:
-                batch = self._checked(batch, place)  # The loader's own is freed.
+                batch = self._parts(batch, place)  # The copy replaces the loader's batch.
                 yield batch
                 if self._tokens[id(iterator)] is not token:
                     return number + 1

@@ -1,6 +1,6 @@
 """Targets and labels, checked against an output and the losses that read it."""
 
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,8 @@ from ..core.errors import DataError
 from ..network.losses import Loss
 from ..network.shapes import Fixed, Shape
 from ..network.state import ModelState
-from ..preprocess.names import as_text
-from .fields import Field, RowWeights, spread_over
+from ..preprocess.moments import RowWeights, spread_over
+from .fields import Field
 from .sources.gathering import Load
 from .sources.readers import Rows
 from .sources.source import Source
@@ -28,7 +28,7 @@ class Targets(Field):
         super().__init__(model, source)
         self._output, self._size = losses[0].output, shape[-1]
         self._loss_names = {loss.name for loss in losses if not loss.is_custom}
-        # A later loss that gives one value for a row counts all of it, by the row's weight.
+        # A second loss may give one value for a whole row, and so read targets of weight 0 too.
         later = (loss for loss in losses if loss is not model.losses[0])
         self._may_count_rows_whole = any(x.is_custom or x.is_one_of("xe") for x in later)
         self.shape = self._fitting(*self._patterns(shape))
@@ -50,8 +50,8 @@ class Targets(Field):
     def values(self, rows: Rows, weights: RowWeights) -> NDArray[Any]:
         """Return the checked targets of these rows.
 
-        Whatever stands under weight 0 gives way to a value that any loss can take: a target that
-        counts, or the mean where they are standardized.
+        A target of weight 0 may hold anything, even NaN. It is replaced with a value that every
+        loss can take: another row's target, or the mean if the targets are scaled.
         """
         values, given = self._read_raw(rows), weights
         if weights is None or weights.all():
@@ -72,13 +72,6 @@ class Targets(Field):
 
     def _checked(self, values: NDArray[Any], rows: Rows, weights: RowWeights) -> NDArray[Any]:
         return self.validate(self._finite(self._numbers(values, rows), rows), rows, weights)
-
-    def unmasked_values(self, rows: Rows, weights: RowWeights) -> NDArray[Any]:
-        """Return the checked targets, those of weight 0 included. Among those, NaN becomes 0."""
-        values = self._read(rows)
-        if weights is not None and values.dtype.kind == "f":
-            values = np.where((spread_over(weights, values) == 0) & np.isnan(values), 0, values)
-        return self.validate(self._finite(values, rows), rows, weights)
 
     def loader(self) -> Load:
         """Return the function that loads rows as a tensor."""
@@ -111,8 +104,7 @@ class Targets(Field):
 
 
 class Labels(Targets):
-    """Class labels, given as numbers, one-hot rows or text, and read as places among the
-    classes."""
+    """Class labels. They may be numbers, one-hot rows or text, and are read as class indices."""
 
     _kinds = "biufOUST"
     _always_valid = 0
@@ -142,40 +134,32 @@ class Labels(Targets):
         return np.unique(values[is_counted])
 
     @property
-    def _is_named(self) -> bool:
-        return self.is_text or bool(self._model.names.label_dtype and self.shape[-1] == 1)
+    def _has_numbered_classes(self) -> bool:
+        classes = self._model.preprocessor.classes
+        return bool(classes and classes.are_numbers and self.shape[-1] == 1)
 
     def values(self, rows: Rows, weights: RowWeights) -> NDArray[Any]:
-        if not self._is_named:
+        if not (self.is_text or self._has_numbered_classes):
             return super().values(rows, weights)
-        names = self._model.names
-        if (classes := names.classes) is None:
+        if (classes := self._model.preprocessor.classes) is None:
             raise DataError(
                 f"the {self.source.name} are text, but the model knows no classes by name."
             )
-        if self.is_text:
-            values, numbers = self._read_raw(rows), _numbered(classes)
-            texts = (as_text(x) if isinstance(x, str | bytes) else None for x in values.flat)
-            found = np.array([numbers.get(text, -1) for text in texts]).reshape(values.shape)
-        else:
-            values = self._read(rows)
-            found = np.searchsorted(names.numbers, values).clip(max=len(classes) - 1)
-            found = np.where(names.numbers[found] == values, found, -1)
-        advice = f"The model's classes are {list(classes[:12])}{', ...' * (len(classes) > 12)}."
-        self._refuse(values, rows, _where_weighted(found < 0, weights), advice)
-        return np.asarray(np.maximum(found, 0), np.int64)[..., 0]
-
-    def unmasked_values(self, rows: Rows, weights: RowWeights) -> NDArray[Any]:
-        return (self.values if self._is_named else super().unmasked_values)(rows, weights)
+        values = self._read_raw(rows) if self.is_text else self._read(rows)
+        units, more = classes.encode(values), ", ..." if len(classes.names) > 12 else ""
+        advice = f"The model's classes are {list(classes.names[:12])}{more}."
+        self._refuse(values, rows, _where_weighted(units < 0, weights), advice)
+        return np.maximum(units, 0)[..., 0]
 
     def _is_usable(self, values: NDArray[Any]) -> NDArray[Any]:
         return np.isin(values.astype(np.float64), np.arange(self._size))
 
     def _patterns(self, shape: Fixed) -> list[Shape]:
-        return [(*shape[:-1], 1), *[shape] * (self.source.reader.dtype.kind not in "UST")]
+        one_label = (*shape[:-1], 1)
+        return [one_label] if self.source.reader.dtype.kind in "UST" else [one_label, shape]
 
     def loader(self) -> Load:
-        if self.shape[-1] != 1 or self._model.names.label_dtype:
+        if self.shape[-1] != 1 or self._has_numbered_classes:
             return self._load
         return self._gathering(self._load, self.shape[:-1], self._size)
 
@@ -200,11 +184,6 @@ class Labels(Targets):
             "A one-hot row has one 1 among zeros. For several labels a row, use loss='bce'.",
         )
         return labels
-
-
-@lru_cache(maxsize=4)
-def _numbered(classes: tuple[str, ...]) -> dict[str | None, int]:
-    return {name: number for number, name in enumerate(classes)}
 
 
 def _where_weighted(flags: NDArray[Any], weights: RowWeights) -> NDArray[Any]:

@@ -7,12 +7,10 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from ..backend import devices
-from ..core.serialization import from_plain, to_plain
 from ..core.units import printable
 from ..network.parameters import Parameter
 from ..network.state import ModelState
-from ..preprocess.names import Names
-from ..preprocess.scaling import Scale, Scaling
+from ..preprocess.preprocessor import Preprocessor
 from ..storage.store import Place, Store, host_bytes
 from ..storage.tiles import tiles
 from .group import ProcessGroup
@@ -21,29 +19,26 @@ logger = logging.getLogger("layerwise")
 
 
 def broadcast_history(group: ProcessGroup, model: ModelState) -> None:
-    """Share the history, and the names of columns and classes."""
+    """Share the history, and how far the output layer has been trained."""
     if not group.is_single_process:
-        history, names = group.from_main("the history", [model.history, to_plain(model.names)])
-        model.history[:], model.names = history, from_plain(Names, names)
+        own = [model.history, model.has_trained_output, model.is_output_pending]
+        taken = group.from_main("the history", own)
+        model.history[:], model.has_trained_output, model.is_output_pending = taken
 
 
-def broadcast_scaling(group: ProcessGroup, model: ModelState) -> None:
-    """Share the means and spreads that standardize the data."""
+def broadcast_preprocessor(group: ProcessGroup, model: ModelState) -> None:
     if not group.is_single_process:
-        scales = model.scaling.inputs, model.scaling.targets
-        plain = [
-            x and [x.mean.tolist(), x.spread.tolist(), x.needs_float64, x.limit] for x in scales
-        ]
-        taken = group.from_main("the scaling", plain)
-        model.scaling = Scaling(
-            *(x and Scale(np.array(x[0]), np.array(x[1]), *x[2:]) for x in taken)
-        )
+        plain, arrays = model.preprocessor.to_saved()
+        lists = {name: values.tolist() for name, values in arrays.items()}
+        plain, lists = group.from_main("the preprocessor", [plain, lists])
+        arrays = {name: np.array(values) for name, values in lists.items()}
+        model.preprocessor = Preprocessor.from_saved(plain, arrays.get)
 
 
 def broadcast_weights(
     group: ProcessGroup, model: ModelState, place: Callable[[Parameter], Place]
 ) -> None:
-    """Share the weights, but for those that every process will initialize from the same seed."""
+    """Share the weights, except those that every process will draw from the same seed."""
     if group.is_single_process:
         return
     params = model.network.used_params

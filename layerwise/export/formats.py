@@ -55,7 +55,7 @@ def save_onnx(model: ModelState, path: str | os.PathLike[str], shape: Shape) -> 
             program.optimize()
     except torch.onnx.OnnxExporterError as error:
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
-        advice = " Fix its length with input_shape, or upgrade torch." * (None in shape)
+        advice = " Fix its length with input_shape, or upgrade torch." if None in shape else ""
         raise ConfigurationError(
             f"torch cannot export this model to ONNX ({reason}).{advice}"
         ) from error
@@ -115,5 +115,6 @@ def save_safetensors(model: ModelState, path: str | os.PathLike[str]) -> None:
 
 def _metadata(model: ModelState) -> dict[str, str]:
     layers = [spec.as_dict() for spec in model.network.specs]
-    described = {"layers": layers, "columns": model.names.inputs, "classes": model.names.classes}
+    classes = model.preprocessor.classes and model.preprocessor.classes.names
+    described = {"layers": layers, "columns": model.preprocessor.input_names, "classes": classes}
     return {name: json.dumps(value) for name, value in described.items() if value}

@@ -38,7 +38,8 @@ def to_torch(model: ModelState, shape: Shape) -> fx.GraphModule:
         shapes.update(network.shapes(fixed(shape)))
     builder = Builder(network.layers, {name for layer in network.layers for name in layer.inputs})
     x: Any = builder.tracer.create_proxy("placeholder", "x", (), {})
-    if scale := model.scaling.inputs:  # In float64, as an offset may be large beside the spread.
+    # Scaling is done in float64, since a mean may be large beside the spread.
+    if scale := model.preprocessor.input_scale:
         mean, spread = _constants(builder, "inputs", scale)
         scaled = (x - mean) / spread
         if scale.limit:
@@ -53,7 +54,7 @@ def to_torch(model: ModelState, shape: Shape) -> fx.GraphModule:
         pre, values[layer.out] = builder.layer(layer, inputs, shapes[layer.inputs[0]])
         values[layer.pre or ""] = pre
     y = values[network.outputs[0]]
-    if scale := model.scaling.targets:
+    if scale := model.preprocessor.target_scale:
         mean, spread = _constants(builder, "targets", scale)
         y = y * spread + mean if scale.needs_float64 else (y * spread + mean).type_as(y)
     builder.graph.output(y.node)

@@ -16,10 +16,9 @@ from torch import Tensor
 from ..backend import devices, modes
 from ..core.errors import DataError
 from ..data.examples import Examples
-from ..data.fields import Inputs, spread_over
+from ..data.fields import Inputs
 from ..data.loading.batches import Loader, is_slow
 from ..data.sources.buffers import BufferConfig
-from ..data.statistics import Moments
 from ..data.streams import Data
 from ..network.context import Context, ParameterAccess
 from ..network.evaluation import evaluate, require_weight
@@ -29,11 +28,12 @@ from ..network.objective import Objective
 from ..network.state import ModelState
 from ..network.stats import MetricSums
 from ..options.groups import Perturbations
-from ..planning.inference import settled_plan
+from ..preprocess.moments import Moments, spread_over
 from ..storage.store import dtype_name
 from ..storage.tiles import spans
 from ..system import concurrency, host, limits
 from .outputs import Chunks, collect, warn_if_too_coarse
+from .settling import settled_plan
 
 _SLIGHT_GROWTH_BYTES, _THREAD_HEAP_BYTES = 2**20, 2**26
 
@@ -61,7 +61,7 @@ class Predictor:
     def _planned(self) -> Iterator[bool]:
         """Plan a call, and yield whether it runs alone.
 
-        A plan may spend the whole budget, so threads take turns, unless memory is no concern.
+        A plan may use the whole budget, so threads take turns unless there is plenty of memory.
         """
         model = self._model
         with concurrency.taking(model.turn) as self._has_turn:
@@ -112,7 +112,7 @@ class Predictor:
         if not self._model.has_labels:
             with self._planned():
                 return collect(self._labels(), whole, "int64", out, BufferConfig.of(self._model))
-        classes = self._model.names.labels(count)
+        classes = self._model.preprocessor.labels(count)
         chunks = ((rows, classes[numbers]) for rows, numbers in self._labels())
         with self._planned():
             return collect(chunks, tuple(shape), classes.dtype, out, BufferConfig.of(self._model))
@@ -156,7 +156,7 @@ class Predictor:
         )
         network, sums = model.network.subgraph(objective.reads), MetricSums()
         with self._planned() as is_alone:
-            # A reader in another thread could wait for this turn, or race a module for a generator.
+            # A prefetching thread could deadlock on the model's lock, or race a module's dropout.
             in_turn = is_alone or any(layer.draws for layer in network.module_layers)
             loader = Loader(self._rows, math.prod(self._inputs.shape), calls_in_turn=in_turn)
             with contextlib.closing(loader.for_evaluation(data)) as batches:

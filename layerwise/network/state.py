@@ -12,19 +12,23 @@ import torch
 
 from ..core.errors import ConfigurationError, DataError, unknown, warn
 from ..options import checks
-from ..options.groups import UNSUPERVISED, RunOptions
-from ..preprocess.names import Names
-from ..preprocess.scaling import Scale, Scaling, Units
+from ..options.groups import RunOptions
+from ..preprocess.preprocessor import Preprocessor
+from ..preprocess.scaling import Scale, Units
 from ..storage.store import Place, Readable, dtype_name, host_bytes
 from ..system.concurrency import Lock
 from .graph import Network
 from .layers.base import Layer
-from .losses import Loss, hidden_layers
+from .losses import Loss
 from .parameters import ModuleParameter
 from .specs import checked_width
 
 INPUT, OUTPUT = "input", "output"
 AUTO = "auto"
+_LEARNED = (
+    *("network", "open_widths", "seed", "standardize", "prepare", "preprocessor", "chosen"),
+    *("has_trained_output", "is_output_pending"),
+)
 MODEL_DTYPES = {"float32": torch.float32, "float64": torch.float64}
 
 
@@ -60,8 +64,9 @@ class ModelState:
     memory_budget: int | None = None
     scratch_dir: Path | None = None
     running_stage: RunningStage | None = None
-    scaling: Scaling = field(default_factory=Scaling)
-    names: Names = field(default_factory=Names)
+    preprocessor: Preprocessor = field(default_factory=Preprocessor)
+    has_trained_output: bool = False  # After an epoch on targets, its units and classes are final.
+    is_output_pending: bool = False  # Whether the last call stopped short of the output layer.
     history: list[dict[str, Any]] = field(default_factory=list)
     chosen: dict[str, Any] = field(default_factory=dict)  # The options of the last call.
     # From ``pretrain()`` without data. The next training call runs it first.
@@ -83,12 +88,12 @@ class ModelState:
 
     @property
     def always_scales(self) -> bool:
-        """Whether it scales its data whatever the call and the weights are."""
+        """Whether the caller has asked for scaling, so that it does not depend on the call."""
         return self.standardize is True or self.prepare
 
     @property
     def scales_inputs(self) -> bool:
-        return self.always_scales or self.scaling.inputs is not None
+        return self.always_scales or self.preprocessor.input_scale is not None
 
     @property
     def has_targets_to_scale(self) -> bool:
@@ -99,7 +104,7 @@ class ModelState:
         """
         last = self.network.layers[-1]
         return (
-            not (self.scaling.targets or self.is_classifier or self.has_trained_output)
+            not (self.preprocessor.target_scale or self.is_classifier or self.has_trained_output)
             and self.losses[0].output == last.out
             and all(x.spec.activation == "linear" for x in self.network.origins(last.out))
             and not any(loss.is_one_of("xe", "kl", "hinge", "bce") for loss in self.losses)
@@ -114,10 +119,19 @@ class ModelState:
         """The width of the output that its first loss reads."""
         return self.network.by_output[self.losses[0].output].size
 
-    @property
-    def has_trained_output(self) -> bool:
-        """Whether the output layer has been trained, which settles its units and classes."""
-        return any(row.get("algo", "pretrain") not in UNSUPERVISED for row in self.history)
+    def draft(self) -> "ModelState":
+        """Return a copy that a call may fit to its data. It shares the weights and the history."""
+        return replace(self)
+
+    def adopt(self, draft: "ModelState") -> None:
+        """Take over all that a draft may have learned from its data or from a file."""
+        if draft.network is not self.network:
+            self.inference_plans.clear()
+        vars(self).update({name: getattr(draft, name) for name in _LEARNED})
+
+    def note_epoch(self, uses_targets: bool, is_last_stage: bool) -> None:
+        self.has_trained_output |= uses_targets
+        self.is_output_pending = not (uses_targets and is_last_stage)
 
     def defer_pretraining(self, options: RunOptions | None) -> None:
         """Set the pretraining that the next training call runs first, or clear it with None."""
@@ -132,11 +146,9 @@ class ModelState:
 
     def require_trained_output(self) -> None:
         """Raise if pretraining has left the output layer as it started. During a run, warn."""
-        last, row = self.network.layers[-1], self.history[-1] if self.history else {}
-        if (algo := self.chosen.get("algo", row.get("algo"))) not in (*UNSUPERVISED, "layerwise"):
+        if not self.is_output_pending:
             return
-        if algo == row.get("algo") == "layerwise" and row.get("layer") == self.last_stage_layer:
-            return
+        last = self.network.layers[-1]
         has_matrix = any(x.is_matrix and not isinstance(x, ModuleParameter) for x in last.params)
         if not (has_matrix and self.has_starting_weights([last])):
             return
@@ -148,16 +160,12 @@ class ModelState:
             raise ConfigurationError(message)
         warn(message)
 
-    @property
-    def last_stage_layer(self) -> str:
-        """The name of the layer that the last stage of layerwise pretraining adds."""
-        return (hidden_layers(self.losses, self.network) or self.network.layers)[-1].name
-
     def require_widths(self, sides: Collection[str] = (INPUT, OUTPUT)) -> None:
         if side := min(self.open_widths.intersection(sides), default=None):
+            data = "data with targets" if side == OUTPUT else "data"
             raise ConfigurationError(
                 f"the {side} layer's size is 'auto', and is not known until the model has been "
-                f"trained on data{' with targets' * (side == OUTPUT)}. Train it, or give a number."
+                f"trained on {data}. Train it, or give a number."
             )
 
     def resize(self, side: str, size: int) -> None:
@@ -172,11 +180,6 @@ class ModelState:
                 param.values = old[param.name]
         self.network, self.open_widths = network, self.open_widths - {side}
         self.inference_plans.clear()
-
-    def snapshot(self) -> dict[str, Any]:
-        """Return all that a model takes from its data before training, for ``vars(...).update``."""
-        names = "names", "scaling", "network", "open_widths", "standardize", "chosen"
-        return {name: getattr(self, name) for name in names}
 
     def require_usable_losses(self) -> None:
         """Raise if a loss cannot take standardized targets, or is a callable that a file lost."""
@@ -201,8 +204,8 @@ class ModelState:
         """Return the scale between the caller's units and the network's for this output, if any."""
         first, last = self.network.layers[0], self.network.layers[-1]
         if output == first.out:
-            return self.scaling.inputs
-        return self.scaling.targets if output in (last.out, last.pre) else None
+            return self.preprocessor.input_scale
+        return self.preprocessor.target_scale if output in (last.out, last.pre) else None
 
     def scale_of_targets(self, output: str) -> Scale | None:
         """Return the scale with which this output's targets are loaded.

@@ -33,7 +33,6 @@ _LOCATION = "str | Literal[False]"
 _AUTO = 'bool | Literal["auto"]'
 _BY_PATTERN = "float | Mapping[str, Any]"
 _chosen = partial(option, is_chosen=True)
-UNSUPERVISED = ("pretrain", "rbm")  # The algos that read no targets.
 OF_TARGETS = frozenset({"select_by", "class_weight", "label_smoothing", "metrics"})
 """The options that only matter to an algorithm whose loss reads the targets."""
 

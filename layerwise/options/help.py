@@ -13,7 +13,7 @@ from . import groups
 from .algo_options import AlgoOptions, Algorithms
 from .declaration import options_in
 from .groups import GROUPS, OPTIONS
-from .parsing import Rules, Values, or_all, rules_reading
+from .parsing import NO_ALGORITHMS, Rules, Values, rules_reading
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 HEADING = "These are the options, as keywords."
@@ -28,13 +28,12 @@ with contextlib.suppress(OSError):  # A frozen executable has no source.
                 HELP[ast.unparse(field.target)] = " ".join(ast.literal_eval(below.value).split())
 
 
-def applicability(name: str, rules: Rules, algorithms: Algorithms | None = None) -> str:
+def applicability(name: str, rules: Rules, algorithms: Algorithms) -> str:
     """Return a sentence on the rules or algos under which the option has an effect, if not all."""
     if readers := rules_reading(name, rules):
         others = [rule for rule in rules if rule not in readers]
         is_rare = len(readers) <= len(others)
         return f"{'Only' if is_rare else 'Not'} for {', '.join(readers if is_rare else others)}."
-    algorithms = or_all(algorithms)
     users = [algo for algo, each in algorithms.items() if each.reads(name)]
     is_for_whole_net = AlgoOptions().reads(name)
     if len(users) == 1 and not is_for_whole_net:
@@ -69,13 +68,12 @@ def with_options(
     rules: Rules,
     defaults: Values | None = None,
     names: Collection[str] = OPTIONS,
-    algorithms: Algorithms | None = None,
+    algorithms: Algorithms = NO_ALGORITHMS,
 ) -> Callable[[Function], Function]:
     """Return a decorator that adds the options to a function's docstring and signature, where
     ``help()`` and notebooks find them."""
     values = {name: OPTIONS[name].default for name in OPTIONS if name in names}
     values.update(defaults or {})
-    algorithms = or_all(algorithms)
     lists = {group: describe(group, rules, algorithms, values, names) for group in GROUPS}
     sections = [f"{group.__doc__}\n\n{text}" for group, text in lists.items() if text]
 

@@ -15,7 +15,7 @@ from .groups import ALIASES, OPTIONS, STAGE_GROUPS, RunOptions, StageOptions
 Group = TypeVar("Group")
 Values = Mapping[str, Any]
 
-STAGED_ALGOS = "layerwise", "pretrain", "rbm", "local", "sample"
+NO_ALGORITHMS: "Algorithms" = {}  # For ``Optimizer``, which takes only rules.
 _SAME_PENALTY = {"weight_decay", "weight_l2"}
 _WITHOUT_FACTORS = {
     "max_gradient_elem": "max_gradient_norm",
@@ -36,13 +36,13 @@ def parse(
     defaults: Values | None = None,
     may_be_unused: Collection[str] = (),
     chooser: str | None = None,
-    algorithms: Algorithms | None = None,
+    algorithms: Algorithms = NO_ALGORITHMS,
 ) -> RunOptions:
     """Return the options of one training call. ``defaults`` replace the declared ones.
 
     ``algo`` names one of the ``rules`` or one of the ``algorithms``.
     """
-    parser = _Parser(algo, rules, or_all(algorithms), defaults or {}, will_choose=bool(chooser))
+    parser = _Parser(algo, rules, algorithms, defaults or {}, will_choose=bool(chooser))
     given = parser.checked(keywords, OPTIONS)
     overrides = [parser.checked(own, _OF_STAGES) for own in given.get("stage_options") or ()]
     saving = _group(groups.Saving, given)
@@ -78,18 +78,8 @@ def parse(
     )
 
 
-def or_all(algorithms: Algorithms | None) -> Algorithms:
-    """Return the given table, or the package's own for a caller that passes none."""
-    from ..algorithms import ALGORITHMS
-
-    return ALGORITHMS if algorithms is None else algorithms
-
-
 def filled_in(
-    options: RunOptions,
-    values: Sequence[Values],
-    rules: Rules,
-    algorithms: Algorithms | None = None,
+    options: RunOptions, values: Sequence[Values], rules: Rules, algorithms: Algorithms
 ) -> RunOptions:
     """Return the options with ``values`` filled in for those that the caller left out.
 
@@ -99,7 +89,7 @@ def filled_in(
     overrides: list[Values] = [{}, *(options.given.get("stage_options") or ())]
     stages = []
     for own, some in zip(overrides, values, strict=True):
-        parser = _Parser(options.algo, rules, or_all(algorithms), options.defaults, is_quiet=True)
+        parser = _Parser(options.algo, rules, algorithms, options.defaults, is_quiet=True)
         checked = parser.checked(some, OPTIONS)
         parser.raise_problems()
         parser.defaults = {**options.defaults, **checked}

@@ -3,7 +3,6 @@
 import itertools
 import math
 from dataclasses import dataclass, replace
-from typing import cast
 
 from ..backend import device_memory, devices
 from ..core.errors import MemoryBudgetError
@@ -13,7 +12,7 @@ from ..network.parameters import Parameter, bytes_of
 from ..network.shapes import Fixed
 from ..network.state import ModelState, RunningStage
 from ..options.groups import Memory
-from ..storage.store import DEVICE, DISK, HOST, Place, move_all
+from ..storage.store import DEVICE, DISK, HOST, Place
 from ..storage.tiles import elements_per_tile
 from .footprint import STAGING_BYTES_PER_ELEMENT
 from .memory_profile import MemoryProfile, ProductConfig
@@ -24,7 +23,6 @@ from .tracing import TraceSpec
 _MAX_ROWS = 256
 _MAX_INPUT_BYTES = 2**26  # The limit on the inputs of one micro-batch.
 _MIN_ROWS_BEFORE_OFFLOAD = 16
-_MAX_CACHED_PLANS = 256
 # A net that needs less than this is assumed to fit on the host. Asking the system for the free
 # memory would take longer than applying it.
 _ALWAYS_FREE_BYTES = 2**27
@@ -48,43 +46,6 @@ class InferencePlan:
     def is_slight(self, model: ModelState) -> bool:
         """Return whether it needs so little of the host's memory that there is always room."""
         return model.device == devices.HOST and self.working_bytes < _ALWAYS_FREE_BYTES
-
-    def settle(self, model: ModelState) -> None:
-        """Move the model's parameters to their places."""
-        params = model.network.used_params
-        move_all(((param, self.place_of(param, model)) for param in params), model.device)
-
-
-def settled_plan(model: ModelState, shape: Fixed, start: int) -> InferencePlan:
-    """Return a plan, after moving the weights to where it wants them.
-
-    The plan is cached for as long as the model's settings are the same and its room lasts.
-    """
-    settings = model.device, model.memory_budget, model.scratch_dir, model.network, model.losses
-    plans = model.inference_plans
-    earlier, plan = plans.get((shape, start), (None, None))
-    if earlier == settings and not model.running_stage and _is_still_good(model, plan):
-        return cast(InferencePlan, plan)
-    plan = plan_inference(model, shape=shape, start=start)
-    plan.settle(model)
-    if not model.running_stage:
-        if len(plans) >= _MAX_CACHED_PLANS:
-            plans.clear()
-        plans[shape, start] = settings, plan
-    return plan
-
-
-def _is_still_good(model: ModelState, plan: InferencePlan) -> bool:
-    """Return whether a cached plan can be reused.
-
-    A plan that offloads without a budget was forced to by other programs. It is made again, since
-    they may have freed their memory.
-    """
-    if plan.matrices != Place(model.device) and not model.memory_budget:
-        return False
-    if any(param.place != plan.place_of(param, model) for param in model.network.used_params):
-        return False
-    return plan.is_slight(model) or plan.working_bytes <= device_memory.free_bytes(model.device)
 
 
 def plan_inference(

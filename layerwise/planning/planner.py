@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 
+from ..algorithms import ALGORITHMS
 from ..algorithms.stage import Stage
 from ..core.errors import ConfigurationError, MemoryBudgetError, warn
 from ..core.serialization import from_plain, to_plain
@@ -170,7 +171,7 @@ def plan_without_data(
     held = min(total - 1, max(1, round(total * share))) if share else 0
     valid_rows = total if valid is True else held
     sizes = DataSize(total - held, shape), DataSize(valid_rows, shape) if valid_rows else None
-    options = parsing.filled_in(options, policy.choose(options, model, *sizes), RULES)
+    options = parsing.filled_in(options, policy.choose(options, model, *sizes), RULES, ALGORITHMS)
     stages, group = make_stages(model, options), ProcessGroup(options.sharing.distributed)
     ratios = given_ratios(options.sharing, group)
     for stage in stages:

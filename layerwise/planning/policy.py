@@ -26,8 +26,6 @@ from ..network.state import ModelState
 from ..optim.rules import RULES
 from ..options.declaration import options_in
 from ..options.groups import OPTIONS, OptimizerOptions, Perturbations, RunOptions
-from .chosen import explain as explain
-from .chosen import summary as summary
 
 Values = dict[str, Any]
 

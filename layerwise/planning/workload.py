@@ -95,7 +95,7 @@ class Workload:
         """Whether the targets are scaled, or may be once the data has been read."""
         model = self.model
         is_open = model.standardize and model.has_targets_to_scale
-        return bool(model.scaling.targets or is_open) and not self.stage.reconstructs
+        return bool(model.preprocessor.target_scale or is_open) and not self.stage.reconstructs
 
     @cached_property
     def formula(self) -> Formula:

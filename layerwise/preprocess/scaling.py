@@ -11,16 +11,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..backend import transfers
-from ..core.serialization import saved_as
 
 
 @dataclass(frozen=True, eq=False)
 class Scale:
     """The mean and spread of each column. An infinite spread turns a column into zeros.
 
-    They are in float64, so that a large offset does not swallow a small spread. With
-    ``needs_float64``, the caller's own values, such as dates, were too fine for float32 too.
-    Beyond a ``limit`` other than 0, scaled values grow only as their logarithm.
+    Both are float64, so that a large offset does not swallow a small spread. ``needs_float64``
+    means that the caller's values, such as dates, are too fine for float32 as well. If ``limit`` is
+    not 0, scaled values beyond it grow only logarithmically, which tames outliers.
     """
 
     mean: NDArray[np.float64]
@@ -30,7 +29,7 @@ class Scale:
 
     def apply(self, values: NDArray[Any], out: NDArray[Any]) -> None:
         """Convert from the caller's units to the network's, into ``out``."""
-        if self.suits_float32:  # In a third of the time, and a device can get the same bits.
+        if self.suits_float32:  # This is three times as fast, and a device gets the same bits.
             mean, spread = self._in_dtype(out.dtype)
             np.subtract(values, mean, out=out, dtype=out.dtype, casting="unsafe")
             out /= spread
@@ -52,7 +51,7 @@ class Scale:
 
     @cached_property
     def suits_float32(self) -> bool:
-        """Whether float32 holds the spreads, and rounds the means by a slight part of them."""
+        """Whether the scaling can be done in float32 without a loss of precision that matters."""
         is_used = np.isfinite(self.spread)
         mean, spread = np.abs(self.mean), self.spread[is_used]
         is_held = (spread > 1e-20) & (spread < 1e20) & (mean[is_used] < 30 * spread)
@@ -70,25 +69,28 @@ class Scale:
             values = values + np.copysign(np.expm1(beyond) - beyond, values)
         return np.asarray(values * np.nan_to_num(self.spread, posinf=0) + self.mean)
 
-
-@dataclass(frozen=True)
-class Scaling:
-    """The scales of a model's inputs and targets, where it standardizes them."""
-
-    inputs: Scale | None = saved_as("inputs", None)
-    targets: Scale | None = saved_as("targets", None)
-
     def describe(self) -> str:
-        """Return a sentence on what is scaled, and how."""
+        """Return how it scales, in words."""
+        spreads = self.spread[np.isfinite(self.spread)]
+        is_shared = len(spreads) > 1 and np.median(spreads) == spreads.min() != 1
+        return "centred, and divided by one number" if is_shared else "standardized"
 
-        def how(scale: Scale | None) -> str:
-            if scale is None:
-                return "left as they are"
-            spreads = scale.spread[np.isfinite(scale.spread)]
-            is_shared = len(spreads) > 1 and np.median(spreads) == spreads.min() != 1
-            return "centred, and divided by one number" if is_shared else "standardized"
+    def to_arrays(self) -> dict[str, NDArray[Any]]:
+        """Return its fields as named arrays, leaving out those that have their default."""
+        options = {"needs_float64": self.needs_float64, "limit": self.limit}
+        given = {name: np.array([value], np.float64) for name, value in options.items() if value}
+        return {"mean": self.mean, "spread": self.spread, **given}
 
-        return f"Inputs are {how(self.inputs)}. Targets are {how(self.targets)}."
+    @classmethod
+    def from_arrays(cls, array: Callable[[str], NDArray[Any] | None]) -> "Scale | None":
+        """Reverse ``to_arrays``. Return ``None`` if there are no such arrays."""
+        mean, spread, limit = array("mean"), array("spread"), array("limit")
+        if mean is None and spread is None:
+            return None
+        if mean is None or spread is None:
+            raise ValueError("it has only half of its scaling")
+        needs_float64 = array("needs_float64") is not None
+        return cls(mean, spread, needs_float64, 0.0 if limit is None else float(limit.item()))
 
 
 class Units:
@@ -110,7 +112,7 @@ class Units:
         return torch.addcmul(mean, values, self._tensor("spread", self.scale.spread, values))
 
     def shares(self, power: int, like: Tensor) -> Tensor:
-        """Return this power of each spread over the ``largest``, which cannot overflow."""
+        """Return ``(spread / largest) ** power`` for each column. The ratio cannot overflow."""
         return self._tensor(f"shares {power}", (self.scale.spread / self.largest) ** power, like)
 
     def _tensor(self, name: str, values: NDArray[np.float64], like: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from .run import Epochs, Losses, Run
 
 def train_to_end(model: ModelState, options: RunOptions, train: Any, valid: Any) -> Losses:
     """Run a whole call, and return its last losses."""
-    run = Run(model, options, train, valid)
+    run = Run(model, model.draft(), options, train, valid)
     _exhaust(start(model, run, train, valid))
     return run.latest
 
@@ -22,11 +22,11 @@ def train_to_end(model: ModelState, options: RunOptions, train: Any, valid: Any)
 def start(model: ModelState, run: Run, train: Any, valid: Any) -> Epochs:
     """Make ``run`` the model's open run, and return its epochs."""
     options = model.deferred_pretraining
-    if options and run.group.is_single_process:  # The call that brings the data says who has it.
+    if options and run.group.is_single_process:  # This call's choice holds for both.
         options = replace(options, sharing=replace(options.sharing, distributed=False))
     if options and run.is_migrated:  # It has to give the weights that the saved run began with.
         options = replace(options, chooser=None)
-    pretraining = options and Run(model, options, train, valid)
+    pretraining = options and Run(model, run.draft.draft(), options, train, valid)
     close_open_run(model)
     if pretraining:
         halfway = (time.monotonic() + run.deadline) / 2
@@ -53,7 +53,7 @@ def _after(model: ModelState, pretraining: Run, run: Run) -> Epochs:
     model.has_deferred_begun = True
     _exhaust(pretraining.epochs())
     model.defer_pretraining(None)
-    run.keep_what_is_learned()
+    run.draft.adopt(model)  # It was made before the pretraining.
     yield from run.epochs()
 
 

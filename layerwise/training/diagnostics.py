@@ -149,7 +149,7 @@ def _causes(job: Job, stage: Stage) -> str:
             )
     first = job.train.first
     unscaled: dict[str, Any] = {} if model.scales_inputs else {"inputs": first.x}
-    if first.targets and not (model.scaling.targets or model.is_classifier):
+    if first.targets and not (model.preprocessor.target_scale or model.is_classifier):
         unscaled["targets"] = first.targets[0]
     for name, field in unscaled.items():
         if size := statistics.bad_size(first, field):

@@ -59,7 +59,7 @@ class Metrics:
         self._targets, self._outputs = [], []
         predicted = outputs = self._scale.invert(outputs) if self._scale else outputs
         if model.has_labels:
-            classes = model.names.labels(model.output_size)
+            classes = model.preprocessor.labels(model.output_size)
             targets, predicted = classes[targets], classes[outputs.argmax(-1)]
             outputs = outputs[:, 1] if len(classes) == 2 else outputs
         elif model.is_classifier:

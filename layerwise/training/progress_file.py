@@ -7,6 +7,7 @@ import os
 import shutil
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from ..checkpoint.opening import open_saved
 from ..checkpoint.progress import Progress
 from ..checkpoint.saved_run import SavedRun
 from ..core.errors import CheckpointError, MismatchError, warn
+from ..core.serialization import saved_as
 from ..core.units import format_bytes, printable
 from ..network.graph import Network
 from ..network.parameters import Initializer, ModuleParameter
@@ -25,7 +27,6 @@ from ..planning.job import Job
 from ..planning.placement import StagePlan
 from ..planning.plan import Plan
 from ..planning.policy import LeftOut
-from ..preprocess.names import Names
 from ..storage.store import Readable, Store
 from . import settings
 from .events import Event
@@ -54,12 +55,13 @@ class ProgressFile:
         self._template = template.absolute()
         self._resume = options.resume
         self._every = _DEFAULT_MINUTES if options.save_every is None else options.save_every
-        self._job, self._model = job, job.model
+        self._job, self._draft = job, job.model
         self.lock = ProgressLock(None if "{}" in template.name else self._destination())
         with self.lock.held():
             self._destination().check()
         self._settings = settings.describe(job)
         self._start: str | None = None
+        self._reason_to_move = ""  # Why the file that is there now must not be overwritten.
         self.last_saved: Path | None = None
         self._note_file()
 
@@ -84,8 +86,7 @@ class ProgressFile:
         return Destination(self._template.parent / name.replace("{}", now), family=name)
 
     def open(self, stack: contextlib.ExitStack) -> Saved | None:
-        """Open the file to go on from, and check that it fits this call. ``None`` means a fresh
-        run."""
+        """Open the file to resume from, and check that it fits. Return ``None`` for a fresh run."""
         path = self._destination().path
         saved = None
         if path.exists() and self._resume:
@@ -97,10 +98,28 @@ class ProgressFile:
                     raise MismatchError(*error.args, _BEGUN_EARLIER) from None
                 raise
         else:
-            _move_aside_if_unfinished(path)
-            self._start = None if _is_uninitialized(self._model) else digest(self._model.weights)
+            self._reason_to_move = _reason_to_keep(path)
+            self._start = None if _is_uninitialized(self._draft) else digest(self._draft.weights)
         self._note_file()
         return saved
+
+    def move_other_run_aside(self) -> None:
+        """Rename a file that this run must not overwrite. This waits until the run has begun, so
+        that a call which is refused leaves the file where it is."""
+        path, reason, self._reason_to_move = self._destination().path, self._reason_to_move, ""
+        if not (reason and path.exists()):
+            return
+        stem, dot, suffixes = path.name.partition(".")
+        names = (f"{stem}-unfinished-{number}{dot}{suffixes}" for number in itertools.count(1))
+        unused = next(name for name in map(path.with_name, names) if not name.exists())
+        try:
+            rename(path, unused)
+        except OSError as error:
+            self._reason_to_move = reason
+            raise CheckpointError(
+                f"cannot move {path} aside: {error.strerror or error}."
+            ) from error
+        warn(f"{path} {reason}. It was moved to {unused.name}.")
 
     def _require_same_run(self, saved: Saved, path: Path) -> SavedRun:
         if saved.run is None:
@@ -108,7 +127,7 @@ class ProgressFile:
                 f"cannot resume from {path}: it holds a model, but no progress. Load it and train, "
                 "with another path for save_progress."
             )
-        saved.require_same_layers(self._model)
+        saved.require_same_layers(self._draft)
         settings.require_same(saved.run.settings, self._settings, path)
         if not _fits(saved.run.progress, self._job):
             raise CheckpointError(f"cannot resume from {path}: its counts of batches are damaged.")
@@ -125,7 +144,7 @@ class ProgressFile:
 
         A ``start`` of ``None`` stands for the weights that the layers and the seed give.
         """
-        model, specs = self._model, saved.model.network.specs
+        model, specs = self._draft, saved.model.network.specs
         if start is None and _is_uninitialized(model) and model.network.specs == specs:
             return True
         ours = digest(model.weights)
@@ -141,7 +160,7 @@ class ProgressFile:
     def require_room(self, plan: Plan) -> None:
         """Raise now if the files will not fit: each is written beside the one before."""
         path, size = self._destination().path, plan.progress_file_bytes
-        earlier = path.stat().st_size if path.exists() else 0
+        earlier = path.stat().st_size if path.exists() and not self._reason_to_move else 0
         needed = max(size, 2 * size - earlier) if self._every else size
         needed += max(_new_scratch_bytes(stage, path.parent) for stage in plan.planned)
         if (free := _free_bytes(path.parent)) is not None and needed > free:
@@ -158,15 +177,22 @@ class ProgressFile:
             return 0 < 60 * self._every <= time.monotonic() - self._saved_at
         return event is Event.EPOCH_DONE and bool(self._every) and epochs % self._every == 0
 
-    def save(self, progress: Progress, stores: Mapping[str, Store], may_skip: bool = False) -> bool:
+    def save(
+        self,
+        model: ModelState,
+        progress: Progress,
+        stores: Mapping[str, Store],
+        may_skip: bool = False,
+    ) -> bool:
         """Write the file, and return whether that was done.
 
         With ``may_skip``, a previous file that cannot be replaced just now stays, with a warning.
         """
+        self.move_other_run_aside()
         destination = self._destination()
         run = SavedRun(progress, self._settings, self._start, self._job.left_out)
         try:
-            save(destination, self._model, run, stores)
+            save(destination, model, run, stores)
         except CheckpointError as error:
             is_blocked = isinstance(cause := error.__cause__, RenameRefusedError)
             if not (may_skip and is_blocked and destination.path.exists()):
@@ -192,20 +218,27 @@ def _free_bytes(folder: Path) -> int | None:
     return usage.free if usage.total else None
 
 
-def peek(options: Saving, model: ModelState) -> tuple[Names, LeftOut | None]:
-    """Return what opening the data needs from the file that a call is to resume from: the names by
-    which the data is matched, and the options that the run's caller left out.
+@dataclass(frozen=True)
+class Earlier:
+    """What a call has to know about the run that it resumes, before it can open its data."""
 
-    There are none if the file will not do, which is said when it is opened.
-    """
+    input_names: tuple[str, ...] | None = saved_as("input_names")
+    target_names: tuple[str, ...] | None = saved_as("target_names")
+    left_out: LeftOut = saved_as("left_out")
+
+
+def peek(options: Saving, model: ModelState) -> Earlier | None:
+    """Look into the file that the call resumes from. If the file will not do, return ``None``, and
+    leave the error to ``ProgressFile.open``."""
     if options.resume and options.save_progress:
         path = Path(os.path.expanduser(options.save_progress))
         with contextlib.suppress(CheckpointError, OSError), open_saved(path, verify=False) as saved:
             if not model.open_widths:
                 saved.require_same_layers(model)
             if saved.run:
-                return saved.model.names, saved.run.left_out
-    return Names(), None
+                known = saved.model.preprocessor
+                return Earlier(known.input_names, known.target_names, saved.run.left_out)
+    return None
 
 
 def _fits(progress: Progress, job: Job) -> bool:
@@ -236,27 +269,22 @@ def _has_trained_modules(model: ModelState) -> bool:
 
 
 def _is_uninitialized(model: ModelState) -> bool:
-    """Return whether the model is as it was built. Any weights of its modules will do, since a
-    script that does not seed torch gives them others at every start."""
+    """Return whether the model is as it was built.
+
+    Its modules' weights are not compared, since a script that does not seed torch gets new ones at
+    every start.
+    """
     is_drawn_later = all(isinstance(values, Initializer) for values in _drawn(model).values())
     return is_drawn_later and not _has_trained_modules(model)
 
 
-def _move_aside_if_unfinished(path: Path) -> None:
+def _reason_to_keep(path: Path) -> str:
+    """Return why a fresh run must not overwrite this file, or nothing if it may."""
     if not path.exists() or not path.stat().st_size:
-        return
+        return ""
     try:
         with open_saved(path, verify=False) as saved:
-            if saved.run is None or saved.run.progress.finished:
-                return
-        reason = "holds an unfinished run, which resume=True would continue"
+            is_unfinished = saved.run and not saved.run.progress.finished
     except CheckpointError:
-        reason = "is not a file that this version can read"
-    stem, dot, suffixes = path.name.partition(".")
-    names = (path.with_name(f"{stem}-unfinished-{n}{dot}{suffixes}") for n in itertools.count(1))
-    idle = next(name for name in names if not name.exists())
-    try:
-        rename(path, idle)
-    except OSError as error:
-        raise CheckpointError(f"cannot move {path} aside: {error.strerror or error}.") from error
-    warn(f"{path} {reason}. It was moved to {idle.name}.")
+        return "is not a file that this version can read"
+    return "holds an unfinished run, which resume=True would continue" if is_unfinished else ""

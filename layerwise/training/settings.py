@@ -5,7 +5,7 @@ from typing import Any
 
 from ..algorithms.stage import Stage
 from ..core.errors import MismatchError
-from ..data.fingerprints import fingerprint, hashed_sample
+from ..data.fingerprints import fingerprint, hashes_of
 from ..data.streams import Stream
 from ..distributed import agreement
 from ..network.parameters import Role
@@ -20,7 +20,8 @@ _CALLABLE = "a callable"
 
 def describe(job: Job) -> dict[str, Any]:
     """Return the job's settings as plain values, under the names by which errors speak of them."""
-    model = job.model
+    model, classes = job.model, job.model.preprocessor.classes
+    frozen = [param.name for param in model.network.used_params if param.role is Role.FIXED]
     settings = {
         "algo": job.algo,
         "loss": _losses(model),
@@ -31,9 +32,8 @@ def describe(job: Job) -> dict[str, Any]:
         "prepare": model.prepare or None,
         "training data": fingerprint(job.train),
         "validation data": fingerprint(job.valid),
-        "classes": model.names.classes,
-        "frozen parameters": [p.name for p in model.network.used_params if p.role is Role.FIXED]
-        or None,
+        "classes": classes.names if classes else None,
+        "frozen parameters": frozen or None,
         "stages": [_stage_settings(job, stage) for stage in job.stages],
     }
     return dict(json.loads(json.dumps(settings)))
@@ -66,9 +66,8 @@ def _stage_settings(job: Job, stage: Stage) -> dict[str, Any]:
         settings["valid_batches * batch_size"] = batches.valid_rows
     for group in options.learning_groups:
         for name, value in vars(group).items():
-            if name not in _MAY_DIFFER and value != (
-                OPTIONS[name].default if name in OPTIONS else ()
-            ):
+            default = OPTIONS[name].default if name in OPTIONS else ()
+            if name not in _MAY_DIFFER and value != default:
                 settings[name] = _CALLABLE if callable(value) else value
     if settings.get("rng") == job.model.seed:
         del settings["rng"]
@@ -98,7 +97,7 @@ def require_same_in_all_processes(job: Job) -> None:
     agreement.require_same_settings(job.group, shared)
     for role, data in roles.items():
         if isinstance(data, Stream) and (role == "training" or data is not job.train):
-            agreement.warn_of_unlike_batches(job.group, role, hashed_sample(data.first))
+            agreement.warn_of_unlike_batches(job.group, role, str(hashes_of(data.first)))
 
 
 def require_same(saved: dict[str, Any], current: dict[str, Any], path: object) -> None:
@@ -130,9 +129,6 @@ def _is_same(name: str, saved: Any, current: Any) -> bool:
     theirs, ours = saved.get("hashes"), current.get("hashes", {})
     pairs = theirs.items() if isinstance(theirs, dict) else ()
     matches = [value == ours[key] for key, value in pairs if value and key in ours]
-    # The sample tells -0.0 from 0.0, which not every form does, so it only stands in.
-    if not (matches and all(theirs.values())):
-        matches.append(saved.get("sample") == current["sample"])
     return saved["rows"] == current["rows"] and all(matches)
 
 

@@ -209,10 +209,19 @@ def test_old_files_give_every_form_of_layer_and_loss(folder, expected):
     assert net.evaluate((X * 8 + 11, Y))["loss"] == pytest.approx(expected["forms"], abs=1e-12)
 
 
+def told_of(folder, *changes):
+    """Formats 1 to 3 lack today's hashes of the data, and a run that resumes one says so."""
+    stack = contextlib.ExitStack()
+    for words in ("only the number of its rows", *changes) if int(folder.name) < 4 else ():
+        stack.enter_context(pytest.warns(layerwise.TrainingWarning, match=words))
+    return stack
+
+
 @ignore_advice
 def test_an_old_run_resumes_to_its_recorded_end(folder, expected, path):
     net = new_regressor()
-    assert len(list(pretraining(net, shutil.copy(folder / "progress.pkl", path)))) == 5
+    with told_of(folder):
+        assert len(list(pretraining(net, shutil.copy(folder / "progress.pkl", path)))) == 5
     np.testing.assert_allclose(net.predict(X[:5]), expected["finished"], atol=1e-8)
 
 
@@ -220,16 +229,28 @@ def test_an_old_run_resumes_to_its_recorded_end(folder, expected, path):
 def test_old_files_give_their_modules_and_go_on(folder, expected, path):
     net = layerwise.load(folder / "module.pkl", modules={"hid1": block()})
     np.testing.assert_allclose(net.predict(X[:5]), expected["module"], atol=1e-12)
-    net = with_a_module(shutil.copy(folder / "module.pkl", path), epochs=4)
+    with told_of(folder):
+        net = with_a_module(shutil.copy(folder / "module.pkl", path), epochs=4)
     np.testing.assert_allclose(net.predict(X[:5]), expected["extended"], atol=1e-6)
 
 
 @ignore_advice
 @pytest.mark.parametrize("folder", [FORMATS / str(version) for version in VERSIONS[2:]])
-def test_an_old_run_keeps_its_way_with_weights_and_torch_losses(folder, path):
-    weighted(shutil.copy(folder / "weighted.pkl", path), epochs=3)  # Saved again in today's format.
+def test_an_old_run_with_weights_and_a_torch_loss_goes_on(folder, path):
+    """Format 3 computed both differently, so its run cannot reach the recorded end."""
     expected = json.loads((folder / "weighted.json").read_text())
-    np.testing.assert_allclose(weighted(path, epochs=4).predict_proba(X[:5]), expected, atol=1e-10)
+    if folder.name == "3":
+        net = layerwise.load(folder / "weighted.pkl")
+        net.set_loss(nn.CrossEntropyLoss(reduction="none"))
+        data = X, X[:, :3].argmax(axis=1), np.arange(40) % 7 // 2 * 3.0
+        before = net.evaluate(data)["loss"]
+    with told_of(folder, "mean weight", "logits"):
+        weighted(shutil.copy(folder / "weighted.pkl", path), epochs=3)
+    net = weighted(path, epochs=4)  # From today's format, and with no more to say.
+    if folder.name == "3":
+        assert len(net.history) == 4 and net.evaluate(data)["loss"] < 0.9 * before
+    else:
+        np.testing.assert_allclose(net.predict_proba(X[:5]), expected, atol=1e-10)
 
 
 @needs_compiler
@@ -239,6 +260,7 @@ def test_a_run_whose_rule_torch_had_compiled_goes_on(path, compile):
     options = {"epochs": 4, "batch_size": 16, "shuffle": False, "validate_every": 1}
     options |= {"learning_rate": 0.01, "momentum": 0.5, "compile": compile, "resume": True}
     saved = shutil.copy(folder / "compiled.pkl", path)
-    assert len(list(net.itertrain((X, Y), save_progress=saved, **options))) == 2
+    with told_of(folder):
+        assert len(list(net.itertrain((X, Y), save_progress=saved, **options))) == 2
     expected = json.loads((folder / "compiled.json").read_text())
     np.testing.assert_allclose(net.predict(X[:5]), expected, atol=1e-10)

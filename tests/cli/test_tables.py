@@ -156,10 +156,10 @@ def assert_refused(said, words):
         (CLEAN, "--target y --output t.csv", "would overwrite an input"),
         (CLEAN, "--target y --y y.npy", "--y is for arrays"),
         (text_of(FRAME.assign(y="big")), "--target y", "'y' has only one class, 'big'"),
-        (with_cell("y", None), "--target y", "'y' of t.csv has no value in line 11"),
-        (with_cell("y", "NA"), "--target y", "line 11.*if 'NA' is a label, give --categories y"),
+        (with_cell("y", None), "--target y", "'y' has no value in line 11"),
+        (with_cell("y", "NA"), "--target y", "line 11.*if 'NA' is a label, name it in --cat"),
         (with_cell("size", "-", FRAME.fillna({"size": 1})), "--target size", "mostly numbers"),
-        (text_of(sep=";"), "--target y --decimal ,", "'size' holds .* has a point"),
+        (text_of(sep=";"), "--target y --decimal ,", "'size' .* holds .* has a point"),
         (
             text_of(sep=";", decimal=",", na_rep="?"),
             "--target y --decimal ,",
@@ -241,7 +241,7 @@ def test_labels_come_back_as_written_and_never_as_formulas(run, labels, flags, w
 def test_na_stays_a_category_beside_real_gaps_and_a_flag_makes_numbers_categories(run):
     write(text_of(FRAME.assign(code=["NA", "EU", ""] * 20, size=[1, 2, 3] * 20)))
     run(f"{TRAIN} --categories size --drop", "sold,home town")
-    size, code = layerwise.load("net.pkl")._state.names.preparation.columns
+    size, code = layerwise.load("net.pkl")._state.preprocessor.columns.each
     assert (size.values, code.values, code.has_gaps) == (("1", "2", "3"), ("EU", "NA"), True)
 
 
@@ -359,7 +359,7 @@ def test_a_model_without_names_reads_a_table_by_position(run):
     for text, words in {
         "1,2\n3,4\n": "Give it a header",
         "a,b,c\n1,2,3\n": "3 column.* takes 2",
-        "a,b\n1,\n": "'b' has text or gaps",
+        "a,b\n1,\n": "NaN in row 0, column 'b'",
     }.items():
         write(text)
         assert_refused(run(PREDICT, status=1), words)

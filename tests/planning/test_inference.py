@@ -7,6 +7,7 @@ import pytest
 
 import layerwise
 from layerwise import MemoryBudgetError
+from layerwise.inference import settling
 from layerwise.planning import inference
 
 from ..helpers import (
@@ -105,7 +106,7 @@ def test_predict_plans_once_for_a_shape_and_again_when_its_settings_change(monke
         return plan(model, shape=shape, start=start)
 
     planned, plan = [], inference.plan_inference
-    monkeypatch.setattr(inference, "plan_inference", counting)
+    monkeypatch.setattr(settling, "plan_inference", counting)
     net = layerwise.Regressor([16, 64, 1], device="cpu")
     for shape in (1, 16), (500, 16), (3, 7, 16), (1, 16), (1, 7, 16):
         net.predict(np.ones(shape))

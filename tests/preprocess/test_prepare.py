@@ -261,7 +261,7 @@ BAD_TABLES = {
     r"'size' is mostly numbers, but holds '\?' in row 9.*missing value": with_cell("size", "?"),
     "'size' is mostly.*decimal comma": FRAME.assign(size=[f"{n},5" for n in range(120)]),
     "'size' is mostly.*a unit": FRAME.assign(size=[f"{n}%" for n in range(120)]),
-    "inf in row 9, column 'size'": with_cell("size", np.inf),
+    "'size' holds 'inf' in row 9": with_cell("size", np.inf),
     "'sold' holds dates, but also 'soon' in row 9": with_cell("sold", "soon"),
     "'sold' has.*whether the day or month is first": FRAME.assign(sold="03/04/2021"),
     "'12/31/65', whose century": FRAME.assign(sold="12/31/65"),

@@ -107,7 +107,8 @@ LEFT_ALONE = {
 @pytest.mark.parametrize("name", LEFT_ALONE)
 def test_values_whose_range_has_a_meaning_are_left_alone(name):
     net, data, options, side = LEFT_ALONE[name]()
-    assert getattr(net.pretrain(data, epochs=1, **options)._state.scaling, side) is None
+    name = {"inputs": "input_scale", "targets": "target_scale"}[side]
+    assert getattr(net.pretrain(data, epochs=1, **options)._state.preprocessor, name) is None
 
 
 def test_weights_that_are_not_the_random_ones_keep_their_inputs(path):

@@ -25,10 +25,10 @@ MicroBatches = _Loading | Prefetcher[MicroBatch]
 class Loader:
     """Cuts rows into micro-batches, and reads those of this process's ``shard``.
 
-    The plan expects ``row_elements`` inputs in a row. A stream may bring longer rows, and then gets
-    fewer at a time once they use up the plan's ``headroom``. A stage that caches its features reads
-    without inputs. With ``calls_in_turn``, slow data, which the caller's own code gives, is read
-    in no other thread.
+    The plan expects ``row_elements`` inputs in a row. If a stream brings rows so much longer that
+    they use up the plan's ``headroom``, fewer are read at a time. ``with_inputs`` is false in a
+    stage that has cached its features. With ``calls_in_turn``, the caller's own reading code runs
+    only in the calling thread.
     """
 
     micro_batch: int
@@ -93,7 +93,7 @@ class Loader:
                     some = rows if end - start == count else subset(rows, slice(start, end))
                     total_weight = weight or data.total_weight(some)
                     weights = data.weights(some) if data.has_weights else None
-                    # A Dataset draws anew once its inputs, an autoencoder's first target, are read.
+                    # Reading a Dataset's inputs drops its cached items, so inputs go last.
                     targets = [load(some, weights) for load in load_targets[::-1]][::-1]
                     yield MicroBatch(
                         inputs=[load(some, None) for load in load_inputs],
@@ -123,8 +123,7 @@ def is_slow(data: Data) -> bool:
 def _in_bursts(loaded: Iterator[MicroBatch], count: int) -> _Loading:
     """Load ``count`` micro-batches in a row, and then yield them. An error is raised in its turn.
 
-    Code that takes turns with training finds the CPU's caches cold, and runs at a third of its
-    speed.
+    Loading one at a time, between updates, is three times slower, since the CPU's caches are cold.
     """
     while True:
         burst: list[MicroBatch] = []

@@ -16,7 +16,7 @@ from ..sources.source import Source
 from ..streams import STREAMED_BATCHES, Data, Stream
 from .slabs import Grid, PassOrder, Slabs, Windowed
 
-# An epoch of a re-iterable ends when that does, so its batches get numbers to spare.
+# The length of a stream's pass may be unknown, so each epoch reserves this many batch numbers.
 _NUMBERS_PER_PASS = 2**32
 
 
@@ -62,7 +62,7 @@ class DataSize:
 class BatchSchedule:
     """The batching options, worked out for given data. Here a batch is the rows of one update.
 
-    An epoch has ``per_epoch`` numbers for its batches, and is ``expected`` to use so many of them.
+    An epoch reserves ``per_epoch`` batch numbers, and is likely to use ``expected`` of them.
     Validation takes ``valid_limit`` rows, or by default all that ``representative_rows`` gives.
     """
 
@@ -137,7 +137,7 @@ class RowOrder:
     def _buffered(self, source: Source) -> Source:
         """Return the source behind a shuffle buffer, if it needs one.
 
-        A small memmap needs none, as the system's cache is one.
+        A small memmap needs none, because the system's page cache serves as one.
         """
         reader, fits = source.reader, self._schedule.train.windows == 1
         if not (reader.is_on_disk if self._slabs else isinstance(reader, Chunked) and fits):

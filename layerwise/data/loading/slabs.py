@@ -31,7 +31,7 @@ _Window = tuple[int, Indices, Buffer]  # Its number, its rows and their values.
 class Slabs:
     """How a file is cut up for shuffling: the ``rows`` of a slab, and the number of windows.
 
-    With the seed, this decides the order. A resumed run keeps it, so it is file format.
+    This and the seed decide the order of rows, so a progress file holds it.
     """
 
     rows: int = saved_as("rows")

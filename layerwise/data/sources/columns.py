@@ -28,7 +28,7 @@ def positions_of(name: str, given: Sequence[Any], columns: Sequence[str] | None)
 def shared_columns(rows: Sequence[Any]) -> tuple[str, ...] | None:
     """Return the names of the first row's columns, if all rows have them, in whatever order.
 
-    Only text counts, as other labels are mostly those of the rows that a Series was cut from.
+    Only text counts as a name. Other labels are usually the index that a Series was cut from.
     """
     labels = (_labels(row) if hasattr(row, "iloc") else () for row in _innermost(rows))
     first = next(labels, ())

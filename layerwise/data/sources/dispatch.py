@@ -9,10 +9,12 @@ import torch
 from numpy.typing import NDArray
 
 from ...core.errors import DataError
+from ...preprocess.columns import Columns
 from .buffers import BufferConfig
 from .columns import by_name, positions_of, shared_columns
 from .readers import Chunked, Frame, Indexed, Mapped, Reader, TorchTensor, as_array, refuse_closed
 from .sparse import Sparse
+from .tables import as_table, encoded
 from .torch_datasets import ItemPart
 from .windows import WindowReader, Windows
 
@@ -21,9 +23,19 @@ _NUMERIC_PANDAS_TYPES = "integer", "floating", "mixed-integer-float", "decimal",
 
 
 def reader_for(
-    name: str, part: Any, columns: Sequence[str] | None, buffering: BufferConfig
+    name: str,
+    part: Any,
+    columns: Sequence[str] | None,
+    buffering: BufferConfig,
+    types: Columns | None = None,
 ) -> Reader:
-    """Return the reader for ``part``. ``columns`` picks those that have names."""
+    """Return the reader for ``part``, whatever form it is kept in.
+
+    If the part names its columns, the reader gives those in ``columns``, in that order. With
+    ``types``, the part may be a raw table with text, dates and gaps.
+    """
+    if types and (table := as_table(name, part, columns, is_needed=not types.is_numeric)):
+        return encoded(name, table, types)
     if isinstance(part, ItemPart) and columns:
         part.match(name, columns)
     if isinstance(part, Reader):
@@ -85,12 +97,15 @@ def _from_pandas(name: str, part: Any, columns: Sequence[str] | None) -> Reader:
     for i, dtype in ((i, dtypes[i]) for i in positions):
         if dtype.kind not in "biuf" and not _holds_numbers(part.iloc[:, i]):
             if len(positions) == 1 and "labels" in name:
-                return Reader(_column_values(part.iloc[:, i]))
+                reader = Reader(_column_values(part.iloc[:, i]))
+                reader.columns = (str(part.columns[i]),)
+                return reader
+            advice = (
+                " A model that is built with prepare=True does that." if "inputs" in name else ""
+            )
             raise DataError(
                 f"the {name} have a column that is not numeric: {str(part.columns[i])!r}, of "
-                f"type {dtype}. Drop it, or encode it, as pandas.get_dummies does."
-                + " A model that is built with prepare=True does that."
-                * ("inputs" in name)
+                f"type {dtype}. Drop it, or encode it, as pandas.get_dummies does.{advice}"
             )
     return Frame(part, positions)
 

@@ -13,7 +13,7 @@ from ...preprocess.scaling import Scale
 from ...storage.store import DTYPES
 from .readers import Reader, Rows, indices
 
-# To look up whether a narrower row was checked takes as long as to check it.
+# For narrower rows, looking up an earlier check takes as long as checking again.
 _REMEMBERED_FROM_BYTES = 256
 _TORCH_DTYPES = {np.dtype(name): dtype for name, dtype in DTYPES.items()}
 
@@ -25,8 +25,7 @@ Select = Callable[[NDArray[np.int64]], NDArray[np.int64]]
 
 
 class TensorSpec(NamedTuple):
-    """The tensor that a step takes: its type, the ``shape`` of a row, and its values' range before
-    any ``scale``."""
+    """The tensor that a step takes. ``min`` and ``max`` bound its values before scaling."""
 
     dtype: torch.dtype
     device: torch.device
@@ -39,8 +38,8 @@ class TensorSpec(NamedTuple):
 class Gatherer:
     """Copies rows that are in memory straight into the tensor that a step takes.
 
-    What it cannot serve or finds fault with is left to the readers, which convert, and which say
-    what is wrong. This base class, for data in files, serves nothing.
+    If the data needs converting or holds a bad value, it falls back to the readers, which say what
+    is wrong. This base class is for data in files, and always falls back.
     """
 
     is_on_device = False
@@ -66,7 +65,7 @@ class Gatherer:
             return fallback
 
         def load(rows: Rows, weights: Any) -> Tensor:
-            if weights is not None and not weights.all():  # Only the readers hide what has none.
+            if weights is not None and not weights.all():  # Only readers mask rows of weight 0.
                 return fallback(rows, weights)
             stored = rows
             if select:

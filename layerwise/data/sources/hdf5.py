@@ -1,4 +1,4 @@
-"""Finds what an HDF5 dataset lacks. HDF5 itself reads that as zeros, and reports nothing."""
+"""Detects missing data in an HDF5 dataset, which HDF5 itself would silently read as zeros."""
 
 import contextlib
 import itertools
@@ -178,7 +178,8 @@ class Presence:
         own = Path(self._dataset.file.filename)
         folders = [*filter(None, folders), str(own.parent), ".", str(own.resolve().parent)]
         inner = file.name if file.is_absolute() else file
-        return [file] * file.is_absolute() + [Path(folder, inner) for folder in folders]
+        places = [Path(folder, inner) for folder in folders]
+        return [file, *places] if file.is_absolute() else places
 
 
 class _Length:

@@ -58,17 +58,15 @@ def _piece_spans(count: int, row_bytes: int) -> Iterator[slice]:
 class Reader:
     """Reads rows of an array in memory, and is the base of the readers of all other forms.
 
-    ``chunk_rows`` rows are stored, and so read, together. A reader that ``is_slow`` is worth a
-    prefetching thread. Values that are ``is_held`` take as much memory as they do once read, and
-    other readers may need ``working_bytes`` beside the rows that they return.
+    A subclass sets the attributes that tell the loader and the plan how its form behaves.
     """
 
     is_on_disk = False
-    is_slow = False
-    is_held = True
-    may_vary = False  # From one read of a row to the next.
-    working_bytes = 0
-    chunk_rows = 1
+    is_slow = False  # Whether it runs the caller's code, and so is worth a prefetching thread.
+    is_held = True  # Whether all values are in memory already, so that reading them all is cheap.
+    may_vary = False  # Whether a row may differ from one read to the next.
+    working_bytes = 0  # The memory that it needs beside the rows that it returns.
+    chunk_rows = 1  # How many rows are stored together, and have to be read together.
     overlap = 0  # How many rows on each side of a row share values with it.
     columns: tuple[str, ...] | None = None
 
@@ -166,7 +164,7 @@ class Frame(Reader):
 
 
 class Indexed(Reader):
-    """Reads anything else with a shape. That may take only increasing indices, as h5py does."""
+    """Reads any other array-like. It asks for rows in increasing order, as h5py requires."""
 
     is_slow = True
     is_held = False
@@ -198,20 +196,17 @@ class Chunked(Indexed):
     """Reads an HDF5 dataset, or the like, only by slices that keep within its chunks."""
 
     is_on_disk = True
-    is_slow = False  # Since it is read through a buffer.
+    is_slow = False  # It is read through a buffer, which has its own thread.
 
     def __init__(self, part: Any) -> None:
         super().__init__(part)
         self._chunks = tuple(part.chunks or (1, *part.shape[1:]))
         self.chunk_rows, self._has_chunks = self._chunks[0], bool(part.chunks)
-        # What was read and the rows taken from it, and a chunk both packed and unpacked.
+        # It holds one read, the rows taken from that, and a chunk both packed and unpacked.
         chunk = math.prod(self._chunks) * self.dtype.itemsize * self._has_chunks
         read = min(slab_rows(self.chunk_rows, self.row_bytes) * self.row_bytes, PIECE_BYTES)
-        self.working_bytes = (
-            min(2 * max(read, chunk) + 2 * chunk, 4 * part.shape[0] * self.row_bytes)
-            if part.shape
-            else 0
-        )
+        whole = part.shape[0] * self.row_bytes if part.shape else 0
+        self.working_bytes = min(2 * max(read, chunk) + 2 * chunk, 4 * whole)
         self._index_cache: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
         if isinstance(part, h5py.Dataset):
             if part.chunks and part.size > _MANY_CHUNKS * math.prod(part.chunks):

@@ -1,4 +1,4 @@
-"""Subsets of rows, as functions from a place in the subset to a row. Most need no memory."""
+"""Subsets of rows. Each is a function from its own indices to rows, so most need no memory."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -88,9 +88,8 @@ def hold_out_stretches(
     """As ``hold_out``, but hold out up to 100 stretches, and leave ``gap`` rows unused on each side
     of them. Return ``None`` if that would leave too little to train on."""
     held = max(1, round(share * total))
-    count = max(
-        1, min(100, held // max(1, 8 * gap))
-    )  # The gaps cost a quarter of what is held out.
+    # With this many stretches, the gaps waste at most a quarter as many rows as are held out.
+    count = max(1, min(100, held // max(1, 8 * gap)))
     length, period = held // count, total // count
     removed = length + 2 * gap
     if period - removed < (1 - share) * period / 2:  # The end of the data needs only one gap.

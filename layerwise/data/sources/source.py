@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...core.errors import DataError
-from ...preprocess.columns import Preparation
+from ...preprocess.columns import Columns
 from . import hdf5
 from .buffers import WINDOW_BYTES, Buffer, BufferConfig
 from .dispatch import reader_for
@@ -30,11 +30,9 @@ class Selected:
 class Source:
     """The selected rows of one part of the data, such as its inputs or its labels.
 
-    ``name`` is what errors call it, such as "training inputs". Its fields apply any
-    ``preparation`` to what they read.
+    ``name`` is what errors call it, such as "training inputs". The other arguments are those of
+    ``reader_for``.
     """
-
-    preparation: Preparation | None = None
 
     def __init__(
         self,
@@ -42,11 +40,13 @@ class Source:
         part: Any,
         columns: Sequence[str] | None = None,
         buffering: BufferConfig | None = None,
+        types: Columns | None = None,
     ) -> None:
         self.name, self._buffering = name, buffering or BufferConfig()
+        self.has_types = types is not None
         self.selection = part.selection if isinstance(part, Selected) else None
         self._part = part.whole if isinstance(part, Selected) else part
-        self.reader = reader_for(name, self._part, columns, self._buffering)
+        self.reader = reader_for(name, self._part, columns, self._buffering, types)
         if not self.reader.shape:
             raise DataError(
                 f"the {name} are a single value; give an array with one row per example."
@@ -86,7 +86,7 @@ class Source:
             self._fail(error)
 
     def load(self, rows: Rows) -> Buffer:
-        """Return a buffer of many rows, reading each chunk once."""
+        """Read many rows into a buffer, reading each chunk of the file only once."""
         stored = self.stored_rows(rows)
         buffer = Buffer((len(stored), *self.shape[1:]), self.reader.dtype, self._buffering)
         order = None if (stored[1:] >= stored[:-1]).all() else np.argsort(stored)
@@ -101,7 +101,7 @@ class Source:
     def _read_by_slabs(self, rows: slice) -> NDArray[Any]:
         """Return consecutive rows. Keep the last slab, where the next read is likely to start."""
         size = slab_rows(self.reader.chunk_rows, self.reader.row_bytes)
-        if self.selection:  # Its slabs lie across the file's chunks, or all over them.
+        if self.selection:  # A subset does not line up with the file's chunks, so it reads more.
             min_rows = 0 if self.selection.is_sorted else WINDOW_BYTES // self.reader.row_bytes
             size = max(4 * size, min_rows)
         size = max(1, min(size, _MAX_CACHED_BYTES // self.reader.row_bytes))
@@ -118,7 +118,7 @@ class Source:
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def _fail(self, error: Exception) -> NoReturn:
-        """Raise a file's error as a ``DataError``, and any other as it is, but marked."""
+        """Raise a file's error as a ``DataError``. Other errors keep their type, and get a mark."""
         if isinstance(self._part, h5py.Dataset) and not self._part:
             message = f"the {self.name} are in an HDF5 file that was closed while in use."
             raise DataError(message) from error
@@ -131,7 +131,7 @@ class Source:
 
 
 def mark_data_error(error: Exception) -> Exception:
-    """Mark and return an error of the caller's reader, which leaves the run's state valid."""
+    """Mark an error as coming from the caller's reader. The run can still be saved after one."""
     vars(error)["_is_data_error"] = True
     return error
 

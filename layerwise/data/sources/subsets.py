@@ -84,10 +84,10 @@ def windows(frames: Any, size: int, step: int = 1) -> Any:
     frames = dataset_parts("frames", frames)[0] if is_dataset(frames) else frames
     if (count := Source("frames", frames).shape[0]) < size:
         raise DataError(f"there are {count} frames, too few for a window of {size}.")
-    whole, selection = (
-        (frames.whole, frames.selection) if isinstance(frames, Subset) else (frames, None)
-    )
-    return Subset(Windows(whole, selection, size, min(step, count)), slice(None))
+    selection = None
+    if isinstance(frames, Subset):
+        frames, selection = frames.whole, frames.selection
+    return Subset(Windows(frames, selection, size, min(step, count)), slice(None))
 
 
 def _lists_parts(data: Any) -> bool:

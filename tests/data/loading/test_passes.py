@@ -12,13 +12,13 @@ import layerwise
 from layerwise import DataError
 from layerwise.core.errors import MismatchError
 from layerwise.data import fingerprints, statistics
-from layerwise.data.examples import DataSpec, Examples
 from layerwise.data.loading.order import DataSize
+from layerwise.data.opening import open_data
+from layerwise.data.parts import DataSpec
 from layerwise.data.sources import readers, selections
 from layerwise.data.sources.buffers import BufferConfig
 from layerwise.data.sources.source import Source
 from layerwise.planning.inference import plan_inference
-from layerwise.training import settings
 
 from ...helpers import Watched, ignore_advice, regression, regressor
 
@@ -31,7 +31,7 @@ QUICK = {"epochs": 1, "train_batches": 1, "valid_batches": 1, "resume": True}
 
 def opened(data, net=None):
     state = (net or regressor())._state
-    return Examples(DataSpec(state, state.losses, state.weighted, BufferConfig()), data)
+    return open_data(DataSpec(state, state.losses, state.weighted, BufferConfig()), data)
 
 
 def peak_of(work):
@@ -65,25 +65,13 @@ def test_a_large_file_is_sampled_widely_and_still_matches_its_array(path, monkey
     monkeypatch.setattr(fingerprints, "MAX_FILE_VALUES", 1000)
     x, y, reads = np.tile(X, (5, 1)), np.tile(Y, (5, 1)), []
     fingerprints.fingerprint(opened((Watched(x, reads.extend), y)))
-    assert len(reads) == 16 + 256 * 64
+    assert len(reads) == 256 * 64
     assert np.diff(np.unique([0, *reads, len(x) - 1])).max() < len(x) / 256
     regressor().finetune((x, y), save_progress=path, **QUICK)
     regressor().finetune((Watched(x, len), y), save_progress=path, **QUICK)
     x[-1] += 1
     with pytest.raises(MismatchError):
         regressor().finetune((Watched(x, len), y), save_progress=path, **QUICK)
-
-
-def test_a_file_with_only_the_sample_resumes(path, monkeypatch):
-    def older(data):
-        return {"rows": data.rows, "sample": fingerprints.hashed_sample(data)}
-
-    with monkeypatch.context() as patch:
-        patch.setattr(settings, "fingerprint", older)
-        regressor().finetune((X, Y), save_progress=path, **QUICK)
-    with pytest.raises(MismatchError):
-        regressor().finetune((X, -Y), save_progress=path, **QUICK)
-    regressor().finetune((X, Y), save_progress=path, **QUICK)
 
 
 def test_a_run_that_met_a_bad_value_resumes_once_that_is_mended(path):

@@ -39,7 +39,7 @@ def seconds(times: Any) -> NDArray[np.float64]:
 
 
 def is_day_first(where: str, texts: Sequence[str], usual: bool | None) -> bool | None:
-    """Return whether the day comes before the month: as the dates show, or else as is ``usual``."""
+    """Return whether the day comes before the month. If no date shows it, return ``usual``."""
     _require_clear_years(where, texts, is_order_known=usual is not None)
     pairs = {text: (int(x[1]), int(x[3])) for text in texts if (x := _YEAR_LAST.match(text))}
     shown = {first > 12: text for text, (first, second) in pairs.items() if max(first, second) > 12}
@@ -68,11 +68,8 @@ def _require_clear_years(where: str, texts: Sequence[str], is_order_known: bool)
 def _with_century(text: str) -> str:
     if not (match := _SHORT_YEAR.match(text)):
         return text
-    return (
-        match[1]
-        + ("20" if int(match[3]) < _OF_EITHER_CENTURY[0] else "19")
-        + text[match.start(3) :]
-    )
+    century = "20" if int(match[3]) < _OF_EITHER_CENTURY[0] else "19"
+    return match[1] + century + text[match.start(3) :]
 
 
 def parse(texts: Sequence[str], day_first: bool | None) -> NDArray[np.float64]:

@@ -1,0 +1,1 @@
+"""Learns a ``Preprocessor``, and the widths that are "auto", from training data."""
