@@ -160,7 +160,7 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
                     own["epochs"] = -(-epochs // _EPOCHS_PER_STAGE_EPOCH)
                 if self.algo != "rmsprop":
                     own.setdefault("subalgo", self.algo)
-                own |= algorithms.named(staged).for_scaled_inputs  # The estimators always scale.
+                own |= algorithms.named(staged).defaults_if_scaled  # The estimators always scale.
                 net.pretrain(everything or rows.parts, self.validation_fraction, staged, **own)
             left = limit and max(limit - (time.monotonic() - started), 1e-9)
             own = _without(options, _OF_STAGES) | {"time_limit": left}

@@ -32,7 +32,7 @@ class Algorithm(AlgoOptions):
     """Whether each stage is a deeper model of the targets, so that their losses can be compared."""
     has_output_heads = False
     """Whether it puts copies of the output layer on hidden layers, which learn at its rate."""
-    for_scaled_inputs: Mapping[str, Any] = {}
+    defaults_if_scaled: Mapping[str, Any] = {}
     """The options that are chosen for it if the model scales its inputs."""
 
     def layers(self, model: ModelState) -> list[Layer]:

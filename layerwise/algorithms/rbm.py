@@ -42,7 +42,7 @@ class BoltzmannMachines(Unsupervised):
     unused_options = OF_TARGETS | names_in(Perturbations) | _PENALTIES_ON_OUTPUTS | {"recompute"}
     defaults = {"subalgo": "adam", "batch_size": 100, "epochs": 10}
     rule_defaults = {"learning_rate": 3e-3}
-    for_scaled_inputs = {"visible": "gaussian"}
+    defaults_if_scaled = {"visible": "gaussian"}
 
     def layers(self, model: ModelState) -> list[Layer]:
         layers = super().layers(model)
@@ -68,7 +68,7 @@ class BoltzmannMachines(Unsupervised):
         visible = stage.options.staging.visible
         # Stages are also made before the options are chosen, to check the call early.
         if run.chooser and model.scales_inputs and "visible" not in run.given:
-            visible = self.for_scaled_inputs["visible"]
+            visible = self.defaults_if_scaled["visible"]
         if visible == "gaussian":
             return stage
         remedy = "visible='gaussian' and standardize=True"
@@ -76,7 +76,7 @@ class BoltzmannMachines(Unsupervised):
 
     def network(self, model: ModelState, stage: Stage, key: Key) -> Network:
         whole = model.network
-        is_binary = stage.needs_shares or not unbounded_sources(whole, str(stage.reconstructs))
+        is_binary = stage.unit_range_error or not unbounded_sources(whole, str(stage.reconstructs))
         activation = "logistic" if is_binary else "linear"
         return _with_visible_units(whole, whole.layer(stage.layer), activation, key)
 

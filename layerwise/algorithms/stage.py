@@ -42,7 +42,7 @@ class Stage:
     kind_of_pass: type[Pass] = Pass
     reconstructs: str | None = None
     """In an unsupervised stage, the output that serves as its targets."""
-    needs_shares: str = ""
+    unit_range_error: str = ""
     """If the inputs must lie between 0 and 1, the error message for inputs that do not."""
     layer_names: tuple[str, ...] = ()
     """The names of the model's layers, if the learning rate differs by layer."""

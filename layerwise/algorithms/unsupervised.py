@@ -67,7 +67,7 @@ def with_bounded_input(model: ModelState, stage: Stage, cause: str, remedy: str)
             f"{cause} needs inputs from 0 to 1, but this model standardizes them. Give {remedy}."
         )
     message = f"{cause} needs inputs from 0 to 1. Scale them, or give {remedy}."
-    return replace(stage, needs_shares=message)
+    return replace(stage, unit_range_error=message)
 
 
 def unbounded_sources(network: Network, name: str) -> set[str]:

@@ -206,7 +206,8 @@ class Saved:
     def restore(self, stage_stores: Mapping[str, Store]) -> None:
         """Fill the stores of a resumed stage, such as the optimizer's state, from the file."""
         # Before format 5, a module's Conv1D weights were not whitened. Their state starts at zero.
-        may_lack = self.run and self.run.left_out.is_migrated and self.model.network.module_layers
+        has_modules = any(spec.form == "module" for spec in self.model.network.specs)
+        may_lack = has_modules and self.run and self.run.left_out.is_migrated
         for name, store in stage_stores.items():
             if may_lack and name.startswith("state/") and f"run/{name}" not in self._tensors:
                 continue

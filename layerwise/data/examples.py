@@ -12,7 +12,7 @@ from torch import Tensor
 from ..core.errors import DataError
 from ..network.losses import Loss
 from ..network.state import ModelState
-from ..preprocess.moments import RowWeights, spread_over
+from ..preprocess.moments import RowWeights, broadcast_weights_to
 from .fields import Field, Inputs, Weights
 from .parts import DataSpec, Parts
 from .sources.gathering import Load
@@ -32,7 +32,7 @@ class Examples:
         self._model, self._buffering = model, spec.buffering
         self._class_weights = spec.class_weights
         self.x = Inputs(model, parts.x, role, buffering=spec.buffering)
-        self.x.needs_shares = spec.needs_shares
+        self.x.unit_range_error = spec.unit_range_error
         self.targets = self._targets(parts.targets, role, list(losses)) if losses else []
         self.w: Weights | None = None
         if parts.weights:
@@ -140,7 +140,9 @@ class Examples:
         if not self._class_weights:
             return given
         labels = self.targets[0].values(rows, given)
-        return np.asarray(np.take(self._class_weights, labels) * spread_over(given, labels))
+        return np.asarray(
+            np.take(self._class_weights, labels) * broadcast_weights_to(given, labels)
+        )
 
     def total_weight(self, rows: Rows) -> float:
         """Return the sum of these rows' weights, which their summed loss is divided by."""

@@ -38,7 +38,7 @@ class Field:
     shape: Fixed
     _kinds = "biufO"
     _or_prepare = ""
-    needs_shares = ""  # As in ``DataSpec``.
+    unit_range_error = ""  # As in ``DataSpec``.
 
     def __init__(self, model: ModelState, source: Source) -> None:
         self._model, self.source = model, source
@@ -78,7 +78,7 @@ class Field:
             return fallback
         model, selection = self._model, self.source.selection
         limit, select = _LARGEST[model.dtype], selection.rows if selection else None
-        low, high = (0, 1) if self.needs_shares else (-limit, limit)
+        low, high = (0, 1) if self.unit_range_error else (-limit, limit)
         spec = TensorSpec(model.dtype, model.device, shape, low, high, scale)
         if count is not None:
             spec = TensorSpec(torch.int64, model.device, shape, 0, count - 1)
@@ -210,8 +210,8 @@ class Inputs(Field):
     def values(self, rows: Rows) -> NDArray[Any]:
         """Return the checked, unscaled inputs of these rows."""
         values = self._finite(self._read(rows), rows)
-        if self.needs_shares:
-            self._refuse(values, rows, (values < 0) | (values > 1), self.needs_shares)
+        if self.unit_range_error:
+            self._refuse(values, rows, (values < 0) | (values > 1), self.unit_range_error)
         if (count := self.network.vocabulary) is None:
             return values
         advice = f"With a vocabulary of {count}, ids are the whole numbers from 0 to {count - 1}."

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..core.errors import DataError
-from ..preprocess.moments import spread_over
+from ..preprocess.moments import broadcast_weights_to
 from .examples import Examples
 from .fields import Field
 from .sources.readers import Rows, count_of, indices
@@ -95,4 +95,8 @@ def _values(data: Examples, part: Any, rows: Rows) -> NDArray[Any]:
     if not isinstance(part, Targets):
         return np.asarray(part.values(rows))
     values = part.values(rows, weights := data.weights(rows))
-    return values if weights is None else np.where(spread_over(weights, values) > 0, values, 0)
+    return (
+        values
+        if weights is None
+        else np.where(broadcast_weights_to(weights, values) > 0, values, 0)
+    )

@@ -24,11 +24,11 @@ def known_rows(data: Data) -> int | None:
     return data.length and data.length * data.rows
 
 
-def split(data: Data, share: float, seed: int, leaves_gaps: bool = True) -> tuple[Data, Data]:
+def split(data: Data, share: float, seed: int, separates_windows: bool = True) -> tuple[Data, Data]:
     """Return the data to train on and a ``share`` to validate on, or raise ``CannotSplit``."""
     if isinstance(data, Stream):
         return _split_batches(data, share, seed)
-    overlap = max(source.reader.overlap for source in data.sources) if leaves_gaps else 0
+    overlap = max(source.reader.overlap for source in data.sources) if separates_windows else 0
     if not overlap:
         kept, held = hold_out(share, data.rows, seed)
     else:

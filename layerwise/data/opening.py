@@ -32,7 +32,7 @@ def checked(spec: DataSpec, source: Parts | Stream) -> Data:
 
 
 def open_data(spec: DataSpec, data: Any) -> Data:
-    """Open and check data for a model that has nothing to learn about its form."""
+    """Open and check data for a model whose columns and widths are already known."""
     return checked(spec, open_source(spec, data))
 
 

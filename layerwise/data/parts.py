@@ -27,7 +27,7 @@ class DataSpec:
     role: str = ""
     max_batches: int | None = None  # A scan stops here, since a pass without a length may not end.
     counts_batches: bool = False  # Whether to count the batches of a pass that has no length.
-    needs_shares: str = ""  # If inputs must be from 0 to 1, the advice for those that are not.
+    unit_range_error: str = ""  # If inputs must be from 0 to 1, the advice for those that are not.
     class_weights: list[float] = field(default_factory=list)  # Filled once the classes are known.
 
     @property

@@ -12,7 +12,7 @@ from ..core.errors import DataError
 from ..network.losses import Loss
 from ..network.shapes import Fixed, Shape
 from ..network.state import ModelState
-from ..preprocess.moments import RowWeights, spread_over
+from ..preprocess.moments import RowWeights, broadcast_weights_to
 from .fields import Field
 from .sources.gathering import Load
 from .sources.readers import Rows
@@ -56,14 +56,17 @@ class Targets(Field):
         values, given = self._read_raw(rows), weights
         if weights is None or weights.all():
             return self._checked(values, rows, weights)
-        is_counted = spread_over(weights, values) > 0
+        is_counted = broadcast_weights_to(weights, values) > 0
         if self._may_count_rows_whole:
             weights = weights.reshape(len(weights), -1).max(axis=1)
             values = np.where(is_counted | self._is_usable(values), values, 0)
-            is_counted = spread_over(weights, values) > 0
+            is_counted = broadcast_weights_to(weights, values) > 0
         valid = np.where(is_counted, values, np.array(self._always_valid, values.dtype))
         values = self._checked(valid, rows, given)
-        is_counted, scale = spread_over(weights, values) > 0, self._model.scale_of(self._output)
+        is_counted, scale = (
+            broadcast_weights_to(weights, values) > 0,
+            self._model.scale_of(self._output),
+        )
         filler = scale.mean if scale else values.flat[is_counted.argmax()]
         return np.where(is_counted, values, filler)
 
@@ -121,7 +124,7 @@ class Labels(Targets):
         """Return the distinct labels of these rows, less those of weight 0."""
         values = self._read_raw(rows)
         is_text = np.vectorize(lambda label: isinstance(label, str | bytes), "?")(values)
-        is_counted = spread_over(weights, values) > 0
+        is_counted = broadcast_weights_to(weights, values) > 0
         advice = "Each label must be text; fill it in or drop the row."
         self._refuse(values, rows, is_counted & ~is_text, advice)
         return set(values[is_counted].tolist())
@@ -129,7 +132,10 @@ class Labels(Targets):
     def numbers(self, rows: Rows, weights: RowWeights) -> NDArray[Any]:
         """Return the distinct labels of these rows, less those of weight 0, if they are numbers."""
         values = self._read(rows)
-        is_counted, advice = spread_over(weights, values) > 0, "Fill the label in, or drop the row."
+        is_counted, advice = (
+            broadcast_weights_to(weights, values) > 0,
+            "Fill the label in, or drop the row.",
+        )
         self._refuse(values, rows, is_counted & ~np.isfinite(values), advice)
         return np.unique(values[is_counted])
 
@@ -188,4 +194,4 @@ class Labels(Targets):
 
 def _where_weighted(flags: NDArray[Any], weights: RowWeights) -> NDArray[Any]:
     """Return ``flags``, cleared wherever the weight is 0."""
-    return flags if weights is None else flags & (spread_over(weights, flags) > 0)
+    return flags if weights is None else flags & (broadcast_weights_to(weights, flags) > 0)

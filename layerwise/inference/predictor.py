@@ -28,7 +28,7 @@ from ..network.objective import Objective
 from ..network.state import ModelState
 from ..network.stats import MetricSums
 from ..options.groups import Perturbations
-from ..preprocess.moments import Moments, spread_over
+from ..preprocess.moments import Moments, broadcast_weights_to
 from ..storage.store import dtype_name
 from ..storage.tiles import spans
 from ..system import concurrency, host, limits
@@ -125,7 +125,7 @@ class Predictor:
                 given = data.weights(rows)
                 hits = labels == data.targets[0].values(rows, given)
                 hits = hits if self._model.has_labels else hits.all(axis=-1)
-                weights = spread_over(given, hits)
+                weights = broadcast_weights_to(given, hits)
                 correct += float(weights[hits].sum())
                 total += float(weights.sum())
         return correct / _positive(total)
@@ -138,7 +138,7 @@ class Predictor:
             for rows, predicted in self._values(self._model.network.outputs[0]):
                 given = data.weights(rows)
                 targets = data.targets[0].values(rows, given).astype(np.float64)
-                squares = spread_over(given, targets) * (targets - predicted) ** 2
+                squares = broadcast_weights_to(given, targets) * (targets - predicted) ** 2
                 residuals += squares.reshape(-1, len(residuals)).sum(axis=0)
                 moments.add(targets, given)
         _positive(float(moments.weight.sum()))

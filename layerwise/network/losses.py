@@ -228,7 +228,7 @@ class Loss:
     def unreduced(self, values: Values, targets: Tensor, dtype: torch.dtype) -> Tensor:
         """Return one or more losses for each row, in ``dtype``."""
         value = cast(values[self.output], dtype)
-        if self.units and self.units.are_callers:
+        if self.units and self.units.in_callers_units:
             value = self.units.invert(value)
         logits = cast(values[self.logits], dtype) if self.logits else None
         if self.function is not None:

@@ -57,7 +57,7 @@ class Objective:
     @cached_property
     def converts_error(self) -> bool:
         """Whether the error that it reports is in other units than the one that it minimizes."""
-        return any(loss.units and not loss.units.are_callers for loss in self.losses)
+        return any(loss.units and not loss.units.in_callers_units for loss in self.losses)
 
     @property
     def watches_outputs(self) -> bool:

@@ -1,1 +1,4 @@
-"""Splits a call into stages, and works out what each will hold and where. It allocates nothing."""
+"""Chooses the options that a call leaves out, splits it into stages, and plans their memory.
+
+It only reads the model, and allocates nothing.
+"""

@@ -20,7 +20,7 @@ from ..options import parsing
 from ..options.groups import RunOptions
 from ..storage.store import Store
 from . import policy
-from .chosen import explain, summary
+from .choice_report import explain, summary
 from .coupling import coupling_loss
 from .deferring import Searches
 from .job import Job

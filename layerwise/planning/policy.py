@@ -2,8 +2,8 @@
 
 ``choose`` is the entry point, and ``_Policy`` has a method for each choice. Every choice is a pure
 function of the given options, the size of the data and the net, so the device, the budget and the
-clock cannot change it. ``docs/choices.rst`` has the measurements, and ``chosen.py`` reports the
-result to the user.
+clock cannot change it. An option that is not chosen here has the default that ``options/groups.py``
+declares. ``docs/choices.rst`` has the measurements.
 """
 
 import math
@@ -31,9 +31,9 @@ Values = dict[str, Any]
 
 _FEWEST_ROWS_TO_SPLIT, _MOST_HELD_OUT = 50, 20_000
 _NEED_VALIDATION = "patience", "metrics", "select_by", "plateau_patience"
-# A caller who gives one of these has a certain rule in mind, so the usual rule is kept.
-_OF_THE_RULE = {name for name, _ in options_in(OptimizerOptions)} - {"schedule", "warmup_steps"}
-_OF_THE_RULE |= {"weight_l1", "weight_l2", "max_gradient_elem", "contractive"}
+# A caller who gives one of these expects rmsprop, so the stages never switch to whitened.
+_RULE_OPTIONS = {name for name, _ in options_in(OptimizerOptions)} - {"schedule", "warmup_steps"}
+_RULE_OPTIONS |= {"weight_l1", "weight_l2", "max_gradient_elem", "contractive"}
 _NOISE = {name for name, _ in options_in(Perturbations)}
 _MOMENTUM = 0.9
 # A run's forward passes may take this many multiplications in total. However large the net is, the
@@ -66,7 +66,7 @@ class LeftOut:
         pairs = zip(stages, options.given_by_stage, strict=True)
         if self.is_migrated or all("epochs" in kept | given for kept, given in pairs):
             return stages
-        # The run was given its epochs and this call is not, so they have to be chosen now.
+        # The saved run had explicit epochs and this call omits them, so they are chosen now.
         ends = (
             {name: values[name] for name in ("epochs", "patience") if name in values}
             for values in choose(options, model, train, valid)
@@ -137,7 +137,7 @@ class _Policy:
     valid: DataSize | None
 
     def values(self) -> Values:
-        values = dict(self.algorithm.for_scaled_inputs) if self.model.scales_inputs else {}
+        values = dict(self.algorithm.defaults_if_scaled) if self.model.scales_inputs else {}
         if self.algorithm.defaults:  # An algorithm with its own defaults keeps them.
             is_watched = self.valid or _needs_validation({"epochs": 1} | self.given)
             return values | ({} if is_watched else self._without_validation(1))
@@ -182,7 +182,7 @@ class _Policy:
         return sum(elements_of(params) * count for params, count in uses) or 1
 
     @cached_property
-    def is_wide(self) -> bool:
+    def prefers_whitened(self) -> bool:
         """Whether it is a dense net that the whitened rule trains better than rmsprop does.
 
         That holds for a net so wide that a run can afford only a few passes, and for a regressor on
@@ -216,13 +216,17 @@ class _Policy:
         stop.
         """
         is_plain = _fits_targets_in_stages(self.algorithm) and not self.given.get("freeze")
-        is_easy = not (self.is_wide or self.is_deep or "epochs" in self.given)
+        is_easy = not (self.prefers_whitened or self.is_deep or "epochs" in self.given)
         return self.has_short_stages and is_plain and is_easy
 
     @property
     def has_whitened_stages(self) -> bool:
         """Whether the stages are short runs of the whitened rule, which can take larger steps."""
-        return self.rule == "whitened" and _fits_targets_in_stages(self.algorithm) and self.is_wide
+        return (
+            self.rule == "whitened"
+            and _fits_targets_in_stages(self.algorithm)
+            and self.prefers_whitened
+        )
 
     @property
     def is_polishing(self) -> bool:
@@ -230,7 +234,12 @@ class _Policy:
         model, deferred = self.model, self.model.deferred_pretraining
         is_next = deferred and _fits_targets_in_stages(algorithms.named(deferred.algo))
         is_trained = model.has_trained_output or bool(is_next and self.call.chooser == "finetune")
-        return self.is_wide and is_trained and not self.has_own_rate and self.call.algo in RULES
+        return (
+            self.prefers_whitened
+            and is_trained
+            and not self.has_own_rate
+            and self.call.algo in RULES
+        )
 
     # The batches, and how many.
 
@@ -268,7 +277,7 @@ class _Policy:
         if self.has_gentle_stages:
             return math.ceil(min(max(per_pass, 100), whole / 10 / max(1, len(self.hidden))))
         if self.has_short_stages:
-            wanted = 300 if self.is_wide else max(2 * per_pass, 300)
+            wanted = 300 if self.prefers_whitened else max(2 * per_pass, 300)
             return round(max(min(max(wanted, per_pass), whole / max(1, len(self.hidden))), 30))
         return round(max(whole / 8, affordable / 2, 30) if self.is_polishing else whole)
 
@@ -336,8 +345,8 @@ class _Policy:
     def rule(self) -> str:
         if self.call.algo in RULES:
             return self.call.algo
-        may_whiten = _fits_targets_in_stages(self.algorithm) and self.is_wide
-        usual = "whitened" if may_whiten and _OF_THE_RULE.isdisjoint(self.given) else "rmsprop"
+        may_whiten = _fits_targets_in_stages(self.algorithm) and self.prefers_whitened
+        usual = "whitened" if may_whiten and _RULE_OPTIONS.isdisjoint(self.given) else "rmsprop"
         return str(self.given.get("subalgo", usual))
 
     @cached_property
@@ -409,7 +418,8 @@ class _Policy:
             return {}
         if self.rule == "whitened":
             decay = min(0.1, 20 / self.updates_per_pass)  # The start fades in a third of a pass.
-            decay /= 4 if self.model.is_classifier else 1  # It needs large weights to be sure.
+            # A classifier needs large weights to make confident predictions.
+            decay /= 4 if self.model.is_classifier else 1
             return {"weight_decay": _rounded(decay)} if self.has_whitened_stages else {}
         if self.rule not in ("rmsprop", "adam", "adamw"):
             return {}

@@ -42,8 +42,8 @@ def infer_column(table: Table, index: int, training_rows: Any) -> Column:
     if values.are_numbers or _holds_numbers(values):
         _warn_if_row_numbers(where, series.name, values.by_row(values.numbers))
         return Column(NUMBER)
-    # "NA" may be Namibia. If it is the column's only mark for a gap, it gets its own input either
-    # way. Beside empty cells or another mark, it stays a category.
+    # "NA" counts as missing only if the column has no other mark for that. Otherwise it may be a
+    # real value, such as Namibia.
     kinds_of_gap = len(GAPS.intersection(cells.texts)) + (cells.codes < 0).any()
     return _category(cells.without(GAPS) if kinds_of_gap == 1 else cells, training_rows)
 

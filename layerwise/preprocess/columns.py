@@ -112,8 +112,7 @@ class _Layout(NamedTuple):
 
 @dataclass(frozen=True)
 class Columns:
-    """The meaning of ``each`` column, in the order of the model's names for them, and the caller's
-    own marks for a gap."""
+    """One ``Column`` for each input name, and the caller's own marks for a missing value."""
 
     each: tuple[Column, ...] = saved_as("each")
     gap_marks: tuple[str, ...] = saved_as("gap_marks", ())

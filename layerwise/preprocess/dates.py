@@ -9,7 +9,10 @@ from numpy.typing import NDArray
 
 from ..core.errors import DataError
 
-_MONTH = r"\b(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\b"
+_MONTH = (
+    r"\b(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
+    r"|sep(?:t|tember)?|oct(?:ober)?|(?:nov|dec)(?:ember)?)\b"
+)
 # With dots and a short year, the day and month need two digits, or it is a version number.
 _YEAR_LAST = re.compile(
     r"(?!\d\.\d+\.\d\d\b|\d+\.\d\.\d\d\b)(\d\d?)([./-])(\d\d?)\2(?:\d\d){1,2}(?: |$)"

@@ -35,7 +35,7 @@ class Moments:
             centred -= mean
             own_squares = np.einsum("ij,ij->j", centred, centred)
         else:
-            weights = spread_over(given, values).reshape(centred.shape)
+            weights = broadcast_weights_to(given, values).reshape(centred.shape)
             added = weights.sum(axis=0)
             mean = _ratio((weights * centred).sum(axis=0), added)
             own_squares = (weights * (centred - mean) ** 2).sum(axis=0)
@@ -61,7 +61,7 @@ class Moments:
         if is_doubtful.any():
             warn(
                 f"column {is_doubtful.argmax()} differs only in the last bits of its dtype, and is "
-                "taken for a constant. If it is none, subtract its mean, or keep it in float64."
+                "taken for a constant. If it really varies, subtract its mean, or use float64."
             )
         is_fine = (self._rounding == _FINEST) & ~is_constant & (spread < _FLOAT32_RESOLVES * size)
         spread = np.where(is_constant, np.maximum(1, 1e3 * spread), spread)
@@ -81,7 +81,7 @@ def finest(dtypes: Sequence[str]) -> str:
     return min(dtypes, key=lambda name: _ROUNDING.get(name, 0))
 
 
-def spread_over(weights: RowWeights, values: NDArray[Any]) -> NDArray[Any]:
+def broadcast_weights_to(weights: RowWeights, values: NDArray[Any]) -> NDArray[Any]:
     """Return a weight for each value. Weights of another shape count by their row's mean."""
     if weights is None:
         return np.broadcast_to(1.0, values.shape)

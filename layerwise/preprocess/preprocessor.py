@@ -51,6 +51,10 @@ class Preprocessor:
         inputs, targets = self.input_names or inputs, self.target_names or targets
         return replace(self, input_names=inputs, target_names=targets)
 
+    def without_scales(self) -> "Preprocessor":
+        """Return the part of it that JSON can hold."""
+        return replace(self, input_scale=None, target_scale=None)
+
     def describe_scaling(self) -> str:
         """Return two sentences that say how the inputs and the targets are scaled."""
         scales = self.input_scale, self.target_scale
@@ -65,7 +69,7 @@ class Preprocessor:
             for side, scale in scales.items()
             for name, values in (scale.to_arrays() if scale else {}).items()
         }
-        return to_plain(replace(self, input_scale=None, target_scale=None)), arrays
+        return to_plain(self.without_scales()), arrays
 
     @classmethod
     def from_saved(cls, plain: Any, array: Callable[[str], NDArray[Any] | None]) -> "Preprocessor":

@@ -72,7 +72,7 @@ class Scale:
     def describe(self) -> str:
         """Return how it scales, in words."""
         spreads = self.spread[np.isfinite(self.spread)]
-        is_shared = len(spreads) > 1 and np.median(spreads) == spreads.min() != 1
+        is_shared = len(spreads) > 1 and np.median(spreads) == spreads.min() != 1 and not self.limit
         return "centred, and divided by one number" if is_shared else "standardized"
 
     def to_arrays(self) -> dict[str, NDArray[Any]]:
@@ -96,12 +96,12 @@ class Scale:
 class Units:
     """The scale of an output, for the losses that read it.
 
-    If ``are_callers``, a loss gets the output and its targets in the caller's units. Otherwise it
-    gets them scaled, and only the error that is reported is converted.
+    If ``in_callers_units``, a loss gets the output and its targets unscaled. Otherwise it gets them
+    scaled, and only the error that is reported is converted.
     """
 
-    def __init__(self, scale: Scale, are_callers: bool) -> None:
-        self.scale, self.are_callers = scale, are_callers
+    def __init__(self, scale: Scale, in_callers_units: bool) -> None:
+        self.scale, self.in_callers_units = scale, in_callers_units
         self.largest = float(scale.spread.max())
         self.is_even = bool((scale.spread == self.largest).all())
         self._tensors: dict[str, Tensor] = {}

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .moments import Moments, RowWeights, finest, spread_over
+from .moments import Moments, RowWeights, broadcast_weights_to, finest
 from .scaling import Scale
 
 _SAMPLE_VALUES, _SAMPLE_ROWS = 2**17, 2048
@@ -29,7 +29,7 @@ class Survey:
         self.moments.add(values, weights)
         rows = values.reshape(-1, self.sample.shape[1])
         if weights is not None:
-            rows = rows[spread_over(weights, values).reshape(rows.shape).all(axis=1)]
+            rows = rows[broadcast_weights_to(weights, values).reshape(rows.shape).all(axis=1)]
             values = values[weights.reshape(len(weights), -1).any(axis=1)]
         if len(values):
             axes = tuple(range(values.ndim - 1))

@@ -10,7 +10,7 @@ from ..algorithms import ALGORITHMS
 from ..algorithms.stage import Stage
 from ..core.errors import warn
 from ..core.serialization import from_plain, plain_values, to_plain
-from ..data.fitting.fit import fit_to_data
+from ..data.fitting.fit import fit_to_data, take_saved_columns
 from ..data.loading.order import DataSize
 from ..data.parts import DataSpec
 from ..data.sources.buffers import BufferConfig
@@ -50,7 +50,7 @@ def prepare_job(
     spec = _data_spec(draft, options, stages)
     class_weight = options.default_stage.learning.class_weight
     training, validation, share = fit_to_data(
-        spec, train, valid, default_share, class_weight, leaves_gaps=not is_migrated
+        spec, train, valid, default_share, class_weight, separates_windows=not is_migrated
     )
     if "batch_size" in options.given:
         _warn_if_time_comes_first(draft, training, options.given["batch_size"])
@@ -78,8 +78,9 @@ def _join_processes(draft: ModelState, options: RunOptions, group: ProcessGroup)
     if plain is None:
         return None
     earlier = from_plain(Earlier, plain)
-    draft.preprocessor = draft.preprocessor.with_names(earlier.input_names, earlier.target_names)
-    if earlier.left_out.is_migrated and draft.standardize == AUTO:  # They scaled only if asked to.
+    take_saved_columns(draft, earlier.preprocessor)
+    # Runs that were saved in formats 1 to 4 scaled their data only on request.
+    if earlier.left_out.is_migrated and draft.standardize == AUTO:
         draft.standardize = draft.prepare
     return earlier.left_out
 
@@ -99,7 +100,7 @@ def _data_spec(draft: ModelState, options: RunOptions, stages: list[Stage]) -> D
         role="training",
         max_batches=max_batches,
         counts_batches=chooses_length,
-        needs_shares=max(stage.needs_shares for stage in stages),
+        unit_range_error=next(filter(None, (stage.unit_range_error for stage in stages)), ""),
     )
 
 

@@ -27,6 +27,7 @@ from ..planning.job import Job
 from ..planning.placement import StagePlan
 from ..planning.plan import Plan
 from ..planning.policy import LeftOut
+from ..preprocess.preprocessor import Preprocessor
 from ..storage.store import Readable, Store
 from . import settings
 from .events import Event
@@ -222,8 +223,7 @@ def _free_bytes(folder: Path) -> int | None:
 class Earlier:
     """What a call has to know about the run that it resumes, before it can open its data."""
 
-    input_names: tuple[str, ...] | None = saved_as("input_names")
-    target_names: tuple[str, ...] | None = saved_as("target_names")
+    preprocessor: Preprocessor = saved_as("preprocessor")  # Without its scales.
     left_out: LeftOut = saved_as("left_out")
 
 
@@ -236,8 +236,7 @@ def peek(options: Saving, model: ModelState) -> Earlier | None:
             if not model.open_widths:
                 saved.require_same_layers(model)
             if saved.run:
-                known = saved.model.preprocessor
-                return Earlier(known.input_names, known.target_names, saved.run.left_out)
+                return Earlier(saved.model.preprocessor.without_scales(), saved.run.left_out)
     return None
 
 

@@ -51,6 +51,10 @@ class Retrier:
                 if not (shortage := self.shortage_of(error, tries)):
                     raise
 
+    def allocate(self) -> Iterator[Event]:
+        """Make the stage's first allocations. There is nothing to save yet if they fail."""
+        return self.run(lambda: None, can_save=False)
+
     def shortage_of(self, error: Exception, earlier_tries: int = 0) -> Shortage | None:
         """Describe an out-of-memory error and drop its tensors. Return ``None`` for any other."""
         if not oom.is_out_of_memory(error):

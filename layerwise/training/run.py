@@ -23,7 +23,7 @@ from ..distributed.group import ProcessGroup
 from ..distributed.rendezvous import warn_if_tasks_are_separate
 from ..network.state import ModelState
 from ..options.groups import RunOptions
-from ..planning import chosen, planner
+from ..planning import choice_report, planner
 from ..planning.plan import Plan
 from ..storage.store import Place, Store
 from ..system.signals import Interrupts, before_termination, noting_progress
@@ -92,7 +92,7 @@ class Run:
             stack.enter_context(_logging_if(group.is_main))
             if self._file:
                 stack.enter_context(self._file.lock.held())
-            # Its own stack, because Windows cannot replace a file that is still open.
+            # The file is closed before the first save, since Windows cannot replace an open one.
             reading = stack.enter_context(contextlib.ExitStack())
             saved = self._file.open(reading) if self._file else None
             progress, plan = self._start(saved)
@@ -135,7 +135,7 @@ class Run:
             starting.start_fresh(job, progress, plan)
         self._has_trained = bool(plain)
         starting.measure_data(job, progress)
-        job.model.chosen = chosen.summary(job.options, job.left_out.share)
+        job.model.chosen = choice_report.summary(job.options, job.left_out.share)
         self._report_choices()
         return progress, plan
 
@@ -157,7 +157,7 @@ class Run:
         if job.options.chooser and job.stages[-1].metrics and not job.is_validated:
             warn("metrics has no effect: no rows could be held out. Give validation data.")
         if job.options.chooser and logger.isEnabledFor(logging.INFO):
-            lines = chosen.explain(job.model.chosen, job.is_validated)
+            lines = choice_report.explain(job.model.chosen, job.is_validated)
             for line in job.model.preprocessor.describe_scaling(), *lines:
                 logger.info("%s", printable(line))
 
@@ -188,7 +188,7 @@ class Run:
     def _handle(self, event: Event, trainer: StageTrainer) -> Iterator[Losses]:
         """React to an event: call the callback, save, yield to the caller, or deliver a signal."""
         progress = trainer.progress
-        self._is_saved &= event is Event.PAUSE
+        self._is_saved &= event is Event.PAUSE  # Any other event makes the last save stale.
         if not self._has_trained and (progress.updates or event is Event.ROW_ADDED):
             self._has_trained = True
             if self._file:

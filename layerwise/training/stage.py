@@ -88,7 +88,7 @@ class StageTrainer:
         started = time.perf_counter()
         # Leaving the workspace frees all that the stage has allocated, however the stage ends.
         with self.workspace, contextlib.closing(self._order):
-            yield from self._retrier.run(lambda: None, can_save=False)  # It only allocates.
+            yield from self._retrier.allocate()
             self._begin(restore)
             self._reserve_time(since=started)
             try:
@@ -172,7 +172,8 @@ class StageTrainer:
     def _validate_last_epoch(self) -> Iterator[Event]:
         if self.progress.validations.latest_at != self.progress.batches:
             yield from self._validate()
-            self.job.model.history[-1].update(history.validation_columns(self.job, self.progress))
+            for row in self.job.model.history[-1:]:  # A callback may have cleared the history.
+                row.update(history.validation_columns(self.job, self.progress))
 
     def _record_epoch(self) -> None:
         job, stage, progress = self.job, self.stage, self.progress

@@ -59,8 +59,8 @@ def start_fresh(job: Job, progress: Progress, plan: Plan) -> None:
         fit_scaling(
             draft,
             job.train,
-            is_chosen=bool(job.options.chooser),
-            keeps_inputs=any(stage.needs_shares for stage in job.stages),
+            may_auto_scale=bool(job.options.chooser),
+            keeps_inputs=any(stage.unit_range_error for stage in job.stages),
             trains_output=not set(last_stage.networks(draft)[1].params).isdisjoint(output.params),
         )
     broadcast.broadcast_preprocessor(job.group, draft)
@@ -93,7 +93,7 @@ def start_from_saved(job: Job, progress: Progress, plan: Plan, saved: Saved | No
 
 
 def measure_data(job: Job, progress: Progress) -> None:
-    """Note the two numbers by which every gradient is scaled, unless the run has them."""
+    """Measure ``mean_weight`` and ``gradient_factor``, unless a saved run has them already."""
     if progress.gradient_factor is None:
         weight = progress.mean_weight or mean_weight(job)
         own = [weight, scaling.gradient_factor(job.model, job.train.first)]

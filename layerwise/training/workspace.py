@@ -276,7 +276,8 @@ class Workspace:
     def stores(self, with_spare: bool) -> dict[str, Store]:
         """Return the stores that a progress file holds beside the model.
 
-        The spare weights are the best ones. After ``exchange_with_result`` they are the latest.
+        The spare weights are the copy that is not in the model: the best ones during training, and
+        the latest after ``exchange_with_result``.
         """
         stores = {f"head/{param.name}": param.store for param in self._head}
         for state in self._states:

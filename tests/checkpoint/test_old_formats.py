@@ -100,6 +100,23 @@ def write_prepared(folder):
     (folder / "prepared.json").write_text(json.dumps(net.predict_proba(TABLE)[:4].tolist()))
 
 
+def with_codes(path, epochs):
+    """Format 4's release took whole numbers as text for categories, and "NA" for one too."""
+    table = {"code": ["5", "6", "7", "6"] * 5, "kind": ["NA", "b"] * 10}
+    net = layerwise.Classifier(["auto", 4, "auto"], prepare=True, dtype="float64", device="cpu")
+    options = {"learning_rate": 0.05, "shuffle": False, "save_progress": path, "resume": True}
+    return net.finetune((table, list("xyzy") * 5), epochs=epochs, **options).prepared(table)
+
+
+def with_conv1d(path, epochs):
+    """Format 4's release did not whiten such a layer."""
+    from transformers.pytorch_utils import Conv1D
+
+    net = layerwise.Regressor([4, nn.Sequential(Conv1D(8, 4), nn.Tanh()), 2], device="cpu")
+    options = {"learning_rate": 0.02, "save_progress": path, "resume": True}
+    return net.finetune((X, Y), algo="whitened", epochs=epochs, **options)
+
+
 def with_no_options(path, **options):
     """It has a column with an outlier, a constant one, and rows to hold out."""
     x = np.column_stack([np.tile(X, (2, 1))[:, :3] ** 5, np.full(80, 7)])
@@ -189,6 +206,18 @@ def test_a_run_of_the_old_command_goes_on_with_that_commands_defaults(tmp_path, 
     history = layerwise.load("net.pkl").history
     assert history[:2] == before
     assert [(row["algo"], row["learning_rate"]) for row in history[2:]] == [("adamw", 2e-3)] * 2
+
+
+def test_a_resumed_run_keeps_the_types_of_its_columns(path):
+    prepared = with_codes(shutil.copy(FORMATS / "4/codes.pkl", path), epochs=4)
+    assert prepared[0].tolist() == [1, 0, 0, 0, 1, 0, 0]
+    assert len(layerwise.load(path).history) == 4
+
+
+def test_a_layer_that_is_now_whitened_goes_on_learning(path):
+    history = with_conv1d(shutil.copy(FORMATS / "4/conv1d.pkl", path), epochs=6).history
+    losses = [row["train"]["loss"] for row in history]
+    assert len(losses) == 6 and losses[-1] < losses[1]
 
 
 def test_old_files_give_their_models(folder, expected):

@@ -127,6 +127,11 @@ def test_flags_and_codes_are_known_as_numbers():
     )
 
 
+def test_a_word_that_starts_like_a_month_is_no_date():
+    x = {"shop": ["Market 1001", "Junior 2019"] * 60}
+    assert trained(x).prepared(x)[:2].tolist() == [[0, 1, 0], [1, 0, 0]]
+
+
 def test_a_column_that_was_empty_stays_empty():
     net = trained(FRAME.assign(late=np.nan))
     np.testing.assert_array_equal(*(net.predict(FRAME.assign(late=x)) for x in (1500, np.nan)))

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from ...core.errors import ConfigurationError, DataError, unknown
 from ...network.state import OUTPUT, ModelState
 from ...preprocess.classes import LABEL_DTYPES, Classes, as_text
-from ...preprocess.moments import RowWeights, spread_over
+from ...preprocess.moments import RowWeights, broadcast_weights_to
 from ..loading.order import representative_rows
 from ..sources.readers import Rows
 from ..streams import Data
@@ -126,7 +126,7 @@ def weights(model: ModelState, data: Data, class_weight: ClassWeight) -> list[fl
         totals = np.zeros(count)
         for labels, rows, given in _pieces([data]):
             found = labels.values(rows, given)
-            totals += np.bincount(found.ravel(), spread_over(given, found).ravel(), count)
+            totals += np.bincount(found.ravel(), broadcast_weights_to(given, found).ravel(), count)
         even = totals.sum() / max(1, np.count_nonzero(totals))
         return [float(even / total) if total else 1.0 for total in totals]
     known: NDArray[Any] = model.preprocessor.labels(count)

@@ -1,7 +1,7 @@
-"""Fits a model to its training data. Only this file changes what a model has learned from data.
+"""Fits a model to its training data. The other files of this folder only read; this one assigns.
 
-It is given a draft of the model, which the model adopts once the run is sure to start. The other
-files of this folder only read.
+It is given a draft of the model, which the model adopts once the run is sure to start. The only
+other way for a model to get a ``Preprocessor`` is to copy one, from a file, a model or a process.
 """
 
 import numbers
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from ...core.errors import ConfigurationError
 from ...network.state import INPUT, OUTPUT, ModelState
 from ...options import checks
+from ...preprocess.preprocessor import Preprocessor
 from .. import holding_out
 from ..opening import checked, open_data, open_source
 from ..parts import DataSpec, Parts
@@ -29,13 +30,21 @@ class TrainingData(NamedTuple):
     held_out_share: float
 
 
+def take_saved_columns(draft: ModelState, saved: Preprocessor) -> None:
+    """Make a resumed run read its columns as the saved run did, and not guess their types again."""
+    own = draft.preprocessor.with_names(saved.input_names, saved.target_names)
+    draft.preprocessor = replace(
+        own, columns=own.columns or (saved.columns if draft.prepare else None)
+    )
+
+
 def fit_to_data(
     spec: DataSpec,
     train: Any,
     valid: Any,
     default_share: Callable[[int], float],
     class_weight: classes.ClassWeight = None,
-    leaves_gaps: bool = True,
+    separates_windows: bool = True,
 ) -> TrainingData:
     """Open the data, and give the draft what it lacks: column types, names, classes and widths.
 
@@ -58,7 +67,7 @@ def fit_to_data(
 
     if share := share_of(holding_out.known_rows(training) or 0):
         try:
-            training, validation = holding_out.split(training, share, draft.seed, leaves_gaps)
+            training, validation = holding_out.split(training, share, draft.seed, separates_windows)
         except holding_out.CannotSplit:
             if is_share:
                 raise
@@ -103,15 +112,16 @@ def _fit_columns_and_widths(
 
 
 def fit_scaling(
-    draft: ModelState, train: Data, *, is_chosen: bool, keeps_inputs: bool, trains_output: bool
+    draft: ModelState, train: Data, *, may_auto_scale: bool, keeps_inputs: bool, trains_output: bool
 ) -> None:
     """Give the draft the scales that it lacks. This reads the data, so it waits for the plan.
 
-    The first two flags are those of ``scaling.learn``.
+    ``may_auto_scale`` is true in the calls that choose their options. ``keeps_inputs`` means that
+    the algorithm needs the inputs unscaled, and ``trains_output`` that the output layer will learn.
     """
     if draft.preprocessor.is_borrowed and train.first.targets:
         scale = draft.preprocessor.target_scale
         scale = scaling.for_borrowed_output(draft, train) if scale and trains_output else scale
         draft.preprocessor = replace(draft.preprocessor, target_scale=scale, is_borrowed=False)
-    inputs, targets = scaling.learn(draft, train, is_chosen, keeps_inputs)
+    inputs, targets = scaling.learn(draft, train, may_auto_scale, keeps_inputs)
     draft.preprocessor = replace(draft.preprocessor, input_scale=inputs, target_scale=targets)

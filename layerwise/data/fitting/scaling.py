@@ -24,18 +24,19 @@ _MAX_ROWS = 2**20  # The automatic scaling reads no more than this.
 
 
 def learn(
-    model: ModelState, data: Data, is_chosen: bool, keeps_inputs: bool
+    model: ModelState, data: Data, may_auto_scale: bool, keeps_inputs: bool
 ) -> tuple[Scale | None, Scale | None]:
     """Return the scales of the inputs and of the targets. Those that the model has are kept.
 
-    They are taken for each feature or channel, over all rows, steps and positions. ``is_chosen``
-    means that the call chooses its options, and so may scale a model whose ``standardize`` is
-    "auto". ``keeps_inputs`` means that the call needs the inputs as they are.
+    They are taken for each feature or channel, over all rows, steps and positions. ``fit_scaling``
+    explains the two flags.
     """
     first, last = model.network.layers[0], model.network.layers[-1]
     of_inputs, of_targets = model.preprocessor.input_scale, model.preprocessor.target_scale
     is_auto = model.standardize is not True
-    wants_inputs, wants_targets = _wanted(model, is_chosen and not keeps_inputs, is_chosen)
+    wants_inputs, wants_targets = _wanted(
+        model, may_auto_scale and not keeps_inputs, may_auto_scale
+    )
     inputs = targets = None
     if wants_inputs or (of_inputs and np.isinf(of_inputs.spread).any()):
         inputs = Survey(first.size, data.first.x.source.reader.column_dtypes())

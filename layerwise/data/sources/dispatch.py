@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ...core.errors import DataError
 from ...preprocess.columns import Columns
 from .buffers import BufferConfig
-from .columns import by_name, positions_of, shared_columns
+from .column_names import by_name, positions_of, shared_columns
 from .readers import Chunked, Frame, Indexed, Mapped, Reader, TorchTensor, as_array, refuse_closed
 from .sparse import Sparse
 from .tables import as_table, encoded

@@ -8,7 +8,7 @@ import numpy as np
 from ...core.errors import DataError, extra
 from ...preprocess.columns import NUMBER, Columns
 from ...preprocess.table import Table
-from .columns import positions_of
+from .column_names import positions_of
 from .readers import Frame, Reader
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset, IterableDataset, TensorDataset
 
 from ...core.errors import DataError
-from .columns import by_name, shared_columns
+from .column_names import by_name, shared_columns
 from .readers import Reader, Rows, as_array
 
 

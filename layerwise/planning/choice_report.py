@@ -1,4 +1,4 @@
-"""Reports the options that a call ran with: as ``model.chosen``, and in sentences."""
+"""Reports the options that ``policy.py`` has chosen: as ``model.chosen``, and in sentences."""
 
 from collections.abc import Mapping
 from typing import Any
