@@ -58,7 +58,7 @@ def _table(
     """Return these columns as text. The library decides what they mean, as it does for Python."""
     marks = tuple(mark.strip() for text in given.na_values or () for mark in text.split(","))
     series = [file.frame[x].astype("category") if x in categories else file.frame[x] for x in names]
-    return Table(series, tuple(names), given.decimal or ".", marks)
+    return Table(series, tuple(names), given.decimal, marks)
 
 
 def _named(file: CsvFile, given: Namespace, flag: str) -> list[str]:

@@ -32,14 +32,16 @@ _INFINITY = re.compile(r"[-+]?inf(?:inity)?", re.IGNORECASE | re.ASCII)
 class Table:
     """A table's columns as pandas Series, with their ``names`` if they have any.
 
-    Numbers in its text are written with the ``decimal`` mark. ``gap_marks`` are the caller's own
-    marks for a missing value, beside the usual ones.
+    ``decimal`` is the mark with which its text writes numbers, if the caller has said so.
+    ``gap_marks`` are the caller's own marks for a missing value, beside the usual ones. If it was
+    read from a file, errors name that ``path``.
     """
 
     series: Sequence[Any]
     names: tuple[str, ...] | None
-    decimal: str = "."
+    decimal: str | None = None
     gap_marks: tuple[str, ...] = ()
+    path: str = ""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -50,7 +52,8 @@ class Table:
 
     def where(self, index: int) -> str:
         """Return the words by which a message names a column."""
-        return f"the column {self.names[index]!r}" if self.names else f"column {index}"
+        column = f"the column {self.names[index]!r}" if self.names else f"column {index}"
+        return f"in {self.path}, {column}" if self.path else column
 
     def take(self, rows: NDArray[np.int64], axis: int = 0) -> "Table":
         """Return these rows, or with ``axis=1`` these columns, as NumPy and pandas do."""
@@ -69,7 +72,7 @@ class Table:
             raise DataError(f"{where} holds more than one value a row: {error}.") from error
         lines = series.index if series.index.name == LINE else None
         texts, are_numbers = [_text(x) for x in distinct], all(map(_is_number, distinct))
-        cells = Cells(where, texts, codes, are_numbers, lines, self.decimal)
+        cells = Cells(where, texts, codes, are_numbers, lines, self.decimal or ".")
         marks = {cells.number(mark) for mark in self.gap_marks} - {None}  # -999 may be -999.0.
         return cells.without(
             [*self.gap_marks, *(x for x in texts if marks and cells.number(x) in marks)]
