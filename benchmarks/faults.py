@@ -151,7 +151,7 @@ class ModuleRunner:
             self.tally.kills.append((*heard["landed"], fault.number.name, "offload" in options))
             expected = victim.INTERRUPTED if fault.number == signal.SIGINT else -fault.number
             require(heard["exit"] == expected, f"{fault.number.name} gave exit {heard['exit']}")
-            # Only in the callback does a SIGTERM end the process without a save.
+            # Before the first update and between two calls, there is nothing to save.
             if not was_killed and heard["landed"][1] in ("updating", "validating", "saving"):
                 require(now_saved >= heard.get("epoch", 0), "the signal did not save the run")
         else:

@@ -6,6 +6,7 @@ import gzip
 import hashlib
 import os
 import shutil
+import stat
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -36,7 +37,8 @@ class Destination:
         given = Path(os.path.expanduser(path))
         self._is_compressed = given.suffix.lower() == ".gz"
         # Resolved now, so that we write through a symlink, and a later chdir has no effect.
-        self.path = Path(os.path.realpath(given))
+        self.path = resolved(given)
+        self.mode_from = self.path  # The file whose permissions the new one gets, if it exists.
         self.lock_path = self.path.parent / f"{_hidden_name(self.path.name)}.lock"
         # Each rank has its own prefix, so that none deletes another's files, even without locks.
         rank, _ = rank_and_size()
@@ -64,8 +66,7 @@ class Destination:
         with self._partial() as partial:
             yield partial
             _sync_file(partial)
-            with contextlib.suppress(OSError):  # There may be no old file, or no file modes.
-                shutil.copymode(self.path, partial)
+            _copy_permissions(self._old_file() or partial, partial)
             rename(partial, self.path)
             self._sync_folder()
 
@@ -77,10 +78,14 @@ class Destination:
             self._require_replaceable()
             locks.remove_abandoned(folder, self._partial_prefix)
             with locks.temporary_path(folder, self._partial_prefix, ".partial") as partial:
-                partial.touch(exist_ok=False)
+                # The old file may be private, so its successor is private until it is whole.
+                partial.touch(0o600 if self._old_file() else 0o666, exist_ok=False)
                 yield partial
         except OSError as error:
             raise CheckpointError(f"cannot write {self.path}: {_explain(error, folder)}") from error
+
+    def _old_file(self) -> Path | None:
+        return next(filter(os.path.exists, (self.path, self.mode_from)), None)
 
     def _require_replaceable(self) -> None:
         if not self.path.exists():
@@ -100,6 +105,28 @@ class Destination:
                 os.close(folder)
 
 
+def resolved(path: Path) -> Path:
+    """Return the absolute path without links."""
+    try:
+        return Path(os.path.realpath(path))
+    except (OSError, ValueError) as error:  # The working folder is gone, or it is no path at all.
+        reason = _explain(error, path) if isinstance(error, OSError) else f"{error}."
+        raise CheckpointError(f"cannot write {path}: {reason}") from error
+
+
+def _copy_permissions(source: Path, target: Path) -> None:
+    """Give ``target`` the group and the mode of ``source``, where the file system allows it."""
+    with contextlib.suppress(OSError):
+        old = source.stat()
+        mode = stat.S_IMODE(old.st_mode)
+        if old.st_gid != target.stat().st_gid:
+            try:
+                shutil.chown(target, group=old.st_gid)
+            except OSError:  # The group's rights must not pass to another group.
+                mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
+        os.chmod(target, mode)
+
+
 def _hidden_name(name: str) -> str:
     return f".layerwise-{hashlib.sha256(os.fsencode(name)).hexdigest()[:12]}"
 
@@ -115,7 +142,9 @@ def rename(source: Path, target: Path) -> None:
                 warn(
                     f"{target.parent} cannot rename files, so a kill during a save can damage one."
                 )
+                target.touch(0o600)
                 _sync_file(shutil.copyfile(source, target))
+                _copy_permissions(source, target)
                 return
             if error.errno not in _REFUSED:
                 raise

@@ -1,47 +1,89 @@
-"""Defers Ctrl-C and SIGTERM until the run is at a point where it can be saved."""
+"""Defers Ctrl-C, SIGTERM and a scheduler's notices until the run can be saved."""
 
 import contextlib
+import ctypes
 import os
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from ..core.units import printable
+from .concurrency import in_each_child
 
 _CHILD_ENDED = getattr(signal, "SIGCHLD", None)  # Windows has none.
-_STOPPING = signal.SIGINT, signal.SIGTERM
-_ENDING_HANDLERS = signal.SIG_DFL, signal.default_int_handler
+# A closed terminal sends the first. Schedulers send the next three before they end a job.
+_NOTICE_NAMES = "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGBREAK"
+_NOTICES = [getattr(signal, name) for name in _NOTICE_NAMES if hasattr(signal, name)]
 _WATCH_SECONDS = 0.1
+
+_system_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(
+    ("PyOS_getsig", ctypes.pythonapi)
+)
+_last_actions: list[Callable[[], None]] = []
 
 
 def _can_set_handlers() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
+def _terminating() -> list[int]:
+    """Return the signals that would end the process at once, since the caller has no handler."""
+
+    def is_unhandled(number: int) -> bool:
+        # Python does not know of a handler that C code has set, as faulthandler.register does.
+        is_free = number == signal.SIGTERM or not _system_handler(number)
+        handler = signal.getsignal(number)
+        return handler is _terminate or (handler is signal.SIG_DFL and is_free)
+
+    return list(filter(is_unhandled, [signal.SIGTERM, *_NOTICES]))
+
+
+def say_before_ending(error: BaseException) -> None:
+    """Print an error that nobody would see, because a signal is about to end the process."""
+    with contextlib.suppress(OSError, ValueError):  # The terminal may be gone.
+        print(f"layerwise: {type(error).__name__}: {error}", file=sys.stderr, flush=True)
+
+
 @contextlib.contextmanager
 def before_termination(action: Callable[[], None] | None) -> Iterator[None]:
-    """Run ``action`` before a SIGTERM ends the process, unless the caller handles that signal."""
+    """Run ``action`` before a signal that the caller does not handle ends the process.
 
-    def terminate(number: int, frame: object) -> None:
-        signal.signal(number, signal.SIG_IGN)
-        try:
-            if action:
-                Interrupts().hold()
-                action()
-        finally:
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)
-
-    if action and _can_set_handlers() and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-        signal.signal(signal.SIGTERM, terminate)
+    Enter and leave it while signals are held. It acts once ``Interrupts`` releases them, so there
+    is no moment in which a signal could end the process without it.
+    """
     try:
+        if action and _can_set_handlers():
+            _last_actions.append(action)
         yield
     finally:
-        if action and _can_set_handlers() and signal.getsignal(signal.SIGTERM) is terminate:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        action = None
+        if action in _last_actions:
+            _last_actions.remove(action)
+
+
+def _terminate(number: int, frame: object) -> None:
+    try:
+        Interrupts().hold()  # A second signal must not cut the actions short.
+        for action in list(_last_actions):
+            try:
+                action()
+            except Exception as error:
+                say_before_ending(error)
+    finally:
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+
+def _forget_parents_actions() -> None:
+    _last_actions.clear()
+    for number in signal.SIGTERM, *_NOTICES:
+        if signal.getsignal(number) is _terminate:
+            signal.signal(number, signal.SIG_DFL)
+
+
+in_each_child(_forget_parents_actions)
 
 
 @contextlib.contextmanager
@@ -114,34 +156,46 @@ class Interrupts:
     def watch(self) -> None:
         """Look out for signals until ``release``, but leave them to the caller's handlers."""
         if self._hurry and not self._watcher and _can_set_handlers():
-            ending = {n for n in _STOPPING if signal.getsignal(n) in _ENDING_HANDLERS}
+            ending = set(_terminating())
+            if signal.getsignal(signal.SIGINT) in (signal.SIG_DFL, signal.default_int_handler):
+                ending.add(signal.SIGINT)
             self._watcher = _Watcher(ending, self._hurry, not ending.isdisjoint(self.pending))
 
     def hold(self) -> None:
         """Install our own handlers, which only record the signals."""
-        if self._previous or not _can_set_handlers():
+        if not _can_set_handlers():
             return
         self.watch()
-        for number in _STOPPING:
-            # None is a handler from outside Python, which could not be put back.
-            if signal.getsignal(number) not in (None, signal.SIG_IGN):
-                self._previous[number] = signal.signal(number, self._note)
+        numbers = [signal.SIGINT, signal.SIGTERM, *_terminating()]
         # If the same SIGTERM kills a DataLoader's workers, its handler could raise during our save.
         if _CHILD_ENDED and callable(signal.getsignal(_CHILD_ENDED)):
-            self._previous[_CHILD_ENDED] = signal.signal(_CHILD_ENDED, self._note)
+            numbers.append(_CHILD_ENDED)
+        for number in dict.fromkeys(numbers):
+            # None is a handler from outside Python, which could not be put back.
+            if (handler := signal.getsignal(number)) not in (None, signal.SIG_IGN):
+                # It is noted first, since the handler of another signal may raise at any point.
+                self._previous.setdefault(number, handler)
+                signal.signal(number, self._note)
 
     @property
     def is_fatal(self) -> bool:
         """Whether delivery will end the process at once, with no exception on the way."""
-        return any(self._previous.get(number) is signal.SIG_DFL for number in self.pending)
+        handlers = map(self._previous.get, self.pending)
+        return any(handler in (signal.SIG_DFL, _terminate) for handler in handlers)
 
     def release(self) -> None:
-        """Restore the caller's handlers. The one for Ctrl-C goes last, as it may raise at once."""
+        """Restore the caller's handlers. The one for Ctrl-C goes last, as it may raise at once.
+
+        If an exception cuts this short, another call finishes it.
+        """
         if self._watcher:
             self._watcher.close()
             self._watcher = None
-        while self._previous:
-            signal.signal(*self._previous.popitem())
+        for number, handler in reversed(list(self._previous.items())):
+            if number != signal.SIGINT and handler in (signal.SIG_DFL, _terminate):
+                handler = _terminate if _last_actions else signal.SIG_DFL
+            signal.signal(number, handler)
+            del self._previous[number]
 
     def deliver(self) -> None:
         """Run the caller's handlers for the pending signals. The default ones do not return."""

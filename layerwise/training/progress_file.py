@@ -1,17 +1,15 @@
 """A run's progress file: whether to go on from it, when to write it, and what to put in."""
 
 import contextlib
-import itertools
 import logging
 import os
 import shutil
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from datetime import datetime
 from pathlib import Path
 
-from ..checkpoint.atomic import Destination, RenameRefusedError, rename
+from ..checkpoint.atomic import RenameRefusedError
 from ..checkpoint.contents import Saved, save
 from ..checkpoint.opening import open_saved
 from ..checkpoint.progress import Progress
@@ -32,13 +30,18 @@ from ..storage.store import Readable, Store
 from . import settings
 from .events import Event
 from .progress_lock import ProgressLock
+from .progress_path import ProgressPath
 
 logger = logging.getLogger("layerwise")
 
 _DEFAULT_MINUTES = 10.0
+_CHANGED_BEFORE = (
+    "The weights before this call have changed, as they do when an earlier call, such as pretrain, "
+    "is given more epochs. "
+)
 _BEGUN_EARLIER = (
     "An earlier release began this run. If a call before it has no progress file, give that call "
-    "its old defaults, as the manual's page on upgrading says."
+    "its old defaults, as CHANGELOG.rst says."
 )
 
 
@@ -49,78 +52,38 @@ class ProgressFile:
     """
 
     def __init__(self, options: Saving, job: Job) -> None:
-        path = str(options.save_progress)
-        template = Path(os.path.expanduser(path))
-        if "{}" in str(template.parent):
-            raise CheckpointError(f"cannot write {path}: {{}} may stand only in the file's name.")
-        self._template = template.absolute()
+        self.path = ProgressPath(str(options.save_progress))
         self._resume = options.resume
         self._every = _DEFAULT_MINUTES if options.save_every is None else options.save_every
         self._job, self._draft = job, job.model
-        self.lock = ProgressLock(None if "{}" in template.name else self._destination())
+        self.lock = ProgressLock(self.path.fixed)
         with self.lock.held():
-            self._destination().check()
+            self.path.destination().check()
         self._settings = settings.describe(job)
         self._start: str | None = None
-        self._reason_to_move = ""  # Why the file that is there now must not be overwritten.
         self.last_saved: Path | None = None
-        self._note_file()
-
-    def _note_file(self) -> None:
-        self._saved_at, self._stamp = time.monotonic(), self._current_stamp()
-
-    def _current_stamp(self) -> tuple[int, int] | None:
-        path = self._destination().path
-        return (path.stat().st_ino, path.stat().st_mtime_ns) if path.exists() else None
-
-    def was_replaced(self) -> bool:
-        """Return whether someone else has written the file since this run last did."""
-        return self._current_stamp() not in (None, self._stamp)
+        self._saved_at = time.monotonic()
+        self.path.note_file(is_own=self._resume)
 
     def was_taken_over(self) -> bool:
         """Return whether a newer run has shared this one's lock, and has written the file."""
-        return self.lock.was_shared and self.was_replaced()
-
-    def _destination(self) -> Destination:
-        now = datetime.now().strftime("%Y%m%d-%H%M%S-%f")
-        name = self._template.name
-        return Destination(self._template.parent / name.replace("{}", now), family=name)
+        return self.lock.was_shared and self.path.was_replaced()
 
     def open(self, stack: contextlib.ExitStack) -> Saved | None:
         """Open the file to resume from, and check that it fits. Return ``None`` for a fresh run."""
-        path = self._destination().path
-        saved = None
-        if path.exists() and self._resume:
-            saved = stack.enter_context(open_saved(path))
-            try:
-                self._start = self._require_same_run(saved, path).start
-            except MismatchError as error:
-                if saved.run and saved.run.left_out.is_migrated:
-                    raise MismatchError(*error.args, _BEGUN_EARLIER) from None
-                raise
-        else:
-            self._reason_to_move = _reason_to_keep(path)
+        path, self._saved_at = self.path.destination().path, time.monotonic()
+        self.path.note_file(is_own=self._resume)
+        if not (self._resume and os.path.isfile(path)):
             self._start = None if _is_uninitialized(self._draft) else digest(self._draft.weights)
-        self._note_file()
-        return saved
-
-    def move_other_run_aside(self) -> None:
-        """Rename a file that this run must not overwrite. This waits until the run has begun, so
-        that a call which is refused leaves the file where it is."""
-        path, reason, self._reason_to_move = self._destination().path, self._reason_to_move, ""
-        if not (reason and path.exists()):
-            return
-        stem, dot, suffixes = path.name.partition(".")
-        names = (f"{stem}-unfinished-{number}{dot}{suffixes}" for number in itertools.count(1))
-        unused = next(name for name in map(path.with_name, names) if not name.exists())
+            return None
+        saved = stack.enter_context(open_saved(path))
         try:
-            rename(path, unused)
-        except OSError as error:
-            self._reason_to_move = reason
-            raise CheckpointError(
-                f"cannot move {path} aside: {error.strerror or error}."
-            ) from error
-        warn(f"{path} {reason}. It was moved to {unused.name}.")
+            self._start = self._require_same_run(saved, path).start
+        except MismatchError as error:
+            if saved.run and saved.run.left_out.is_migrated:
+                raise MismatchError(*error.args, _BEGUN_EARLIER) from None
+            raise
+        return saved
 
     def _require_same_run(self, saved: Saved, path: Path) -> SavedRun:
         if saved.run is None:
@@ -133,10 +96,12 @@ class ProgressFile:
         if not _fits(saved.run.progress, self._job):
             raise CheckpointError(f"cannot resume from {path}: its counts of batches are damaged.")
         if not self._has_weights_of(saved, saved.run.start):
+            cause = _CHANGED_BEFORE if self._draft.history else ""
             raise MismatchError(
                 f"cannot resume from {path}: this model's weights are neither those that the run "
-                "started from nor the file's own, and resuming would overwrite them. Repeat the "
-                "calls that led to this run on a new model, or load the file first."
+                f"started from nor the file's own. {cause}To train from the weights that it has "
+                "now, give this call another save_progress, or delete that file. To go on with "
+                "the saved run instead, load the file first."
             )
         return saved.run
 
@@ -160,9 +125,8 @@ class ProgressFile:
 
     def require_room(self, plan: Plan) -> None:
         """Raise now if the files will not fit: each is written beside the one before."""
-        path, size = self._destination().path, plan.progress_file_bytes
-        earlier = path.stat().st_size if path.exists() and not self._reason_to_move else 0
-        needed = max(size, 2 * size - earlier) if self._every else size
+        path, size = self.path.destination().path, plan.progress_file_bytes
+        needed = max(size, 2 * size - self.path.own_bytes) if self._every else size
         needed += max(_new_scratch_bytes(stage, path.parent) for stage in plan.planned)
         if (free := _free_bytes(path.parent)) is not None and needed > free:
             raise CheckpointError(
@@ -189,8 +153,8 @@ class ProgressFile:
 
         With ``may_skip``, a previous file that cannot be replaced just now stays, with a warning.
         """
-        self.move_other_run_aside()
-        destination = self._destination()
+        self.path.make_way(model)
+        destination = self.path.destination()
         run = SavedRun(progress, self._settings, self._start, self._job.left_out)
         try:
             save(destination, model, run, stores)
@@ -204,8 +168,8 @@ class ProgressFile:
             )
             self._saved_at = time.monotonic()
             return False
-        self._note_file()
-        self.last_saved = destination.path
+        self.path.note_file(is_own=True)
+        self.last_saved, self._saved_at = destination.path, time.monotonic()
         logger.info("saved progress to %s", printable(destination.path))
         return True
 
@@ -230,8 +194,8 @@ class Earlier:
 def peek(options: Saving, model: ModelState) -> Earlier | None:
     """Look into the file that the call resumes from. If the file will not do, return ``None``, and
     leave the error to ``ProgressFile.open``."""
-    if options.resume and options.save_progress:
-        path = Path(os.path.expanduser(options.save_progress))
+    path = os.path.expanduser(options.save_progress or "")
+    if options.resume and os.path.isfile(path):  # Opening a named pipe would never return.
         with contextlib.suppress(CheckpointError, OSError), open_saved(path, verify=False) as saved:
             if not model.open_widths:
                 saved.require_same_layers(model)
@@ -275,15 +239,3 @@ def _is_uninitialized(model: ModelState) -> bool:
     """
     is_drawn_later = all(isinstance(values, Initializer) for values in _drawn(model).values())
     return is_drawn_later and not _has_trained_modules(model)
-
-
-def _reason_to_keep(path: Path) -> str:
-    """Return why a fresh run must not overwrite this file, or nothing if it may."""
-    if not path.exists() or not path.stat().st_size:
-        return ""
-    try:
-        with open_saved(path, verify=False) as saved:
-            is_unfinished = saved.run and not saved.run.progress.finished
-    except CheckpointError:
-        return "is not a file that this version can read"
-    return "holds an unfinished run, which resume=True would continue" if is_unfinished else ""

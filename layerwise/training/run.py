@@ -26,7 +26,7 @@ from ..options.groups import RunOptions
 from ..planning import choice_report, planner
 from ..planning.plan import Plan
 from ..storage.store import Place, Store
-from ..system.signals import Interrupts, before_termination, noting_progress
+from ..system.signals import Interrupts, before_termination, noting_progress, say_before_ending
 from . import diagnostics, settings, starting
 from .bars import ProgressBar
 from .clock import Clock
@@ -83,10 +83,20 @@ class Run:
 
     def epochs(self) -> Epochs:
         """Train, and yield the latest losses after each epoch."""
+        with noting_progress(lambda: self._file and self._file.last_saved):
+            try:
+                yield from self._stages()
+                self._interrupts.release()  # If a handler raises in here, deliver finishes it.
+            except Exception as error:
+                if self._interrupts.pending:
+                    say_before_ending(error)
+                raise
+            finally:
+                self._interrupts.deliver()
+
+    def _stages(self) -> Epochs:
         group, model = self.group, self._model
         with contextlib.ExitStack() as stack:
-            stack.enter_context(noting_progress(lambda: self._file and self._file.last_saved))
-            stack.callback(self._interrupts.deliver)
             self._interrupts.watch()
             stack.enter_context(group.propagating_errors())
             stack.enter_context(_logging_if(group.is_main))
@@ -191,8 +201,8 @@ class Run:
         self._is_saved &= event is Event.PAUSE  # Any other event makes the last save stale.
         if not self._has_trained and (progress.updates or event is Event.ROW_ADDED):
             self._has_trained = True
-            if self._file:
-                self._file.move_other_run_aside()
+            if self._file:  # Not sooner, so that a call which is refused leaves the file alone.
+                self._file.path.make_way(self._model)
         if event is Event.ROW_ADDED:
             self._model.note_epoch(trainer.stage.algorithm.uses_targets, trainer.stage.is_last)
             # The callback comes before any save, so that a file holds its verdict.
@@ -243,25 +253,22 @@ class Run:
 
     @contextlib.contextmanager
     def _callers_turn(self, trainer: StageTrainer, deliver: bool = True) -> Iterator[None]:
-        """Run the caller's code under its own signal handlers, and save if it ends the run."""
+        """Run the caller's code under its own signal handlers, and save if the run ends there."""
         self._process = os.getpid()
-        try:
-            self._interrupts.release()
-            if deliver and self._interrupts.pending:
-                self._deliver_signals(trainer)
-            # torchrun terminates the other processes as soon as one has failed.
-            is_at_risk = self._file and not self.group.is_single_process
-            save = partial(self._save_unless_replaced, trainer) if is_at_risk else None
-            with before_termination(save):
+        with before_termination(partial(self._save_and_unlock, trainer) if self._file else None):
+            try:
+                if deliver and self._interrupts.pending:
+                    self._deliver_signals(trainer)
+                self._interrupts.release()
                 self._interrupts.deliver_held_child()
                 yield
-            self._interrupts.hold()
-        except BaseException as error:
-            self._interrupts.hold()
-            self._save_unless_replaced(trainer)
-            if isinstance(error, GeneratorExit):
-                diagnostics.warn_of_untrained_layers(self._job, trainer.stage)
-            raise
+                self._interrupts.hold()
+            except BaseException as error:
+                self._interrupts.hold()
+                self._save_unless_replaced(trainer)
+                if isinstance(error, GeneratorExit):
+                    diagnostics.warn_of_untrained_layers(self._job, trainer.stage)
+                raise
 
     def _idling(self) -> contextlib.AbstractContextManager[None]:
         return self._file.lock.idling() if self._file else contextlib.nullcontext()
@@ -275,10 +282,15 @@ class Run:
             self.group.report_failure("it was terminated by a signal.", is_urgent=True)
         self._interrupts.deliver()
 
+    def _save_and_unlock(self, trainer: StageTrainer) -> None:
+        assert self._file
+        self._save_unless_replaced(trainer)
+        self._file.lock.release()
+
     def _save_unless_replaced(self, trainer: StageTrainer) -> None:
         if os.getpid() != self._process:  # A forked child must not write its parent's file.
             return
-        if self._file and not self._is_saved and self._file.was_replaced():
+        if self._file and not self._is_saved and self._file.path.was_replaced():
             warn("an older run was closed without saving: another has since written its file.")
         else:
             self._save(trainer)

@@ -216,6 +216,7 @@ def test_save_every_counts_epochs_or_minutes_and_braces_become_the_time(
 
 def test_without_resume_an_unfinished_file_is_moved_aside(path):
     for number in 1, 2:
+        path.unlink(missing_ok=True)
         stopped_early(path)
         unfinished = path.read_bytes()
         with pytest.warns(TrainingWarning, match="unfinished run"):

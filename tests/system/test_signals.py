@@ -1,7 +1,11 @@
+import contextlib
+import errno
+import faulthandler
 import itertools
 import os
 import signal
 import socket
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -157,3 +161,79 @@ def test_a_loaders_dying_workers_cannot_break_the_save(path):
     finally:
         assert signal.signal(signal.SIGCHLD, previous) is worker_died
     assert layerwise.load(path).find("out", "w").get_value().any()
+
+
+def signalled(path, number, where):
+    net = regressor()
+    if where == "update":
+        pretrain(net, path, x=signalling(X, net, number))
+    elif where == "callback":
+        pretrain(net, path, callback=lambda row: row["stage"] == 2 and signal.raise_signal(number))
+    else:  # Two runs are paused, and both must be saved.
+        files = path, path.with_name("other.pkl")
+        runs = [regressor().itertrain((X, Y), epochs=9, save_progress=file) for file in files]
+        for epoch, _ in enumerate(zip(*runs, strict=True), start=1):
+            if epoch == 3:
+                signal.raise_signal(number)
+
+
+@pytest.mark.parametrize("where", ["update", "callback", "loop body"])
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP", "SIGUSR1"])
+def test_a_signal_without_a_handler_saves_and_ends_the_process(name, where, processes, path):
+    process = processes.Process(target=signalled, args=(path, getattr(signal, name), where))
+    process.start()
+    assert exit_code(process) == -getattr(signal, name)
+    epochs = [len(layerwise.load(file).history) for file in path.parent.iterdir()]
+    assert epochs == ([3, 3] if where == "loop body" else [3])
+
+
+def terminated_on_a_full_disk(path, where):
+    sys.stderr = path.with_name("said").open("w")
+
+    def no_space(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def terminate(*given):
+        os.fsync = no_space
+        signal.raise_signal(signal.SIGTERM)
+        return 1
+
+    regressor().finetune((X, Y), epochs=2, save_progress=path, **{where: terminate})
+
+
+@pytest.mark.parametrize("where", ["schedule", "callback"])
+def test_a_save_that_fails_on_sigterm_says_so(where, processes, path):
+    process = processes.Process(target=terminated_on_a_full_disk, args=(path, where))
+    process.start()
+    assert exit_code(process) == -signal.SIGTERM
+    assert f"cannot write {path}: the disk is full" in path.with_name("said").read_text()
+
+
+def test_a_handler_that_python_does_not_know_of_is_left_alone(path):
+    with path.with_name("stacks").open("w") as stacks:
+        faulthandler.register(signal.SIGUSR1, stacks)
+        try:
+            pretrain(regressor(), path, callback=lambda row: signal.raise_signal(signal.SIGUSR1))
+        finally:
+            faulthandler.unregister(signal.SIGUSR1)
+    assert "most recent call first" in path.with_name("stacks").read_text()
+
+
+def test_the_callers_handlers_come_back_wherever_an_exception_lands(path, monkeypatch):
+    """A handler of the caller's, such as that of a timeout, may raise after any step."""
+    before, set_handler, left = list(map(signal.getsignal, range(1, 32))), signal.signal, [0]
+
+    def setting(number, handler):
+        set_handler(number, handler)
+        left[0] -= 1
+        if not left[0]:
+            raise TimeoutError
+
+    monkeypatch.setattr(signal, "signal", setting)
+    for step in itertools.count(1):
+        left[0] = step
+        with contextlib.suppress(TimeoutError):
+            regressor([6, 3]).train((X, Y), epochs=1, save_progress=path.with_name(f"{step}.pkl"))
+        assert list(map(signal.getsignal, range(1, 32))) == before
+        if left[0] > 0:
+            break
