@@ -4,6 +4,7 @@ import contextlib
 import copy
 import io
 import os
+import shutil
 import types
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -15,25 +16,36 @@ from numpy.typing import NDArray
 
 from .api import moving, pickling, summary
 from .api.moving import memory_defaults
+from .api.subclasses import overriding_class
 from .api.trainable import Trainable
 from .backend import devices
 from .checkpoint import contents, migration
 from .checkpoint.atomic import Destination
 from .checkpoint.opening import PathOrFile, open_saved, require_binary
 from .core import seeds
-from .core.errors import ConfigurationError, MismatchError, warn
+from .core.errors import (
+    CheckpointError,
+    ConfigurationError,
+    MemoryBudgetError,
+    MismatchError,
+    warn,
+)
+from .core.units import format_bytes
 from .data.fields import Inputs
 from .export import formats, graph
 from .inference import generation
 from .network.graph import Network
 from .network.layers.base import Layer
+from .network.parameters import bytes_of
 from .network.shapes import Shape, describe
 from .network.state import INPUT, ModelState
 from .options import checks
 from .options.keywords import NoiseKeywords, Unpack
 from .planning.inference import plan_inference
 from .storage.store import Store
+from .system import limits
 from .system.concurrency import MODULES
+from .theanets.conversion import VERSIONS
 
 Self = TypeVar("Self", bound="Model")
 
@@ -59,9 +71,14 @@ class Model(Trainable):
         self._state.require_widths([INPUT])
         self._state.network.require_unchanged_modules()
         if isinstance(path_or_file, str | os.PathLike):
-            contents.save(Destination(path_or_file), self._state)
+            self._require_disk((destination := Destination(path_or_file)).path)
+            contents.save(destination, self._state)
         else:
             require_binary(path_or_file, "write")
+            if isinstance(path_or_file, io.BytesIO):
+                self._require_memory("a file in memory")
+            elif isinstance(name := getattr(path_or_file, "name", None), str):
+                self._require_disk(Path(name))
             contents.save(path_or_file, self._state)
 
     @_OnClassOrInstance
@@ -75,6 +92,7 @@ class Model(Trainable):
         scratch_dir: str | os.PathLike[str] | None = None,
         best: bool = False,
         strict: bool = True,
+        theanets_version: str | None = None,
     ) -> "Model":
         """Read a saved model, and return it.
 
@@ -89,16 +107,15 @@ class Model(Trainable):
             raise ConfigurationError("strict=False fills a model. Build one, and call its load.")
         if strict and isinstance(path_or_file, Model):
             raise ConfigurationError("to take another model's layers, give strict=False.")
+        version = _checked_version(theanets_version)
         if isinstance(self, type):
             arguments = cast(PathOrFile, path_or_file), device or "auto", memory_budget, modules
-            model = load(*arguments, scratch_dir=scratch_dir, best=best)
-            if getattr(self, "_kind", model._kind) != model._kind:
-                raise MismatchError(f"the file holds a {model._kind}; use layerwise.load.")
-            return model_from_state(model._state, self) if self is not Model else model
+            return _new_model(self, *arguments, scratch_dir, best, version)
         if modules:
             raise ConfigurationError("this model has its modules already; leave out modules=.")
         source = path_or_file._state if isinstance(path_or_file, Model) else path_or_file
-        moving.load_into(self._state, source, device, memory_budget, scratch_dir, best, strict)
+        settings = device, memory_budget, scratch_dir, best, strict, version
+        moving.load_into(self._state, source, *settings)
         return cast(Model, self)
 
     def to_torch(self, input_shape: Shape | None = None) -> torch.nn.Module:
@@ -129,9 +146,32 @@ class Model(Trainable):
         inputs = Inputs(self._state, x)
         return np.array(inputs.values(slice(0, inputs.rows)))
 
+    def _require_memory(self, what: str) -> None:
+        """Raise at once if the host has no room for a copy of the weights."""
+        size, free = bytes_of(self._state.network.used_params), limits.free_bytes()
+        if size > free:
+            raise MemoryBudgetError(
+                f"{what} needs {format_bytes(size)} for the model's weights, but only "
+                f"{format_bytes(free)} of memory is free. Free some, or narrow the widest layer.",
+                size,
+            )
+
+    def _require_disk(self, path: Path) -> None:
+        """Raise at once if the weights would fill the disk on which ``path`` lies."""
+        size = bytes_of(self._state.network.used_params)
+        with contextlib.suppress(OSError):  # Writing will name what is wrong with the path.
+            disk = shutil.disk_usage(path.parent)
+            # Some file systems report no size at all, and a pipe or a device takes no room.
+            if disk.total and size > disk.free and (path.is_file() or not path.exists()):
+                raise CheckpointError(
+                    f"cannot write {path}: the weights take {format_bytes(size)}, but its disk has "
+                    f"{format_bytes(disk.free)} free. Free space, or use another disk."
+                )
+
     def _require_exportable(self) -> None:
         self._state.require_no_deferred_pretraining()
         self._state.require_widths()
+        self._require_memory("an export")
         columns = self._state.preprocessor.columns
         if columns and not (columns.is_numeric and columns.width == len(columns)):
             warn(
@@ -145,6 +185,7 @@ class Model(Trainable):
     def __reduce__(self) -> tuple[Any, ...]:
         state, file = self._state, io.BytesIO()
         state.network.require_unchanged_modules()
+        self._require_memory("a pickle")
         contents.save(file, state)
         settings = {name: getattr(state, name) for name in _NOT_IN_FILES} | {
             "device": str(state.device),
@@ -308,7 +349,7 @@ CLASSES = {kind._kind: kind for kind in (Regressor, Classifier, Autoencoder)}
 def model_from_state(state: ModelState, cls: type[Model] | None = None) -> Model:
     """Wrap ``state`` in its public class, or in ``cls``, without calling ``__init__``."""
     model = object.__new__(cls or CLASSES[state.kind])
-    model._state = state
+    model._state, state.subclass = state, overriding_class(type(model))
     return model
 
 
@@ -353,6 +394,7 @@ def load(
     *,
     scratch_dir: str | os.PathLike[str] | None = None,
     best: bool = False,
+    theanets_version: str | None = None,
 ) -> Model:
     """Return the model in a model file, a progress file or a pickle of theanets'.
 
@@ -364,10 +406,37 @@ def load(
     :param modules: A new ``torch.nn.Module`` for each layer that was one, by the layer's name.
     :param scratch_dir: The folder for what does not fit in memory.
     :param best: From a file saved during a stage, take the stage's best weights, not its latest.
+    :param theanets_version: The version that wrote a pickle of theanets', such as ``"0.7.3"``. It
+        is needed only for a ``mut1`` layer, which 0.7.0 computed differently.
     """
+    arguments = device, memory_budget, modules, scratch_dir, best
+    return _new_model(Model, path_or_file, *arguments, _checked_version(theanets_version))
+
+
+def _checked_version(given: object) -> str | None:
+    check = checks.optional(checks.one_of(*VERSIONS))
+    return cast(str | None, checks.checked("theanets_version", given, check))
+
+
+def _new_model(
+    cls: type[Model],
+    path_or_file: PathOrFile,
+    device: str | torch.device,
+    memory_budget: int | str | None,
+    modules: Mapping[str, torch.nn.Module] | None,
+    scratch_dir: str | os.PathLike[str] | None,
+    best: bool,
+    theanets_version: str | None,
+) -> Model:
+    """Return the file's model as a ``cls``. ``Model`` stands for the class that the file names."""
     defaults = memory_defaults(memory_budget, scratch_dir)
     defaults["modules"] = checks.checked("modules", modules, checks.optional(_modules_by_name))
-    with open_saved(path_or_file, or_theanets=True) as saved:
+    with open_saved(path_or_file, or_theanets=True, theanets_version=theanets_version) as saved:
+        if getattr(cls, "_kind", kind := saved.model.kind) != kind:
+            raise MismatchError(f"the file holds a {kind}; use layerwise.load.")
+        if cls in (Model, *CLASSES.values()):
+            saved.model.require_plain_class()
         if best:
             saved.prefer_best_weights()
-        return model_from_state(saved.new_model(device, **defaults))
+        state = saved.new_model(device, **defaults)
+    return model_from_state(state, None if cls is Model else cls)

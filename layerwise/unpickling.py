@@ -50,4 +50,5 @@ def finish(collector: _Collector, digest: bytes) -> Model:
         if collector.checksum.digest() != digest:
             raise CheckpointError(container.BAD_CHECKSUM)
         saved = Saved(collector.header, collector.tensors)
+    saved.model.require_plain_class()
     return model_from_state(saved.new_model("auto"))

@@ -54,13 +54,15 @@ def load_into(
     scratch_dir: object,
     best: bool,
     strict: bool,
+    theanets_version: str | None,
 ) -> None:
     """Fill the model from a file or from another model, as ``Model.load`` describes."""
     with contextlib.ExitStack() as stack:
         if isinstance(source, ModelState):
             source.require_no_deferred_pretraining()
         else:  # The file is opened first, because closing an open run may save over it.
-            saved = stack.enter_context(open_saved(source, or_theanets=True))
+            opened = open_saved(source, or_theanets=True, theanets_version=theanets_version)
+            saved = stack.enter_context(opened)
             if best:
                 saved.prefer_best_weights()
             source = saved.model

@@ -1,11 +1,14 @@
 """Finds the model file inside what ``pickle.dump`` wrote, and runs nothing from it."""
 
 import io
-from typing import IO
+import pickle
+from collections.abc import Iterator
+from typing import IO, Any
 
 from ..core.errors import CheckpointError
 from ..theanets.opcodes import Opcodes, Span
 from . import container
+from .contents import KINDS
 
 _ROOTS = b"layerwise.models", b"layerwise.compat.experiment"
 
@@ -15,17 +18,48 @@ def is_dumped(prefix: bytes) -> bool:
     return not container.is_own(prefix) and any(root in prefix for root in _ROOTS)
 
 
-def model_file(stream: IO[bytes]) -> tuple[IO[bytes], int]:
-    """Return a stream at the start of the file, and the position at which the pickle ends."""
-    spans = [argument for _, argument in Opcodes(stream) if isinstance(argument, Span)]
+def model_file(stream: IO[bytes]) -> tuple[IO[bytes], int, str | None]:
+    """Return a stream at the start of the file, and the position at which the pickle ends.
+
+    The third result is the name of the model's class, if that is one of the caller's.
+    """
+    opcodes = iter(Opcodes(stream))
+    before: list[Span] = []
+    subclass = _subclass(_globals(opcodes, before))
+    spans = before + [argument for _, argument in opcodes if isinstance(argument, Span)]
     end = stream.tell()
     found = [span for span in spans if container.is_own(_bytes(stream, span, limit=256))]
     if len(found) != 1:
         raise CheckpointError(f"it is a pickle of {len(found)} models. Open it with pickle.load.")
     if found[0].decode is not bytes:
-        return io.BytesIO(_bytes(stream, found[0])), end
+        return io.BytesIO(_bytes(stream, found[0])), end, subclass
     stream.seek(found[0].start)
-    return stream, end
+    return stream, end, subclass
+
+
+def _globals(opcodes: Iterator[tuple[bytes, Any]], spans: list[Span]) -> Iterator[list[str]]:
+    """Yield the module and name of each global, and add the long arguments to ``spans``.
+
+    A string that the pickle has used before is left out, as only its number is given again.
+    """
+    strings: list[str] = []
+    for code, argument in opcodes:
+        if isinstance(argument, Span):
+            spans.append(argument)
+        elif isinstance(argument, str):
+            strings = [*strings[-1:], argument]
+        elif code == pickle.GLOBAL:
+            yield [x.decode(errors="replace") for x in argument if isinstance(x, bytes)]
+        elif code == pickle.STACK_GLOBAL:
+            yield strings
+            strings = []
+
+
+def _subclass(names: Iterator[list[str]]) -> str | None:
+    """Return the name of the class that follows ``unpickled``, unless it is one of ours."""
+    next((name for name in names if name[-1:] == ["unpickled"]), None)
+    *module, name = next(names, None) or [""]
+    return None if name in KINDS and module in ([], ["layerwise.models"]) else name
 
 
 def _bytes(stream: IO[bytes], span: Span, limit: int | None = None) -> bytes:

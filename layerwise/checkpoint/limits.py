@@ -8,7 +8,7 @@ import hashlib
 
 import numpy as np
 
-from ..core.errors import CheckpointError
+from ..core.errors import CheckpointError, MismatchError
 
 MAX_HEADER_BYTES = 2**30
 MAX_NESTING = 100
@@ -72,4 +72,4 @@ def readable_header(text: bytes) -> bytes:
 def require_few_losses(count: int) -> None:
     """Raise if a model has more losses than a file may hold."""
     if count > MAX_LOSSES:
-        raise CheckpointError(f"the model has {count:,} losses; a file may hold {MAX_LOSSES:,}.")
+        raise MismatchError(f"the model would have {count:,} losses; the limit is {MAX_LOSSES:,}.")

@@ -36,7 +36,10 @@ def reading(name: object) -> Iterator[None]:
 
 @contextlib.contextmanager
 def open_saved(
-    source: PathOrFile, verify: bool = True, or_theanets: bool = False
+    source: PathOrFile,
+    verify: bool = True,
+    or_theanets: bool = False,
+    theanets_version: str | None = None,
 ) -> Iterator[Saved]:
     """Open a model or progress file. Its tensors can be read until the context ends.
 
@@ -49,14 +52,16 @@ def open_saved(
     with contextlib.ExitStack() as stack:
         with reading(source if is_path else getattr(source, "name", "the file")):
             stream = _byte_stream(source, stack)
-            outer, end = stream, None
+            outer, end, subclass = stream, None, None
             if or_theanets and dumped.is_dumped(_peek(stream, 128)):
-                stream, end = dumped.model_file(stream)
+                stream, end, subclass = dumped.model_file(stream)
             is_old = or_theanets and container.is_other_pickle(_peek(stream, 128))
             reader = None if is_old else container.Reader(stream)
             if reader and verify:
                 reader.verify()
-            saved = Saved(*(reader.contents() if reader else conversion.contents(stream)))
+            parts = reader.contents() if reader else conversion.contents(stream, theanets_version)
+            saved = Saved(*parts)
+            saved.model.subclass = saved.model.subclass or subclass
         yield saved
         if end is not None and outer is source:
             outer.seek(end)

@@ -15,7 +15,7 @@ from ..theanets import old_names
 from ..training.run import Losses
 
 _MODEL_ARGUMENTS = {*inspect.signature(Model).parameters, *OPTION_NAMES}
-_LOADING_ARGUMENTS = {"device", "memory_budget", "scratch_dir"}
+_LOADING_ARGUMENTS = {"device", "memory_budget", "scratch_dir", "modules", "theanets_version"}
 _LAYER_ARGUMENTS = {"hidden_activation", "output_activation", "activation", "tied_weights"}
 _SAME_OPTION = {"epochs": "max_updates", "max_updates": "epochs"}
 
@@ -71,7 +71,8 @@ class Experiment:
         """Replace the model by the one in a file, on the same device, and return it."""
         old = self.network._state
         budget, folder = old.memory_budget, old.scratch_dir
-        self.network = load(path_or_file, old.device, budget, scratch_dir=folder)
+        loader = type(self.network).load if old.subclass else load
+        self.network = loader(path_or_file, old.device, budget, scratch_dir=folder)
         return self.network
 
     def _training_arguments(

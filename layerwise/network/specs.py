@@ -34,7 +34,7 @@ CELLS = {
     "lstm": (*_SQUARE, "peepholes"),
     "rrnn": (*_SQUARE, "rate"),
     "mrnn": ("factors",),
-    "mut1": _SQUARE,
+    "mut1": (*_SQUARE, "outer_bias"),
     "scrn": (*_SQUARE, "rate", "activates"),
     "clockwork": (*_SQUARE, "periods"),
 }
@@ -93,6 +93,7 @@ class LayerSpec:
     leaves_reversed: bool = saved_as("leaves_reversed", False)
     reset: str = saved_as("reset", "after")
     peepholes: bool = saved_as("peepholes", False)
+    outer_bias: bool = saved_as("outer_bias", False)
     rate: str | None = saved_as("rate", None)
     factors: int | None = saved_as("factors", None)
     activates: str = saved_as("activates", "output")
@@ -122,8 +123,7 @@ def parse_layers(
         raise ConfigurationError(
             f"layers must list an input and an output, as in [784, 256, 10], not {layers!r}."
         )
-    if len(layers) > MAX_LAYERS:
-        raise ConfigurationError(f"{len(layers):,} layers were given; the limit is {MAX_LAYERS:,}.")
+    require_few_layers(layers)
     specs: dict[str, LayerSpec] = {}
     for index, layer in enumerate(layers):
         is_output = index == len(layers) - 1
@@ -138,6 +138,11 @@ def parse_layers(
             if specs.setdefault(name, spec) is not spec:
                 raise ConfigurationError(f"the name {name!r} is taken; give each layer its own.")
     return tuple(specs.values())
+
+
+def require_few_layers(layers: Sequence[Any]) -> None:
+    if len(layers) > MAX_LAYERS:
+        raise ConfigurationError(f"{len(layers):,} layers were given; the limit is {MAX_LAYERS:,}.")
 
 
 def without_auto(layers: Any) -> tuple[Any, list[bool]]:
@@ -336,6 +341,7 @@ _CHECKS: dict[str, checks.Check] = {
     "leaves_reversed": checks.flag,
     "reset": checks.one_of("after", "before"),
     "peepholes": checks.flag,
+    "outer_bias": checks.flag,
     "rate": checks.optional(checks.one_of("matrix", "vector", "uniform", "log")),
     "factors": checks.optional(checked_width),
     "activates": checks.one_of("output", "state"),

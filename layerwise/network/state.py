@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 
-from ..core.errors import ConfigurationError, DataError, unknown, warn
+from ..core.errors import ConfigurationError, DataError, MismatchError, unknown, warn
 from ..options import checks
 from ..options.groups import RunOptions
 from ..preprocess.preprocessor import Preprocessor
 from ..preprocess.scaling import Scale, Units
-from ..storage.store import Place, Readable, dtype_name, host_bytes
+from ..storage.store import DISK, HOST, Place, Readable, dtype_name, host_bytes
 from ..system.concurrency import Lock
+from .carried import CarriedRule
 from .graph import Network
 from .layers.base import Layer
 from .losses import Loss
@@ -51,6 +52,7 @@ class ModelState:
     """
 
     kind: str
+    subclass: str | None = None  # The caller's class, if it has methods in place of ours.
     network: Network
     losses: tuple[Loss, ...]
     weighted: bool
@@ -72,6 +74,7 @@ class ModelState:
     # From ``pretrain()`` without data. The next training call runs it first.
     deferred_pretraining: RunOptions | None = None
     has_deferred_begun: bool = False
+    carried_rule: CarriedRule | None = None  # If set, the rule goes on from the last call.
     open_run: "weakref.ref[Any] | None" = field(default=None, init=False)
     inference_plans: dict[Any, Any] = field(default_factory=dict, init=False)
     # Held to move the weights, and by a prediction that may take the whole budget.
@@ -119,6 +122,12 @@ class ModelState:
         """The width of the output that its first loss reads."""
         return self.network.by_output[self.losses[0].output].size
 
+    @property
+    def spare_place(self) -> Place:
+        """Where a copy of weights or state can wait without counting against the budget."""
+        is_tight = self.memory_budget and self.device == Place().device
+        return Place.named(DISK if is_tight else HOST, self.device, self.scratch_dir)
+
     def draft(self) -> "ModelState":
         """Return a copy that a call may fit to its data. It shares the weights and the history."""
         return replace(self)
@@ -159,6 +168,16 @@ class ModelState:
         if not self.running_stage:
             raise ConfigurationError(message)
         warn(message)
+
+    def require_plain_class(self) -> None:
+        """Raise if the model was saved from a subclass, and is about to lose its methods."""
+        if name := self.subclass:
+            raise MismatchError(
+                f"the file holds a {name}, a class of yours, whose methods are not in the file. As "
+                f"a plain {self.kind} it could predict something else. Call {name}.load(path), "
+                f"where {name} derives from layerwise.{self.kind}, or pickle.load if pickle.dump "
+                "wrote the file from a layerwise model."
+            )
 
     def require_widths(self, sides: Collection[str] = (INPUT, OUTPUT)) -> None:
         if side := min(self.open_widths.intersection(sides), default=None):

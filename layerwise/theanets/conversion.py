@@ -1,6 +1,5 @@
 """Converts a theanets model to the header and tensors that one of our own files would have."""
 
-import logging
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -9,10 +8,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..core.errors import warn
+from ..core.errors import CheckpointError
 from ..storage.store import Readable, dtype_name
 from .reader import OldLoss, read
 
+VERSIONS = "0.6.0", "0.6.1", "0.6.2", "0.7.0", "0.7.1", "0.7.2", "0.7.3", "0.8", "0.8.0"
 _DEFAULT_SEED = 13
 _NOT_MATRICES = ".slope", ".intercept"
 
@@ -32,23 +32,22 @@ class _Array:
         return torch.from_numpy(np.ascontiguousarray(self.array[rows])).to(device, self.dtype)
 
 
-def contents(stream: IO[bytes]) -> tuple[dict[str, Any], dict[str, Readable]]:
-    """Read a pickle of theanets', and return a header and tensors as ``container.Reader`` does."""
+def contents(
+    stream: IO[bytes], version: str | None = None
+) -> tuple[dict[str, Any], dict[str, Readable]]:
+    """Read a pickle of theanets', and return a header and tensors as ``container.Reader`` does.
+
+    ``version`` is that of the theanets that wrote it, if the caller has said so.
+    """
     old = read(stream)
-    if old.subclass:
-        warn(
-            f"the file holds a {old.subclass!r}, whose methods are not in it. It is loaded as a "
-            f"plain {old.kind}."
-        )
-    if any("mut1" in (layer.get("form"), layer.get("worker")) for layer in old.layers):
-        logging.getLogger("layerwise").warning(
-            "the file's mut1 is read as theanets has computed it since 0.7.1. If 0.7.0 wrote the "
-            "file, its predictions will differ: compare a few."
-        )
+    for layer in old.layers:
+        if "mut1" in (layer.get("form"), layer.get("worker")) and not old.is_from_0_8:
+            layer["outer_bias"] = _has_outer_bias(layer["name"], version)
     is_double = any(array.itemsize == 8 for array in old.weights.values())
     dtype = torch.float64 if is_double else torch.float32
     model = {
         "kind": old.kind,
+        "subclass": old.subclass,
         "layers": old.layers,
         "losses": [_loss(loss, {layer["name"] for layer in old.layers[1:]}) for loss in old.losses],
         "weighted": old.losses[0].weighted,
@@ -62,6 +61,16 @@ def contents(stream: IO[bytes]) -> tuple[dict[str, Any], dict[str, Readable]]:
         for name, array in old.weights.items()
     }
     return {"model": model, "run": None}, tensors
+
+
+def _has_outer_bias(name: str, version: str | None) -> bool:
+    if version is None:
+        raise CheckpointError(
+            f"its layer {name!r} is a mut1, which theanets 0.7.0 computed differently from later "
+            "versions, and the file does not say which wrote it. Name the version, as in "
+            "layerwise.load(path, theanets_version='0.7.3'), and save the result."
+        )
+    return version == "0.7.0"
 
 
 def _is_matrix(name: str, array: NDArray[Any]) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..core.errors import ConfigurationError, warn
-from ..network.specs import naming_layer
+from ..network.specs import naming_layer, require_few_layers
 
 OPTIONS = {
     "optimize": "algo",
@@ -93,6 +93,7 @@ def layers(given: Any) -> Any:
     """Return the layers under today's names. Anything but a list is passed on unchanged."""
     if not isinstance(given, Sequence) or isinstance(given, str):
         return given
+    require_few_layers(given)
     result = []
     for index, layer in enumerate(given):
         with naming_layer(index, "out" if index == len(given) - 1 else f"hid{index}"):

@@ -16,7 +16,7 @@ from . import inert_pickle
 from .arrays import number, read_arrays
 from .inert_pickle import Global, Record, attribute, damaged, text
 from .layers import MAX_PARTS, Stack, form_of, is_theanets_layer
-from .settings import axes_of
+from .settings import axes_of, is_from_0_8
 
 _KINDS = "Regressor", "Classifier", "Autoencoder"
 _LOSSES = {
@@ -58,6 +58,7 @@ class OldModel:
     weights: dict[str, NDArray[Any]]
     losses: tuple[OldLoss, ...]
     subclass: str | None
+    is_from_0_8: bool
 
 
 def read(stream: IO[bytes]) -> OldModel:
@@ -78,7 +79,8 @@ def read(stream: IO[bytes]) -> OldModel:
         edit(weights)
     stream.seek(end)
     subclass = None if net.package == "theanets" else net.name
-    return OldModel(kind, list(stack.layers.values()), weights, losses, subclass)
+    converted = list(stack.layers.values())
+    return OldModel(kind, converted, weights, losses, subclass, is_from_0_8(layers[0]))
 
 
 def _find_net(root: object) -> tuple[Record, list[Record], list[Record]]:

@@ -111,8 +111,8 @@ def test_a_file_is_written_up_to_the_limits_and_never_past_them(path):
     with pytest.raises(CheckpointError, match="nested too deeply"):
         net.save(path)
     net.history[0]["mine"] = nested(96)
-    net.add_loss("mae")
     with pytest.raises(CheckpointError, match="1,001 losses"):
+        net.add_loss("mae")
         net.save(path)
     net.set_loss("mse")
     assert net.history == regressor().load(path).history

@@ -88,6 +88,10 @@ def assigning(self, x):
     return (x - self.mean) * self.gain
 
 
+def centred_in_training(self, x):
+    return x - x.mean(dim=0) if self.training else x
+
+
 def with_frozen_part():
     module = nn.Sequential(nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 5))
     module[0].requires_grad_(False)
@@ -324,7 +328,8 @@ def test_a_batch_that_is_tried_again_counts_once_in_the_buffers():
     ("make", "words"),
     [
         (normed, "hid1 couples rows"),
-        (lambda: Function(lambda self, x: x - x.mean(dim=0)), "hid1 couples rows"),
+        (lambda: Function(centred_in_training), "hid1 couples rows"),
+        (lambda: nn.Sequential(nn.Dropout(0.1), Function(centred_in_training)), "couples rows"),
         (lambda: nn.Dropout(0.1), "hid1 draws random numbers"),
     ],
 )
@@ -567,11 +572,51 @@ def test_what_would_go_wrong_silently_is_named():
     gain = nn.Parameter(torch.ones(6))
     with pytest.raises(layerwise.ConfigurationError, match="through a list"):
         regressor([6, Function(lambda self, x: x * self.listed[0], gain=gain, listed=[gain]), 3])
-    with pytest.warns(layerwise.TrainingWarning, match="batch_first=True"):
-        regressor([(5, 8), nn.TransformerEncoderLayer(8, 2, 16), 3])
     net = regressor([6, module := normed(), 3])
     module.register_buffer("late", torch.ones(1))
     with pytest.warns(layerwise.TrainingWarning, match="will lack late"):
         net.save(io.BytesIO())
-    wide = Function(lambda self, x: self.inner(x - x.mean(dim=0)), inner=nn.Linear(1100, 1100))
+    inner = nn.Linear(1100, 1100)
+    wide = Function(lambda self, x: self.inner(centred_in_training(self, x)), inner=inner)
     assert regressor([1100, wide, 3]).layers[1].obstacle_to_splitting == "couples rows"
+
+
+def test_rows_that_are_too_large_to_compute_are_tried_shorter_or_never_split():
+    size = 2**18 + 8
+    modules = Function(centred_in_training), nn.Tanh(), nn.Linear(size, 2)
+    found = [regressor([size, module]).layers[1].obstacle_to_splitting for module in modules]
+    assert found == ["couples rows", None, "may couple rows, which are too large to try"]
+
+
+def over_time(cell):
+    return Function(lambda self, x: self.cell(x)[0], cell=cell)
+
+
+MIXING = {
+    "attention": (lambda: nn.TransformerEncoderLayer(8, 2, 16), (5, 8)),
+    "attention on long rows": (lambda: nn.TransformerEncoderLayer(8, 2, 16), (2**16, 8)),
+    "an lstm, which only looks back": (lambda: over_time(nn.LSTM(8, 4)), (5, 8)),
+    "a gru without time": (lambda: over_time(nn.GRU(8, 4, batch_first=True)), (8,)),
+    "positions": (lambda: Function(lambda self, x: x + torch.arange(len(x))[:, None]), (8,)),
+    "no running averages": (lambda: nn.BatchNorm1d(8, track_running_stats=False), (8,)),
+    "beside noise": (lambda: Function(lambda self, x: x.cumsum(0) + torch.rand_like(x)), (8,)),
+    "a branch that starts at zero": (
+        lambda: Function(
+            lambda self, x: x + self.gain * x.cumsum(0), gain=nn.Parameter(torch.zeros(()))
+        ),
+        (8,),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MIXING)
+def test_a_module_whose_predictions_depend_on_other_rows_is_refused(name):
+    make, shape = MIXING[name]
+    with pytest.raises(layerwise.ConfigurationError, match=r"hid1.*mixes.*batch_first=True"):
+        regressor([shape, make(), 3])
+
+
+def test_a_module_may_put_time_first_itself():
+    block = nn.TransformerEncoderLayer(8, 2, 16)
+    module = Function(lambda self, x: self.block(x.swapaxes(0, 1)).swapaxes(0, 1), block=block)
+    assert regressor([(5, 8), module, 3]).layers[1].output_shape == (5, 8)

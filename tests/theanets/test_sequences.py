@@ -23,7 +23,9 @@ EXPECTED = json.loads((SAMPLES / "expected.json").read_text())
 
 @pytest.mark.parametrize("name", EXPECTED)
 def test_a_file_predicts_as_it_did_trains_on_and_is_saved_again(name, path):
-    net, x = layerwise.load(SAMPLES / name, "cpu"), np.array(EXPECTED[name]["x"])
+    version = "0.7.3" if name == "0.7.3-mut1.pkl" else None
+    net = layerwise.load(SAMPLES / name, "cpu", theanets_version=version)
+    x = np.array(EXPECTED[name]["x"])
     assert type(net).__name__ == EXPECTED[name]["model"]
     np.testing.assert_allclose(y := net.predict(x), EXPECTED[name]["output"], rtol=0, atol=2e-6)
     before = weights(net)
@@ -31,6 +33,24 @@ def test_a_file_predicts_as_it_did_trains_on_and_is_saved_again(name, path):
     assert np.square(net.predict(x) - y - 1).mean() < 1
     assert any((before[key] != value).any() for key, value in weights(net).items() if "hid1" in key)
     np.testing.assert_array_equal(layerwise.load(path, "cpu").predict(x), net.predict(x))
+
+
+def test_a_mut1_needs_its_version_and_then_follows_that_formula(path):
+    file, x = SAMPLES / "0.7.3-mut1.pkl", np.array(EXPECTED["0.7.3-mut1.pkl"]["x"])
+    with pytest.raises(CheckpointError, match=r"0.7.0 computed.*theanets_version="):
+        layerwise.load(file)
+    with pytest.raises(ConfigurationError, match="theanets_version"):
+        layerwise.load(file, theanets_version="0.7")
+    layerwise.load(file, "cpu", theanets_version="0.7.0").save(path)
+    net = layerwise.load(path, "cpu")
+    p = {param.name.removeprefix("hid1."): param.get_value() for param in net.layers[1].params}
+    h, got = np.zeros((len(x), len(p["bh"]))), net.feed_forward(x)["hid1:out"]
+    for time, step in enumerate(x.swapaxes(0, 1)):
+        r = 1 / (1 + np.exp(-step @ p["xr"] - h @ p["hr"] - p["br"]))
+        z = 1 / (1 + np.exp(-step @ p["xz"] - p["bz"]))
+        h = (1 - z) * h + z * np.tanh(np.tanh(step @ p["xh"]) + (r * h) @ p["hh"] + p["bh"])
+        np.testing.assert_allclose(got[:, time], h, atol=2e-6)
+    assert p["bh"].any()
 
 
 @pytest.fixture

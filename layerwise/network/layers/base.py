@@ -20,7 +20,7 @@ from ..specs import LayerSpec
 
 _STRUCTURE = {
     *("filter_size", "stride", "border_mode", "direction", "worker", "vocabulary"),
-    *("leaves_reversed", "reset", "peepholes", "activates", "periods"),
+    *("leaves_reversed", "reset", "peepholes", "outer_bias", "activates", "periods"),
 }
 
 

@@ -177,14 +177,21 @@ class EarlyResetGRU(Cell):
 
 
 class MUT1(EarlyResetGRU):
-    """A GRU whose rate depends on the input alone (Jozefowicz et al. 2015)."""
+    """A GRU whose rate depends on the input alone (Jozefowicz et al. 2015).
+
+    With ``outer_bias``, ``bh`` is added after the inner tanh, as in theanets 0.7.0.
+    """
 
     def _parts(self) -> list[Part]:
-        return [part for part in super()._parts() if part.name != "hz"]
+        parts = [part for part in super()._parts() if part.name != "hz"]
+        if self.spec.outer_bias:
+            return [part._replace(bias=None) if part.name == "xh" else part for part in parts]
+        return parts
 
     def given(self, x: Tensor, weights: Weights) -> Sequence[Tensor]:
         new, reset, rate = super().given(x, weights)
-        return new.tanh(), reset, rate.sigmoid()
+        new = new.tanh() + weights.vector("bh") if self.spec.outer_bias else new.tanh()
+        return new, reset, rate.sigmoid()
 
     def _rate(self, given: Tensor, old: Tensor, weights: Weights) -> Tensor:
         return given

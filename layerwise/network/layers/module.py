@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -72,21 +72,43 @@ class ModuleLayer(_Described):
         parts = list(self.module.modules())
         if any(isinstance(part, DropoutNd) for part in parts):  # Its rate may be raised later.
             self._generators[True] = training.generators | {"torch"}
-        reads_time_first = any(getattr(part, "batch_first", None) is False for part in parts)
-        if reads_time_first and self._probe.couples_rows(shape, applying, is_training=False):
-            warn(
-                f"the module {self.name} mixes the rows of a batch. Build it with batch_first=True."
-            )
         self.changes_input = training.changes_input or applying.changes_input
         self.outputs_probabilities = applying.ends_in_softmax and self.spec.activation == "softmax"
         self._needs_two_rows = self._probe.needs_two_rows(shape)
-        if self._runner.batch_norms or self._probe.couples_rows(shape, training, is_training=True):
+        self._small_shape = self._probe.computable_shape(shape)
+        self._require_separate_rows()
+        if self._runner.batch_norms or self._couples_rows(is_training=True):
             self.obstacle_to_splitting = "couples rows"
+        elif not self._small_shape:
+            self.obstacle_to_splitting = "may couple rows, which are too large to try"
         elif training.generators:
             self.obstacle_to_splitting = "draws random numbers"
         matrices = training.multiplied - training.used_otherwise - applying.used_otherwise
         self._adopt_tensors(build, matrices)
         self._describe(self.shape_for(build.shapes), applying)
+
+    def _couples_rows(self, is_training: bool) -> bool:
+        shape = self._small_shape
+        return shape is not None and self._probe.couples_rows(shape, is_training)
+
+    def _require_separate_rows(self) -> None:
+        """Raise if a row's prediction would depend on the rows beside it."""
+        if not self._couples_rows(is_training=False):
+            return
+        problem = (
+            "mixes the rows of a batch even in evaluation mode, so a prediction depends on the "
+            "rows beside it. The first axis is the rows: give attention and recurrent layers "
+            "batch_first=True and an axis of time, and let batch norm track its running averages."
+        )
+        if not self.spec.kind:
+            raise ConfigurationError(f"its module {problem}")
+        warn(f"the module {self.name} {problem}")  # It comes from a file, which must still open.
+
+    def sample_output(self, tensors: Mapping[str, Tensor] | None = None) -> list[float]:
+        """Summarize what it computes, with any ``tensors`` for the parameters of those names."""
+        given = {key: tensors[x.name] for key, x in self._tensors.items()} if tensors else {}
+        probe = replace(self._probe, tensors=given)
+        return probe.sample_output(self._small_shape) if self._small_shape else []
 
     def _find_input(self, build: BuildContext) -> Fixed:
         """Return an input shape that the module accepts.

@@ -1,8 +1,10 @@
 """Tries a module on a few dummy rows, on the CPU, to learn how it behaves."""
 
+import contextlib
+import itertools
 import math
 import random
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,6 +23,8 @@ from .runner import GENERATORS, ModuleRunner, seeded
 from .shape_only import MAX_COMPUTED_ELEMENTS, ShapeOnlyMode, untouched_zeros
 
 _MAX_ROWS = 4
+_SHORT_LENGTHS = 64, 16, 4
+_SAMPLED_VALUES = 8
 
 
 @dataclass
@@ -60,22 +64,30 @@ class _TrialMode(ShapeOnlyMode):
 
 @dataclass(frozen=True)
 class Probe:
-    """Runs trials of a module. They change neither the module nor the global generators."""
+    """Runs trials of a module. They change neither the module nor the global generators.
+
+    Any ``tensors`` take the place of the module's own, by name.
+    """
 
     runner: ModuleRunner
     dtype: torch.dtype
     reads_ids: bool = False
     computes_all: bool = False
+    tensors: Mapping[str, Tensor] = field(default_factory=dict)
 
     def run(self, shape: Fixed, rows: int = 2, is_training: bool = False) -> Trial:
         """Run one trial. Raise ``ConfigurationError`` unless the output has the same rows."""
+        return self._run_on(self._dummy_input(shape, rows), is_training)
+
+    def _run_on(self, x: Tensor, is_training: bool) -> Trial:
         trial, name = Trial(), type(self.runner.module).__name__
+        rows, shape = len(x), tuple(x.shape[1:])
         with_gradients = is_training and not self.computes_all
         try:
             with seeded(("probe",), devices.HOST, GENERATORS):
                 before = _other_generators()
                 with modes.computing(devices.HOST, with_gradients=with_gradients):
-                    output = self._call(trial, self._dummy_input(shape, rows), is_training)
+                    output = self._call(trial, x, is_training)
                 after = _other_generators()
                 trial.generators |= {kind for kind in after if after[kind] != before[kind]}
         except Exception as error:
@@ -89,7 +101,7 @@ class Probe:
 
     def _call(self, trial: Trial, x: Tensor, is_training: bool) -> Any:
         slots, version = self.runner.slots, version_of(x)
-        tensors = {name: self._fake(each.get()) for name, each in slots.items()}
+        tensors = {name: self._fake(x.get(), self.tensors.get(name)) for name, x in slots.items()}
 
         def multiply(name: str, is_transposed: bool, x: Tensor, bias: Tensor | None) -> Tensor:
             is_recorded = torch.is_grad_enabled() or not is_training
@@ -113,7 +125,8 @@ class Probe:
             trial.output = output.detach()
         return output
 
-    def _fake(self, own: Tensor) -> Tensor:
+    def _fake(self, own: Tensor, other: Tensor | None) -> Tensor:
+        own = own if other is None else other.view(own.shape)
         dtype = self.dtype if own.is_floating_point() else own.dtype
         if own.numel() > MAX_COMPUTED_ELEMENTS and self.computes_all:
             return own.detach().to(devices.HOST, dtype)
@@ -129,19 +142,56 @@ class Probe:
         values = seeds.generator("probe").uniform(0.1, 1.9, (rows, *shape))
         return torch.from_numpy(values).to(dtype)
 
-    def couples_rows(self, shape: Fixed, two_rows: Trial, is_training: bool) -> bool:
-        """Return whether a row's output depends on other rows, using the module's real weights.
+    def computable_shape(self, shape: Fixed) -> Fixed | None:
+        """Return ``shape``, or one with shorter axes, whose rows are small enough to compute."""
+        shorter = (
+            tuple(size if axis == kept else min(size, length) for axis, size in enumerate(shape))
+            for length, kept in itertools.product(_SHORT_LENGTHS, (len(shape) - 1, 0, None))
+        )
+        for each in dict.fromkeys([shape, *shorter]):
+            with contextlib.suppress(ConfigurationError):
+                if _is_computable(each) and _is_computable(self.run(each).shape):
+                    return each
+        return None
 
-        It returns False where it cannot tell: if the module draws random numbers, or if its rows
-        are too large to compute.
-        """
-        largest = max(map(math.prod, (shape, two_rows.shape))) * _MAX_ROWS
-        if two_rows.generators or largest > MAX_COMPUTED_ELEMENTS:
-            return False
-        exact = replace(self, computes_all=True)
-        few, more = (exact.run(shape, rows, is_training).output for rows in (2, _MAX_ROWS))
-        assert few is not None and more is not None
-        return not torch.allclose(more[:2], few, rtol=1e-3, atol=1e-4, equal_nan=True)
+    def couples_rows(self, shape: Fixed, is_training: bool) -> bool:
+        """Return whether a row's output depends on the other rows, or on its place among them."""
+        # A branch that starts at zero would hide what it does once it has learned.
+        own = {name: x.get().detach() for name, x in self.runner.slots.items() if x.is_parameter}
+        awake = {name: _awakened(x) for name, x in own.items() if x.is_floating_point()}
+        exact, x = (
+            replace(self, computes_all=True, tensors=awake),
+            self._dummy_input(shape, _MAX_ROWS),
+        )
+
+        def output(rows: Tensor) -> Tensor:
+            result = exact._run_on(rows.clone(), is_training).output
+            assert result is not None
+            return result
+
+        whole = exact._run_on(x.clone(), is_training)
+        assert whole.output is not None
+        if not whole.generators:
+            return _differ(whole.output, [output(half) for half in x.chunk(2)])
+        # Only a batch of the same shape gets the same draws. So one half is kept at a time, beside
+        # other rows.
+        first, second = x.chunk(2)
+        changed = torch.cat([first, first.flip(0)]), torch.cat([second.flip(0), second])
+        return _differ(whole.output, [output(changed[0])[:2], output(changed[1])[2:]])
+
+    def sample_output(self, shape: Fixed) -> list[float]:
+        """Return a few random projections of the output for two rows, or none if it is random."""
+        x, exact = self._dummy_input(shape, 2), replace(self, computes_all=True)
+        signed = x if self.reads_ids else torch.stack([x[0], -x[1]])
+        for rows in signed, x:  # It may refuse negative numbers.
+            with contextlib.suppress(ConfigurationError):
+                trial = exact._run_on(rows, is_training=False)
+                if trial.generators or trial.output is None:
+                    break
+                values = trial.output.double().nan_to_num(0, 0, 0).flatten().numpy()
+                draw = seeds.generator("sample").random
+                return [float((draw(len(values)) - 0.5) @ values) for _ in range(_SAMPLED_VALUES)]
+        return []
 
     def needs_two_rows(self, shape: Fixed) -> bool:
         """Return whether batch norm in the module cannot train on a single row."""
@@ -151,6 +201,28 @@ class Probe:
         except ConfigurationError:
             return True
         return False
+
+
+def _is_computable(shape: Fixed) -> bool:
+    return math.prod(shape) * _MAX_ROWS <= MAX_COMPUTED_ELEMENTS
+
+
+def _awakened(weights: Tensor) -> Tensor:
+    """Return the weights, or small random ones if they are all zero."""
+    if weights.any():
+        return weights
+    size = 1 / math.sqrt(math.prod(weights.shape[1:]))
+    drawn = seeds.generator("awake").random(weights.numel(), np.float32)
+    return torch.from_numpy(drawn).sub_(0.25).mul_(size)
+
+
+def _differ(whole: Tensor, parts: list[Tensor]) -> bool:
+    """Return whether the parts, one after another, differ from the whole by more than rounding."""
+    if any(part.shape[1:] != whole.shape[1:] for part in parts):
+        return True
+    rounding = max(1e-4, 8 * torch.finfo(whole.dtype).eps)
+    noise = rounding * float(whole.nan_to_num(0, 0, 0).abs().max())
+    return not torch.allclose(torch.cat(parts), whole, rtol=1e-3, atol=noise, equal_nan=True)
 
 
 def row_shape(output: object, rows: int, name: str) -> Fixed:
