@@ -1,6 +1,6 @@
 """The manual's code runs as it is shown, page by page, with nothing given but the reader's data.
 
-Only the reference net is narrowed. Warnings are errors, so no page may draw one.
+Only the README's net is narrowed. Warnings are errors, so no page may draw one.
 """
 
 import ast
@@ -9,6 +9,7 @@ import shlex
 import shutil
 import textwrap
 from pathlib import Path
+from typing import NamedTuple
 
 import h5py
 import matplotlib
@@ -27,24 +28,30 @@ matplotlib.use("agg")
 ROOT = Path(__file__).parents[1]
 PAGES = {
     page.stem: page.read_text("utf-8")
-    for page in (ROOT / "README.rst", *sorted(ROOT.glob("docs/*.rst")))
+    for page in (*sorted(ROOT.glob("*.rst")), *sorted(ROOT.glob("docs/**/*.rst")))
 }
 REFERENCE_NET, NARROWED = "[8192, 8192, 4096, 2730, 2048, 1025, 1025]", "[6, 64, 48, 32, 24, 16, 3]"
 GIVEN = {
     "README": "x y vx",
-    "choices": "x y",
-    "command": "d.h5",
-    "data": "d.h5 frame",
-    "export": "x y",
-    "losses": "x y",
-    "modules": "images labels",
+    "data": "d.h5 x",
+    "layers": "x y images labels",
     "optimizer": "x y",
-    "plots": "x y vx vy",
-    "progress": "x y vx vy",
+    "progress": "x y",
+    "tables": "d.h5",
     "theanets": "x y vx vy old.pkl.gz",
-    "training": "x y vx vy",
-    "whitened": "x y",
+    "training": "x y",
 }
+# How each block begins that is not run here. They install, test, start several processes, or are no
+# code at all. ``.ci/run`` runs the tests' own commands, and ``test_examples.py`` the examples.
+NOT_RUN = {
+    "README": ['pip install ".[plots]"', "pip install -e", "pip install --force-reinstall"],
+    "contributing": ["pip install -e"],
+    "memory": ["torchrun --nproc-per-node=2 examples/"],
+    "progress": ["PROTO 5"],
+    "tables": ['pip install ".[tables]"', "Validation accuracy"],
+    "tutorial": ['pip install ".[plots]"'],
+}
+PROSE_DIRECTIVES = r"auto\w+|image|include|toctree"
 
 random = np.random.default_rng(0)
 X = random.standard_normal((600, 6), np.float32)
@@ -55,25 +62,25 @@ DATA = {
     "y": Y[:500],
     "vx": X[500:],
     "vy": Y[500:],
-    "frame": pd.DataFrame(X)
-    .add_prefix("c")
-    .assign(kind=np.array(["cat", "dog", "eel"])[Y.argmax(1)]),
     "images": random.normal(size=(10, 1, 8, 8))[LABELS] + random.normal(0, 0.3, (200, 1, 8, 8)),
     "labels": LABELS,
 }
 
 
-def indented_after(opening, page):
+class Block(NamedTuple):
+    language: str  # It is empty for a literal block.
+    text: str
+
+    @property
+    def is_run(self):
+        return self.language in ("python", "console")
+
+
+def blocks(page):
+    """Returns what is indented below each line with ``::``, unless that is a directive of prose."""
+    opening = rf"(?! |\.\. (?:{PROSE_DIRECTIVES})::).*?::(?: (\w+))? *"
     found = re.findall(rf"(?m)^( *){opening}\n((?:\n|\1 +.*\n)+)", PAGES[page])
-    return [textwrap.dedent(block).strip() for _, block in found]
-
-
-def blocks(page, language="python"):
-    return indented_after(rf"\.\. code:: {language}", page)
-
-
-def literal_blocks(page):
-    return indented_after(r"(?!\.\. |\s).*::", page)
+    return [Block(language, textwrap.dedent(text).strip()) for _, language, text in found]
 
 
 @pytest.fixture(autouse=True)
@@ -88,6 +95,9 @@ def empty_folder(tmp_path, monkeypatch):
 def provide(page):
     """Writes the files that a page takes as given, and returns its arrays."""
     given = GIVEN.get(page, "").split()
+    if "data/penguins.csv" in PAGES[page]:
+        Path("data").mkdir()
+        shutil.copy(ROOT / "data/penguins.csv", "data")
     if "d.h5" in given:
         with h5py.File("d.h5", "w") as file:
             file["x"], file["y"] = DATA["x"], DATA["y"]
@@ -97,13 +107,23 @@ def provide(page):
     return {name: DATA[name].copy() for name in given if name in DATA}
 
 
-def run(page, net=NARROWED):
-    """Returns the page's names as they stand after each block."""
+def run(page, net=REFERENCE_NET):
+    """Runs the page's blocks in order, and returns its names after each Python block."""
     names, after = provide(page), []
-    for block in blocks(page):
-        exec(compile(block.replace(REFERENCE_NET, net), f"<{page}>", "exec"), names)
-        after.append(dict(names))
+    for language, text in blocks(page):
+        if language == "python":
+            exec(compile(text.replace(REFERENCE_NET, net), f"<{page}>", "exec"), names)
+            after.append(dict(names))
+        elif language == "console":
+            for line in text.replace("\\\n", "").splitlines():
+                prompt, program, *arguments = shlex.split(line)
+                assert (prompt, program, main(arguments)) == ("$", "layerwise", 0)
     return after
+
+
+def quoted_score(page):
+    (score,) = re.findall(r"# (?:R²|Accuracy), about ([\d.]+)", PAGES[page])
+    return float(score)
 
 
 def assert_learned(net, calls):
@@ -116,105 +136,90 @@ def assert_learned(net, calls):
 
 
 def test_readme():
-    run("README")
+    run("README", NARROWED)
     net = layerwise.load("net.pkl")
     stages = [(row["call"], row["stage"]) for row in net.history]
     assert list(dict.fromkeys(stages)) == [(1, 1), (1, 2), (1, 3), (1, 4), (1, 5), (2, 1)]
     assert net.score(DATA["vx"], DATA["vy"]) > 0.95
-    assert run("README")[0]["net"].history == net.history  # Run again, it only loads its result.
+    assert run("README", NARROWED)[0]["net"].history == net.history  # It only loads its result.
 
 
 def test_tutorial():
     names = run("tutorial")[-1]
-    quoted = float(re.search(r"R², about ([\d.]+)", PAGES["tutorial"])[1])
-    assert layerwise.load("net.pkl").score(*names["test"]) == pytest.approx(quoted, abs=0.01)
+    score = layerwise.load("net.pkl").score(*names["test"])
+    assert score == pytest.approx(quoted_score("tutorial"), abs=0.01)
     assert names["classifier"].history[-1]["valid"]["acc"] > 0.95
     assert Path("history.png").stat().st_size
 
 
-def test_choices():
-    assert run("choices")[-1]["net"].score(DATA["vx"], DATA["vy"]) > 0.95
+def test_tables(capsys):
+    names = run("tables")[-1]
+    line = r"Validation accuracy ([\d.]+), on (\d+) rows"
+    printed, printed_rows = re.search(line, capsys.readouterr().out).groups()
+    quoted, quoted_rows = re.search(line, PAGES["tables"]).groups()
+    assert (float(printed), printed_rows) == (pytest.approx(float(quoted), abs=0.04), quoted_rows)
 
+    written = pd.read_csv("species.csv")
+    assert ",".join(written) in PAGES["tables"]
+    assert np.mean(written["species"] == pd.read_csv("data/penguins.csv")["species"]) > 0.97
+    score = names["net"].score(names["test"], names["test"]["body_mass_g"])
+    assert score == pytest.approx(quoted_score("tables"), abs=0.02)
 
-def test_training():
-    assert_learned(run("training")[-1]["net"], calls=2)
-
-
-def test_transfer():
-    names = run("transfer")[-1]
-    quoted = float(re.search(r"About ([\d.]+)\.", PAGES["transfer"])[1])
-    assert names["net"].score(*names["test"]) == pytest.approx(quoted, abs=0.02)
-
-
-def test_whitened():
-    assert_learned(run("whitened")[-1]["net"], calls=2)
+    net = layerwise.load("arrays.pkl")
+    assert_learned(net, calls=1)
+    assert np.load("y.npy") == pytest.approx(net.predict(DATA["x"]), abs=1e-5)
+    assert Path("arrays.safetensors").stat().st_size
 
 
 def test_data():
     names = run("data")[-1]
-    assert_learned(names["net"], calls=2)
-    assert np.mean(names["classifier"].predict(names["features"]) == names["frame"]["kind"]) > 0.8
-
-
-def test_export():
-    names = run("export")[-1]
     assert_learned(names["net"], calls=1)
-    expected = names["net"].predict(names["x"])
-    assert names["outputs"].detach().numpy() == pytest.approx(expected, abs=1e-5)
-    assert Path("net.safetensors").stat().st_size and Path("net.onnx").stat().st_size
+    assert_learned(names["forecaster"], calls=1)
+    with h5py.File("out.h5") as file:
+        assert file["y"][:] == pytest.approx(names["net"].predict(DATA["x"]), abs=1e-5)
 
 
 def test_layers():
-    names = run("layers")[-1]
-    assert names["classifier"].predict_proba(np.zeros((2, 28, 28, 1))).shape == (2, 10)
-    assert names["regressor"].predict(np.zeros((2, 5, 8))).shape == (2, 5, 2)
-    assert names["autoencoder"].encode(np.zeros((2, 784))).shape == (2, 30)
-
-
-def test_losses():
-    summed, with_variance, own = run("losses")
-    for names in summed, with_variance, own:
-        assert_learned(names["net"], calls=1)
+    built, _, with_heads, with_own_loss, with_variance = run("layers")
+    assert built["classifier"].predict_proba(np.zeros((2, 28, 28, 1))).shape == (2, 10)
+    assert built["regressor"].predict(np.zeros((2, 5, 8))).shape == (2, 5, 2)
+    assert built["autoencoder"].encode(np.zeros((2, 784))).shape == (2, 30)
+    assert_learned(with_heads["net"], calls=2)
+    assert_learned(with_own_loss["net"], calls=1)
+    assert_learned(with_variance["net"], calls=1)
     assert (with_variance["variance"] > 0).all()
 
 
+def test_training():
+    names = run("training")[-1]
+    assert names["net"].score(DATA["vx"], DATA["vy"]) > 0.95
+    score = names["reader"].score(names["pixels"][1200:], names["digits"][1200:])
+    assert score == pytest.approx(quoted_score("training"), abs=0.02)
+    assert {path.stem for path in Path().glob("*.png")} == {"history", "filters"}
+    logged = EventAccumulator("runs/first").Reload().Scalars("loss")
+    assert [event.step for event in logged] == [1, 2, 3]
+
+
 def test_memory(capsys):
-    net = run("memory", net=REFERENCE_NET)[-1]["net"]  # A plan makes no weights.
+    plan = run("memory")[-1]["plan"]  # A plan makes no weights.
     assert "5 hid5" in capsys.readouterr().out
-    assert net.plan("layerwise", momentum=0.9).peak_bytes <= 2**30
+    assert plan.peak_bytes <= 2**30
+    assert Path("plan.png").stat().st_size
 
 
-def test_models():
-    names = run("models")[-1]
-    assert names["regressor"].find("hid1", "w").shape == (8192, 4096)
-    assert names["classifier"].predict_proba(np.zeros((2, 784))).dtype == np.float64
-    assert names["autoencoder"].predict(np.zeros((2, 784))).shape == (2, 784)
-
-
-def test_modules():
-    assert_learned(run("modules")[-1]["net"], calls=2)
+def test_progress():
+    names = run("progress")[-1]
+    net = names["net"]
+    assert_learned(net, calls=2)
+    assert names["outputs"].detach().numpy() == pytest.approx(net.predict(DATA["x"]), abs=1e-5)
+    assert Path("net.safetensors").stat().st_size and Path("net.onnx").stat().st_size
+    assert run("progress")[-1]["net"].history == net.history  # Down to the seconds.
 
 
 def test_optimizer():
     names = run("optimizer")[-1]
     x, y = torch.from_numpy(names["x"]), torch.from_numpy(names["y"])
     assert torch.nn.functional.mse_loss(names["module"](x), y) < y.var()
-
-
-def test_plots():
-    net = run("plots")[-1]["net"]
-    assert_learned(net, calls=2)
-    assert {path.stem for path in Path().glob("*.png")} == {"history", "plan", "filters"}
-    logged = EventAccumulator("runs/first").Reload().Scalars("loss/valid")
-    assert [event.step for event in logged] == [7, 8]
-    expected = [row["valid"]["loss"] for row in net.history[6:]]
-    assert [event.value for event in logged] == pytest.approx(expected)
-
-
-def test_progress():
-    net = run("progress")[-1]["net"]
-    assert_learned(net, calls=2)
-    assert run("progress")[-1]["net"].history == net.history  # Down to the seconds.
 
 
 def test_sklearn():
@@ -229,48 +234,23 @@ def test_theanets():
     assert np.array_equal(old.get_value(), new.get_value())
 
 
-def run_commands(page):
-    for line in "\n".join(blocks(page, "console")).replace("\\\n", "").splitlines():
-        prompt, program, *arguments = shlex.split(line)
-        assert (prompt, program, main(arguments)) == ("$", "layerwise", 0)
-
-
-def test_tables(capsys):
-    Path("data").mkdir()
-    table = pd.read_csv(shutil.copy(ROOT / "data/penguins.csv", "data"))
-    run_commands("tables")
-    score = r"Validation (\S+) ([\d.]+), on (\d+) rows"
-    printed, quoted = (re.findall(score, x) for x in (capsys.readouterr().out, PAGES["tables"]))
-    for (name, value, rows), (our_name, ours, our_rows) in zip(quoted, printed, strict=True):
-        assert (name, rows) == (our_name, our_rows)
-        assert float(value) == pytest.approx(float(ours), abs=0.04)
-    written = pd.read_csv("species.csv")
-    assert ",".join(written) in PAGES["tables"]
-    assert np.mean(written["species"] == table["species"]) > 0.97
-    names = run("tables")[-1]
-    quoted = float(re.search(r"About ([\d.]+)\.", PAGES["tables"])[1])
-    test = names["test"]
-    assert names["net"].score(test, test["body_mass_g"]) == pytest.approx(quoted, abs=0.02)
-
-
-def test_command():
-    provide("command")
-    run_commands("command")
-    net = layerwise.load("net.pkl")
-    assert_learned(net, calls=1)
-    assert np.load("y.npy") == pytest.approx(net.predict(DATA["x"]), abs=1e-5)
-    assert Path("net.safetensors").stat().st_size
-
-
 @pytest.mark.parametrize("page", PAGES)
-def test_no_code_escapes(page):
-    """Literal blocks hold only output, or commands that install, test or launch processes."""
-    languages = set(re.findall(r"\.\. (?:code|code-block|sourcecode)::.*", PAGES[page]))
-    allowed = {"python", "text", "console"} if page in ("command", "tables") else {"python", "text"}
-    assert languages <= {f".. code:: {language}" for language in allowed}
-    assert not blocks(page) or f"test_{page.lower()}" in globals()
-    for block in literal_blocks(page):
-        assert block.startswith(("pip install ", "torchrun ", "Peak ", "stage 1/"))
+def test_no_block_is_left_out(page):
+    """A block is run by the test that is named for its page, or else it is listed in NOT_RUN."""
+    found = blocks(page)
+    openings = PAGES[page].count("::") - len(re.findall(f"(?:{PROSE_DIRECTIVES})::", PAGES[page]))
+    assert len(found) == openings and ">>>" not in PAGES[page]
+    assert not any(block.is_run for block in found) or f"test_{page.lower()}" in globals()
+    left_out = [block.text for block in found if not block.is_run]
+    for text, start in zip(left_out, NOT_RUN.get(page, []), strict=True):
+        assert text.startswith(start)
+
+
+def test_the_pages_and_files_that_are_named_exist():
+    pages = re.findall(r"docs/(\w+)\.rst|manual's page on (\w+)", PAGES["README"])
+    assert {"".join(page) for page in pages} <= set(PAGES)
+    for name in re.findall(r"benchmarks\.(\w+)", "".join(PAGES.values()).replace("NAME", "")):
+        assert (ROOT / f"benchmarks/{name}.py").is_file()
 
 
 @pytest.mark.parametrize("page", GIVEN)
@@ -288,8 +268,9 @@ def test_the_extras_and_examples_that_pages_name_exist():
 
 def test_the_readme_and_the_speech_example_give_no_training_option():
     example = (ROOT / "examples/stft_denoise.py").read_text("utf-8")
-    assert REFERENCE_NET in blocks("README")[0]
-    for program in example, blocks("README")[0]:
+    (readme,) = (block.text for block in blocks("README") if block.language == "python")
+    assert REFERENCE_NET in readme
+    for program in example, readme:
         calls = [x for x in ast.walk(ast.parse(program)) if isinstance(x, ast.Call)]
         calls = [x for x in calls if getattr(x.func, "attr", None) in ("pretrain", "finetune")]
         assert len(calls) == 2

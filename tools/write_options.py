@@ -73,16 +73,13 @@ Options
 =======
 
 ``pretrain``, ``finetune``, ``train``, ``itertrain`` and ``plan`` take these keywords, and
-:doc:`the command <command>` has a flag for each that is no callable. ``pretrain``, ``finetune`` and
-the command :doc:`choose <choices>` many that are left out. Otherwise the default is the one shown,
+:doc:`the command <tables>` has a flag for each that is no callable. ``pretrain``, ``finetune`` and
+the command :doc:`choose <training>` many that are left out. Otherwise the default is the one shown,
 except that ``train`` and ``itertrain`` have theanets' for ``validate_every``, ``patience`` and
 ``min_improvement``: 10, 5 and 0.
 
 An option that is set, but has no effect with the chosen rule or algo, draws a ``TrainingWarning``.
 ``algo="sample"`` makes no updates, so none of their options has an effect there.
-
-:doc:`training` has the rules' formulas, and :ref:`advice on rates <learning-rate>`. :doc:`data`,
-:doc:`memory`, :doc:`kernels`, :doc:`progress` and :doc:`devices` say more on their topics.
 """
 
 
