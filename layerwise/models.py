@@ -28,11 +28,11 @@ from .core.errors import (
     ConfigurationError,
     MemoryBudgetError,
     MismatchError,
-    warn,
 )
 from .core.units import format_bytes
 from .data.fields import Inputs
 from .export import formats, graph
+from .export import inputs as export_inputs
 from .inference import generation
 from .network.graph import Network
 from .network.layers.base import Layer
@@ -118,20 +118,30 @@ class Model(Trainable):
         moving.load_into(self._state, source, *settings)
         return cast(Model, self)
 
-    def to_torch(self, input_shape: Shape | None = None) -> torch.nn.Module:
+    def to_torch(
+        self, input_shape: Shape | None = None, *, prepared: bool = False
+    ) -> torch.nn.Module:
         """Return a copy on the CPU that computes the last layer's output, scaling included.
 
         It needs only torch, and the classes of any modules of yours. ``input_shape``, that of one
-        row, is for a recurrent layer that torch has no cell for. It leaves out the work of
-        ``prepare=True`` on text, dates and gaps, warns if there is any, and then takes the rows
-        that :meth:`prepared` gives.
+        row, is for a recurrent layer that torch has no cell for.
+
+        For a table of numbers it takes the rows that ``predict`` takes, and fills their gaps. It
+        cannot convert text or dates, and then takes the rows that :meth:`prepared` gives. It warns
+        of that, or raises if the dates were numbers, unless you give ``prepared=True``.
         """
-        self._require_exportable()
+        self._require_exportable(prepared)
         return graph.to_torch(self._state, graph.row_shape(self._state, input_shape))
 
-    def export(self, path: str | os.PathLike[str], input_shape: Shape | None = None) -> None:
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        input_shape: Shape | None = None,
+        *,
+        prepared: bool = False,
+    ) -> None:
         """Write what :meth:`to_torch` gives as ``NAME.onnx`` or ``NAME.safetensors``."""
-        self._require_exportable()
+        self._require_exportable(prepared)
         suffix = os.path.splitext(checks.checked("path", path, checks.path))[1].lower()
         if suffix not in (".onnx", ".safetensors"):
             raise ConfigurationError(f"end the name in .onnx or .safetensors, not in {suffix!r}.")
@@ -142,9 +152,8 @@ class Model(Trainable):
             formats.save_safetensors(self._state, path)
 
     def prepared(self, x: Any) -> NDArray[Any]:
-        """Return raw rows as the numbers that an export takes: prepared, but not yet scaled."""
-        inputs = Inputs(self._state, x)
-        return np.array(inputs.values(slice(0, inputs.rows)))
+        """Return raw rows as the numbers that an export takes, and that an autoencoder returns."""
+        return export_inputs.prepared(self._state, x)
 
     def _require_memory(self, what: str) -> None:
         """Raise at once if the host has no room for a copy of the weights."""
@@ -168,16 +177,11 @@ class Model(Trainable):
                     f"{format_bytes(disk.free)} free. Free space, or use another disk."
                 )
 
-    def _require_exportable(self) -> None:
+    def _require_exportable(self, prepared: bool) -> None:
         self._state.require_no_deferred_pretraining()
         self._state.require_widths()
         self._require_memory("an export")
-        columns = self._state.preprocessor.columns
-        if columns and not (columns.is_numeric and columns.width == len(columns)):
-            warn(
-                "the export leaves out the preparation of text, dates and gaps. It takes the "
-                f"{columns.width} numbers that net.prepared(rows) gives for a row."
-            )
+        export_inputs.check_columns(self._state, checks.checked("prepared", prepared, checks.flag))
 
     def __repr__(self) -> str:
         return summary.describe(self._state)

@@ -11,9 +11,10 @@ from .. import algorithms
 from ..core.errors import ConfigurationError, DataError, warn
 from ..network.state import INPUT, OUTPUT, ModelState
 from ..preprocess import table as remedies
-from ..preprocess.column_types import read_targets
-from ..preprocess.columns import Column, Columns
+from ..preprocess.columns import Column
+from ..preprocess.encoding import Encoder
 from ..preprocess.table import NUMBER_PATTERN, Table
+from ..preprocess.targets import read_targets
 from . import csv_files
 from .csv_files import CsvFile
 
@@ -107,7 +108,7 @@ def _for_model(model: ModelState | None, table: Table) -> Any:
 
     if model is None or model.prepare or model.preprocessor.columns:
         return table
-    numbers = Columns((Column(),) * table.shape[1]).encode(table)
+    numbers = [Encoder(table, index, Column()).all_rows() for index in range(table.shape[1])]
     return pd.DataFrame(dict(zip(table.names or (), numbers, strict=True)))
 
 

@@ -103,6 +103,7 @@ class Field:
         if self.types:
             values = self._numbers(values.reshape(len(values), *self.shape[:-1], -1), rows)
             is_huge = np.abs(values, dtype=np.float64) > _LARGEST[self._model.dtype]
+            is_huge &= ~self.types.layout.is_unread
             self._refuse(values, rows, is_huge, "Every value must be finite, or missing.")
             values = self.types.expand(values)
         return values.reshape(len(values), *self.shape)

@@ -1,5 +1,6 @@
 """Targets and labels, checked against an output and the losses that read it."""
 
+from collections import Counter
 from functools import cached_property
 from typing import Any
 
@@ -120,14 +121,14 @@ class Labels(Targets):
         some = self._read_raw(np.unique(np.linspace(0, self.rows - 1, 256, dtype=np.int64)))
         return any(isinstance(label, str | bytes) for label in some.flat)
 
-    def texts(self, rows: Rows, weights: RowWeights) -> set[str | bytes]:
-        """Return the distinct labels of these rows, less those of weight 0."""
+    def texts(self, rows: Rows, weights: RowWeights) -> Counter[str | bytes]:
+        """Count the labels of these rows, less those of weight 0."""
         values = self._read_raw(rows)
         is_text = np.vectorize(lambda label: isinstance(label, str | bytes), "?")(values)
         is_counted = broadcast_weights_to(weights, values) > 0
         advice = "Each label must be text; fill it in or drop the row."
         self._refuse(values, rows, is_counted & ~is_text, advice)
-        return set(values[is_counted].tolist())
+        return Counter(values[is_counted].tolist())
 
     def numbers(self, rows: Rows, weights: RowWeights) -> NDArray[Any]:
         """Return the distinct labels of these rows, less those of weight 0, if they are numbers."""
@@ -142,7 +143,7 @@ class Labels(Targets):
     @property
     def _has_numbered_classes(self) -> bool:
         classes = self._model.preprocessor.classes
-        return bool(classes and classes.are_numbers and self.shape[-1] == 1)
+        return bool(classes and classes.takes_numbers and self.shape[-1] == 1)
 
     def values(self, rows: Rows, weights: RowWeights) -> NDArray[Any]:
         if not (self.is_text or self._has_numbered_classes):

@@ -17,6 +17,7 @@ from ..network.parameters import bytes_of
 from ..network.shapes import Shape
 from ..network.state import ModelState
 from .graph import to_torch
+from .inputs import input_width
 
 _MAX_ONNX_BYTES = 2**31 - 2**24  # Protocol Buffers' limit, less room for the graph.
 
@@ -82,9 +83,10 @@ def _example(model: ModelState, shape: Shape) -> torch.Tensor:
     length = max(network.some_input_shape(1)[:-1], default=1)
     # torch would fix an axis whose length comes down to 1.
     length = max(network.some_input_shape(4 * length + 1)[:-1], default=5)
-    sizes = [size or length for size in shape]
+    sizes = [*(size or length for size in shape[:-1]), input_width(model)]
     has_embedding = any(layer.spec.form == "embedding" for layer in network.layers)
-    sizes = sizes[:-1] if has_embedding and sizes[-1] == 1 else sizes
+    lacks_last_axis = has_embedding or network.layers[0].spec.shape[-1:] == (None,)
+    sizes = sizes[:-1] if lacks_last_axis and sizes[-1] == 1 else sizes
     dtype = torch.int64 if network.vocabulary else model.dtype_of(network.layers[0].out)
     return torch.zeros((3, *sizes), dtype=dtype)
 

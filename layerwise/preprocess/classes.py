@@ -1,6 +1,8 @@
 """The classes of a classifier: which label each output unit stands for."""
 
-from collections.abc import Collection
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,6 +18,35 @@ LABEL_DTYPES = {"b": "bool", "i": "int64", "u": "int64", "f": "float64"}  # By N
 def as_text(label: str | bytes) -> str:
     """Return the label as a string from which its bytes can be restored."""
     return label.decode("utf-8", "surrogateescape") if isinstance(label, bytes) else str(label)
+
+
+def fold(text: str) -> str:
+    """Return the text without what people vary: letter case, spaces and the coding of accents."""
+    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
+
+
+def unique_by(key: Callable[[str], Any], texts: Sequence[str]) -> dict[Any, int]:
+    """Return the index of each text by its key, for the keys that only one text has."""
+    keys = [key(text) for text in texts]
+    counts = Counter(keys)
+    return {x: index for index, x in enumerate(keys) if x is not None and counts[x] == 1}
+
+
+def usual_spellings(counts: Mapping[str, int]) -> dict[str, str]:
+    """Map each spelling of a word, such as "male" or "MALE", to its most common one.
+
+    Letter case may be what tells codes apart, as in "Aa" and "AA" or "mW" and "MW", so short ones
+    and those in mixed case are left alone.
+    """
+    usual: dict[str, str] = {}
+    spellings = {}
+    for text in sorted(counts, key=lambda text: (-counts[text], text)):
+        word = " ".join(text.split())
+        is_plain = word in (word.lower(), word.upper(), word.title(), word.capitalize())
+        is_word = is_plain and (sum(map(str.isalpha, word)) > 2 or word.lower() in ("no", "ok"))
+        key = fold(word) if is_word else unicodedata.normalize("NFC", word)
+        spellings[text] = usual.setdefault(key, text)
+    return spellings
 
 
 @dataclass(frozen=True)
@@ -50,6 +81,12 @@ class Classes:
         return self.dtype not in ("str", "bytes")
 
     @cached_property
+    def takes_numbers(self) -> bool:
+        """Whether a number given as a label is a class's name, as with "1", "2" and "10". If not,
+        it is the index of a class."""
+        return self.are_numbers or all(name.lstrip("-").isdecimal() for name in self.names)
+
+    @cached_property
     def labels(self) -> NDArray[Any]:
         """The label of each output unit, in the caller's type."""
         if self.are_numbers:
@@ -60,13 +97,25 @@ class Classes:
         return np.array(self.names)
 
     @cached_property
-    def _units(self) -> dict[str | None, int]:
+    def _units(self) -> dict[str, int]:
         return {name: unit for unit, name in enumerate(self.names)}
+
+    def _unit_of(self, label: object) -> int:
+        """A label in another letter case is matched if only one class fits it."""
+        if isinstance(label, int | float | np.integer | np.floating) and label % 1 == 0:
+            label = str(int(label))
+        if not isinstance(label, str | bytes):
+            return -1
+        unit = self._units.get(text := as_text(label))
+        return self._by_fold.get(fold(text), -1) if unit is None else unit
+
+    @cached_property
+    def _by_fold(self) -> dict[str, int]:
+        return unique_by(fold, self.names)
 
     def encode(self, labels: NDArray[Any]) -> NDArray[np.int64]:
         """Return the output unit of each label, or -1 where the label is not one of the classes."""
         if self.are_numbers and labels.dtype.kind in "biuf":
             units = np.searchsorted(self.labels, labels).clip(max=len(self.names) - 1)
             return np.where(self.labels[units] == labels, units, -1).astype(np.int64)
-        texts = (as_text(x) if isinstance(x, str | bytes) else None for x in labels.flat)
-        return np.array([self._units.get(x, -1) for x in texts], np.int64).reshape(labels.shape)
+        return np.array([self._unit_of(x) for x in labels.flat], np.int64).reshape(labels.shape)

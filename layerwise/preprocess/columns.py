@@ -1,121 +1,103 @@
-"""What each column of a table means, and how it becomes the network's inputs.
+"""What each column of a table means, and how its numbers become the network's inputs.
 
-There are two steps. ``encode`` turns each cell into one number, once for the whole table.
-``expand`` fills the gaps and makes categories one-hot, a batch at a time.
+There are two steps. ``encoding.py`` turns each cell into one number, once for the whole table.
+``Columns.expand`` then fills the gaps and makes categories one-hot, a batch at a time.
 """
 
 import math
-from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..core.errors import DataError, warn
 from ..core.serialization import saved_as
-from . import dates
-from .table import GAPS, GAPS_AMONG_NUMBERS, NUMBER_PATTERN, Cells, Table
+from . import dates, numbers
 
-NUMBER, DATE, CATEGORY = "number", "date", "category"
+NUMBER, DATE, TIME, CATEGORY, IGNORED = "number", "date", "time", "category", "ignored"
+CYCLE_WIDTHS = {"day": 2, "week": 7, "year": 2}
 
 
 @dataclass(frozen=True)
 class Column:
-    """The meaning of one column.
+    """The meaning of one column, as its first training decided it.
 
-    A number or a date has one input, and a gap there is filled with the ``mean``. A category has an
-    input for each of its ``values``, and one that all other values share. If the column
-    ``has_gaps``, one more input marks them.
+    A number, a date or a time has one input, and a gap there is filled with the ``mean``. A
+    category has an input for each of its ``values``, and one that rarer values share. If the column
+    ``has_gaps``, one more input marks them. An ignored column has none.
     """
 
     kind: str = saved_as("kind", NUMBER)
     mean: float = saved_as("mean", 0.0)
     has_gaps: bool = saved_as("has_gaps", False)
-    is_empty: bool = saved_as("is_empty", False)  # It had no values in training, and is ignored.
-    values: tuple[str, ...] = saved_as("values", ())
+    is_empty: bool = saved_as("is_empty", False)  # It taught nothing, so its cells are not read.
+
+    # For numbers as text: the decimal mark, the marks that training saw, and any unit.
+    decimal: str = saved_as("decimal", ".")
+    seen_marks: str = saved_as("seen_marks", "")
+    unit: str = saved_as("unit", "")
+
+    # For dates and times. Each of the ``cycles`` adds inputs, such as the weekday.
     is_day_first: bool | None = saved_as("is_day_first", None)  # None if no date has shown it.
+    cycles: tuple[str, ...] = saved_as("cycles", ())
+    drops_stand_ins: bool = saved_as("drops_stand_ins", False)  # Whether 9999-12-31 is a gap.
+    came_as_numbers: bool = saved_as("came_as_numbers", False)  # Such as 20241231.
+
+    # For categories. If the input for rare values was never trained, an unknown value gets the
+    # ``mixture`` instead: each known value's share of the training rows.
+    values: tuple[str, ...] = saved_as("values", ())
+    mixture: tuple[float, ...] = saved_as("mixture", ())
 
     def __post_init__(self) -> None:
-        is_known = self.kind == CATEGORY or (self.kind in (NUMBER, DATE) and not self.values)
-        if not (is_known and math.isfinite(self.mean)):
-            raise ValueError("it has a column of an unknown kind, or without a mean")
+        is_known = self.kind == CATEGORY or (
+            self.kind in (NUMBER, DATE, TIME, IGNORED) and not self.values
+        )
+        is_known &= len(self.mixture) in (0, len(self.values)) and self.decimal in (".", ",")
+        is_known &= set(self.cycles) <= (
+            CYCLE_WIDTHS.keys() if self.kind in (DATE, TIME) else set()
+        )
+        if not (is_known and all(map(math.isfinite, (self.mean, *self.mixture)))):
+            raise ValueError("it has a column of an impossible kind")
 
     @property
     def width(self) -> int:
         """The number of its inputs."""
-        return 1 + len(self.values) + self.has_gaps
+        if self.kind == IGNORED:
+            return 0
+        return 1 + len(self.values) + sum(CYCLE_WIDTHS[x] for x in self.cycles) + self.has_gaps
 
-    def encode(self, cells: Cells) -> NDArray[np.float64]:
-        """Return a number for each row: its value, its seconds since 1970, or the index of its
-        category. A gap is NaN."""
-        if self.kind == CATEGORY:
-            return cells.by_row(self._indices(cells))
-        cells = cells.without(GAPS_AMONG_NUMBERS)
-        return cells.by_row(_finite_numbers(cells) if self.kind == NUMBER else self._seconds(cells))
-
-    def _indices(self, cells: Cells) -> list[float]:
-        indices = {text: index for index, text in enumerate(self.values)}
-        # Another program may have written 007 as 7.0, or True as 1.
-        numbers = [cells.number(text) for text in self.values]
-        counts = Counter(numbers)
-        by_number = {x: i for i, x in enumerate(numbers) if x is not None and counts[x] == 1}
-        lowered = {text.lower(): text for text in self.values}
-        if odd := next((x for x in cells.texts if x not in indices and x.lower() in lowered), None):
-            warn(
-                f"{cells.where} holds {odd[:40]!r}, which counts as an unseen value. The model "
-                f"knows {lowered[odd.lower()][:40]!r}."
-            )
-
-        def index_of_other(text: str) -> float:
-            number = cells.number(text)
-            if number is not None and number in by_number:
-                return by_number[number]
-            return math.nan if text in GAPS else len(indices)
-
-        return [indices[text] if text in indices else index_of_other(text) for text in cells.texts]
-
-    def _seconds(self, cells: Cells) -> NDArray[np.float64]:
-        is_day_first = dates.is_day_first(cells.where, cells.texts, self.is_day_first)
-        times = dates.parse(cells.texts, is_day_first)
-        if np.isnan(times).any():
-            raise DataError(
-                f"{cells.where} holds dates, but also {cells.first(np.isnan(times))}. Mend it, or "
-                "leave it empty."
-            )
-        return times
+    @property
+    def is_read(self) -> bool:
+        """Whether its cells make any difference."""
+        return self.kind != IGNORED and not self.is_empty
 
 
-def _finite_numbers(cells: Cells) -> NDArray[np.float64]:
-    if None in cells.numbers:
-        raise cells.not_numbers("must hold numbers")
-    numbers = np.array(cells.numbers, np.float64)
-    if (is_infinite := np.isinf(numbers)).any():
-        raise DataError(
-            f"{cells.where} holds {cells.first(is_infinite)}, which is infinite. Mend it, or leave "
-            "it empty."
-        )
-    return numbers
-
-
-class _Layout(NamedTuple):
-    """The columns' fields as arrays, so that ``expand`` needs no loop over the columns."""
+class Layout(NamedTuple):
+    """The columns' fields as arrays, so that ``expand`` needs no loop over columns of numbers."""
 
     starts: NDArray[np.int64]  # The index of each column's first input.
+    gap_inputs: NDArray[np.int64]  # The index of its last, which marks the gaps if it has any.
     means: NDArray[np.float64]
-    value_counts: NDArray[np.int64]
-    is_category: NDArray[np.bool_]
+    is_scalar: NDArray[np.bool_]
     has_gaps: NDArray[np.bool_]
-    is_empty: NDArray[np.bool_]
+    is_unread: NDArray[np.bool_]
 
 
 @dataclass(frozen=True)
 class Columns:
-    """One ``Column`` for each input name, and the caller's own marks for a missing value."""
+    """One ``Column`` for each input name, and the caller's own marks for a missing value.
+
+    The network gets the columns in this ``order``, or if it is empty as they are listed.
+    """
 
     each: tuple[Column, ...] = saved_as("each")
     gap_marks: tuple[str, ...] = saved_as("gap_marks", ())
+    order: tuple[int, ...] = saved_as("order", ())
+
+    def __post_init__(self) -> None:
+        if self.order and sorted(self.order) != list(range(len(self.each))):
+            raise ValueError("it has an impossible order of columns")
 
     def __len__(self) -> int:
         return len(self.each)
@@ -127,47 +109,78 @@ class Columns:
 
     @cached_property
     def is_numeric(self) -> bool:
-        """Whether all columns are plain numbers, so that an array needs no ``encode``."""
-        return all(column.kind == NUMBER for column in self.each)
+        """Whether it reads only plain numbers, so that an array needs no encoding."""
+        return all(column.kind in (NUMBER, IGNORED) for column in self.each)
 
     @cached_property
-    def _layout(self) -> _Layout:
-        widths = np.array([column.width for column in self.each])
-        fields = (
-            (x.mean, len(x.values), x.kind == CATEGORY, x.has_gaps, x.is_empty) for x in self.each
+    def numeric_gap_marks(self) -> list[float]:
+        values = (numbers.read(mark.strip()).value(None) for mark in self.gap_marks)
+        return [value for value in values if value is not None]
+
+    @cached_property
+    def layout(self) -> Layout:
+        widths, order = (
+            np.array([x.width for x in self.each]),
+            np.array(self.order or range(len(self))),
         )
-        return _Layout(widths.cumsum() - widths, *map(np.array, zip(*fields, strict=True)))
+        ends = widths[order].cumsum()[np.argsort(order)]
+        fields = (
+            (x.mean, x.kind not in (CATEGORY, IGNORED), x.has_gaps and x.width > 0, not x.is_read)
+            for x in self.each
+        )
+        return Layout(ends - widths, ends - 1, *map(np.array, zip(*fields, strict=True)))
 
     @property
     def is_indicator(self) -> NDArray[np.bool_]:
-        """For each input, whether it is only ever 0 or 1."""
+        """For each input, whether it lies between -1 and 1 already, as a one-hot input does."""
         flags = np.ones(self.width, bool)
-        flags[self._layout.starts[~self._layout.is_category]] = False
+        flags[self.layout.starts[self.layout.is_scalar]] = False
         return flags
 
-    def encode(self, table: Table) -> list[Any]:
-        """Return an array of numbers for each column. Columns of numbers are not copied."""
-        table = replace(table, gap_marks=(*self.gap_marks, *table.gap_marks))
-        encoded = []
-        for index, (series, column) in enumerate(zip(table.series, self.each, strict=True)):
-            if column.kind == NUMBER and series.dtype.kind in "biuf":
-                encoded.append(series.array)
-            elif column.kind == DATE and series.dtype.kind in "Mm":
-                encoded.append(dates.seconds(series))
-            else:
-                encoded.append(column.encode(table.cells(index)))
-        return encoded
+    @cached_property
+    def _with_several_inputs(self) -> list[int]:
+        return [i for i, column in enumerate(self.each) if column.kind == CATEGORY or column.cycles]
+
+    def is_gap(self, rows: NDArray[Any]) -> NDArray[np.bool_]:
+        """Return whether each of these encoded cells is missing."""
+        is_gap: NDArray[np.bool_] = np.isnan(rows) | self.layout.is_unread
+        if marks := self.numeric_gap_marks:
+            is_gap |= np.isin(rows, marks) & [column.kind == NUMBER for column in self.each]
+        return is_gap
 
     def expand(self, encoded: NDArray[Any]) -> NDArray[np.float64]:
         """Return the network's inputs, before scaling, for rows of encoded cells."""
-        starts, means, counts, is_category, has_gaps, is_empty = self._layout
+        starts, gap_inputs, means, is_scalar, has_gaps, _ = self.layout
         rows = encoded.reshape(-1, len(self))
-        is_gap, inputs = np.isnan(rows) | is_empty, np.zeros((len(rows), self.width))
-        for mark in filter(NUMBER_PATTERN.fullmatch, self.gap_marks):
-            is_gap |= (rows == float(mark)) & ~is_category
-        filled = np.where(is_gap, np.where(is_category, counts + has_gaps, means), rows)
-        inputs[:, starts[~is_category]] = filled[:, ~is_category]
-        places = starts[is_category] + filled[:, is_category].astype(np.int64)
-        np.put_along_axis(inputs, places, 1.0, axis=1)
-        inputs[:, (starts + counts + 1)[has_gaps]] = is_gap[:, has_gaps]
+        is_gap, inputs = self.is_gap(rows), np.zeros((len(rows), self.width))
+        inputs[:, starts[is_scalar]] = np.where(is_gap, means, rows)[:, is_scalar]
+        inputs[:, gap_inputs[has_gaps]] = is_gap[:, has_gaps]
+        for index in self._with_several_inputs:
+            column, start = self.each[index], starts[index]
+            fill = _one_hot if column.kind == CATEGORY else _cycles
+            fill(column, rows[:, index], is_gap[:, index], inputs[:, start : start + column.width])
         return inputs.reshape(*encoded.shape[:-1], self.width)
+
+
+def _one_hot(
+    column: Column, codes: NDArray[Any], is_gap: NDArray[np.bool_], inputs: NDArray[Any]
+) -> None:
+    rare = len(column.values)
+    places = np.where(is_gap, rare + column.has_gaps, codes).astype(np.int64)
+    inputs[np.arange(len(places)), places] = 1
+    if column.mixture:
+        inputs[places == rare, : rare + 1] = *column.mixture, 0
+
+
+def _cycles(
+    column: Column, times: NDArray[Any], is_gap: NDArray[np.bool_], inputs: NDArray[Any]
+) -> None:
+    """Fill the inputs after the first: a one-hot weekday, and other cycles as sine and cosine."""
+    start, rows = 1, np.flatnonzero(~is_gap)
+    for cycle in column.cycles:
+        if cycle == "week":
+            inputs[rows, start + (times[rows] // dates.DAY % 7).astype(np.int64)] = 1
+        else:
+            angles = 2 * np.pi * (times[rows] / (dates.DAY if cycle == "day" else dates.YEAR) % 1)
+            inputs[rows, start], inputs[rows, start + 1] = np.sin(angles), np.cos(angles)
+        start += CYCLE_WIDTHS[cycle]

@@ -35,6 +35,12 @@ class Preprocessor:
     target_scale: Scale | None = saved_as("target_scale", None)
     is_borrowed: bool = saved_as("is_borrowed", False)
 
+    @property
+    def required_names(self) -> tuple[str, ...]:
+        """The names of the input columns that make a difference. A table may lack the others."""
+        names, columns = self.input_names or (), self.columns
+        return tuple(x for i, x in enumerate(names) if not columns or columns.each[i].is_read)
+
     def labels(self, count: int) -> NDArray[Any]:
         """Return the label that each of ``count`` output units stands for."""
         return self.classes.labels.copy() if self.classes else np.arange(count, dtype=np.int64)

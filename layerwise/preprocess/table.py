@@ -1,11 +1,8 @@
-"""A raw table, and the cells of its columns in one spelling, whichever reader they came from."""
+"""A raw table: named columns of text or of typed values, which may be far larger than memory."""
 
-import numbers
-import re
-import unicodedata
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
-from decimal import Decimal
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,28 +10,28 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..core.errors import DataError
-from .classes import as_text
+from . import numbers
+from .cells import Cells
 
 LINE = "line"  # If a table's index has this name, errors give lines of a file instead of rows.
-NUMBER_PATTERN = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?", re.IGNORECASE | re.ASCII)
-GAPS = frozenset({"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"})
-GAPS_AMONG_NUMBERS = GAPS | {"None"}
+NUMBER_PATTERN = numbers.PLAIN
+SMALL_SAMPLE_ROWS = 2000
 
 # Errors name these remedies. The command replaces each with its own flag.
 NA_VALUES, DECIMAL = "pandas' na_values", "pandas' decimal and thousands"
 AS_CATEGORY = "give it the dtype 'category'"
 
-_DECIMAL_COMMA = re.compile(r"\d,\d")
-_INFINITY = re.compile(r"[-+]?inf(?:inity)?", re.IGNORECASE | re.ASCII)
+_ROW = "row"  # The name of an index that holds the rows' positions in the caller's table.
+_SLICE_ROWS, _ROWS_FOR_DECIMALS = 2**17, 200
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Table:
     """A table's columns as pandas Series, with their ``names`` if they have any.
 
     ``decimal`` is the mark with which its text writes numbers, if the caller has said so.
     ``gap_marks`` are the caller's own marks for a missing value, beside the usual ones. If it was
-    read from a file, errors name that ``path``.
+    read from a file, errors name that ``path``, and a CSV file has a ``separator``.
     """
 
     series: Sequence[Any]
@@ -42,6 +39,9 @@ class Table:
     decimal: str | None = None
     gap_marks: tuple[str, ...] = ()
     path: str = ""
+    separator: str = ""
+    # The last encoding of these rows, which all selections of their columns share.
+    cache: dict[Any, Any] = field(default_factory=dict, repr=False)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -58,101 +58,96 @@ class Table:
     def take(self, rows: NDArray[np.int64], axis: int = 0) -> "Table":
         """Return these rows, or with ``axis=1`` these columns, as NumPy and pandas do."""
         if not axis:
-            return replace(self, series=[series.take(rows) for series in self.series])
+            return replace(self, series=[_take(x, np.asarray(rows)) for x in self.series], cache={})
         names = self.names and tuple(self.names[index] for index in rows)
         return replace(self, series=[self.series[index] for index in rows], names=names)
 
-    def cells(self, index: int) -> "Cells":
-        series, where = self.series[index], self.where(index)
+    def column(self, index: int, rows: slice | NDArray[np.int64]) -> Any:
+        """Return some rows of a column. Their index says where they stand in the whole table."""
+        import pandas as pd
+
+        series = self.series[index]
+        some = series.iloc[rows] if isinstance(rows, slice) else _take(series, rows)
+        if series.index.name == LINE:
+            return some
+        labels = range(len(series))[rows] if isinstance(rows, slice) else rows
+        return some.set_axis(pd.Index(labels, name=_ROW))
+
+    def sample_rows(self, count: int) -> NDArray[np.int64]:
+        """Return about ``count`` rows from all over the table, and always the last one."""
+        return spread_rows(count, len(self))
+
+    def cells(self, index: int, series: Any) -> Cells:
+        """Return the cells of ``series``, which ``column`` gave, less the caller's marks."""
         if str(series.dtype).startswith("period"):
             series = series.dt.to_timestamp()
         try:
-            codes, distinct = series.factorize()
-        except TypeError as error:
-            raise DataError(f"{where} holds more than one value a row: {error}.") from error
-        lines = series.index if series.index.name == LINE else None
-        texts, are_numbers = [_text(x) for x in distinct], all(map(_is_number, distinct))
-        cells = Cells(where, texts, codes, are_numbers, lines, self.decimal or ".")
-        marks = {cells.number(mark) for mark in self.gap_marks} - {None}  # -999 may be -999.0.
-        return cells.without(
-            [*self.gap_marks, *(x for x in texts if marks and cells.number(x) in marks)]
-        )
-
-
-@dataclass(frozen=True)
-class Cells:
-    """One column: its distinct values as ``texts``, and for each row the index of its text in
-    ``codes``, or -1 for a gap. All work on a column is done once for each distinct value."""
-
-    where: str
-    texts: list[str]
-    codes: NDArray[np.int64]
-    are_numbers: bool  # Whether the column held numbers, and not text that may spell them.
-    lines: Any
-    decimal: str
-
-    def without(self, gaps: Collection[str]) -> "Cells":
-        """Return a copy in which these texts and empty cells are gaps, and equal texts are one."""
-        gaps = {"", *gaps}
-        kept = dict.fromkeys(text for text in self.texts if text not in gaps)
-        places = {text: place for place, text in enumerate(kept)}
-        codes = np.array([*(places.get(text, -1) for text in self.texts), -1])[self.codes]
-        return replace(self, texts=list(places), codes=codes)
-
-    def counts(self, rows: Any = slice(None)) -> NDArray[np.int64]:
-        """Return how many of these rows have each text."""
-        return np.bincount(self.codes[rows] + 1, minlength=len(self.texts) + 1)[1:]
-
-    def by_row(self, values: Any) -> NDArray[np.float64]:
-        """Return each row's value, given the value of each text. A gap is NaN."""
-        return np.append(np.asarray(values, np.float64), np.nan)[self.codes]
-
-    def number(self, text: str) -> float | None:
-        """Return the number that a text spells, if it spells one. Booleans are 0 and 1."""
-        if self.decimal != ".":
-            text = "" if "." in text else text.replace(self.decimal, ".")
-        if NUMBER_PATTERN.fullmatch(text) or _INFINITY.fullmatch(text):
-            return float(text)
-        return {"True": 1.0, "False": 0.0}.get(text)
+            cells = Cells.of(self.where(index), series, series.index.name)
+        except (TypeError, NotImplementedError) as error:
+            message = f"{self.where(index)} holds more than one value a row: {error}."
+            raise DataError(message) from error
+        if not self.gap_marks:
+            return cells
+        marks = {mark.strip().casefold() for mark in self.gap_marks}
+        values = {numbers.read(mark).value(self.decimal) for mark in marks} - {None}
+        for text, reading in zip(cells.texts, cells.readings, strict=True) if values else ():
+            if reading.value(self.decimal) in values:  # -999 may be written -999.0.
+                marks.add(text.casefold())
+        return cells.without(marks)
 
     @cached_property
-    def numbers(self) -> list[float | None]:
-        return [self.number(text) for text in self.texts]
+    def shown_decimals(self) -> set[str]:
+        """The decimal marks that its columns of numbers prove, between them."""
+        shown: set[str] = set()
+        rows = self.sample_rows(_ROWS_FOR_DECIMALS)
+        for index in (i for i, series in enumerate(self.series) if is_text(series)):
+            readings = self.cells(index, self.column(index, rows)).without().readings
+            if all(reading[:2] != (None, None) for reading in readings):
+                shown |= numbers.shown_decimals(readings)
+        return shown
 
-    def locate(self, place: int) -> str:
-        """Return the first row, or line of a file, that has this text; with -1, the first gap."""
-        row = int((self.codes == place).argmax())
-        return f"row {row}" if self.lines is None else f"line {self.lines[row]}"
-
-    def first(self, is_bad: NDArray[np.bool_]) -> str:
-        """Return the first text that ``is_bad`` and where it stands, for a message."""
-        place = int(is_bad.argmax())
-        return f"{self.texts[place][:40]!r} in {self.locate(place)}"
-
-    def not_numbers(self, problem: str, or_else: str = "") -> DataError:
-        """Return the error for the first text that is not a number, with its likely cause."""
-        is_bad = np.array([number is None for number in self.numbers])
-        text = self.texts[int(is_bad.argmax())]
-        cause = f"a mark for a missing value ({NA_VALUES})"
-        if NUMBER_PATTERN.fullmatch(text):
-            cause = f"that it has a point, though the decimal mark is {self.decimal!r}"
-        elif _DECIMAL_COMMA.search(text):
-            cause = f"a decimal comma, or one between thousands ({DECIMAL})"
-        elif any(map(str.isdigit, text)) and not text.startswith("#"):  # As in #DIV/0!
-            cause = "a unit or a sign beside the number"
-        return DataError(
-            f"{self.where} {problem}, but holds {self.first(is_bad)}. The likely cause is {cause}. "
-            f"Make it numbers{or_else}."
-        )
+    def digest(self) -> dict[str, str]:
+        """Return a hash of sampled cells for each column, by name. Numbers hash alike as text."""
+        rows, digests = self.sample_rows(SMALL_SAMPLE_ROWS), {}
+        for index in range(len(self.series)):
+            cells = self.cells(index, self.column(index, rows)).without()
+            pairs = zip(cells.texts, (x.by_point for x in cells.readings), strict=True)
+            texts = [x.removesuffix(" 00:00:00") if n is None else repr(n + 0) for x, n in pairs]
+            joined = "\0".join(np.array([*texts, ""], object)[cells.codes])
+            name = self.names[index] if self.names else str(index)
+            digests[name] = hashlib.sha256(joined.encode("utf-8", "surrogatepass")).hexdigest()
+        return digests
 
 
-def _is_number(value: object) -> bool:
-    return isinstance(value, numbers.Real | Decimal) and not isinstance(value, bool)
+def is_text(series: Any) -> bool:
+    """Return whether a column may hold text, which its dtype does not say to take as written."""
+    return series.dtype.kind in "OUST" and not is_literal(series)
 
 
-def _text(value: Any) -> str:
-    """Return one spelling for a value that one reader gives as 7.0 and another as "7"."""
-    if _is_number(value) and abs(value) < 2**53 and value == int(value):
-        return str(int(value))
-    text = unicodedata.normalize("NFC", as_text(value)).replace("\xa0", " ").strip()
-    return text.capitalize() if text.lower() in ("true", "false") else text
+def is_literal(series: Any) -> bool:
+    return str(series.dtype) == "category"
+
+
+def spread_rows(count: int, total: int) -> NDArray[np.int64]:
+    """Return ``count`` of ``total`` rows in order, ending with the last.
+
+    Each lies at another place in its stretch, so that a pattern in the rows cannot hide from them.
+    """
+    if total <= count:
+        return np.arange(total, dtype=np.int64)
+    steps = np.arange(count - 1)
+    rows = (steps + steps * 0.6180339887 % 1) * (total - 1) / (count - 1)
+    return np.unique(np.append(rows.astype(np.int64), total - 1))
+
+
+def _take(series: Any, rows: NDArray[np.int64]) -> Any:
+    """Take rows a slice at a time, because Arrow would first copy a chunked column whole."""
+    import pandas as pd
+
+    if len(series) <= _SLICE_ROWS or not len(rows):
+        return series.iloc[: 0 if not len(rows) else None].take(rows)
+    order = np.argsort(rows, kind="stable")
+    starts, firsts = np.unique(rows[order] // _SLICE_ROWS * _SLICE_ROWS, return_index=True)
+    groups = zip(starts, np.split(rows[order], firsts[1:]), strict=True)
+    parts = [series.iloc[start : start + _SLICE_ROWS].take(some - start) for start, some in groups]
+    return pd.concat(parts).take(np.argsort(order))

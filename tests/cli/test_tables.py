@@ -91,7 +91,7 @@ SAME = {
     "month first": (text_of(date_format="%m/%d/%y"), ""),
     "month's name": (text_of(date_format="%b %d, %Y"), ""),
     "date as a number": (text_of(date_format="%Y%m%d"), ""),
-    "decimal commas": (text_of(sep=";", decimal=","), "--decimal ,"),
+    "decimal commas": (text_of(sep=";", decimal=","), ""),
     "cp1252": (CLEAN.encode("cp1252"), "--encoding cp1252"),
 }
 
@@ -113,7 +113,6 @@ BAD_FILES = {
     "no column 'size'|no column 'y'.* line 2: delete the title": "Sales,,,,\n" + CLEAN,
     "'Sales of 2021', has no usual separator. Delete it if it is a title": "Sales of 2021\n\n"
     + CLEAN,
-    "'size' .* line 2.*decimal comma.*--decimal": text_of(sep=";", decimal=","),
     r"'size' .*'\?' in line 11.*--na-values": with_cell("size", "?"),
     "'#DIV/0!' in line 11.*missing value": with_cell("size", "#DIV/0!"),
     "'size' holds 'inf' in line 11": with_cell("size", np.inf),
@@ -210,14 +209,13 @@ def test_a_single_column(run, name):
         assert_refused(run(PREDICT, status=1), "line . of t.csv is empty.*may be a gap or no row")
 
 
-def test_accents_have_one_spelling_and_another_case_draws_a_warning(run):
+def test_accents_have_one_spelling_and_another_case_is_matched(run):
     write(text_of(pd.DataFrame({"x": ["é", "e\u0301", "a"] * 9, "y": ["e\u0301", "é", "b"] * 9})))
     run(TRAIN)
     net = layerwise.load("net.pkl")
     assert net.classes.tolist() == ["b", "é"]
     assert net.prepared({"x": ["é", "e\u0301"]}).tolist() == [[0, 1, 0]] * 2
-    write("x\nA\n")
-    assert "holds 'A', which counts as an unseen value. The model knows 'a'" in run(PREDICT).err
+    assert net.prepared({"x": ["A"]}).tolist() == [[1, 0, 0]]
 
 
 @pytest.mark.parametrize(

@@ -44,13 +44,17 @@ def trained(x=FRAME, y=Y, make=regressor, **options):
 
 def test_it_equals_a_net_on_numbers_made_by_hand():
     size, colour, zeros = FRAME["size"], FRAME["colour"], np.zeros(120)
-    columns = [size.fillna(size.mean()), size.isna()]
-    columns += [colour == name for name in ("blue", "green", "red", "mauve")] + [colour.isna()]
-    columns += [~FRAME["is_new"], FRAME["is_new"], zeros, [day.timestamp() for day in DAYS]]
+    shares = colour[colour != "mauve"].value_counts(normalize=True).sort_index()
+    columns = [(colour == name) + (colour == "mauve") * share for name, share in shares.items()]
+    columns += [zeros, colour.isna(), ~FRAME["is_new"], FRAME["is_new"], zeros]
+    seconds = np.array([day.timestamp() for day in DAYS])
+    columns += [size.fillna(size.mean()), size.isna(), seconds]
+    columns += [(DAYS.day_of_week - 3) % 7 == day for day in range(7)]
+    columns += [wave(2 * np.pi * seconds / (365.2425 * 86400)) for wave in (np.sin, np.cos)]
     x, net = np.column_stack(columns).astype(float), trained()
-    np.testing.assert_allclose(net.prepared(FRAME), x, rtol=1e-14)
-    x[:, [0, -1]] = (x[:, [0, -1]] - x[:, [0, -1]].mean(0)) / x[:, [0, -1]].std(0)
-    want = regressor([11, 8, 1]).finetune((x, (Y - Y.mean()) / Y.std()), **QUICK)
+    np.testing.assert_allclose(net.prepared(FRAME), x, rtol=1e-14, atol=1e-12)
+    x[:, [8, 10]] = (x[:, [8, 10]] - x[:, [8, 10]].mean(0)) / x[:, [8, 10]].std(0)
+    want = regressor([20, 8, 1]).finetune((x, (Y - Y.mean()) / Y.std()), **QUICK)
     assert_same_weights(net, want, 1e-9)
 
 
@@ -103,6 +107,10 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
 def test_the_table_in_any_form_gives_the_same_model_and_predictions(form):
     want, net = trained(), trained(form(FRAME))
+    if net._state.preprocessor.input_names is None:  # Then its columns cannot be sorted by name.
+        want = trained(FRAME.set_axis(range(4), axis=1))
+        np.testing.assert_allclose(want.predict(form(FRAME)), net.predict(FRAME), rtol=1e-12)
+        return
     assert_same_weights(net, want, 1e-12)
     np.testing.assert_allclose(want.predict(form(FRAME)), want.predict(FRAME), rtol=1e-12)
     np.testing.assert_allclose(net.predict(form(FRAME[11:12])), want.predict(FRAME[11:12]))
@@ -116,7 +124,8 @@ def test_order_extra_columns_unseen_values_and_new_gaps():
     rare, unseen = (net.predict(FRAME.assign(colour=name)) for name in ("mauve", "puce"))
     np.testing.assert_array_equal(rare, unseen)
     gaps = net.prepared(FRAME[:1].assign(sold=None, is_new=np.nan))
-    assert gaps[0, -4:].tolist() == [0, 0, 1, DAYS.mean().timestamp()]
+    assert gaps[0, 5:8].tolist() == [(~FRAME["is_new"]).mean(), FRAME["is_new"].mean(), 0]
+    assert gaps[0, 10:].tolist() == [DAYS.mean().timestamp(), *[0] * 9]
 
 
 def test_flags_and_codes_are_known_as_numbers():
@@ -140,7 +149,7 @@ def test_a_column_that_was_empty_stays_empty():
 def test_the_mean_that_fills_a_gap_is_weighted():
     x, weights = np.array([np.nan, 1, 4, 9999]), [1, 2, 1, 0]
     net = regressor(AUTO, prepare=True, weighted=True).finetune((x, np.arange(4), weights), **QUICK)
-    assert net.prepared(x)[0].tolist() == [2, 1]
+    assert net.feed_forward(x)["in:out"][0].tolist() == pytest.approx([2, 1])
 
 
 def test_a_short_year_has_a_fixed_century():
@@ -153,7 +162,7 @@ def test_held_out_rows_teach_the_preparation_nothing():
     x, seen = pd.DataFrame({"a": [np.nan, *range(1, 10)]}), []
     metrics = {"rows": lambda y, _: seen.append(y.round()) or 0}
     net = trained(x, np.arange(10), valid=0.3, metrics=metrics)
-    assert net.prepared(x)[0, 0] == x.drop(seen[0]).mean().item()
+    assert net.feed_forward(x)["in:out"][0, 0] == pytest.approx(x.drop(seen[0]).mean().item())
 
 
 def test_gaps_in_a_file_and_in_sequences(tmp_path):
@@ -264,8 +273,7 @@ def with_cell(column, value, frame=FRAME):
 
 BAD_TABLES = {
     r"'size' is mostly numbers, but holds '\?' in row 9.*missing value": with_cell("size", "?"),
-    "'size' is mostly.*decimal comma": FRAME.assign(size=[f"{n},5" for n in range(120)]),
-    "'size' is mostly.*a unit": FRAME.assign(size=[f"{n}%" for n in range(120)]),
+    "'size' is mostly.*a unit": with_cell("size", "about 5"),
     "'size' holds 'inf' in row 9": with_cell("size", np.inf),
     "'sold' holds dates, but also 'soon' in row 9": with_cell("sold", "soon"),
     "'sold' has.*whether the day or month is first": FRAME.assign(sold="03/04/2021"),
@@ -329,7 +337,7 @@ def test_an_identifier_draws_a_warning(values):
         (lambda: regressor([1, 1]).finetune((FRAME[["size"]], Y)), "prepare=True"),
         (lambda: classifier([1, 2]).finetune((Y, np.sign(Y - 6))), "prepare=True"),
         (lambda: classifier(AUTO).finetune((Y, np.sign(Y - 6))), "prepare=True"),
-        (lambda: regressor([4, 1], prepare=True).finetune((FRAME, Y)), "11 inputs.*'auto'"),
+        (lambda: regressor([4, 1], prepare=True).finetune((FRAME, Y)), "20 inputs.*'auto'"),
         (lambda: regressor([4, 3]).finetune(regression()), "'auto'"),
         (lambda: classifier([1, 2]).finetune((Y, np.ones((120, 2)))), "loss='bce'"),
         (lambda: regressor([4, "auto", 1]), "only the first and the last"),
@@ -344,7 +352,7 @@ def test_an_error_names_what_would_mend_it(call, words):
 
 def test_an_export_says_what_it_leaves_out():
     net = trained()
-    with pytest.warns(layerwise.TrainingWarning, match=r"leaves out.*11 numbers.*net\.prepared"):
+    with pytest.warns(layerwise.TrainingWarning, match=r"'colour'.*20 numbers.*net\.prepared"):
         module = net.to_torch()
     np.testing.assert_allclose(
         module(torch.tensor(net.prepared(FRAME))).detach(), net.predict(FRAME)

@@ -1,6 +1,8 @@
 """Learns a model's classes from its labels, and works out their weights."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,7 +10,7 @@ from numpy.typing import NDArray
 
 from ...core.errors import ConfigurationError, DataError, unknown
 from ...network.state import OUTPUT, ModelState
-from ...preprocess.classes import LABEL_DTYPES, Classes, as_text
+from ...preprocess.classes import LABEL_DTYPES, Classes, as_text, usual_spellings
 from ...preprocess.moments import RowWeights, broadcast_weights_to
 from ..loading.order import representative_rows
 from ..sources.readers import Rows
@@ -76,15 +78,19 @@ def _require_few(count: int) -> None:
 
 
 def _of_texts(model: ModelState, datasets: Sequence[Data]) -> tuple[Classes | None, int]:
-    found: set[str | bytes] = set()
+    found = Counter[str | bytes]()
     for labels, rows, weights in _pieces(datasets):
-        found |= labels.texts(rows, weights) if labels.is_text else set()
+        found.update(labels.texts(rows, weights) if labels.is_text else ())
         _require_few(len(found) if OUTPUT in model.open_widths else 0)
     if not found:
         return None, 0
     if model.has_trained_output:
         raise DataError("the labels are text, but this model was trained on numbers. Give numbers.")
     classes = Classes.of_texts(found)
+    # If the caller has given each spelling a unit of its own, they are meant as different classes.
+    if OUTPUT in model.open_widths or len(classes.names) != model.output_size:
+        spellings = usual_spellings({as_text(label): count for label, count in found.items()})
+        classes = replace(classes, names=tuple(sorted(set(spellings.values()))))
     return classes, len(classes.names)
 
 
@@ -102,7 +108,7 @@ def _of_numbers(model: ModelState, datasets: Sequence[Data]) -> tuple[Classes | 
         if not are_indices:
             raise DataError(
                 f"the labels go from {values[0]} to {values[-1]}, and must be whole numbers from "
-                "0. With prepare=True, labels may be any values."
+                f"0 and below {MAX_CLASSES:,}. With prepare=True, labels may be any values."
             )
         return (
             (None, count) if len(found) != 1 else (Classes.of_numbers(values.astype(np.int64)), 1)
@@ -131,10 +137,9 @@ def weights(model: ModelState, data: Data, class_weight: ClassWeight) -> list[fl
         return [float(even / total) if total else 1.0 for total in totals]
     known: NDArray[Any] = model.preprocessor.labels(count)
     places = {as_text(x) if isinstance(x, bytes) else x: i for i, x in enumerate(known.tolist())}
-    table = [1.0] * count
-    for label, weight in class_weight or ():
-        if label not in places:
-            shown = [str(x) for x in list(places)[:100]]
-            raise ConfigurationError(f"class_weight: {unknown('label', label, shown)}")
-        table[places[label]] = weight
-    return table
+    # As in scikit-learn, it may name a class that the data lacks, if it names all that are there.
+    by_label = dict(class_weight or ())
+    if (strays := [x for x in by_label if x not in places]) and places.keys() - by_label.keys():
+        shown = [str(x) for x in list(places)[:100]]
+        raise ConfigurationError(f"class_weight: {unknown('label', strays[0], shown)}")
+    return [by_label.get(label, 1.0) for label in places]

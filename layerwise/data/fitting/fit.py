@@ -13,9 +13,11 @@ from ...core.errors import ConfigurationError
 from ...network.state import INPUT, OUTPUT, ModelState
 from ...options import checks
 from ...preprocess.preprocessor import Preprocessor
+from ...preprocess.table import Table
 from .. import holding_out
 from ..opening import checked, open_data, open_source
 from ..parts import DataSpec, Parts
+from ..sources.tables import as_table
 from ..streams import Data, Stream
 from . import classes, columns, scaling
 
@@ -32,9 +34,10 @@ class TrainingData(NamedTuple):
 
 def take_saved_columns(draft: ModelState, saved: Preprocessor) -> None:
     """Make a resumed run read its columns as the saved run did, and not guess their types again."""
+    may_prepare = draft.prepare or INPUT in draft.open_widths
     own = draft.preprocessor.with_names(saved.input_names, saved.target_names)
     draft.preprocessor = replace(
-        own, columns=own.columns or (saved.columns if draft.prepare else None)
+        own, columns=own.columns or (saved.columns if may_prepare else None)
     )
 
 
@@ -58,7 +61,7 @@ def fit_to_data(
     if spec.losses and before.is_borrowed:
         draft.preprocessor = replace(before, target_names=None, classes=None)
 
-    source = open_source(spec, train)
+    source = _with_table(spec, open_source(spec, train))
     _fit_columns_and_widths(spec, source, share_of)
     training = validation = checked(spec, source)
     first, has_targets = training.first, spec.losses and not draft.is_autoencoder
@@ -90,6 +93,24 @@ def fit_to_data(
         types = columns.with_weighted_means(types, training.first)
         draft.preprocessor = replace(draft.preprocessor, columns=types)
     return TrainingData(training, validation, share)
+
+
+def _with_table(spec: DataSpec, source: Parts | Stream) -> Parts | Stream:
+    """Return the source with its inputs as a ``Table``, if the model prepares them and they are
+    one. A table keeps its encoding, so all the steps that follow share that."""
+    draft = spec.model
+    if isinstance(source, Stream) or draft.network.vocabulary:
+        return source
+    draft.prepare |= isinstance(source.x, Table) and INPUT in draft.open_widths
+    known, name = draft.preprocessor, f"{spec.role} inputs"
+    if not (draft.prepare or known.columns):
+        return source
+    table = as_table(name, source.x, known.input_names, False, known.columns)
+    if table is None:
+        return source
+    if known.columns:
+        columns.check_later_table(table, known.columns)
+    return replace(source, x=table)
 
 
 def _fit_columns_and_widths(

@@ -34,8 +34,8 @@ def reader_for(
     If the part names its columns, the reader gives those in ``columns``, in that order. With
     ``types``, the part may be a raw table with text, dates and gaps.
     """
-    if types and (table := as_table(name, part, columns, is_needed=not types.is_numeric)):
-        return encoded(name, table, types)
+    if types and (table := as_table(name, part, columns, not types.is_numeric, types)):
+        return encoded(name, table, types, buffering)
     if isinstance(part, ItemPart) and columns:
         part.match(name, columns)
     if isinstance(part, Reader):
