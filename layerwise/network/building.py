@@ -69,6 +69,11 @@ def build_layers(
             _require_bounded(layer)
             if first.out in layer.inputs:
                 readers.add(bool(layer.vocabulary))
+                if first.has_added_axis and spec.form not in ("module", "embedding"):
+                    raise ConfigurationError(
+                        "only a module or an embedding can read an input whose last axis has any "
+                        "length. End the input's shape with its features, as in (None, 1)."
+                    )
             if len(readers) > 1:
                 raise ConfigurationError("the input holds ids, which only embeddings can read.")
     conform_modules(stack.layers)
@@ -86,7 +91,7 @@ def _input_shape(specs: Sequence[LayerSpec]) -> Shape:
     """Return the input's shape. If only a width was given, add the axes that the layers need."""
     size, axes = specs[0].size, 0
     if specs[0].shape:
-        return specs[0].shape
+        return specs[0].shape if specs[0].shape[-1] else (*specs[0].shape, 1)
     if size is None:
         raise ConfigurationError("the input needs a size or a shape.")
     for spec in specs[1:]:

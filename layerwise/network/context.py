@@ -77,7 +77,7 @@ class Context:
     training pass has a ``training_key``, which seeds the modules. If the pass ``will_repeat``, it
     leaves the modules' buffers unchanged. If ``carried`` is given, recurrent layers start from the
     step count and the state in it, and store their final ones there. ``differentiates_twice`` says
-    that the loss itself contains a derivative.
+    that the loss itself contains a derivative. If it ``recomputes``, modules keep few activations.
     """
 
     access: ParameterAccess
@@ -87,6 +87,7 @@ class Context:
     will_repeat: bool = False
     carried: dict[str, tuple[int, tuple[Tensor, ...]]] | None = None
     differentiates_twice: bool = False
+    recomputes: bool = False
 
     @property
     def keeps_changes(self) -> bool:

@@ -17,7 +17,7 @@ from .building import build_layers, entry
 from .context import Context, Values
 from .layers.arranging import Arranging
 from .layers.base import Input, Layer
-from .layers.module import ModuleLayer
+from .layers.module import LONGEST_TRIAL, ModuleLayer
 from .parameters import Parameter, Role, bytes_of
 from .shapes import Fixed, Shape, fixed
 from .specs import LayerSpec, naming_layer
@@ -32,13 +32,15 @@ class Network:
     """A list of layers in running order, and the outputs that are wanted from them.
 
     A stage builds its own network from the model's layers, and never edits the model's network.
-    ``held`` are the parameters that the network uses but does not train.
+    ``held`` are the parameters that the network uses but does not train. If it ``recomputes``, its
+    modules compute their blocks again in the backward pass.
     """
 
     layers: tuple[Layer, ...]
     outputs: tuple[str, ...]
     dtype: torch.dtype
     held: frozenset[Parameter] = frozenset()
+    recomputes: bool = False
     # These caches keep small predictions fast.
     _pruned: dict[tuple[str, ...], "Network"] = field(default_factory=dict, init=False)
     _last_shapes: dict[Fixed, Mapping[str, Fixed]] = field(default_factory=dict, init=False)
@@ -154,6 +156,7 @@ class Network:
 
     def forward(self, values: Values, context: Context) -> Values:
         """Turn ``values`` into the wanted outputs in place, freeing each after its last use."""
+        context = replace(context, recomputes=True) if self.recomputes else context
         for layer, released in zip(self.layers, self._released_after, strict=True):
             layer.forward(values, context)
             for name in released:
@@ -217,7 +220,9 @@ class Network:
         size = max(1, math.isqrt(end - first))
         starts = [0, *range(first + size, end, size), end]
         return [
-            replace(self, layers=self.layers[start:stop], outputs=self._crossing(stop))
+            replace(
+                self, layers=self.layers[start:stop], outputs=self._crossing(stop), recomputes=True
+            )
             for start, stop in itertools.pairwise(starts)
         ]
 
@@ -250,7 +255,12 @@ class Network:
     def some_input_shape(self, min_length: int) -> Fixed:
         """Return a valid input shape, with open axes of ``min_length`` or, if need be, longer."""
         pattern, refusals = self.layers[0].output_shape, []
-        for length in trial_lengths(min_length):
+        # Trying a module takes memory, and it has accepted a short input when it was built.
+        stride = math.prod(max(layer.spec.stride, default=1) for layer in self.layers)
+        longest = (
+            max(min_length + 8, 2 * LONGEST_TRIAL * stride) if self.module_layers else math.inf
+        )
+        for length in (x for x in trial_lengths(min_length) if x <= longest):
             try:
                 self.shapes(shape := tuple(size or length for size in pattern))
             except ConfigurationError as refusal:
@@ -258,7 +268,8 @@ class Network:
             else:
                 return shape
         raise ConfigurationError(
-            f"no length of the input fits all layers. At {min_length}, {refusals[0]}"
+            f"no length of the input from {min_length} up fits all layers. Say which it has, with "
+            f"input_shape=. At {min_length}, {refusals[0]}"
         )
 
     def layer(self, key: str | int) -> Layer:

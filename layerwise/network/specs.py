@@ -196,7 +196,8 @@ def _as_dict(layer: object, index: int) -> dict[str, Any]:
     if isinstance(layer, Mapping):
         return dict(layer)
     items = layer if isinstance(layer, tuple | list) else [layer]
-    if not index and len(items) > 1 and not any(isinstance(item, str) for item in items):
+    is_shape = len(items) > 1 or (items is layer and any(item is None for item in items))
+    if not index and is_shape and not any(isinstance(item, str) for item in items):
         return {"shape": layer}
     given: dict[str, Any] = {}
     for item in items:
@@ -227,7 +228,8 @@ def _check(given: dict[str, Any], usual_activation: str, is_input: bool) -> Laye
     for key in given:
         if key not in _CHECKS:
             raise ConfigurationError(unknown("key", key, _CHECKS))
-    values = {key: checks.checked(key, value, _CHECKS[key]) for key, value in given.items()}
+    known = _CHECKS | {"shape": _open_shape} if is_input else _CHECKS
+    values = {key: checks.checked(key, value, known[key]) for key, value in given.items()}
     form = values["form"]
     cell = values.get("worker", "rnn") if form == "bidirectional" else form
     usual = usual_activation if cell in _ACTIVATED else _OWN_ACTIVATIONS.get(cell, "linear")
@@ -273,6 +275,13 @@ def checked_shape(given: Any) -> Shape:
     if not isinstance(given, tuple | list) or not 1 <= len(given) <= MAX_AXES:
         raise checks.Expected(f"a tuple of 1 to {MAX_AXES} sizes, such as (28, 28, 1)")
     return *map(checks.optional(checked_width), given[:-1]), checked_width(given[-1])
+
+
+def _open_shape(given: Any) -> Shape:
+    """Check the input's shape, in which the last axis too may have any length."""
+    if isinstance(given, tuple | list) and given and given[-1] is None:
+        return checked_shape((*given, 1))[:-1]
+    return checked_shape(given)
 
 
 def _per_axis(minimum: int) -> checks.Check:

@@ -163,6 +163,8 @@ def plan_without_data(
     network, workloads = model.network, []
     make_stages(model, options)  # So that mistakes show before anything is chosen.
     shape = input_shape or network.some_input_shape(_ASSUMED_LENGTH)
+    if fits((*shape, 1), network.input_patterns[0]):  # As in data, that axis may be left out.
+        shape = *shape, 1
     if not any(fits(shape, pattern) for pattern in network.input_patterns):
         wanted = describe(network.input_patterns[0])
         raise ConfigurationError(f"input_shape is {shape}, but the model reads {wanted}.")

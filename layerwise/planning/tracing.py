@@ -73,7 +73,7 @@ class TraceSpec:
         def run(batch: MicroBatch, access: FakeParameters) -> None:
             self._pass(batch, access, kind).train(segments, 1.0, lambda: None)
 
-        how = kind, tuple(segment.outputs for segment in segments)
+        how = kind, tuple((segment.outputs, segment.recomputes) for segment in segments)
         return self._cached(run, set(self.network.params), how)
 
     def _cached(self, run: _Run, trained: Collection[Parameter], how: object) -> MemoryProfile:

@@ -330,7 +330,6 @@ def test_a_batch_that_is_tried_again_counts_once_in_the_buffers():
         (normed, "hid1 couples rows"),
         (lambda: Function(centred_in_training), "hid1 couples rows"),
         (lambda: nn.Sequential(nn.Dropout(0.1), Function(centred_in_training)), "couples rows"),
-        (lambda: nn.Dropout(0.1), "hid1 draws random numbers"),
     ],
 )
 def test_such_a_batch_is_split_only_on_request_and_with_a_warning(make, words):
@@ -382,6 +381,36 @@ def test_sequences_of_any_length_and_ids():
     net = regressor([(None, 8), transformer(), 3])
     assert net.layers[1].output_shape == (None, 8)
     assert [net.predict(np.ones((2, n, 8))).shape for n in (1, 7)] == [(2, 1, 3), (2, 7, 3)]
+
+
+def test_ids_of_any_length_need_no_last_axis(path):
+    def make():
+        return nn.Sequential(nn.Embedding(9, 8), transformer(), nn.Linear(8, 9)).double()
+
+    ids, module = np.random.default_rng(0).integers(9, size=(12, 7)), make()
+    net = classifier([(None,), module]).finetune((ids, ids), epochs=1, keep_best=False)
+    net.save(path)
+    want = module.eval()(short := torch.tensor(ids[:2, :3])).softmax(-1).detach()
+    for each in net, layerwise.load(path, "cpu", modules={"out": make()}):
+        np.testing.assert_allclose(each.predict_proba(ids[:2, :3]), want, atol=1e-12)
+    np.testing.assert_allclose(net.to_torch()(short).detach(), want, atol=1e-12)
+    assert net.plan(input_shape=(7,)).peak_bytes == net.plan(input_shape=(7, 1)).peak_bytes
+    assert len(list(net.predict_sequence([1, 2], steps=3))) == 3
+    with pytest.raises(layerwise.ConfigurationError, match=r"hid1.*as in \(None, 1\)"):
+        regressor([(None,), 4, 1])
+
+
+def test_a_plan_asks_for_the_length_that_it_cannot_guess():
+    lengths = []
+
+    def forward(self, x):
+        lengths.append(x.shape[1])
+        return x + self.positions[: x.shape[1]]
+
+    net = regressor([(None, 8), Function(forward, positions=nn.Parameter(torch.ones(64, 8))), 3])
+    with pytest.raises(layerwise.ConfigurationError, match="input_shape="):
+        net.plan()
+    assert max(lengths) <= 1024
 
 
 def test_a_classifier_may_end_in_logits_or_in_probabilities():

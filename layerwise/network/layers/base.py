@@ -98,6 +98,11 @@ class Layer:
         """The settings, besides its form and activation, that decide what it computes."""
         return {k: v for k, v in self.spec.as_dict().items() if k in _STRUCTURE} | self._links()
 
+    @property
+    def has_added_axis(self) -> bool:
+        """Whether it is an input such as ``(None,)``, which is held with a last axis of 1."""
+        return self.spec.shape[-1:] == (None,)
+
     def _links(self) -> dict[str, object]:
         """Return what its outline needs besides the spec's structure."""
         return {}

@@ -11,11 +11,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from ...backend import modes
+from ...backend import devices, modes
 from ...backend.torch_internals import ConvNd, DropoutNd, backward_hooks
 from ...core.errors import ConfigurationError, warn
 from ...storage.store import DTYPES, dtype_name
 from ..context import Context, owner
+from ..modules.generators import DropoutMode
 from ..modules.linear import as_linear, can_factor, factored_linear
 from ..modules.probing import Probe, Trial, row_shape
 from ..modules.runner import ModuleRunner, seeded
@@ -27,6 +28,7 @@ from .base import BuildContext, Input, Layer, Product, only
 # Pairs of lengths to try for an input axis of any length. Comparing the two outputs shows which of
 # their axes depend on it.
 _TRIAL_LENGTHS = (16, 32), (64, 128), (256, 512), (4, 8), (2, 3)
+LONGEST_TRIAL = max(map(max, _TRIAL_LENGTHS))
 
 
 class _Described(Layer):
@@ -72,6 +74,7 @@ class ModuleLayer(_Described):
         parts = list(self.module.modules())
         if any(isinstance(part, DropoutNd) for part in parts):  # Its rate may be raised later.
             self._generators[True] = training.generators | {"torch"}
+        self._runner.generators = self._generators[True] | self._generators[False]
         self.changes_input = training.changes_input or applying.changes_input
         self.outputs_probabilities = applying.ends_in_softmax and self.spec.activation == "softmax"
         self._needs_two_rows = self._probe.needs_two_rows(shape)
@@ -81,8 +84,6 @@ class ModuleLayer(_Described):
             self.obstacle_to_splitting = "couples rows"
         elif not self._small_shape:
             self.obstacle_to_splitting = "may couple rows, which are too large to try"
-        elif training.generators:
-            self.obstacle_to_splitting = "draws random numbers"
         matrices = training.multiplied - training.used_otherwise - applying.used_otherwise
         self._adopt_tensors(build, matrices)
         self._describe(self.shape_for(build.shapes), applying)
@@ -116,13 +117,14 @@ class ModuleLayer(_Described):
         If a first layer with an embedding refuses real numbers, it is tried again with ids.
         """
         pattern = only(build.shapes)
+        source = build.below[owner(build.inputs[0])]
         parts = self.module.modules()
         tables = [x.num_embeddings for x in parts if isinstance(x, nn.Embedding | nn.EmbeddingBag)]
-        self._probe = Probe(self._runner, self._dtype)
+        self._probe = Probe(self._runner, self._dtype, drops_last_axis=source.has_added_axis)
         try:
             return self._trial_inputs(pattern)[0]
         except ConfigurationError:
-            if not (tables and isinstance(build.below[owner(build.inputs[0])], Input)):
+            if not (tables and isinstance(source, Input)):
                 raise
         self._probe, self.vocabulary = replace(self._probe, reads_ids=True), max(tables)
         return self._trial_inputs(pattern)[0]
@@ -231,6 +233,7 @@ class ModuleLayer(_Described):
 
     def _transform(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
         x, is_training = inputs[0], context.training_key is not None and not self.is_frozen
+        x = x.squeeze(-1) if self._probe.drops_last_axis else x
         x = x.to(x.dtype if self.vocabulary else self._dtype, copy=self.changes_input)
         tensors = {name: self._tensor(name, x.device, context) for name in self._tensors}
         weights = {name: tensors[name] for name, param in self._tensors.items() if param.is_matrix}
@@ -249,12 +252,22 @@ class ModuleLayer(_Described):
                 is_training=is_training,
                 keeps_changes=context.keeps_changes and not self.is_frozen,
                 with_batch_statistics=len(x) > 1 or not self._needs_two_rows,
+                dropout=self._dropout(x, context) if is_training else None,
+                recomputes=context.recomputes and torch.is_grad_enabled(),
             )
         output = output.reshape(len(x), *row_shape(output, len(x), self.spec.kind))
         output = output if output.dtype == half else output.to(self._dtype)
         if self.outputs_probabilities:  # Take the log, which the layer's softmax then undoes.
             return output.to(self._dtype).clamp(min=torch.finfo(self._dtype).tiny).log()
         return output
+
+    def _dropout(self, x: Tensor, context: Context) -> DropoutMode | None:
+        is_real = context.access.keeps_changes  # The plan's trace has no use for the masks.
+        may_draw = x.device == devices.HOST and "torch" in self._generators[True]
+        if not (is_real and may_draw) or self._runner.has_compiled_part:  # A mode would stop that.
+            return None
+        *batch, first_row = context.training_key or ()
+        return DropoutMode((*batch, self.name), int(first_row), len(x))
 
     def _tensor(self, name: str, device: torch.device, context: Context) -> Tensor:
         param = self._tensors[name]

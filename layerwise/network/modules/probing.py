@@ -72,6 +72,7 @@ class Probe:
     runner: ModuleRunner
     dtype: torch.dtype
     reads_ids: bool = False
+    drops_last_axis: bool = False
     computes_all: bool = False
     tensors: Mapping[str, Tensor] = field(default_factory=dict)
 
@@ -81,6 +82,7 @@ class Probe:
 
     def _run_on(self, x: Tensor, is_training: bool) -> Trial:
         trial, name = Trial(), type(self.runner.module).__name__
+        x = x.squeeze(-1) if self.drops_last_axis else x
         rows, shape = len(x), tuple(x.shape[1:])
         with_gradients = is_training and not self.computes_all
         try:

@@ -2,7 +2,7 @@
 
 import contextlib
 import random
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,9 @@ from ...backend.torch_internals import (
 from ...core import seeds
 from ...core.errors import ConfigurationError
 from ...system.concurrency import MODULES
+from .generators import DropoutMode, States
 from .linear import LinearMode, Route
+from .recomputing import is_compiled, recomputing, tables_of
 from .tensors import slots_of
 
 GENERATORS = "torch", "random", "numpy"
@@ -34,6 +36,8 @@ class ModuleRunner:
         _require_supported(self._parts)
         self.slots, self._parameters = slots_of(module), list(module.parameters())
         self._trained = [param.requires_grad for param in self._parameters]
+        self.has_compiled_part = any(map(is_compiled, self._parts))
+        self.generators: Collection[str] = ()  # Those that it is known to draw from.
         self._frozen_for_eval = {
             x for part in self._parts if _is_frozen_for_eval(part) for x in part.modules()
         }
@@ -89,10 +93,13 @@ class ModuleRunner:
         is_training: bool,
         keeps_changes: bool,
         with_batch_statistics: bool = True,
+        dropout: DropoutMode | None = None,
+        recomputes: bool = False,
     ) -> Any:
         """Call the module on ``x``, with ``tensors`` as its parameters and buffers.
 
-        Without ``keeps_changes``, whatever it writes to its attributes is undone.
+        Without ``keeps_changes``, whatever it writes to its attributes is undone. If it
+        ``recomputes``, its blocks keep no activations.
         """
         with contextlib.ExitStack() as stack:
             stack.enter_context(MODULES)
@@ -105,8 +112,37 @@ class ModuleRunner:
             self._move_unsaved_buffers(x.device, dtype, keeps_changes)
             for norm in () if with_batch_statistics else self.batch_norms:
                 norm.training = False
-            with linears or contextlib.nullcontext():
+            if recomputes:
+                snapshot = partial(self._snapshot, x.device, tensors, linears, dropout)
+                stack.enter_context(recomputing(self.module, snapshot))
+            with linears or contextlib.nullcontext(), dropout or contextlib.nullcontext():
                 return self.module(x)
+
+    def _snapshot(
+        self,
+        device: torch.device,
+        tensors: Mapping[str, Tensor],
+        linears: LinearMode | None,
+        dropout: DropoutMode | None,
+        parts: Sequence[nn.Module],
+    ) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which these parts do again what they are about to do now."""
+        tables, states = tables_of(parts), States.now(device, self.generators)
+        half, masks = modes.autocast_dtype(device), dropout and dropout.copy()
+
+        @contextlib.contextmanager
+        def as_it_was() -> Iterator[None]:
+            with contextlib.ExitStack() as stack:
+                for context in MODULES, self._unchanged(), self._holding(tensors, False):
+                    stack.enter_context(context)
+                for table, entries in tables:
+                    table.update(entries)
+                casting = torch.autocast(device.type, half) if half else modes.uncast(device)
+                for mode in filter(None, (states.again(), casting, linears, masks)):
+                    stack.enter_context(mode)
+                yield
+
+        return as_it_was()
 
     @contextlib.contextmanager
     def _in_mode(self, is_training: bool) -> Iterator[None]:
