@@ -4,7 +4,7 @@ import contextlib
 import math
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -33,7 +33,7 @@ CELLS = {
     "gru": (*_SQUARE, "reset"),
     "lstm": (*_SQUARE, "peepholes"),
     "rrnn": (*_SQUARE, "rate"),
-    "mrnn": ("factors",),
+    "mrnn": ("factors", "factor_bias"),
     "mut1": (*_SQUARE, "outer_bias"),
     "scrn": (*_SQUARE, "rate", "activates"),
     "clockwork": (*_SQUARE, "periods"),
@@ -96,6 +96,7 @@ class LayerSpec:
     outer_bias: bool = saved_as("outer_bias", False)
     rate: str | None = saved_as("rate", None)
     factors: int | None = saved_as("factors", None)
+    factor_bias: bool | None = saved_as("factor_bias", None)
     activates: str = saved_as("activates", "output")
     periods: tuple[int, ...] = saved_as("periods", ())
     vocabulary: int | None = saved_as("vocabulary", None)
@@ -138,6 +139,18 @@ def parse_layers(
             if specs.setdefault(name, spec) is not spec:
                 raise ConfigurationError(f"the name {name!r} is taken; give each layer its own.")
     return tuple(specs.values())
+
+
+def saved_layers(layers: Any) -> tuple[LayerSpec, ...]:
+    """Return the specs in a file. An ``mrnn`` that does not say otherwise has no factor bias."""
+    return tuple(
+        replace(spec, factor_bias=bool(spec.factor_bias)) if _is_mrnn(spec) else spec
+        for spec in parse_layers(layers, "linear")
+    )
+
+
+def _is_mrnn(spec: LayerSpec) -> bool:
+    return "mrnn" in (spec.form, spec.worker)
 
 
 def require_few_layers(layers: Sequence[Any]) -> None:
@@ -353,6 +366,7 @@ _CHECKS: dict[str, checks.Check] = {
     "outer_bias": checks.flag,
     "rate": checks.optional(checks.one_of("matrix", "vector", "uniform", "log")),
     "factors": checks.optional(checked_width),
+    "factor_bias": checks.optional(checks.flag),
     "activates": checks.one_of("output", "state"),
     "periods": _periods,
     "vocabulary": checked_width,

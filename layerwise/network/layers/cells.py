@@ -27,6 +27,7 @@ class Kind(Enum):
     INNER = auto()  # Any other matrix.
     OUTPUT = auto()  # A square matrix from the state to the output.
     VECTOR = auto()
+    GAINS = auto()  # A vector that starts at 1.
     RATES = auto()  # Drawn once, and never trained.
 
 
@@ -265,7 +266,12 @@ class SCRN(_Leaky):
 
 
 class MRNN(Cell):
-    """A cell whose input chooses the recurrent matrix, through factors (Sutskever et al. 2011)."""
+    """A cell whose input chooses the recurrent matrix, through factors (Sutskever et al. 2011).
+
+    The paper's inputs are one-hot, so each of them opens some factors. Real inputs lie around zero:
+    there they shut the state out, and they flip its sign with their own. ``factor_bias`` adds
+    ``bf``, which starts at 1 and lets the state through whatever the input is.
+    """
 
     is_activated_last = True
 
@@ -273,10 +279,11 @@ class MRNN(Cell):
         factors = self.settings["factors"] = self.spec.factors or math.ceil(math.sqrt(self.units))
         return [
             *self._each("xh", Kind.INPUT, "b"),
-            Part("xf", Kind.INNER, (factors, self.inputs)),
+            Part("xf", Kind.INNER, (factors, self.inputs), "bf" if self.spec.factor_bias else None),
             Part("hf", Kind.INNER, (factors, self.units)),
             Part("fh", Kind.FED_BACK, (self.units, factors)),
             *self._each("b", Kind.VECTOR),
+            *([Part("bf", Kind.GAINS, (factors,))] if self.spec.factor_bias else []),
         ]
 
     def given(self, x: Tensor, weights: Weights) -> Sequence[Tensor]:

@@ -64,8 +64,8 @@ class Recurrent(Layer):
             self.directions.append(Direction(params, biases, is_backward))
 
     def _add_part(self, name: str, part: Part) -> Parameter:
-        if part.kind is Kind.VECTOR:
-            return self._add(name, part.shape)
+        if part.kind in (Kind.VECTOR, Kind.GAINS):
+            return self._add(name, part.shape, mean=float(part.kind is Kind.GAINS))
         if part.kind is Kind.RATES:
             key, is_log = (*self._key, name), self.spec.rate == "log"
             rates = Rates(part.shape, self._dtype, key, is_log=is_log)
