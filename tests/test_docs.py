@@ -249,7 +249,7 @@ def test_no_block_is_left_out(page):
 def test_the_pages_and_files_that_are_named_exist():
     pages = re.findall(r"docs/(\w+)\.rst|manual's page on (\w+)", PAGES["README"])
     assert {"".join(page) for page in pages} <= set(PAGES)
-    for name in re.findall(r"benchmarks\.(\w+)", "".join(PAGES.values()).replace("NAME", "")):
+    for name in re.findall(r"benchmarks\.(\w+)", "".join(PAGES.values())):
         assert (ROOT / f"benchmarks/{name}.py").is_file()
 
 
