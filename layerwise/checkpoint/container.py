@@ -12,7 +12,7 @@ import json
 import math
 import pickle
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -44,8 +44,13 @@ ReadChunk = Callable[[int, int], bytearray]
 
 def opening(version: int, length: int, header: bytes) -> bytes:
     """Return the bytes that come before a file's first chunk."""
-    opcodes = pickle.BININT, version, pickle.LONG1 + b"\x08", length, pickle.BINBYTES8, len(header)
-    return _MAGIC + _FIELDS.pack(*opcodes) + header + _AFTER_HEADER
+    return b"".join(_opening(version, length, [header]))
+
+
+def _opening(version: int, length: int, header: Sequence[bytes]) -> list[bytes]:
+    size = sum(map(len, header))
+    opcodes = pickle.BININT, version, pickle.LONG1 + b"\x08", length, pickle.BINBYTES8, size
+    return [_MAGIC, _FIELDS.pack(*opcodes), *header, _AFTER_HEADER]
 
 
 def framed(chunk: bytes | memoryview) -> tuple[bytes, bytes | memoryview, bytes]:
@@ -57,16 +62,26 @@ def _closing(digest: bytes) -> bytes:
     return _BEFORE_DIGEST + digest + _AFTER_DIGEST
 
 
-def write(stream: IO[bytes], header: dict[str, Any], tensors: Mapping[str, Readable]) -> None:
-    """Write a whole file: the header, the tensors in chunks, and the checksum."""
+def write(
+    stream: IO[bytes],
+    header: dict[str, Any],
+    tensors: Mapping[str, Readable],
+    history: Sequence[bytes] = (),
+) -> None:
+    """Write a whole file: the header, the tensors in chunks, and the checksum.
+
+    ``history`` is the text of rows that are encoded already. It goes into the model's empty list.
+    """
     checksum = hashlib.sha256()
-    for part in _parts(header, tensors):
+    for part in _parts(header, tensors, history):
         checksum.update(part)
         stream.write(part)
     stream.write(_closing(checksum.digest()))
 
 
-def _parts(header: dict[str, Any], tensors: Mapping[str, Readable]) -> Iterator[bytes | memoryview]:
+def _parts(
+    header: dict[str, Any], tensors: Mapping[str, Readable], history: Sequence[bytes]
+) -> Iterator[bytes | memoryview]:
     """Yield the bytes that the checksum covers, at most one chunk at a time."""
     table = [
         {
@@ -77,14 +92,38 @@ def _parts(header: dict[str, Any], tensors: Mapping[str, Readable]) -> Iterator[
         }
         for name, values in tensors.items()
     ]
-    text = json.dumps({**header, "tensors": table}, default=_jsonable).encode()
-    text = limits.readable_header(text)
+    # Quotes inside a string are escaped, so the first match is the model's own key.
+    start, key, rest = encoded({**header, "tensors": table}).partition(b'"history": [')
+    text = [start, key, *history, rest]
+    text.append(_padding(sum(map(len, text))))
     payload = sum(nbytes(v) + len(tiles(v.shape)) * _CHUNK_OVERHEAD for v in tensors.values())
-    length = _HEADER_START + len(text) + len(_AFTER_HEADER) + payload + _CLOSING_BYTES
-    yield opening(VERSION, length, text)
+    length = _HEADER_START + sum(map(len, text)) + len(_AFTER_HEADER) + payload + _CLOSING_BYTES
+    yield from _opening(VERSION, length, text)
     for values in tensors.values():
         for chunk in host_bytes(values):
             yield from framed(chunk)
+
+
+def encoded(value: Any) -> bytes:
+    """Return a header, or a part of one, as JSON. Raise if it could not be read back."""
+    text = json.dumps(value, default=_jsonable).encode()
+    if limits.is_too_deep(text):
+        raise CheckpointError(
+            f"the history is nested too deeply: a file may have {limits.MAX_NESTING} levels. "
+            "Remove what was added to it."
+        )
+    return text
+
+
+def _padding(header_bytes: int) -> bytes:
+    """Return the blanks with which a large header passes the check on compression, once gzipped.
+
+    Each blank holds two random bits, so the header cannot shrink by more than 68 times.
+    """
+    count = header_bytes // 16 if header_bytes > limits.FREE_HEADER_BYTES else 0
+    if header_bytes + count > limits.MAX_HEADER_BYTES:
+        raise CheckpointError("the history takes more than 1 GiB. Delete some of its rows.")
+    return hashlib.shake_128().digest(count).translate(b" \t\n\r" * 64)
 
 
 def _jsonable(value: Any) -> Any:

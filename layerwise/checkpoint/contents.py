@@ -15,14 +15,15 @@ from ..inference.settling import settle
 from ..network.graph import Network
 from ..network.losses import Loss
 from ..network.parameters import Parameter
-from ..network.specs import MAX_WIDTH, LayerSpec, parse_layers
+from ..network.specs import MAX_WIDTH, LayerSpec, saved_layers
 from ..network.state import AUTO, INPUT, MODEL_DTYPES, OUTPUT, ModelState
 from ..planning.inference import plan_inference
 from ..preprocess.preprocessor import Preprocessor
 from ..storage.store import Place, Readable, Store, dtype_name
 from ..storage.tiles import ALL_ROWS
-from . import container, limits, migration
+from . import container, limits, migration, module_outputs
 from .atomic import Destination
+from .history_text import HistoryText
 from .saved_run import SavedRun
 
 KINDS = "Regressor", "Classifier", "Autoencoder"
@@ -33,8 +34,10 @@ def save(
     model: ModelState,
     run: SavedRun | None = None,
     stage_stores: Mapping[str, Store] | None = None,
+    history_text: HistoryText | None = None,
 ) -> None:
     """Write a model file, or a progress file if ``run`` and its stage's stores are given."""
+    history = (history_text or HistoryText()).of(model.history)
     limits.require_few_losses(len(model.losses))
     for layer in model.network.module_layers:
         layer.warn_of_unkept_state()
@@ -45,17 +48,20 @@ def save(
     tensors |= {f"run/{name}": store for name, store in (stage_stores or {}).items()}
     if isinstance(target, Destination):
         with target.writing() as stream:
-            container.write(stream, header, tensors)
+            container.write(stream, header, tensors, history)
         return
     try:
-        container.write(target, header, tensors)
+        container.write(target, header, tensors, history)
     except (OSError, ValueError) as error:
         raise CheckpointError(f"cannot write to {target!r}: {error}") from error
 
 
 def _describe(model: ModelState) -> dict[str, Any]:
     return {
+        "history": [],  # The container puts the rows here.
         "kind": model.kind,
+        "subclass": model.subclass,
+        "module_outputs": module_outputs.of(model),
         "layers": [spec.as_dict() for spec in model.network.specs],
         "losses": [
             {"name": loss.name, "is_custom": loss.is_custom, "options": loss.options}
@@ -69,7 +75,6 @@ def _describe(model: ModelState) -> dict[str, Any]:
         "open_widths": sorted(model.open_widths),
         "has_trained_output": model.has_trained_output,
         "is_output_pending": model.is_output_pending,
-        "history": model.history,
         "chosen": plain_values(model.chosen),
     }
 
@@ -83,13 +88,15 @@ class Saved:
     def __init__(self, header: dict[str, Any], tensors: Mapping[str, Readable]) -> None:
         self._tensors = tensors
         self.model = self._read_model(header["model"])
+        self._weights = self.model.weights  # ``prefer_best_weights`` leaves these as they are.
+        self._module_outputs = module_outputs.checked(header["model"].get("module_outputs", {}))
         self.run = None if header["run"] is None else SavedRun.from_dict(header["run"])
 
     def _read_model(self, described: dict[str, Any]) -> ModelState:
         if described["kind"] not in KINDS:
             raise ValueError(f"it holds an unknown kind of model, {described['kind']!r}")
         dtype, seed = MODEL_DTYPES[described["dtype"]], int(described["seed"])
-        network = Network.build(parse_layers(described["layers"], "linear"), dtype, seed)
+        network = Network.build(saved_layers(described["layers"]), dtype, seed)
         terms = described.get("losses") or [described["loss"]]  # Format 1 has one.
         limits.require_few_losses(len(terms))
         losses = tuple(_read_loss(loss, network) for loss in terms)
@@ -106,6 +113,7 @@ class Saved:
         standardize = described["standardize"]
         return ModelState(
             kind=described["kind"],
+            subclass=described.get("subclass") and str(described["subclass"]),
             network=network,
             losses=losses,
             weighted=bool(described["weighted"]),
@@ -155,6 +163,7 @@ class Saved:
         model = replace(model, device=device, memory_budget=memory_budget, scratch_dir=scratch_dir)
         plan = plan_inference(model)
         if modules:
+            self.require_same_modules(model)
             self.load_into(model, lambda param: plan.place_of(param, model))
         settle(model, plan)
         return model
@@ -189,6 +198,10 @@ class Saved:
                 "with the file's layers, or use another file. load(..., strict=False) takes the "
                 "layers that fit."
             )
+
+    def require_same_modules(self, model: ModelState) -> None:
+        """Raise ``MismatchError`` unless the modules of ``model`` compute as the saved ones did."""
+        module_outputs.require_same(self._module_outputs, self._weights, model)
 
     def load_into(self, model: ModelState, place: Callable[[Parameter], Place]) -> None:
         """Copy the saved weights, preprocessor and history into ``model``.

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from ..core.serialization import saved_as
+from ..data.loading.generators import SavedDraws
 from ..data.loading.slabs import Slabs
 from ..network.stats import MetricSums
 from ..optim.loss_scale import LossScale
@@ -92,6 +93,15 @@ class StageProgress:
         return self.validations.best_at == self.batches
 
 
+@dataclass(frozen=True)
+class Scheduled:
+    """The factor that a callable schedule gave after so many updates of a stage."""
+
+    stage: int = saved_as("stage")
+    updates: int = saved_as("updates")
+    factor: float = saved_as("factor")
+
+
 @dataclass
 class Progress:
     """The state of one training call.
@@ -109,6 +119,14 @@ class Progress:
     sharding: Sharding | None = saved_as("division", None)
     mean_weight: float | None = saved_as("mean_weight", None)  # None if rows have no weights.
     gradient_factor: float | None = saved_as("gradient_factor", None)
+    draws: SavedDraws | None = saved_as("draws", None)  # None if no code of the caller's can draw.
+    scheduled: list[Scheduled] = saved_as("scheduled", default_factory=list)
+
+    def note_schedule(self, updates: int, factor: float) -> None:
+        """Keep some of the factors that a callable schedule gives, at ever longer intervals."""
+        last = self.scheduled[-1] if self.scheduled else None
+        if not last or last.stage != self.stage or updates > 1.2 * last.updates:
+            self.scheduled.append(Scheduled(self.stage, updates, factor))
 
     def is_complete(self, last_stage: Stopping) -> bool:
         return self.finished and self.current is not None and self.current.has_ended(last_stage)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..core.serialization import from_plain, saved_as
+from ..data.loading.generators import State
 from ..optim.rules import RULES
 from ..options import checks
 from ..options.groups import OPTIONS
@@ -51,6 +52,8 @@ def _check_settings(settings: dict[str, Any]) -> None:
     _require(is_list, "has no list of stages")
     for name in "training data", "validation data":
         _require(isinstance(settings[name]["rows"], int | None), f"does not describe the {name}")
+        if "state" in settings[name]:
+            State.from_plain(settings[name]["state"])
 
 
 def _check_left_out(left_out: LeftOut) -> None:
@@ -70,6 +73,10 @@ def _check_position(progress: Progress, stages: int) -> None:
     _require(0 <= (progress.mean_weight or 0) < math.inf, "has an impossible mean weight")
     # The factor is one over a square root, so it cannot be this large.
     _require(0 <= (progress.gradient_factor or 0) < 1e200, "has an impossible gradient factor")
+    _require(all(x.stage < stages for x in progress.scheduled), "has a schedule for other stages")
+    if draws := progress.draws:
+        for state in draws.now, draws.at_pass or draws.now:
+            State.from_plain(state)
     sharding = progress.sharding
     for plan in progress.choices, *(sharding.choices if sharding else ()):
         _require(len(plan) == stages, "has a plan for other stages")

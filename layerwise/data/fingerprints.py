@@ -3,25 +3,44 @@
 They are hashes of the values, so an array and a file with the same values agree.
 """
 
+import contextlib
 import hashlib
 import math
+from collections.abc import Iterable, Sequence, Sized
+from contextlib import AbstractContextManager
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
+from ..backend import devices
 from ..core.errors import DataError
+from ..network.modules.runner import GENERATORS, seeded
+from ..preprocess.columns import NUMBER
 from ..preprocess.moments import broadcast_weights_to
 from .examples import Examples
 from .fields import Field
+from .loading.generators import State
 from .sources.readers import Rows, count_of, indices
-from .streams import Data
+from .sources.torch_datasets import is_dataset
+from .streams import Data, IterableStream, Stream, with_sampler
 from .targets import Targets
 
 # The hashes in progress files depend on these numbers, so they must not change.
 _STRETCHES, _MAX_STRETCH_ROWS, _STRETCH_VALUES = 256, 64, 2**14
-MAX_FILE_VALUES = 2**26
+MAX_FILE_VALUES, _MAX_ITEMS = 2**26, 2**18
+
+_MAX_NUMBER_COLUMNS = 256
+_REPEATS = 20  # A stream that gives one batch so many times does not do so by chance.
 
 Hashes = dict[str, str | None]
 """Hashes, named for the rows and the part that they cover. ``None`` means that a row is invalid."""
@@ -30,39 +49,170 @@ _taken: WeakKeyDictionary[Examples, Hashes] = WeakKeyDictionary()  # Each call o
 
 
 def fingerprint(data: Data) -> dict[str, Any]:
-    """Return the number of rows and their hashes.
+    """Return what the data is known by: its number of rows or batches, and hashes.
 
-    A stream has hashes only if it can give its first batch again, and a ``Dataset`` only if it does
-    not augment its items at random.
+    The batches of a stream may come at random. Unless it can be read in a fixed order, only its
+    ``first`` batch is hashed, and the ``state`` of the generators that gave it is kept.
     """
-    if not isinstance(data, Examples):
-        return {"rows": None, "hashes": hashes_of(data.first) if data.is_replayable else {}}
-    return {"rows": data.rows, "hashes": hashes_of(data)}
+    if isinstance(data, Examples):
+        return {"rows": data.rows, "hashes": hashes_of(data), "columns": _raw_columns(data)}
+    known: dict[str, Any] = {"rows": None, "hashes": {}}
+    if isinstance(data.given, Sized) and data.length:
+        known["batches"] = data.length
+    if data.is_replayable:
+        return known | {"hashes": hashes_of(data.first)}
+    if isinstance(data, IterableStream) and (hashes := _hashes_of_pass(data)):
+        return known | {"hashes": hashes}
+    return known | {"first": hashes_of(data.first), "state": data.state_before_first.to_plain()}
+
+
+def difference(saved: dict[str, Any], current: dict[str, Any], data: Data) -> str:
+    """Say how the data differs from that of a saved run, or return nothing if it does not.
+
+    It is judged by the hashes that both fingerprints have.
+    """
+    if (rows := saved["rows"]) != current["rows"]:
+        if None in (rows, current["rows"]):
+            return "is now given in batches" if rows else "was given in batches"
+        return f"had {rows} rows and now has {current['rows']}"
+    if (batches := saved.get("batches")) and batches != current.get("batches", batches):
+        return f"had {batches} batches and now has {current['batches']}"
+    if columns := _differing(saved.get("columns"), current.get("columns", {})):
+        return f"holds other values, in the column {', '.join(map(repr, columns[:5]))}"
+    parts = _differing(saved.get("hashes"), current["hashes"])
+    if isinstance(data, Stream) and "state" in saved and "state" in current:
+        parts = _differing_in_first_batch(
+            saved.get("first"), State.from_plain(saved["state"]), data
+        )
+    names = dict.fromkeys(part.partition(" ")[2].removesuffix(" 1") for part in parts)
+    return f"holds other values, in its {' and '.join(names)}" if parts else ""
+
+
+def _differing(saved: Any, current: Hashes) -> list[str]:
+    pairs = saved.items() if isinstance(saved, dict) else ()
+    return [key for key, value in pairs if value and value != current.get(key, value)]
+
+
+def _differing_in_first_batch(saved: Any, state: State, data: Stream) -> list[str]:
+    """Return the parts of a stream's first batch that differ, where chance cannot be the cause."""
+    own = hashes_of(data.first)
+    if not (parts := _differing(saved, own)):
+        return []
+
+    def with_saved_state() -> Hashes:
+        with data.generators.rewound_to(state):
+            return hashes_of(data.reopened().first)
+
+    again = with_saved_state()
+    if all(with_saved_state() == again for _ in range(_REPEATS)):
+        return _differing(saved, again)
+    # It has a generator or a position of its own. If that gave the same inputs as in the saved run,
+    # then the rest should be the same too.
+    has_same_inputs = "some inputs" not in parts and again["some inputs"] != own["some inputs"]
+    return parts if has_same_inputs else []
+
+
+def _raw_columns(data: Examples) -> Hashes:
+    """Hash a table's cells as they were given. Two texts may be prepared as the same numbers."""
+    table, types = getattr(data.x.source.reader, "table", None), data.x.types
+    if not (table and types and hashes_of(data)["some inputs"]):
+        return {}
+    if len(types) > _MAX_NUMBER_COLUMNS:  # This is slow, and the other hashes cover numbers.
+        table = table.take(np.flatnonzero([x.kind != NUMBER for x in types.each]), axis=1)
+    return dict(table.digest()) if table.series else {}
+
+
+def _hashes_of_pass(data: IterableStream) -> Hashes:
+    """Hash a list of batches, or a loader's items in their own order. Return nothing for others."""
+    given = data.given
+    if isinstance(given, list | tuple):
+        return _combined(data.batches(()))
+    if not (items := _items_of(given)):
+        return {}
+    batch_size = getattr(given.batch_sampler, "batch_size", None)
+    values = math.prod(data.first.x.shape) * (1 if given.batch_sampler else data.rows)
+    step = -(-len(items) // max(_STRETCHES, min(_MAX_ITEMS, MAX_FILE_VALUES // values)))
+
+    def hashed(items: Sequence[int]) -> Hashes:
+        changes = {"batch_size": batch_size, "drop_last": False}
+        changes |= {"generator": None, "persistent_workers": False}
+        with _fixed_draws():
+            return _combined(data.over(with_sampler(given, items, **changes)).batches(()))
+
+    sample = items[:: -(-len(items) // _STRETCHES)]
+    once, twice = hashed(sample), hashed(sample)
+    found = hashed(items[::step]) if len(items[::step]) > len(sample) else once
+    return {key: value for key, value in found.items() if once[key] == twice[key]}
+
+
+def _items_of(loader: Any) -> Sequence[int]:
+    """Return the items that a plain ``DataLoader`` draws from, in order, or else nothing."""
+    if type(loader) is not DataLoader or not is_dataset(loader.dataset):
+        return ()
+    if loader.batch_sampler is not None and type(loader.batch_sampler) is not BatchSampler:
+        return ()
+    sampler: Any = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    if type(sampler) in (RandomSampler, SequentialSampler):
+        return range(len(sampler.data_source))
+    if type(sampler) is WeightedRandomSampler:
+        return np.flatnonzero(sampler.weights).tolist()
+    items = sampler.indices if type(sampler) is SubsetRandomSampler else sampler
+    return np.sort(items).tolist() if items is not sampler or type(items) in (list, range) else ()
+
+
+def _combined(batches: Iterable[Examples]) -> Hashes:
+    """Hash all rows of some batches, part by part."""
+    found: dict[str, str | None] = {}
+    for batch in batches:
+        for name, part in _parts(batch).items():
+            before, own = (
+                found.get(f"all {name}", "start"),
+                _hash(batch, part, slice(0, batch.rows)),
+            )
+            found[f"all {name}"] = (
+                before and own and hashlib.sha256((before + own).encode()).hexdigest()
+            )
+    return found
+
+
+def _fixed_draws() -> AbstractContextManager[None]:
+    """Seed the global generators, so that items which are augmented at random can be compared."""
+    return seeded(("fingerprint",), devices.HOST, GENERATORS)
 
 
 def hashes_of(data: Examples) -> Hashes:
     """Hash stretches of each part, and all of it where that is cheap.
 
-    An array has both, so that it can be compared with a large file of the same values.
+    An array has both, so that it can be compared with a large file of the same values. A part of a
+    ``Dataset`` has none if it draws from a generator of its own.
     """
     if data in _taken:
         return _taken[data]
+
+    def hashed(part: Field, rows: Rows) -> str | None:
+        with _fixed_draws() if data.may_vary else contextlib.nullcontext():
+            return _hash(data, part, rows)
+
+    stretches, hashes = _stretches(data), {}
+    for name, part in _parts(data).items():
+        found, reader = hashed(part, stretches), part.source.reader
+        if data.may_vary and found != hashed(part, stretches):
+            continue
+        hashes[f"some {name}"] = found
+        is_cheap = reader.is_held or math.prod(reader.shape) <= MAX_FILE_VALUES
+        if data.may_vary:  # Each part costs the reading of whole items.
+            is_cheap = data.rows <= min(_MAX_ITEMS, MAX_FILE_VALUES // math.prod(data.x.shape))
+        if is_cheap and count_of(stretches) < data.rows:
+            hashes[f"all {name}"] = hashed(part, slice(0, data.rows))
+    return _taken.setdefault(data, hashes)
+
+
+def _parts(data: Examples) -> dict[str, Field]:
     parts: dict[str, Field] = {"inputs": data.x}
     for number, targets in enumerate(data.targets, start=1):
         if targets.source is not data.x.source:
             parts[f"targets {number}"] = targets
-    parts |= {"weights": data.w} if data.w else {}
-    stretches, hashes = _stretches(data), {}
-    for name, part in parts.items():
-        hashes[f"some {name}"] = found = _hash(data, part, stretches)
-        reader = part.source.reader
-        is_cheap = reader.is_held or math.prod(reader.shape) <= MAX_FILE_VALUES
-        if data.may_vary:
-            if found != _hash(data, part, stretches):
-                return _taken.setdefault(data, {})
-        elif is_cheap and count_of(stretches) < data.rows:
-            hashes[f"all {name}"] = _hash(data, part, slice(0, data.rows))
-    return _taken.setdefault(data, hashes)
+    return parts | ({"weights": data.w} if data.w else {})
 
 
 def _stretches(data: Examples) -> Rows:

@@ -1,7 +1,5 @@
 """Splits the training data, to validate on rows that share nothing with those that train."""
 
-from typing import Any
-
 import numpy as np
 from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler
 
@@ -9,12 +7,7 @@ from ..core.errors import DataError
 from .examples import Examples
 from .fingerprints import hashes_of
 from .sources.selections import Selection, hold_out, hold_out_stretches, select
-from .streams import Data, IterableStream, Stream
-
-_LOADER_ARGUMENTS = (
-    *("batch_size", "collate_fn", "pin_memory", "generator", "timeout", "num_workers"),
-    *("worker_init_fn", "multiprocessing_context", "prefetch_factor", "persistent_workers"),
-)
+from .streams import Data, IterableStream, Stream, with_sampler
 
 
 def known_rows(data: Data) -> int | None:
@@ -64,11 +57,11 @@ def _split_batches(data: Stream, share: float, seed: int) -> tuple[Stream, Strea
     """Hold out whole stretches, since neighbouring batches are often cut from one recording. A
     loader that shuffles is split as its dataset would be."""
     if isinstance(data, IterableStream):
-        if _shuffles_a_dataset(loader := data.iterable):
+        if _shuffles_a_dataset(loader := data.given):
             parts = hold_out(share, len(loader.dataset), seed)
             kept, held = (part.all_rows().tolist() for part in parts)
             shuffled = SubsetRandomSampler(kept, loader.sampler.generator or loader.generator)
-            loaders = _with_sampler(loader, shuffled), _with_sampler(loader, held)
+            loaders = with_sampler(loader, shuffled), with_sampler(loader, held)
             return data.over(loaders[0]), data.over(loaders[1])
         if data.length and hashes_of(data.first) == hashes_of(next(data.batches(()))):
             parts = _stretches(share, data.length, int(data.length >= 20), seed, "batches")
@@ -86,9 +79,3 @@ def _shuffles_a_dataset(batches: object) -> bool:
     if type(sampler) is not RandomSampler:
         return False
     return not sampler.replacement and len(sampler) == len(sampler.data_source)
-
-
-def _with_sampler(loader: Any, sampler: Any) -> DataLoader[Any]:
-    same = {name: getattr(loader, name) for name in _LOADER_ARGUMENTS}
-    drop_last = loader.drop_last and len(sampler) >= loader.batch_size
-    return DataLoader(loader.dataset, sampler=sampler, drop_last=drop_last, **same)

@@ -10,15 +10,21 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from ..core import seeds
 from ..core.errors import DataError
 from .examples import Examples
+from .loading.generators import Draws, Generators
 from .parts import DataSpec, Parts, split_parts
 from .sources.selections import Selection
 from .sources.source import mark_data_error
 
 STREAMED_BATCHES = 100
+_LOADER_ARGUMENTS = (
+    *("batch_size", "collate_fn", "pin_memory", "generator", "timeout", "num_workers"),
+    *("worker_init_fn", "multiprocessing_context", "prefetch_factor", "persistent_workers"),
+)
 
 
 class Replayable(ABC):
@@ -46,8 +52,10 @@ class Stream(ABC):
     representative_batches: int | None = STREAMED_BATCHES
     first_parts: Parts
 
-    def __init__(self, spec: DataSpec) -> None:
-        self._spec = spec
+    def __init__(self, spec: DataSpec, given: Any) -> None:
+        self._spec, self.given = spec, given
+        self.generators = Generators([given])
+        self.state_before_first = self.generators.state()
 
     @cached_property
     def first(self) -> Examples:
@@ -57,16 +65,28 @@ class Stream(ABC):
     def rows(self) -> int:
         return self.first.rows
 
-    def batches(self, key: seeds.Key, start: int = 0) -> Iterator[Examples]:
-        """Yield the batches from number ``start`` on, to the end of a pass if there is one."""
-        return map(partial(Examples, self._spec), self._read(key, start))
+    def batches(
+        self, key: seeds.Key, start: int = 0, draws: Draws | None = None
+    ) -> Iterator[Examples]:
+        """Yield the batches from number ``start`` on, to the end of a pass if there is one.
 
-    def endless(self, key: seeds.Key, start: int) -> Iterator[Examples]:
+        With ``draws``, a pass that is taken up again is shuffled as it was before.
+        """
+        return map(partial(Examples, self._spec), self._read(key, start, draws))
+
+    def endless(self, key: seeds.Key, start: int, draws: Draws | None) -> Iterator[Examples]:
         """Yield the batches from number ``start`` on, through one pass after another."""
         return self.batches(key, start)
 
+    def note_resumed(self) -> None:  # noqa: B027
+        """Take note that the generators now have the state of a saved run."""
+
     @abstractmethod
-    def _read(self, key: seeds.Key, start: int) -> Iterator[Parts]:
+    def reopened(self) -> "Stream":
+        """Return the same stream, with a newly read first batch."""
+
+    @abstractmethod
+    def _read(self, key: seeds.Key, start: int, draws: Draws | None) -> Iterator[Parts]:
         """As ``batches``, but before they are checked against the model."""
 
     def _parts(self, batch: Any, number: int) -> Parts:
@@ -78,12 +98,20 @@ class CallableStream(Stream):
     """An endless stream from a function that returns one batch at each call."""
 
     def __init__(self, spec: DataSpec, function: Any) -> None:
-        super().__init__(spec)
-        self._function, self.is_replayable = function, isinstance(function, Replayable)
+        super().__init__(spec, function)
+        self.is_replayable = isinstance(function, Replayable)
         self.first_parts = self._parts(self._call(("first",)), 0)
         self._unused = [] if self.is_replayable else [self.first_parts]
+        self._draws = self.generators.state().to_plain() != self.state_before_first.to_plain()
 
-    def _read(self, key: seeds.Key, start: int) -> Iterator[Parts]:
+    def note_resumed(self) -> None:
+        if self._draws:  # The saved run has had this batch already.
+            self._unused = []
+
+    def reopened(self) -> "CallableStream":
+        return CallableStream(self._spec, self.given)
+
+    def _read(self, key: seeds.Key, start: int, draws: Draws | None) -> Iterator[Parts]:
         for number in itertools.count(start):
             if self._unused:
                 yield self._unused.pop()
@@ -92,7 +120,7 @@ class CallableStream(Stream):
 
     def _call(self, key: seeds.Key) -> Any:
         try:
-            return self._function.batch(key) if self.is_replayable else self._function()
+            return self.given.batch(key) if self.is_replayable else self.given()
         except StopIteration as error:
             message = f"the {self._spec.name} ran out of batches. A callable must never end."
             raise DataError(message) from error
@@ -106,28 +134,30 @@ class IterableStream(Stream):
     has_passes = True
 
     def __init__(self, spec: DataSpec, batches: Iterable[Any]) -> None:
-        super().__init__(spec)
+        super().__init__(spec, batches)
         if isinstance(batches, Iterator):
             raise DataError(
                 f"the {spec.name} is a {type(batches).__name__}, which can be read only once. "
                 "Give a list, a DataLoader, or a callable that returns one batch."
             )
-        self.iterable: Any = batches
         self._picked: frozenset[int] | None = None  # The numbers of the batches, if not all.
         with contextlib.suppress(TypeError):  # A DataLoader has a length only if its dataset has.
             self.length = len(batches) if isinstance(batches, Sized) else None
         self._pass_length = self.length
         self._tokens: dict[int, object] = {}
         self.representative_batches = None if self.length else spec.max_batches
-        self.first_parts = next(self._read((), 0))
+        self.first_parts = next(self._read((), 0, None))
         if self.length is None and spec.counts_batches:
-            count = sum(1 for _ in itertools.islice(self._read((), 0), spec.max_batches))
+            count = sum(1 for _ in itertools.islice(self._read((), 0, None), spec.max_batches))
             if count != spec.max_batches:
                 self.length, self.representative_batches = count, None
 
     def over(self, batches: Iterable[Any]) -> "IterableStream":
         """Return a stream of other batches of the same kind."""
         return IterableStream(self._spec, batches)
+
+    def reopened(self) -> "IterableStream":
+        return IterableStream(replace(self._spec, counts_batches=False), self.given)
 
     def selecting(self, selection: Selection) -> "IterableStream":
         """Return a stream of the selected batches of each pass."""
@@ -136,39 +166,60 @@ class IterableStream(Stream):
         clone.length = clone._pass_length = selection.count
         return clone
 
-    def endless(self, key: seeds.Key, start: int) -> Iterator[Examples]:
+    def endless(self, key: seeds.Key, start: int, draws: Draws | None) -> Iterator[Examples]:
         while True:
-            start = start % self._pass_length if self._pass_length else start
-            yield from self.batches(key, start)
+            if start and self._pass_length:  # A pass is read to its end, where a sampler may draw.
+                start = (start - 1) % self._pass_length + 1
+            yield from self.batches(key, start, draws)
             start = start if start > (self._pass_length or 0) else 0  # It lay beyond this pass.
 
-    def _read(self, key: seeds.Key, start: int) -> Iterator[Parts]:
+    def _read(self, key: seeds.Key, start: int, draws: Draws | None) -> Iterator[Parts]:
         try:
-            while (stopped_at := (yield from self._until_reset(start))) is not None:
+            while (stopped_at := (yield from self._until_reset(start, draws))) is not None:
                 start = stopped_at
         except Exception as error:
             raise mark_data_error(error) from error.__cause__
 
-    def _until_reset(self, start: int) -> Generator[Parts, None, int | None]:
+    def _until_reset(self, start: int, draws: Draws | None) -> Generator[Parts, None, int | None]:
         """Yield a pass's batches. If its iterator is reset meanwhile, return where to go on.
 
         A loader with persistent workers has one iterator, which a validation would reset.
         """
-        iterator, number = iter(self.iterable), -1
-        token = self._tokens[id(iterator)] = object()
-        place = -1
-        while (batch := next(iterator, token)) is not token:
-            place += 1
-            is_picked = self._picked is None or place in self._picked
-            if is_picked and (number := number + 1) >= start:
-                batch = self._parts(batch, place)  # The copy replaces the loader's batch.
-                yield batch
-                if self._tokens[id(iterator)] is not token:
-                    return number + 1
-        if number < 0:
+        with draws.opening_pass(start) if draws else contextlib.nullcontext():
+            iterator = iter(self.given)
+            token = self._tokens[id(iterator)] = object()
+            picked = self._picked_parts(iterator, start)
+            count = sum(1 for _ in itertools.islice(picked, start))
+        for parts in picked:
+            assert parts
+            count += 1
+            yield parts
+            del parts
+            if self._tokens[id(iterator)] is not token:
+                return count
+        if not count:
             raise DataError(f"the {self._spec.name} gave no batches. Each pass must start anew.")
-        self._pass_length = number + 1
+        self._pass_length = count
         return None
+
+    def _picked_parts(self, iterator: Iterator[Any], start: int) -> Iterator[Parts | None]:
+        """Yield the selected batches of a pass, with ``None`` for each one before ``start``."""
+        number, end = 0, object()
+        for place in itertools.count():
+            if (batch := next(iterator, end)) is end:
+                return
+            if self._picked is None or place in self._picked:
+                # The copy replaces the loader's batch, so that only one of them stays in memory.
+                batch = self._parts(batch, place) if number >= start else None
+                number += 1
+                yield batch
+
+
+def with_sampler(loader: Any, sampler: Any, **changes: Any) -> DataLoader[Any]:
+    """Return a loader like this one, which reads the items that ``sampler`` gives."""
+    same = {name: getattr(loader, name) for name in _LOADER_ARGUMENTS}
+    same["drop_last"] = loader.drop_last and len(sampler) >= loader.batch_size
+    return DataLoader(loader.dataset, sampler=sampler, **same | changes)
 
 
 def _copied(batch: Any) -> Any:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ..checkpoint.atomic import RenameRefusedError
 from ..checkpoint.contents import Saved, save
+from ..checkpoint.history_text import HistoryText
 from ..checkpoint.opening import open_saved
 from ..checkpoint.progress import Progress
 from ..checkpoint.saved_run import SavedRun
@@ -27,7 +28,7 @@ from ..planning.plan import Plan
 from ..planning.policy import LeftOut
 from ..preprocess.preprocessor import Preprocessor
 from ..storage.store import Readable, Store
-from . import settings
+from . import samples, settings
 from .events import Event
 from .progress_lock import ProgressLock
 from .progress_path import ProgressPath
@@ -59,8 +60,9 @@ class ProgressFile:
         self.lock = ProgressLock(self.path.fixed)
         with self.lock.held():
             self.path.destination().check()
-        self._settings = settings.describe(job)
+        self._settings = settings.describe(job) | {"samples": samples.take(job)}
         self._start: str | None = None
+        self._history_text = HistoryText()
         self.last_saved: Path | None = None
         self._saved_at = time.monotonic()
         self.path.note_file(is_own=self._resume)
@@ -92,7 +94,11 @@ class ProgressFile:
                 "with another path for save_progress."
             )
         saved.require_same_layers(self._draft)
-        settings.require_same(saved.run.settings, self._settings, path)
+        settings.require_same(saved.run, self._settings, self._job, path)
+        try:
+            saved.require_same_modules(self._draft)
+        except MismatchError as error:
+            raise MismatchError(f"cannot resume from {path}: {error}") from None
         if not _fits(saved.run.progress, self._job):
             raise CheckpointError(f"cannot resume from {path}: its counts of batches are damaged.")
         if not self._has_weights_of(saved, saved.run.start):
@@ -157,7 +163,7 @@ class ProgressFile:
         destination = self.path.destination()
         run = SavedRun(progress, self._settings, self._start, self._job.left_out)
         try:
-            save(destination, model, run, stores)
+            save(destination, model, run, stores, self._history_text)
         except CheckpointError as error:
             is_blocked = isinstance(cause := error.__cause__, RenameRefusedError)
             if not (may_skip and is_blocked and destination.path.exists()):

@@ -3,8 +3,10 @@
 import itertools
 import logging
 import os
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 from ..checkpoint.atomic import Destination, rename, resolved
 from ..checkpoint.opening import open_saved
@@ -77,11 +79,16 @@ class ProgressPath:
                 f"{self.fixed.path.name}; give that as save_progress to resume it."
             )
         elif self.fixed and self._is_occupied and self._current_stamp():
-            self.fixed.mode_from = _move_aside(self.fixed.path, model)
+            self.fixed.mode_from = move_aside(self.fixed.path, model.history)
             self.note_file(is_own=True)
 
 
-def _move_aside(path: Path, model: ModelState) -> Path:
+def move_aside(path: Path, history: Sequence[Mapping[str, Any]] = ()) -> Path:
+    """Give a file an unused name, say so, and return its new path.
+
+    Scripts for theanets give one path to each call that trains a model. So a finished run that is
+    the start of this ``history`` is no surprise, and is only logged.
+    """
     label, reason, is_expected = "unfinished", "is not a file that this version can read", False
     try:
         with open_saved(path, verify=False) as saved:
@@ -89,8 +96,9 @@ def _move_aside(path: Path, model: ModelState) -> Path:
                 reason = "holds an unfinished run, which resume=True would continue"
             else:
                 label, reason = "earlier", f"holds a {'finished run' if saved.run else 'model'}"
-                # Scripts for theanets give one path to each call that trains the same model.
-                seconds = [[row.get("seconds") for row in x.history] for x in (saved.model, model)]
+                seconds = [
+                    [row.get("seconds") for row in x] for x in (saved.model.history, history)
+                ]
                 is_expected = bool(saved.run) and seconds[0] == seconds[1][: len(seconds[0])]
     except CheckpointError:
         pass

@@ -18,12 +18,15 @@ from ..core.errors import CheckpointError, warn
 from ..core.serialization import from_plain, to_plain
 from ..core.units import printable
 from ..data.loading.batches import is_slow
+from ..data.loading.generators import Draws, Generators
+from ..data.streams import Stream
 from ..distributed import broadcast
 from ..distributed.group import ProcessGroup
 from ..distributed.rendezvous import warn_if_tasks_are_separate
 from ..network.state import ModelState
 from ..options.groups import RunOptions
 from ..planning import choice_report, planner
+from ..planning.job import Job
 from ..planning.plan import Plan
 from ..storage.store import Place, Store
 from ..system.signals import Interrupts, before_termination, noting_progress, say_before_ending
@@ -69,6 +72,9 @@ class Run:
         finally:
             self._interrupts.release()
         self._reporting, self.is_migrated = options.reporting, job.left_out.is_migrated
+        self._streams = [data for data in (job.train, job.valid) if isinstance(data, Stream)]
+        self._draws = Draws(Generators(stream.given for stream in self._streams))
+        self._keeps_draws = bool(self._file) and _keeps_draws(job)
         self._is_saved = self._has_trained = False
         self._best_stage: tuple[float, int] | None = None  # Its best loss, and its number.
         self.latest: Losses = {}, {}
@@ -115,7 +121,7 @@ class Run:
                 progress.choices[progress.stage] = stage_plan.layout.choices
                 meter = device_memory.PeakMeter(model.device, baseline)
                 trainer = StageTrainer(
-                    self._job, progress, stage_plan, meter, self._clock(progress)
+                    self._job, progress, stage_plan, meter, self._clock(progress), self._draws
                 )
                 bar = ProgressBar(trainer, self._reporting.progress if group.is_main else False)
                 events = trainer.events(partial(self._restore, saved))
@@ -147,6 +153,10 @@ class Run:
         starting.measure_data(job, progress)
         job.model.chosen = choice_report.summary(job.options, job.left_out.share)
         self._report_choices()
+        if progress.draws:
+            self._draws.resume(progress.draws)
+            for stream in self._streams:
+                stream.note_resumed()
         return progress, plan
 
     @contextlib.contextmanager
@@ -305,7 +315,21 @@ class Run:
     def _save(self, trainer: StageTrainer, may_skip: bool = False) -> None:
         if self._file and not self._is_saved:
             self._is_saved = True  # A save that fails is not tried again on the way out.
+            if self._keeps_draws:
+                trainer.run.draws = self._draws.saved(trainer.progress.batches)
             self._is_saved = self._file.save(self._model, trainer.run, trainer.stores(), may_skip)
+
+
+def _keeps_draws(job: Job) -> bool:
+    """Return whether the generators' state belongs to the run.
+
+    Several processes must all see the same stream. Whatever else they draw may differ on purpose.
+    """
+    if not job.group.is_single_process:
+        return isinstance(job.train, Stream)
+    return job.has_random_loss or any(
+        isinstance(x, Stream) or x.may_vary for x in (job.train, job.valid)
+    )
 
 
 @contextlib.contextmanager

@@ -4,8 +4,9 @@ import json
 from typing import Any
 
 from ..algorithms.stage import Stage
+from ..checkpoint.saved_run import SavedRun
 from ..core.errors import MismatchError
-from ..data.fingerprints import fingerprint, hashes_of
+from ..data.fingerprints import difference, fingerprint, hashes_of
 from ..data.streams import Stream
 from ..distributed import agreement
 from ..network.parameters import Role
@@ -13,6 +14,7 @@ from ..network.state import ModelState
 from ..options.groups import OPTIONS
 from ..planning.job import Job
 from ..storage.store import dtype_name
+from . import samples
 
 _MAY_DIFFER = "epochs", "patience"
 _CALLABLE = "a callable"
@@ -30,8 +32,8 @@ def describe(job: Job) -> dict[str, Any]:
         "dtype": dtype_name(model.dtype),
         "standardize": model.standardize,
         "prepare": model.prepare or None,
-        "training data": fingerprint(job.train),
-        "validation data": fingerprint(job.valid),
+        "training data": (training := fingerprint(job.train)),
+        "validation data": fingerprint(job.valid) if job.is_validated else training,
         "classes": classes.names if classes else None,
         "frozen parameters": frozen or None,
         "stages": [_stage_settings(job, stage) for stage in job.stages],
@@ -86,7 +88,7 @@ def require_same_in_all_processes(job: Job) -> None:
     for role, data in roles.items():
         described[f"length of the {role} data"] = getattr(data, "length", None)
         described[f"number of rows in the {role} data"] = described[f"{role} data"].pop("rows")
-    hashes = {f"{role} data": described[f"{role} data"].pop("hashes", {}) for role in roles}
+    hashes = {f"{role} data": described.pop(f"{role} data")["hashes"] for role in roles}
     agreement.require_same_settings(job.group, described)
     # One process may hash all of an array, while another has the same values in a large file.
     everyones = job.group.all_gather("the hashes of the data", hashes)
@@ -100,15 +102,23 @@ def require_same_in_all_processes(job: Job) -> None:
             agreement.warn_of_unlike_batches(job.group, role, str(hashes_of(data.first)))
 
 
-def require_same(saved: dict[str, Any], current: dict[str, Any], path: object) -> None:
-    """Raise unless a resumed call has the saved run's settings."""
-    differences = _differences(saved | {"stages": None}, current | {"stages": None})
-    if not differences:
-        for theirs, ours in zip(saved["stages"], current["stages"], strict=True):
-            differences += _differences(theirs, ours)
-    if differences:
+def require_same(saved: SavedRun, current: dict[str, Any], job: Job, path: object) -> None:
+    """Raise unless a resumed call has the saved run's settings, data and code."""
+    theirs, data = saved.settings, {"training data": job.train, "validation data": job.valid}
+    apart = dict.fromkeys(["stages", "samples", *data])
+    found = _differences(theirs | apart, current | apart)
+    if not job.is_validated and theirs["validation data"] == theirs["training data"]:
+        del data["validation data"]
+    for name, own in data.items():
+        if how := difference(theirs[name], current[name], own):
+            found.append(f"the {name} {how}")
+    found += samples.differences(theirs.get("samples"), current["samples"])
+    if not found:
+        for stages in zip(theirs["stages"], current["stages"], strict=True):
+            found += _differences(*stages)
+    if found := found or list(samples.schedule_differences(saved.progress, job)):
         raise MismatchError(
-            f"cannot resume from {path}: {'; '.join(dict.fromkeys(differences))}. Repeat the "
+            f"cannot resume from {path}: {'; '.join(dict.fromkeys(found))}. Repeat the "
             "earlier call, or start a new run with another save_progress. To change course from "
             "the saved weights, load the file and train without resume."
         )
@@ -116,28 +126,11 @@ def require_same(saved: dict[str, Any], current: dict[str, Any], path: object) -
 
 def _differences(saved: dict[str, Any], current: dict[str, Any]) -> list[str]:
     return [
-        _difference(name, saved.get(name), current.get(name))
+        f"{name} was {_shown(saved.get(name))} and is now {_shown(current.get(name))}"
         for name in saved | current
-        if not _is_same(name, saved.get(name), current.get(name))
+        if saved.get(name) != current.get(name)
     ]
 
 
-def _is_same(name: str, saved: Any, current: Any) -> bool:
-    """Return whether a setting is unchanged. Data is judged by the hashes that both sides have."""
-    if name not in ("training data", "validation data"):
-        return bool(saved == current)
-    theirs, ours = saved.get("hashes"), current.get("hashes", {})
-    pairs = theirs.items() if isinstance(theirs, dict) else ()
-    matches = [value == ours[key] for key, value in pairs if value and key in ours]
-    return saved["rows"] == current["rows"] and all(matches)
-
-
-def _difference(name: str, saved: Any, current: Any) -> str:
-    if not name.endswith(" data"):
-        was, now = ("the default" if value is None else repr(value) for value in (saved, current))
-        return f"{name} was {was} and is now {now}"
-    if saved["rows"] != current["rows"]:
-        if None in (saved["rows"], current["rows"]):
-            return f"the {name} {'is now' if saved['rows'] else 'was'} given in batches"
-        return f"the {name} had {saved['rows']} rows and now has {current['rows']}"
-    return f"the {name} holds other values"
+def _shown(value: Any) -> str:
+    return "the default" if value is None else repr(value)

@@ -17,6 +17,7 @@ import torch
 from ..backend import device_memory, modes
 from ..checkpoint.progress import Progress, StageProgress
 from ..data.loading.batches import BatchIterator
+from ..data.loading.generators import Draws
 from ..data.loading.order import order_of
 from ..data.sources.source import is_data_error
 from ..distributed.gradients import without_retry
@@ -62,13 +63,15 @@ class StageTrainer:
         plan: StagePlan,
         meter: device_memory.PeakMeter,
         clock: Clock | None,
+        draws: Draws,
     ) -> None:
+        self._draws = draws
         self.job, self.run, self.meter, self._clock = job, run, meter, clock
         self.stage = stage = job.stages[run.stage]
         self.progress, self.batches = run.current or StageProgress(), job.batches(stage)
         self.workspace = workspace = Workspace(job.model, stage, run.call, plan, meter)
         self._device, self._key = job.model.device, stage.key(job.model, run.call)
-        self._order = order_of(job.train, self.batches, (*self._key, "order"), run.slabs)
+        self._order = order_of(job.train, self.batches, (*self._key, "order"), run.slabs, draws)
         self._peers: Peers | None = None
         if run.sharding:
             self._peers = Peers(job.group, run.sharding, workspace, self.progress)
@@ -165,7 +168,11 @@ class StageTrainer:
 
     def _validate(self) -> Iterator[Event]:
         started = time.perf_counter()
+        self._draws.mark(
+            self.progress.batches
+        )  # A run that stops in here repeats it from its start.
         yield from self._validator.validate(self._valid)
+        self._draws.forget_marks()
         self.progress.seconds += time.perf_counter() - started
         self._reserve_time(since=started)
 
@@ -314,7 +321,10 @@ class StageTrainer:
             return 1.0, 1.0
         total = (options.stopping.epochs or 0) * (self.batches.expected or 0)
         halvings, time_used = progress.validations.halvings, self._clock.used if self._clock else 0
-        return schedules.factors(options.optimizer, progress.updates, total, halvings, time_used)
+        factors = schedules.factors(options.optimizer, progress.updates, total, halvings, time_used)
+        if callable(options.optimizer.schedule):
+            self.run.note_schedule(progress.updates, factors[1])
+        return factors
 
     # The start and the end of the stage.
 
@@ -327,6 +337,8 @@ class StageTrainer:
                 self.workspace.keep_as_best(has_updated=False)
             elif self.run.finished:  # Higher limits extend a finished run from its latest weights.
                 self.workspace.exchange_with_result()
+        elif carried := self.job.model.carried_rule:
+            progress.updates = carried.restore(self.workspace.stores(with_spare=False))
         self.run.current, self.run.finished = progress, False
         if stage.options.amp.precision == "fp16" and progress.loss_scale is None:
             output = stage.reconstructs or stage.objective.losses[0].output
@@ -338,6 +350,9 @@ class StageTrainer:
         """Give the model the stage's result, and move the run on to the next stage."""
         run = self.run
         self._order.close()
+        self._draws.forget_marks()
+        if carried := self.job.model.carried_rule:
+            carried.keep(self.workspace.stores(with_spare=False), self.progress.updates)
         if not self._holds_result():
             self.workspace.exchange_with_result()
         if self.stage.is_last:

@@ -1,3 +1,4 @@
+import copy
 import errno
 import os
 import pickle
@@ -10,6 +11,7 @@ import pytest
 
 import layerwise
 from layerwise import CheckpointError, TrainingWarning
+from layerwise.checkpoint import container
 from layerwise.optim.rules import RULES
 
 from ..helpers import (
@@ -321,3 +323,20 @@ def test_after_a_divergence_the_file_gives_the_best_weights_on_request(path):
     assert layerwise.load(path).score(*DATA) < -1
     assert_same_weights(layerwise.load(path, best=True), net)
     assert_same_weights(regressor().load(path, best=True), net)
+
+
+def test_old_rows_of_the_history_are_encoded_once_but_an_edit_is_saved(path, monkeypatch):
+    net, sizes, encoded = regressor().finetune(DATA, epochs=1), [], container.encoded
+    net.history[:] = [copy.deepcopy(net.history[0]) for _ in range(1000)]
+    net.history[-1]["note"] = np.zeros(2)
+
+    def edit(row):
+        if row["epoch"] == 9:
+            net.history[5]["train"]["loss"] = 7.0
+            net.history[999]["note"] += 1
+
+    monkeypatch.setattr(container, "encoded", lambda x: sizes.append(len(encoded(x))) or encoded(x))
+    net.finetune(DATA, epochs=10, save_progress=path, save_every=1, callback=edit)
+    assert sum(sizes) < 2.5 * path.stat().st_size
+    net.history[999]["note"] = [1.0, 1.0]
+    assert layerwise.load(path).history == net.history

@@ -14,6 +14,7 @@ from ..examples import Examples
 from ..sources.readers import Chunked, Rows
 from ..sources.source import Source
 from ..streams import STREAMED_BATCHES, Data, Stream
+from .generators import Draws
 from .slabs import Grid, PassOrder, Slabs, Windowed
 
 # The length of a stream's pass may be unknown, so each epoch reserves this many batch numbers.
@@ -122,8 +123,14 @@ class RowOrder:
     """
 
     def __init__(
-        self, data: Examples, batches: BatchSchedule, key: seeds.Key, slabs: Slabs | None
+        self,
+        data: Examples,
+        batches: BatchSchedule,
+        key: seeds.Key,
+        slabs: Slabs | None,
+        draws: Draws | None,
     ) -> None:
+        self._draws = draws if data.may_vary else None
         self._schedule, self._key, self._slabs = batches, key, slabs
         self._pass_number: int | None = None
         self._rows_at: Callable[[slice], Rows] = lambda span: span
@@ -147,6 +154,8 @@ class RowOrder:
 
     def batch(self, number: int) -> list[RowSet]:
         """Return the rows of the batch with this number."""
+        if self._draws:
+            self._draws.mark(number)
         size, total = self._schedule.rows, self._schedule.train.rows
         pass_number, position = divmod(number, -(-total // size))
         span = slice(position * size, min((position + 1) * size, total))
@@ -171,8 +180,10 @@ class RowOrder:
 class StreamOrder:
     """The batches of a stream, in groups of as many as one update accumulates."""
 
-    def __init__(self, data: Stream, batches: BatchSchedule, key: seeds.Key) -> None:
-        self._data, self._schedule, self._key = data, batches, key
+    def __init__(
+        self, data: Stream, batches: BatchSchedule, key: seeds.Key, draws: Draws | None
+    ) -> None:
+        self._data, self._schedule, self._key, self._draws = data, batches, key, draws
         self._iterator: Iterator[Examples] = iter(())
         self._latest: dict[int, list[RowSet]] = {}
 
@@ -184,10 +195,12 @@ class StreamOrder:
         steps = self._schedule.rows // self._data.rows
         if number in self._latest:
             return self._latest[number]
+        if self._draws:
+            self._draws.mark(number)
         if number - 1 not in self._latest:
             read = self._data.batches if self._schedule.is_one_pass else self._data.endless
             done = number % _NUMBERS_PER_PASS
-            self._iterator = read(self._key, done * steps)
+            self._iterator = read(self._key, done * steps, self._draws)
         kept = {n: row_sets for n, row_sets in self._latest.items() if n == number - 1}
         self._latest = {}  # A reader that fails is at its end, and must be started again.
         self._latest = kept | {number: list(map(_whole, itertools.islice(self._iterator, steps)))}
@@ -200,11 +213,17 @@ class StreamOrder:
 Order = RowOrder | StreamOrder
 
 
-def order_of(data: Data, batches: BatchSchedule, key: seeds.Key, slabs: Slabs | None) -> Order:
+def order_of(
+    data: Data,
+    batches: BatchSchedule,
+    key: seeds.Key,
+    slabs: Slabs | None,
+    draws: Draws | None = None,
+) -> Order:
     """Return the order in which training reads ``data``."""
     if isinstance(data, Stream):
-        return StreamOrder(data, batches, key)
-    return RowOrder(data, batches, key, slabs)
+        return StreamOrder(data, batches, key, draws)
+    return RowOrder(data, batches, key, slabs, draws)
 
 
 def representative_rows(
