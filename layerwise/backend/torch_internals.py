@@ -1,6 +1,8 @@
 """Every private name of torch that the package uses. Look here first when torch is upgraded."""
 
+import functools
 import sys
+import traceback
 from collections.abc import Callable, Collection, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -81,16 +83,41 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
         return False
 
 
+@functools.cache
+def _watch_assignments_to_data() -> torch.library.Library:
+    """Make ``other.data = wrapper`` call ``wrapper.take_memory()`` first.
+
+    That assignment copies a pointer, and calls neither ``__torch_function__`` nor
+    ``__torch_dispatch__``. Its only operator is this check. Plain tensors lack the dispatch key
+    under which we answer it.
+    """
+    check = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(target: Tensor, source: Tensor) -> Any:
+        if isinstance(source, WrapperTensor):
+            source.take_memory()
+        return check._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, target, source)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(check, kernel, "PythonTLSSnapshot")
+    return library  # The kernel is registered for as long as this lives.
+
+
 class WrapperTensor(Tensor):
     """A tensor without memory, whose operators go to its class's ``__torch_dispatch__``."""
 
     def __new__(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
+        _watch_assignments_to_data()
         new = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         torch._C._set_throw_on_mutable_data_ptr(new)
         return new
 
     def __init__(self, *_: Any) -> None:
         pass
+
+    def take_memory(self) -> None:
+        """Put the values into memory, and point this tensor to it."""
+        raise NotImplementedError
 
     def __init_subclass__(cls) -> None:
         _foreach_utils._foreach_supported_types.append(cls)  # Lets ``foreach=True`` accept it.
@@ -109,6 +136,12 @@ FOREACH_OPERATORS = {  # Each with the operator that it applies to every tensor.
 def let_step_unscale(optimizer: torch.optim.Optimizer) -> None:
     """Make a ``GradScaler`` always call ``step``, with ``grad_scale`` and ``found_inf`` set."""
     vars(optimizer)["_step_supports_amp_scaling"] = True
+
+
+def is_torch_clipping() -> bool:
+    """Return whether the running code was called by torch's ``clip_grad_norm_`` or its kin."""
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return torch.nn.utils.clip_grad.__name__ in modules
 
 
 def will_accumulate(node: Any) -> bool | None:

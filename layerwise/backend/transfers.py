@@ -1,7 +1,10 @@
 """Copies between the host and a device. On CUDA they use pinned memory and side streams."""
 
+import contextlib
 import threading
 from collections import deque
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,6 +12,28 @@ from torch import Tensor
 from .devices import HOST
 
 COPIES_IN_FLIGHT = 4
+
+
+def pinned_bytes(device: torch.device, tile_bytes: int) -> int:
+    """Return the host memory that the copier pins for tiles of this size, in both directions.
+
+    torch rounds each buffer up to a power of two, and keeps it for reuse.
+    """
+    if device.type != "cuda" or not tile_bytes:
+        return 0
+    return 2 * (COPIES_IN_FLIGHT + 1) * (1 << (tile_bytes - 1).bit_length())
+
+
+def _pinned_or_pageable(empty: Callable[..., Tensor]) -> Tensor:
+    """Call ``empty`` for a pinned tensor, or for a pageable one if the driver refuses.
+
+    WSL2 pins less than 1 GB, and its error reads as if the card were full. Copies through pageable
+    memory give the same result, but the host waits for them.
+    """
+    try:
+        return empty(pin_memory=True)
+    except RuntimeError:
+        return empty()
 
 
 class Copier:
@@ -44,14 +69,16 @@ class _CudaCopier(Copier):
         self._fetched.append(work.record_event())
         if len(self._fetched) > COPIES_IN_FLIGHT:  # Keep tiles from piling up on the device.
             self._fetched.popleft().synchronize()
+        with contextlib.suppress(RuntimeError):  # If the driver refuses, pageable memory serves.
+            tile = tile.pin_memory()
         with torch.cuda.stream(self._inward):
-            copy = tile.pin_memory().to(device, non_blocking=True)
+            copy = tile.to(device, non_blocking=True)
         work.wait_stream(self._inward)
         copy.record_stream(work)
         return copy
 
     def send(self, tile: Tensor, destination: Tensor) -> None:
-        pinned = torch.empty_like(destination, pin_memory=True)
+        pinned = _pinned_or_pageable(partial(torch.empty_like, destination))
         self._outward.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.stream(self._outward):
             pinned.copy_(tile, non_blocking=True)
@@ -90,7 +117,9 @@ def staging(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) ->
     It comes from torch's allocator, which reuses pinned blocks and gives every tensor the same
     alignment. That matters because the rounding of BLAS kernels depends on the alignment.
     """
-    return torch.empty(shape, dtype=dtype, device=HOST, pin_memory=device.type == "cuda")
+    if device.type == "cuda":
+        return _pinned_or_pageable(partial(torch.empty, shape, dtype=dtype, device=HOST))
+    return torch.empty(shape, dtype=dtype, device=HOST)
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:

@@ -88,7 +88,11 @@ def possible_steps(clipping: Clipping, penalties: Penalties, is_scaled: bool) ->
 
 @dataclass(frozen=True)
 class Formula:
-    """A rule together with all that the options add to it. It determines a kernel's code."""
+    """A rule together with all that the options add to it. It determines a kernel's code.
+
+    With ``decays_weights`` the weights shrink, as in AdamW. With ``adds_decay``, the decay joins
+    the clipped gradient instead, as in torch's other optimizers.
+    """
 
     rule: Rule
     has_momentum: bool
@@ -96,6 +100,7 @@ class Formula:
     steps: frozenset[str] = frozenset()
     decays_weights: bool = False
     has_average: bool = False
+    adds_decay: bool = False
 
     @classmethod
     def of(
@@ -135,9 +140,10 @@ class Formula:
         if self.rule.rate:
             learning_rate = self.rule.rate(options, learning_rate)
         kept = 1 - learning_rate * options.weight_decay
+        decay = options.weight_decay if self.adds_decay else kept
         own = self.rule.scalars(options, learning_rate, update)
         joining = max(1 - options.average, _AVERAGE_POWER / (update + _AVERAGE_POWER - 1))
-        return options.momentum, kept, joining, *own, float(update % FLUSH_EVERY_UPDATES == 0)
+        return options.momentum, decay, joining, *own, float(update % FLUSH_EVERY_UPDATES == 0)
 
     @cached_property
     def scalar_count(self) -> int:
@@ -149,10 +155,11 @@ class Formula:
         With momentum, ``v ← μv - d`` and then ``w ← w + v``. With Nesterov's, ``w ← w + μv - d``.
         """
         numbers = range(len(UNADJUSTED), self.scalar_count - 1)
-        momentum, kept, joining, *scalars = map(scalar, numbers)
+        momentum, decay, joining, *scalars = map(scalar, numbers)
+        g = g + decay * _WEIGHTS if self.adds_decay else g
         old = [array(1 + slot) for slot in range(len(self.state))]
         step, *new = self.rule.step(g, *old[: len(self.rule.state)], *scalars)
-        w = _WEIGHTS * kept if self.decays_weights else _WEIGHTS
+        w = _WEIGHTS * decay if self.decays_weights else _WEIGHTS
         if self.has_momentum:
             new.append(velocity := momentum * old[len(new)] - step)
             w = w - step + momentum * velocity if self.nesterov else w + velocity

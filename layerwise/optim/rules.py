@@ -22,7 +22,8 @@ class Rule(RuleOptions):
     those out from the options, the learning rate and the update's number, which starts at 1.
 
     If a rule updates only matrices and their biases, ``for_the_rest`` is the rule for the other
-    parameters. That rule may derive its own learning rate with ``rate``.
+    parameters. That rule may derive its own learning rate with ``rate``. With ``starts_from_rate``,
+    the first update sets the state from the learning rate.
     """
 
     step: Callable[..., StepAndState]
@@ -30,6 +31,7 @@ class Rule(RuleOptions):
     scalars: Callable[[OptimizerOptions, float, int], tuple[float, ...]]
     for_the_rest: "Rule | None" = None
     rate: Callable[[OptimizerOptions, float], float] | None = None
+    starts_from_rate: bool = False
 
 
 def _moments(g: Expr, mean: Expr, square: Expr, rate1: Expr, rate2: Expr) -> tuple[Expr, Expr]:
@@ -198,7 +200,9 @@ RULES = {
     "adamw": Rule(_adam, _MOMENTS, _adam_scalars, options=_ADAM, defaults=_ADAMW),
     "adagrad": Rule(_adagrad, ("squares",), _adagrad_scalars, options=_RMS),
     "adadelta": Rule(_adadelta, ("square", "step_square"), _adadelta_scalars, options=_ADADELTA),
-    "rprop": Rule(_rprop, ("size", "last_sign"), _rprop_scalars, options=_RPROP),
+    "rprop": Rule(
+        _rprop, ("size", "last_sign"), _rprop_scalars, options=_RPROP, starts_from_rate=True
+    ),
     "adabound": _ADABOUND,
     "amsbound": replace(_ADABOUND, step=_amsbound, state=(*_MOMENTS, "largest")),
     "whitened": _WHITENED,

@@ -49,14 +49,14 @@ def formulas_for(
 class Whitening(NamedTuple):
     """What the rule needs for one matrix: its biases, the store of its ``SLOT``, and options.
 
-    ``scaled_by`` is the factor by which the caller has multiplied the gradient, as clipping does.
+    ``clipped_by`` is the factor by which torch's clipping has multiplied the gradient.
     It is left out of ``rms``, because dividing by ``rms`` would otherwise undo the clipping.
     """
 
     biases: Sequence[Parameter | None]
     rms: Store
     options: OptimizerOptions
-    scaled_by: float = 1.0
+    clipped_by: float = 1.0
 
     def step(
         self,
@@ -98,7 +98,7 @@ class Whitening(NamedTuple):
         is_counted = norms.sign()
         count = is_counted.sum().clamp_(min=1)
         # The loss is a mean, so a short batch has larger deltas. Multiplying by rows undoes that.
-        factor = unscale / self.scaled_by * rows * math.sqrt((1 - decay) / deltas.shape[1])
+        factor = unscale / self.clipped_by * rows * math.sqrt((1 - decay) / deltas.shape[1])
         latest = torch.linalg.vector_norm(norms).div_(count.sqrt()).mul_(factor)
         rms.mul_(math.sqrt(decay)).hypot_(latest)
 

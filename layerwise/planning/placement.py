@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, replace
 
-from ..backend import device_memory
+from ..backend import device_memory, transfers
 from ..core.errors import ConfigurationError
 from ..core.units import format_bytes
 from ..network.parameters import Parameter
 from ..storage.store import DEVICE, DISK, HOST, Place
+from ..storage.tiles import elements_per_tile
 from .footprint import Footprint, footprint, recording_bytes
 from .layout import OFFLOADED, Layout, Placement
 from .resources import Resources
@@ -22,7 +23,10 @@ _WATCHED_ACTIVATIONS = 2**20  # For smaller batches, asking for the memory use t
 
 @dataclass(frozen=True, kw_only=True)
 class StagePlan:
-    """The plan of one stage. ``host_bytes`` and ``scratch_bytes`` are kept off the device."""
+    """The plan of one stage. ``host_bytes`` and ``scratch_bytes`` are kept off the device.
+
+    ``pinned_bytes`` are the host's buffers through which those travel, beside ``host_bytes``.
+    """
 
     number: int
     layer: str
@@ -30,6 +34,7 @@ class StagePlan:
     footprint: Footprint
     resources: Resources
     host_bytes: int
+    pinned_bytes: int
     scratch_bytes: int
     progress_file_bytes: int
     has_kernel_scratch: bool = False
@@ -92,6 +97,11 @@ def place_stage(
     """
     sizes = workload.bytes_by_kind(layout.choices.dense_gradients)
     features = sizes.pop("features")
+    pinned = _pinned_bytes(workload, layout, sizes)
+    whole, resources = (
+        resources,
+        replace(resources, host_bytes=max(0, resources.host_bytes - pinned)),
+    )
     placement, used = vars(layout.placement).copy(), dict.fromkeys([DEVICE, HOST, DISK], 0)
     # The stores that already have a location claim their room first.
     for kind in sorted(sizes, key=lambda kind: placement[kind] == OFFLOADED):
@@ -114,12 +124,23 @@ def place_stage(
         layer=workload.stage.layer,
         layout=layout,
         footprint=footprint(workload, layout),
-        resources=resources,
+        resources=whole,
         host_bytes=used[HOST],
+        pinned_bytes=pinned,
         scratch_bytes=used[DISK],
         progress_file_bytes=workload.progress_file_bytes,
         has_kernel_scratch=workload.has_kernel_scratch(layout.recompute),
     )
+
+
+def _pinned_bytes(workload: Workload, layout: Layout, sizes: dict[str, int]) -> int:
+    """Return the bytes of the buffers for the tiles that each update fetches and sends back."""
+    kinds = "weights", "state", "gradients"
+    if not any(sizes[kind] and getattr(layout.placement, kind) != DEVICE for kind in kinds):
+        return 0
+    shapes = (param.values.shape for param in workload.network.params)
+    tile = max(elements_per_tile(shape, layout.choices.tile_elements) for shape in shapes)
+    return transfers.pinned_bytes(workload.model.device, tile * workload.model.dtype.itemsize)
 
 
 def _require_room(workload: Workload, resources: Resources, used: dict[str, int]) -> None:

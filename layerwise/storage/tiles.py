@@ -42,7 +42,7 @@ def tile_spans(shape: tuple[int, ...], elements: int = COPY_ELEMENTS) -> list[sl
 @functools.lru_cache(maxsize=256)
 def tiles(shape: tuple[int, ...], elements: int = COPY_ELEMENTS) -> tuple[slice, ...]:
     """Return ``tile_spans``, or ``ALL_ROWS`` if there is only one tile, which saves slicing."""
-    found = tile_spans(shape, elements)
+    found = tile_spans(shape, elements) if math.prod(shape) > 1 else []
     return tuple(found) if len(found) > 1 else (ALL_ROWS,)
 
 

@@ -174,6 +174,21 @@ def test_a_library_for_other_vectors_is_never_taken(cache, monkeypatch):
     assert compiler.load(text, ()).answer() == 42
 
 
+def test_each_kind_of_cpu_has_libraries_of_its_own(cache, monkeypatch, tmp_path):
+    monkeypatch.setattr(compiler, "_CPU_INFO", info := tmp_path / "cpuinfo")
+    monkeypatch.setattr(compiler, "_cpu", compiler._cpu.__wrapped__)
+    names = []
+    for part, speed in ("0xd0c", 50), ("0xd40", 50), ("0xd0c", 243):
+        info.write_text(f"processor\t: 0\nBogoMIPS\t: {speed}\nCPU part\t: {part}\n")
+        names.append(compiler.load(SOURCE, ())._name)
+    assert names[0] == names[2] != names[1]
+
+
+def test_a_terminals_ctrl_c_does_not_reach_the_compiler():
+    group = compiler.run([sys.executable, "-S", "-c", "import os; print(os.getpgrp())"])
+    assert int(group) != os.getpgrp()
+
+
 def load_at_once(folder, barrier):
     os.environ["LAYERWISE_CACHE_DIR"] = str(folder)
     barrier.wait()

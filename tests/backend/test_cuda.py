@@ -1,7 +1,10 @@
 """The CUDA path, as far as it can be tried without a card. ``test_gpu.py`` has the rest."""
 
 import ctypes
+import re
 import shutil
+import signal
+import subprocess
 import sys
 import warnings
 from pathlib import Path
@@ -50,6 +53,37 @@ def test_every_rule_compiles_with_nvrtc(nvrtc, architecture):
 def test_a_card_that_nvrtc_does_not_know_is_named(nvrtc):
     with pytest.raises(BuildError, match=r"sm_11.*Install a build of PyTorch"):
         cuda.compile_cubin(nvrtc, "", "sm_11")
+
+
+def adamw_source():
+    formula = Formula.of("adamw", OptimizerOptions())
+    return source("cuda.cu", torch.float32, native_macros(formula, torch.float32))
+
+
+def test_compiling_leaves_the_signals_to_python(nvrtc):
+    def action(number):
+        """Return the handler and the flags in Linux's ``struct sigaction``."""
+        ctypes.CDLL(None).sigaction(number, None, found := ctypes.create_string_buffer(256))
+        return found.raw[:8], found.raw[136:140]
+
+    numbers = signal.SIGINT, signal.SIGTERM
+    for number in numbers:  # An earlier compilation could have changed the flags already.
+        signal.signal(number, signal.getsignal(number))
+    before = list(map(action, numbers))
+    cuda.compile_cubin(nvrtc, adamw_source(), "sm_75")
+    assert list(map(action, numbers)) == before
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_a_thread_loads_all_its_elements_before_it_stores_one(tmp_path):
+    (tmp_path / "k.cu").write_text(adamw_source())
+    command = "nvcc", "-w", "-arch=sm_75", "--fmad=false", "-ptx", "k.cu"
+    subprocess.run(command, cwd=tmp_path, check=True)
+    entries = (tmp_path / "k.ptx").read_text().split(".entry ")[1:]
+    kernels = {entry.partition("(")[0]: entry for entry in entries}
+    writable = re.compile(r"ld\.global\.(?!nc)")
+    assert len(writable.findall(kernels["apply_rule"].partition("st.global")[0])) == 3 * 16
+    assert not writable.search(kernels["sum_squares"])
 
 
 def on(device, **options):

@@ -1,12 +1,13 @@
 """Compiles C into shared libraries, and keeps those in a folder that is private to the user.
 
-A library's name has two hashes: one of its source, flags and platform, and one of its own bytes.
+A library's name has two hashes: one of its source, flags and CPU, and one of its own bytes.
 So a library that is damaged, or was built for another CPU, is never loaded. Each is put in place by
 an atomic rename, so two processes can safely build the same one at once.
 """
 
 import contextlib
 import ctypes
+import functools
 import hashlib
 import os
 import platform
@@ -17,6 +18,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -29,6 +31,9 @@ _VECTOR_FLAGS = {
 }
 _SUFFIX = ".dll" if sys.platform == "win32" else ".so"
 _MAX_SECONDS = 120
+_CPU_INFO = Path("/proc/cpuinfo")
+# The lines of that file that say which instructions a core has: on x86, ARM, POWER and RISC-V.
+_CPU_FIELDS = "model name", "flags", "CPU implementer", "CPU part", "Features", "cpu", "isa"
 _BUILD_PREFIX = "layerwise-build-"
 _ADVICE = {
     "darwin": "Install Apple's with xcode-select --install",
@@ -42,7 +47,7 @@ def load(source: str, flags: Sequence[str]) -> ctypes.CDLL:
     It is built for the vector instructions that torch uses on this CPU.
     """
     flags = [*flags, *_VECTOR_FLAGS.get(torch.backends.cpu.get_cpu_capability(), ())]
-    target = sys.platform, platform.machine(), os.environ.get("CC")
+    target = sys.platform, platform.machine(), _cpu(), os.environ.get("CC")
     key = _hash(repr((source, flags, target)).encode())
     with contextlib.suppress(OSError, RuntimeError):  # If the cache fails, build without it.
         _remove_abandoned_builds(folder := _private_cache())
@@ -62,6 +67,15 @@ def discard(library: ctypes.CDLL) -> None:
     """Delete a library from the cache."""
     with contextlib.suppress(OSError):
         os.unlink(library._name)
+
+
+@functools.cache
+def _cpu() -> str:
+    """Describe the CPU. A compiler can target it unasked, or through ``-mcpu=native`` in ``CC``."""
+    with contextlib.suppress(OSError):
+        lines = set(_CPU_INFO.read_text("latin1").splitlines())
+        return "\n".join(sorted(x for x in lines if x.partition(":")[0].strip() in _CPU_FIELDS))
+    return platform.node()  # Elsewhere, each machine keeps libraries of its own.
 
 
 def _hash(content: bytes) -> str:
@@ -98,7 +112,7 @@ def _build(source: str, flags: Sequence[str], folder: Path, key: str) -> Path:
     command = [*_compiler(), "-shared", "-fPIC", *flags, "kernel.c", "-o", f"kernel{_SUFFIX}"]
     with _build_folder(folder) as build:
         (build / "kernel.c").write_text(source, "utf-8")
-        _run(command, str(build))
+        _run_in(str(build), command)
         built = build / f"kernel{_SUFFIX}"
         if not built.exists():
             raise BuildError(f"the C compiler {command[0]} wrote no library. {_ADVICE}")
@@ -129,20 +143,28 @@ def _is_apples_stub(path: str) -> bool:
     return subprocess.run(["/usr/bin/xcode-select", "-p"], capture_output=True).returncode != 0
 
 
-def _run(command: list[str], folder: str) -> None:
+def run(command: list[str], input: bytes = b"", **options: Any) -> bytes:
+    """Run a compiler, and return its output.
+
+    It gets a session of its own. Otherwise a Ctrl-C that this process handles would kill it, and
+    the eager rule would run from then on.
+    """
+    options |= {"capture_output": True, "timeout": _MAX_SECONDS, "start_new_session": True}
+    output: bytes = subprocess.run(command, input=input, check=True, **options).stdout
+    return output
+
+
+def complaint(error: Exception) -> str:
+    """Return the start of what a failed compiler said, or else the kind of the error."""
+    said = getattr(error, "stderr", None) or b""
+    return said.decode(errors="replace").strip()[:200] or type(error).__name__
+
+
+def _run_in(folder: str, command: list[str]) -> None:
     try:
-        subprocess.run(
-            command,
-            cwd=folder,
-            env=os.environ | {"TMPDIR": folder},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-            timeout=_MAX_SECONDS,
-            check=True,
-        )
+        run(command, cwd=folder, env=os.environ | {"TMPDIR": folder})
     except (OSError, subprocess.SubprocessError) as error:
-        output = str(getattr(error, "stderr", None) or type(error).__name__).strip()[:200]
+        output = complaint(error)
         raise BuildError(
             f"the C compiler {command[0]} failed ({output!r}). {_ADVICE}, or name one in CC"
         ) from error

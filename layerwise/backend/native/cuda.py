@@ -5,14 +5,18 @@ torch's CUDA builds include NVRTC, so this needs no toolkit, host compiler or ot
 
 import contextlib
 import ctypes
+import os
+import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from ctypes import byref, c_char_p, c_int, c_longlong, c_size_t, c_void_p
+from ctypes import byref, c_char_p, c_int, c_longlong, c_void_p
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from . import compiler
 from .templates import ADDRESS_FIELDS, BuildError, Launch, Operands, source
 
 _WARP, _ROWS = 32, 4  # As in cuda.cu.
@@ -32,26 +36,33 @@ def load_driver() -> ctypes.CDLL:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
+def _path_of(nvrtc: ctypes.CDLL) -> str:
+    """Return the file from which NVRTC was loaded. Another process cannot find it by name."""
+    if sys.platform == "win32":
+        path = ctypes.create_unicode_buffer(2**15)
+        ctypes.WinDLL("kernel32").GetModuleFileNameW(c_void_p(nvrtc._handle), path, len(path))
+        return path.value
+    info = (c_char_p * 4)()  # A Dl_info, whose first field is the path.
+    ctypes.CDLL(None).dladdr(nvrtc.nvrtcCompileProgram, info)
+    return os.fsdecode(info[0] or b"")
+
+
 def compile_cubin(nvrtc: ctypes.CDLL, text: str, architecture: str) -> bytes:
-    """Compile CUDA C to machine code. PTX would need a driver that is as new as NVRTC."""
-    program, size = c_void_p(), c_size_t()
-    # Without fused multiply-add, every variant of a formula rounds the same way, and as on the CPU.
-    options = f"--gpu-architecture={architecture}".encode(), b"--fmad=false"
-    if nvrtc.nvrtcCreateProgram(byref(program), text.encode(), b"cuda.cu", 0, None, None):
-        raise BuildError("NVRTC could not start. Reinstall PyTorch")
+    """Compile CUDA C to machine code. PTX would need a driver that is as new as NVRTC.
+
+    A child process does it, because NVRTC takes over the handlers of SIGINT and SIGTERM.
+    """
+    if getattr(sys, "frozen", False) or not sys.executable:
+        raise BuildError("this program has no Python to run NVRTC in. Pass compile=False")
+    program = str(Path(__file__).with_name("nvrtc_child.py"))
+    command = [sys.executable, "-I", "-S", program, _path_of(nvrtc), architecture]
     try:
-        if nvrtc.nvrtcCompileProgram(program, len(options), (c_char_p * len(options))(*options)):
-            nvrtc.nvrtcGetProgramLogSize(program, byref(size))
-            nvrtc.nvrtcGetProgramLog(program, log := ctypes.create_string_buffer(size.value))
-            raise BuildError(
-                f"NVRTC failed for {architecture} ({log.value[:200]!r}). Install a build of "
-                "PyTorch that supports this card"
-            )
-        nvrtc.nvrtcGetCUBINSize(program, byref(size))
-        nvrtc.nvrtcGetCUBIN(program, cubin := ctypes.create_string_buffer(size.value))
-        return cubin.raw
-    finally:
-        nvrtc.nvrtcDestroyProgram(byref(program))
+        return compiler.run(command, input=text.encode())
+    except subprocess.SubprocessError as error:
+        raise BuildError(
+            f"NVRTC failed for {architecture} ({compiler.complaint(error)!r}). Install a build of "
+            "PyTorch that supports this card"
+        ) from error
 
 
 class Module:

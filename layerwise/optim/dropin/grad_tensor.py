@@ -13,6 +13,7 @@ from ...backend.torch_internals import (
     WrapperTensor,
     as_plain_tensors,
     foreach_norm,
+    is_torch_clipping,
     never_compiled,
     tree_map_only,
 )
@@ -29,7 +30,9 @@ _NEED_MEMORY = {
     for name in (
         *("numpy", "tolist", "data_ptr", "storage", "untyped_storage", "share_memory_", "apply_"),
         *("__array__", "__dlpack__", "__reduce_ex__", "__deepcopy__"),
+        *("const_data_ptr", "is_shared", "map_", "map2_"),
     )
+    if hasattr(Tensor, name)
 }
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
@@ -50,8 +53,14 @@ class FactoredGrad(WrapperTensor):
         grad.gradient = gradient
         return grad
 
+    def take_memory(self) -> None:
+        with as_plain_tensors():
+            _SET_DATA(self, self.gradient.whole())
+
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"FactoredGrad({torch.cat(_by_tile(self.gradient, Tensor.clone))!r})"
+        own = self.gradient
+        values = own.whole() if own.is_whole else torch.cat(_by_tile(own, Tensor.clone))
+        return f"FactoredGrad({values!r})"
 
     @classmethod
     @never_compiled
@@ -78,11 +87,23 @@ class FactoredGrad(WrapperTensor):
         if packet in (_aten.detach, _aten.alias):
             return cls.over(args[0].gradient)
         first, own = args[0] if args else None, _FACTORED_OPERATORS.get(packet)
-        if own and isinstance(first, cls) and not first.gradient.is_whole and "out" not in kwargs:
+        if own and isinstance(first, cls) and "out" not in kwargs and _is_lean(first.gradient):
             result = own(first.gradient, *args[1:], **kwargs)
             if result is not NotImplemented:
                 return first if result is None else result
+        if torch.Tag.inplace_view in func.tags and isinstance(first, cls):
+            # Such as t_(). It changes how this tensor sees the memory, but not how its aliases do.
+            view = first.gradient.whole().detach()
+            func(view, *_made_dense(args[1:]), **kwargs)
+            with as_plain_tensors():
+                _set_data(first, view)
+            return first
         return func(*_made_dense(args), **_made_dense(kwargs))
+
+
+def _is_lean(gradient: GrowingGradient) -> bool:
+    """Return whether the gradient is factored or offloaded, and not only a tensor on the device."""
+    return not gradient.is_whole or gradient.check_factors()
 
 
 def _made_dense(tree: Any) -> Any:
@@ -94,6 +115,8 @@ def _by_tile(gradient: GrowingGradient, function: Callable[[Tensor], Tensor]) ->
 
 
 def _elementwise(gradient: GrowingGradient, predicate: Callable[[Tensor], Tensor]) -> Tensor:
+    if gradient.is_whole:
+        return predicate(gradient.whole())
     result = torch.empty(gradient.shape, dtype=torch.bool, device=gradient.device)
     for rows in gradient.tiles:
         rows_of(result, rows).copy_(predicate(gradient.tile(rows).to(gradient.dtype)))
@@ -122,6 +145,7 @@ def _unscale(grads: list[Tensor], found_inf: Tensor, inverse: Tensor) -> None:
     if plain := [grad for grad in grads if not isinstance(grad, FactoredGrad)]:
         UNSCALE_OPERATOR(plain, found_inf, inverse)
     for gradient in (grad.gradient for grad in grads if isinstance(grad, FactoredGrad)):
+        gradient.check_factors()
         bound = torch.stack(foreach_norm(list(gradient.bounds()))).sum()
         found_inf.masked_fill_(~bound.square().isfinite(), 1)
         gradient.scale(inverse)
@@ -150,7 +174,9 @@ def _is_number(value: object) -> bool:
 def _multiply(gradient: GrowingGradient, factor: Any) -> Any:
     if not _is_number(factor):
         return NotImplemented
-    gradient.scaled_by = gradient.scaled_by * factor
+    # The whitened rule lets clipping shorten its step. Any other factor acts as one on the loss.
+    if gradient.growth.stays_factored and is_torch_clipping():
+        gradient.clipped_by = gradient.clipped_by * factor
     return gradient.scale(factor)
 
 

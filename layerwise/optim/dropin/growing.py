@@ -53,8 +53,11 @@ class GrowingGradient(MatrixGradient):
     """A gradient that starts as factors, and turns dense once those would take more memory.
 
     For an embedding, it keeps the ids that were looked up and their deltas in the same way.
-    ``dtype`` is that of the weight. ``scaled_by`` is the factor by which the caller has multiplied
-    the gradient since the last backward pass.
+    ``dtype`` is that of the weight. ``clipped_by`` is the factor by which torch's clipping has
+    multiplied the gradient since the last backward pass.
+
+    If it has to stay factored and the caller needs it whole, it keeps both forms, until the caller
+    changes the whole one.
     """
 
     def __init__(self, like: Tensor, growth: Growth) -> None:
@@ -64,7 +67,7 @@ class GrowingGradient(MatrixGradient):
         self._form: FactoredGradient | DenseGradient = self._no_factors()
         self._lookups: list[tuple[Tensor, Tensor]] = []
         self._whole: Tensor | None = None
-        self.scaled_by: Tensor | float = 1.0
+        self.clipped_by: Tensor | float = 1.0
 
     @property
     def is_factored(self) -> bool:
@@ -79,12 +82,21 @@ class GrowingGradient(MatrixGradient):
     def depth(self) -> int:
         return 0 if self._lookups else self._form.depth
 
+    def check_factors(self) -> bool:
+        """Return whether it is factored. Factors that no longer give the whole one are dropped."""
+        if self._whole is not None and self.is_factored:
+            pairs = ((rows_of(self._whole, x), self.tile(x).to(self.dtype)) for x in self.tiles)
+            if not all(torch.allclose(*pair, 0, 0, equal_nan=True) for pair in pairs):
+                self.become(self._whole)
+        return self.is_factored
+
     def add(self, deltas: Tensor, inputs: Tensor) -> None:
         with torch.no_grad(), modes.uncast(self.device):
             if self._keeps_factors_with(deltas, inputs):
                 deltas, inputs = deltas.clone(), inputs.clone()  # The caller may reuse them.
             self._form.add(deltas, inputs)
-        self.scaled_by = 1.0
+        self.clipped_by = 1.0
+        self._refresh_whole()
 
     def add_rows(self, ids: Tensor, deltas: Tensor) -> None:
         """Add each row of ``deltas`` to the row with its id."""
@@ -107,22 +119,23 @@ class GrowingGradient(MatrixGradient):
         pieces[:] = (cast(x, self._wide) if x.dtype == torch.float16 else x for x in pieces)
         for deltas in (*pieces, *(deltas for _, deltas in self._lookups)):
             deltas.mul_(factor)
+        self._refresh_whole()
 
     def clear(self) -> None:
-        if self._whole is None:
+        if self._whole is None or self.is_factored:
             self._form, self._lookups = self._no_factors(), []
-        else:
+        if self._whole is not None:
             self._whole.zero_()
 
     def whole(self) -> Tensor:
         """Turn the gradient into one dense tensor on the device, and return that tensor."""
         if self._whole is None:
-            with torch.inference_mode(False), torch.no_grad():
+            with torch.inference_mode(False):
                 whole = torch.empty(self.shape, dtype=self.dtype, device=self.device)
-                for rows in self.tiles:
-                    rows_of(whole, rows).copy_(self.tile(rows))
-            self.become(whole)
-        assert self._whole is not None
+                self._write_into(whole)
+            self._whole = whole
+            if not (self.growth.stays_factored and self.is_factored):
+                self.become(whole)
         return self._whole
 
     def become(self, whole: Tensor) -> None:
@@ -143,11 +156,21 @@ class GrowingGradient(MatrixGradient):
         looked_up = (cast(deltas, self._wide).abs().sum(0) for _, deltas in self._lookups)
         return [*self._form.bounds(), *looked_up]
 
+    def _refresh_whole(self) -> None:
+        if self._whole is not None and self.is_factored:
+            self._write_into(self._whole)
+
+    def _write_into(self, whole: Tensor) -> None:
+        with torch.no_grad():
+            for rows in self.tiles:
+                rows_of(whole, rows).copy_(self.tile(rows))
+
     def _no_factors(self) -> FactoredGradient:
         return FactoredGradient(self.shape, self._wide, self.device)
 
     def _keeps_factors_with(self, *new: Tensor) -> bool:
         """Return whether these factors can be kept. If not, turn the gradient dense."""
+        self.check_factors()
         if not isinstance(self._form, FactoredGradient):
             return False
         size = self._form.nbytes + sum(x.nbytes for pair in (new, *self._lookups) for x in pair)
@@ -159,6 +182,9 @@ class GrowingGradient(MatrixGradient):
 
     def _turn_dense(self) -> None:
         if not isinstance(factors := self._form, FactoredGradient):
+            return
+        if self._whole is not None:
+            self.become(self._whole)
             return
         if (place := self.growth.place_for(self.device)) == Place(self.device):
             self._whole = torch.empty(self.shape, dtype=self.dtype, device=self.device)

@@ -65,9 +65,9 @@ def _other_rule(saved: Mapping[str, Any], rule: str) -> str | None:
         for option in "amsgrad", "maximize":
             if group.get(option):
                 return f"{whose} with {option}, which no rule here has"
-        if group["weight_decay"] and not is_decoupled:
-            return f"{whose} with weight_decay, which no rule here adds to the gradient as it does"
-        if rule not in (("adamw",) if group["weight_decay"] else ("adam", "adamw")):
+        if group["weight_decay"] and rule != ("adamw" if is_decoupled else "adam"):
+            return whose if is_decoupled else f"{whose} with weight_decay"
+        if rule not in ("adam", "adamw"):
             return whose
     return None
 
@@ -77,7 +77,7 @@ def _from_torch(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> dict[str,
     unused = *_TORCHS_SPEED_OPTIONS, "amsgrad", "maximize", "decoupled_weight_decay", "eps"
     group = {**ours, **{key: value for key, value in theirs.items() if key not in unused}}
     numbers = {"lr": float(theirs["lr"]), "betas": tuple(map(float, theirs["betas"]))}
-    return group | numbers | {"rms_regularizer": theirs["eps"]}
+    return group | numbers | {"rms_regularizer": theirs["eps"], "decoupled_weight_decay": False}
 
 
 def _misfit(param: Tensor, state: Mapping[str, Any], rule: str) -> str | None:

@@ -28,8 +28,16 @@ from ..rules import RULES
 from ..state import BUNDLE_ELEMENTS
 from .growing import Growth
 from .loading import checked_state
-from .param_groups import OPTION_NAMES, as_group, checked_group, module_and_params, parse_options
+from .param_groups import (
+    OPTION_NAMES,
+    as_group,
+    checked_group,
+    module_and_params,
+    note_rate,
+    parse_options,
+)
 from .patching import LayerPatcher, undo
+from .scaling import AppliedScale
 from .state import offload_place, slot_store, store_over
 from .update import Update
 
@@ -71,7 +79,8 @@ class Optimizer(torch.optim.Optimizer):
         be passed as ``params``.
         ``algo`` names the update rule: by default "rmsprop" for a module, and "adamw" otherwise.
         ``lr`` and ``eps`` are other names for ``learning_rate`` and ``rms_regularizer``.
-        Given parameters, "adam" and "adamw" have torch's default rate, 1e-3.
+        Given parameters, "adam" and "adamw" have torch's default rate, 1e-3, and ``weight_decay``
+        is torch's under every rule.
         """
         module, given = module_and_params(module, params, param_groups)
         if algo is None:
@@ -81,8 +90,8 @@ class Optimizer(torch.optim.Optimizer):
         self._layers = LayerPatcher(module, thin_for)
         self._unpatch = weakref.finalize(self, undo, self._layers.overrides)
         self._loss_scale: LossScale | None = None
-        # What scale() and clip_grad_norm_() have set for the next step, or 0.
-        self._applied_scale = self._next_max_norm = 0.0
+        self._applied_scale = AppliedScale()
+        self._next_max_norm = 0.0  # What clip_grad_norm_() has set for the next step.
         self._has_implicit_group = self._is_built = False
         super().__init__(given, as_group(self._options.rule, self._options.optimizer))
         self._tile_elements = _tile_elements(list(self._params()), self._options.memory)
@@ -107,6 +116,7 @@ class Optimizer(torch.optim.Optimizer):
         if self._is_built:
             self._patch_layers_of(self.param_groups[-1]["params"])
 
+    @never_compiled
     def scale(self, loss: Tensor) -> Tensor:
         """Multiply an fp16 loss by the loss scale, as a ``GradScaler`` would.
 
@@ -114,8 +124,7 @@ class Optimizer(torch.optim.Optimizer):
         skips the update and lowers the factor.
         """
         self._loss_scale = self._loss_scale or LossScale(_FIRST_LOSS_SCALE)
-        self._applied_scale = self._loss_scale.factor
-        return loss * self._applied_scale
+        return self._applied_scale.scaled(loss, self._loss_scale.factor)
 
     @never_compiled
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
@@ -126,7 +135,7 @@ class Optimizer(torch.optim.Optimizer):
         options = replace(self._options, clipping=Clipping(), penalties=Penalties())
         if not (update := self._new_update(options, 1.0)):
             return torch.zeros(())
-        norm = update.gradient_norm() / (self._applied_scale or 1.0)
+        norm = update.gradient_norm() / (self._applied_scale.factor or 1.0)
         return torch.tensor(norm, dtype=torch.float64)
 
     @never_compiled
@@ -137,6 +146,8 @@ class Optimizer(torch.optim.Optimizer):
         """
         with torch.enable_grad():
             loss = closure() if closure else None
+        for group in self.param_groups:
+            note_rate(group)
         options = self._options
         if self._next_max_norm:
             clipping = replace(options.clipping, max_global_norm=self._next_max_norm)
@@ -144,18 +155,19 @@ class Optimizer(torch.optim.Optimizer):
         if update := self._new_update(options, self._scale_of_gradients()):
             is_finite = not getattr(self, "found_inf", 0) and update.run()
             self._adapt_scale_or_raise(is_finite)
-        self.zero_grad()
+        self._end_step()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
-        self._next_max_norm = self._applied_scale = 0.0
+        self._next_max_norm = 0.0
+        self._applied_scale.expect_new_gradients(self._params())
 
     def close(self) -> None:
         """Free the state and the gradients, and give the layers their own ``forward`` back."""
         self._unpatch()
         self._layers.forget()
-        self.zero_grad()
+        self._end_step()
         self.state.clear()
         for device in {param.device for param in self._params()}:
             device_memory.empty_cache(device)
@@ -192,6 +204,10 @@ class Optimizer(torch.optim.Optimizer):
             for slot in state.keys() - {"step"}:
                 slot_store(param, own, place, slot).fill(store_over(state[slot]))
 
+    def _end_step(self) -> None:
+        self._applied_scale.forget()
+        self.zero_grad()
+
     def _patch_layers_of(self, params: Iterable[Tensor]) -> None:
         place_for = partial(offload_place, self._options.memory)
         needs_factors = RULES[self._options.rule].needs_factors
@@ -218,20 +234,20 @@ class Optimizer(torch.optim.Optimizer):
         While a ``GradScaler`` calls ``step``, it sets ``found_inf`` and ``grad_scale`` here.
         """
         if not hasattr(self, "found_inf"):
-            return self._applied_scale or 1.0
+            return self._applied_scale.factor or 1.0
         scale = getattr(self, "grad_scale", None)  # There is none after ``unscale_``.
         return 1.0 if scale is None else float(scale)
 
     def _adapt_scale_or_raise(self, is_finite: bool) -> None:
         """Tell the loss scale how the step went. Raise for an overflow that no scale can mend."""
-        is_scaled = self._applied_scale or hasattr(self, "found_inf")
+        is_scaled = self._applied_scale.factor or hasattr(self, "found_inf")
         if is_scaled and not self._loss_scale:
             self._loss_scale = LossScale(_FIRST_LOSS_SCALE)
         can_go_on = is_finite
         if self._loss_scale and (is_scaled or is_finite):
             can_go_on = self._loss_scale.update(is_finite)
         if not can_go_on:
-            self.zero_grad()
+            self._end_step()
             raise DivergenceError(
                 "a gradient overflowed or is NaN, so no weight was changed. Lower the learning "
                 "rate, or under fp16 call optimizer.scale(loss).backward()."

@@ -1,13 +1,13 @@
 """The arguments of ``Optimizer``, and its parameter groups in the form that schedulers expect."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from torch import Tensor, nn
 
 from ...core.errors import ConfigurationError, unknown
-from ...options import parsing
+from ...options import checks, parsing
 from ...options.declaration import options_in
 from ...options.groups import Clipping, OptimizerOptions, StageOptions
 from ..rules import RULES, betas_of
@@ -23,7 +23,9 @@ _HALFLIVES = {"beta1_halflife", "beta2_halflife"}
 # These are never reported as unused, because a scheduler can give them an effect. Its factor is
 # measured against the first rate, and it may turn momentum on.
 _SCHEDULED = "learning_rate", "nesterov"
-_FIRST_RATE = "first_learning_rate"
+_FIRST_RATE, _PEAK_RATE = "first_learning_rate", "peak_learning_rate"
+# A first rate that is later exceeded by more than this factor was only the start of a warm-up.
+_LARGEST_RISE = 16
 
 
 def module_and_params(first: Any, *named: Iterable[Any] | None) -> tuple[nn.Module | None, Any]:
@@ -54,7 +56,7 @@ def _under_our_names(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def parse_options(algo: object, keywords: Mapping[str, Any], has_module: bool) -> StageOptions:
-    """Check the keywords of ``Optimizer``. Without a module, Adam has torch's default rate."""
+    """Check the keywords of ``Optimizer``. Without a module, rates and decay are as in torch."""
     if str(algo).lower() not in RULES:
         raise ConfigurationError(unknown("algo", algo, RULES))
     given = _under_our_names(keywords)
@@ -65,7 +67,22 @@ def parse_options(algo: object, keywords: Mapping[str, Any], has_module: bool) -
         raise ConfigurationError(unknown("option", name, known))
     is_torchs = not has_module and str(algo).lower() in ("adam", "adamw")
     defaults = {"learning_rate": 1e-3} if is_torchs else {}
-    return parsing.parse(algo, given, RULES, defaults, _SCHEDULED).default_stage
+    if has_module:
+        return parsing.parse(algo, given, RULES, defaults, _SCHEDULED).default_stage
+    return _parse_with_torchs_decay(str(algo), given, defaults)
+
+
+def _parse_with_torchs_decay(
+    rule: str, given: Mapping[str, Any], defaults: Mapping[str, Any]
+) -> StageOptions:
+    """Parse options, and keep the ``weight_decay`` that the models would take for ``weight_l2``."""
+    if "weight_decay" not in given or RULES[rule.lower()].decays_weights:
+        return parsing.parse(rule, given, RULES, defaults, _SCHEDULED).default_stage
+    rest = {name: value for name, value in given.items() if name != "weight_decay"}
+    decay = checks.checked("weight_decay", given["weight_decay"], checks.non_negative)
+    used = *_SCHEDULED, "decoupled_weight_decay"
+    options = parsing.parse(rule, rest, RULES, defaults, used).default_stage
+    return replace(options, optimizer=replace(options.optimizer, weight_decay=decay))
 
 
 def as_group(rule: str, rule_options: OptimizerOptions) -> dict[str, Any]:
@@ -86,29 +103,30 @@ def checked_group(
     """Check and complete a caller's group. Keys such as a name are kept as they are."""
     given = _under_our_names(group)
     own = {name: given.pop(name) for name in _PER_GROUP & given.keys()}
-    is_decoupled = own.get("decoupled_weight_decay", defaults.decoupled_weight_decay)
-    if not (RULES[rule].decays_weights or is_decoupled) and own.pop("weight_decay", 0):
-        raise ConfigurationError(
-            "a group can have a weight_decay of its own only under 'adamw' and 'whitened', or with "
-            "decoupled_weight_decay=True."
-        )
     for name in (name for name in ("maximize", "amsgrad") if given.get(name)):
         raise ConfigurationError(f"a group has {name}=True, which no rule here has.")
     if shared := _FOR_ALL_GROUPS & given.keys():
         raise ConfigurationError(
             f"{min(shared)} holds for all groups; give it to Optimizer itself."
         )
-    options = parsing.parse(rule, own, RULES, vars(defaults), _SCHEDULED).default_stage
-    return given | as_group(rule, options.optimizer)
+    return given | as_group(rule, _parse_with_torchs_decay(rule, own, vars(defaults)).optimizer)
+
+
+def note_rate(group: dict[str, Any]) -> None:
+    """Check a group's current rate, and remember it if it is the highest so far."""
+    rate = checks.checked("lr", float(group["lr"]), checks.non_negative)
+    group[_PEAK_RATE] = max(rate, group.get(_PEAK_RATE, 0.0))
 
 
 def options_of(group: Mapping[str, Any]) -> OptimizerOptions:
     """Return a group's options.
 
-    Their learning rate is the group's first one. Some rules divide the current rate by it, to find
-    the scheduler's factor.
+    Some rules divide the current rate by the options' rate, to find the scheduler's factor. That
+    rate is the group's first one or, if the group was built with a rate near 0, its highest so far.
     """
     current = {name: group[name] for name in _PER_GROUP & group.keys()}
     if "eps" in group:  # The caller has set it later, under torch's name.
         current["rms_regularizer"] = group["eps"]
-    return OptimizerOptions(**current | {"learning_rate": group[_FIRST_RATE]})
+    first, peak = group[_FIRST_RATE], group[_PEAK_RATE]
+    rate = first if peak <= _LARGEST_RISE * first else peak
+    return OptimizerOptions(**current | {"learning_rate": rate})

@@ -30,7 +30,7 @@ def slot_store(param: Tensor, state: dict[str, Any], place: Place, slot: str) ->
     A missing slot is made here. If the parameter has been moved or cast, the slot follows it.
     """
     old, (shape, dtype) = state.get(slot), slot_layout(param, slot)
-    if old is None or (old.device, old.dtype) != (place.device, dtype):
+    if old is None or (old.device, old.dtype) != (place.device, dtype) or not old.is_contiguous():
         state[slot] = place.zeros(shape, dtype)
         if old is not None:
             state[slot].copy_(old)

@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,7 +14,6 @@ from ...backend.native.templates import C_TYPES
 from ...core.errors import ConfigurationError
 from ...network.parameters import Parameter, Role
 from ...network.stats import Stats
-from ...options import checks
 from ...options.groups import StageOptions
 from ...storage import widened
 from ...storage.gradient import DenseGradient, Gradient, TwoSidedGradient
@@ -94,13 +94,20 @@ class Update:
     def _gradient(self, param: Tensor) -> Gradient:
         grad = param.grad
         growing = grad.gradient if isinstance(grad, FactoredGrad) else None
+        assert grad is not None
+        if (shape := growing.shape if growing else tuple(grad.shape)) != param.shape:
+            raise ConfigurationError(
+                f"{self._layers.name_of(param)} has the shape {tuple(param.shape)}, but its .grad "
+                f"has {shape}. Call zero_grad() after changing a shape."
+            )
+        has_factors = growing is not None and growing.check_factors()
         if self._needs_factors and self._layers.is_matrix(param):
-            if growing is None or not growing.is_factored:
+            if growing is None or not has_factors:
                 raise ConfigurationError(
                     f"{self._layers.name_of(param)} has a dense .grad, but the rule "
                     f"{self._options.rule!r} needs its factors. Use that weight only through its "
                     "layer, with no hook, second derivative or DistributedDataParallel, and only "
-                    "measure, scale or zero its .grad. For a penalty, use weight_decay."
+                    "read, scale or zero its .grad. For a penalty, use weight_decay."
                 )
             if growing.growth.is_transposed:
                 sides = TwoSidedGradient(growing.shape, working_dtype(param.dtype), param.device)
@@ -108,10 +115,9 @@ class Update:
                 return sides
         if growing:
             return growing
-        assert grad is not None
         grad = torch.atleast_1d(grad.detach().to_dense())
-        if grad.ndim == 1:  # The whitened rule writes a bias's step here, in full precision.
-            grad = grad.to(working_dtype(param.dtype))
+        if grad.ndim == 1:  # The whitened rule overwrites a bias's gradient, so it gets a copy.
+            grad = grad.to(working_dtype(param.dtype), copy=self._needs_factors)
         return DenseGradient.holding(grad, self._tile_elements)
 
     def _find_biases(self) -> Biases:
@@ -131,9 +137,10 @@ class Update:
         """Split each of torch's groups by formula, and by how many updates a parameter has had."""
         found, state = [], self._optimizer.state
         for group in self._optimizer.param_groups:
-            rate = checks.checked("lr", float(group["lr"]), checks.non_negative)
-            options = options_of(group)
+            rate, options = float(group["lr"]), options_of(group)
             whole = Formula.of(self._options.rule, options, self._updater.steps)
+            if options.weight_decay and not whole.decays_weights:
+                whole = replace(whole, adds_decay=True)
             handles = [self._handles[param] for param in group["params"] if param in self._handles]
             for formula, some in formulas_for(whole, handles, self._biases).items():
                 by_number = defaultdict[int, list[Parameter]](list)
@@ -149,12 +156,28 @@ class Update:
             groups += [(self._with_state(handle, kernel, each), kernel) for handle in each.params]
         if self._biases:  # A matrix works out its bias's step, so the matrices must come first.
             groups.sort(key=lambda pair: not pair[0].whitening)
-        self._updater.apply(groups, scalars)
+        self._updater.apply(self._in_turn(groups), scalars)
         # Torch does not see a native kernel's writes, but autograd has to know about them.
         torch.autograd.graph.increment_version(list(self._handles))
-        for param, handle in self._handles.items():
-            self._optimizer.state[param]["step"] += 1
-            if not param.is_contiguous():
+        for each in rate_groups:
+            # While the rate has only been 0, a rule that starts from it has not started.
+            if each.options.learning_rate or not each.formula.rule.starts_from_rate:
+                for handle in each.params:
+                    self._optimizer.state[self._params[handle]]["step"] = each.number
+
+    def _in_turn(self, groups: list[tuple[Group, Kernel]]) -> Iterator[tuple[Group, Kernel]]:
+        """Yield each parameter for its update. One that is not contiguous is updated in a copy.
+
+        That copy is read and written back at the parameter's turn, because another parameter may
+        share its memory.
+        """
+        for group, kernel in groups:
+            (handle,) = group.params
+            if (param := self._params[handle]).is_contiguous():
+                yield group, kernel
+            else:
+                handle.store.write(ALL_ROWS, param)
+                yield group, kernel
                 param.copy_(handle.store.read(ALL_ROWS, param.device))
 
     def _with_state(self, handle: Parameter, kernel: Kernel, rate_group: RateGroup) -> Group:
@@ -170,8 +193,8 @@ class Update:
             handle.values.remainders = store_for(widened.SLOT)
         (group,) = RuleState([handle], kernel, store_for, rate_group.options, self._biases).groups
         if group.whitening and isinstance(param.grad, FactoredGrad):
-            scaled_by = abs(float(param.grad.gradient.scaled_by)) or 1.0
-            return group._replace(whitening=group.whitening._replace(scaled_by=scaled_by))
+            clipped_by = float(param.grad.gradient.clipped_by) or 1.0
+            return group._replace(whitening=group.whitening._replace(clipped_by=clipped_by))
         return group
 
 

@@ -44,7 +44,16 @@ def through_an_earlier_alias(param):
     return alias.clone()
 
 
+def as_anothers_data(param):
+    other = torch.zeros(1, dtype=param.dtype)
+    other.data = param.grad
+    return other.mul_(2).clone()
+
+
 TURNS_DENSE = {
+    "as another's data": as_anothers_data,
+    "an alias's shape": lambda p: [p.grad.detach().t_() + 0, p.grad.data.unsqueeze_(0).mul_(2) + 0],
+    "an alias's memory": lambda p: p.grad.data.set_(torch.ones_like(p)).resize_(3).clone(),
     "read": lambda p: [p.grad.abs().max(), p.grad + 1, p.grad.clone(), p.grad.float(), p.grad[1]],
     "norm by row": lambda p: [p.grad.norm(dim=1), p.grad.norm(0), p.grad.norm(keepdim=True)],
     "clip by value": lambda p: clip_grad_value_([p], 0.01),
