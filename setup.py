@@ -4,7 +4,7 @@ from setuptools import find_packages, setup
 
 FEATURES = {
     "sklearn": ["scikit-learn>=1.6"],
-    "tables": ["pandas>=2.1"],
+    "tables": ["pandas>=2.1", "pyarrow>=16", "python-calamine>=0.12"],
     "plots": ["matplotlib>=3.8"],
     "onnx": ["onnx>=1.17", "onnxscript>=0.5"],
     "safetensors": ["safetensors>=0.4"],
@@ -22,7 +22,7 @@ setup(
     install_requires=[
         "torch>=2.11,<3",
         "numpy>=1.26",
-        "h5py>=3.10",
+        "h5py>=3.13",
         "tqdm>=4.66",
         "psutil>=5.9.4",
         "filelock>=3.30",
@@ -35,6 +35,7 @@ setup(
             "pytest>=8",
             "pytest-xdist",
             "jedi>=0.19.2",
+            "openpyxl",
             "mypy",
             "onnxruntime",
             "tensorboard",

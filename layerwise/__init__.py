@@ -16,6 +16,7 @@ from .core.errors import (
     TrainingWarning,
 )
 from .core.version import __version__
+from .data.sources.files.table_file import table
 from .data.sources.subsets import rows, windows
 from .models import Autoencoder, Classifier, Regressor, load
 from .optim.dropin.optimizer import Optimizer
@@ -45,6 +46,7 @@ __all__ = [
     "main",
     "recurrent",
     "rows",
+    "table",
     "util",
     "windows",
 ]

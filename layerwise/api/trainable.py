@@ -11,8 +11,10 @@ from typing import Any, ClassVar, Literal, TypeVar
 import torch
 from numpy.typing import NDArray
 
+from .. import algorithms
 from ..algorithms import ALGORITHMS
 from ..backend import devices
+from ..checkpoint.limits import require_few_losses
 from ..core.errors import ConfigurationError, DataError, unknown
 from ..data.examples import Examples
 from ..data.fields import Inputs
@@ -20,6 +22,8 @@ from ..data.fitting.fit import SHARE
 from ..data.opening import open_data
 from ..data.parts import DataSpec, split_parts
 from ..data.sources.buffers import BufferConfig
+from ..data.sources.files.table_file import is_file
+from ..data.table_parts import TableParts, inputs_of, is_table
 from ..distributed.group import ProcessGroup
 from ..inference.predictor import Predictor
 from ..network.graph import Network
@@ -41,6 +45,7 @@ from ..theanets import old_names
 from ..training import calls
 from ..training.run import Epochs, Losses, Run
 from . import moving
+from .subclasses import overriding_class
 
 Self = TypeVar("Self", bound="Trainable")
 
@@ -118,6 +123,7 @@ class Trainable:
             raise ConfigurationError(unknown("argument", strays[0], set(known) - {"loss_options"}))
         self._state = ModelState(
             kind=self._kind,
+            subclass=overriding_class(type(self)),
             network=network,
             losses=(self._loss(loss, dict(loss_options), network),),
             weighted=checks.checked("weighted", weighted, checks.flag),
@@ -188,6 +194,7 @@ class Trainable:
         last. ``"gll"`` also takes ``mean_name``, ``covar_name`` and ``covar_eps``, and ``"mmd"``
         takes ``kernel``.
         """
+        require_few_losses(len(self._state.losses) + 1)
         self._state.losses += (self._loss(loss, options, self._state.network),)
 
     @with_options(RULES, algorithms=ALGORITHMS)
@@ -196,6 +203,8 @@ class Trainable:
         train: Any = None,
         valid: Any = None,
         algo: str = "layerwise",
+        *,
+        target: str | Sequence[str] | None = None,
         **options: Unpack[TrainingKeywords],
     ) -> Self:
         """Train the hidden layers stage by stage, each under a temporary head. Returns the model.
@@ -206,13 +215,15 @@ class Trainable:
 
         :param train: ``(x, y)``, or ``(x, y, weights)`` for a weighted model; for an autoencoder,
             ``x``. Each may be an array, a tensor, a DataFrame or an HDF5 dataset. It may also be a
-            ``Dataset``, a loader of such batches, or a callable that returns one.
+            ``Dataset``, a loader of such batches, or a callable that returns one. Or it is one
+            table: a DataFrame, a CSV, Parquet or Excel file, or a :func:`layerwise.table`.
         :param valid: Data like ``train``, or a share of ``train`` to hold out, such as 0.1. By
             default a share is held out, unless ``epochs`` is given.
         :param algo: ``"layerwise"`` fits the targets. ``"pretrain"`` reconstructs the input, and
             needs none; nor does ``"rbm"``, which trains logistic layers as Boltzmann machines.
             ``"local"`` trains all layers at once, with no gradient between them.
             ``"sample"`` sets the weights to rows of the data. ``subalgo`` picks the update rule.
+        :param target: The column of a table to predict, or several. By default, the model's own.
 
         Example::
 
@@ -221,11 +232,13 @@ class Trainable:
         """
         parsed = _parsed(algo, TrainingKeywords(**options), "pretrain", has_data=train is not None)
         if train is not None:
+            train, valid = self._from_tables(parsed, train, valid, target)
             if self._state.has_deferred_begun:  # It failed, and this call takes its place.
                 self._state.defer_pretraining(None)
             calls.train_to_end(self._state, parsed, train, valid)
-        elif valid is not None:
-            raise DataError("pretrain was given validation data but no training data.")
+        elif valid is not None or target is not None:
+            given = "a target" if valid is None else "validation data"
+            raise DataError(f"pretrain was given {given} but no training data.")
         else:
             make_stages(self._state, parsed)  # So that mistakes show at this call.
             self._state.defer_pretraining(parsed)
@@ -237,6 +250,8 @@ class Trainable:
         train: Any,
         valid: Any = None,
         algo: str = "rmsprop",
+        *,
+        target: str | Sequence[str] | None = None,
         **options: Unpack[TrainingKeywords],
     ) -> Self:
         """Train the whole net. Returns the model, whose ``history`` has a row for each epoch.
@@ -245,10 +260,12 @@ class Trainable:
 
         :param train: ``(x, y)``, or ``(x, y, weights)`` for a weighted model; for an autoencoder,
             ``x``. Each may be an array, a tensor, a DataFrame or an HDF5 dataset. It may also be a
-            ``Dataset``, a loader of such batches, or a callable that returns one.
+            ``Dataset``, a loader of such batches, or a callable that returns one. Or it is one
+            table: a DataFrame, a CSV, Parquet or Excel file, or a :func:`layerwise.table`.
         :param valid: Data like ``train``, or a share of ``train`` to hold out, such as 0.1. By
             default a share is held out, unless ``epochs`` is given.
         :param algo: The update rule, such as ``"rmsprop"``, ``"adam"`` or ``"sgd"``.
+        :param target: The column of a table to predict, or several. By default, the model's own.
 
         Example::
 
@@ -256,7 +273,7 @@ class Trainable:
             net.finetune((x, y))
         """
         parsed = _parsed(algo, TrainingKeywords(**options), "finetune")
-        calls.train_to_end(self._state, parsed, train, valid)
+        calls.train_to_end(self._state, parsed, *self._from_tables(parsed, train, valid, target))
         return self
 
     @with_options(RULES, _THEANETS_STOPPING, algorithms=ALGORITHMS)
@@ -265,6 +282,8 @@ class Trainable:
         train: Any,
         valid: Any = None,
         algo: str = "rmsprop",
+        *,
+        target: str | Sequence[str] | None = None,
         **options: Unpack[TrainingKeywords],
     ) -> Losses:
         """Train with any ``algo``, and return the last training and validation losses.
@@ -275,10 +294,12 @@ class Trainable:
 
         :param train: ``(x, y)``, or ``(x, y, weights)`` for a weighted model; for an autoencoder,
             ``x``. Each may be an array, a tensor, a DataFrame or an HDF5 dataset. It may also be a
-            ``Dataset``, a loader of such batches, or a callable that returns one.
+            ``Dataset``, a loader of such batches, or a callable that returns one. Or it is one
+            table: a DataFrame, a CSV, Parquet or Excel file, or a :func:`layerwise.table`.
         :param valid: Data like ``train``, or a share of ``train`` to hold out, such as 0.1.
             Without it, the training data decides when to stop, and gives the second losses.
         :param algo: Any that :meth:`pretrain` or :meth:`finetune` takes.
+        :param target: The column of a table to predict, or several. By default, the model's own.
 
         Example::
 
@@ -287,6 +308,7 @@ class Trainable:
             print(validation["loss"])
         """
         parsed = _parsed(algo, TrainingKeywords(**options), chooser=None)
+        train, valid = self._from_tables(parsed, train, valid, target)
         return calls.train_to_end(self._state, parsed, train, valid)
 
     @with_options(RULES, _THEANETS_STOPPING, algorithms=ALGORITHMS)
@@ -295,6 +317,8 @@ class Trainable:
         train: Any,
         valid: Any = None,
         algo: str = "rmsprop",
+        *,
+        target: str | Sequence[str] | None = None,
         **options: Unpack[TrainingKeywords],
     ) -> Epochs:
         """As :meth:`train`, but yield the training and the latest validation losses each epoch.
@@ -308,6 +332,7 @@ class Trainable:
                 print(training["loss"])
         """
         parsed = _parsed(algo, TrainingKeywords(**options), chooser=None)
+        train, valid = self._from_tables(parsed, train, valid, target)
         run = Run(self._state, self._state.draft(), parsed, train, valid)
         run.is_iterated = True
         return calls.start(self._state, run, train, valid)
@@ -342,8 +367,25 @@ class Trainable:
         parsed = _parsed(algo, TrainingKeywords(**options), chooser, has_data=False)
         return plan_without_data(self._state, parsed, rows, shape and fixed(shape), valid)
 
-    def evaluate(self, data: Any) -> dict[str, float]:
+    def _from_tables(
+        self, options: RunOptions, train: Any, valid: Any, target: Any
+    ) -> tuple[Any, Any]:
+        """Return the training and validation data, with each whole table split into its parts."""
+        if target is None and not (is_file(train) or is_file(valid)):
+            return train, valid
+        with ProcessGroup(options.sharing.distributed is True).propagating_errors():
+            memory = [stage.memory for stage in (options.default_stage, *options.first_stages)]
+            uses_targets = algorithms.named(options.algo).uses_targets
+            parts = TableParts.for_model(self._state, target, memory, uses_targets=uses_targets)
+            if is_file(train) or target is not None:
+                train = parts.as_tuple(train)
+            return train, parts.as_tuple(valid) if is_table(valid) else valid
+
+    def evaluate(self, data: Any, *, target: str | Sequence[str] | None = None) -> dict[str, float]:
         """Return the mean losses on ``data``, which is given as for training, without noise."""
+        if is_file(data) or target is not None:
+            self._state.require_widths()
+            data = TableParts.for_model(self._state, target).as_tuple(data)
         checked = open_data(self._spec(self._state.losses, self._state.weighted), data)
         return self._inference(checked.first.x).evaluate(checked)
 
@@ -374,8 +416,18 @@ class Trainable:
         self._state.require_widths()
         return DataSpec(self._state, losses, weighted, BufferConfig.of(self._state))
 
-    def _scored(self, parts: list[Any], w: Any) -> tuple[Predictor, Examples]:
+    def _scored(self, parts: list[Any], w: Any, target: Any = None) -> tuple[Predictor, Examples]:
         """Open data for a score, which is on the last output whatever the losses are."""
+        x, has_targets = parts[0], any(part is not None for part in parts[1:])
+        if has_targets and target is not None:
+            raise ConfigurationError("give either y, or target= to name its column in x.")
+        if is_file(x) and has_targets:
+            parts = [inputs_of(self._state, x), *parts[1:]]
+        elif is_file(x) or (len(parts) > 1 and not has_targets):
+            self._state.require_widths()
+            found = TableParts.for_model(self._state, target, needs_weights=False).of(x)
+            w = found.pop("weights", w)
+            parts = list(found.values())
         name = "bce" if self._state.is_classifier and not self._state.has_labels else "mse"
         plain = [Loss(name=name, output=self.layers[-1].out)]
         spec = self._spec(plain, w is not None)

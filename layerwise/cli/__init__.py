@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from ..core.errors import Error
 from ..core.units import printable
 from .arguments import UsageError, parser
+from .tables import with_flags
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -31,4 +32,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _say(text: str) -> None:
-    print("layerwise:", printable(" ".join(text.splitlines())), file=sys.stderr)
+    print("layerwise:", printable(with_flags(" ".join(text.splitlines()))), file=sys.stderr)

@@ -14,7 +14,7 @@ from ..optim.rules import RULES
 from . import commands, options
 from .training import KINDS
 
-_DATA = "Data is FILE.h5:dataset, FILE.npz:name, FILE.npy or a table, FILE.csv."
+_DATA = "Data is FILE.h5:dataset, FILE.npz:name, FILE.npy or a table: CSV, Parquet or Excel."
 _VALUES = "Options take Python's values, without quotes or brackets: cosine, none, 0.9,0.999."
 _DEVICE = "such as cpu or cuda:1; the best by default"
 _FILE = "a model or progress file"
@@ -122,7 +122,7 @@ def _add_plan(command: ArgumentParser) -> None:
 
 def _add_train(command: ArgumentParser) -> None:
     add = command.add_argument_group("data and files").add_argument
-    add("table", metavar="TABLE", nargs="?", help="a CSV file with the inputs and the targets")
+    add("table", metavar="TABLE", nargs="?", help="a file with the inputs and the targets")
     add("--x", metavar="DATA", help="the inputs")
     add("--y", metavar="DATA", help="the targets or labels; none for an autoencoder")
     add("--weights", metavar="DATA", help="a weight for each row; in a table, its column")
@@ -146,11 +146,12 @@ def _add_table(command: ArgumentParser) -> Any:
     """Add the flags that say how a table is written, and return their group."""
     group = command.add_argument_group("tables")
     add = group.add_argument
-    add("--sep", type=_separator, help="such as ';' or tab; by default, pandas finds it")
-    add("--decimal", choices=(".", ","), metavar="MARK", help="a comma, for numbers such as 1,5")
+    add("--sep", type=_separator, help="the separator, if it is an unusual one")
+    add("--decimal", choices=(".", ","), metavar="MARK", help="for a doubtful number, as 2.500")
     text = "more marks for a gap, as in '?,unknown' or --na-values=-999"
     add("--na-values", metavar="MARKS", action="append", help=text)
-    add("--encoding", help="such as cp1252 or utf-16 (default: utf-8)")
+    add("--encoding", help="for text that is not Unicode, such as cp1252")
+    add("--sheet", metavar="NAME", help="of a workbook, if several have the columns")
     return group
 
 

@@ -106,9 +106,7 @@ def _reason(error: Exception) -> str:
     if "object" in str(error).lower() and "pickled" not in str(error):
         return "it holds Python objects. Save text as array.astype(str)."
     if "pickle" in str(error):
-        return (
-            "it is none of those. The name of a table ends in .csv, and --target names its targets."
-        )
+        return "it is none of those. Give a table as TABLE, with --target to name its targets."
     return str(error)
 
 

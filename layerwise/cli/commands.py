@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import h5py
+import numpy as np
 from tqdm import tqdm
 
 from .. import models
@@ -17,10 +18,12 @@ from ..checkpoint.opening import open_saved
 from ..core.errors import ConfigurationError
 from ..core.units import printable
 from ..data.fields import Inputs
+from ..data.table_parts import inputs_of
+from ..network.state import ModelState
 from ..preprocess.classes import as_text
-from . import arrays, csv_files, options, table_data
+from ..storage.store import dtype_name
+from . import arrays, csv_output, options, tables
 from .arrays import Address
-from .table_data import remedies_as_flags
 from .training import EXPORTS, Training, new_model, require_model_name
 
 
@@ -37,11 +40,12 @@ def plan(given: Namespace) -> None:
 
 
 def train(given: Namespace) -> None:
-    """Train a model and save it. With --resume, the same command goes on after a stop.
+    """Train a model and save it. After a stop, the same command goes on with --resume.
 
-    Its progress is then in OUTPUT's name with -progress.pkl, unless --save-progress says where.
+    Its progress is in OUTPUT's name with -progress.pkl, unless --save-progress gives a path or
+    none. Without either flag, that file is removed once the model is saved.
 
-    A TABLE is a CSV file with a header, and may hold text, dates and gaps. It needs no layers.
+    A TABLE is CSV, Parquet or a workbook, and may hold text, dates and gaps. It needs no layers.
 
     The options that you leave out are chosen from the size of the data and the net, and some rows
     are held out for validation unless you give --epochs.
@@ -63,30 +67,37 @@ def predict(given: Namespace) -> None:
         raise ConfigurationError(f"--proba is for classifiers, and this is a {type(net).__name__}.")
     apply = net.predict_proba if given.proba else net.predict
     # Windows needs the input closed before the output replaces a file.
-    with ExitStack() as writing, ExitStack() as reading, remedies_as_flags():
-        if is_table := table_data.is_table(given.x):
+    with ExitStack() as writing, ExitStack() as reading:
+        if tables.is_table(given.x):
             arrays.refuse_overwriting(output, Address.parse(given.x))
-            x = table_data.rows_to_predict(given, net._state)
+            x = inputs_of(net._state, tables.file_of(given.x, given))
         else:
-            table_data.refuse_flags(given)
+            tables.refuse_flags(given)
             x = arrays.read_input(given.x, [output], reading)
-        Inputs(net._state, x)  # Checked whole, so that an error names the shape of all the rows.
-        # One row of a table may not show how its dates are written.
-        first = apply(x) if is_table else apply(x[:1])
-        shape = len(x), *first.shape[1:]
-        if output.path.suffix.lower() == ".csv":
-            has_label = given.proba and net._state.has_labels
-            header, labels = _header(net, shape, given.proba), net.classes if has_label else None
-            out = writing.enter_context(csv_files.writing(output.path, header, labels))
+        shape, dtype = _result(net._state, Inputs(net._state, x), given.proba)
+        if csv_output.is_csv(output.path):
+            header = _header(net, shape, given.proba)
+            classes = net.classes if net._state.has_labels else None
+            writer = csv_output.writing(output.path, header, classes, given.proba)
         else:
-            out = writing.enter_context(arrays.writing(output, shape, first.dtype))
-        with tqdm(total=len(x), unit="row", disable=None) as bar:
-            counted = _Counted(out, shape, first.dtype, bar)
-            if is_table:
-                counted[:] = first
-            else:
-                apply(x, out=counted)
+            writer = arrays.writing(output, shape, dtype)
+        out = writing.enter_context(writer)
+        with tqdm(total=shape[0], unit="row", disable=None) as bar:
+            apply(x, out=_Counted(out, shape, dtype, bar))
     _tell(f"Wrote {given.output}.")
+
+
+def _result(
+    model: ModelState, inputs: Inputs, is_proba: bool
+) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    """Return the shape and the dtype of the predictions."""
+    name = model.network.layers[-1].out
+    shape = inputs.rows, *inputs.output_shapes[name]
+    if is_proba or not model.is_classifier:
+        return shape, np.dtype(dtype_name(model.dtype_of(name)))
+    if not model.has_labels:
+        return shape, np.dtype(np.int64)
+    return shape[:-1], model.preprocessor.labels(shape[-1]).dtype
 
 
 def _header(net: Any, shape: tuple[int, ...], is_proba: bool) -> list[str]:

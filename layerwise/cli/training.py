@@ -8,19 +8,25 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from .. import algorithms, models
+from ..api.moving import memory_defaults
+from ..backend import devices
 from ..checkpoint import migration
 from ..checkpoint.atomic import Destination
 from ..checkpoint.opening import open_saved
 from ..core.errors import CheckpointError, ConfigurationError
 from ..core.units import printable
+from ..data.sources.buffers import BufferConfig
 from ..data.sources.selections import hold_out
+from ..data.table_parts import TableParts
 from ..distributed.rendezvous import rank_and_size
-from ..network.state import OUTPUT
+from ..network.state import OUTPUT, ModelState
 from ..network.stats import epoch_line
-from . import arrays, options, table_data
+from ..training.progress_path import move_aside
+from . import arrays, options, tables
 from .arrays import Address
-from .table_data import TrainingTable, remedies_as_flags
 
 KINDS = {name.lower(): kind for name, kind in models.CLASSES.items()}
 EXPORTS = ".onnx", ".safetensors"
@@ -49,20 +55,23 @@ class Training:
             raise ConfigurationError("give either a table, such as FILE.csv, or arrays with --x.")
         if given.table and Address.parse(given.table).path.suffix.lower() in arrays.SUFFIXES:
             raise ConfigurationError(f"{given.table} is no table. Give arrays as --x and --y.")
-        self.is_table = bool(given.table) or table_data.is_table(given.x)
+        self.is_table = bool(given.table) or (not given.y and tables.is_table(given.x))
         given.x = given.x or given.table
         if given.valid_x and given.valid is not None:
             raise ConfigurationError("give --valid or --valid-x, not both.")
         wanted, output = options.given_in(given), Destination(given.output)
-        if wanted.get("resume"):
-            stem = output.path.name.removesuffix(".gz").removesuffix(".pkl")
-            wanted.setdefault("save_progress", output.path.with_name(f"{stem}-progress.pkl"))
-        progress = wanted.get("save_progress")
+        # Progress is always kept, so that a stop loses nothing.
+        self._is_progress_temporary = not wanted.get("resume") and "save_progress" not in wanted
+        wanted.setdefault("save_progress", _progress_path(output.path, given.start))
+        if str(wanted["save_progress"]).lower() == "none":
+            wanted["save_progress"] = None
+        progress = wanted["save_progress"]
         if progress and Destination(progress).path == output.path:
             raise ConfigurationError("--output and --save-progress need two files, to resume.")
         if progress and given.start:
             arrays.refuse_overwriting(Address(Path(progress)), Address(Path(given.start)))
-        if self.is_table and wanted.get("resume") and (old := _settings_before_format_5(progress)):
+        resumes_table = self.is_table and progress and wanted.get("resume")
+        if resumes_table and (old := _settings_before_format_5(progress)):
             wanted |= migration.flags_of_table_run(old, wanted)
             given.algo = given.algo or str(old.get("algo"))
             given.valid = 0.1 if given.valid is None and not given.valid_x else given.valid
@@ -74,7 +83,7 @@ class Training:
     def run(self) -> None:
         earlier = self._progress_files()
         try:
-            with ExitStack() as stack, remedies_as_flags():
+            with ExitStack() as stack:
                 if self.is_table:
                     self._on_table()
                 else:
@@ -86,7 +95,7 @@ class Training:
 
     def _on_arrays(self, stack: ExitStack) -> None:
         given = self._given
-        table_data.refuse_flags(given)
+        tables.refuse_flags(given)
         data, valid = (self._arrays(prefix, stack) for prefix in ("", "valid_"))
         self._check_outputs()
         if bool(given.layers) == bool(given.start):
@@ -100,7 +109,7 @@ class Training:
         self._finetune(net, data, tuple(valid.values()) or given.valid, self._wanted)
         stack.close()
         if self._is_writer:
-            net.save(self._output.path)
+            self._save(net)
             if sys.stdout.isatty():
                 print(printable(f"Saved {given.output}. {_last_validation(net.history)}"))
 
@@ -115,23 +124,52 @@ class Training:
                 "--layers is part of the model that --from names; leave it out."
             )
         net = self._saved_model() if given.start else None
-        table = TrainingTable(given, net._state if net else None)
+        parts = self._table_parts(net._state if net else None)
+        data = parts.of(tables.file_of(given.x, given))
+        valid = parts.of(given.valid_x) if given.valid_x else {}
         if not net:
             given.layers = given.layers or _LAYERS_FOR_TABLES
-            net = new_model(given, str(table.kind), weighted=bool(given.weights), prepare=True)
-        elif table.kind != net._state.kind.lower():
+            net = new_model(given, str(parts.kind), weighted=bool(given.weights), prepare=True)
+        elif parts.kind != net._state.kind.lower():
             net = _as_classifier(net)
-        x, wanted = table.data["x"], dict(self._wanted)
+        x, wanted = data["x"], dict(self._wanted)
         if self._is_writer:
             kind, (rows, columns) = type(net).__name__.lower(), x.shape
             what = f"{'an' if kind[0] == 'a' else 'a'} {kind} on {rows:,} rows"
             print(f"Training {what} of {columns} input column(s).", file=sys.stderr)
             if wanted.get("progress") in (None, "auto") and not sys.stderr.isatty():
                 wanted["callback"] = _log_epoch
-        self._finetune(net, table.data, tuple(table.valid.values()) or given.valid, wanted)
+        self._finetune(net, data, tuple(valid.values()) or given.valid, wanted)
         if self._is_writer:
-            net.save(self._output.path)
-            print(printable(f"{_score(net, table)}Saved {given.output}."))
+            self._save(net)
+            print(printable(f"{_score(net, data, valid)}Saved {given.output}."))
+
+    def _table_parts(self, start: ModelState | None) -> TableParts:
+        """Return what splits the tables for the model that ``--from`` names, or for a new one."""
+        given, wanted = self._given, self._wanted
+        for flag in (flag for flag in ("y", "valid_y", "valid_weights") if getattr(given, flag)):
+            raise ConfigurationError(
+                f"--{flag.replace('_', '-')} is for arrays. In a table, --target and --weights "
+                "name columns."
+            )
+        if given.valid_x and not tables.is_table(given.valid_x):
+            raise ConfigurationError("with a table, --valid-x is a table too, such as FILE.csv.")
+        kind = start.kind.lower() if start and not _has_open_kind(start) else given.kind
+        memory = memory_defaults(wanted.get("memory_budget"), wanted.get("scratch_dir"))
+        is_on_host = devices.resolve(given.device, torch.float32) == devices.HOST
+        budget = memory["memory_budget"] if is_on_host else None
+        buffering = BufferConfig.within(budget, memory["scratch_dir"])
+        uses_targets = algorithms.named(given.algo).uses_targets
+        return TableParts(start, kind, buffering, uses_targets=uses_targets)
+
+    def _save(self, net: models.Model) -> None:
+        """Save the model. The one that it started from is kept, and unasked progress is not."""
+        path, start = self._output.path, self._given.start
+        if start and Address(path).overwrites(Address(Path(os.path.expanduser(start)))):
+            move_aside(path)
+        net.save(path)
+        if self._is_progress_temporary:
+            self._wanted["save_progress"].unlink(missing_ok=True)
 
     def _finetune(
         self, net: models.Model, data: Mapping[str, Any], valid: Any, wanted: dict[str, Any]
@@ -163,7 +201,7 @@ class Training:
         budget, folder = self._wanted.get("memory_budget"), self._wanted.get("scratch_dir")
         net = models.load(given.start, given.device, budget, scratch_dir=folder)
         may_change_kind = self.is_table and given.kind != "autoencoder"
-        is_kind_open = may_change_kind and table_data.has_open_kind(net._state)
+        is_kind_open = may_change_kind and _has_open_kind(net._state)
         for name in _MODEL_ARGUMENTS if is_kind_open else ("kind", *_MODEL_ARGUMENTS):
             if getattr(given, name, None) is not None:
                 raise ConfigurationError(
@@ -186,14 +224,27 @@ class Training:
         now, resumes = self._progress_files(), self._wanted.get("resume")
         saved = [x for x, stamp in now.items() if resumes or stamp != earlier.get(x)]
         if not saved:
-            advice = "" if self._wanted.get("save_progress") else " With --resume, a stop saves it."
-            return f"No progress was saved.{advice}"
+            return "No progress was saved."
         flags = "" if resumes else " with --resume"
         if "{}" in str(self._wanted["save_progress"]):
             flags += " and that file as --save-progress"
         return (
             f"Progress is saved in {max(saved)}. To go on, run the same command{flags or ' again'}."
         )
+
+
+def _progress_path(output: Path, start: str | None) -> Path:
+    """Return where progress is kept by default. It is never the file that training starts from."""
+    stem = output.name.removesuffix(".gz").removesuffix(".pkl")
+    path = output.with_name(f"{stem}-progress.pkl")
+    is_start = start and Address(path).overwrites(Address(Path(os.path.expanduser(start))))
+    return output.with_name(f"{stem}-progress-2.pkl") if is_start else path
+
+
+def _has_open_kind(model: ModelState) -> bool:
+    """Return whether the model is a regressor only because it has not seen any targets yet."""
+    is_plain = len(model.losses) == 1 and model.losses[0].is_one_of("mse")
+    return model.kind == "Regressor" and is_plain and OUTPUT in model.open_widths
 
 
 def _settings_before_format_5(progress: Any) -> dict[str, Any] | None:
@@ -254,15 +305,15 @@ def _last_validation(history: list[dict[str, Any]]) -> str:
     return f"Validation after epoch {best['epoch']}: {found}." if found else ""
 
 
-def _score(net: Any, table: TrainingTable) -> str:
+def _score(net: Any, data: Mapping[str, Any], valid: Mapping[str, Any]) -> str:
     """Return a sentence with the saved model's score on the validation rows."""
-    parts = list(table.valid.values())
+    parts = list(valid.values())
     if not algorithms.named(net.chosen["algo"]).uses_targets:
         return f"{_last_validation(net.history)} ".lstrip()
     if not parts:
         if not (share := net.chosen.get("valid")):
             return "All rows trained, so there is no validation score. "
-        rows = hold_out(share, len(table.data["x"]), net._state.seed)[1].all_rows()
-        parts = [part.take(rows, axis=0) for part in table.data.values()]
-    name = "accuracy" if table.kind == "classifier" else "R^2"
+        rows = hold_out(share, len(data["x"]), net._state.seed)[1].all_rows()
+        parts = [part.take(rows, axis=0) for part in data.values()]
+    name = "accuracy" if net._state.is_classifier else "R^2"
     return f"Validation {name} {net.score(*parts):.3f}, on {len(parts[0]):,} rows. "

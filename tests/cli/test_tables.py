@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import layerwise
-from layerwise.cli import csv_files, main, training
+from layerwise.cli import main, training
 from layerwise.data.sources.selections import hold_out
 
 from ..helpers import assert_same_weights
@@ -81,7 +81,7 @@ SAME = {
     "byte-order mark": ("\ufeff" + CLEAN, ""),
     "Windows": (text_of(lineterminator="\r\n"), ""),
     "quotes": (text_of(quoting=csv.QUOTE_ALL), ""),
-    "empty rows": ("\n\n" + CLEAN.replace("big\n", "big\n\n,,,,\n", 2) + "\n,,,,\n", ""),
+    "blank lines": ("\n\n" + CLEAN.replace("big\n", "big\n\n", 2) + "\n", ""),
     "spaces": (text_of(sep=";").replace(";", " ; "), ""),
     "no-break spaces": (CLEAN.replace(", upper", ",\xa0upper", 3), ""),
     "an index": (text_of(index=True), ""),
@@ -110,21 +110,19 @@ def test_the_table_as_people_save_it_gives_what_the_library_makes_of_it(run, lib
 
 
 BAD_FILES = {
-    "no column 'size'|no column 'y'.* line 2: delete the title": "Sales,,,,\n" + CLEAN,
-    "'Sales of 2021', has no usual separator. Delete it if it is a title": "Sales of 2021\n\n"
-    + CLEAN,
     r"'size' .*'\?' in line 11.*--na-values": with_cell("size", "?"),
     "'#DIV/0!' in line 11.*missing value": with_cell("size", "#DIV/0!"),
     "'size' holds 'inf' in line 11": with_cell("size", np.inf),
     "'sold' .*whether the day or month is first": text_of(FRAME.assign(sold="03/04/2021")),
-    "two columns named 'size'": CLEAN.replace("code", "size"),
+    "two columns named 'size'": CLEAN.replace("\n", ",size\n"),
     "no rows": CLEAN.partition("\n")[0],
     "is empty": "\n",
-    "Expected 5 fields in line 2, saw 6": CLEAN.replace("\n", ",1\n").replace("y,1\n", "y\n", 1),
-    "line 62 has 2 cell": CLEAN + "1,Oslo\n",
-    "unexpected end of data.*stray quote": CLEAN + '1,"Oslo\n2,Rome,,007,big\n',
-    "line 62 of t.csv repeats the header": CLEAN + CLEAN,
-    "as text in utf-8.*--encoding": CLEAN.encode("utf-16"),
+    "line 2 of t.csv has 6 cell.*header in line 1 has 5": CLEAN.replace("\n", ",1\n").replace(
+        "y,1\n", "y\n", 1
+    ),
+    "line 62 of t.csv has 2 cell": CLEAN + "1,Oslo\n",
+    "a quote in line 62 of t.csv": CLEAN + '1,"Oslo\n2,Rome,,007,big\n',
+    r"line \d+ of t.csv is not text in utf-8.*--encoding": CLEAN.encode("cp1252"),
 }
 
 
@@ -150,7 +148,7 @@ def assert_refused(said, words):
         (CLEAN, "--target Sise", "no column 'Sise' for --target. Did you mean 'size'"),
         (CLEAN, "--target y --drop cod", "no column 'cod' for --drop. Did you mean 'code'"),
         (CLEAN, "", "give --target.*'size', 'home town'"),
-        (CLEAN, "--target y --sep ;", "Give --sep"),
+        (CLEAN, "--target y --sep ;", "separator as --sep"),
         (CLEAN, "--target y --kind regressor", "'y' must hold numbers, but holds '.*' in line 2"),
         (CLEAN, "--target y --output t.csv", "would overwrite an input"),
         (CLEAN, "--target y --y y.npy", "--y is for arrays"),
@@ -164,7 +162,7 @@ def assert_refused(said, words):
             "--target y --decimal ,",
             r"'size' .* holds '\?' in line 5",
         ),
-        ("label\n1\n2\n", "--target label", "only column, the others are missing"),
+        ("label\n1\n2\n", "--target label", "no column left for the inputs"),
         ("y\n1\n2\n", "--target y --sep ,", "no column left for the inputs"),
     ],
     ids=lambda value: value if len(value) < 30 else "",
@@ -173,12 +171,6 @@ def test_bad_input_is_named_before_any_training(run, text, flags, words):
     write(text)
     assert_refused(run(f"train t.csv --output net.pkl {flags}", status=1), words)
     assert not Path("net.pkl").exists()
-
-
-def test_a_large_table_is_refused_unread(run):
-    with open("t.csv", "r+b") as file:
-        file.truncate(csv_files.MAX_BYTES + 1)
-    assert_refused(run(TRAIN, status=1), "may have 256 MiB.*HDF5")
 
 
 def test_predict_goes_by_name_and_knows_codes_that_lost_their_zeros(run, library_net):
@@ -321,7 +313,8 @@ def test_pretraining_on_a_table_without_targets(run):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ("", "No progress was saved. With --resume"),
+        ("", "net-progress.pkl. To go on, run the same command with --resume."),
+        ("--save-progress none", "No progress was saved."),
         ("--resume", "net-progress.pkl. To go on, run the same command again."),
         ("--save-progress p.pkl", "in p.pkl. To go on, run the same command with --resume."),
     ],
@@ -332,8 +325,38 @@ def test_ctrl_c_says_what_was_saved_and_the_run_goes_on(
     with monkeypatch.context() as patch:
         patch.setattr(training, "_log_epoch", lambda row: signal.raise_signal(signal.SIGINT))
         assert words in run(f"{TRAIN} {flags}", status=130).err
-    assert ("epoch 1:" in run(f"{TRAIN} {flags} --resume").err) == (not flags)
+    again = run(f"{TRAIN} {flags} {'' if 'none' in flags else '--resume'}")
+    assert ("epoch 1:" in again.err) == ("none" in flags)
     assert_same_weights(layerwise.load("net.pkl"), library_net)
+
+
+def test_progress_that_nobody_asked_for_is_removed_and_no_other_file(run):
+    run(TRAIN)
+    assert {path.name for path in Path().iterdir()} == {"t.csv", "net.pkl"}
+    run(f"{TRAIN} --resume")
+    finished = Path("net-progress.pkl").read_bytes()
+    run("train t.csv --from net-progress.pkl --epochs 1 --output net.pkl")
+    run(TRAIN)
+    assert finished in [path.read_bytes() for path in Path().iterdir()]
+
+
+def test_the_model_that_training_starts_from_is_kept(run):
+    run(TRAIN)
+    before = Path("net.pkl").read_bytes()
+    run("train t.csv --from net.pkl --epochs 1 --output net.pkl")
+    assert Path("net-earlier-1.pkl").read_bytes() == before != Path("net.pkl").read_bytes()
+
+
+def test_text_stays_text_under_any_separator(run):
+    labels = ["007", "3/4", "a;=1+1", "b\t@c", "=2+2", "plain"]
+    write(text_of(pd.DataFrame({"x": list("abcdef") * 10, "y": labels * 10})))
+    run(f"{TRAIN} --lr 0.05 --epochs 12")
+    assert "spreadsheet" in run(f"{PREDICT} --proba").err
+    assert predictions()["y"].tolist()[:6] == [*labels[:4], "'=2+2", "plain"]
+    lines = Path("y.csv").read_text().splitlines()
+    assert lines[1].startswith('"007",')
+    for sep in ",;\t":
+        assert not [x for row in csv.reader(lines, delimiter=sep) for x in row if x[0] in "=@"]
 
 
 def test_arrays_take_auto_and_prepare_and_give_csv(run):

@@ -29,6 +29,7 @@ class BufferConfig:
 
     folder: Path | None = None
     memory_bytes: int = 2 * WINDOW_BYTES
+    budget: int | None = None  # Of the host's memory, for what cannot be read by pieces.
 
     @property
     def is_tight(self) -> bool:
@@ -45,7 +46,12 @@ class BufferConfig:
         for each in options:
             budget, folder = budget or each.memory_budget, folder or each.scratch_dir
         folder = folder or model.scratch_dir
-        return cls(folder, 2**20) if budget and model.device == devices.HOST else cls(folder)
+        return cls.within(budget if model.device == devices.HOST else None, folder)
+
+    @classmethod
+    def within(cls, budget: int | None, folder: Path | None) -> "BufferConfig":
+        """Return the configuration for a budget of the host's memory, or for none."""
+        return cls(folder, 2**20, budget) if budget else cls(folder)
 
 
 class Buffer:

@@ -1,5 +1,6 @@
 """Picks the reader for a part of the data, and says what is wrong with a part that has none."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from ...core.errors import DataError
 from ...preprocess.columns import Columns
+from ...preprocess.table import Table
 from .buffers import BufferConfig
 from .column_names import by_name, positions_of, shared_columns
 from .readers import Chunked, Frame, Indexed, Mapped, Reader, TorchTensor, as_array, refuse_closed
@@ -36,6 +38,8 @@ def reader_for(
     """
     if types and (table := as_table(name, part, columns, not types.is_numeric, types)):
         return encoded(name, table, types, buffering)
+    if isinstance(part, Table):  # For a model that takes only numbers.
+        return encoded(name, as_table(name, part, columns, True) or part, None, buffering)
     if isinstance(part, ItemPart) and columns:
         part.match(name, columns)
     if isinstance(part, Reader):
@@ -61,6 +65,10 @@ def reader_for(
         return TorchTensor(part)
     if isinstance(part, np.ndarray):
         return (Mapped if getattr(part, "filename", None) else Reader)(part)
+    if isinstance(part, str | os.PathLike):
+        raise DataError(
+            f"the {name} are a path. Give a table's path by itself, and name its column as target=."
+        )
     is_array_like = all(hasattr(part, attribute) for attribute in ("shape", "dtype", "__getitem__"))
     if not is_array_like or not isinstance(part.dtype, np.dtype | type | str):
         raise DataError(f"the {name} are a {type(part).__name__}; give {_ACCEPTED}.")
@@ -95,11 +103,14 @@ def _from_pandas(name: str, part: Any, columns: Sequence[str] | None) -> Reader:
         raise DataError(f"the {name} are a {type(part).__name__}; give {_ACCEPTED}.")
     positions, dtypes = positions_of(name, part.columns, columns), list(part.dtypes)
     for i, dtype in ((i, dtypes[i]) for i in positions):
-        if dtype.kind not in "biuf" and not _holds_numbers(part.iloc[:, i]):
-            if len(positions) == 1 and "labels" in name:
-                reader = Reader(_column_values(part.iloc[:, i]))
-                reader.columns = (str(part.columns[i]),)
-                return reader
+        is_text = dtype.kind not in "biuf" and not _holds_numbers(part.iloc[:, i])
+        is_label = len(positions) == 1 and "labels" in name
+        if is_label and (is_text or _holds_whole_numbers(part.iloc[:, i])):  # Floats merge ids.
+            values = _column_values(part.iloc[:, i])
+            reader = Reader(values if is_text else values[:, None])
+            reader.columns = (str(part.columns[i]),)
+            return reader
+        if is_text:
             advice = (
                 " A model that is built with prepare=True does that." if "inputs" in name else ""
             )
@@ -116,10 +127,18 @@ def _holds_numbers(column: Any) -> bool:
     return infer_dtype(getattr(column.dtype, "categories", column)) in _NUMERIC_PANDAS_TYPES
 
 
+def _holds_whole_numbers(column: Any) -> bool:
+    """Return whether a column has a dtype of integers, or categories of those, and no gaps."""
+    dtype = getattr(column.dtype, "categories", column).dtype
+    return dtype.kind in "iu" and not column.hasnans
+
+
 def _column_values(column: Any) -> NDArray[Any]:
     """Return a pandas column as numbers, or else as objects. Missing values are NaN or None."""
     if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
         return np.asarray(column)  # Without a copy.
+    if _holds_whole_numbers(column):
+        return np.asarray(column.to_numpy(np.uint64 if column.dtype.kind == "u" else np.int64))
     if column.dtype.kind in "biuf" or _holds_numbers(column):
         return np.asarray(column.astype("Float64").to_numpy(np.float64, na_value=np.nan))
     return np.asarray(column.to_numpy(object, na_value=None))

@@ -1,4 +1,4 @@
-"""Detects missing data in an HDF5 dataset, which HDF5 itself would silently read as zeros."""
+"""What h5py would silently misread in a dataset: packed values, and missing data as zeros."""
 
 import contextlib
 import itertools
@@ -12,10 +12,7 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from ...core.errors import warn
-
-# The attributes by which netCDF packs values and marks gaps, each with a value that does nothing.
-_CONVENTIONS = {"scale_factor": 1, "add_offset": 0, "_FillValue": np.nan, "missing_value": np.nan}
+from ...core.errors import DataError
 
 
 def dataset_of(part: Any) -> Any:
@@ -25,21 +22,48 @@ def dataset_of(part: Any) -> Any:
     return part if isinstance(part, h5py.Dataset) else None
 
 
-def warn_of_conventions(dataset: Any) -> None:
-    """Warn if attributes say that the stored numbers are not the values that are meant."""
-    found = [
-        name
-        for name, idle in _CONVENTIONS.items()
-        if name in dataset.attrs
-        and (value := np.ravel(dataset.attrs[name])).dtype.kind in "iuf"
-        and not np.array_equal(value, [idle], equal_nan=True)
-    ]
-    if found:
-        warn(
-            f"the HDF5 dataset {dataset.name} has {' and '.join(found)}, but its numbers are read "
-            "as they are stored: packed ones stay packed, and marks for gaps count as values. "
-            "Decode it first, as xarray does."
+class Packing:
+    """How netCDF and xarray store values: scaled, shifted, and with a mark for each gap."""
+
+    def __init__(self, dataset: Any) -> None:
+        def numbers(name: str) -> NDArray[Any]:
+            values = np.ravel(dataset.attrs.get(name, ()))
+            return values if values.dtype.kind in "iuf" else np.empty(0)
+
+        self._scale, self._offset = numbers("scale_factor"), numbers("add_offset")
+        marks = [*numbers("_FillValue"), *numbers("missing_value")]
+        self._marks = np.array([mark for mark in marks if not np.isnan(mark)])
+        self._stored = dataset.dtype.base
+        is_unsigned = np.ravel(dataset.attrs.get("_Unsigned", ())).tolist() in (["true"], [b"true"])
+        self._wrap = 2 ** (8 * self._stored.itemsize) if is_unsigned else 0
+        self._is_scaled = bool((self._scale != 1).any() or self._offset.any())
+        self.changes_values = self._stored.kind in "iuf" and bool(
+            self._is_scaled or len(self._marks) or self._wrap
         )
+        if self.changes_values and max(len(self._scale), len(self._offset)) > 1:
+            raise DataError(
+                f"the HDF5 dataset {dataset.name} has several values as its scale_factor or "
+                "add_offset, and it is unclear what each applies to. Unpack it first."
+            )
+
+    def dtype(self, read: np.dtype[Any]) -> np.dtype[Any]:
+        """Return the dtype of the unpacked values, given that of the values that are read."""
+        return np.dtype(np.float64) if self._is_scaled else np.result_type(read, np.float32)
+
+    def unpack(self, stored: NDArray[Any]) -> NDArray[Any]:
+        """Return the values that are meant. A gap is NaN."""
+        values, marks = stored.astype(self.dtype(stored.dtype)), self._marks
+        if self._stored.kind == "f":  # A mark may have more digits than the dataset keeps.
+            marks = marks.astype(self._stored)
+        if stored.dtype.kind == "f":  # A view may have rounded them too.
+            marks = marks.astype(stored.dtype)
+        values[np.isin(stored, marks)] = np.nan
+        if self._wrap and self._stored.kind == "i":
+            values[stored < 0] += self._wrap
+        if self._is_scaled:
+            values *= self._scale.prod()
+            values += self._offset.sum()
+        return values
 
 
 def advice_on_filters(dataset: Any) -> str:

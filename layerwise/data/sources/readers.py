@@ -171,16 +171,17 @@ class Indexed(Reader):
 
     def __init__(self, part: Any) -> None:
         super().__init__(part)
-        self._presence = None
+        self._presence = self._packing = None
         if (dataset := hdf5.dataset_of(part)) is not None:
-            hdf5.warn_of_conventions(dataset)
             self._presence = hdf5.Presence(dataset)
+            if (packing := hdf5.Packing(dataset)).changes_values:
+                self._packing, self.dtype = packing, packing.dtype(self.dtype)
 
     def _present(self, rows: Rows, values: NDArray[Any]) -> NDArray[Any]:
-        """Return the values that were read for these rows. Raise if the file lacks them."""
+        """Return the values that were read for these rows, unpacked. Raise if any are missing."""
         if self._presence:
             self._presence.require(indices(rows), values)
-        return values
+        return self._packing.unpack(values) if self._packing else values
 
     def read(self, rows: Rows) -> NDArray[Any]:
         if isinstance(rows, slice):
@@ -237,7 +238,7 @@ class Chunked(Indexed):
                 with self._index_cache():
                     index = slice(first, stop), *columns
                     values = np.asarray(self._part[index if columns else index[0]])
-                    self._present(rows[span], values)
+                    values = self._present(rows[span], values)
                 for strip in _piece_spans(span.stop - span.start, self.row_bytes):
                     some = slice(span.start + strip.start, span.start + strip.stop)
                     yield (some, *columns), values[rows[some] - first]

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import layerwise
-from layerwise import DataError, TrainingWarning
+from layerwise import DataError
+from layerwise.data.sources.source import Source
 
 from ...helpers import ignore_advice, randomized, regression, regressor
 
@@ -92,13 +93,24 @@ def test_a_missing_filter_is_named_with_its_package(path):
 
 
 @pytest.mark.parametrize(("name", "idle"), [("scale_factor", 1.0), ("_FillValue", np.nan)])
-def test_packed_values_and_marks_for_gaps_draw_a_warning(name, idle, path):
+def test_attributes_that_pack_nothing_change_nothing(name, idle, path):
     with h5py.File(path, "w") as file:
         file.create_dataset("x", data=X).attrs[name] = idle
         assert_reads(file["x"])
-        file["x"].attrs[name] = [-999.0]
-        with pytest.warns(TrainingWarning, match=f"/x has {name}"):
-            assert_reads(file["x"])
+
+
+@pytest.mark.parametrize("chunks", [None, (3, 1)])
+@pytest.mark.parametrize("mark", ["_FillValue", "missing_value"])
+def test_packed_values_are_unpacked_and_their_marks_are_gaps(path, chunks, mark):
+    with h5py.File(path, "w") as file:
+        x = file.create_dataset("x", data=[[0, 2], [-999, 4], [6, -8]], dtype="i2", chunks=chunks)
+        x.attrs.update({"scale_factor": 0.25, "add_offset": 10.0, mark: np.int16(-999)})
+        meant = np.array([[10, 10.5], [np.nan, 11], [11.5, 8]])
+        for part in x, x.astype("f4"):
+            source = Source("values", part)
+            np.testing.assert_array_equal(source.read(slice(0, 3)), meant)
+            np.testing.assert_array_equal(source.read(np.array([2, 1])), meant[[2, 1]])
+            np.testing.assert_array_equal(source.load(np.array([2, 0])).array, meant[[2, 0]])
 
 
 @pytest.mark.parametrize("rows", [20, 40])
