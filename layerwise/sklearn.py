@@ -1,11 +1,12 @@
 """Estimators for scikit-learn's pipelines, grid searches and cross-validation."""
 
 import contextlib
+import copy
 import functools
 import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -14,12 +15,14 @@ from numpy.typing import NDArray
 from . import algorithms
 from .core.errors import ConfigurationError, DataError, TrainingWarning, extra, warn
 from .models import Classifier, Regressor
+from .network.carried import CarriedRule
 from .optim.rules import RULES
 from .options import checks
 from .options.groups import Overrides, Saving, Staging
 
 extra("sklearn", "sklearn")
 
+from scipy import sparse  # noqa: E402
 from sklearn.base import (  # noqa: E402
     BaseEstimator,
     ClassifierMixin,
@@ -47,7 +50,8 @@ _SECONDS = checks.optional(checks.seconds)
 _OF_STAGES = [field.name for field in (*fields(Staging), *fields(Overrides))]
 _OF_SAVING = [field.name for field in fields(Saving)]
 _EPOCHS_PER_STAGE_EPOCH = 5
-_CALLS_AT_FULL_RATE = 10
+_CALLS_AT_FULL_RATE, _ROWS_AT_FULL_RATE = 10, 32
+_ROWS_TO_SCALE_BY = 100
 
 
 class _Rows(NamedTuple):
@@ -63,11 +67,21 @@ class _Rows(NamedTuple):
         return (self.x, self.y) if self.weights is None else self[:3]
 
 
+class _Stream(NamedTuple):
+    """What one call of ``partial_fit`` leaves to the next. Pickles name this class."""
+
+    updates: int = 0
+    tensors: dict[str, Any] = {}  # noqa: RUF012  The rule's state. It is never mutated.
+    first_rows: tuple[_Rows, ...] | None = ()  # None once the scaling is final.
+
+
 @dataclass(eq=False, repr=False)  # Only for __init__: the rest stays scikit-learn's.
 class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
     """The parameters and the training that both estimators share."""
 
     _model: ClassVar[type[Regressor] | type[Classifier]]
+
+    _stream = _Stream(first_rows=None)
 
     hidden_layer_sizes: int | Sequence[int] = (100,)
     random_state: Any = None
@@ -131,7 +145,7 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
     def _new_net(self, rows: _Rows, outputs: int, loss: str | None = None) -> Any:
         activation = "linear" if self.activation == "identity" else self.activation
         hidden = [(size, activation) for size in np.atleast_1d(self.hidden_layer_sizes).tolist()]
-        return self._model(
+        net = self._model(
             [rows.x.shape[1], *hidden, outputs],
             loss,
             weighted=rows.weights is not None,
@@ -140,10 +154,14 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
             dtype="float64" if _needs_float64(rows.y) else rows.x.dtype.name,
             memory_budget=self.memory_budget,
         )
+        if (names := getattr(self, "feature_names_in_", None)) is not None:
+            net._state.preprocessor = net._state.preprocessor.with_names(tuple(names), None)
+        return net
 
     def _trained(self, net: Any, rows: _Rows, classes: Any = None) -> Any:
         """Pretrain the net if it is deep enough or has unlabelled rows, and then finetune it."""
         options = self._options(classes)
+        vars(self).pop("_stream", None)
         staged = checks.checked(
             "pretrain", self.pretrain, checks.optional(checks.one_of(*_PRETRAINING))
         )
@@ -167,16 +185,28 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
             return net.finetune(rows.parts, self.validation_fraction, self.algo, **own)
 
     def _pass_over(self, net: Any, rows: _Rows, classes: Any = None) -> Any:
-        """Train the net for one epoch, and return it. The rule's state starts anew, which makes
-        its steps noisy, so the rate falls from call to call."""
+        """Train the net for one epoch, and return it. The rule goes on from the last call.
+
+        A stream has no end to plan for, so the rate falls from call to call. It is also lower for
+        a call with few rows, whose gradient is noisy.
+        """
         factor = min(1.0, _CALLS_AT_FULL_RATE / (1 + len(net.history))) ** 0.5
+        factor *= min(1.0, len(rows.y) / _ROWS_AT_FULL_RATE) ** 0.5
         once = {"epochs": 1, "schedule": lambda _: factor, "valid_batches": 1, "keep_best": False}
-        stateless = {"momentum": 0, "warmup_steps": 0, "average": False}
-        options = stateless | _without(self._options(classes), [*_OF_STAGES, *_OF_SAVING]) | once
-        net._state.weighted = rows.weights is not None
-        with self._without_idle_warnings(options):
-            warnings.filterwarnings("ignore", ".* ended no better than its start", TrainingWarning)
-            return net.finetune(rows.parts, None, self.algo, **options)
+        plain = {"warmup_steps": 0, "average": False}
+        options = plain | _without(self._options(classes), [*_OF_STAGES, *_OF_SAVING]) | once
+        state, stream = net._state, self._stream if hasattr(self, "net_") else _Stream()
+        first_rows = _rescaled(net, stream.first_rows, rows)
+        state.weighted = rows.weights is not None
+        state.carried_rule = rule = CarriedRule(state.spare_place, stream.updates, stream.tensors)
+        try:
+            with self._without_idle_warnings(options):
+                warnings.filterwarnings("ignore", ".* no better than its start", TrainingWarning)
+                net.finetune(rows.parts, None, self.algo, **options)
+        finally:
+            state.carried_rule = None
+        self._stream = _Stream(rule.updates, rule.tensors, first_rows)
+        return net
 
     @contextlib.contextmanager
     def _without_idle_warnings(self, options: Mapping[str, Any]) -> Iterator[None]:
@@ -197,9 +227,13 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
         given = dict(self.options or {})
         if isinstance(weights := given.get("class_weight"), Mapping) and classes is not None:
             places = {label: place for place, label in enumerate(classes.tolist())}
-            for label in weights.keys() - places.keys():
-                raise ConfigurationError(f"class_weight has the label {label!r}, and y has not.")
-            given["class_weight"] = {places[label]: weight for label, weight in weights.items()}
+            # As in scikit-learn, it may name a class that a fold lacks if it names all the others.
+            for label in weights.keys() - places.keys() if places.keys() - weights.keys() else ():
+                raise ConfigurationError(
+                    f"class_weight has the label {label!r}, and y has not. To allow that, give a "
+                    "weight for every class."
+                )
+            given["class_weight"] = {places[x]: weights[x] for x in places if x in weights}
         if isinstance(scores := given.get("metrics"), Mapping) and classes is not None:
             given["metrics"] = {name: _on_labels(score, classes) for name, score in scores.items()}
         epochs = given.pop("max_updates", self.epochs)
@@ -232,6 +266,31 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
     def loss_curve_(self) -> list[float]:
         """The training loss of each epoch, pretraining included."""
         return [row["train"]["loss"] for row in self.net_.history]
+
+
+def _rescaled(net: Any, earlier: tuple[_Rows, ...] | None, rows: _Rows) -> tuple[_Rows, ...] | None:
+    """Scale the net by all rows so far, while those are few. Return them if they still are.
+
+    A first call of one row shows no spread, and one of a few rows may show a false one.
+    """
+    if earlier is None:
+        return None
+    before = sum(len(each.y) for each in earlier)
+    total = before + len(rows.y)
+    is_final, calls = total >= _ROWS_TO_SCALE_BY, (*earlier, rows)
+    if earlier and (is_final or total.bit_length() > before.bit_length()):
+        x = sparse.vstack([sparse.csr_matrix(each.x) for each in calls], "csr")
+        y = np.concatenate([each.y.reshape(len(each.y), *rows.y.shape[1:]) for each in calls])
+        weights = [np.ones(len(x.y)) if x.weights is None else x.weights for x in calls]
+        state, sizes = net._state, [net.layers[0].size, net.layers[-1].size]
+        probe = type(net)(sizes, state.losses[0].name, True, dtype=state.dtype, device="cpu")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", TrainingWarning)
+            probe.finetune((x, y, np.concatenate(weights)), epochs=1, progress=False)
+        found = probe._state.preprocessor
+        scales = {"input_scale": found.input_scale, "target_scale": found.target_scale}
+        state.preprocessor = replace(state.preprocessor, **scales)
+    return None if is_final else copy.deepcopy(calls)  # The caller may reuse its arrays.
 
 
 def _without(options: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
@@ -278,7 +337,26 @@ def _weights(given: Any, x: Any) -> NDArray[np.float64]:
 class LayerwiseRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
     """A scikit-learn regressor. It standardizes the features and the targets.
 
-    ``docs/sklearn.rst`` describes the parameters. After ``fit``, ``net_`` is the ``Regressor``.
+    After ``fit``, ``net_`` is the ``Regressor``.
+
+    :param hidden_layer_sizes: The width of each hidden layer.
+    :param random_state: As elsewhere in scikit-learn.
+    :param activation: That of the hidden layers.
+    :param pretrain: The algorithm that runs first if there are two hidden layers or more. Given
+        ``epochs``, each of its stages has a fifth of them. ``None`` leaves it out.
+    :param algo: The update rule.
+    :param learning_rate: By default, this and the next five are chosen as in ``finetune``.
+    :param weight_decay: It is decoupled, under any rule.
+    :param dropout: The rate of dropout on the hidden layers.
+    :param batch_size: The rows of a batch.
+    :param epochs: The most passes over the data.
+    :param validation_fraction: The share of the rows to hold out.
+    :param device: Any torch device. ``"auto"`` takes CUDA, then MPS, then the CPU.
+    :param memory_budget: The most memory on the device, in bytes or as ``"4GB"``.
+    :param options: A dict of any other training options. Those of stages go to pretraining, and
+        those of saving to the rest.
+    :param unlabelled: Rows with this label, such as -1 or NaN, serve only unsupervised pretraining,
+        which a net with one hidden layer then gets too.
     """
 
     _model = Regressor
@@ -296,7 +374,7 @@ class LayerwiseRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
         return self
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> "LayerwiseRegressor":
-        """Make one pass over these rows, and return the estimator. A first call sets the scale."""
+        """Make one pass over these rows, and return the estimator. The first 100 set the scale."""
         net = getattr(self, "net_", None)
         rows = self._rows(X, y, sample_weight, reset=net is None, y_numeric=True)
         outputs = 1 if rows.y.ndim == 1 else rows.y.shape[1]
@@ -318,8 +396,8 @@ class LayerwiseRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
 class LayerwiseClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
     """A scikit-learn classifier, for one label a row, or rows of 0 and 1 for several.
 
-    ``docs/sklearn.rst`` describes the parameters. After ``fit``, ``net_`` is the ``Classifier``,
-    whose labels are positions in ``classes_``.
+    It takes the parameters of :class:`LayerwiseRegressor`. After ``fit``, ``net_`` is the
+    ``Classifier``, whose labels are positions in ``classes_``.
     """
 
     _model = Classifier
@@ -342,8 +420,8 @@ class LayerwiseClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
     ) -> "LayerwiseClassifier":
         """Make one pass over these rows, and return the estimator.
 
-        A first call sets the scaling, and needs all the ``classes`` unless rows have several
-        labels.
+        The first 100 rows set the scaling. A first call needs all the ``classes``, unless rows have
+        several labels.
         """
         net = getattr(self, "net_", None)
         rows = self._labelled(X, y, sample_weight, reset=net is None)

@@ -1,6 +1,9 @@
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from sklearn.base import clone
 from sklearn.datasets import load_iris, make_friedman1
 from sklearn.metrics import f1_score, roc_auc_score
@@ -120,6 +123,57 @@ def test_class_weights_go_by_the_callers_labels():
     net = LayerwiseClassifier(8, 0, epochs=9, options={"class_weight": {2: 5}}).fit(x, y + 1)
     want = LayerwiseClassifier(8, 0, epochs=9).fit(x, y, np.where(y == 1, 5, 1))
     np.testing.assert_allclose(net.predict_proba(x), want.predict_proba(x))
+
+
+def test_class_weights_may_name_a_class_that_a_fold_lacks():
+    x, y = (part[:100] for part in load_iris(return_X_y=True))
+
+    def fitted(weights):
+        return LayerwiseClassifier(8, 0, epochs=2, options={"class_weight": weights}).fit(x, y)
+
+    got, want = fitted({0: 1, 1: 3, 2: 5}), fitted({0: 1, 1: 3})
+    np.testing.assert_array_equal(got.predict_proba(x), want.predict_proba(x))
+    with pytest.raises(layerwise.ConfigurationError, match="has the label 2"):
+        fitted({1: 3, 2: 5})
+
+
+def test_the_net_knows_the_columns_by_name():
+    x, y = load_iris(return_X_y=True, as_frame=True)
+    estimator = LayerwiseClassifier(8, 0, epochs=5).fit(x, y)
+    np.testing.assert_array_equal(estimator.net_.predict(x.iloc[:, ::-1]), estimator.predict(x))
+
+
+@pytest.mark.parametrize("budget", [None, "1GB"])
+def test_partial_fit_carries_on_as_torchs_adam_does_even_through_a_pickle(budget):
+    x, y = make_friedman1(128, random_state=0)
+    rule = {"algo": "adam", "learning_rate": 0.01, "weight_decay": 0, "dropout": 0}
+    rule |= {"batch_size": 128, "memory_budget": budget, "device": "cpu"}
+    estimator = LayerwiseRegressor(4, 0, activation="tanh", options={"momentum": 0}, **rule)
+    for _ in range(5):
+        estimator = pickle.loads(pickle.dumps(estimator.partial_fit(x, y)))
+    start = layerwise.Regressor([10, (4, "tanh"), 1], rng=estimator.net_._state.seed)
+    params = [torch.tensor(p.get_value()).double().requires_grad_() for p in start.params]
+    scales, optimizer = estimator.net_._state.preprocessor, torch.optim.Adam(params, 0.01)
+    inputs = torch.tensor((x - scales.input_scale.mean) / scales.input_scale.spread)
+    targets = torch.tensor((y - y.mean()) / y.std())[:, None]
+    for _ in range(5):
+        optimizer.zero_grad()
+        output = (inputs @ params[0] + params[1]).tanh() @ params[2] + params[3]
+        (output - targets).square().mean().backward()
+        optimizer.step()
+    for ours, theirs in zip(estimator.net_.params, params, strict=True):
+        np.testing.assert_allclose(ours.get_value(), theirs.detach(), atol=1e-5)
+
+
+def test_partial_fit_row_by_row_learns_the_mean_in_any_units():
+    random = np.random.default_rng(0)
+    x, estimator = random.normal(size=(200, 2)), LayerwiseRegressor(random_state=0)
+    y = 1000 * np.stack([x[:, 0], random.random(200) < 0.25], axis=1)
+    for row in range(200):
+        estimator.partial_fit(500 + 100 * x[row : row + 1], y[row : row + 1])
+    found = estimator.predict(500 + 100 * x)
+    assert np.mean((found[:, 0] - y[:, 0]) ** 2) < 0.25 * y[:, 0].var()
+    assert found[:, 1].mean() == pytest.approx(y[:, 1].mean(), rel=0.4)
 
 
 def test_metrics_get_the_callers_labels():

@@ -119,11 +119,19 @@ def explain_empty_epoch(stage: Stage, progress: StageProgress, batches: BatchSch
         raise DataError("every weight in the training data is 0, so there is nothing to learn.")
 
 
-def divergence(job: Job, stage: Stage, where: str, has_best: bool) -> DivergenceError:
-    """Return the error for a loss or gradient that is not finite."""
+def divergence(
+    job: Job, stage: Stage, where: str, has_best: bool, culprit: str | None
+) -> DivergenceError:
+    """Return the error for a loss or gradient that is not finite, perhaps for just one row."""
     kept = "its last finite weights"
     if has_best:
         kept = "the stage's best weights, as load(path, best=True) has from a progress file"
+    if culprit:
+        return DivergenceError(
+            f"{stage} stopped {where} overflowed or is NaN. The cause is {culprit}: with its "
+            "targets, the loss has no finite value or slope, as when it divides by a target of 0. "
+            f"Mend or drop such rows, or make the loss finite there. The model has {kept}."
+        )
     advice = _causes(job, stage) or " Check the data and the loss for extreme values."
     if not stage.options.clipping.max_global_norm:
         advice += " max_global_norm limits the steps."

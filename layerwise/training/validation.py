@@ -7,11 +7,14 @@ from collections.abc import Generator, Iterator
 from dataclasses import replace
 from functools import partial
 
+from ..backend import modes
 from ..checkpoint.progress import StageProgress
 from ..core.errors import DivergenceError
+from ..data.examples import Examples
+from ..data.streams import Data
 from ..distributed.gradients import all_reduce_sums
 from ..network.context import Hook, identity_hook
-from ..network.evaluation import evaluate, require_weight
+from ..network.evaluation import evaluate, require_weight, rows_at_fault
 from ..network.stats import MetricSums
 from ..planning.job import Job
 from . import diagnostics
@@ -53,7 +56,7 @@ class Validator:
         dead_units.share(job.group)
         result = sums.means(stage.objective.has_accuracy)
         if not math.isfinite(result["loss"]):
-            raise self.roll_back(f"after update {progress.updates}: the validation loss")
+            raise self.roll_back(f"after update {progress.updates}: the validation loss", data.data)
         if metrics:
             self._retrier.is_unchanged = True  # The run can be saved if the caller's metric raises.
             result = job.group.from_main("the metrics", result | metrics.scores())
@@ -73,13 +76,37 @@ class Validator:
             seen.halvings += 1
             logger.info("%s: the rate is now %g of the first", stage, 0.5**seen.halvings)
 
-    def roll_back(self, where: str) -> DivergenceError:
-        """After a divergence, put back the best weights if there are any, and return the error."""
+    def roll_back(self, where: str, data: Data | None = None) -> DivergenceError:
+        """After a divergence, put back the best weights if there are any, and return the error.
+
+        ``data`` is what the loss came from, by default the training data.
+        """
         keeps_best = self._stage.options.stopping.keep_best
         has_best = keeps_best and self._progress.validations.best_at is not None
         if has_best:
             self._workspace.exchange_with_result()
-        return diagnostics.divergence(self._job, self._stage, where, has_best)
+        culprit = None
+        with contextlib.suppress(Exception):  # The search must not hide the error that it explains.
+            culprit = self._find_culprit(self._job.train if data is None else data)
+        return diagnostics.divergence(self._job, self._stage, where, has_best, culprit)
+
+    def _find_culprit(self, data: Data) -> str | None:
+        """Name the first row whose loss is not finite, though the weights serve the other rows."""
+        if not isinstance(data, Examples):  # A stream's rows have no numbers.
+            return None
+        workspace, rows = self._workspace, StageData(self._job, self._workspace, None, data)
+        network = self._stage.algorithm.validated(self._stage, workspace.network)
+        access, source = workspace.eval_access(), data.x.source
+        with contextlib.closing(rows.loader().for_evaluation(data)) as batches:
+            for batch in batches:
+                with modes.computing(workspace.model.device, with_gradients=False):
+                    found = rows_at_fault(rows.prepare(batch), network, workspace.objective, access)
+                # If every row is at fault, the loss or the weights are, and not the data.
+                if found is None or len(found) == len(batch.inputs[0]) > 2:
+                    return None
+                if found and batch.rows is not None:
+                    return f"row {source.stored_rows(batch.rows)[found[0]]} of the {source.name}"
+        return None
 
     def evaluate(
         self, data: StageData, hook: Hook = identity_hook, count: int | None = None
