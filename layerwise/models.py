@@ -26,7 +26,6 @@ from .core import seeds
 from .core.errors import (
     CheckpointError,
     ConfigurationError,
-    MemoryBudgetError,
     MismatchError,
 )
 from .core.units import format_bytes
@@ -36,14 +35,13 @@ from .export import inputs as export_inputs
 from .inference import generation
 from .network.graph import Network
 from .network.layers.base import Layer
-from .network.parameters import bytes_of
+from .network.parameters import bytes_of, require_room_to_copy
 from .network.shapes import Shape, describe
 from .network.state import INPUT, ModelState
 from .options import checks
 from .options.keywords import NoiseKeywords, Unpack
 from .planning.inference import plan_inference
 from .storage.store import Store
-from .system import limits
 from .system.concurrency import MODULES
 from .theanets.conversion import VERSIONS
 
@@ -156,14 +154,7 @@ class Model(Trainable):
         return export_inputs.prepared(self._state, x)
 
     def _require_memory(self, what: str) -> None:
-        """Raise at once if the host has no room for a copy of the weights."""
-        size, free = bytes_of(self._state.network.used_params), limits.free_bytes()
-        if size > free:
-            raise MemoryBudgetError(
-                f"{what} needs {format_bytes(size)} for the model's weights, but only "
-                f"{format_bytes(free)} of memory is free. Free some, or narrow the widest layer.",
-                size,
-            )
+        require_room_to_copy(self._state.network.used_params, what)
 
     def _require_disk(self, path: Path) -> None:
         """Raise at once if the weights would fill the disk on which ``path`` lies."""

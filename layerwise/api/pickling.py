@@ -3,19 +3,25 @@
 from typing import Any
 
 from ..checkpoint import functions
-from ..core.errors import warn
+from ..core.errors import CheckpointError, warn
 from ..network.losses import Loss
+from .subclasses import overriding_class
 from .trainable import Trainable
 
 
 def picklable_parts(model: Trainable) -> tuple[type, Any]:
     """Return the model's class and attributes, as far as they can be pickled.
 
-    A class that cannot be pickled is replaced by its nearest base that can. Such attributes are
-    left out. Both give a warning.
+    A class that cannot be pickled is replaced by its nearest base that can, unless it overrides
+    our methods. Such attributes are left out. Both give a warning.
     """
     classes = (base for base in type(model).__mro__ if issubclass(base, Trainable))
     cls = next(base for base in classes if functions.can_dump(base, Trainable))
+    if cls is not type(model) and (name := overriding_class(type(model))):
+        raise CheckpointError(
+            f"pickle cannot write the class {name}, and without its methods the model could "
+            "predict something else. Define the class at the top level of a module, or call save."
+        )
     lost = [] if cls is type(model) else [f"the class {type(model).__name__}"]
     own = model.__getstate__() if hasattr(model, "__getstate__") else vars(model)
 

@@ -14,14 +14,16 @@ from torch import Tensor
 
 from ..backend import devices
 from ..core import seeds
-from ..core.errors import ConfigurationError
-from ..core.units import printable
+from ..core.errors import ConfigurationError, MemoryBudgetError
+from ..core.units import format_bytes, printable
 from ..storage.store import IN_MEMORY, Place, Readable, Store, dtype_name, nbytes
 from ..storage.tiles import ALL_ROWS, from_blocks, rows_per_tile
+from ..system import limits
 from .modules.tensors import ModuleStore
 
 # Do not change this: with another block size, a seed would give other starting weights.
 _BLOCK_ELEMENTS = 2**18
+_ALWAYS_FREE_BYTES = 2**24  # Asking for the free memory takes longer than copying this much.
 
 
 @dataclass(frozen=True)
@@ -168,6 +170,7 @@ class Parameter:
 
     def get_value(self) -> NDArray[Any]:
         """Return a copy of the values, as a NumPy array of shape ``shape``."""
+        require_room_to_copy([self], f"a copy of {self.name}")
         return self._transposed_if_matrix(self.values.read(ALL_ROWS, devices.HOST).numpy()).copy()
 
     def set_value(self, value: ArrayLike) -> None:
@@ -198,6 +201,16 @@ class ModuleParameter(Parameter):
     def __init__(self, name: str, module_store: ModuleStore, role: Role) -> None:
         super().__init__(name, module_store, role)
         self.module_store = module_store
+
+
+def require_room_to_copy(params: Iterable[Parameter], what: str) -> None:
+    """Raise at once if the host has no room for a copy of these parameters."""
+    if (size := bytes_of(params)) > _ALWAYS_FREE_BYTES and size > (free := limits.free_bytes()):
+        raise MemoryBudgetError(
+            f"{what} needs {format_bytes(size)} for its weights, but only {format_bytes(free)} of "
+            "memory is free. Free some, or narrow the widest layer.",
+            size,
+        )
 
 
 def elements_of(params: Iterable[Parameter]) -> int:

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from ..backend.torch_internals import version_of
-from ..core.errors import warn
+from ..core.errors import ConfigurationError
 
 # The losses that take logits or logarithms, by the activation that they would apply or undo.
 _AFTER_SOFTMAX = {F.cross_entropy, F.nll_loss, F.kl_div, F.multi_margin_loss}
@@ -30,13 +30,21 @@ _REARRANGING = {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatte
 _REARRANGING |= {"squeeze", "unsqueeze", "transpose", "permute", "movedim", "moveaxis", "swapaxes"}
 _REARRANGING |= {"__getitem__", "narrow", "select", "chunk", "split", "unbind", "t", "__get__"}
 _REARRANGING |= {"clone", "contiguous", "to", "type", "type_as", "float", "double"}
-_LOGARITHMS = {"log", "log_", "log1p", "logit", "special_logit"}
+_LOGARITHMS = {"log", "log_", "log2", "log10", "log1p", "xlogy", "logit", "special_logit"}
 
 _Picking = Callable[[Tensor], Tensor]
 
 
 def names_of(functions: Iterable[object]) -> set[str]:
     return {getattr(function, "__name__", "") for function in functions}
+
+
+def _not_logits(loss: Callable[..., Any]) -> ConfigurationError:
+    return ConfigurationError(
+        f"the loss changes the output, which is probabilities, and gives it to torch's "
+        f"{loss.__name__}, which takes logits or logarithms. Take its logarithm first, or ask for "
+        "the values before the activation, with output_name='NAME:pre'."
+    )
 
 
 class TorchLossInputs(TorchFunctionMode):
@@ -91,14 +99,12 @@ class TorchLossInputs(TorchFunctionMode):
     ) -> tuple[Any, ...]:
         scores, (targets, *others) = given, rest
         if loss in _AFTER.get(self._activation, ()):
-            if pick and not (loss is F.nll_loss and self._only_gathers()):
+            is_changed = not pick and given.requires_grad
+            is_changed = is_changed and names_of(self.called).isdisjoint(_LOGARITHMS)
+            if (pick or is_changed) and not (loss is F.nll_loss and self._only_gathers()):
+                if not pick:
+                    raise _not_logits(loss)
                 scores = pick(self._scores_for(loss))
-            elif not pick and names_of(self.called).isdisjoint(_LOGARITHMS):
-                warn(
-                    f"the loss changes the output, which is probabilities, and gives it to torch's "
-                    f"{loss.__name__}, which takes logits or logarithms. Take its logarithm first, "
-                    "or ask for the values before the activation, with output_name='NAME:pre'."
-                )
         if loss in _WITH_CLASSES_SECOND and given is self._output and given.ndim > 2:
             scores = scores.movedim(-1, 1)
             targets = targets.movedim(-1, 1) if targets.is_floating_point() else targets

@@ -77,11 +77,11 @@ def test_torch_losses_get_what_they_document(activation, loss, prepare):
     assert net.evaluate((X, targets))["loss"] == pytest.approx(want.mean().item(), abs=1e-12)
 
 
-def test_probabilities_that_are_taken_for_logits_draw_a_warning():
+def test_probabilities_that_are_taken_for_logits_are_refused():
     def loss(output, labels):
         return F.cross_entropy(output / 2, labels, **NONE)
 
-    with pytest.warns(layerwise.TrainingWarning, match="cross_entropy, which takes logits"):
+    with pytest.raises(layerwise.ConfigurationError, match="cross_entropy, which takes logits"):
         classifier(loss=loss).finetune((X, LABELS), **QUICK)
     net = randomized(classifier(loss=loss, output_name="out:pre"))
     want = loss(torch.tensor(net.predict_logit(X)), torch.tensor(LABELS)).mean().item()
