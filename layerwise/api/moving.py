@@ -70,6 +70,7 @@ def load_into(
         transfer.with_widths_of(source, draft, {INPUT, OUTPUT} if strict else {INPUT})
         if strict:
             saved.require_same_layers(draft)
+            saved.require_same_modules(draft)
         layers = [] if strict else transfer.fitting_layers(source, draft)
         plan = move(model, device, memory_budget, scratch_dir, draft)
         place = partial(plan.place_of, model=model)

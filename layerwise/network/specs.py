@@ -4,7 +4,7 @@ import contextlib
 import math
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -143,14 +143,12 @@ def parse_layers(
 
 def saved_layers(layers: Any) -> tuple[LayerSpec, ...]:
     """Return the specs in a file. An ``mrnn`` that does not say otherwise has no factor bias."""
-    return tuple(
-        replace(spec, factor_bias=bool(spec.factor_bias)) if _is_mrnn(spec) else spec
-        for spec in parse_layers(layers, "linear")
+    completed = (
+        {"factor_bias": False, **x} if "mrnn" in (x.get("form"), x.get("worker")) else x
+        for x in layers
     )
-
-
-def _is_mrnn(spec: LayerSpec) -> bool:
-    return "mrnn" in (spec.form, spec.worker)
+    require_few_layers(layers)
+    return parse_layers(list(completed), "linear")
 
 
 def require_few_layers(layers: Sequence[Any]) -> None:
@@ -247,6 +245,8 @@ def _check(given: dict[str, Any], usual_activation: str, is_input: bool) -> Laye
     cell = values.get("worker", "rnn") if form == "bidirectional" else form
     usual = usual_activation if cell in _ACTIVATED else _OWN_ACTIVATIONS.get(cell, "linear")
     values.setdefault("activation", usual)
+    if cell == "mrnn" and values.get("factor_bias") is None:
+        values["factor_bias"] = True
     spec = LayerSpec(**{saved_fields(LayerSpec)[key][0]: value for key, value in values.items()})
     if is_input != (form == "input"):
         raise ConfigurationError("the first layer is the input, and no other layer is.")

@@ -29,7 +29,8 @@ def formula(layer, p, xs):
         if form == "rrnn":
             y = h = (1 - z) * h + z * f(x @ p("xh") + h @ p("hh") + p("b"))
         elif form == "mrnn":
-            y = h = f(x @ p("xh") + ((x @ p("xf")) * (h @ p("hf"))) @ p("fh") + p("b"))
+            gates = x @ p("xf") + (p("bf") if layer.get("factor_bias", True) else 0)
+            y = h = f(x @ p("xh") + (gates * (h @ p("hf"))) @ p("fh") + p("b"))
         elif form in ("mut1", "gru"):
             r, new = sigmoid(x @ p("xr") + h @ p("hr") + p("br")), x @ p("xh") + p("bh")
             z = sigmoid(x @ p("xz") + p("bz") + (h @ p("hz") if form == "gru" else 0))
@@ -55,6 +56,7 @@ def formula(layer, p, xs):
 CELLS = [
     *({"form": "rrnn", "rate": rate} for rate in (None, "vector", "uniform")),
     {"form": "mrnn"},
+    {"form": "mrnn", "factor_bias": False},
     {"form": "mut1"},
     {"form": "scrn"},
     {"form": "scrn", "rate": "log", "activates": "state"},
@@ -113,6 +115,13 @@ def test_a_sampled_sequence_carries_the_state_and_the_clock(layer):
         total = net.predict_proba(np.eye(5)[labels][None])[0, -1].cumsum()
         labels.append(np.searchsorted(total, random.random()))
     assert found == labels[3:]
+
+
+def test_an_mrnn_learns_to_repeat_an_input_that_lies_around_zero():
+    x = np.random.default_rng(0).normal(size=(200, 6, 1))
+    y = np.concatenate([0 * x[:, :1], x[:, :-1]], axis=1)
+    net = regressor([1, (16, "mrnn"), 1]).finetune((x, y), epochs=30)
+    assert net.score(x, y) > 0.97
 
 
 def test_defaults_are_those_of_theanets():

@@ -20,7 +20,7 @@ from ..specs import LayerSpec
 
 _STRUCTURE = {
     *("filter_size", "stride", "border_mode", "direction", "worker", "vocabulary"),
-    *("leaves_reversed", "reset", "peepholes", "outer_bias", "activates", "periods"),
+    *("leaves_reversed", "reset", "peepholes", "outer_bias", "factor_bias", "activates", "periods"),
 }
 
 
@@ -96,7 +96,8 @@ class Layer:
     @property
     def structure(self) -> dict[str, object]:
         """The settings, besides its form and activation, that decide what it computes."""
-        return {k: v for k, v in self.spec.as_dict().items() if k in _STRUCTURE} | self._links()
+        given = self.spec.as_dict().items()
+        return {k: v for k, v in given if k in _STRUCTURE and v is not False} | self._links()
 
     @property
     def has_added_axis(self) -> bool:
