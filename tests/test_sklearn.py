@@ -148,7 +148,8 @@ def test_partial_fit_carries_on_as_torchs_adam_does_even_through_a_pickle(budget
     x, y = make_friedman1(128, random_state=0)
     rule = {"algo": "adam", "learning_rate": 0.01, "weight_decay": 0, "dropout": 0}
     rule |= {"batch_size": 128, "memory_budget": budget, "device": "cpu"}
-    estimator = LayerwiseRegressor(4, 0, activation="tanh", options={"momentum": 0}, **rule)
+    options = {"momentum": 0, "betas": (0.9, 0.999), "rms_regularizer": 1e-8}
+    estimator = LayerwiseRegressor(4, 0, activation="tanh", options=options, **rule)
     for _ in range(5):
         estimator = pickle.loads(pickle.dumps(estimator.partial_fit(x, y)))
     start = layerwise.Regressor([10, (4, "tanh"), 1], rng=estimator.net_._state.seed)

@@ -168,9 +168,8 @@ class StageTrainer:
 
     def _validate(self) -> Iterator[Event]:
         started = time.perf_counter()
-        self._draws.mark(
-            self.progress.batches
-        )  # A run that stops in here repeats it from its start.
+        # A run that stops in a validation repeats it from its start.
+        self._draws.mark(self.progress.batches)
         yield from self._validator.validate(self._valid)
         self._draws.forget_marks()
         self.progress.seconds += time.perf_counter() - started

@@ -87,7 +87,7 @@ class Gain(nn.Module):
 class Projection(nn.Module):
     def __init__(self, seed):
         super().__init__()
-        fixed = torch.randn(6, 4, generator=torch.Generator().manual_seed(seed))
+        fixed = torch.randn(6, 4, generator=torch.Generator().manual_seed(int(seed)))
         self.register_buffer("fixed", fixed, persistent=False)
 
     def forward(self, x):
