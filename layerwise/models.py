@@ -30,6 +30,7 @@ from .core.errors import (
 )
 from .core.units import format_bytes
 from .data.fields import Inputs
+from .data.sources.files.table_file import Names
 from .export import formats, graph
 from .export import inputs as export_inputs
 from .inference import generation
@@ -229,9 +230,12 @@ class Regressor(Model):
         """
         return self._output(x, out=out, noise=noise)
 
-    def score(self, x: Any, y: Any, w: Any = None) -> float:
-        """Return the mean R² of the columns of ``y``, with optional weights ``w``."""
-        inference, data = self._scored([x, y], w)
+    def score(self, x: Any, y: Any = None, w: Any = None, *, target: Names = None) -> float:
+        """Return the mean R² of the columns of ``y``, with optional weights ``w``.
+
+        Without ``y``, ``x`` is a table that holds the model's targets, or those named ``target``.
+        """
+        inference, data = self._scored([x, y], w, target)
         return inference.r_squared(data)
 
 
@@ -332,9 +336,12 @@ class Classifier(Model):
         drawn = generation.continuations(self._state, start, steps, streams, rng)
         return (each.tolist() if streams > 1 else each.item() for each in drawn)
 
-    def score(self, x: Any, y: Any, w: Any = None) -> float:
-        """Return the accuracy: the share of rows, or of their weights ``w``, labelled right."""
-        inference, data = self._scored([x, y], w)
+    def score(self, x: Any, y: Any = None, w: Any = None, *, target: Names = None) -> float:
+        """Return the accuracy: the share of rows, or of their weights ``w``, labelled right.
+
+        Without ``y``, ``x`` is a table that holds the model's targets, or those named ``target``.
+        """
+        inference, data = self._scored([x, y], w, target)
         return inference.accuracy(data)
 
 

@@ -25,6 +25,7 @@ from .sources.gathering import Load, TensorSpec
 from .sources.readers import Rows
 from .sources.source import Source
 from .sources.torch_datasets import dataset_parts, is_dataset
+from .table_parts import inputs_of
 
 _LARGEST = {dtype: torch.finfo(dtype).max for dtype in MODEL_DTYPES.values()}
 
@@ -186,6 +187,7 @@ class Inputs(Field):
     ) -> None:
         preprocessor = Preprocessor() if network else model.preprocessor
         x = dataset_parts("data", x)[0] if is_dataset(x) else x
+        x = x if role else inputs_of(model, x)
         if not role:
             model.require_widths()
         name, buffering = f"{role} inputs".strip(), buffering or BufferConfig.of(model)

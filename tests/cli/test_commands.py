@@ -113,7 +113,9 @@ def test_a_stopped_run_is_described_and_resumes(run, monkeypatch):
     )
     run(f"{line} --resume")
     assert_same_weights(layerwise.load("net.pkl"), layerwise.load("unbroken.pkl"))
-    run("train --from net.pkl --x x.npy --y d.h5:y --epochs 1 --output net.pkl")
+    with pytest.warns(layerwise.TrainingWarning, match="moved to net-earlier-1.pkl"):
+        run("train --from net.pkl --x x.npy --y d.h5:y --epochs 1 --output net.pkl")
+    assert_same_weights(layerwise.load("net-earlier-1.pkl"), layerwise.load("unbroken.pkl"))
     assert "History: 5 epoch(s)" in run("info net.pkl")
 
 
