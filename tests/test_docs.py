@@ -162,6 +162,7 @@ def test_tables(capsys):
     written = pd.read_csv("species.csv")
     assert ",".join(written) in PAGES["tables"]
     assert np.mean(written["species"] == pd.read_csv("data/penguins.csv")["species"]) > 0.97
+    assert np.mean(names["species"] == written["species"]) > 0.97
     score = names["net"].score(names["test"], names["test"]["body_mass_g"])
     assert score == pytest.approx(quoted_score("tables"), abs=0.02)
 

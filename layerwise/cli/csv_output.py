@@ -73,10 +73,10 @@ def _label_cell(label: Any) -> str:
     if not isinstance(label, str | bytes):
         return str(label)
     text = label.decode("utf-8", "surrogateescape") if isinstance(label, bytes) else label
-    return _text_cell(text, is_first=True, is_quoted=any(map(str.isdigit, text)))
+    return _text_cell(text, is_first=True)
 
 
-def _text_cell(text: str, is_first: bool, is_quoted: bool = False) -> str:
+def _text_cell(text: str, is_first: bool) -> str:
     """Return text as a cell that is no formula, whichever separator its reader splits at.
 
     Under another separator, quotes protect only the first cell of a line.
@@ -86,6 +86,6 @@ def _text_cell(text: str, is_first: bool, is_quoted: bool = False) -> str:
         text = f"'{text}"
     if not is_first:
         text = re.sub(r'(?<=[;\t|\n])(?=[\s"]*[=+\-@])', "'", text)
-    if is_quoted or not text.strip() or re.search(r'[,;\t|"\n]', text):
+    if not text.strip() or re.search(r'[,;\t|"\n]', text):
         return '"' + text.replace('"', '""') + '"'
     return text

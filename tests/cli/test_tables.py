@@ -354,7 +354,7 @@ def test_text_stays_text_under_any_separator(run):
     assert "spreadsheet" in run(f"{PREDICT} --proba").err
     assert predictions()["y"].tolist()[:6] == [*labels[:4], "'=2+2", "plain"]
     lines = Path("y.csv").read_text().splitlines()
-    assert lines[1].startswith('"007",')
+    assert lines[1].startswith("007,")
     for sep in ",;\t":
         assert not [x for row in csv.reader(lines, delimiter=sep) for x in row if x[0] in "=@"]
 
