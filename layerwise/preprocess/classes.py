@@ -21,8 +21,9 @@ def as_text(label: str | bytes) -> str:
 
 
 def fold(text: str) -> str:
-    """Return the text without what people vary: letter case, spaces and the coding of accents."""
-    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
+    """Return the text without what people vary: letter case and width, spaces and a full stop."""
+    folded = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    return folded.rstrip(".\0") or folded
 
 
 def unique_by(key: Callable[[str], Any], texts: Sequence[str]) -> dict[Any, int]:

@@ -15,6 +15,7 @@ _WRITTEN = re.compile(
     r"(?P<unit> ?(?:[%‰$€£¥₹₩₽]|(?:°|[^\W\d_])[^\W\d_]{0,7}(?:/[^\W\d_]{1,4})?[²³]?))?"
 )
 _SPELLINGS = str.maketrans("\u2212\u2013\u2019\u202f\u2009", "--'  ")
+_SPELLINGS |= {code + 0xFEE0: code for code in range(0x21, 0x3A)}  # Full-width digits and signs.
 # Thousands come in groups of three, or in India in groups of two above the first three.
 _GROUPS = r"[1-9]\d{0,2}(?:G\d{3})+|[1-9]\d?(?:G\d\d)+G\d{3}"
 _BY_DECIMAL = {
@@ -50,11 +51,12 @@ NO_NUMBER = Reading(None, None)
 
 @lru_cache(maxsize=2**12)
 def read(text: str) -> Reading:
-    """Return the numbers that a text may spell. Accountants write a negative one in brackets."""
+    """Return the numbers that a text may spell. Accountants write -5 as (5) or as 5-."""
     if text.isascii() and (text.isdigit() or _INFINITY.fullmatch(text)):
         return Reading(float(text), float(text))
     text = text.translate(_SPELLINGS)
     text = f"-{text[1:-1]}" if text.startswith("(") and text.endswith(")") else text
+    text = f"-{text[:-1]}" if text.endswith("-") and text[-2:-1].isdigit() else text
     if not (match := _WRITTEN.fullmatch(text)) or (match["sign"] and match["inner_sign"]):
         return NO_NUMBER
     sign, exponent = match["sign"] or match["inner_sign"] or "", match["exponent"] or ""

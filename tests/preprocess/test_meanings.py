@@ -48,6 +48,8 @@ SPELLED = {
     "both, German": (["5.165,91", "2.500", "7"], [5165.91, 2500, 7]),
     "spaces": (["1\u202f200", "1 200,5", "1'200", "\u22123"], [1200, 1200.5, 1200, -3]),
     "money": (["$1,200.50", "-$3", "($4.00)", "$-5", "6"], [1200.5, -3, -4, -5, 6]),
+    "minus last": (["430.5-", "7-", "2"], [-430.5, -7, 2]),
+    "full width": (["\uff11\uff15\uff0e\uff16", "\uff0d\uff12"], [15.6, -2]),
     "percent": (["12.5%", "3 %"], [12.5, 3]),
     "a unit": ([f"{n} kg" for n in WHOLE], WHOLE),
     "only thousands fit": ([f"{n:,}".replace(",", ".") for n in WHOLE], WHOLE),
@@ -162,7 +164,7 @@ def test_a_time_of_day_is_a_quantity():
 
 
 def test_letter_case_is_matched_where_only_one_value_fits():
-    clean, mixed = ["male", "female"] * 30, ["male", "female"] * 27 + ["Male", "FEMALE "] * 3
+    clean, mixed = ["male", "female"] * 30, ["male", "female"] * 27 + ["Male", "FEMALE ", "male.", "Female", "\uff4dale", "female\0"]
     assert_same_weights(net := trained({"a": clean}), trained({"a": mixed}))
     assert inputs(net, {" A": ["MALE"]}).tolist() == [[0, 1, 0]]
     genes = trained({"a": ["AA", "Aa"] * 30})
