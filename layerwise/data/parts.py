@@ -98,5 +98,6 @@ def _wanted(model: ModelState, weighted: bool, data: Any) -> str:
         advice += " For targets other than the inputs, use a Regressor." if is_autoencoder else ""
     if not is_list and len(parts) > 1:
         advice = f" Pass them as one tuple, as in finetune(({', '.join(parts)}))."
+        advice += " Or name a column as target=." if hasattr(data, "columns") else ""
     given = f"{len(data)} parts" if is_list else f"a {type(data).__name__}"
     return f"{wanted}, not {given}.{advice}"

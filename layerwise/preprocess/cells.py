@@ -91,4 +91,6 @@ def _text(value: Any) -> str:
     if type(value) is not str and _is_number(value) and abs(value) < 2**53 and value == int(value):
         return str(int(value))
     text = unicodedata.normalize("NFC", as_text(value)).replace("\xa0", " ").strip()
+    if text.startswith('="') and text.endswith('"'):  # Exports guard text from Excel like this.
+        text = text[2:-1]
     return text.capitalize() if text.lower() in ("true", "false") else text

@@ -219,6 +219,8 @@ def not_numbers(
     elif reading[:2] != (None, None):
         own = "comma" if decimal == "." else "point"
         cause = f"that it has a {own}, though the decimal mark is {decimal!r} ({DECIMAL})"
+    elif len(cells.texts) > 1 and all(x[:2] == (None, None) for x in cells.readings):
+        cause = "that it holds categories or dates, which need a new model of 'auto' inputs"
     elif any(map(str.isdigit, text)) and not text.startswith("#"):  # As in #DIV/0!
         cause = "a unit or a sign beside the number"
     else:

@@ -18,8 +18,9 @@ NUMBER_PATTERN = numbers.PLAIN
 SMALL_SAMPLE_ROWS = 2000
 
 # Errors name these remedies. The command replaces each with its own flag.
-NA_VALUES, DECIMAL = "pandas' na_values", "pandas' decimal and thousands"
-AS_CATEGORY = "give it the dtype 'category'"
+NA_VALUES = "give na_values= in layerwise.table, or in pandas"
+DECIMAL = "give decimal= in layerwise.table, or in pandas"
+AS_CATEGORY = "give it the dtype 'category', or name it as categories= in layerwise.table"
 
 _ROW = "row"  # The name of an index that holds the rows' positions in the caller's table.
 _SLICE_ROWS, _ROWS_FOR_DECIMALS = 2**17, 200

@@ -164,7 +164,10 @@ def test_a_time_of_day_is_a_quantity():
 
 
 def test_letter_case_is_matched_where_only_one_value_fits():
-    clean, mixed = ["male", "female"] * 30, ["male", "female"] * 27 + ["Male", "FEMALE ", "male.", "Female", "\uff4dale", "female\0"]
+    clean, mixed = (
+        ["male", "female"] * 30,
+        ["male", "female"] * 27 + ["Male", "FEMALE ", "male.", "Female", "\uff4dale", "female\0"],
+    )
     assert_same_weights(net := trained({"a": clean}), trained({"a": mixed}))
     assert inputs(net, {" A": ["MALE"]}).tolist() == [[0, 1, 0]]
     genes = trained({"a": ["AA", "Aa"] * 30})

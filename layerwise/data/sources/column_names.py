@@ -42,7 +42,8 @@ def find_columns(name: str, given: Sequence[Any], columns: Sequence[str]) -> lis
 
 
 def _loose(name: str) -> str:
-    return fold(name.replace("_", " ").removeprefix("\ufeff"))
+    # NumPy writes "#" before a header.
+    return fold(name.replace("_", " ").lstrip("\ufeff#")) or name
 
 
 def shared_columns(rows: Sequence[Any]) -> tuple[str, ...] | None:

@@ -117,6 +117,12 @@ def test_a_merged_cell_belongs_to_each_of_its_rows_and_an_error_keeps_its_text()
     assert (a.tolist(), b.tolist()) == (["x", "x", ""], ["1", "#DIV/0!", "3"])
 
 
+def test_a_header_that_numpy_wrote_has_its_first_name():
+    np.savetxt(PATH, FRAME[["y", "share"]], "%.3f", ",", header="y,share")
+    plain = new().finetune(FRAME[["y", "share"]], target="y", epochs=1)
+    assert_same_weights(new().finetune(PATH, target="y", epochs=1), plain)
+
+
 def test_a_cell_that_equals_the_targets_name_is_no_header():
     with pytest.raises(DataError, match=r"line 3 .* line 1 above"):
         new().finetune(saved("a,b,answer\n1,2,n\n3,4,y\n5,6,n\n"), target="y")
@@ -204,6 +210,12 @@ def test_a_model_of_fixed_widths_reads_a_files_numbers():
     [
         (lambda: new().finetune(PATH), ConfigurationError, "give target=.*'town'"),
         (lambda: new().finetune("gone.csv", target="y"), DataError, "no file gone.csv"),
+        (lambda: new().finetune(".", target="y"), DataError, "is a folder"),
+        (
+            lambda: layerwise.Regressor([4, 1]).finetune(PATH, target="y"),
+            DataError,
+            "'auto'",
+        ),
         (lambda: new().finetune((X, Y), target="y"), DataError, "is a tuple"),
         (lambda: new().finetune((PATH, Y)), DataError, "path by itself"),
         (lambda: new().finetune(FRAME, target="prize"), DataError, "Did you mean 'price'"),

@@ -14,7 +14,10 @@ from ....core.errors import DataError, Error, extra
 
 def first_bytes(path: Path) -> bytes:
     if not path.is_file():
-        raise DataError(f"{path} is a folder." if path.is_dir() else f"there is no file {path}.")
+        if not path.exists():
+            raise DataError(f"there is no file {path}.")
+        kind = "a folder" if path.is_dir() else "a pipe or a device, which can be read only once"
+        raise DataError(f"{path} is {kind}. Give the table as one file.")
     with reading(path, "a table"), path.open("rb") as file:
         return file.read(10)
 

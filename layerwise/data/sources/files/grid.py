@@ -9,12 +9,13 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ....core.errors import DataError, extra, warn
+from ....preprocess.cells import GAPS
 from ....preprocess.table import LINE, NUMBER_PATTERN
 from ..buffers import BufferConfig
 from .scratch_table import PIECE_BYTES, as_series, stored
 
 HEAD_LINES = 200  # The header must be among so many lines at the top.
-_MAX_FOOTER_LINES = 5
+_MAX_FOOTER_LINES = _ROWS_TO_COMPARE = 5
 _BYTES_OF_A_CELL = 64  # What Python's string takes, beside its text.
 
 
@@ -93,12 +94,19 @@ class Grid:
         titles, width = list(filter(_filled, above)), self._named_width
         for title in titles:
             reaches_end = "".join(title.cells[width - 1 : width]).strip()
-            if reaches_end and _filled(title) > max(1, width / 2):
+            if reaches_end and _filled(title) > max(1, width / 2) and self._may_be_row(title):
                 raise DataError(
                     f"line {self.header.line} of {self.path} holds the names of the columns, but "
                     f"line {title.line} above it looks like a row too. Put the header first."
                 )
         self._left_out([title.line for title in titles], "above its header")
+
+    def _may_be_row(self, title: Record) -> bool:
+        """Return whether the title, or the header itself, has its digits where the rows do."""
+        with closing(self.records()) as records:
+            below = (x for x in records if x.line > self.header.line and _filled(x))
+            rows = list(itertools.islice(below, _ROWS_TO_COMPARE))
+        return not rows or any(_is_alike(x, row) for x in (title, self.header) for row in rows)
 
     def _rows(self, records: Records, keeps_empty_rows: bool) -> Iterator[Record]:
         """Yield the rows below the header. Any other line is blank, or is named in a message."""
@@ -167,6 +175,16 @@ class Grid:
                 f"{self.path} has {len(lines):,} line(s) {what}, which are left out. The first is "
                 f"line {lines[0]}."
             )
+
+
+def has_digit(text: str) -> bool:
+    return any(map(str.isdigit, text))
+
+
+def _is_alike(one: Record, other: Record) -> bool:
+    pairs = zip(one.cells, other.cells, strict=False)
+    known = (pair for pair in pairs if all(x.strip() and x.casefold() not in GAPS for x in pair))
+    return all(has_digit(x) == has_digit(y) for x, y in known)
 
 
 def _is_note(record: Record) -> bool:

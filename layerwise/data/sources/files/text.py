@@ -14,7 +14,7 @@ from ....core.errors import DataError
 from ....core.units import format_bytes
 from ....preprocess.cells import GAPS
 from .compression import unpacked
-from .grid import HEAD_LINES, Grid, Record, Records, find_header
+from .grid import HEAD_LINES, Grid, Record, Records, find_header, has_digit
 from .table_file import TableFile
 
 MAX_ROW_BYTES = 2**24
@@ -154,20 +154,16 @@ def _has_stray_quote(cells: list[str], lines: list[str], dialect: _Dialect) -> b
         next(dialect.reader(iter(lines), strict=True))
     except csv.Error:
         return True
-    numbers = [i for i, cell in enumerate(cells) if "\n" not in cell and _has_digit(cell)]
+    numbers = [i for i, cell in enumerate(cells) if "\n" not in cell and has_digit(cell)]
 
     def is_row(line: str) -> bool:
         own = [cell.strip() for cell in line.split(dialect.delimiter)]
         return len(own) == len(cells) > 1 and all(
-            _has_digit(own[i]) or own[i].casefold() in GAPS or not own[i] for i in numbers
+            has_digit(own[i]) or own[i].casefold() in GAPS or not own[i] for i in numbers
         )
 
     filled = [line for line in lines if line.strip()]
     return sum(map(is_row, filled)) > max(1, len(filled) / 2)
-
-
-def _has_digit(text: str) -> bool:
-    return any(map(str.isdigit, text))
 
 
 def _too_long(file: TableFile, line: int) -> DataError:
