@@ -105,7 +105,8 @@ def run(rank, path, victim=None, fault=fail, **options):
     calls = []
 
     def schedule(updates):
-        calls.append(updates)
+        if net._state.running_stage:  # Before that, a resumed call only compares the schedule.
+            calls.append(updates)
         if rank == victim and len(calls) == 14:
             fault()
         return 1.0

@@ -90,7 +90,8 @@ def test_a_resumed_run_matches_columns_by_the_saved_names(path):
     with contextlib.closing(regressor().itertrain((FRAME, TARGETS), **options)) as epochs:
         next(epochs)
     resumed = regressor().finetune((BACKWARDS, TARGETS[[*"wvu"]]), **options)
-    assert_same_weights(resumed, regressor().finetune((X, Y), **options | {"resume": False}))
+    unsaved = options | {"resume": False, "save_progress": None}
+    assert_same_weights(resumed, regressor().finetune((X, Y), **unsaved))
 
 
 def test_series_with_none_of_the_names_go_by_position_with_a_warning():

@@ -191,7 +191,8 @@ def whitened_under_ddp(rank):
 
 
 def train_once(model, optimizer):
-    model(torch.ones(1, 4)).sum().backward()
+    """Each process has its own row. With one row for all, the mean would still fit the factors."""
+    model(torch.ones(1, 4) + dist.get_rank()).sum().backward()
     optimizer.step()
 
 
