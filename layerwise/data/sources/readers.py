@@ -141,11 +141,23 @@ def as_array(values: torch.Tensor) -> NDArray[Any]:
     return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
 
 
+def in_native_order(part: Any) -> Any:
+    """Return a DataFrame or Series without big-endian columns, whose rows pandas cannot select."""
+    dtypes = list(part.dtypes) if part.ndim == 2 else [part.dtype]
+    for place in (i for i, x in enumerate(dtypes) if not getattr(x, "isnative", True)):
+        native = dtypes[place].newbyteorder("=")
+        if part.ndim == 1:
+            return part.astype(native)
+        part = part.copy(deep=False)
+        part.isetitem(place, part.iloc[:, place].to_numpy().astype(native))
+    return part
+
+
 class Frame(Reader):
     """Reads the columns at ``positions`` of a DataFrame as float64. Missing values become NaN."""
 
     def __init__(self, part: Any, positions: Sequence[int]) -> None:
-        super().__init__(part, np.float64)
+        super().__init__(in_native_order(part), np.float64)
         self.shape = len(part), len(positions)
         labels, dtypes = list(part.columns), list(part.dtypes)
         self.columns = tuple(str(labels[i]) for i in positions)

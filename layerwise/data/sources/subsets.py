@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ...core.errors import DataError
 from ...options import checks
-from .readers import MAX_PARTS, refuse_closed
+from .readers import MAX_PARTS, in_native_order, refuse_closed
 from .selections import select
 from .source import Selected, Source
 from .torch_datasets import dataset_parts, is_dataset
@@ -61,7 +61,7 @@ def rows(data: Any, index: Any) -> Any:
         return torch.utils.data.Subset(data, select(index, len(data)).all_rows().tolist())
     if hasattr(data, "iloc"):  # Its columns are matched and checked where it is used.
         chosen = select(index, len(data))
-        return data.iloc[index if isinstance(index, slice) else chosen.all_rows()]
+        return in_native_order(data).iloc[index if isinstance(index, slice) else chosen.all_rows()]
     if not _lists_parts(data):
         return Subset(data, index)
     lengths = [len(x) if hasattr(x, "iloc") else Source("values", x).shape[0] for x in data]

@@ -14,7 +14,7 @@ from ...preprocess.encoding import SLICE_ROWS, Encoder, needs_encoding
 from ...preprocess.table import Table
 from .buffers import Buffer, BufferConfig
 from .column_names import find_columns, positions_of
-from .readers import Frame, Reader, Rows, indices
+from .readers import Frame, Reader, Rows, in_native_order, indices
 
 _BLOCK_CELLS, _MIN_BLOCK_ROWS = 2**20, 256
 # A larger encoding is shuffled as a file is. This does not depend on the budget, so that the order
@@ -63,7 +63,7 @@ def _whole_table(name: str, part: Any, is_needed: bool) -> Table | None:
     is_named = has_keys or hasattr(part, "columns") or not isinstance(frame.columns, pd.RangeIndex)
     is_series = is_pandas and part.ndim == 1
     names = tuple(map(str, frame.columns)) if is_named and not is_series else None
-    return Table([series for _, series in frame.items()], names)
+    return Table([series for _, series in in_native_order(frame).items()], names)
 
 
 def encoded(
