@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 
 from ..backend import devices
 from ..core.errors import CheckpointError, MismatchError
-from ..core.serialization import plain_values, to_plain
+from ..core.serialization import from_plain, plain_values, to_plain
 from ..inference.settling import settle
 from ..network.graph import Network
 from ..network.losses import Loss
 from ..network.parameters import Parameter
+from ..network.seen_rows import SeenRows
 from ..network.specs import MAX_WIDTH, LayerSpec, saved_layers
 from ..network.state import AUTO, INPUT, MODEL_DTYPES, OUTPUT, ModelState
 from ..planning.inference import plan_inference
@@ -75,6 +76,7 @@ def _describe(model: ModelState) -> dict[str, Any]:
         "open_widths": sorted(model.open_widths),
         "has_trained_output": model.has_trained_output,
         "is_output_pending": model.is_output_pending,
+        "seen": to_plain(model.seen),
         "chosen": plain_values(model.chosen),
     }
 
@@ -126,6 +128,7 @@ class Saved:
             preprocessor=preprocessor,
             has_trained_output=bool(described["has_trained_output"]),
             is_output_pending=bool(described["is_output_pending"]),
+            seen=from_plain(SeenRows, described.get("seen", {})),
             history=[dict(row) for row in described["history"]],
             chosen=dict(described.get("chosen", {})),
         )

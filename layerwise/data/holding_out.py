@@ -3,9 +3,11 @@
 import numpy as np
 from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler
 
-from ..core.errors import DataError
+from ..core.errors import DataError, warn
+from ..network.seen_rows import Split
+from ..network.state import ModelState
 from .examples import Examples
-from .fingerprints import hashes_of
+from .fingerprints import hashes_of, short_name
 from .sources.selections import Selection, hold_out, hold_out_stretches, select
 from .streams import Data, IterableStream, Stream, with_sampler
 
@@ -15,6 +17,29 @@ def known_rows(data: Data) -> int | None:
     if isinstance(data, Examples):
         return data.rows
     return data.length and data.length * data.rows
+
+
+def describe(data: Data, share: float = 0.0, seed: int = 0) -> Split:
+    """Return what a model remembers of data from which ``split`` holds out this share."""
+    if not share:
+        return Split(short_name(data))
+    batches = isinstance(data, Stream) and not _shuffles_a_dataset(data.given) and data.length
+    return Split(short_name(data), share, f"{seed} {batches or 'rows'}")
+
+
+def unseen_share(model: ModelState, data: Data, usual: float) -> float:
+    """Return a share to hold out, on whose rows the model has never trained. It may be 0."""
+    wanted = describe(data, usual, model.seed) if model.seen.trained else None
+    if not (wanted and (earlier := model.seen.split_of(wanted.data))):
+        return usual
+    if earlier.order == wanted.order:
+        return earlier.share
+    warn(
+        "earlier calls have trained on the rows that this one would hold out, so it has no "
+        "validation, and stops by its training loss or its limit of epochs. To validate, give "
+        "other data as valid, or give every call the same share, such as valid=0.1."
+    )
+    return 0.0
 
 
 def split(data: Data, share: float, seed: int, separates_windows: bool = True) -> tuple[Data, Data]:

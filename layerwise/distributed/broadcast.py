@@ -7,8 +7,10 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from ..backend import devices
+from ..core.serialization import from_plain, to_plain
 from ..core.units import printable
 from ..network.parameters import Parameter
+from ..network.seen_rows import SeenRows
 from ..network.state import ModelState
 from ..preprocess.preprocessor import Preprocessor
 from ..storage.store import Place, Store, host_bytes
@@ -24,6 +26,12 @@ def broadcast_history(group: ProcessGroup, model: ModelState) -> None:
         own = [model.history, model.has_trained_output, model.is_output_pending]
         taken = group.from_main("the history", own)
         model.history[:], model.has_trained_output, model.is_output_pending = taken
+        broadcast_seen_rows(group, model)
+
+
+def broadcast_seen_rows(group: ProcessGroup, model: ModelState) -> None:
+    if not group.is_single_process:
+        model.seen = from_plain(SeenRows, group.from_main("the seen rows", to_plain(model.seen)))
 
 
 def broadcast_preprocessor(group: ProcessGroup, model: ModelState) -> None:

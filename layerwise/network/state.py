@@ -22,13 +22,14 @@ from .graph import Network
 from .layers.base import Layer
 from .losses import Loss
 from .parameters import ModuleParameter
+from .seen_rows import SeenRows
 from .specs import checked_width
 
 INPUT, OUTPUT = "input", "output"
 AUTO = "auto"
 _LEARNED = (
     *("network", "open_widths", "seed", "standardize", "prepare", "preprocessor", "chosen"),
-    *("has_trained_output", "is_output_pending"),
+    *("has_trained_output", "is_output_pending", "seen"),
 )
 MODEL_DTYPES = {"float32": torch.float32, "float64": torch.float64}
 
@@ -69,6 +70,7 @@ class ModelState:
     preprocessor: Preprocessor = field(default_factory=Preprocessor)
     has_trained_output: bool = False  # After an epoch on targets, its units and classes are final.
     is_output_pending: bool = False  # Whether the last call stopped short of the output layer.
+    seen: SeenRows = field(default_factory=SeenRows)
     history: list[dict[str, Any]] = field(default_factory=list)
     chosen: dict[str, Any] = field(default_factory=dict)  # The options of the last call.
     # From ``pretrain()`` without data. The next training call runs it first.

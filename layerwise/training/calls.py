@@ -26,6 +26,7 @@ def start(model: ModelState, run: Run, train: Any, valid: Any) -> Epochs:
         options = replace(options, sharing=replace(options.sharing, distributed=False))
     if options and run.is_migrated:  # It has to give the weights that the saved run began with.
         options = replace(options, chooser=None)
+    valid = run.held_out_share or valid  # Pretraining must not see the rows that validate later.
     pretraining = options and Run(model, run.draft.draft(), options, train, valid)
     close_open_run(model)
     if pretraining:

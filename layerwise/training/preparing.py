@@ -10,14 +10,16 @@ from ..algorithms import ALGORITHMS
 from ..algorithms.stage import Stage
 from ..core.errors import warn
 from ..core.serialization import from_plain, plain_values, to_plain
-from ..data.fitting.fit import fit_to_data, take_saved_columns
+from ..data import holding_out
+from ..data.fitting.fit import TrainingData, fit_to_data, take_saved_columns
 from ..data.loading.order import DataSize
 from ..data.parts import DataSpec
 from ..data.sources.buffers import BufferConfig
 from ..data.streams import STREAMED_BATCHES, Data, Stream
-from ..distributed import agreement
+from ..distributed import agreement, broadcast
 from ..distributed.balancing import given_ratios
 from ..distributed.group import ProcessGroup
+from ..network.seen_rows import Split
 from ..network.state import AUTO, ModelState
 from ..optim.rules import RULES
 from ..options import parsing
@@ -49,9 +51,10 @@ def prepare_job(
 
     spec = _data_spec(draft, options, stages)
     class_weight = options.default_stage.learning.class_weight
-    training, validation, share = fit_to_data(
-        spec, train, valid, default_share, class_weight, separates_windows=not is_migrated
+    data = fit_to_data(
+        spec, train, valid, default_share, class_weight, not is_migrated, is_resumed=bool(earlier)
     )
+    training, validation, share, _ = data
     if "batch_size" in options.given:
         _warn_if_time_comes_first(draft, training, options.given["batch_size"])
 
@@ -62,7 +65,23 @@ def prepare_job(
     if spec.losses and not has_slope_at_zero(draft, training.first.x.shape):
         stages = [replace(stage, starts_at_zero=False) for stage in stages]
     left_out = LeftOut(_not_given(options), share, is_migrated)
-    return Job(draft, options, left_out, stages, training, validation, group, ratios)
+    splits = _splits(draft, data, is_resumed=bool(earlier))
+    return Job(draft, options, left_out, stages, training, validation, group, ratios, splits)
+
+
+def _splits(model: ModelState, data: TrainingData, is_resumed: bool) -> tuple[Split, Split | None]:
+    """Describe the training and validation rows, and warn if the caller chose rows that trained."""
+    trained = holding_out.describe(data.whole, data.held_out_share, model.seed)
+    if data.valid is data.train:
+        return trained, None
+    validated = trained if data.held_out_share else holding_out.describe(data.valid)
+    is_on_purpose = validated == Split(trained.data)  # It gives its own training data as valid.
+    if model.seen.has_trained_on(validated) and not (is_resumed or is_on_purpose):
+        warn(
+            "an earlier call has trained on these validation rows, so their loss will look better "
+            "than that of new rows. Give other data as valid, or give every call the same valid."
+        )
+    return trained, validated
 
 
 def _join_processes(draft: ModelState, options: RunOptions, group: ProcessGroup) -> LeftOut | None:
@@ -75,6 +94,7 @@ def _join_processes(draft: ModelState, options: RunOptions, group: ProcessGroup)
     seed, plain = group.from_main("the seed", [draft.seed, to_plain(earlier)])
     if draft.is_seed_random:
         draft.seed = seed
+    broadcast.broadcast_seen_rows(group, draft)
     if plain is None:
         return None
     earlier = from_plain(Earlier, plain)

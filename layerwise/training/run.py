@@ -71,6 +71,7 @@ class Run:
                     settings.require_same_in_all_processes(job)
         finally:
             self._interrupts.release()
+        self.held_out_share = job.left_out.share
         self._reporting, self.is_migrated = options.reporting, job.left_out.is_migrated
         self._streams = [data for data in (job.train, job.valid) if isinstance(data, Stream)]
         self._draws = Draws(Generators(stream.given for stream in self._streams))
@@ -150,6 +151,9 @@ class Run:
         else:
             starting.start_fresh(job, progress, plan)
         self._has_trained = bool(plain)
+        trained, validated = job.splits
+        seen = job.model.seen.after(trained)
+        job.model.seen = replace(seen, validated=validated or seen.validated)
         starting.measure_data(job, progress)
         job.model.chosen = choice_report.summary(job.options, job.left_out.share)
         self._report_choices()

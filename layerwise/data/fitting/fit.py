@@ -25,11 +25,13 @@ SHARE = checks.real("data, or a share above 0 and below 1", lambda share: 0 < sh
 
 
 class TrainingData(NamedTuple):
-    """If there are no rows to validate on, ``valid`` is ``train``."""
+    """If there are no rows to validate on, ``valid`` is ``train``. ``whole`` is the training
+    data before any rows were held out."""
 
     train: Data
     valid: Data
     held_out_share: float
+    whole: Data
 
 
 def take_saved_columns(draft: ModelState, saved: Preprocessor) -> None:
@@ -48,11 +50,12 @@ def fit_to_data(
     default_share: Callable[[int], float],
     class_weight: classes.ClassWeight = None,
     separates_windows: bool = True,
+    is_resumed: bool = False,
 ) -> TrainingData:
     """Open the data, and give the draft what it lacks: column types, names, classes and widths.
 
     ``valid`` is data, or the share of the rows to hold out. If it is ``None``, ``default_share``
-    gives that share from the number of rows.
+    gives that share from the number of rows, and a new run keeps to rows that have never trained.
     """
     draft, before = spec.model, spec.model.preprocessor
     is_share = isinstance(valid, numbers.Real)
@@ -63,12 +66,15 @@ def fit_to_data(
 
     source = _with_table(spec, open_source(spec, train))
     _fit_columns_and_widths(spec, source, share_of)
-    training = validation = checked(spec, source)
+    whole = training = validation = checked(spec, source)
     first, has_targets = training.first, spec.losses and not draft.is_autoencoder
     target_names = first.targets[0].source.reader.columns if has_targets else None
     draft.preprocessor = draft.preprocessor.with_names(first.x.source.reader.columns, target_names)
 
-    if share := share_of(holding_out.known_rows(training) or 0):
+    share = share_of(holding_out.known_rows(whole) or 0)
+    if share and not (is_share or is_resumed):
+        share = holding_out.unseen_share(draft, whole, share)
+    if share:
         try:
             training, validation = holding_out.split(training, share, draft.seed, separates_windows)
         except holding_out.CannotSplit:
@@ -92,7 +98,7 @@ def fit_to_data(
     if (types := draft.preprocessor.columns) and not before.columns and training.first.has_weights:
         types = columns.with_weighted_means(types, training.first)
         draft.preprocessor = replace(draft.preprocessor, columns=types)
-    return TrainingData(training, validation, share)
+    return TrainingData(training, validation, share, whole)
 
 
 def _with_table(spec: DataSpec, source: Parts | Stream) -> Parts | Stream:
