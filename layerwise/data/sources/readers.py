@@ -144,7 +144,7 @@ def as_array(values: torch.Tensor) -> NDArray[Any]:
 def in_native_order(part: Any) -> Any:
     """Return a DataFrame or Series without big-endian columns, whose rows pandas cannot select."""
     dtypes = list(part.dtypes) if part.ndim == 2 else [part.dtype]
-    for place in (i for i, x in enumerate(dtypes) if not getattr(x, "isnative", True)):
+    for place in (i for i, x in enumerate(dtypes) if isinstance(x, np.dtype) and not x.isnative):
         native = dtypes[place].newbyteorder("=")
         if part.ndim == 1:
             return part.astype(native)
