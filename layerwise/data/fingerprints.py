@@ -39,7 +39,7 @@ from .targets import Targets
 _STRETCHES, _MAX_STRETCH_ROWS, _STRETCH_VALUES = 256, 64, 2**14
 MAX_FILE_VALUES, _MAX_ITEMS = 2**26, 2**18
 
-_END_ROWS = 16  # Model files depend on this one.
+_NAMING_ROWS = 8  # Model files depend on this one.
 _MAX_NUMBER_COLUMNS = 256
 _REPEATS = 20  # A stream that gives one batch so many times does not do so by chance.
 
@@ -68,7 +68,7 @@ def fingerprint(data: Data) -> dict[str, Any]:
 
 
 def short_name(data: Data) -> str:
-    """Return a name for the data, from its length and the inputs at both of its ends.
+    """Return a name for the data, from its length and the inputs of its first rows.
 
     Every call takes one, so it reads little. Inputs that are augmented by a generator of their own
     are known only by their length and shape.
@@ -79,11 +79,11 @@ def short_name(data: Data) -> str:
     def hashed() -> str | None:
         some = data.first
         if items and isinstance(data, IterableStream):
-            ends = [items[place] for place in _ends(len(items))]
-            changes = {"batch_size": data.given.batch_sampler and len(ends), "drop_last": False}
+            start = items[:_NAMING_ROWS]
+            changes = {"batch_size": data.given.batch_sampler and len(start), "drop_last": False}
             changes |= {"generator": None, "persistent_workers": False}
-            some = data.over(with_sampler(data.given, ends, **changes)).first
-        return _hash(some, some.x, _ends(some.rows))
+            some = data.over(with_sampler(data.given, start, **changes)).first
+        return _hash(some, some.x, slice(0, min(_NAMING_ROWS, some.rows)))
 
     if not (items or data.first.may_vary):
         return f"{length} {str(hashed())[:16]}"
@@ -91,10 +91,6 @@ def short_name(data: Data) -> str:
         once = hashed()
     with _fixed_draws():
         return f"{length} {str(once)[:16] if once == hashed() else data.first.x.shape}"
-
-
-def _ends(total: int) -> NDArray[np.int64]:
-    return np.union1d(np.arange(min(_END_ROWS, total)), np.arange(max(0, total - _END_ROWS), total))
 
 
 def difference(saved: dict[str, Any], current: dict[str, Any], data: Data) -> str:

@@ -3,7 +3,7 @@
 import numpy as np
 from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler
 
-from ..core.errors import DataError, warn
+from ..core.errors import DataError
 from ..network.seen_rows import Split
 from ..network.state import ModelState
 from .examples import Examples
@@ -32,14 +32,7 @@ def unseen_share(model: ModelState, data: Data, usual: float) -> float:
     wanted = describe(data, usual, model.seed) if model.seen.trained else None
     if not (wanted and (earlier := model.seen.split_of(wanted.data))):
         return usual
-    if earlier.order == wanted.order:
-        return earlier.share
-    warn(
-        "earlier calls have trained on the rows that this one would hold out, so it has no "
-        "validation, and stops by its training loss or its limit of epochs. To validate, give "
-        "other data as valid, or give every call the same share, such as valid=0.1."
-    )
-    return 0.0
+    return earlier.share if earlier.order == wanted.order else 0.0
 
 
 def split(data: Data, share: float, seed: int, separates_windows: bool = True) -> tuple[Data, Data]:

@@ -112,7 +112,7 @@ def test_a_rerun_loads_finished_pretraining_and_goes_on_finetuning(tmp_path):
         script(DATA, callback=lambda row: 1 / 0)
     reads, rows = [], []
     net = script((Watched(DATA[0], reads.append), DATA[1]), rows.append)
-    assert [len(read) for read in reads] == [len(DATA[0])]  # The hashes alone.
+    assert [len(read) for read in reads] == [8, len(DATA[0])]  # Its name and hashes alone.
     assert [row["epoch"] for row in rows] == [2]
     unbroken = (
         regressor(standardize=True)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ...core.errors import ConfigurationError
+from ...core.errors import ConfigurationError, warn
 from ...network.state import INPUT, OUTPUT, ModelState
 from ...options import checks
 from ...preprocess.preprocessor import Preprocessor
@@ -71,9 +71,10 @@ def fit_to_data(
     target_names = first.targets[0].source.reader.columns if has_targets else None
     draft.preprocessor = draft.preprocessor.with_names(first.x.source.reader.columns, target_names)
 
-    share = share_of(holding_out.known_rows(whole) or 0)
+    share = usual = share_of(holding_out.known_rows(whole) or 0)
     if share and not (is_share or is_resumed):
         share = holding_out.unseen_share(draft, whole, share)
+    has_no_unseen_rows = usual and not share
     if share:
         try:
             training, validation = holding_out.split(training, share, draft.seed, separates_windows)
@@ -98,6 +99,12 @@ def fit_to_data(
     if (types := draft.preprocessor.columns) and not before.columns and training.first.has_weights:
         types = columns.with_weighted_means(types, training.first)
         draft.preprocessor = replace(draft.preprocessor, columns=types)
+    if has_no_unseen_rows:  # Last, so that data which is refused gets only its error.
+        warn(
+            "earlier calls have trained on the rows that this one would hold out, so it has no "
+            "validation, and stops by its training loss or its limit of epochs. To validate, give "
+            "other data as valid, or give every call the same share, such as valid=0.1."
+        )
     return TrainingData(training, validation, share, whole)
 
 

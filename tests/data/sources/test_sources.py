@@ -187,7 +187,7 @@ def test_a_datasets_item_is_fetched_once_for_all_its_parts_and_may_be_random(pat
     items = Items(X, Y)
     regressor().finetune(items, (X, Y), epochs=1, shuffle=False)
     assert items.fetched[-103:] == list(range(103))
-    assert len(items.fetched) < 103 + 20
+    assert len(items.fetched) < 103 + 40  # Its first rows are checked, and name the data.
 
     class Augmented(Items):
         def __getitem__(self, index):
