@@ -15,9 +15,8 @@ from pathlib import Path
 from layerwise.checkpoint import container
 
 DATA = Path(__file__).parents[1] / "tests/fixtures"
-OWN = sorted(
-    file for file in DATA.glob("formats/*/*.pkl*") if file.stem not in ("dumped", "module")
-)
+_NEED_CODE = "dumped", "module", "conv1d"  # These hold a class or a module of the caller's.
+OWN = sorted(file for file in DATA.glob("formats/*/*.pkl*") if file.stem not in _NEED_CODE)
 THEANETS = sorted(DATA.glob("theanets/pickles/*.pkl*"))
 PROGRESS = [file for file in OWN if file.name in ("progress.pkl", "finished.pkl")]
 

@@ -161,7 +161,7 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
     def _trained(self, net: Any, rows: _Rows, classes: Any = None) -> Any:
         """Pretrain the net if it is deep enough or has unlabelled rows, and then finetune it."""
         options = self._options(classes)
-        vars(self).pop("_stream", None)
+        self._stream = _Stream(first_rows=None)
         staged = checks.checked(
             "pretrain", self.pretrain, checks.optional(checks.one_of(*_PRETRAINING))
         )

@@ -1,28 +1,26 @@
 """What a pickled model holds beside its file: its class, its attributes and its callable losses."""
 
-from typing import Any
+import inspect
+from typing import Any, NoReturn
 
 from ..checkpoint import functions
 from ..core.errors import CheckpointError, warn
 from ..network.losses import Loss
-from .subclasses import overriding_class
+from .subclasses import overrides
 from .trainable import Trainable
 
 
 def picklable_parts(model: Trainable) -> tuple[type, Any]:
     """Return the model's class and attributes, as far as they can be pickled.
 
-    A class that cannot be pickled is replaced by its nearest base that can, unless it overrides
-    our methods. Such attributes are left out. Both give a warning.
+    A class that cannot be pickled is replaced by its nearest base that can, and such attributes
+    are left out. That gives a warning, or an error if the base would silently stand in for them.
     """
     classes = (base for base in type(model).__mro__ if issubclass(base, Trainable))
     cls = next(base for base in classes if functions.can_dump(base, Trainable))
-    if cls is not type(model) and (name := overriding_class(type(model))):
-        raise CheckpointError(
-            f"pickle cannot write the class {name}, and without its methods the model could "
-            "predict something else. Define the class at the top level of a module, or call save."
-        )
     lost = [] if cls is type(model) else [f"the class {type(model).__name__}"]
+    if overrides(type(model), cls):
+        _refuse(lost[0])
     own = model.__getstate__() if hasattr(model, "__getstate__") else vars(model)
 
     def picklable(part: Any) -> Any:
@@ -30,7 +28,10 @@ def picklable_parts(model: Trainable) -> tuple[type, Any]:
             return part
         given = {name: value for name, value in part.items() if name != "_state"}
         kept = {name: x for name, x in given.items() if functions.can_dump(x, Trainable)}
-        lost.extend(f"the attribute {name}" for name in given if name not in kept)
+        for name in (name for name in given if name not in kept):
+            lost.append(f"the attribute {name}")
+            if hasattr(cls, name) and not inspect.ismemberdescriptor(getattr(cls, name)):
+                _refuse(lost[-1])
         return kept
 
     # The state of a class with __slots__ is a pair of dicts.
@@ -38,6 +39,13 @@ def picklable_parts(model: Trainable) -> tuple[type, Any]:
     if lost:
         warn(f"the model is pickled without {' and '.join(lost)}, which pickle cannot write.")
     return cls, own
+
+
+def _refuse(part: str) -> NoReturn:
+    raise CheckpointError(
+        f"pickle cannot write {part}, and without it the model could predict something else. "
+        "Define it at the top level of a module, or call save."
+    )
 
 
 def carried(function: object, model: Trainable) -> object:

@@ -3,7 +3,7 @@
 ``choose`` is the entry point, and ``_Policy`` has a method for each choice. Every choice is a pure
 function of the given options, the size of the data and the net, so the device, the budget and the
 clock cannot change it. An option that is not chosen here has the default that ``options/groups.py``
-declares. ``docs/choices.rst`` has the measurements.
+declares. ``docs/performance.rst`` has the measurements.
 """
 
 import math

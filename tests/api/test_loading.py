@@ -69,10 +69,24 @@ def test_a_subclass_of_theanets_needs_one_here():
 
 def test_pickle_does_not_drop_a_class_that_matters():
     class Local(Prices):
-        pass
+        def predict(self, x):
+            return 2 * super().predict(x)
 
     with pytest.raises(layerwise.CheckpointError, match="cannot write the class Local"):
         pickle.dumps(Local([6, 3]))
+
+
+def test_nor_a_method_or_a_constant_that_a_base_would_stand_in_for():
+    class Local(Shaped):
+        def total(self, x):
+            return 0
+
+    with pytest.raises(layerwise.CheckpointError, match="cannot write the class Local"):
+        pickle.dumps(Local())
+    net = Shaped()
+    net.predict = lambda x: 0
+    with pytest.raises(layerwise.CheckpointError, match="cannot write the attribute predict"):
+        pickle.dumps(net)
 
 
 class Gain(nn.Module):
@@ -94,7 +108,14 @@ class Projection(nn.Module):
         return x @ self.fixed
 
 
+class Noisy(Gain):
+    def forward(self, x):
+        return nn.functional.dropout(super().forward(x + torch.randn_like(x)), 0.2, training=True)
+
+
 CHANGES = {
+    "an attribute of a module that always draws": lambda is_same: Noisy(5.0 if is_same else 5.1),
+    "a limit far from zero": lambda is_same: nn.Hardtanh(-20, 20 if is_same else 10),
     "an attribute": lambda is_same: Gain(5.0 if is_same else 5.1),
     "a buffer that is not saved": Projection,
     "an activation": lambda is_same: nn.ReLU() if is_same else nn.LeakyReLU(),

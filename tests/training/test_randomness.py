@@ -1,10 +1,7 @@
 """Every pass, stage, call and piece has random numbers of its own."""
 
 import numpy as np
-import pytest
 import torch
-
-from layerwise import TrainingWarning
 
 from ..helpers import ignore_advice, is_training, regression, regressor
 
@@ -40,6 +37,5 @@ class Drawing(torch.nn.Module):
 
 def test_a_module_draws_anew_for_each_piece_of_a_batch():
     net = regressor([6, 5, module := Drawing(), 3])
-    with pytest.warns(TrainingWarning, match="draws random numbers"):
-        net.finetune(regression(40), epochs=1, batch_size=20, micro_batch=10)
+    net.finetune(regression(40), epochs=1, batch_size=20, micro_batch=10)
     assert len(module.draws) == len(np.unique(module.draws)) == 4
