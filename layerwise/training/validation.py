@@ -92,11 +92,9 @@ class Validator:
 
     def _find_culprit(self, data: Data) -> str | None:
         """Name the first row whose loss is not finite, though the weights serve the other rows."""
-        if not isinstance(data, Examples):  # A stream's rows have no numbers.
-            return None
         workspace, rows = self._workspace, StageData(self._job, self._workspace, None, data)
         network = self._stage.algorithm.validated(self._stage, workspace.network)
-        access, source = workspace.eval_access(), data.x.source
+        access, source, done = workspace.eval_access(), data.first.x.source, 0
         with contextlib.closing(rows.loader().for_evaluation(data)) as batches:
             for batch in batches:
                 with modes.computing(workspace.model.device, with_gradients=False):
@@ -104,8 +102,11 @@ class Validator:
                 # If every row is at fault, the loss or the weights are, and not the data.
                 if found is None or len(found) == len(batch.inputs[0]) > 2:
                     return None
+                if found and not isinstance(data, Examples):  # A stream's rows have no numbers.
+                    return f"row {done + found[0]} of one pass over the {source.name}"
                 if found and batch.rows is not None:
                     return f"row {source.stored_rows(batch.rows)[found[0]]} of the {source.name}"
+                done += len(batch.inputs[0])
         return None
 
     def evaluate(

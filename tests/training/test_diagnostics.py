@@ -1,6 +1,10 @@
 """A loss that is not finite is blamed on a row if a row is the cause, and only then."""
 
+import itertools
+
 import pytest
+import torch
+from torch.utils.data import DataLoader, TensorDataset
 
 import layerwise
 
@@ -35,6 +39,33 @@ def test_a_row_has_its_own_number_whether_it_is_held_out_or_not(row):
     y[row] = 0
     with pytest.raises(layerwise.DivergenceError, match=f"row {row} of"):
         regressor(loss=relative).finetune((x, y), 0.5, epochs=1)
+
+
+@pytest.mark.parametrize("valid", [None, regression(seed=1)])
+def test_a_row_of_a_loader_is_counted_from_the_start_of_a_pass(valid):
+    x, y = regression()
+    y[77] = 0
+    loader = DataLoader(TensorDataset(torch.tensor(x), torch.tensor(y)), batch_size=10)
+    with pytest.raises(layerwise.DivergenceError, match="row 77 of one pass over the training"):
+        regressor(loss=relative).finetune(loader, valid, epochs=1)
+
+
+def test_the_search_of_an_endless_stream_ends():
+    x, y = regression()
+
+    class Endless:
+        def __iter__(self):
+            return itertools.chain([(x, y)] * 3, [(x, 0 * y)], itertools.repeat((x, y)))
+
+    with pytest.raises(layerwise.DivergenceError):
+        regressor(loss=relative).finetune(Endless(), (x, y), epochs=1, train_batches=5)
+
+    class Sound:
+        def __iter__(self):
+            return itertools.repeat((x, y))
+
+    with pytest.raises(layerwise.DivergenceError, match="learning_rate=1000 is high"):
+        regressor().finetune(Sound(), (x, y), "sgd", lr=1000, epochs=1, train_batches=200)
 
 
 def test_a_target_whose_square_overflows_is_named():
