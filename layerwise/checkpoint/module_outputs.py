@@ -1,7 +1,7 @@
 """Checks that the modules which a file is loaded into compute what the saved ones did.
 
 A file holds a module's tensors, but not its code, its settings or its other state. So it also holds
-a summary of what the module gave for two made-up rows.
+a summary of what the module gave for a few made-up rows.
 """
 
 from collections.abc import Mapping
@@ -10,6 +10,7 @@ import numpy as np
 
 from ..backend import devices
 from ..core.errors import MismatchError
+from ..network.modules.probing import SAMPLED_VALUES
 from ..network.state import ModelState
 from ..storage.store import Readable, Store
 from ..storage.tiles import ALL_ROWS
@@ -37,11 +38,17 @@ def require_same(
             x.name: Store.copy_of(weights[x.name], model.spare_place).read(ALL_ROWS, devices.HOST)
             for x in layer.used_params
         }
-        theirs, ours = np.array(saved[layer.name]), np.array(layer.sample_output(tensors))
-        if theirs.shape == ours.shape and abs(theirs - ours).max() > _TOLERANCE * abs(theirs).max():
+        if _differ(saved[layer.name], layer.sample_output(tensors)):
             raise MismatchError(
                 f"with the file's weights, the module {layer.name} computes something other than "
                 "the saved one did. Files hold a module's parameters and buffers only, so give it "
                 "the same code, arguments and other state. To take the weights all the same, build "
                 "the model and call its load with strict=False."
             )
+
+
+def _differ(theirs: list[float], ours: list[float]) -> bool:
+    """Compare the values that both have. Each input's are judged by their own size."""
+    count = min(len(theirs), len(ours)) // SAMPLED_VALUES * SAMPLED_VALUES
+    first, second = (np.reshape(x[:count], (-1, SAMPLED_VALUES)) for x in (theirs, ours))
+    return bool((abs(first - second) > _TOLERANCE * abs(first).max(axis=1, keepdims=True)).any())

@@ -18,13 +18,15 @@ from ...backend.torch_internals import SOFTMAX_OPERATOR, are_functorch_transform
 from ...core import seeds
 from ...core.errors import ConfigurationError
 from ..shapes import Fixed, describe
+from .generators import DropoutMode
 from .outlines import tensors_in
 from .runner import GENERATORS, ModuleRunner, seeded
 from .shape_only import MAX_COMPUTED_ELEMENTS, ShapeOnlyMode, untouched_zeros
 
 _MAX_ROWS = 4
 _SHORT_LENGTHS = 64, 16, 4
-_SAMPLED_VALUES = 8
+SAMPLED_VALUES = 8
+_LARGER = 16
 
 
 @dataclass
@@ -182,18 +184,33 @@ class Probe:
         return _differ(whole.output, [output(changed[0])[:2], output(changed[1])[2:]])
 
     def sample_output(self, shape: Fixed) -> list[float]:
-        """Return a few random projections of the output for two rows, or none if it is random."""
-        x, exact = self._dummy_input(shape, 2), replace(self, computes_all=True)
-        signed = x if self.reads_ids else torch.stack([x[0], -x[1]])
-        for rows in signed, x:  # It may refuse negative numbers.
-            with contextlib.suppress(ConfigurationError):
-                trial = exact._run_on(rows, is_training=False)
-                if trial.generators or trial.output is None:
-                    break
-                values = trial.output.double().nan_to_num(0, 0, 0).flatten().numpy()
-                draw = seeds.generator("sample").random
-                return [float((draw(len(values)) - 0.5) @ values) for _ in range(_SAMPLED_VALUES)]
+        """Return random projections of the output for two rows, and then for two larger ones.
+
+        The larger rows show a setting that acts only far from zero, such as a limit.
+        """
+        x = self._dummy_input(shape, 2)
+        if self.reads_ids:
+            return self._projections(x)
+        for rows in torch.stack([x[0], -x[1]]), x:  # It may refuse negative numbers.
+            if found := self._projections(rows):
+                return found + self._projections(_LARGER * rows)
         return []
+
+    def _projections(self, rows: Tensor) -> list[float]:
+        """Return none if the module refuses the rows, or has a generator that we cannot seed."""
+        exact, outputs = replace(self, computes_all=True), []
+        try:
+            for _ in range(2):
+                with DropoutMode(("sample",), 0, len(rows)):  # torch's masks differ by machine.
+                    output = exact._run_on(rows.clone(), is_training=False).output
+                assert output is not None
+                outputs.append(output.double().nan_to_num(0, 0, 0))
+        except ConfigurationError:
+            return []
+        if _differ(outputs[0], outputs[1:]):
+            return []
+        values, draw = outputs[0].flatten().numpy(), seeds.generator("sample").random
+        return [float((draw(len(values)) - 0.5) @ values) for _ in range(SAMPLED_VALUES)]
 
     def needs_two_rows(self, shape: Fixed) -> bool:
         """Return whether batch norm in the module cannot train on a single row."""
