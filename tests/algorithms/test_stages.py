@@ -126,7 +126,7 @@ def test_a_new_call_closes_an_abandoned_run_but_a_callback_cannot_start_one():
     net.finetune(DATA, **QUICK)
     assert list(abandoned) == []
     with pytest.raises(ConfigurationError, match="is being trained"):
-        net.finetune(DATA, callback=lambda row: net.finetune(DATA))
+        net.finetune(DATA, epochs=1, callback=lambda row: net.finetune(DATA, epochs=1))
 
 
 @pytest.mark.parametrize(

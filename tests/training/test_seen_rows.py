@@ -154,3 +154,14 @@ def test_a_refused_call_is_not_remembered():
 def test_only_the_latest_thousand_sets_are_remembered():
     seen = SeenRows().after(*(Split(str(number)) for number in range(1001)))
     assert not seen.has_trained_on(Split("0")) and seen.has_trained_on(Split("1"))
+
+
+def loaded_by_one(rank, path):
+    net = layerwise.load(path, "cpu") if rank == 0 else regressor()
+    with no_validation():
+        return is_validated(net.finetune(DATA, **SHORT))
+
+
+def test_all_processes_go_by_what_the_first_has_seen(worker_pools, path):
+    regressor().finetune(DATA, epochs=1).save(path)
+    assert worker_pools[2].results(loaded_by_one, path) == [False, False]
