@@ -70,6 +70,8 @@ class Model(Trainable):
         self._state.require_widths([INPUT])
         self._state.network.require_unchanged_modules()
         if isinstance(path_or_file, str | os.PathLike):
+            if Path(path_or_file).suffix.lower() in formats.SUFFIXES:
+                raise ConfigurationError(f"save writes a pickle. For {path_or_file}, call export.")
             self._require_disk((destination := Destination(path_or_file)).path)
             contents.save(destination, self._state)
         else:
@@ -142,7 +144,7 @@ class Model(Trainable):
         """Write what :meth:`to_torch` gives as ``NAME.onnx`` or ``NAME.safetensors``."""
         self._require_exportable(prepared)
         suffix = os.path.splitext(checks.checked("path", path, checks.path))[1].lower()
-        if suffix not in (".onnx", ".safetensors"):
+        if suffix not in formats.SUFFIXES:
             raise ConfigurationError(f"end the name in .onnx or .safetensors, not in {suffix!r}.")
         shape = graph.row_shape(self._state, input_shape)
         if suffix == ".onnx":

@@ -19,12 +19,13 @@ from ..core.errors import ConfigurationError
 from ..core.units import printable
 from ..data.fields import Inputs
 from ..data.table_parts import inputs_of
+from ..export import formats
 from ..network.state import ModelState
 from ..preprocess.classes import as_text
 from ..storage.store import dtype_name
 from . import arrays, csv_output, options, tables
 from .arrays import Address
-from .training import EXPORTS, Training, new_model, require_model_name
+from .training import Training, new_model, require_model_name
 
 
 def _tell(text: str) -> None:
@@ -172,13 +173,13 @@ def convert(given: Namespace) -> None:
     if bool(given.output) == bool(given.named_output):
         raise ConfigurationError("give one output, as in: layerwise convert net.pkl net.onnx")
     output = Path(os.path.expanduser(given.output or given.named_output))
-    if output.suffix.lower() not in (".pkl", ".pickle", ".gz", *EXPORTS):
+    if output.suffix.lower() not in (".pkl", ".pickle", ".gz", *formats.SUFFIXES):
         raise ConfigurationError(
             f"end the name {output.name} in .pkl, .pkl.gz, .onnx or .safetensors."
         )
     arrays.refuse_overwriting(Address(output), Address(Path(given.file)))
     net = _loaded(given, "cpu")
-    if output.suffix.lower() in EXPORTS:
+    if output.suffix.lower() in formats.SUFFIXES:
         net.export(output, given.input_shape)
     else:
         require_model_name(output)

@@ -22,6 +22,7 @@ from ..data.sources.buffers import BufferConfig
 from ..data.sources.selections import hold_out
 from ..data.table_parts import TableParts
 from ..distributed.rendezvous import rank_and_size
+from ..export import formats
 from ..network.state import OUTPUT, ModelState
 from ..network.stats import epoch_line
 from ..training.progress_path import move_aside
@@ -29,7 +30,6 @@ from . import arrays, options, tables
 from .arrays import Address
 
 KINDS = {name.lower(): kind for name, kind in models.CLASSES.items()}
-EXPORTS = ".onnx", ".safetensors"
 _LAYERS_FOR_TABLES = "auto", 128, 128, "auto"
 _MODEL_ARGUMENTS = "loss", "rng", "dtype", "standardize", "prepare"
 
@@ -41,7 +41,7 @@ def new_model(given: Namespace, kind: str, **more: Any) -> models.Model:
 
 def require_model_name(path: Path) -> None:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if suffix in (*arrays.SUFFIXES, *EXPORTS, ".csv"):
+    if suffix in (*arrays.SUFFIXES, *formats.SUFFIXES, ".csv"):
         raise ConfigurationError(
             f"{path} would be a model file, not {suffix}. End its name in .pkl or .pkl.gz."
         )

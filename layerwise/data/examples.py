@@ -13,6 +13,7 @@ from ..core.errors import DataError
 from ..network.losses import Loss
 from ..network.state import ModelState
 from ..preprocess.moments import RowWeights, broadcast_weights_to
+from .doubts import warn_of_other_order
 from .fields import Field, Inputs, Weights
 from .parts import DataSpec, Parts
 from .sources.gathering import Load
@@ -34,6 +35,8 @@ class Examples:
         self.x = Inputs(model, parts.x, role, buffering=spec.buffering)
         self.x.unit_range_error = spec.unit_range_error
         self.targets = self._targets(parts.targets, role, list(losses)) if losses else []
+        for part in parts.targets if losses else ():
+            warn_of_other_order(parts.x, part)
         self.w: Weights | None = None
         if parts.weights:
             within = self.x.output_shapes[(losses or model.losses)[0].output]

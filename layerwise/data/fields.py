@@ -20,6 +20,7 @@ from ..preprocess.moments import RowWeights
 from ..preprocess.preprocessor import Preprocessor
 from ..preprocess.scaling import Scale
 from ..storage.store import dtype_name
+from .doubts import warn_of_unknown_columns
 from .sources.buffers import BufferConfig
 from .sources.gathering import Load, TensorSpec
 from .sources.readers import Rows
@@ -201,6 +202,8 @@ class Inputs(Field):
             raise DataError(
                 f"the {self.source.name} have shape {self.source.shape}, which does not fit {error}"
             ) from None
+        if self.types and not role:
+            warn_of_unknown_columns(source, self.types)
 
     def _fitting_input(self) -> Fixed:
         patterns, given = self.network.input_patterns, self._given_shape

@@ -20,6 +20,7 @@ from .graph import to_torch
 from .inputs import input_width
 
 _MAX_ONNX_BYTES = 2**31 - 2**24  # Protocol Buffers' limit, less room for the graph.
+SUFFIXES = ".onnx", ".safetensors"
 
 
 def save_onnx(model: ModelState, path: str | os.PathLike[str], shape: Shape) -> None:

@@ -18,13 +18,14 @@ from .cells import BOOLEANS, GAPS, Cells
 from .classes import fold, usual_spellings
 from .columns import CATEGORY, DATE, IGNORED, NUMBER, TIME, Column
 from .encoding import Encoder, learn_spelling, not_numbers
-from .table import AS_CATEGORY, SMALL_SAMPLE_ROWS, Table, is_literal, spread_rows
+from .table import AS_CATEGORY, NA_VALUES, SMALL_SAMPLE_ROWS, Table, is_literal, spread_rows
 
 SAMPLE_ROWS = 2**17
 MAX_CATEGORIES = 4096  # In one column. The first layer learns a vector for each, as an embedding.
 
 _ROWS_TO_JUDGE = 20
 _MANY_NUMBERS, _FEW_STRAYS = 20, 10
+_NINES = [sign * (10**digits - 1) for sign in (-1, 1) for digits in range(2, 8)]
 _LEADING_ZERO = re.compile(r"0\d+")
 _ID_NAME = re.compile(r"(?i:(?:^|[\W_])(?:id|idx|index|uid|key)$|^unnamed|^row)|[a-z]I[dD]$")
 _TIME_NAME = re.compile(
@@ -54,6 +55,7 @@ def infer_column(table: Table, index: int, is_training: NDArray[np.bool_]) -> Co
         return _category(table.cells(index, series), is_training, is_literal(series))
     values = Encoder(table, index, replace(column, drops_stand_ins=column.kind == DATE))(rows)
     if column.kind == NUMBER:
+        _warn_of_marks(table.where(index), values)
         return _unless_row_numbers(table, index, column, values)
     return _with_cycles(column, values[np.isfinite(values)])
 
@@ -127,6 +129,19 @@ def _are_quantities(cells: Cells, units: set[str]) -> bool:
     return looks_so and len(cells.texts) > _MANY_NUMBERS >= 2 * len(units)
 
 
+def _warn_of_marks(where: str, values: NDArray[np.float64]) -> None:
+    """Name a value such as -999 that repeats, far from all the others."""
+    is_mark = np.isin(values, _NINES)
+    marks, rest = values[is_mark], values[~is_mark & np.isfinite(values)]
+    if len(marks) > 1 and len(rest) >= _ROWS_TO_JUDGE and np.ptp(marks) == 0:
+        distance = np.abs(rest - marks[0]).min()
+        if distance > 3 * np.ptp(rest) > 0:
+            warn(
+                f"{where} has {marks[0]:g} in {len(marks) / len(values):.0%} of its rows, far from "
+                f"all other values. If that marks a gap, {NA_VALUES}."
+            )
+
+
 def _unless_row_numbers(table: Table, index: int, column: Column, values: Any) -> Column:
     """Ignore a column that numbers the rows. In a sorted table it would give the targets away."""
     name = table.names[index] if table.names else ""
@@ -169,7 +184,8 @@ def _category(cells: Cells, is_training: NDArray[np.bool_], as_written: bool) ->
     if total >= _ROWS_TO_JUDGE and used > total / 2 and not as_written:
         warn(
             f"{cells.where} has {used:,} different values in {total:,} rows. It seems to be an "
-            f"identifier or free text, so it is left out. To keep it, {AS_CATEGORY}."
+            f"identifier or free text, so it is left out. Write dates as 2024-12-31, and numbers "
+            f"with one unit. To keep it as it is, {AS_CATEGORY}."
         )
         return Column(IGNORED)
     # A category gets its own input if it appears in at least 1% of the rows. That threshold is

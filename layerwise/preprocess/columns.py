@@ -37,6 +37,7 @@ class Column:
     decimal: str = saved_as("decimal", ".")
     seen_marks: str = saved_as("seen_marks", "")
     unit: str = saved_as("unit", "")
+    most_percent: float = saved_as("most_percent", 0.0)  # Of a column whose unit is %.
 
     # For dates and times. Each of the ``cycles`` adds inputs, such as the weekday.
     is_day_first: bool | None = saved_as("is_day_first", None)  # None if no date has shown it.
@@ -110,7 +111,7 @@ class Columns:
     @cached_property
     def is_numeric(self) -> bool:
         """Whether it reads only plain numbers, so that an array needs no encoding."""
-        return all(column.kind in (NUMBER, IGNORED) for column in self.each)
+        return all(x.kind in (NUMBER, IGNORED) and not x.most_percent for x in self.each)
 
     @cached_property
     def numeric_gap_marks(self) -> list[float]:

@@ -27,7 +27,8 @@ _ENOUGH_TO_JUDGE = 10
 
 def needs_encoding(series: Any, column: Column) -> bool:
     """Return whether a column has to be converted, or is the numbers that it stands for already."""
-    return not (column.kind in (NUMBER, IGNORED) and series.dtype.kind in "biuf")
+    is_plain = column.kind in (NUMBER, IGNORED) and not column.most_percent
+    return not (is_plain and series.dtype.kind in "biuf")
 
 
 class Encoder:
@@ -86,17 +87,29 @@ class Encoder:
     # Numbers.
 
     def _numbers(self, series: Any) -> NDArray[np.float64]:
-        if series.dtype.kind in "biuf":
-            values = np.asarray(series.to_numpy(np.float64, na_value=np.nan))
-        elif (found := self._plain_numbers(series)) is None:
+        is_typed = series.dtype.kind in "biuf"
+        values = series.to_numpy(np.float64, na_value=np.nan) if is_typed else None
+        if values is None and (values := self._plain_numbers(series)) is None:
             cells = self._cells(series)
-            return cells.by_row(read_numbers(cells, self.decimal, self._column.unit))
-        else:
-            values = found
+            values = read_numbers(cells, self.decimal, self._column.unit)
+            is_bare = np.array([not reading.unit for reading in cells.readings], bool)
+            values[is_bare] = self._with_unit(values[is_bare])
+            return cells.by_row(values)
         marks = [numbers.read(x.strip()).value(self._table.decimal) for x in self._table.gap_marks]
-        return (
-            np.where(np.isin(values, np.array(marks, float)), np.nan, values) if marks else values
-        )
+        if marks:
+            values = np.where(np.isin(values, np.array(marks, float)), np.nan, values)
+        return self._with_unit(np.asarray(values))
+
+    def _with_unit(self, bare: NDArray[np.float64]) -> NDArray[np.float64]:
+        """A spreadsheet stores 60% as 0.6, so that is what a number without the sign means."""
+        if not (most := self._column.most_percent):
+            return bare
+        if (is_large := np.abs(100 * bare) > 2 * most).any():
+            raise DataError(
+                f"{self._table.where(self._index)} holds percentages, and {bare[is_large][0]:g} "
+                "has no % sign. Add it, or write a share, such as 0.6 for 60%."
+            )
+        return (100 * bare).round(10)
 
     def _plain_numbers(self, series: Any) -> NDArray[np.float64] | None:
         """Read plain numbers in Arrow, which is fifty times as fast. Return ``None`` for others."""
@@ -165,7 +178,10 @@ def learn_spelling(table: Table, index: int, cells: Cells) -> Column:
     column = Column(NUMBER, unit=max(units, key=units.__getitem__, default=""))
     marks = "".join(mark for mark in ".," if any(mark in text for text in cells.texts))
     decimal = Encoder(table, index, column).decimal
-    read_numbers(cells, decimal, column.unit)  # If the mark is in doubt, this says so.
+    values = read_numbers(cells, decimal, column.unit)  # If the mark is in doubt, this says so.
+    if column.unit == "%":
+        signed = np.abs(values[[bool(reading.unit) for reading in cells.readings]])
+        column = replace(column, most_percent=float(signed.max()))
     return replace(column, decimal=decimal or ".", seen_marks=marks)
 
 
@@ -221,6 +237,8 @@ def not_numbers(
         cause = f"that it has a {own}, though the decimal mark is {decimal!r} ({DECIMAL})"
     elif len(cells.texts) > 1 and all(x[:2] == (None, None) for x in cells.readings):
         cause = "that it holds categories or dates, which need a new model of 'auto' inputs"
+    elif np.array_equal(np.flatnonzero(cells.codes == place), [0]) and text.isalpha():
+        cause = f"a row of units below the header, or a mark for a missing value ({NA_VALUES})"
     elif any(map(str.isdigit, text)) and not text.startswith("#"):  # As in #DIV/0!
         cause = "a unit or a sign beside the number"
     else:

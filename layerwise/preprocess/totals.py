@@ -32,18 +32,19 @@ def refuse_total_rows(table: Table, columns: Sequence[Column]) -> None:
     # A sample of a large table gives the sums only roughly.
     is_whole, scale = len(rows) == len(table), (len(table) - 1) / (len(rows) - 1)
     numeric = [index for index, column in enumerate(columns) if column.kind == NUMBER]
-    matches = 0
+    matches, is_alone = 0, is_labelled.sum() == 1 and is_labelled[-1]
     for index in numeric[:_MAX_COLUMNS]:
         values = Encoder(table, index, columns[index])(rows)
         own, others = np.nansum(values[is_total]), values[~is_total & np.isfinite(values)]
+        is_alone &= bool(np.isnan(values[-1]))  # It may hold only the sum of the targets.
         if np.count_nonzero(others) < _FEWEST_ROWS - 1 or not own:
             continue
         wanted = [others.sum() * scale]
-        if is_labelled.any():  # Subtotals and a grand total count each row twice.
-            wanted += [2 * others.sum(), *([others.mean()] if is_labelled.sum() == 1 else [])]
+        if is_labelled.any():  # Subtotals count each row again, and a row of means may follow.
+            wanted += [2 * others.sum(), others.mean() * (is_labelled.sum() == 1)]
+            wanted += [wanted[0] + others.mean(), wanted[1] + others.mean()]
         is_large = is_labelled.any() or abs(own) > 2 * np.abs(others).max()
         matches += bool(is_large and np.isclose(own, wanted, 1e-3 if is_whole else 0.1, 0).any())
-    is_alone = is_labelled.sum() == 1 and is_labelled[-1] and not numeric
     if matches >= (1 if is_labelled.any() or len(rows) > 50 else 2) or is_alone:
         cells = table.cells(0, table.column(0, rows[is_total][:1]))
         place = f"{cells.locate(cells.codes[0])}{f' of {table.path}' if table.path else ''}"

@@ -150,3 +150,9 @@ def test_a_net_that_fits_nowhere_is_refused_at_once(path):
             call()
     with pytest.raises(layerwise.ConfigurationError, match="the limit is 10,000"):
         layerwise.Regressor([{"form": "arrnn"}] * 10_001)
+
+
+def test_save_points_to_export_for_its_suffixes(tmp_path):
+    with pytest.raises(layerwise.ConfigurationError, match="call export"):
+        layerwise.Regressor([2, 1]).save(tmp_path / "net.ONNX")
+    assert not list(tmp_path.iterdir())

@@ -83,6 +83,31 @@ def test_a_number_in_doubt_is_refused(text, first, later, words):
         trained(text(first, separator=";")).predict(text(later, separator=";"))
 
 
+def test_a_percentage_is_the_same_as_the_share_that_a_spreadsheet_stores(text):
+    net = trained(text(["50%", "61%", "7%"]))
+    for x in text(["0.6", "7%"]), text(["0.6", "0.07"]), {"a": [0.6, 0.07]}:
+        assert net.prepared(x).tolist() == [[60], [7]]
+    with pytest.raises(DataError, match="60 has no % sign"):
+        net.predict({"a": [60]})
+
+
+def test_months_are_dates():
+    months = pd.date_range("2010-01", periods=ROWS, freq="MS")
+    assert_same_weights(trained({"a": months.strftime("%m/%Y")}), trained({"a": months}))
+
+
+def test_data_that_is_probably_not_what_was_meant_is_named():
+    x = pd.DataFrame({"a": NOISE, "b": ["yes", "no"] * 30})
+    net = trained(x)
+    for other in x.assign(b=NOISE > 0), x.assign(a=np.nan):
+        with pytest.warns(TrainingWarning, match="no value that the model knows"):
+            net.predict(other)
+    with pytest.warns(TrainingWarning, match="-999 in 3% of its rows"):
+        trained(x.assign(a=[-999, -999, *NOISE[2:]]))
+    with pytest.warns(TrainingWarning, match="different orders"):
+        net.score(x.sort_values("a"), x["a"])
+
+
 def test_codes_are_not_numbers():
     for codes in ["12A", "12B"], ["1st", "2nd"], ["007", "12"], [2**60, 2**60 + 1], ["1_2", "3_4"]:
         x = {"a": codes * 10}
@@ -278,6 +303,13 @@ def test_a_row_of_totals_is_refused_by_its_place(kinds, areas):
     with pytest.raises(DataError, match="row 60 is a total"):
         trained({"kind": KINDS + kinds, "area": AREAS + areas})
     trained({"kind": KINDS + kinds, "area": AREAS + [7] * len(areas)})  # A firm may have that name.
+
+
+def test_a_total_beside_a_mean_or_of_the_targets_alone_is_refused():
+    sums = [sum(AREAS), np.mean(AREAS)]
+    for kinds, areas in (["Total", "Average"], sums), (["Total"], [np.nan]):
+        with pytest.raises(DataError, match="row 60 is a total"):
+            trained({"kind": KINDS + kinds, "area": AREAS + areas})
 
 
 def test_columns_go_by_name_in_training_and_by_place_in_an_array():

@@ -25,11 +25,11 @@ _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)  # It tells Excel
 
 class _Dialect(NamedTuple):
     delimiter: str
-    quotechar: str = '"'
+    quotechar: str
+    skips_spaces: bool
 
     def reader(self, lines: Iterator[str], strict: bool = False) -> Iterator[list[str]]:
-        sep, quote = self
-        skips = sep != " "
+        sep, quote, skips = self
         return csv.reader(
             lines, delimiter=sep, quotechar=quote, skipinitialspace=skips, strict=strict
         )
@@ -44,7 +44,9 @@ def open_text(file: TableFile, wanted: Collection[str]) -> Grid:
         head[0] = "\n"
     sep = file.sep or (stated[1] if stated else None)
     separators = [sep] if sep else [*_SEPARATORS, *_sniffed(head)]
-    dialects = [_Dialect(x, quote) for quote in "\"'" for x in separators if x != quote]
+    dialects = [_Dialect(x, quote, x != " ") for quote in "\"'" for x in separators if x != quote]
+    if not sep or sep == " ":  # The columns may be aligned.
+        dialects.append(_Dialect(" ", '"', True))
     readings = [found for dialect in dialects if (found := _reading(head, dialect, wanted))]
     if not readings:
         raise DataError(f"{file.path} is empty.")
@@ -107,8 +109,8 @@ def _head(file: TableFile) -> list[str]:
         head.append(line)
         if (size := size + len(line)) > _HEAD_BYTES and len(head) > 5:
             break
-    if head and "\0" in head[0]:
-        raise DataError(f"{file.path} is not text, Parquet or a workbook. Save it as one of those.")
+    if head and re.match(r'.*\0|\s*\[?\s*\{\s*(?:"|$)|\[$', head[0]):  # Binary, or JSON.
+        raise DataError(f"{file.path} is not CSV, Parquet or a workbook. Save it as one of those.")
     return head
 
 
