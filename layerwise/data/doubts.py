@@ -16,10 +16,12 @@ def warn_of_unknown_columns(source: Source, columns: Columns) -> None:
     if source.shape[0] < 2 or source.shape[1:] != (len(columns),) or not source.reader.columns:
         return
     rows = source.read(slice(0, min(source.shape[0], _ROWS_TO_READ))).astype(np.float64)
-    is_empty = columns.is_gap(rows).all(axis=0) & (len(rows) >= _FEWEST_GAPS)
+    is_empty = np.count_nonzero(columns.is_gap(rows), axis=0) >= max(len(rows), _FEWEST_GAPS)
     for index, column in enumerate(columns.each):
         is_new = column.kind == CATEGORY and (rows[:, index] == len(column.values)).all()
-        if column.is_read and (is_new and column.mixture or is_empty[index] and not column.has_gaps):
+        if column.is_read and (
+            (is_new and column.mixture) or (is_empty[index] and not column.has_gaps)
+        ):
             known = f" It knows such values as {list(column.values[:3])}." if is_new else ""
             warn(
                 f"the column {source.reader.columns[index]!r} has no value that the model knows, "

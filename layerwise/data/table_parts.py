@@ -11,7 +11,7 @@ from ..network.state import INPUT, OUTPUT, ModelState
 from ..options.groups import Memory
 from ..preprocess.table import NUMBER_PATTERN, Table
 from ..preprocess.targets import read_targets
-from .sources.buffers import BufferConfig
+from .sources.buffers import Buffer, BufferConfig
 from .sources.files.opened import Header, OpenedTable, listed
 from .sources.files.table_file import TableFile, as_file, as_names, is_file, table
 
@@ -169,7 +169,9 @@ class TableParts:
         if columns["y"]:
             parts["y"] = self._targets(some("y"))
         if columns["weights"]:
-            parts["weights"] = read_targets(some("weights"), 0, False).to_numpy(float)
+            parts["weights"] = read_targets(some("weights"), 0, False, False, self._empty).to_numpy(
+                float
+            )
         return parts
 
     def _targets(self, targets: Table) -> Any:
@@ -177,7 +179,7 @@ class TableParts:
 
         are_text = self._has_text_labels(targets) if self._are_text is None else self._are_text
         columns = {
-            name: read_targets(targets, index, are_text, self.kind == "classifier")
+            name: read_targets(targets, index, are_text, self.kind == "classifier", self._empty)
             for index, name in enumerate(self._columns["y"])
         }
         y = pd.DataFrame(columns, copy=False)
@@ -186,6 +188,9 @@ class TableParts:
         self._are_text = y.dtypes.iloc[0].kind not in "bif"
         is_cast = self.kind == "regressor" and any(x.kind != "f" for x in y.dtypes)
         return y.astype(float) if is_cast else y
+
+    def _empty(self, rows: int, dtype: Any) -> Any:
+        return Buffer((rows,), np.dtype(dtype), self._buffering).array
 
     def _has_text_labels(self, targets: Table) -> bool | None:
         """Return whether the targets are text, or ``None`` if their cells are to decide."""

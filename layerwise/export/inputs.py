@@ -44,7 +44,11 @@ def check_columns(model: ModelState, takes_prepared: bool) -> None:
     columns, names = model.preprocessor.columns, model.preprocessor.input_names
     if takes_prepared or columns is None or _filled_inside(model):
         return
-    others = {i: x for i, x in enumerate(columns.each) if x.kind not in (NUMBER, IGNORED) or x.most_percent}
+    others = {
+        i: x
+        for i, x in enumerate(columns.each)
+        if x.kind not in (NUMBER, IGNORED) or x.most_percent
+    }
     listed = ", ".join(repr(names[i]) if names else str(i) for i in list(others)[:10])
     lack = f"convert the text or dates in the column(s) {listed}" if others else "fill the gaps"
     message = (

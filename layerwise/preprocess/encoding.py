@@ -37,8 +37,8 @@ class Encoder:
     def __init__(self, table: Table, index: int, column: Column) -> None:
         self._table, self._index, self._column = table, index, column
 
-    def all_rows(self) -> NDArray[np.float64]:
-        values = np.empty(len(self._table))
+    def all_rows(self, out: NDArray[np.float64] | None = None) -> NDArray[np.float64]:
+        values = np.empty(len(self._table)) if out is None else out
         for start in range(0, len(values), SLICE_ROWS):
             values[start : start + SLICE_ROWS] = self(slice(start, start + SLICE_ROWS))
         return values

@@ -1,5 +1,6 @@
 """Reads a file's column of targets, which are quantities or labels."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,17 +11,23 @@ from .column_types import holds_numbers
 from .encoding import SLICE_ROWS, Encoder, learn_spelling
 from .table import AS_CATEGORY, SMALL_SAMPLE_ROWS, Table, is_literal
 
+Empty = Callable[[int, Any], Any]
+
 # Unlike among inputs, "None" or "Na" may well be a label.
 _GAPS = frozenset({"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"})
 
 
 def read_targets(
-    table: Table, index: int, are_text: bool | None, is_classifier: bool = False
+    table: Table,
+    index: int,
+    are_text: bool | None,
+    is_classifier: bool = False,
+    empty: Empty = np.empty,
 ) -> Any:
     """Return a column of targets as a Series of numbers, booleans or text.
 
     If ``are_text`` is ``None``, they are numbers or booleans if all of them can be. Labels that a
-    float would change, such as 4.10 or an id of 19 digits, stay exact.
+    float would change, such as 4.10 or an id of 19 digits, stay exact. ``empty`` makes their array.
     """
     import pandas as pd
 
@@ -32,15 +39,17 @@ def read_targets(
     if are_text is None and is_literal(series):
         are_text = True
     if are_text is None and sample.texts and set(sample.texts) <= BOOLEANS.keys():
-        values = _numbers(table, index, sample).astype(bool)
+        values = _numbers(table, index, sample, empty).astype(bool)
     elif are_long and not are_text and all(len(x) < 20 and x[0] != "0" for x in sample.texts):
         values = _whole_numbers(_labels(table, index), table.where(index))
     elif are_text or (are_text is None and not _are_numbers(sample, is_classifier)):
         values = _labels(table, index)
     else:
-        values = _numbers(table, index, sample)
-        is_whole = not (values % 1).any() and np.abs(values).max() < 2**53
-        values = values.astype(np.int64) if is_whole else values
+        values = _numbers(table, index, sample, empty)
+        pieces = (values[start : start + SLICE_ROWS] for start in range(0, len(values), SLICE_ROWS))
+        if all(not (x % 1).any() and np.abs(x).max() < 2**53 for x in pieces):
+            numbers, values = values, empty(len(values), np.int64)
+            values[:] = numbers
     return pd.Series(values, series.index, values.dtype, copy=False)
 
 
@@ -56,10 +65,11 @@ def _are_numbers(cells: Cells, is_classifier: bool) -> bool:
     return are_whole or all(repr(x) == y for x, y in zip(values, cells.texts, strict=True))
 
 
-def _numbers(table: Table, index: int, sample: Cells) -> Any:
-    values = Encoder(table, index, learn_spelling(table, index, sample.without())).all_rows()
-    if (is_gap := np.isnan(values)).any():
-        _refuse_gaps(table, index, is_gap)
+def _numbers(table: Table, index: int, sample: Cells, empty: Empty) -> Any:
+    encoder = Encoder(table, index, learn_spelling(table, index, sample.without()))
+    values = encoder.all_rows(empty(len(table), np.float64))
+    if np.isnan(values.min(initial=0)):
+        _refuse_gaps(table, index, np.isnan(values))
     return values
 
 

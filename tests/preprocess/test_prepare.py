@@ -121,7 +121,10 @@ def test_order_extra_columns_unseen_values_and_new_gaps():
     np.testing.assert_array_equal(
         net.predict(FRAME.assign(z="?").iloc[:, ::-1]), net.predict(FRAME)
     )
-    rare, unseen = (net.predict(FRAME.assign(colour=name)) for name in ("mauve", "puce"))
+    with pytest.warns(
+        layerwise.TrainingWarning, match="'colour' has no value that the model knows"
+    ):
+        rare, unseen = (net.predict(FRAME.assign(colour=name)) for name in ("mauve", "puce"))
     np.testing.assert_array_equal(rare, unseen)
     gaps = net.prepared(FRAME[:1].assign(sold=None, is_new=np.nan))
     assert gaps[0, 5:8].tolist() == [(~FRAME["is_new"]).mean(), FRAME["is_new"].mean(), 0]
