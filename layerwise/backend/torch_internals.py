@@ -1,9 +1,10 @@
 """Every private name of torch that the package uses. Look here first when torch is upgraded."""
 
+import contextlib
 import functools
 import sys
 import traceback
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.modules.dropout import _DropoutNd
-from torch.utils import _foreach_utils, _python_dispatch, _pytree
+from torch.utils import _foreach_utils, _python_dispatch, _pytree, checkpoint
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 BatchNorm, ConvNd, DropoutNd = _BatchNorm, _ConvNd, _DropoutNd
@@ -106,13 +107,15 @@ def _watch_assignments_to_data() -> torch.library.Library:
 class WrapperTensor(Tensor):
     """A tensor without memory, whose operators go to its class's ``__torch_dispatch__``."""
 
-    def __new__(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
+    def __new__(
+        cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device, **layout: Any
+    ) -> Any:
         _watch_assignments_to_data()
-        new = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        new = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device, **layout)
         torch._C._set_throw_on_mutable_data_ptr(new)
         return new
 
-    def __init__(self, *_: Any) -> None:
+    def __init__(self, *_: Any, **__: Any) -> None:
         pass
 
     def take_memory(self) -> None:
@@ -131,6 +134,33 @@ FOREACH_OPERATORS = {  # Each with the operator that it applies to every tensor.
     torch.ops.aten._foreach_div_: torch.ops.aten.div_,
     torch.ops.aten._foreach_zero_: torch.ops.aten.zero_,
 }
+
+
+class _NotReentrant(checkpoint.CheckpointFunction):
+    users, original = 0, checkpoint.CheckpointFunction
+
+    @classmethod
+    def apply(cls, function: Any, preserves: bool, *args: Any) -> Any:
+        return checkpoint.checkpoint(
+            function, *args, use_reentrant=False, preserve_rng_state=preserves
+        )
+
+
+@contextlib.contextmanager
+def without_reentrant_checkpoints() -> Iterator[None]:
+    """Run torch's reentrant checkpoints in its other way, which has the same results.
+
+    A reentrant one gives its weights no gradient unless its input needs one too, and there is no
+    hook between the caller's code and that decision.
+    """
+    _NotReentrant.users += 1
+    vars(checkpoint)["CheckpointFunction"] = _NotReentrant
+    try:
+        yield
+    finally:
+        _NotReentrant.users -= 1
+        if not _NotReentrant.users:
+            vars(checkpoint)["CheckpointFunction"] = _NotReentrant.original
 
 
 def let_step_unscale(optimizer: torch.optim.Optimizer) -> None:

@@ -48,6 +48,7 @@ class _SharedKeywords(TypedDict, total=False):
     max_global_norm: float | None
     weight_l1: float | None
     weight_l2: float | None
+    memory_budget: float | str | None
     offload: str | Literal[False] | None
     scratch_dir: str | PathLike[str] | None
     compile: bool | Literal["auto"] | None
@@ -108,7 +109,6 @@ class TrainingKeywords(_SharedKeywords, total=False):
     monitors: Mapping[str, Any] | Sequence[tuple[str, Any]] | None
     metrics: Mapping[str, Callable[..., Any]] | None
     monitor_gradients: bool | None
-    memory_budget: float | str | None
     micro_batch: int | None
     offload_weights: str | Literal[False] | None
     recompute: bool | Literal["auto"] | None

@@ -19,12 +19,15 @@ def _largest_magnitude(tensor: Tensor) -> Tensor:
     return torch.maximum(high, low.neg())
 
 
+OFFLOADED_FACTOR_SHARE = 0.25
+
+
 def is_factored_smaller(factor_bytes: int, matrix_bytes: int, is_offloaded: bool = False) -> bool:
     """Return whether factors of this size are worth keeping in place of a dense gradient.
 
     If the dense gradient would be offloaded, it takes no device memory, so the limit is lower.
     """
-    return factor_bytes < matrix_bytes * (0.25 if is_offloaded else 1)
+    return factor_bytes < matrix_bytes * (OFFLOADED_FACTOR_SHARE if is_offloaded else 1)
 
 
 def widening_bytes(

@@ -20,6 +20,8 @@ class Matrix:
     ``thin`` are native kernels for products with few rows. They are used where they are faster.
     """
 
+    keeps_inputs = True
+
     def __init__(
         self,
         values: Readable,
@@ -81,6 +83,12 @@ class Matrix:
         return total.to(x.dtype)
 
 
+class FixedMatrix(Matrix):
+    """A matrix that gets no gradient, so that its products need not keep their inputs."""
+
+    keeps_inputs = False
+
+
 def product_bytes(
     shape: tuple[int, ...],
     rows: int,
@@ -133,7 +141,8 @@ class _Product(torch.autograd.Function):
     ) -> Tensor:
         # If the anchor is the weight itself, saving it makes autograd raise if the weight changes
         # before the backward pass.
-        ctx.save_for_backward(x, anchor if ctx.needs_input_grad[0] else None)
+        kept = x if matrix.keeps_inputs else None
+        ctx.save_for_backward(kept, anchor if ctx.needs_input_grad[0] else None)
         ctx.matrix, ctx.transposed = matrix, transposed
         return matrix.multiply(x, transposed, bias)
 

@@ -1,10 +1,11 @@
 """Weights in half precision, which an update sees and changes in float32."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .store import Place, Store
-from .tiles import rows_of
+from .tiles import tiles
 
 SLOT, SLOT_DTYPE = "remainder", torch.int16
 # A remainder is stored as a fraction of its weight, in multiples of _UNIT. Rounding to bfloat16
@@ -30,11 +31,15 @@ class WidenedStore(Store):
         self.dtype = torch.float32
         self.remainders: Store | None = None
 
+    @property
+    def rounded(self) -> Tensor:
+        return self._tensor
+
     def gives_views_on(self, device: torch.device) -> bool:
         return False
 
     def read(self, rows: slice | Tensor, device: torch.device) -> Tensor:
-        tile = rows_of(self._tensor, rows).float()
+        tile = super().read(rows, device).float()
         if self.remainders:
             sizes = self._sizes(tile)
             tile.addcmul_(sizes, self.remainders.read(rows, device).float(), value=_UNIT)
@@ -49,6 +54,20 @@ class WidenedStore(Store):
 
     def write_back(self, rows: slice, tile: Tensor) -> None:
         assert self.remainders is not None
-        rounded = rows_of(self._tensor, rows).copy_(tile).float()
+        self.write(rows, half := tile.to(self._tensor.dtype))
+        rounded = half.float()
         shares = tile.sub_(rounded).div_(self._sizes(rounded)).div_(_UNIT).nan_to_num_(0, 0, 0)
         self.remainders.write(rows, shares.clamp_(-_MOST, _MOST).round_().to(SLOT_DTYPE))
+
+    def round_at_random(self, random: np.random.Generator, device: torch.device) -> None:
+        """Round each value up or down, so that its mean is the value with its remainder.
+
+        Rounding to the nearest would drop every change of under half a unit in the last place.
+        """
+        for rows in tiles(self.shape):
+            near = super().read(rows, device)
+            rest = self.read(rows, device).sub_(near)
+            far = near.nextafter(torch.full_like(near, torch.inf).copysign_(rest))
+            draws = torch.from_numpy(random.random(near.shape, np.float32)).to(device)
+            gap = far.float().sub_(near).abs_()
+            self.write(rows, far.where(draws.mul_(gap) < rest.abs_(), near))

@@ -7,6 +7,7 @@ import functools
 import os
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,13 @@ def anonymous_bytes() -> int:
     if hasattr(memory, "private"):  # Only Windows reports it.
         return int(memory.private)
     return int(memory.rss - getattr(memory, "shared", 0))
+
+
+def file_mappings() -> Callable[[int], bool]:
+    """Return a test of whether an address now lies in a mapped file. Only Linux can tell."""
+    maps = _process(os.getpid()).memory_maps(grouped=False) if _IS_LINUX else []
+    spans = [[int(x, 16) for x in each.addr.split("-")] for each in maps if each.path[0] == "/"]
+    return lambda address: any(start <= address < end for start, end in spans)
 
 
 def scratch_folder(*given: Path | None) -> Path:

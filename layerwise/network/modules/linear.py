@@ -17,6 +17,7 @@ from ...backend import modes
 from ...backend.torch_internals import (
     are_functorch_transforms_active,
     backward_hooks,
+    is_forward_mode_active,
     parameter_table,
 )
 from ...storage.product import Matrix, product
@@ -60,6 +61,34 @@ def can_factor(weight: Tensor) -> bool:
     """
     is_traced = torch.jit.is_tracing() or are_functorch_transforms_active()  # type: ignore[attr-defined, no-untyped-call]
     return weight.requires_grad and not (backward_hooks(weight) or is_traced)
+
+
+def linear_call(func: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any, bool] | None:
+    """If this is a linear layer's call, return its input, weight, bias and transposition.
+
+    nn.Linear calls linear(x, weight, bias), and Conv1D calls addmm(bias, x, weight).
+    """
+    if (func is not functional.linear and func is not torch.addmm) or len(args) != 3 or kwargs:
+        return None
+    x, weight, bias = (args[1], args[2], args[0]) if func is torch.addmm else args
+    return x, weight, bias, func is torch.addmm
+
+
+def is_plain_input(x: Any, weight: Tensor) -> bool:
+    """Return whether we can run a layer on ``x``. If not, torch does, with its usual errors."""
+    is_dense = isinstance(x, Tensor) and x.layout == torch.strided and not x.is_nested
+    fits = is_dense and x.numel() > 0 and x.device == weight.device and weight.numel() > 0
+    return fits and not is_forward_mode_active()
+
+
+def product_dtype(x: Any, weight: Tensor, is_transposed: bool) -> torch.dtype | None:
+    """Return the dtype of a linear layer's product, or ``None`` to leave the call to torch."""
+    if not (is_plain_input(x, weight) and x.shape[-1:] == (weight.shape[not is_transposed],)):
+        return None
+    half = modes.autocast_dtype(x.device)
+    if half and all(each.is_floating_point() and each.itemsize < 8 for each in (x, weight)):
+        return half
+    return weight.dtype if x.dtype == weight.dtype else None
 
 
 def factored_linear(
@@ -107,10 +136,8 @@ class LinearMode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, kwargs = None, kwargs or {}
-        if (func is functional.linear or func is torch.addmm) and len(args) == 3 and not kwargs:
-            # nn.Linear calls linear(x, weight, bias), and Conv1D calls addmm(bias, x, weight).
-            is_transposed = func is torch.addmm
-            x, weight, bias = (args[1], args[2], args[0]) if is_transposed else args
+        if call := linear_call(func, args, kwargs):
+            x, weight, bias, is_transposed = call
             if route := self._routes.get((id(weight), is_transposed)):
                 result, others = route.multiply(x, bias), (x, bias)
         if result is None:

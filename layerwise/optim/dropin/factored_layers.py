@@ -8,13 +8,21 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from ...backend import modes, torch_internals
+from ...backend import torch_internals
 from ...backend.native.cpu import ThinProducts
-from ...network.modules.linear import Route, can_factor, factored_linear
+from ...network.modules.linear import (
+    Route,
+    can_factor,
+    factored_linear,
+    is_plain_input,
+    product_dtype,
+)
 from ...storage.product import Matrix
 from ...storage.store import Place, Store
 from .grad_tensor import FactoredGrad
 from .growing import GrowingGradient, Growth, table_gradient
+from .state import store_over
+from .streamed import StreamedTensor
 
 ThinProductsFor = Callable[[Tensor], ThinProducts | None]
 """Returns the native kernels that multiply a few rows by a weight, if there are any for it."""
@@ -54,7 +62,8 @@ class _Weight(Matrix):
 
     def __init__(self, weight: Tensor, growth: Growth, thin: ThinProducts | None) -> None:
         self._weight, self._growth = weight, growth
-        values = Store(weight.detach(), Place(weight.device))
+        is_streamed = isinstance(weight, StreamedTensor)
+        values = store_over(weight) if is_streamed else Store(weight.detach(), Place(weight.device))
         super().__init__(values, growth.tile_elements, thin=thin)
 
     def anchor(self, x: Tensor, bias: Tensor | None) -> Tensor:
@@ -101,30 +110,13 @@ class _Lookup(torch.autograd.Function):
         return None, gradient, None, None
 
 
-def _can_factor_call(weight: Tensor, x: Tensor) -> bool:
-    """Return whether this call of a layer can have a factored gradient.
-
-    If it cannot, torch makes the call, and so also raises its usual error for a wrong input.
-    """
-    is_dense = isinstance(x, Tensor) and x.layout == torch.strided and not x.is_nested
-    fits = is_dense and x.numel() > 0 and x.device == weight.device and weight.numel() > 0
-    return fits and can_factor(weight) and not torch_internals.is_forward_mode_active()
-
-
 def linear_route(
     weight: Tensor, is_transposed: bool, growth: Growth, thin_for: ThinProductsFor
 ) -> Route:
     """Return the route by which a linear layer's factors reach ``weight.grad``."""
 
     def multiply(x: Tensor, bias: Tensor | None) -> Tensor | None:
-        if not (_can_factor_call(weight, x) and x.shape[-1:] == (weight.shape[not is_transposed],)):
-            return None
-        half = modes.autocast_dtype(x.device)
-        if half and all(each.is_floating_point() and each.itemsize < 8 for each in (x, weight)):
-            dtype = half
-        elif x.dtype == weight.dtype:
-            dtype = x.dtype
-        else:
+        if not (can_factor(weight) and (dtype := product_dtype(x, weight, is_transposed))):
             return None
         matrix = _Weight(weight, growth, thin_for(weight))
         return factored_linear(x, matrix, is_transposed, bias, dtype)
@@ -143,6 +135,6 @@ class EmbeddingMode(TorchFunctionMode):
         if func is functional.embedding and args[1] is self._weight:
             has_special_gradient = kwargs["sparse"] or kwargs["scale_grad_by_freq"]
             is_plain = kwargs["max_norm"] is None and not has_special_gradient
-            if is_plain and _can_factor_call(self._weight, args[0]):
+            if is_plain and can_factor(self._weight) and is_plain_input(args[0], self._weight):
                 return _Lookup.apply(*args, kwargs["padding_idx"], self._growth)  # type: ignore[no-untyped-call]
         return func(*args, **kwargs or {})

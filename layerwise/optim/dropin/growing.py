@@ -37,6 +37,13 @@ class Growth:
         weakref.finalize(owner, setattr, self, "_spare", store)
         return store
 
+    def free_spare(self) -> None:
+        self._spare = None
+
+
+def gradient_dtype(like: Tensor) -> torch.dtype:
+    return (like.grad_dtype if like.is_leaf else None) or like.dtype
+
 
 def table_gradient(ids: Tensor, deltas: Tensor, start: int, stop: int) -> Tensor:
     """Return these rows of an embedding's gradient.
@@ -53,7 +60,7 @@ class GrowingGradient(MatrixGradient):
     """A gradient that starts as factors, and turns dense once those would take more memory.
 
     For an embedding, it keeps the ids that were looked up and their deltas in the same way.
-    ``dtype`` is that of the weight. ``clipped_by`` is the factor by which torch's clipping has
+    ``dtype`` is that of ``.grad``. ``clipped_by`` is the factor by which torch's clipping has
     multiplied the gradient since the last backward pass.
 
     If it has to stay factored and the caller needs it whole, it keeps both forms, until the caller
@@ -61,7 +68,7 @@ class GrowingGradient(MatrixGradient):
     """
 
     def __init__(self, like: Tensor, growth: Growth) -> None:
-        self.shape, self.dtype, self.device = tuple(like.shape), like.dtype, like.device
+        self.shape, self.dtype, self.device = tuple(like.shape), gradient_dtype(like), like.device
         self.growth, self._wide = growth, working_dtype(like.dtype)
         self.tiles = tiles(self.shape, growth.tile_elements)
         self._form: FactoredGradient | DenseGradient = self._no_factors()

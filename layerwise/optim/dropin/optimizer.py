@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...backend import device_memory, devices, replay
+from ...backend import device_memory, replay
 from ...backend.native.cpu import ThinProducts
 from ...backend.native.templates import C_TYPES, is_plain
 from ...backend.torch_internals import let_step_unscale, never_compiled
@@ -20,12 +20,10 @@ from ...options import checks
 from ...options.groups import Clipping, Memory, Penalties, StageOptions
 from ...options.help import with_options
 from ...options.keywords import OptimizerKeywords, Unpack
-from ...storage.store import Place
 from .. import kernels
 from ..formula import Formula
 from ..loss_scale import LossScale
 from ..rules import RULES
-from ..state import BUNDLE_ELEMENTS
 from .growing import Growth
 from .loading import checked_state
 from .param_groups import (
@@ -37,13 +35,14 @@ from .param_groups import (
     parse_options,
 )
 from .patching import LayerPatcher, undo
+from .plan import OptimizerPlan
+from .rotation import Turns, require_same_blocks
 from .scaling import AppliedScale
-from .state import offload_place, slot_store, store_over
+from .stages import Stages
+from .state import slot_store, store_over
 from .update import Update
 
 _FIRST_LOSS_SCALE = 2.0**16
-# With offload, the parameters are cut into at least this many tiles, to keep each tile small.
-_MIN_OFFLOADED_TILES = 128
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -52,6 +51,9 @@ class Optimizer(torch.optim.Optimizer):
     The weight of each plain ``nn.Linear``, ``nn.Embedding`` and GPT-2 ``Conv1D`` gets a ``.grad``
     that holds only its factors. Norms, scaling and zeroing keep the factors, and any other use
     makes it dense. Unlike torch's optimizers, :meth:`step` clears the gradients.
+
+    With ``blocks``, it trains your model in stages, and frees each block's state before the next.
+    With ``memory_budget``, the weights that do not fit come to the device only as they are used.
 
     Example::
 
@@ -70,6 +72,14 @@ class Optimizer(torch.optim.Optimizer):
         *,
         params: Iterable[Any] | None = None,
         param_groups: Iterable[Any] | None = None,
+        blocks: str | Iterable[Any] | None = None,
+        always: Any = None,
+        block_steps: int | None = None,
+        block_warmup: int | None = None,
+        block_size: int | None = None,
+        block_order: str | None = None,
+        rng: int | None = None,
+        device: str | torch.device | None = None,
         **options: Unpack[OptimizerKeywords],
     ) -> None:
         """Take over the layers that own these parameters, until :meth:`close`.
@@ -80,12 +90,28 @@ class Optimizer(torch.optim.Optimizer):
         ``algo`` names the update rule: by default "rmsprop" for a module, and "adamw" otherwise.
         ``lr`` and ``eps`` are other names for ``learning_rate`` and ``rms_regularizer``.
         Given parameters, "adam" and "adamw" have torch's default rate, 1e-3, and ``weight_decay``
-        is torch's under every rule.
+        is torch's under every rule. So it is with ``blocks``, whose default rule is "adamw".
+
+        :param blocks: Train one block of the model at a time. ``"auto"`` takes the layers of its
+            repeated stack. In a list, each module, name pattern or list of those is a block.
+            Parameters that are in no block, or that you have frozen, stay fixed.
+        :param always: Modules or name patterns that train beside every block, such as a new head.
+        :param block_steps: The updates that a block gets at each turn, 10 by default.
+        :param block_warmup: How many of those ramp its rate up, by default half.
+        :param block_size: How many adjacent layers make a block. By default one, but "auto" joins
+            small layers, up to 20 million parameters and a sixth of the stack.
+        :param block_order: ``"random"``, the default, ``"ascending"`` or ``"descending"``.
+        :param rng: The seed of that order, and of the rounding of half-precision weights.
+        :param device: Where the model is to run. Under a ``memory_budget``, it gets there only as
+            far as it fits, and the default is a card if there is one. See :meth:`plan`.
         """
         module, given = module_and_params(module, params, param_groups)
-        if algo is None:
-            algo = "adamw" if module is None else "rmsprop"
-        self._options = parse_options(algo, OptimizerKeywords(**options), module is not None)
+        is_torchs = module is None or blocks is not None
+        algo = ("adamw" if is_torchs else "rmsprop") if algo is None else algo
+        self._options = parse_options(algo, OptimizerKeywords(**options), not is_torchs)
+        turns = Turns.checked(
+            blocks, always, block_steps, block_warmup, block_size, block_order, rng
+        )
         thin_for = partial(_thin_products, Formula.of_stage(self._options), self._options.memory)
         self._layers = LayerPatcher(module, thin_for)
         self._unpatch = weakref.finalize(self, undo, self._layers.overrides)
@@ -94,12 +120,25 @@ class Optimizer(torch.optim.Optimizer):
         self._next_max_norm = 0.0  # What clip_grad_norm_() has set for the next step.
         self._has_implicit_group = self._is_built = False
         super().__init__(given, as_group(self._options.rule, self._options.optimizer))
-        self._tile_elements = _tile_elements(list(self._params()), self._options.memory)
-        self._patch_layers_of(self._params())
+        own = list(self._params())
+        self._stages = Stages(module, own, turns, self._options, device, self._layers, self._state)
+        self._patch_layers_of(own)
         self._has_implicit_group = module is not None and params is param_groups is None
         self._is_built = True
         if module is not None:  # A GradScaler then calls step() after an overflow, to clear it.
             let_step_unscale(self)
+
+    @property
+    def block(self) -> str | None:
+        """The name of the block that is training, or ``None`` without ``blocks``."""
+        return self._stages.rotation.current.name if self._stages.rotation else None
+
+    def plan(self) -> OptimizerPlan:
+        """Return where the weights, gradients and state live. Print it for a table.
+
+        To plan for a model without loading it, build it on the device "meta".
+        """
+        return self._stages.plan
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group. If only a module was given, its parameters leave the first group."""
@@ -152,10 +191,15 @@ class Optimizer(torch.optim.Optimizer):
         if self._next_max_norm:
             clipping = replace(options.clipping, max_global_norm=self._next_max_norm)
             options = replace(options, clipping=clipping)
+        self._stages.before_step()
+        is_finite = False
         if update := self._new_update(options, self._scale_of_gradients()):
             is_finite = not getattr(self, "found_inf", 0) and update.run()
             self._adapt_scale_or_raise(is_finite)
+        del update  # It holds the gradients and the state, which the block's end must free.
         self._end_step()
+        if is_finite:
+            self._stages.after_step()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -164,8 +208,12 @@ class Optimizer(torch.optim.Optimizer):
         self._applied_scale.expect_new_gradients(self._params())
 
     def close(self) -> None:
-        """Free the state and the gradients, and give the layers their own ``forward`` back."""
+        """Free the state and the gradients, and give the layers their own ``forward`` back.
+
+        Blocks are unfrozen. Weights that a budget has moved stay where they are, and still work.
+        """
         self._unpatch()
+        self._stages.close()
         self._layers.forget()
         self._end_step()
         self.state.clear()
@@ -184,8 +232,10 @@ class Optimizer(torch.optim.Optimizer):
         )
 
     def state_dict(self) -> dict[str, Any]:
-        scale = to_plain(self._loss_scale)
-        return super().state_dict() | {"algo": self._options.rule, "loss_scale": scale}
+        own = {"algo": self._options.rule, "loss_scale": to_plain(self._loss_scale)}
+        if rotation := self._stages.rotation:
+            own["blocks"] = rotation.state_dict()
+        return super().state_dict() | own
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a state of this rule or, under "adam" and "adamw", one of torch's Adam or AdamW.
@@ -195,12 +245,14 @@ class Optimizer(torch.optim.Optimizer):
         """
         rule, name_of = self._options.rule, self._layers.name_of
         groups, states = checked_state(state_dict, rule, self.param_groups, name_of)
+        require_same_blocks(state_dict.get("blocks"), self._stages.rotation)
         scale = state_dict.get("loss_scale")
         self._loss_scale = scale and from_plain(LossScale, scale)
         super().load_state_dict({"state": {}, "param_groups": groups})
+        self._stages.load(state_dict.get("blocks"))
         for param, state in states.items():
             own = self.state[param] = {"step": int(state["step"])}
-            place = offload_place(self._options.memory, param.device)
+            place = self._stages.place_for(param.device)
             for slot in state.keys() - {"step"}:
                 slot_store(param, own, place, slot).fill(store_over(state[slot]))
 
@@ -209,9 +261,11 @@ class Optimizer(torch.optim.Optimizer):
         self.zero_grad()
 
     def _patch_layers_of(self, params: Iterable[Tensor]) -> None:
-        place_for = partial(offload_place, self._options.memory)
-        needs_factors = RULES[self._options.rule].needs_factors
-        self._layers.patch(params, Growth(place_for, self._tile_elements, needs_factors))
+        stages, needs_factors = self._stages, RULES[self._options.rule].needs_factors
+        self._layers.patch(params, Growth(stages.place_for, stages.tile_elements, needs_factors))
+
+    def _state(self) -> dict[Tensor, Any]:
+        return self.state
 
     def _params(self) -> Iterator[Tensor]:
         return (param for group in self.param_groups for param in group["params"])
@@ -226,7 +280,10 @@ class Optimizer(torch.optim.Optimizer):
         params = [param for param in self._params() if param.grad is not None and param.numel()]
         if not params:
             return None
-        return Update(self, params, self._layers, options, self._tile_elements, loss_scale)
+        stages, options = self._stages, replace(options, memory=self._stages.place_for.memory)
+        return Update(
+            self, params, self._layers, options, stages.tile_elements, loss_scale, stages.rotation
+        )
 
     def _scale_of_gradients(self) -> float:
         """Return the loss scale that the gradients still hold.
@@ -259,12 +316,3 @@ def _thin_products(formula: Formula, options: Memory, weight: Tensor) -> ThinPro
     if not (is_supported and weight.is_contiguous() and is_plain(weight.detach())):
         return None
     return kernels.choose(formula, weight.dtype, weight.device, options.compile).products
-
-
-def _tile_elements(params: list[Tensor], options: Memory) -> int:
-    device = params[0].device if params else devices.HOST
-    most = devices.tile_elements(device, rows=1)
-    if offload_place(options, device) == Place(device):
-        return most
-    share = sum(param.numel() for param in params) // _MIN_OFFLOADED_TILES
-    return max(BUNDLE_ELEMENTS, min(most, share))

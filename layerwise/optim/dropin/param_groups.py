@@ -13,10 +13,19 @@ from ...options.groups import Clipping, OptimizerOptions, StageOptions
 from ..rules import RULES, betas_of
 
 TORCHS_NAMES = {"lr": "learning_rate", "eps": "rms_regularizer"}
+STAGE_NAMES = (
+    "blocks",
+    "always",
+    "block_steps",
+    "block_warmup",
+    "block_size",
+    "block_order",
+    "device",
+)
 _SCHEDULE_OPTIONS = {"schedule", "plateau_patience", "warmup_steps"}
 _PER_GROUP = {name for name, _ in options_in(OptimizerOptions)}
 _PER_GROUP -= {*_SCHEDULE_OPTIONS, "average"}
-_FOR_ALL_GROUPS = {"weight_l1", "weight_l2", "offload", "scratch_dir", "compile"}
+_FOR_ALL_GROUPS = {"weight_l1", "weight_l2", "offload", "scratch_dir", "compile", "memory_budget"}
 _FOR_ALL_GROUPS |= {field.name for field in fields(Clipping)}
 OPTION_NAMES = _PER_GROUP | _FOR_ALL_GROUPS
 _HALFLIVES = {"beta1_halflife", "beta2_halflife"}
@@ -63,7 +72,7 @@ def parse_options(algo: object, keywords: Mapping[str, Any], has_module: bool) -
     for name in (name for name in given if name not in OPTION_NAMES):
         if name in _SCHEDULE_OPTIONS:
             raise ConfigurationError(f"Optimizer takes no {name}; use a torch.optim.lr_scheduler.")
-        known = [*OPTION_NAMES, *TORCHS_NAMES, "params", "param_groups"]
+        known = [*OPTION_NAMES, *TORCHS_NAMES, "params", "param_groups", *STAGE_NAMES]
         raise ConfigurationError(unknown("option", name, known))
     is_torchs = not has_module and str(algo).lower() in ("adam", "adamw")
     defaults = {"learning_rate": 1e-3} if is_torchs else {}

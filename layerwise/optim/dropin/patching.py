@@ -13,10 +13,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from torch.overrides import TorchFunctionMode
 
 from ...backend.torch_internals import REPLICATE, parameter_table
+from ...core.errors import ConfigurationError
 from ...network.modules.linear import LinearMode, linear_classes
 from .factored_layers import EmbeddingMode, ThinProductsFor, linear_route
 from .growing import Growth
@@ -34,6 +35,26 @@ def _with_subclasses(base: type) -> Iterator[type]:
     children: list[type] = base.__subclasses__()
     for child in children:
         yield from _with_subclasses(child)
+
+
+def module_with(params: Collection[Tensor]) -> nn.Module:
+    """Return the outermost module that has all these parameters. A trainer gives only those."""
+    wanted, modules = set(params), _instances_of(set(_with_subclasses(nn.Module)))
+    inner = {id(child) for module in modules for child in module.children()}
+    roots: list[nn.Module] = [
+        x for x in modules if id(x) not in inner and wanted.issubset(x.parameters())
+    ]
+    if not roots:
+        raise ConfigurationError("blocks, memory_budget and device need the model. Give it first.")
+    return max(roots, key=lambda root: len(list(root.modules())))
+
+
+def is_under_ddp(param: Tensor) -> bool:
+    """Return whether several processes share this parameter through torch's wrapper."""
+    if not (distributed.is_available() and distributed.is_initialized()):
+        return False
+    wrappers = _instances_of(set(_with_subclasses(nn.parallel.DistributedDataParallel)))
+    return distributed.get_world_size() > 1 and any(param in set(x.parameters()) for x in wrappers)
 
 
 class _Override:
@@ -66,7 +87,8 @@ def _forward_under(mode: TorchFunctionMode, layer: nn.Module) -> Callable[..., A
     original_class = type(layer)
 
     def forward(*args: Any, **keywords: Any) -> Any:
-        if not torch.is_grad_enabled() or type(layer) is not original_class:
+        is_trained = torch.is_grad_enabled() and type(layer) is original_class
+        if not (is_trained and layer.weight.requires_grad):
             return type(layer).forward(layer, *args, **keywords)
         with mode:
             return original_class.forward(layer, *args, **keywords)
@@ -94,6 +116,7 @@ class LayerPatcher:
     def __init__(self, module: nn.Module | None, thin_for: ThinProductsFor) -> None:
         self._module, self._thin_for = module, thin_for
         self._layers: dict[Tensor, list[nn.Module]] = {}
+        self._growths: dict[Tensor, Growth] = {}
         self.overrides = weakref.WeakSet[_Override]()
 
     def patch(self, params: Iterable[Tensor], growth: Growth) -> None:
@@ -105,7 +128,7 @@ class LayerPatcher:
             if type(layer) in classes and weight in new and _can_override_forward(layer):
                 self._layers.setdefault(weight, []).append(layer)
         for weight in new & self._layers.keys():
-            own = replace(
+            own = self._growths[weight] = replace(
                 growth,
                 stays_factored=growth.stays_factored and self.is_matrix(weight),
                 is_transposed=all(is_transposed.get(type(x)) for x in self._layers[weight]),
@@ -122,6 +145,10 @@ class LayerPatcher:
         for name in "__getstate__", REPLICATE:
             copy = partial(_copy_without_overrides, layer, name)
             self.overrides.add(_Override(layer, name, copy))
+
+    def free_spare_gradients(self, params: Iterable[Tensor]) -> None:
+        for weight in self._growths.keys() & params:
+            self._growths[weight].free_spare()
 
     def is_matrix(self, weight: Tensor) -> bool:
         """Return whether the weight belongs only to patched linear layers, all of one class."""
@@ -147,4 +174,4 @@ class LayerPatcher:
 
     def forget(self) -> None:
         """Drop all references to the module and its layers."""
-        self._module, self._layers = None, {}
+        self._module, self._layers, self._growths = None, {}, {}

@@ -10,6 +10,7 @@ from ...storage import scratch, widened
 from ...storage.store import Place, Store
 from ...storage.tiles import ALL_ROWS
 from .. import whitening
+from .streamed import StreamedTensor
 
 
 def slot_layout(param: Tensor, slot: str) -> tuple[tuple[int, ...], torch.dtype]:
@@ -41,13 +42,16 @@ def slot_store(param: Tensor, state: dict[str, Any], place: Place, slot: str) ->
 
 def store_over(tensor: Tensor) -> Store:
     """Return a store over the tensor itself, or over a copy if it is not contiguous."""
+    if isinstance(tensor, StreamedTensor):
+        return tensor.store
     values = tensor.detach().contiguous()
     return Store(values if values.ndim else values[None], Place(tensor.device))
 
 
 def weight_store(param: Tensor) -> Store:
-    """Return a store over a parameter. It reads half-precision weights as float32."""
+    """Return a store for changing a parameter. It reads half-precision weights as float32."""
     store = store_over(param)
+    store.make_own()
     if store.dtype.itemsize == 2:
-        return widened.WidenedStore(store.read(ALL_ROWS, param.device))
+        return widened.WidenedStore(store.read(ALL_ROWS, store.device))
     return store

@@ -30,6 +30,7 @@ from ..whitening import Biases, formulas_for
 from .grad_tensor import FactoredGrad
 from .param_groups import options_of
 from .patching import LayerPatcher
+from .rotation import Rotation
 from .state import offload_place, slot_layout, slot_store, weight_store
 
 
@@ -37,7 +38,7 @@ class Update:
     """One update of ``params``, which are the optimizer's parameters that have a gradient.
 
     It is built anew for each step, because the caller may replace any tensor between two steps.
-    The gradients hold the factor ``loss_scale``.
+    The gradients hold the factor ``loss_scale``. ``rotation`` may lower the rate of its block.
     """
 
     def __init__(
@@ -48,7 +49,9 @@ class Update:
         options: StageOptions,
         tile_elements: int,
         loss_scale: float,
+        rotation: Rotation | None,
     ) -> None:
+        self._rotation = rotation
         self._optimizer, self._layers, self._options = optimizer, layers, options
         self._tile_elements, self._loss_scale = tile_elements, loss_scale
         self._needs_factors = RULES[options.rule].needs_factors
@@ -134,7 +137,7 @@ class Update:
         return kernels.choose(formula, self._dtype, self._device, self._options.memory.compile)
 
     def _rate_groups(self) -> list[RateGroup]:
-        """Split each of torch's groups by formula, and by how many updates a parameter has had."""
+        """Split each of torch's groups by formula, rate and the number of updates so far."""
         found, state = [], self._optimizer.state
         for group in self._optimizer.param_groups:
             rate, options = float(group["lr"]), options_of(group)
@@ -143,10 +146,12 @@ class Update:
                 whole = replace(whole, adds_decay=True)
             handles = [self._handles[param] for param in group["params"] if param in self._handles]
             for formula, some in formulas_for(whole, handles, self._biases).items():
-                by_number = defaultdict[int, list[Parameter]](list)
+                alike = defaultdict[tuple[float, int], list[Parameter]](list)
                 for handle in some:
-                    by_number[state.get(self._params[handle], {}).get("step", 0) + 1].append(handle)
-                found += [RateGroup(formula, options, rate, *each) for each in by_number.items()]
+                    param = self._params[handle]
+                    factor = self._rotation.rate_factor(param) if self._rotation else 1.0
+                    alike[rate * factor, state.get(param, {}).get("step", 0) + 1].append(handle)
+                found += [RateGroup(formula, options, *key, each) for key, each in alike.items()]
         return found
 
     def _apply(self, rate_groups: list[RateGroup], scalars: Mapping[Parameter, Scalars]) -> None:

@@ -10,6 +10,7 @@ from torch import nn
 
 import layerwise
 
+from . import tiny_models
 from .own_loop import assert_same, is_factored
 
 # Of the three libraries, about their own settings and each other.
@@ -135,6 +136,66 @@ def test_a_trainer_gets_adamws_weights_and_norms_and_resumes_exactly(name, run, 
     assert_same(ours, theirs, 2e-5)
     assert run(resumed, layerwise.Optimizer, tmp_path / "ours", True)[-2:] == norms[-2:]
     assert_same(resumed, ours, 0)
+
+
+@pytest.mark.parametrize("has_budget", [False, True])
+@pytest.mark.parametrize("run", [under_trainer, under_lightning, under_accelerate])
+def test_blocks_train_and_resume_under_a_trainer(run, has_budget, tmp_path):
+    """The trainers accumulate, clip and schedule, and hand over only parameters or groups."""
+    ours, theirs, resumed = (tiny_models.new_model("llama", 64) for _ in range(3))
+    blocks = {**tiny_models.BLOCKS, "block_order": "descending"}
+    if has_budget:
+        blocks |= {
+            "memory_budget": tiny_models.least_budget(ours, device="cpu", **blocks),
+            "device": "cpu",
+        }
+    oracle = partial(tiny_models.NewAdamWForEachBlock, theirs, ["model.layers.2", "model.layers.1"])
+    norms = run(ours, with_keywords(layerwise.Optimizer, blocks), tmp_path / "ours", False)
+    assert norms == pytest.approx(
+        run(theirs, with_keywords(oracle, {}), tmp_path / "theirs", False), rel=1e-5
+    )
+    assert_same(ours, theirs, 2e-5)
+    run(resumed, with_keywords(layerwise.Optimizer, blocks), tmp_path / "ours", True)
+    assert_same(resumed, ours, 0)
+
+
+def with_keywords(kind, keywords):
+    """Trainer wants a class."""
+    return type("Factory", (), {"__new__": lambda _, params, **x: kind(params, **x, **keywords)})
+
+
+def streamed_under_trainer(card, folder):
+    import transformers
+
+    class OnCard(transformers.TrainingArguments):
+        device = torch.device("card", 0)
+
+    class Trainer(transformers.Trainer):
+        def _prepare_input(self, data):
+            return {name: x.to("card") for name, x in data.items()}
+
+    arguments = {"max_steps": 7, "per_device_train_batch_size": 1, "report_to": [], "use_cpu": True}
+    arguments |= {"disable_tqdm": True, "gradient_checkpointing": True, "save_steps": 4}
+    data, found = [{"input_ids": row, "labels": row} for row in ROWS], []
+    for factor in 1, 20:
+        model, options = (
+            tiny_models.new_model("llama", 128, 6),
+            {"device": "card", **tiny_models.BLOCKS},
+        )
+        budget = factor * tiny_models.least_budget(model, **options)
+        optimizer = layerwise.Optimizer(model, memory_budget=budget, **options)
+        trainer = Trainer(
+            model, OnCard(folder, **arguments), train_dataset=data, optimizers=(optimizer, None)
+        )
+        trainer.accelerator.state.device = OnCard.device
+        trainer.train()
+        assert card.max_memory_allocated() <= budget
+        found.append(tiny_models.weights(model))
+    torch.testing.assert_close(*found, rtol=0, atol=2e-5)
+
+
+def test_a_trainer_that_moves_the_model_to_the_card_leaves_streamed_weights_away(on_card, tmp_path):
+    on_card(streamed_under_trainer, tmp_path)
 
 
 def test_conv1d_is_whitened_as_a_linear_is():
