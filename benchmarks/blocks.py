@@ -110,7 +110,7 @@ def speed(args):
             seconds[method] += (time.perf_counter() - start) / 60 * (number >= 60)
     for method, own in seconds.items():
         print(
-            f"{method:22}{own:7.3f} s a step; layerwise takes {seconds['layerwise'] / own:.2f} of that"
+            f"{method:22}{own:7.3f} s a step; ours takes {seconds['layerwise'] / own:.2f} of that"
         )
 
 

@@ -85,7 +85,11 @@ def under_lightning(model, kind, folder, resume):
             return self.model(ids % 200, labels=ids % 200).loss
 
         def on_before_optimizer_step(self, optimizer):
-            norms.append(nn.utils.get_total_norm([p.grad for p in self.parameters()]).item())
+            norms.append(
+                nn.utils.get_total_norm(
+                    [p.grad for p in self.parameters() if p.requires_grad]
+                ).item()
+            )
 
         def configure_optimizers(self):
             return kind(self.parameters(), **OPTIONS)
@@ -160,20 +164,23 @@ def test_blocks_train_and_resume_under_a_trainer(run, has_budget, tmp_path):
 
 
 def with_keywords(kind, keywords):
-    """Trainer wants a class."""
-    return type("Factory", (), {"__new__": lambda _, params, **x: kind(params, **x, **keywords)})
+    class Bound(torch.optim.Optimizer):  # Trainer wants such a class.
+        def __new__(cls, params, **more):
+            return kind(params, **more, **keywords)
+
+    return Bound
 
 
 def streamed_under_trainer(card, folder):
+    with pytest.MonkeyPatch.context() as patch:
+        trains_on_the_card(card, folder, patch)
+
+
+def trains_on_the_card(card, folder, patch):
     import transformers
 
-    class OnCard(transformers.TrainingArguments):
-        device = torch.device("card", 0)
-
-    class Trainer(transformers.Trainer):
-        def _prepare_input(self, data):
-            return {name: x.to("card") for name, x in data.items()}
-
+    device = property(lambda self: self._setup_devices and torch.device("card", 0))
+    patch.setattr(transformers.TrainingArguments, "device", device)
     arguments = {"max_steps": 7, "per_device_train_batch_size": 1, "report_to": [], "use_cpu": True}
     arguments |= {"disable_tqdm": True, "gradient_checkpointing": True, "save_steps": 4}
     data, found = [{"input_ids": row, "labels": row} for row in ROWS], []
@@ -184,10 +191,10 @@ def streamed_under_trainer(card, folder):
         )
         budget = factor * tiny_models.least_budget(model, **options)
         optimizer = layerwise.Optimizer(model, memory_budget=budget, **options)
-        trainer = Trainer(
-            model, OnCard(folder, **arguments), train_dataset=data, optimizers=(optimizer, None)
+        trainer = transformers.Trainer(
+            model, transformers.TrainingArguments(folder, **arguments), train_dataset=data, optimizers=(optimizer, None)
         )
-        trainer.accelerator.state.device = OnCard.device
+        trainer.accelerator.state.device = trainer.args.device
         trainer.train()
         assert card.max_memory_allocated() <= budget
         found.append(tiny_models.weights(model))
