@@ -99,19 +99,26 @@ def step(model, optimizer, row):
 
 
 def speed(args):
-    """The methods take turns step by step. In 60 steps, both block methods finish a round."""
-    options = {"badam": {"switch_block_every": 2}}
+    """The methods take turns step by step. In 60 steps, both block methods finish a round.
+
+    For that, badam changes its block every second step. It is charged for one change in 50 steps,
+    which is its default.
+    """
+    options = {"badam": {"switch_block_every": 10**9}}
     runs = {method: prepared(method, 1e-5, **options.get(method, {})) for method in args.methods}
     rows, seconds = text_rows(args.tokens)[0], dict.fromkeys(runs, 0.0)
     for number, (method, run) in itertools.product(range(120), runs.items()):
-        if number >= 60 or number < 2 or method in ("layerwise", "badam"):  # The first round warms.
+        if number >= 60 or number < 2 or method == "layerwise":  # The first round warms up.
             start = time.perf_counter()
             step(*run, rows[number])
-            seconds[method] += (time.perf_counter() - start) / 60 * (number >= 60)
+            spent = time.perf_counter() - start
+            if method == "badam" and number % 2:
+                run[1].switch_trainable_params()
+                step(*run, rows[number])  # It allocates the new state.
+                spent += (time.perf_counter() - start - 2 * spent) * 2 / 50
+            seconds[method] += spent / 60 * (number >= 60)
     for method, own in seconds.items():
-        print(
-            f"{method:22}{own:7.3f} s a step; ours takes {seconds['layerwise'] / own:.2f} of that"
-        )
+        print(f"{method:22}{own:7.3f} s a step; ours takes {seconds['layerwise'] / own:.2f} of it")
 
 
 def curve(method, rate, args):

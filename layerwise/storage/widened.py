@@ -11,6 +11,8 @@ SLOT, SLOT_DTYPE = "remainder", torch.int16
 # A remainder is stored as a fraction of its weight, in multiples of _UNIT. Rounding to bfloat16
 # leaves a remainder of up to 2**14 such units.
 _UNIT, _MOST = 2.0**-22, 2**15 - 1
+# Rounding adds one of so many fractions of a unit, which float32 holds exactly beside a weight.
+_LEVELS, _EXPONENT, _SMALLEST = 2**12, 0x7F800000, 2.0**-100
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -64,10 +66,11 @@ class WidenedStore(Store):
 
         Rounding to the nearest would drop every change of under half a unit in the last place.
         """
+        half = torch.finfo(self._tensor.dtype)
         for rows in tiles(self.shape):
-            near = super().read(rows, device)
-            rest = self.read(rows, device).sub_(near)
-            far = near.nextafter(torch.full_like(near, torch.inf).copysign_(rest))
-            draws = torch.from_numpy(random.random(near.shape, np.float32)).to(device)
-            gap = far.float().sub_(near).abs_()
-            self.write(rows, far.where(draws.mul_(gap) < rest.abs_(), near))
+            wide = self.read(rows, device)
+            power_of_two = wide.view(torch.int32).bitwise_and(_EXPONENT).view(torch.float32)
+            units = power_of_two.clamp_(min=max(half.tiny, _SMALLEST)).mul_(half.eps)
+            draws = torch.from_numpy(random.integers(_LEVELS, size=wide.shape, dtype=np.int16))
+            wide.div_(units).add_(draws.to(device), alpha=1 / _LEVELS).floor_().mul_(units)
+            self.write(rows, wide.clamp_(half.min, half.max))

@@ -192,7 +192,10 @@ def trains_on_the_card(card, folder, patch):
         budget = factor * tiny_models.least_budget(model, **options)
         optimizer = layerwise.Optimizer(model, memory_budget=budget, **options)
         trainer = transformers.Trainer(
-            model, transformers.TrainingArguments(folder, **arguments), train_dataset=data, optimizers=(optimizer, None)
+            model,
+            transformers.TrainingArguments(folder, **arguments),
+            train_dataset=data,
+            optimizers=(optimizer, None),
         )
         trainer.accelerator.state.device = trainer.args.device
         trainer.train()
