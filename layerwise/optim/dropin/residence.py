@@ -19,9 +19,7 @@ from .plan import OptimizerPlan
 from .state import store_over
 from .streamed import StreamedStore, StreamedTensor, become
 
-# A loss takes several float32 copies of the last layer's output, with no weight in between.
-_COPIES_OF_A_RESULT = 10
-_RESERVED_SHARE, _CHECKED_SHARE = 1 / 8, 1 / 256
+_RESERVED_SHARE, _CHECKED_SHARE = 1 / 8, 1 / 32
 
 
 class InFiles:
@@ -126,10 +124,10 @@ class Streaming:
                 "accumulate smaller batches."
             )
 
-    def _before_use(self, result_bytes: int) -> None:
-        self._unchecked += result_bytes
+    def _before_use(self, size: int) -> None:
+        self._unchecked += size
         if self._unchecked > _CHECKED_SHARE * self._budget:  # Asking CUDA takes time.
-            self.make_room(_COPIES_OF_A_RESULT * result_bytes)
+            self.make_room(size)
 
 
 def _stream(param: Tensor, away: Place, device: torch.device, tile_elements: int) -> StreamedStore:

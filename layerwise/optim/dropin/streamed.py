@@ -28,12 +28,14 @@ from ...storage.tiles import ALL_ROWS
 
 _aten = torch.ops.aten
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+# A loss takes several float32 copies of the last layer's output, with no weight in between.
+_COPIES_OF_A_RESULT = 10
 
 
 class StreamedStore(Store):
     """A store that visits the device. It keeps its copy on the host until its values change.
 
-    ``before_use`` is told the size of each result that is about to be computed from it.
+    ``before_use`` is told how many more bytes the device is about to need.
     """
 
     def __init__(self, tensor: Tensor, away: Place, tile_elements: int) -> None:
@@ -178,7 +180,8 @@ def _linear(x: Any, weight: Any, bias: Tensor | None, is_transposed: bool) -> Te
         return None
     store = weight.store
     if store.before_use:
-        store.before_use(x.nbytes // x.shape[-1] * weight.shape[is_transposed])
+        result_bytes = x.nbytes // x.shape[-1] * weight.shape[is_transposed]
+        store.before_use(_COPIES_OF_A_RESULT * result_bytes)
     return factored_linear(x, FixedMatrix(store, store.tile_elements), is_transposed, bias, dtype)
 
 
@@ -193,8 +196,6 @@ def _view(func: Any, base: StreamedTensor, args: Any, kwargs: Any) -> Any:
 def _fetched(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, StreamedTensor):
         return tensor
-    if tensor.store.before_use:
-        tensor.store.before_use(tensor.nbytes)
     return transfers.upload(tensor.stored(), tensor.device)
 
 
@@ -204,7 +205,13 @@ def _run_on_fetched(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     given = dict(zip((x.name for x in declared), args, strict=False)) | kwargs
     changed = [given.get(x.name) for x in declared if x.alias_info and x.alias_info.is_write]
     written = [x for x in tree_leaves(changed) if isinstance(x, StreamedTensor)]
-    copies = {id(x): _fetched(x) for x in tree_leaves(given) if isinstance(x, StreamedTensor)}
+    tensors = [x for x in tree_leaves(given) if isinstance(x, Tensor)]
+    streamed = [x for x in tensors if isinstance(x, StreamedTensor)]
+    if before_use := streamed[0].store.before_use:  # The result is about as large as the input.
+        inputs = sum(x.nbytes for x in tensors if not isinstance(x, StreamedTensor))
+        away = sum(x.nbytes for x in streamed if x.store.device != x.device)
+        before_use(away + _COPIES_OF_A_RESULT * inputs)
+    copies = {id(x): _fetched(x) for x in streamed}
     args, kwargs = tree_map_only(StreamedTensor, lambda x: copies[id(x)], (args, kwargs))
     result = func(*args, **kwargs)
     for tensor in written:

@@ -141,6 +141,18 @@ def test_weights_make_way_for_activations_that_the_plan_could_not_know(on_card):
     on_card(large_batch)
 
 
+def stays(card):
+    model = new_model("gpt2", 32, 3)
+    model.resize_token_embeddings(100_000)
+    loop(model, optimizer := with_blocks(model, memory_budget="60MB", device="card"), rows=1)
+    assert card.memory_allocated() == sum(x.nbytes for x in model.parameters())
+    assert optimizer._stages.place_for.memory.offload == "device"
+
+
+def test_weights_that_fit_stay_on_the_card(on_card):
+    on_card(stays)
+
+
 def saves(card, folder):
     import transformers
 
