@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .api import moving, pickling, summary
+from .api import growing, moving, pickling, summary
 from .api.moving import memory_defaults
 from .api.subclasses import overriding_class
 from .api.trainable import Trainable
@@ -26,9 +26,13 @@ from .core import seeds
 from .core.errors import (
     CheckpointError,
     ConfigurationError,
+    DataError,
     MismatchError,
 )
 from .core.units import format_bytes
+from .data import holding_out
+from .network.calibration import Calibration, stamp
+from .network.residuals import Residuals
 from .data.fields import Inputs
 from .data.sources.files.table_file import Names
 from .export import formats, graph
@@ -36,7 +40,7 @@ from .export import inputs as export_inputs
 from .inference import generation
 from .network.graph import Network
 from .network.layers.base import Layer
-from .network.parameters import bytes_of, require_room_to_copy
+from .network.parameters import ModuleParameter, bytes_of, require_room_to_copy
 from .network.shapes import Shape, describe
 from .network.state import INPUT, ModelState
 from .options import checks
@@ -48,6 +52,7 @@ from .theanets.conversion import VERSIONS
 
 Self = TypeVar("Self", bound="Model")
 
+_COVERAGE = checks.real("a share between 0 and 1, such as 0.9", lambda value: 0 < value < 1)
 _NOT_IN_FILES = "memory_budget", "is_seed_random", "deferred_pretraining", "has_deferred_begun"
 
 
@@ -101,7 +106,7 @@ class Model(Trainable):
         must have the same layers. The other arguments are those of :func:`layerwise.load`.
 
         With ``strict=False``, a model reads a file or a model of any kind, and takes each layer
-        that has the same name and shapes. It also takes the preparation and scaling of their
+        that has the same name and shapes, unless one below it does not fit. It also takes the preparation and scaling of their
         inputs, which later training keeps. It logs what it left, and raises if no layer fits.
         """
         if not checks.checked("strict", strict, checks.flag) and isinstance(self, type):
@@ -118,6 +123,45 @@ class Model(Trainable):
         settings = device, memory_budget, scratch_dir, best, strict, version
         moving.load_into(self._state, source, *settings)
         return cast(Model, self)
+
+    def encode(self, x: Any, layer: str | int | Layer, out: Any = None) -> Any:
+        """Return one layer's output for each row, in a new array or in ``out``."""
+        return self._output(x, growing.named_layer(self._state, layer).out, out)
+
+    def widen(self: Self, layer: str | int | Layer, size: int) -> Self:
+        """Return a model in which a hidden ``layer`` has ``size`` units, and that predicts the same.
+
+        It keeps the scaling, the labels and the history, and this model stays as it is. The layer
+        may be dense, convolutional, recurrent or an embedding. Where new units would change the
+        predictions, as below a norm, it raises ``ConfigurationError``.
+
+        Example::
+
+            net = layerwise.Regressor([x.shape[1], 16, y.shape[1]]).finetune((x, y))
+            net = net.widen("hid1", 256).finetune((x, y))
+        """
+        return self._twin(lambda state: growing.widen(state, layer, size))
+
+    def deepen(self: Self, after: str | int | Layer, size: int | None = None) -> Self:
+        """As :meth:`widen`, but add a dense layer above ``after``, by default of the same width.
+
+        It starts as the identity: a relu, or a prelu where its inputs may be negative. The other
+        layers keep their names, and the next ``pretrain`` has a stage only for each new layer.
+        """
+        return self._twin(lambda state: growing.deepen(state, after, size))
+
+    def _twin(self: Self, grow: Callable[[ModelState], ModelState]) -> Self:
+        """Return a model with this one's attributes, and what ``grow`` makes of its state."""
+        self._state.require_widths()
+        with MODULES:
+            modules = copy.deepcopy(self._state.network.modules)
+        view, weights = self._state.uninitialized_copy(modules), self._state.weights
+        for param in view.network.used_params:
+            if not isinstance(param, ModuleParameter):
+                param.values = weights[param.name]
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _state=grow(view))
+        return twin
 
     def to_torch(
         self, input_shape: Shape | None = None, *, prepared: bool = False
@@ -223,14 +267,63 @@ class Regressor(Model):
     _default_loss = "mse"
     _output_activation = "linear"
 
-    def predict(self, x: Any, out: Any = None, **noise: Unpack[NoiseKeywords]) -> Any:
+    def predict(
+        self, x: Any, out: Any = None, *, return_std: bool = False, **noise: Unpack[NoiseKeywords]
+    ) -> Any:
         """Return the outputs for ``x`` as a (rows, outputs) array.
 
         If ``out`` is given, it is filled and returned. It may be an HDF5 dataset. The options of
         dropout and noise, such as ``hidden_dropout=0.2``, act as in training, and each call draws
-        anew unless it is given a seed as ``rng``.
+        anew unless it is given a seed as ``rng``. With ``return_std``, a model with ``loss="gll"``
+        returns its means and its standard deviations.
         """
-        return self._output(x, out=out, noise=noise)
+        if not checks.checked("return_std", return_std, checks.flag):
+            return self._output(x, out=out, noise=noise)
+        if out is not None or not (self._state.has_intervals and self._state.losses[0].variance):
+            raise ConfigurationError(
+                "return_std needs a model with loss='gll' whose last layer is the mean, and takes "
+                "no out. For any regressor, predict_interval gives error bars."
+            )
+        both = self._inference(Inputs(self._state, x), noise=noise).with_spread([None])
+        return both[..., 0], both[..., 1]
+
+    def predict_interval(self, x: Any, coverage: float = 0.9) -> tuple[NDArray[Any], NDArray[Any]]:
+        """Return ``(lower, upper)``, between which each target lies with probability ``coverage``.
+
+        That holds on average, for rows that are like those of the last validation or of
+        :meth:`calibrate`. Under ``loss="gll"``, intervals are wider where the noise is larger.
+        """
+        found = self._with_interval(x, coverage)
+        return found[..., 1], found[..., 2]
+
+    def _with_interval(self, x: Any, coverage: float, out: Any = None) -> Any:
+        """Return the prediction, the lower bound and the upper one, on a new last axis."""
+        coverage = checks.checked("coverage", coverage, _COVERAGE)
+        self._require_intervals()
+        widths = self._state.require_calibration().quantiles(coverage)
+        return self._inference(Inputs(self._state, x)).with_spread([-widths, widths], out)
+
+    def calibrate(self, data: Any, *, target: Names = None) -> "Regressor":
+        """Base the intervals on ``data``, which is given as for training. Returns the model.
+
+        The model must never have trained on those rows. The result is saved with it, and holds
+        until it trains again.
+        """
+        self._require_intervals()
+        state, checked = self._state, self._opened(data, target)
+        if state.seen.has_trained_on(holding_out.describe(checked)):
+            raise DataError(
+                "the model has trained on these rows, so their errors would make the intervals too "
+                "narrow. Calibrate on other rows."
+            )
+        self._inference(checked.first.x).evaluate(checked, residuals := Residuals(state))
+        state.calibration = Calibration(residuals.sorted_scores(), stamp(state.weights))
+        return self
+
+    def _require_intervals(self) -> None:
+        self._state.require_widths()
+        if not self._state.has_intervals:
+            raise ConfigurationError("intervals need a first loss that reads the last layer.")
 
     def score(self, x: Any, y: Any = None, w: Any = None, *, target: Names = None) -> float:
         """Return the mean R² of the columns of ``y``, with optional weights ``w``.
@@ -282,9 +375,7 @@ class Autoencoder(Model):
         return inference.r_squared(data)
 
     def _code(self, layer: str | int | Layer | None) -> Layer:
-        key = layer.name if isinstance(layer, Layer) else layer
-        key = key.removesuffix(":out") if isinstance(key, str) else key
-        return self._state.network.layer(len(self.layers) // 2 if key is None else key)
+        return growing.named_layer(self._state, len(self.layers) // 2 if layer is None else layer)
 
 
 class Classifier(Model):

@@ -2,13 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .algorithms import ALGORITHMS, WHOLE
+from .checkpoint.opening import open_saved
 from .core.errors import ConfigurationError, DataError, extra
 from .core.units import printable
 from .models import Model
@@ -45,76 +47,99 @@ def _literal(text: object) -> str:
     return printable(text).replace("$", r"\$")
 
 
-def history(*models: Model, metric: str = "loss", labels: Sequence[str] | None = None) -> "Figure":
-    """Plot the training and validation curves of models, with a break at each new stage.
+def history(
+    *runs: Any, metric: str = "loss", labels: Sequence[str] | None = None, x: str | None = None
+) -> "Figure":
+    """Plot the training and validation curves of runs, with a break at each new stage.
 
-    ``metric`` is any key of the history's losses, such as ``"acc"``. With several models,
-    ``labels`` names them, and only the first one's stages are marked.
+    A run is a model, or the path of a model or progress file. Name several with ``labels``, or give
+    one dict of them by name. ``metric`` is any key of the history's losses, such as ``"acc"``.
+    ``x`` is ``"epoch"``, ``"updates"`` (the default for a dict) or ``"seconds"`` of training. Each
+    stage starts from its loss before training, and only the first run's stages are marked.
     """
-    _require_models(*models)
-    histories = [[row for row in model.history if "train" in row] for model in models]
+    if len(runs) == 1 and isinstance(named := runs[0], Mapping):
+        runs, labels, x = tuple(named.values()), labels or list(named), x or "updates"
+    x = checks.checked("x", x or "epoch", checks.one_of("epoch", "updates", "seconds"))
+    histories = [[row for row in _history_of(run) if "train" in row] for run in runs]
     if not histories or not all(histories):
         raise DataError("there is no history to draw: give one or more models that have trained.")
-    if labels is not None and len(labels) != len(models):
-        raise ConfigurationError(f"there are {len(labels)} labels for {len(models)} models.")
-    curves = [_points(rows, side, metric) for rows in histories for side in ("train", "valid")]
-    values = [value for curve in curves for _, value in curve]
+    if labels is not None and len(labels) != len(runs):
+        raise ConfigurationError(f"there are {len(labels)} labels for {len(runs)} models.")
+    staged = [list(_stages(rows, x)) for rows in histories]
+    curves = [[_curve(stages, side, metric) for side in ("train", "valid")] for stages in staged]
+    values = [y for pair in curves for curve in pair for _, y in curve if not math.isnan(y)]
     if not values:
         known = ", ".join(histories[0][-1]["train"])
         raise ConfigurationError(f"the history has no metric {metric!r}; it has {known}.")
     figure, axes = _figure(8, 4)
-    names = labels or [f"model {n}" if len(models) > 1 else "" for n in range(1, len(models) + 1)]
-    for number, (rows, name) in enumerate(zip(histories, names, strict=True)):
-        for side, style, shift in ("train", "-", 0), ("valid", "--", len(models) == 1):
-            label = f"{_literal(name)} {'training' if side == 'train' else 'validation'}".strip()
-            color = f"C{number + shift}"
-            _draw_curve(axes, rows, side, metric, linestyle=style, color=color, label=label)
-    _mark_stages(axes, histories[0])
+    names = labels or [f"model {n}" if len(runs) > 1 else "" for n in range(1, len(runs) + 1)]
+    for number, (pair, name) in enumerate(zip(curves, names, strict=True)):
+        styles = ("training", "-", 0), ("validation", "--", len(runs) == 1)
+        for points, (side, style, shift) in zip(pair, styles, strict=True):
+            label, color = f"{_literal(name)} {side}".strip(), f"C{number + shift}"
+            axes.plot(*np.transpose(points), style, marker="o", markersize=3, color=color, label=label)
+    _mark_stages(axes, staged[0])
     is_wide = min(values) > 0 and max(values) > 5 * min(values)
-    axes.set(xlabel="epoch", ylabel=_literal(metric), yscale="log" if is_wide else "linear")
-    axes.locator_params(axis="x", integer=True)
-    axes.legend(frameon=False)
+    axes.set(xlabel=x, ylabel=_literal(metric), yscale="log" if is_wide else "linear")
+    axes.locator_params(axis="x", integer=x != "seconds")
+    axes.legend(axes.lines, [line.get_label() for line in axes.lines], frameon=False)
     return figure
 
 
-def _points(rows: _Rows, side: str, metric: str, first: int = 1) -> list[tuple[int, float]]:
-    """Return (epoch, value) for each row that has a finite value of the metric."""
-    found = ((n, (row.get(side) or {}).get(metric)) for n, row in enumerate(rows, start=first))
-    return [(n, value) for n, value in found if value is not None and math.isfinite(value)]
+def _history_of(run: Any) -> _Rows:
+    if not isinstance(run, str | os.PathLike):
+        _require_models(run)
+        return list(run.history)
+    with open_saved(run, verify=False) as saved:  # It reads no weights, and needs no modules.
+        return saved.model.history
 
 
-def _stages(rows: _Rows) -> Iterator[tuple[int, _Rows]]:
-    """Yield each stage's first epoch, counted over the whole history, and its rows."""
-    first = 1
+class _Stage(NamedTuple):
+    """A stage's rows. ``places`` has its start on the axis, and then the end of each row."""
+
+    rows: _Rows
+    places: list[float]
+
+
+def _stages(rows: _Rows, x: str) -> Iterator[_Stage]:
+    start = 0.0
     for _, group in itertools.groupby(rows, lambda row: (row.get("call"), row.get("stage"))):
-        yield first, (own := list(group))
-        first += len(own)
+        own = list(group)
+        amounts = [1 if x == "epoch" else row.get(x, 0) for row in own]
+        ends = amounts if x == "updates" else itertools.accumulate(amounts)
+        yield _Stage(own, places := [start + end for end in (0, *ends)])
+        start = places[-1]
 
 
-def _draw_curve(axes: "Axes", rows: _Rows, side: str, metric: str, **style: Any) -> None:
-    gap = math.nan, math.nan  # It breaks the line between stages.
-    points = [x for first, own in _stages(rows) for x in (*_points(own, side, metric, first), gap)]
-    axes.plot(*zip(*points[:-1], strict=True), marker="o", markersize=3, **style)
+def _curve(stages: Sequence[_Stage], side: str, metric: str) -> list[tuple[float, float]]:
+    """Return the points that have a finite value, with NaN between stages to break the line."""
+    points = []
+    for rows, places in stages:
+        # The losses before training are those of the validation rows, if there are any.
+        is_first_side = (side == "valid") == any(row.get("valid") for row in rows)
+        losses = [rows[0].get("before") if is_first_side else None, *(row.get(side) for row in rows)]
+        found = zip(places, ((each or {}).get(metric) for each in losses), strict=True)
+        points += [(place, y) for place, y in found if y is not None and math.isfinite(y)]
+        points.append((math.nan, math.nan))
+    return points[:-1] or points
 
 
-def _mark_stages(axes: "Axes", rows: _Rows) -> None:
+def _mark_stages(axes: "Axes", stages: Sequence[_Stage]) -> None:
     """Shade every other stage, and name the stages if they are few."""
-    stages = list(_stages(rows))
-    for number, (first, own) in enumerate(stages):
+    for number, (rows, (start, *_, end)) in enumerate(stages):
         if number % 2:
-            axes.axvspan(first - 0.5, first + len(own) - 0.5, color="0.94", linewidth=0, zorder=0)
+            axes.axvspan(start, end, color="0.94", linewidth=0, zorder=0)
         if len(stages) <= _MAX_NAMED_STAGES:
-            is_staged = ALGORITHMS.get(own[0].get("algo", ""), WHOLE).is_staged
+            is_staged = ALGORITHMS.get(rows[0].get("algo", ""), WHOLE).is_staged
             axes.text(
-                first + (len(own) - 1) / 2,
+                (start + end) / 2,
                 1.01,
-                _literal(own[0].get("layer" if is_staged else "algo", "")),
+                _literal(rows[0].get("layer" if is_staged else "algo", "")),
                 transform=axes.get_xaxis_transform(),
                 ha="center",
                 va="bottom",
-                rotation=90 if len(own) < len(rows) / 14 else 0,
+                rotation=90 if end - start < stages[-1].places[-1] / 14 else 0,
             )
-    axes.set_xlim(left=0.5)
 
 
 def plan(plan: Plan) -> "Figure":

@@ -48,7 +48,8 @@ _PRETRAINING = [
 ]
 _SECONDS = checks.optional(checks.seconds)
 _OF_STAGES = [field.name for field in (*fields(Staging), *fields(Overrides))]
-_OF_SAVING = [field.name for field in fields(Saving)]
+_OF_STAGES.append("keep_stages")
+_OF_SAVING = [field.name for field in fields(Saving) if field.name not in _OF_STAGES]
 _EPOCHS_PER_STAGE_EPOCH = 5
 _CALLS_AT_FULL_RATE, _ROWS_AT_FULL_RATE = 10, 32
 _ROWS_TO_SCALE_BY = 100
@@ -255,7 +256,7 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
     def transform(self, X: Any) -> NDArray[Any]:
         """Return the last hidden layer's outputs, as (rows, units)."""
         x = self._checked(X)
-        features: NDArray[Any] = self.net_._output(x, self.net_.layers[-2].out)
+        features: NDArray[Any] = self.net_.encode(x, -2)
         return features
 
     @property
@@ -389,8 +390,23 @@ class LayerwiseRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
     def predict(self, X: Any) -> NDArray[Any]:
         """Return the predictions: (rows,) for one target, and otherwise (rows, targets)."""
         x = self._checked(X)
-        predicted: NDArray[Any] = self.net_.predict(x)
-        return predicted[:, 0] if self.n_outputs_ == 1 else predicted
+        return self._like_targets(self.net_.predict(x))
+
+    def predict_interval(self, X: Any, coverage: float = 0.9) -> tuple[NDArray[Any], NDArray[Any]]:
+        """Return ``(lower, upper)``, calibrated on the rows that ``fit`` held out."""
+        x = self._checked(X)
+        lower, upper = self.net_.predict_interval(x, coverage)
+        return self._like_targets(lower), self._like_targets(upper)
+
+    def calibrate(self, X: Any, y: Any) -> "LayerwiseRegressor":
+        """Base the intervals on these rows instead, which must not have trained."""
+        check_is_fitted(self, "net_")
+        weights = 1.0 if self.net_._state.weighted else None
+        self.net_.calibrate(self._rows(X, y, weights, reset=False, y_numeric=True).parts)
+        return self
+
+    def _like_targets(self, values: NDArray[Any]) -> NDArray[Any]:
+        return values[:, 0] if self.n_outputs_ == 1 else values
 
 
 class LayerwiseClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]

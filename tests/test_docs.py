@@ -34,6 +34,7 @@ REFERENCE_NET, NARROWED = "[8192, 8192, 4096, 2730, 2048, 1025, 1025]", "[6, 64,
 GIVEN = {
     "README": "x y vx",
     "data": "d.h5 x",
+    "growing": "x y vx",
     "layers": "x y images labels",
     "optimizer": "x y",
     "progress": "x y",
@@ -181,14 +182,12 @@ def test_data():
 
 
 def test_layers():
-    built, _, with_heads, with_own_loss, with_variance = run("layers")
+    built, _, with_heads, with_own_loss = run("layers")
     assert built["classifier"].predict_proba(np.zeros((2, 28, 28, 1))).shape == (2, 10)
     assert built["regressor"].predict(np.zeros((2, 5, 8))).shape == (2, 5, 2)
     assert built["autoencoder"].encode(np.zeros((2, 784))).shape == (2, 30)
     assert_learned(with_heads["net"], calls=2)
     assert_learned(with_own_loss["net"], calls=1)
-    assert_learned(with_variance["net"], calls=1)
-    assert (with_variance["variance"] > 0).all()
 
 
 def test_training():
@@ -199,6 +198,13 @@ def test_training():
     assert {path.stem for path in Path().glob("*.png")} == {"history", "filters"}
     logged = EventAccumulator("runs/first").Reload().Scalars("loss")
     assert [event.step for event in logged] == [1, 2, 3]
+
+
+def test_growing():
+    names = run("growing")[-1]
+    assert names["net"].score(DATA["vx"], DATA["vy"]) > 0.95
+    assert 0.8 < np.mean((names["lower"] <= DATA["vy"]) & (DATA["vy"] <= names["upper"])) < 0.98
+    assert (names["std"] > 0).all()
 
 
 def test_memory(capsys):
@@ -227,6 +233,7 @@ def test_sklearn():
     names = run("sklearn")[-1]
     assert names["search"].best_score_ > 0.9
     assert isinstance(names["net"], layerwise.Classifier)
+    assert names["ensemble"].score(*names["load_diabetes"](return_X_y=True)) > 0.45
 
 
 def test_theanets():

@@ -36,6 +36,22 @@ def test_curves_break_between_stages_which_are_named():
     assert len(plots.history(net, net, labels=["a", "b"]).axes[0].lines) == 4
 
 
+def test_runs_are_compared_by_updates_or_seconds_from_the_loss_before_training(tmp_path):
+    train, valid = regression(64), regression(seed=1)
+    start = regressor().evaluate(valid)["loss"]
+    first = regressor().finetune(train, valid, epochs=2, batch_size=16).finetune(train, valid, epochs=1)
+    second = regressor().finetune(train, epochs=1, save_progress=tmp_path / "run.pkl")
+    runs = {"_first": first, "second": tmp_path / "run.pkl"}
+    axes = plots.history(runs).axes[0]
+    _, validated, trained, _ = (line.get_xydata() for line in axes.lines)
+    np.testing.assert_array_equal(validated[:, 0], [0, 4, 8, np.nan, 8, 10])
+    assert validated[0, 1] == pytest.approx(start)
+    assert trained[0].tolist() == pytest.approx([0, regressor().evaluate(train)["loss"]])
+    assert axes.get_legend().get_texts()[0].get_text() == "_first training"
+    timed = plots.history(runs, x="seconds").axes[0].lines[2].get_xdata()
+    assert timed.tolist() == [0, second.history[0]["seconds"]]
+
+
 def test_a_plan_shows_each_stages_peak_and_the_budget():
     plan = regressor([600, 900, 800, 3]).plan("layerwise", memory_budget="1GiB")
     peaks, budget = plots.plan(plan).axes[0].collections

@@ -21,7 +21,8 @@ from .stage import Stage
 class Layerwise(Algorithm):
     """Adds one hidden layer in each stage, and fits the targets through a temporary head.
 
-    The last stage uses the real output layer instead of a head.
+    The last stage uses the real output layer instead of a head. A net that has grown has a stage
+    only for each new layer, under its own upper layers, since a head would undo what they learned.
     """
 
     name = "layerwise"
@@ -32,10 +33,11 @@ class Layerwise(Algorithm):
     has_output_heads = True
 
     def layers(self, model: ModelState) -> list[Layer]:
-        return hidden_layers(model.losses, model.network) or super().layers(model)
+        hidden = hidden_layers(model.losses, model.network)
+        return [x for x in hidden if x.name in model.new_layers] or hidden or super().layers(model)
 
     def network(self, model: ModelState, stage: Stage, key: Key) -> Network:
-        if stage.is_last:
+        if stage.is_last or model.new_layers:
             return super().network(model, stage, key)
         whole, top = model.network, model.network.layer(stage.layer)
         return _with_heads(whole, top, stage.objective.reads, stage.options.staging, key)
@@ -53,7 +55,7 @@ def _with_heads(
     stack = Stack(below, whole.dtype)
     missing = dict.fromkeys(whole.by_output[x] for x in outputs if owner(x) not in stack.by_name)
     for number, like in enumerate(missing):
-        add_head_like(stack, top, like, like.name, options, (*key, number) if number else key)
+        add_head_like(stack, whole, top, like, like.name, options, (*key, number) if number else key)
     return replace(whole, layers=stack.layers).subgraph(outputs)
 
 

@@ -126,7 +126,7 @@ def _with_local_heads(
         above = [name for loss in later for name in loss.reads]
         for index, like in enumerate(dict.fromkeys(whole.by_output[name] for name in above)):
             name = _head_name(top.name, like.name)
-            add_head_like(stack, top, like, name, options, (*key, number, index))
+            add_head_like(stack, whole, top, like, name, options, (*key, number, index))
         if options.similarity and above:
             name = _similarity_name(top.name)
             below = with_channels_last(stack, top, name)

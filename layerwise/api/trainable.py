@@ -23,6 +23,7 @@ from ..data.opening import open_data
 from ..data.parts import DataSpec, split_parts
 from ..data.sources.buffers import BufferConfig
 from ..data.sources.files.table_file import is_file
+from ..data.streams import Data
 from ..data.table_parts import TableParts, inputs_of, is_table
 from ..distributed.group import ProcessGroup
 from ..inference.predictor import Predictor
@@ -31,7 +32,7 @@ from ..network.layers.base import Layer
 from ..network.losses import OPTION_NAMES, Loss, LossFunction, LossKeywords
 from ..network.parameters import Parameter
 from ..network.shapes import fixed
-from ..network.specs import checked_shape, modules_in, parse_layers, without_auto
+from ..network.specs import checked_shape, modules_in, parse_layers, with_variance_layer, without_auto
 from ..network.state import AUTO, INPUT, OUTPUT, ModelState, parse_dtype
 from ..optim.rules import RULES
 from ..options import checks, parsing
@@ -107,8 +108,12 @@ class Trainable:
         specs = parse_layers(
             old_names.layers(layers), "logistic" if is_binary else self._output_activation
         )
+        modules, names = modules_in(layers, specs), [spec.name for spec in specs]
+        is_gaussian = isinstance(form, str) and form.lower() == "gll"
+        if is_gaussian and "covar" not in names and not loss_options.get("covar_name"):
+            specs = with_variance_layer(specs)
         try:
-            network = Network.build(specs, precision, seed, modules_in(layers, specs))
+            network = Network.build(specs, precision, seed, modules)
         except ConfigurationError as error:
             if not any(are_open):
                 raise
@@ -383,11 +388,15 @@ class Trainable:
 
     def evaluate(self, data: Any, *, target: str | Sequence[str] | None = None) -> dict[str, float]:
         """Return the mean losses on ``data``, which is given as for training, without noise."""
+        checked = self._opened(data, target)
+        return self._inference(checked.first.x).evaluate(checked)
+
+    def _opened(self, data: Any, target: Any) -> Data:
+        """Open data that is given as for training."""
         if is_file(data) or target is not None:
             self._state.require_widths()
             data = TableParts.for_model(self._state, target).as_tuple(data)
-        checked = open_data(self._spec(self._state.losses, self._state.weighted), data)
-        return self._inference(checked.first.x).evaluate(checked)
+        return open_data(self._spec(self._state.losses, self._state.weighted), data)
 
     def feed_forward(self, x: Any) -> dict[str, NDArray[Any]]:
         """Return every layer's output for ``x``, by name: ``in:out``, ``hid1:pre`` and so on."""

@@ -12,6 +12,7 @@ from ..backend import devices
 from ..core.errors import CheckpointError, MismatchError
 from ..core.serialization import from_plain, plain_values, to_plain
 from ..inference.settling import settle
+from ..network.calibration import Calibration
 from ..network.graph import Network
 from ..network.losses import Loss
 from ..network.parameters import Parameter
@@ -46,6 +47,8 @@ def save(
     header = {"model": _describe(model) | {"preprocessor": preprocessor}, "run": to_plain(run)}
     tensors = {f"model/{name}": values for name, values in model.weights.items()}
     tensors |= {f"scaling/{name}": Store(torch.from_numpy(x)) for name, x in arrays.items()}
+    if model.calibration:
+        tensors["calibration"] = Store(torch.from_numpy(model.calibration.scores))
     tensors |= {f"run/{name}": store for name, store in (stage_stores or {}).items()}
     if isinstance(target, Destination):
         with target.writing() as stream:
@@ -77,6 +80,8 @@ def _describe(model: ModelState) -> dict[str, Any]:
         "has_trained_output": model.has_trained_output,
         "is_output_pending": model.is_output_pending,
         "seen": to_plain(model.seen),
+        "calibrated_weights": model.calibration and model.calibration.weights,
+        "new_layers": sorted(model.new_layers),
         "chosen": plain_values(model.chosen),
     }
 
@@ -129,9 +134,18 @@ class Saved:
             has_trained_output=bool(described["has_trained_output"]),
             is_output_pending=bool(described["is_output_pending"]),
             seen=from_plain(SeenRows, described.get("seen", {})),
+            calibration=self._calibration(described.get("calibrated_weights"), last.size),
+            new_layers=frozenset(map(str, described.get("new_layers", ()))),
             history=[dict(row) for row in described["history"]],
             chosen=dict(described.get("chosen", {})),
         )
+
+    def _calibration(self, weights: object, outputs: int) -> Calibration | None:
+        if not (weights and (saved := self._tensors.get("calibration"))):
+            return None
+        if saved.shape[1:] != (outputs,) or saved.dtype != torch.float32:
+            raise ValueError("its calibration does not fit its output")
+        return Calibration(saved.read(ALL_ROWS, devices.HOST).numpy(), str(weights))
 
     def _scaling_array(self, name: str) -> NDArray[Any] | None:
         tensor = self._tensors.get(f"scaling/{name}")
@@ -227,6 +241,8 @@ class Saved:
         for name, store in stage_stores.items():
             if may_lack and name.startswith("state/") and f"run/{name}" not in self._tensors:
                 continue
+            if f"run/{name}" not in self._tensors:  # Nor was a head's best state kept.
+                name = name.replace("spare head/", "head/")
             store.fill(self._tensor(f"run/{name}", store.shape))
 
 

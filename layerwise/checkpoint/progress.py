@@ -20,6 +20,7 @@ class Validations:
     """
 
     latest: dict[str, float] = saved_as("latest", default_factory=dict)
+    first: dict[str, float] = saved_as("first", default_factory=dict)
     latest_at: int | None = saved_as("latest_at", None)
     first_loss: float = saved_as("first_loss", math.inf)
     best_loss: float = saved_as("best_loss", math.inf)
@@ -33,6 +34,7 @@ class Validations:
         loss = _to_lower(result, select_by)
         if self.latest_at is None:
             self.first_loss = self.loss_to_beat = loss
+            self.first = result
         if loss < self.best_loss or self.latest_at is None:
             self.best_loss, self.best_at = loss, batches
         self.latest, self.latest_at = result, batches

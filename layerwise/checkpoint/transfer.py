@@ -25,7 +25,10 @@ def with_widths_of(source: ModelState, model: ModelState, sides: set[str]) -> No
 
 
 def fitting_layers(source: ModelState, model: ModelState) -> list[Layer]:
-    """Return the layers of ``model`` that ``source`` has too, with the same name and shapes."""
+    """Return the layers of ``model`` that ``source`` has too, with the same name and shapes.
+
+    A layer above one that is left is left too, since what it has learned to read would be gone.
+    """
 
     def shapes(state: ModelState) -> dict[str, object]:
         layers = state.network.layers[: -1 if OUTPUT in state.open_widths else None]
@@ -43,7 +46,18 @@ def fitting_layers(source: ModelState, model: ModelState) -> list[Layer]:
             f"no layer has the same name and shapes in both: that model is {source.outline()}, and "
             f"this one {model.outline()}."
         )
-    return found
+    lost: dict[str, str] = {}  # For each output, the layer below it that has new weights.
+    for layer in model.network.layers[1:]:
+        cause = next((lost[name] for name in layer.inputs if name in lost), None)
+        cause = cause or (layer.name if layer.own_params and layer not in found else None)
+        lost |= dict.fromkeys(layer.output_names, cause) if cause else {}
+    if above := [layer for layer in found if layer.out in lost]:
+        warn(
+            f"{', '.join(layer.name for layer in above)} would fit, but {lost[above[0].out]} below "
+            "does not, so all of them keep their own weights. To grow a trained model and keep "
+            "what it learned, call its widen or deepen."
+        )
+    return [layer for layer in found if layer not in above]
 
 
 def take(

@@ -174,6 +174,7 @@ def _add_predict(command: ArgumentParser) -> None:
     add("file", metavar="MODEL", help=_FILE)
     add("--x", metavar="DATA", required=True, help="the inputs")
     add("--output", metavar="DATA", required=True, help="or FILE.csv; other datasets are kept")
+    add("--interval", type=float, metavar="0.9", help="also the bounds that have this coverage")
     add("--proba", action="store_true", help="a classifier's probabilities, not its labels")
     add("--device", default="auto", help=_DEVICE)
     _add_loading(command)

@@ -4,6 +4,7 @@ import os
 import sys
 from argparse import Namespace
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +68,10 @@ def predict(given: Namespace) -> None:
     if given.proba and not isinstance(net, models.Classifier):
         raise ConfigurationError(f"--proba is for classifiers, and this is a {type(net).__name__}.")
     apply = net.predict_proba if given.proba else net.predict
+    if has_interval := given.interval is not None:
+        if not isinstance(net, models.Regressor):
+            raise ConfigurationError(f"--interval is for regressors, not a {type(net).__name__}.")
+        apply = partial(net._with_interval, coverage=given.interval)
     # Windows needs the input closed before the output replaces a file.
     with ExitStack() as writing, ExitStack() as reading:
         if tables.is_table(given.x):
@@ -76,8 +81,11 @@ def predict(given: Namespace) -> None:
             tables.refuse_flags(given)
             x = arrays.read_input(given.x, [output], reading)
         shape, dtype = _result(net._state, Inputs(net._state, x), given.proba)
+        plain, shape = shape, (*shape, 3) if has_interval else shape
         if csv_output.is_csv(output.path):
-            header = _header(net, shape, given.proba)
+            header = _header(net, plain, given.proba)
+            if has_interval:
+                header = [f"{name}{end}" for name in header for end in ("", "_lower", "_upper")]
             classes = net.classes if net._state.has_labels else None
             writer = csv_output.writing(output.path, header, classes, given.proba)
         else:

@@ -20,7 +20,8 @@ from ..data.fields import Inputs
 from ..data.loading.batches import Loader, is_slow
 from ..data.sources.buffers import BufferConfig
 from ..data.streams import Data
-from ..network.context import Context, ParameterAccess
+from ..network.context import Context, ParameterAccess, identity_hook
+from ..network.residuals import Residuals
 from ..network.evaluation import evaluate, require_weight
 from ..network.micro_batch import MicroBatch
 from ..network.noise import Noise
@@ -96,6 +97,25 @@ class Predictor:
         with self._planned():
             return collect(self._values(name), self._shape(name), dtype, out, buffering)
 
+    def with_spread(self, widths: Sequence[Any], out: Any = None) -> Any:
+        """Return the predictions, with the sum of them and each of ``widths`` on a new last axis.
+
+        Under "gll", the widths count in predicted deviations. ``None`` asks for the deviation.
+        """
+        model, name = self._model, self._model.network.outputs[0]
+        variance = model.losses[0].variance
+        model.require_trained_output()
+
+        def chunks() -> Chunks:
+            for rows, found in self._passes([name, variance] if variance else [name]):
+                mean, unit = found[name], np.sqrt(found[variance]) if variance else 1
+                parts = (unit if x is None else mean + x * unit for x in widths)
+                yield rows, np.stack([mean, *parts], axis=-1)
+
+        shape, dtype = (*self._shape(name), 1 + len(widths)), dtype_name(model.dtype_of(name))
+        with self._planned():
+            return collect(chunks(), shape, dtype, out, BufferConfig.of(model))
+
     def all_outputs(self) -> dict[str, NDArray[Any]]:
         """Return the output of every layer, by name."""
         names, dtype_of = list(self._model.network.by_output), self._model.dtype_of
@@ -146,7 +166,7 @@ class Predictor:
         explained = 1 - residuals / np.where(is_constant, 1, moments.squares)
         return float(np.where(is_constant, residuals == 0, explained)[moments.weight > 0].mean())
 
-    def evaluate(self, data: Data) -> dict[str, float]:
+    def evaluate(self, data: Data, residuals: Residuals | None = None) -> dict[str, float]:
         """Return the mean loss and error over ``data``, and a classifier's accuracy."""
         model = self._model
         model.require_usable_losses()
@@ -161,7 +181,8 @@ class Predictor:
             loader = Loader(self._rows, math.prod(self._inputs.shape), calls_in_turn=in_turn)
             with contextlib.closing(loader.for_evaluation(data)) as batches:
                 access, read = self.context.access, self._read_in_turn(batches, data)
-                for _ in evaluate(sums, read, network, objective, access, model.device):
+                read, hook = (residuals.watching(read), residuals) if residuals else (read, identity_hook)
+                for _ in evaluate(sums, read, network, objective, access, model.device, hook):
                     pass
         require_weight(sums)
         return sums.means(model.is_classifier)
@@ -184,8 +205,7 @@ class Predictor:
             self._model.require_trained_output()
         found: dict[str, NDArray[Any]] = {}
 
-        scales = ((x.variance, self._model.scale_of_targets(x.output)) for x in self._model.losses)
-        variances = {name: scale for name, scale in scales if name and scale}
+        variances = {loss.variance: loss for loss in self._model.losses if loss.variance}
 
         def take(name: str, value: Tensor) -> Tensor:
             value = perturb(name, value)
@@ -193,7 +213,7 @@ class Predictor:
                 values, scale = value.cpu().numpy(), self._model.scale_of(name)
                 found[name] = scale.invert(values) if scale else values
                 if name in variances:
-                    found[name] = values * variances[name].spread ** 2
+                    found[name] = self._model.variance_in_units(variances[name], values)
             return value
 
         for rows in spans(self._inputs.rows, self._rows):

@@ -1,7 +1,7 @@
 """Builds temporary heads, which map a hidden layer's output to the shape of a stage's targets."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,8 @@ from ..backend import devices
 from ..core.errors import ConfigurationError
 from ..core.seeds import Key
 from ..options.groups import Staging
+from .alignment import Axis, alignment
+from .graph import Network
 from .building import Stack, conform_modules
 from .layers.base import Layer
 from .modules.runner import GENERATORS, seeded
@@ -23,12 +25,12 @@ _MAX_FLATTENED_WEIGHTS = 2**24
 
 
 def add_head_like(
-    stack: Stack, top: Layer, like: Layer, name: str, options: Staging, key: Key
+    stack: Stack, whole: Network, top: Layer, like: Layer, name: str, options: Staging, key: Key
 ) -> None:
     """Add a head on ``top`` with the shape, activation and initialization of the layer ``like``."""
     initial = {each: getattr(like.spec, each) for each in ("mean", "std", "sparsity")}
     spec = LayerSpec(name=name, form="ff", activation=like.spec.activation, **initial)
-    add_head(stack, top, spec, like.output_shape, options, key)
+    add_head(stack, top, spec, like.output_shape, options, key, alignment(whole, top, like))
 
 
 def with_channels_last(stack: Stack, top: Layer, name: str) -> Layer:
@@ -58,9 +60,12 @@ def _add_callers_head(
 
 
 def add_head(
-    stack: Stack, top: Layer, spec: LayerSpec, shape: Shape, options: Staging, key: Key
+    stack: Stack, top: Layer, spec: LayerSpec, shape: Shape, options: Staging, key: Key, axes: Sequence[Axis] | None = None
 ) -> None:
-    """Add layers from ``top`` to ``shape``. The last has the name and activation of ``spec``."""
+    """Add layers from ``top`` to ``shape``. The last has the name and activation of ``spec``.
+
+    ``axes`` say which steps or positions of ``top`` line up with the targets, if that is known.
+    """
     if callable(options.head):
         _add_callers_head(stack, top, spec, shape, options.head, key)
         return
@@ -79,6 +84,9 @@ def add_head(
         below = add("ff", is_output=True, size=elements(shape))
         stack.add(replace(spec, form="reshape", shape=shape), (*key, "reshape"), is_output=True)
         return
-    if None in shape or below.output_shape[:-1] != shape[:-1]:
+    if axes and any(axis != Axis() for axis in axes):
+        margins = tuple(margin for axis in axes for margin in axis[:2])
+        below = add("align", margins=margins, stride=tuple(axis.stride for axis in axes))
+    elif axes is None and (None in shape or below.output_shape[:-1] != shape[:-1]):
         below = add("stretch", shape=shape, partner=spec.name)
     stack.add(replace(spec, size=width(shape), inputs=(below.out,)), key, is_output=True)

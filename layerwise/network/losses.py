@@ -210,6 +210,11 @@ class Loss:
         gaussian = {"covar_name": self.variance, "covar_eps": self.min_variance}
         return options | gaussian if self.variance else options
 
+    def for_network(self, network: Network) -> "Loss":
+        """Return the same loss for another network that has the outputs which it reads."""
+        parsed = Loss.parse(self.function or ("mse" if self.is_custom else self.name), self.options, network)
+        return replace(parsed, name=self.name, is_custom=self.is_custom)
+
     @property
     def reads(self) -> list[str]:
         """The names of the outputs that it reads."""

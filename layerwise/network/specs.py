@@ -4,7 +4,7 @@ import contextlib
 import math
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ _STAND_IN_WIDTH = 2
 
 _ANY = "inputs", "size", "activation"
 _WEIGHTED = *_ANY, "mean", "std", "sparsity"
-_CONVOLUTION = *_WEIGHTED, "filter_size", "stride", "border_mode"
+_CONVOLUTION = *_WEIGHTED, "filter_size", "stride", "border_mode", "dilation"
 _SQUARE = "diagonal", "radius"
 # The keys of each recurrent cell, as a form or as the worker of "bidirectional".
 CELLS = {
@@ -58,6 +58,12 @@ FORMS = {
     "embedding": (*_WEIGHTED, "vocabulary"),
     "module": (*_ANY, "kind", "shape", "tensors", "vocabulary"),
 }
+# Only heads have these, but a stage that was kept ends in its head.
+_HEAD_FORMS = {
+    "align": (*_ANY, "margins", "stride"),
+    "stretch": (*_ANY, "shape"),
+    "channels last": _ANY,
+}
 _ALIASES = {"feedforward": "ff", "flatten": "flat", "concatenate": "concat"}
 # These forms default to the model's activation. Gated cells default to tanh, and others to none.
 _ACTIVATED = "ff", "tied", "conv1", "conv2", "rnn", "rrnn", "mrnn", "scrn", "clockwork", "module"
@@ -88,6 +94,8 @@ class LayerSpec:
     filter_size: tuple[int, ...] = saved_as("filter_size", ())
     stride: tuple[int, ...] = saved_as("stride", (1,))
     border_mode: str | tuple[int, ...] = saved_as("border_mode", "valid")
+    dilation: tuple[int, ...] = saved_as("dilation", (1,))
+    margins: tuple[int, ...] = saved_as("margins", ())
     direction: str = saved_as("direction", "forward")
     worker: str = saved_as("worker", "rnn")
     leaves_reversed: bool = saved_as("leaves_reversed", False)
@@ -139,6 +147,17 @@ def parse_layers(
             if specs.setdefault(name, spec) is not spec:
                 raise ConfigurationError(f"the name {name!r} is taken; give each layer its own.")
     return tuple(specs.values())
+
+
+def with_variance_layer(specs: Sequence[LayerSpec]) -> tuple[LayerSpec, ...]:
+    """Add a layer "covar" beside the last, for "gll". It starts with the same variance everywhere."""
+    *below, last = specs
+    inputs = last.inputs or (f"{below[-1].name}:out",)
+    last = replace(last, inputs=inputs)
+    if last.form not in ("ff", "conv1", "conv2"):
+        return tuple(specs)
+    covar = replace(last, name="covar", activation="softplus", mean=0.0, std=0.0, diagonal=0.0)
+    return *below, covar, last
 
 
 def saved_layers(layers: Any) -> tuple[LayerSpec, ...]:
@@ -251,7 +270,7 @@ def _check(given: dict[str, Any], usual_activation: str, is_input: bool) -> Laye
     if is_input != (form == "input"):
         raise ConfigurationError("the first layer is the input, and no other layer is.")
     plain = by_key(LayerSpec(name=spec.name, form=form))
-    keys = FORMS[form] + (CELLS[cell] if form == "bidirectional" else ())
+    keys = (FORMS | _HEAD_FORMS)[form] + (CELLS[cell] if form == "bidirectional" else ())
     for key, value in values.items():
         if key not in keys and value != plain[key]:
             what = "the first layer is the input, and" if is_input else f"the form {form!r}"
@@ -268,7 +287,7 @@ def _name(name: object) -> str:
 
 def _form(given: object) -> str:
     name = str(given).lower()
-    if name not in FORMS and name not in _ALIASES:
+    if name not in (*FORMS, *_ALIASES, *_HEAD_FORMS):
         raise ConfigurationError(unknown("form", given, FORMS))
     return _ALIASES.get(name, name)
 
@@ -309,7 +328,7 @@ def _per_axis(minimum: int) -> checks.Check:
 
 def _border_mode(given: Any) -> Any:
     if isinstance(given, str):
-        return checks.one_of("valid", "same", "half", "full")(given)
+        return checks.one_of("valid", "same", "half", "full", "causal")(given)
     return _per_axis(0)(given)
 
 
@@ -358,6 +377,8 @@ _CHECKS: dict[str, checks.Check] = {
     "filter_size": _per_axis(1),
     "stride": _per_axis(1),
     "border_mode": _border_mode,
+    "dilation": _per_axis(1),
+    "margins": _per_axis(-MAX_WIDTH),
     "direction": checks.one_of("forward", "backward"),
     "worker": checks.one_of(*CELLS),
     "leaves_reversed": checks.flag,

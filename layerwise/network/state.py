@@ -8,7 +8,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ..core.errors import ConfigurationError, DataError, MismatchError, unknown, warn
 from ..options import checks
@@ -17,6 +19,7 @@ from ..preprocess.preprocessor import Preprocessor
 from ..preprocess.scaling import Scale, Units
 from ..storage.store import DISK, HOST, Place, Readable, dtype_name, host_bytes
 from ..system.concurrency import Lock
+from .calibration import Calibration, stamp
 from .carried import CarriedRule
 from .graph import Network
 from .layers.base import Layer
@@ -29,7 +32,7 @@ INPUT, OUTPUT = "input", "output"
 AUTO = "auto"
 _LEARNED = (
     *("network", "open_widths", "seed", "standardize", "prepare", "preprocessor", "chosen"),
-    *("has_trained_output", "is_output_pending", "seen"),
+    *("has_trained_output", "is_output_pending", "seen", "calibration", "new_layers"),
 )
 MODEL_DTYPES = {"float32": torch.float32, "float64": torch.float64}
 
@@ -71,6 +74,8 @@ class ModelState:
     has_trained_output: bool = False  # After an epoch on targets, its units and classes are final.
     is_output_pending: bool = False  # Whether the last call stopped short of the output layer.
     seen: SeenRows = field(default_factory=SeenRows)
+    calibration: Calibration | None = None
+    new_layers: frozenset[str] = frozenset()  # Those that have grown since it was last finetuned.
     history: list[dict[str, Any]] = field(default_factory=list)
     chosen: dict[str, Any] = field(default_factory=dict)  # The options of the last call.
     # From ``pretrain()`` without data. The next training call runs it first.
@@ -140,7 +145,8 @@ class ModelState:
             self.inference_plans.clear()
         vars(self).update({name: getattr(draft, name) for name in _LEARNED})
 
-    def note_epoch(self, uses_targets: bool, is_last_stage: bool) -> None:
+    def note_epoch(self, uses_targets: bool, is_last_stage: bool, is_staged: bool) -> None:
+        self.new_layers = self.new_layers if is_staged else frozenset()
         self.has_trained_output |= uses_targets
         self.is_output_pending = not (uses_targets and is_last_stage)
 
@@ -194,6 +200,8 @@ class ModelState:
         specs, index = list(self.network.specs), 0 if side == INPUT else -1
         size = checks.checked(f"the {side} layer's size", size, checked_width)
         specs[index] = replace(specs[index], size=size)
+        if side == OUTPUT and self.losses[0].variance == f"{specs[-2].name}:out":
+            specs[-2] = replace(specs[-2], size=size)
         network = Network.build(specs, self.dtype, self.seed, self.network.modules)
         old = {param.name: param.values for param in self.network.used_params}
         for param in (x for x in network.used_params if not isinstance(x, ModuleParameter)):
@@ -235,6 +243,30 @@ class ModelState:
         """
         is_callers = any(loss.is_custom and self.scale_of(loss.output) for loss in self.losses)
         return None if is_callers else self.scale_of(output)
+
+    def variance_in_units(self, loss: Loss, raw: NDArray[Any]) -> NDArray[Any]:
+        """Return the variance that "gll" makes of its layer's output, in the caller's units."""
+        scale, variance = self.scale_of_targets(loss.output), raw.clip(loss.min_variance)
+        return np.asarray(variance * scale.spread**2 if scale else variance)
+
+    @property
+    def has_intervals(self) -> bool:
+        """Whether it is a regressor whose first loss compares its predictions with the targets."""
+        return self.kind == "Regressor" and self.losses[0].output == self.network.outputs[0]
+
+    def require_calibration(self) -> Calibration:
+        """Return the calibration for its current weights, or raise with the reason for none."""
+        if self.calibration and self.calibration.weights == stamp(self.weights):
+            return self.calibration
+        cause = "no call has validated these weights to its end"
+        if self.calibration:
+            cause = "the weights have changed since they were calibrated"
+        elif self.seen.has_trained_on_validation:
+            cause = "a call has trained on the rows of the last validation"
+        raise DataError(
+            f"the model has no intervals, because {cause}. Call calibrate(data) with rows that it "
+            "has never trained on."
+        )
 
     def with_units(self, losses: Sequence[Loss]) -> tuple[Loss, ...]:
         """Return the losses, each with the units of the output that it reads."""

@@ -324,6 +324,8 @@ class Saving:
     stage is always saved."""
     resume: bool = option(False, checks.flag_or_none)
     """Go on from the progress file, if there is one."""
+    keep_stages: str | None = option(None, optional(checks.path), given_as=_PATH)
+    """A folder in which each stage of ``"layerwise"`` writes its result, as ``stage-N.pkl``."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -133,7 +133,8 @@ class Workload:
     @cached_property
     def best_bytes(self) -> int:
         """The size of its copy of the best weights."""
-        kept = bytes_of(set(self.network.changing_params) - set(self.head))
+        left_out = () if self.stage.algorithm.compares_depths else self.head
+        kept = bytes_of(set(self.network.changing_params).difference(left_out))
         return kept if self.stage.options.stopping.keep_best else 0
 
     def bytes_by_kind(self, dense_gradients: Sequence[str]) -> dict[str, int]:

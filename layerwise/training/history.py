@@ -20,6 +20,7 @@ def epoch_row(
         "updates": progress.updates,
         "train": progress.sums.means(stage.objective.has_accuracy),
         **validation_columns(job, progress),
+        "before": None if progress.epochs else dict(progress.validations.first),
         "learning_rate": stage.rate_of_layer(stage.layer) * progress.rate_factor,
         "batch_size": job.batches(stage).rows,
         "seconds": progress.seconds,

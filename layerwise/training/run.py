@@ -34,6 +34,7 @@ from . import diagnostics, settings, starting
 from .bars import ProgressBar
 from .clock import Clock
 from .events import Event
+from .kept_stages import KeptStages
 from .preparing import prepare_job
 from .progress_file import ProgressFile
 from .stage import StageTrainer
@@ -67,6 +68,8 @@ class Run:
                 job = self._job = prepare_job(draft, options, group, train, valid)
                 is_saving = options.saving.save_progress and group.is_main
                 self._file = ProgressFile(options.saving, job) if is_saving else None
+                folder = options.saving.keep_stages if group.is_main else None
+                self._kept_stages = KeptStages(folder, job) if folder else None
                 if not group.is_single_process:
                     settings.require_same_in_all_processes(job)
         finally:
@@ -151,6 +154,10 @@ class Run:
         else:
             starting.start_fresh(job, progress, plan)
         self._has_trained = bool(plain)
+        if plan.stages:
+            job.model.calibration = None
+        if self._kept_stages:
+            self._kept_stages.warn_of_missing(progress.stage + (not plan.stages))
         trained, validated = job.splits
         seen = job.model.seen.after(trained)
         job.model.seen = replace(seen, validated=validated or seen.validated)
@@ -218,9 +225,12 @@ class Run:
             if self._file:  # Not sooner, so that a call which is refused leaves the file alone.
                 self._file.path.make_way(self._model)
         if event is Event.ROW_ADDED:
-            self._model.note_epoch(trainer.stage.algorithm.uses_targets, trainer.stage.is_last)
+            algorithm = trainer.stage.algorithm
+            self._model.note_epoch(algorithm.uses_targets, trainer.stage.is_last, algorithm.is_staged)
             # The callback comes before any save, so that a file holds its verdict.
             progress.stop_requested |= self._is_stop_requested(trainer)
+        if event is Event.STAGE_DONE:
+            self._keep_result(trainer)
         if event is Event.FAILING:
             self._save_before_error(trainer)
         elif self._file and self._file.is_due(event, progress.epochs):
@@ -242,6 +252,19 @@ class Run:
         elif self._interrupts.pending:
             self._deliver_signals(trainer)
             self._interrupts.hold()
+
+    def _keep_result(self, trainer: StageTrainer) -> None:
+        """Calibrate a stage's result, and write it if asked, before the progress file moves on."""
+        try:
+            is_wanted = trainer.stage.is_last or self._kept_stages
+            calibration = trainer.calibration() if is_wanted else None
+            if trainer.stage.is_last:
+                self._model.calibration = calibration
+            if self._kept_stages:
+                self._kept_stages.write(trainer.workspace, calibration)
+        except Exception:
+            self._save_before_error(trainer)
+            raise
 
     def _is_stop_requested(self, trainer: StageTrainer) -> bool:
         verdict = False

@@ -22,6 +22,7 @@ from ..data.loading.order import order_of
 from ..data.sources.source import is_data_error
 from ..distributed.gradients import without_retry
 from ..distributed.group import is_collective_error
+from ..network.calibration import Calibration
 from ..network.micro_batch import MicroBatch
 from ..network.stats import MetricSums, Stats, epoch_line
 from ..optim import schedules
@@ -115,6 +116,10 @@ class StageTrainer:
         """Return the tensors that a progress file holds beside the model."""
         has_spare = self.progress.validations.best_at is not None and not self._holds_result()
         return self.workspace.stores(with_spare=has_spare) if self.run.current else {}
+
+    def calibration(self) -> Calibration | None:
+        """Return the errors of the stage's result on its validation rows. Call it at its end."""
+        return self._validator.calibration(self._valid)
 
     # An epoch.
 

@@ -13,6 +13,8 @@ from ..core.errors import DivergenceError
 from ..data.examples import Examples
 from ..data.streams import Data
 from ..distributed.gradients import all_reduce_sums
+from ..network.calibration import Calibration, stamp
+from ..network.residuals import Residuals
 from ..network.context import Hook, identity_hook
 from ..network.evaluation import evaluate, require_weight, rows_at_fault
 from ..network.stats import MetricSums
@@ -66,6 +68,23 @@ class Validator:
             self._workspace.keep_as_best(has_updated=progress.updates > 0)
         if progress.updates and not self._has_warned_of_dead_units:
             self._has_warned_of_dead_units = dead_units.warn(job, stage, self._batches.valid_rows)
+
+    def calibration(self, data: StageData) -> Calibration | None:
+        """Return a regressor's errors under the stage's result, if its validation rows never trained.
+
+        The result is in place by now, so the run cannot be saved in the middle of this pass.
+        """
+        job, stage, workspace, model = self._job, self._stage, self._workspace, self._job.model
+        is_possible = model.has_intervals and job.is_validated and stage.algorithm.uses_targets
+        if not is_possible or model.seen.has_trained_on_validation:
+            return None
+        residuals, loader = Residuals(model), replace(data.loader(), shard=None)
+        network = stage.algorithm.validated(stage, workspace.network)
+        with contextlib.closing(loader.for_evaluation(data.data, self._batches.valid_limit)) as loaded:
+            batches, access = map(data.prepare, residuals.watching(loaded)), workspace.eval_access()
+            for _ in evaluate(MetricSums(), batches, network, workspace.objective, access, model.device, residuals):
+                workspace.trim_heap_if_past_limit()
+        return Calibration(residuals.sorted_scores(), stamp(model.weights))
 
     def count_against_patience(self) -> None:
         """Count the latest validation as a gain or a miss, and halve the rate on a plateau."""

@@ -73,7 +73,8 @@ class Workspace:
         self.buffers = [p for p in self.network.active_params if p.role is Role.BUFFER]
         self._states: list[RuleState] = []
         kept = self.network.changing_params if stage.options.stopping.keep_best else []
-        self._kept = [param for param in kept if param not in self._head]
+        keeps_head = stage.algorithm.compares_depths  # Its result may be kept as a model.
+        self._kept = [param for param in kept if keeps_head or param not in self._head]
         self._best: dict[torch.dtype, Store] = {}
         self._owned: defaultdict[str, list[Store]] = defaultdict(list)
         self.forks_seen = 0
@@ -283,5 +284,6 @@ class Workspace:
         for state in self._states:
             stores |= {f"state/{name}": store for name, store in state.named().items()}
         if with_spare:
-            stores |= {f"spare/{param.name}": store for param, store in self._best_weights()}
+            for param, store in self._best_weights():
+                stores[f"{'spare head' if param in self._head else 'spare'}/{param.name}"] = store
         return stores

@@ -1,7 +1,7 @@
 """The layer classes, by the name of their form."""
 
 from ..specs import CELLS
-from .arranging import Add, ChannelsLast, Concat, Flat, Pool, Product, Reshape, Stretch
+from .arranging import Add, Align, ChannelsLast, Concat, Flat, Pool, Product, Reshape, Stretch
 from .base import Layer
 from .convolution import Convolution1, Convolution2
 from .dense import Dense, Tied
@@ -16,6 +16,7 @@ CLASSES: dict[str, type[Layer]] = {
     "flat": Flat,
     "reshape": Reshape,
     "pool": Pool,
+    "align": Align,
     "stretch": Stretch,
     "channels last": ChannelsLast,
     "concat": Concat,

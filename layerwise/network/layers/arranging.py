@@ -2,9 +2,11 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ...core.errors import ConfigurationError
 from ..context import Context
@@ -73,36 +75,76 @@ class Pool(Arranging):
         return inputs[0].mean(dim=self._axes)
 
 
-class ChannelsLast(Layer):
-    """A layer that moves the channel axis from first to last. Temporary heads use it."""
+class ChannelsLast(Arranging):
+    """A layer that moves the channel axis from first to last. Heads use it."""
 
     def shape_for(self, shapes: Sequence[Shape]) -> Shape:
         channels, *positions = only(shapes)
         return *positions, channels
 
-    def _transform(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
+    def arrange(self, inputs: Sequence[Tensor]) -> Tensor:
         return inputs[0].movedim(1, -1)
 
 
-class Stretch(Layer):
-    """A layer that picks evenly spaced steps or positions, as many as the targets have.
+class Align(Arranging):
+    """A layer that adds the spec's ``margins`` around each axis, and takes every ``stride``.
 
-    Temporary heads use it. The spec's ``shape`` is the shape to reach, and its ``partner`` names
-    the targets.
+    Heads use it in place of the convolutions that they skip. A negative margin cuts.
     """
+
+    is_pointwise = False
+
+    def _set_up(self, build: BuildContext) -> None:
+        margins, self.stride = self.spec.margins, self.spec.stride
+        if not len(margins) == 2 * len(self.stride) == 2 * (len(only(build.shapes)) - 1):
+            raise ConfigurationError("it needs two margins and a stride for each axis but the last.")
+        self.borders = list(zip(margins[::2], margins[1::2], strict=True))
+
+    def shape_for(self, shapes: Sequence[Shape]) -> Shape:
+        each = zip(shapes[0][:-1], self.borders, self.stride, strict=True)
+        lengths = [x and max(0, -(-(x + sum(border)) // stride)) for x, border, stride in each]
+        if 0 in lengths:
+            raise ConfigurationError(f"its input, {describe(shapes[0])}, is too short.")
+        return *lengths, width(shapes[0])
+
+    def arrange(self, inputs: Sequence[Tensor]) -> Tensor:
+        x = functional.pad(inputs[0], [0, 0, *(n for border in self.borders[::-1] for n in border)])
+        return x[(slice(None), *(slice(None, None, stride) for stride in self.stride))]
+
+
+class Stretch(Arranging):
+    """A layer that picks evenly spaced steps or positions, as many as the spec's ``shape`` has.
+
+    Heads use it where nothing says which of them line up. If the shape leaves lengths open, they
+    are those of the targets for the layer ``partner``.
+    """
+
+    is_pointwise = False
+
+    def _set_up(self, build: BuildContext) -> None:
+        self._given = only(build.shapes)
+        if len(self._given) not in (1, len(self.spec.shape)):
+            raise ConfigurationError(f"it cannot give {describe(self._given)} that shape.")
 
     def shape_for(self, shapes: Sequence[Shape]) -> Shape:
         return *self.spec.shape[:-1], width(only(shapes))
 
     def _transform(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
-        x, axes = inputs[0], len(self.output_shape) - 1
-        if x.ndim == 2:
-            x = x.view(len(x), *[1] * axes, -1)
-        for axis, length in enumerate(context.target_shape(self.spec.partner or "")[:axes], 1):
-            if length != x.shape[axis]:
-                odd = torch.arange(1, 2 * length, 2, device=x.device)
-                x = x.index_select(axis, odd * x.shape[axis] // (2 * length))
-        return x
+        partner, x = self.spec.partner, inputs[0]
+        return _picked(x, x.shape[1:], context.target_shape(partner) if partner else self.spec.shape)
+
+    def arrange(self, inputs: Sequence[Tensor]) -> Tensor:
+        return _picked(inputs[0], self._given, self.spec.shape)
+
+
+def _picked(x: Tensor, given: Sequence[Any], wanted: Sequence[Any]) -> Tensor:
+    if len(given) == 1:
+        x, given = x[(slice(None), *[None] * (len(wanted) - 1))], [1] * len(wanted)
+    for axis, (old, new) in enumerate(zip(given[:-1], wanted, strict=False), 1):
+        if old != new:
+            places = [(2 * step + 1) * old // (2 * new) for step in range(new)]
+            x = x[(*[slice(None)] * axis, places)]
+    return x
 
 
 class Concat(Arranging):

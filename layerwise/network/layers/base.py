@@ -20,6 +20,7 @@ from ..specs import LayerSpec
 
 _STRUCTURE = {
     *("filter_size", "stride", "border_mode", "direction", "worker", "vocabulary"),
+    *("dilation", "margins"),
     *("leaves_reversed", "reset", "peepholes", "outer_bias", "factor_bias", "activates", "periods"),
 }
 
@@ -190,6 +191,10 @@ class Layer:
         if spec.std is None and not (std or spec.mean or spec.diagonal):
             self._zero_starts = self._zero_starts | {self.params[-1]: values}
         return self.params[-1]
+
+    @property
+    def starts_at_zero(self) -> bool:
+        return bool(self._zero_starts)
 
     def start_away_from_zero(self) -> None:
         """If it is an output layer that starts at zero, give it small random weights instead."""

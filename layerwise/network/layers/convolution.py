@@ -22,6 +22,8 @@ class Convolution(Layer):
     def _set_up(self, build: BuildContext) -> None:
         self._filter = self._per_axis("filter_size", self.spec.filter_size)
         self.stride = self._per_axis("stride", self.spec.stride)
+        self.dilation = self._per_axis("dilation", self.spec.dilation)
+        self.spans = [(x - 1) * gap + 1 for x, gap in zip(self._filter, self.dilation, strict=True)]
         self.borders = self._padding()
         shape = self._given_size(), sum(map(width, build.shapes)), *self._filter
         std = self._starting_std(math.prod(shape[1:]))
@@ -39,6 +41,8 @@ class Convolution(Layer):
     def _padding(self) -> list[tuple[int, int]]:
         """Return the number of zeros before and after each axis."""
         mode = self.spec.border_mode
+        if mode == "causal" and self.needed_axes > 1:
+            raise ConfigurationError("border_mode='causal' is for conv1, whose axis is time.")
         if not isinstance(mode, str):
             return [(zeros, zeros) for zeros in self._per_axis("border_mode", mode)]
         return [
@@ -47,8 +51,9 @@ class Convolution(Layer):
                 "same": ((size - 1) // 2, size // 2),
                 "half": (size // 2, size // 2),
                 "full": (size - 1, size - 1),
+                "causal": (size - 1, 0),
             }[mode]
-            for size in self._filter
+            for size in self.spans
         ]
 
     def shape_for(self, shapes: Sequence[Shape]) -> Shape:
@@ -59,14 +64,14 @@ class Convolution(Layer):
                 f"{self.spec.form} reads (rows, {wanted}, channels), but its input is "
                 f"{describe(shapes[0])}. Give the first layer that shape, or reshape."
             )
-        per_axis = zip(axes, self._filter, self.stride, self.borders, strict=True)
+        per_axis = zip(axes, self.spans, self.stride, self.borders, strict=True)
         lengths = [
             length and max(0, (length + sum(border) - size) // stride + 1)
             for length, size, stride, border in per_axis
         ]
         if 0 in lengths:
             raise ConfigurationError(
-                f"its filter, {self._filter}, is larger than its input, {describe(shapes[0])}. "
+                f"its filter, {tuple(self.spans)}, is larger than its input, {describe(shapes[0])}. "
                 "Use a smaller filter_size, or border_mode='same'."
             )
         return *lengths, self._given_size()
@@ -74,13 +79,15 @@ class Convolution(Layer):
     def _transform(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
         x = context.narrowed(joined(inputs))
         w, b = (context.narrowed(context.tensor(param, x.device)) for param in (self.w, self.b))
-        stride, padding = self.stride, [before for before, _ in self.borders]
-        uneven = [zeros for before, after in self.borders[::-1] for zeros in (0, after - before)]
-        if any(uneven):
+        borders = self.borders
+        stride, dilation, padding = self.stride, self.dilation, [min(x) for x in borders]
+        if any(uneven := [zeros - min(border) for border in borders[::-1] for zeros in border]):
             x = functional.pad(x, [0, 0, *uneven])
         if self.needed_axes == 1:  # Run as conv2d, whose channels-last kernel needs no copy.
-            x, w, stride, padding = x[:, None], w[:, :, None], (1, *stride), [0, *padding]
-        y = torch.conv2d(x.movedim(-1, 1), w, b, stride, padding).movedim(1, -1).contiguous()
+            x, w, padding = x[:, None], w[:, :, None], [0, *padding]
+            stride, dilation = (1, *stride), (1, *dilation)
+        y = torch.conv2d(x.movedim(-1, 1), w, b, stride, padding, dilation)
+        y = y.movedim(1, -1).contiguous()
         return y.squeeze(1) if self.needed_axes == 1 else y
 
 

@@ -1,0 +1,42 @@
+"""The errors on rows that never trained, from which split conformal prediction makes intervals."""
+
+import hashlib
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..backend import devices
+from ..core.errors import DataError
+from ..storage.store import Readable
+
+
+@dataclass(frozen=True, eq=False)
+class Calibration:
+    """The sorted absolute errors of each output, over the predicted deviation if there is one.
+
+    A column with fewer rows ends in NaN. ``weights`` is the ``stamp`` of those that made them.
+    """
+
+    scores: NDArray[np.float32]
+    weights: str
+
+    def quantiles(self, coverage: float) -> NDArray[np.float64]:
+        """Return the score of each output that a new row stays within, with this probability."""
+        counts = np.count_nonzero(~np.isnan(self.scores), axis=0)
+        ranks = np.ceil((counts + 1) * coverage - 1e-9).astype(np.int64).clip(1)
+        if (ranks > counts).any():
+            needed = math.ceil(coverage / (1 - coverage) - 1e-9)
+            raise DataError(
+                f"a coverage of {coverage:g} needs {needed:,} calibration rows, and the model has "
+                f"{counts.min():,}. Call calibrate with more, or ask for less."
+            )
+        return self.scores[ranks - 1, np.arange(len(ranks))].astype(np.float64)
+
+
+def stamp(weights: Mapping[str, Readable]) -> str:
+    """Return a hash of each tensor's first row, which is cheap and shows that weights changed."""
+    rows = (values.read(slice(0, 1), devices.HOST).numpy() for values in weights.values())
+    return hashlib.sha256(b"".join(row.tobytes() for row in rows)).hexdigest()[:16]
