@@ -52,12 +52,19 @@ def growth(name, args):
         grown = small.widen("hid1", 128).deepen("hid1").finetune(data)
         errors = [min(row["valid"]["err"] for row in x.history) for x in (small, large, grown)]
         counts = (updates_to(TOLERANCE * errors[1], net) for net in (grown, large))
-        found.append("{} of {} (small {:.2f}, grown {:.2f})".format(*counts, *np.divide(errors[::2], errors[1])))
+        found.append(
+            "{} of {} (small {:.2f}, grown {:.2f})".format(
+                *counts, *np.divide(errors[::2], errors[1])
+            )
+        )
     print(f"{name:14}", "; ".join(found), flush=True)
 
 
 def boosted(x, y, seed):
-    models = [HistGradientBoostingRegressor("quantile", quantile=q, random_state=seed) for q in (0.05, 0.95)]
+    models = [
+        HistGradientBoostingRegressor("quantile", quantile=q, random_state=seed)
+        for q in (0.05, 0.95)
+    ]
     models = [model.fit(x, y.ravel()) for model in models]
     return lambda rows: [model.predict(rows)[:, None] for model in models]
 
@@ -72,7 +79,9 @@ def intervals(name, args):
         }
         bounds = {loss: net.predict_interval for loss, net in nets.items()}
         # A table's true noise is unknown, so its rows are ranked by the predicted one.
-        noise = test_x if name == "varying noise" else nets["gll"].predict(test_x, return_std=True)[1]
+        noise = (
+            test_x if name == "varying noise" else nets["gll"].predict(test_x, return_std=True)[1]
+        )
         quiet, _, loud = np.array_split(np.argsort(noise[:, 0]), 3)
         for method, predict in (bounds | {"boosting": boosted(x, y, seed)}).items():
             lower, upper = predict(test_x)

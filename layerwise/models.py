@@ -31,16 +31,16 @@ from .core.errors import (
 )
 from .core.units import format_bytes
 from .data import holding_out
-from .network.calibration import Calibration, stamp
-from .network.residuals import Residuals
 from .data.fields import Inputs
 from .data.sources.files.table_file import Names
 from .export import formats, graph
 from .export import inputs as export_inputs
 from .inference import generation
+from .network.calibration import Calibration, stamp
 from .network.graph import Network
 from .network.layers.base import Layer
 from .network.parameters import ModuleParameter, bytes_of, require_room_to_copy
+from .network.residuals import Residuals
 from .network.shapes import Shape, describe
 from .network.state import INPUT, ModelState
 from .options import checks
@@ -106,8 +106,9 @@ class Model(Trainable):
         must have the same layers. The other arguments are those of :func:`layerwise.load`.
 
         With ``strict=False``, a model reads a file or a model of any kind, and takes each layer
-        that has the same name and shapes, unless one below it does not fit. It also takes the preparation and scaling of their
-        inputs, which later training keeps. It logs what it left, and raises if no layer fits.
+        that has the same name and shapes, unless one below it does not. It also takes the
+        preparation and scaling of their inputs, which later training keeps. It logs what it left,
+        and raises if no layer fits.
         """
         if not checks.checked("strict", strict, checks.flag) and isinstance(self, type):
             raise ConfigurationError("strict=False fills a model. Build one, and call its load.")
@@ -129,7 +130,7 @@ class Model(Trainable):
         return self._output(x, growing.named_layer(self._state, layer).out, out)
 
     def widen(self: Self, layer: str | int | Layer, size: int) -> Self:
-        """Return a model in which a hidden ``layer`` has ``size`` units, and that predicts the same.
+        """Return a model that predicts the same, with ``size`` units in a hidden ``layer``.
 
         It keeps the scaling, the labels and the history, and this model stays as it is. The layer
         may be dense, convolutional, recurrent or an embedding. Where new units would change the

@@ -77,12 +77,14 @@ def history(
         styles = ("training", "-", 0), ("validation", "--", len(runs) == 1)
         for points, (side, style, shift) in zip(pair, styles, strict=True):
             label, color = f"{_literal(name)} {side}".strip(), f"C{number + shift}"
-            axes.plot(*np.transpose(points), style, marker="o", markersize=3, color=color, label=label)
+            axes.plot(
+                *np.transpose(points), style, marker="o", markersize=3, color=color, label=label
+            )
     _mark_stages(axes, staged[0])
     is_wide = min(values) > 0 and max(values) > 5 * min(values)
     axes.set(xlabel=x, ylabel=_literal(metric), yscale="log" if is_wide else "linear")
     axes.locator_params(axis="x", integer=x != "seconds")
-    axes.legend(axes.lines, [line.get_label() for line in axes.lines], frameon=False)
+    axes.legend(axes.lines, [str(line.get_label()) for line in axes.lines], frameon=False)
     return figure
 
 
@@ -117,7 +119,10 @@ def _curve(stages: Sequence[_Stage], side: str, metric: str) -> list[tuple[float
     for rows, places in stages:
         # The losses before training are those of the validation rows, if there are any.
         is_first_side = (side == "valid") == any(row.get("valid") for row in rows)
-        losses = [rows[0].get("before") if is_first_side else None, *(row.get(side) for row in rows)]
+        losses = [
+            rows[0].get("before") if is_first_side else None,
+            *(row.get(side) for row in rows),
+        ]
         found = zip(places, ((each or {}).get(metric) for each in losses), strict=True)
         points += [(place, y) for place, y in found if y is not None and math.isfinite(y)]
         points.append((math.nan, math.nan))

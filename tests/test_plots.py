@@ -39,7 +39,9 @@ def test_curves_break_between_stages_which_are_named():
 def test_runs_are_compared_by_updates_or_seconds_from_the_loss_before_training(tmp_path):
     train, valid = regression(64), regression(seed=1)
     start = regressor().evaluate(valid)["loss"]
-    first = regressor().finetune(train, valid, epochs=2, batch_size=16).finetune(train, valid, epochs=1)
+    first = (
+        regressor().finetune(train, valid, epochs=2, batch_size=16).finetune(train, valid, epochs=1)
+    )
     second = regressor().finetune(train, epochs=1, save_progress=tmp_path / "run.pkl")
     runs = {"_first": first, "second": tmp_path / "run.pkl"}
     axes = plots.history(runs).axes[0]

@@ -55,7 +55,9 @@ def _with_heads(
     stack = Stack(below, whole.dtype)
     missing = dict.fromkeys(whole.by_output[x] for x in outputs if owner(x) not in stack.by_name)
     for number, like in enumerate(missing):
-        add_head_like(stack, whole, top, like, like.name, options, (*key, number) if number else key)
+        add_head_like(
+            stack, whole, top, like, like.name, options, (*key, number) if number else key
+        )
     return replace(whole, layers=stack.layers).subgraph(outputs)
 
 

@@ -16,7 +16,7 @@ from ..storage.store import Store
 
 
 def named_layer(model: ModelState, layer: Any) -> Layer:
-    """Return the layer that the caller means by its name, its output's name, its index or itself."""
+    """Return the layer that is given by its name, its output's name, its index or itself."""
     model.require_widths()
     key = layer.name if isinstance(layer, Layer) else layer
     return model.network.layer(key.removesuffix(":out") if isinstance(key, str) else key)
@@ -48,7 +48,11 @@ def deepen(model: ModelState, after: Any, size: int | None) -> ModelState:
 def _completed(model: ModelState, grown: ModelState) -> ModelState:
     model.require_no_deferred_pretraining()
     last = model.network.layers[-1]
-    if not model.history and last.starts_at_zero and model.has_starting_weights(model.network.layers):
+    if (
+        not model.history
+        and last.starts_at_zero
+        and model.has_starting_weights(model.network.layers)
+    ):
         # It predicts zeros either way, and random weights let its first call choose a scaling.
         return grown.uninitialized_copy(grown.network.modules)
     plan = plan_inference(grown)

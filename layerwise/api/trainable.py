@@ -32,7 +32,13 @@ from ..network.layers.base import Layer
 from ..network.losses import OPTION_NAMES, Loss, LossFunction, LossKeywords
 from ..network.parameters import Parameter
 from ..network.shapes import fixed
-from ..network.specs import checked_shape, modules_in, parse_layers, with_variance_layer, without_auto
+from ..network.specs import (
+    checked_shape,
+    modules_in,
+    parse_layers,
+    with_variance_layer,
+    without_auto,
+)
 from ..network.state import AUTO, INPUT, OUTPUT, ModelState, parse_dtype
 from ..optim.rules import RULES
 from ..options import checks, parsing

@@ -114,7 +114,9 @@ class Builder:
     def _convolution(self, layer: Convolution, inputs: list[Any]) -> Any:
         outputs, channels, *window = layer.w.shape
         kind: Any = nn.Conv1d if layer.needed_axes == 1 else nn.Conv2d
-        module = kind(channels, outputs, window, layer.stride, dilation=layer.dilation, device="meta")
+        module = kind(
+            channels, outputs, window, layer.stride, dilation=layer.dilation, device="meta"
+        )
         x = joined(inputs).permute(0, layer.needed_axes + 1, *range(1, layer.needed_axes + 1))
         x = functional.pad(x, [zeros for border in layer.borders[::-1] for zeros in border])
         y = self._call(layer, module, x, weight=_copied(layer.w), bias=_copied(layer.b))

@@ -21,11 +21,11 @@ from ..data.loading.batches import Loader, is_slow
 from ..data.sources.buffers import BufferConfig
 from ..data.streams import Data
 from ..network.context import Context, ParameterAccess, identity_hook
-from ..network.residuals import Residuals
 from ..network.evaluation import evaluate, require_weight
 from ..network.micro_batch import MicroBatch
 from ..network.noise import Noise
 from ..network.objective import Objective
+from ..network.residuals import Residuals
 from ..network.state import ModelState
 from ..network.stats import MetricSums
 from ..options.groups import Perturbations
@@ -181,7 +181,9 @@ class Predictor:
             loader = Loader(self._rows, math.prod(self._inputs.shape), calls_in_turn=in_turn)
             with contextlib.closing(loader.for_evaluation(data)) as batches:
                 access, read = self.context.access, self._read_in_turn(batches, data)
-                read, hook = (residuals.watching(read), residuals) if residuals else (read, identity_hook)
+                read, hook = (
+                    (residuals.watching(read), residuals) if residuals else (read, identity_hook)
+                )
                 for _ in evaluate(sums, read, network, objective, access, model.device, hook):
                     pass
         require_weight(sums)

@@ -33,7 +33,7 @@ class Calibration:
                 f"a coverage of {coverage:g} needs {needed:,} calibration rows, and the model has "
                 f"{counts.min():,}. Call calibrate with more, or ask for less."
             )
-        return self.scores[ranks - 1, np.arange(len(ranks))].astype(np.float64)
+        return np.asarray(self.scores[ranks - 1, np.arange(len(ranks))], np.float64)
 
 
 def stamp(weights: Mapping[str, Readable]) -> str:

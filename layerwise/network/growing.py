@@ -88,6 +88,7 @@ def widened(
             if was.values.shape != param.values.shape:
                 columns = _columns(before, was, inputs, joined, moved.get(before.out))
                 rows = _rows(before, after, was.values.shape[0])
+                rows = moved[before.out] if isinstance(before, Concat | Flat | Pool) else rows
                 are_units = isinstance(before, Embedding)
                 param.values = _Grown(was.values, param.values, rows, columns, are_units)
     return grown
@@ -120,7 +121,9 @@ def _require_widenable(model: ModelState, layer: Layer, size: int) -> None:
     network, reason = model.network, _obstacle_to_new_units(layer)
     if layer is network.layers[0]:
         reason = "it is the input"
-    elif layer not in network.hidden or any(x in layer.output_names for x in _read_by_losses(model)):
+    elif layer not in network.hidden or any(
+        x in layer.output_names for x in _read_by_losses(model)
+    ):
         reason = reason or "it is an output, whose width the targets decide"
     elif size <= layer.size:
         reason = f"it has {layer.size} units already, so give a larger size than {size}"
@@ -191,7 +194,9 @@ def deepened(model: ModelState, after: Layer, modules: Mapping[str, torch.nn.Mod
     numbered = (f"hid{number}" for number in itertools.count(max(1, len(old.layers) - 1)))
     name = next(x for x in numbered if all(x != layer.name for layer in old.layers))
     # A relu passes what is never negative. A prelu with a leak of 1 passes anything, and can bend.
-    is_positive = after.spec.activation.split("+")[-1] in _NEVER_NEGATIVE and after.is_activated_last
+    is_positive = (
+        after.spec.activation.split("+")[-1] in _NEVER_NEGATIVE and after.is_activated_last
+    )
     activation = "relu" if is_positive else "prelu"
     new = LayerSpec(name=name, form="ff", size=after.size, activation=activation)
     specs, index = pinned_specs(old.layers), old.layers.index(after) + 1
@@ -209,7 +214,9 @@ def deepened(model: ModelState, after: Layer, modules: Mapping[str, torch.nn.Mod
 
 def pinned_specs(layers: Sequence[Layer]) -> list[LayerSpec]:
     """Return the specs, with the partner that each tied layer has found."""
-    return [replace(x.spec, partner=x.partner.name) if isinstance(x, Tied) else x.spec for x in layers]
+    return [
+        replace(x.spec, partner=x.partner.name) if isinstance(x, Tied) else x.spec for x in layers
+    ]
 
 
 def with_layers(
@@ -225,7 +232,9 @@ def with_layers(
 def _without_usual_inputs(specs: Sequence[LayerSpec]) -> list[LayerSpec]:
     """A layer reads the one before it unless it says otherwise."""
     pairs = itertools.pairwise(specs)
-    rest = (replace(x, inputs=()) if x.inputs == (f"{below.name}:out",) else x for below, x in pairs)
+    rest = (
+        replace(x, inputs=()) if x.inputs == (f"{below.name}:out",) else x for below, x in pairs
+    )
     return [specs[0], *rest]
 
 
@@ -236,11 +245,12 @@ def _rebuilt(
     new_layer: str,
 ) -> ModelState:
     """Return a model of these layers, with the old weights wherever their shapes are the same."""
-    grown, weights = with_layers(model, specs, modules), model.weights
-    for param in grown.network.used_params:
-        is_same = param.name in weights and weights[param.name].shape == param.values.shape
-        if is_same and not isinstance(param, ModuleParameter):
-            param.values = weights[param.name]
+    grown = with_layers(model, specs, modules)
+    layers = {layer.name: layer for layer in grown.network.layers}
+    for layer in model.network.layers:  # A matrix is named after its input, which may be new.
+        for was, param in zip(layer.params, layers[layer.name].params, strict=True):
+            if was.values.shape == param.values.shape and not isinstance(was, ModuleParameter):
+                param.values = was.values
     if model.has_trained_output:
         grown.new_layers = model.new_layers | {new_layer}
     return grown

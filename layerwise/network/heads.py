@@ -12,8 +12,8 @@ from ..core.errors import ConfigurationError
 from ..core.seeds import Key
 from ..options.groups import Staging
 from .alignment import Axis, alignment
-from .graph import Network
 from .building import Stack, conform_modules
+from .graph import Network
 from .layers.base import Layer
 from .modules.runner import GENERATORS, seeded
 from .shapes import Shape, describe, elements, width
@@ -60,7 +60,13 @@ def _add_callers_head(
 
 
 def add_head(
-    stack: Stack, top: Layer, spec: LayerSpec, shape: Shape, options: Staging, key: Key, axes: Sequence[Axis] | None = None
+    stack: Stack,
+    top: Layer,
+    spec: LayerSpec,
+    shape: Shape,
+    options: Staging,
+    key: Key,
+    axes: Sequence[Axis] | None = None,
 ) -> None:
     """Add layers from ``top`` to ``shape``. The last has the name and activation of ``spec``.
 

@@ -212,7 +212,9 @@ class Loss:
 
     def for_network(self, network: Network) -> "Loss":
         """Return the same loss for another network that has the outputs which it reads."""
-        parsed = Loss.parse(self.function or ("mse" if self.is_custom else self.name), self.options, network)
+        parsed = Loss.parse(
+            self.function or ("mse" if self.is_custom else self.name), self.options, network
+        )
         return replace(parsed, name=self.name, is_custom=self.is_custom)
 
     @property

@@ -150,7 +150,7 @@ def parse_layers(
 
 
 def with_variance_layer(specs: Sequence[LayerSpec]) -> tuple[LayerSpec, ...]:
-    """Add a layer "covar" beside the last, for "gll". It starts with the same variance everywhere."""
+    """Add a layer "covar" beside the last, for "gll". It starts with one variance for all rows."""
     *below, last = specs
     inputs = last.inputs or (f"{below[-1].name}:out",)
     last = replace(last, inputs=inputs)

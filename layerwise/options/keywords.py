@@ -117,6 +117,7 @@ class TrainingKeywords(_SharedKeywords, total=False):
     save_progress: str | PathLike[str] | None
     save_every: int | float | None
     resume: bool | None
+    keep_stages: str | PathLike[str] | None
     time_limit: float | str | None
     callback: Callable[[dict[str, Any]], object] | None
     progress: bool | Literal["auto"] | None

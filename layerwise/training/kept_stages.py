@@ -44,7 +44,9 @@ class KeptStages:
     def warn_of_missing(self, ended: int) -> None:
         """Name the first of the stages that have ``ended`` already, and whose file is not there."""
         paths = (self._path(number) for number in range(1, ended + 1))
-        if not self._job.model.new_layers and (gone := next((x for x in paths if not x.exists()), None)):
+        if not self._job.model.new_layers and (
+            gone := next((x for x in paths if not x.exists()), None)
+        ):
             warn(f"{gone} cannot be written: its stage ended before this call resumed the run.")
 
     def write(self, workspace: Workspace, calibration: Calibration | None) -> None:
@@ -67,7 +69,9 @@ class KeptStages:
 def _has_same_start(path: Path, model: ModelState) -> bool:
     """Return whether the file holds these very weights, or an earlier end of the same run."""
     with contextlib.suppress(CheckpointError), open_saved(path, verify=False) as saved:
-        is_this_run = saved.model.history and saved.model.history == model.history[: len(saved.model.history)]
+        is_this_run = (
+            saved.model.history and saved.model.history == model.history[: len(saved.model.history)]
+        )
         return bool(is_this_run) or stamp(saved.model.weights) == stamp(model.weights)
     return False
 
@@ -81,7 +85,10 @@ def _model_of(workspace: Workspace, row_shape: Fixed) -> ModelState:
     if not any(f"{last}:out" in layer.inputs for layer in layers):  # ``predict`` gives the last.
         layers.sort(key=lambda layer: layer.name == last)
     specs = _saved_specs(layers, model.network.shapes(row_shape), row_shape)
-    modules = {_plain(name): x for name, x in (workspace.frozen.modules | workspace.network.modules).items()}
+    modules = {
+        _plain(name): x
+        for name, x in (workspace.frozen.modules | workspace.network.modules).items()
+    }
     kept = replace(with_layers(model, specs, modules), is_output_pending=False)
     weights = {_plain(param.name): param.values for layer in layers for param in layer.used_params}
     for param in kept.network.used_params:
@@ -90,7 +97,9 @@ def _model_of(workspace: Workspace, row_shape: Fixed) -> ModelState:
     return kept
 
 
-def _saved_specs(layers: list[Layer], shapes: Mapping[str, Fixed], row_shape: Fixed) -> list[LayerSpec]:
+def _saved_specs(
+    layers: list[Layer], shapes: Mapping[str, Fixed], row_shape: Fixed
+) -> list[LayerSpec]:
     """Return specs that need neither the targets nor the names that only heads may have."""
     specs, renamed = [layers[0].spec], {x.out: f"{_plain(x.name)}:out" for x in layers}
     for layer, spec in zip(layers[1:], pinned_specs(layers[1:]), strict=True):

@@ -226,7 +226,9 @@ class Run:
                 self._file.path.make_way(self._model)
         if event is Event.ROW_ADDED:
             algorithm = trainer.stage.algorithm
-            self._model.note_epoch(algorithm.uses_targets, trainer.stage.is_last, algorithm.is_staged)
+            self._model.note_epoch(
+                algorithm.uses_targets, trainer.stage.is_last, algorithm.is_staged
+            )
             # The callback comes before any save, so that a file holds its verdict.
             progress.stop_requested |= self._is_stop_requested(trainer)
         if event is Event.STAGE_DONE:

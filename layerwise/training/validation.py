@@ -14,9 +14,9 @@ from ..data.examples import Examples
 from ..data.streams import Data
 from ..distributed.gradients import all_reduce_sums
 from ..network.calibration import Calibration, stamp
-from ..network.residuals import Residuals
 from ..network.context import Hook, identity_hook
 from ..network.evaluation import evaluate, require_weight, rows_at_fault
+from ..network.residuals import Residuals
 from ..network.stats import MetricSums
 from ..planning.job import Job
 from . import diagnostics
@@ -70,7 +70,7 @@ class Validator:
             self._has_warned_of_dead_units = dead_units.warn(job, stage, self._batches.valid_rows)
 
     def calibration(self, data: StageData) -> Calibration | None:
-        """Return a regressor's errors under the stage's result, if its validation rows never trained.
+        """Return a regressor's errors under the stage's result, unless those rows have trained.
 
         The result is in place by now, so the run cannot be saved in the middle of this pass.
         """
@@ -80,9 +80,13 @@ class Validator:
             return None
         residuals, loader = Residuals(model), replace(data.loader(), shard=None)
         network = stage.algorithm.validated(stage, workspace.network)
-        with contextlib.closing(loader.for_evaluation(data.data, self._batches.valid_limit)) as loaded:
+        with contextlib.closing(
+            loader.for_evaluation(data.data, self._batches.valid_limit)
+        ) as loaded:
             batches, access = map(data.prepare, residuals.watching(loaded)), workspace.eval_access()
-            for _ in evaluate(MetricSums(), batches, network, workspace.objective, access, model.device, residuals):
+            for _ in evaluate(
+                MetricSums(), batches, network, workspace.objective, access, model.device, residuals
+            ):
                 workspace.trim_heap_if_past_limit()
         return Calibration(residuals.sorted_scores(), stamp(model.weights))
 

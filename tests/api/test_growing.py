@@ -24,7 +24,10 @@ NETS = {
     **{x: ([3, (4, x), (3, "gru"), 2], (5, 3)) for x in ("rnn", "gru", "lstm", "rrnn", "mut1")},
     "peepholes": ([3, {"form": "lstm", "size": 4, "peepholes": True}, 2], (5, 3)),
     "both ways": ([3, {"form": "bidirectional", "worker": "gru", "size": 4}, 2], (5, 3)),
-    **{x: ([3, 4, {"form": x, "size": 4, **BOTH}, 2], (5, 3)) for x in ("mrnn", "scrn", "bidirectional")},
+    **{
+        x: ([3, 4, {"form": x, "size": 4, **BOTH}, 2], (5, 3))
+        for x in ("mrnn", "scrn", "bidirectional")
+    },
     "embedding": ([1, {"form": "embedding", "size": 4, "vocabulary": 2}, (3, "lstm"), 2], (5, 1)),
     "below a module": ([3, 4, 5, nn.Linear(5, 2)], (3,)),
 }
@@ -43,7 +46,8 @@ def test_a_grown_model_predicts_the_same_and_all_of_it_learns(name, how, tmp_pat
     start = weights(grown)
     grown.finetune((x, random.normal(size=wanted.shape)), algo="sgd", lr=0.01, epochs=3)
     assert_same_weights(net, before)
-    for param in grown.layers[1 + (how == "deepen")].params:
+    layer = grown.layers[1 + (how == "deepen")]
+    for param in set(layer.params) - set(layer.learned.values()):
         assert (param.get_value() != start[param.name]).mean() > 0.8, param.name
     grown.save(tmp_path / "net.pkl")
     loaded = layerwise.load(tmp_path / "net.pkl", modules=grown._state.network.modules)

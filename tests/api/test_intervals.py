@@ -61,14 +61,18 @@ def test_gll_covers_quiet_and_noisy_rows_alike_in_the_callers_units():
 def test_the_reported_variance_is_the_one_that_the_loss_used():
     net = layerwise.Regressor([3, 4, 2], "gll", covar_eps=0.04, standardize=False)
     net.find("covar", "b").set_value([-30, 50])
-    np.testing.assert_allclose(net.predict(TEST[0][:1], return_std=True)[1] ** 2, [[0.04, 50]], 1e-6)
+    np.testing.assert_allclose(
+        net.predict(TEST[0][:1], return_std=True)[1] ** 2, [[0.04, 50]], 1e-6
+    )
     np.testing.assert_allclose(net.feed_forward(TEST[0][:1])["covar:out"], [[0.04, 50]], 1e-6)
 
 
 def test_stale_intervals_are_made_again_or_refused():
     net = trained()
     first = net.predict_interval(TEST[0])[0]
-    assert (net.finetune(TRAIN, VALID, epochs=2).predict_interval(TEST[0])[0] != first).all()
+    assert (
+        net.finetune(TRAIN, VALID, keep_best=False, epochs=2).predict_interval(TEST[0])[0] != first
+    ).all()
     net.find("out", "b").set_value([1, 1])
     with pytest.raises(DataError, match=r"weights have changed.*calibrate"):
         net.predict_interval(TEST[0])
@@ -90,7 +94,9 @@ def test_rows_without_weight_do_not_count_and_too_few_are_refused_with_the_numbe
     x, y = noisy(30, 5)
     net, y[19:] = layerwise.Regressor([3, 2], weighted=True), np.nan
     net.calibrate((x, y, np.arange(30) < 19))
-    np.testing.assert_allclose(net.predict_interval(x[:1], 0.95)[1], [abs(y[:19]).max(axis=0)], 1e-6)
+    np.testing.assert_allclose(
+        net.predict_interval(x[:1], 0.95)[1], [abs(y[:19]).max(axis=0)], 1e-6
+    )
     with pytest.raises(DataError, match=r"0.99 needs 99 calibration rows, and the model has 19"):
         net.predict_interval(x, 0.99)
     for call in lambda: net.predict_interval(x, 90), lambda: net.predict(x, return_std=True):
@@ -112,7 +118,8 @@ def test_the_estimator_and_the_command_give_intervals(tmp_path, monkeypatch):
     assert is_covered(estimator.calibrate(tx, ty), tx, ty).mean() == pytest.approx(0.9, abs=0.002)
     monkeypatch.chdir(tmp_path)
     pd.DataFrame(x, columns=list("abc")).assign(y=y).to_csv("t.csv", index=False)
-    assert main("train t.csv --target y --valid 0.2 --epochs 2 --output net.pkl".split()) == 0
+    line = "train t.csv --target y --valid 0.2 --epochs 2 --output net.pkl"
+    assert main(line.split()) == 0
     for output in "y.csv", "y.npy":
         assert main(f"predict net.pkl --x t.csv --interval 0.9 --output {output}".split()) == 0
     net = layerwise.load("net.pkl")

@@ -23,7 +23,12 @@ CASES = {
     "variance": ([6, 9, 8, 3], (6,), {"loss": "gll", "standardize": True}, {}),
     "tied": ([6, 5, 4, "tied", "tied"], (6,), {}, {}),
     "recurrent": ([2, (4, "gru"), (4, "lstm"), 1], (5, 2), {}, {}),
-    "unpadded": ([2, CONV, CONV | {"stride": 2}, CONV | {"border_mode": "full"}, 1], (20, 2), {}, {}),
+    "unpadded": (
+        [2, CONV, CONV | {"stride": 2}, CONV | {"border_mode": "full"}, 1],
+        (20, 2),
+        {},
+        {},
+    ),
     "flattened": ([(9, 2), CONV, CONV, "flat", 2], (9, 2), {}, {}),
     "pooled": ([2, CONV, "pool", 5, 2], (9, 2), {}, {}),
     "reshaped": ([6, 8, {"form": "reshape", "shape": (4, 2)}, 3, 2], (6,), {}, {}),
@@ -36,7 +41,9 @@ CASES = {
 def test_a_kept_stage_scores_what_it_validated_and_trains_and_exports(name, tmp_path):
     (layers, shape, arguments, options), random = CASES[name], np.random.default_rng(0)
     net, x = regressor(layers, **arguments), random.normal(size=(80, *shape))
-    y = random.normal(size=net.predict(x).shape) + x.reshape(80, -1)[:, 0].reshape(-1, *[1] * (net.predict(x).ndim - 1))
+    y = random.normal(size=net.predict(x).shape) + x.reshape(80, -1)[:, 0].reshape(
+        -1, *[1] * (net.predict(x).ndim - 1)
+    )
     train, valid = (x[:50], y[:50]), (x[50:], y[50:])
     net.pretrain(train, valid, keep_stages=tmp_path, epochs=6, lr=0.03, **options)
     stages = range(1, net.history[-1]["stage"] + 1)
@@ -84,7 +91,11 @@ def test_another_runs_stage_is_moved_aside_and_other_algorithms_are_refused(tmp_
 def peaks(card, folder):
     net = layerwise.Regressor([6, 400, 300, 200, 3], device="card")
     net.pretrain(TRAIN, VALID, epochs=2, keep_stages=folder)
-    return [row["peak_bytes"] for row in net.history], card.max_memory_allocated(), card.memory_allocated()
+    return (
+        [row["peak_bytes"] for row in net.history],
+        card.max_memory_allocated(),
+        card.memory_allocated(),
+    )
 
 
 def test_keeping_stages_takes_nothing_of_the_card(on_card, tmp_path):
@@ -93,10 +104,17 @@ def test_keeping_stages_takes_nothing_of_the_card(on_card, tmp_path):
 
 @pytest.mark.parametrize(
     ("more", "steps"),
-    [({}, slice(3, -3)), ({"stride": 2, "filter_size": 1}, slice(None, None, 4)), ({"border_mode": "causal"}, slice(None))],
+    [
+        ({}, slice(3, -3)),
+        ({"stride": 2, "filter_size": 1}, slice(None, None, 4)),
+        ({"border_mode": "causal"}, slice(None)),
+    ],
 )
 def test_a_head_reads_the_steps_that_line_up_with_the_targets(more, steps):
-    conv, x = CONV | {"filter_size": 3, "activation": "linear"} | more, np.random.default_rng(0).normal(size=(64, 41, 1))
+    conv, x = (
+        CONV | {"filter_size": 3, "activation": "linear"} | more,
+        np.random.default_rng(0).normal(size=(64, 41, 1)),
+    )
     net = regressor([1, conv, conv, *[conv] * (not more), 1])
     net.pretrain((x, x[:, steps]), 0.2, subalgo="adam", lr=0.03, epochs=12, batch_size=8)
     assert max(row["valid"]["loss"] for row in net.history if row["epoch"] == 12) < 0.02

@@ -97,7 +97,9 @@ class Align(Arranging):
     def _set_up(self, build: BuildContext) -> None:
         margins, self.stride = self.spec.margins, self.spec.stride
         if not len(margins) == 2 * len(self.stride) == 2 * (len(only(build.shapes)) - 1):
-            raise ConfigurationError("it needs two margins and a stride for each axis but the last.")
+            raise ConfigurationError(
+                "it needs two margins and a stride for each axis but the last."
+            )
         self.borders = list(zip(margins[::2], margins[1::2], strict=True))
 
     def shape_for(self, shapes: Sequence[Shape]) -> Shape:
@@ -131,7 +133,9 @@ class Stretch(Arranging):
 
     def _transform(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
         partner, x = self.spec.partner, inputs[0]
-        return _picked(x, x.shape[1:], context.target_shape(partner) if partner else self.spec.shape)
+        return _picked(
+            x, x.shape[1:], context.target_shape(partner) if partner else self.spec.shape
+        )
 
     def arrange(self, inputs: Sequence[Tensor]) -> Tensor:
         return _picked(inputs[0], self._given, self.spec.shape)
@@ -143,7 +147,8 @@ def _picked(x: Tensor, given: Sequence[Any], wanted: Sequence[Any]) -> Tensor:
     for axis, (old, new) in enumerate(zip(given[:-1], wanted, strict=False), 1):
         if old != new:
             places = [(2 * step + 1) * old // (2 * new) for step in range(new)]
-            x = x[(*[slice(None)] * axis, places)]
+            index: tuple[Any, ...] = (*[slice(None)] * axis, places)
+            x = x[index]
     return x
 
 

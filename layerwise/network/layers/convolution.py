@@ -23,7 +23,8 @@ class Convolution(Layer):
         self._filter = self._per_axis("filter_size", self.spec.filter_size)
         self.stride = self._per_axis("stride", self.spec.stride)
         self.dilation = self._per_axis("dilation", self.spec.dilation)
-        self.spans = [(x - 1) * gap + 1 for x, gap in zip(self._filter, self.dilation, strict=True)]
+        sizes = zip(self._filter, self.dilation, strict=True)
+        self.spans = tuple((size - 1) * gap + 1 for size, gap in sizes)
         self.borders = self._padding()
         shape = self._given_size(), sum(map(width, build.shapes)), *self._filter
         std = self._starting_std(math.prod(shape[1:]))
@@ -71,7 +72,7 @@ class Convolution(Layer):
         ]
         if 0 in lengths:
             raise ConfigurationError(
-                f"its filter, {tuple(self.spans)}, is larger than its input, {describe(shapes[0])}. "
+                f"its filter, {self.spans}, is larger than its input, {describe(shapes[0])}. "
                 "Use a smaller filter_size, or border_mode='same'."
             )
         return *lengths, self._given_size()
