@@ -6,6 +6,7 @@ FEATURES = {
     "sklearn": ["scikit-learn>=1.6"],
     "tables": ["pandas>=2.1", "pyarrow>=16", "python-calamine>=0.12"],
     "plots": ["matplotlib>=3.8"],
+    "speech": ["soundfile>=0.12", "matplotlib>=3.8"],  # For the example.
     "onnx": ["onnx>=1.17", "onnxscript>=0.5"],
     "safetensors": ["safetensors>=0.4"],
 }

@@ -17,6 +17,7 @@ from .core.errors import (
 )
 from .core.version import __version__
 from .data.sources.files.table_file import table
+from .data.sources.recordings import recordings
 from .data.sources.subsets import rows, windows
 from .models import Autoencoder, Classifier, Regressor, load
 from .optim.dropin.optimizer import Optimizer
@@ -44,6 +45,7 @@ __all__ = [
     "load",
     "log",
     "main",
+    "recordings",
     "recurrent",
     "rows",
     "table",

@@ -36,6 +36,7 @@ from .data.sources.files.table_file import Names
 from .export import formats, graph
 from .export import inputs as export_inputs
 from .inference import generation
+from .inference.stream import Stream
 from .network.calibration import Calibration, stamp
 from .network.graph import Network
 from .network.layers.base import Layer
@@ -129,6 +130,20 @@ class Model(Trainable):
         """Return one layer's output for each row, in a new array or in ``out``."""
         return self._output(x, growing.named_layer(self._state, layer).out, out)
 
+    def stream(self) -> Stream:
+        """Return a callable that takes the next frames, and gives the outputs that they complete.
+
+        Pieces may have any size, and the outputs joined are those of ``predict`` on the whole
+        recording. It carries the model's window, its recurrent state and its convolutions' past.
+        ``reset()`` starts anew. If a convolution looks ahead, ``flush()`` gives the last outputs.
+
+        Example::
+
+            live = layerwise.Regressor([x.shape[1], (16, "gru"), 1]).stream()
+            outputs = [live(frame[None]) for frame in x]
+        """
+        return Stream(self._state, gives_labels=self._state.is_classifier)
+
     def widen(self: Self, layer: str | int | Layer, size: int) -> Self:
         """Return a model that predicts the same, with ``size`` units in a hidden ``layer``.
 
@@ -186,14 +201,18 @@ class Model(Trainable):
         *,
         prepared: bool = False,
     ) -> None:
-        """Write what :meth:`to_torch` gives as ``NAME.onnx`` or ``NAME.safetensors``."""
+        """Write what :meth:`to_torch` gives as ``NAME.onnx``, ``.pt2`` or ``.safetensors``."""
         self._require_exportable(prepared)
         suffix = os.path.splitext(checks.checked("path", path, checks.path))[1].lower()
         if suffix not in formats.SUFFIXES:
-            raise ConfigurationError(f"end the name in .onnx or .safetensors, not in {suffix!r}.")
+            raise ConfigurationError(
+                f"end the name in .onnx, .pt2 or .safetensors, not in {suffix!r}."
+            )
         shape = graph.row_shape(self._state, input_shape)
         if suffix == ".onnx":
             formats.save_onnx(self._state, path, shape)
+        elif suffix == ".pt2":
+            formats.save_program(self._state, path, shape)
         else:
             formats.save_safetensors(self._state, path)
 

@@ -33,7 +33,8 @@ PAGES = {
 REFERENCE_NET, NARROWED = "[8192, 8192, 4096, 2730, 2048, 1025, 1025]", "[6, 64, 48, 32, 24, 16, 3]"
 GIVEN = {
     "README": "x y vx",
-    "data": "d.h5 x",
+    "data": "d.h5",
+    "recordings": "x y",
     "growing": "x y vx",
     "layers": "x y images labels",
     "optimizer": "x y",
@@ -45,7 +46,7 @@ GIVEN = {
 # How each block begins that is not run here. They install, test, start several processes, or are no
 # code at all. ``.ci/run`` runs the tests' own commands, and ``test_examples.py`` the examples.
 NOT_RUN = {
-    "README": ['pip install ".[plots]"', "pip install -e", "pip install --force-reinstall"],
+    "README": ['pip install ".[speech]"', "pip install -e", "pip install --force-reinstall"],
     "contributing": ["pip install -e"],
     "memory": ["torchrun --nproc-per-node=2 examples/"],
     "progress": ["PROTO 5"],
@@ -176,9 +177,16 @@ def test_tables(capsys):
 def test_data():
     names = run("data")[-1]
     assert_learned(names["net"], calls=1)
-    assert_learned(names["forecaster"], calls=1)
     with h5py.File("out.h5") as file:
         assert file["y"][:] == pytest.approx(names["net"].predict(DATA["x"]), abs=1e-5)
+
+
+def test_recordings():
+    names = run("recordings")[-1]
+    assert np.mean((names["outputs"] - DATA["y"][2:-1]) ** 2) < 0.1 * DATA["y"].var()
+    assert names["first"] == pytest.approx(
+        names["effect"].predict(DATA["x"][None])[0, :10], abs=1e-5
+    )
 
 
 def test_layers():

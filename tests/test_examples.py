@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import soundfile
 
 from .worker_pool import free_port
 
@@ -19,8 +20,8 @@ def test_the_speech_example_beats_ridge_on_both_voices_and_resumes(tmp_path):
         subprocess.run(command, capture_output=True, text=True, check=True) for _ in range(2)
     )
     rows = [line.split()[2:] for line in first.stdout.splitlines() if " voice  " in line]
-    for noisy, mean, ridge, net in (map(float, row) for row in rows):
-        assert net < ridge < mean / 2 < noisy
+    for ridge, net in (map(float, row) for row in rows):
+        assert net < ridge < 0.05
     assert len(rows) == 2
     assert second.stdout == first.stdout
     assert "training hid1" in first.stderr
@@ -28,6 +29,10 @@ def test_the_speech_example_beats_ridge_on_both_voices_and_resumes(tmp_path):
     assert (tmp_path / "small/same-voice.png").read_bytes().startswith(b"\x89PNG")
     with wave.open(str(tmp_path / "small/same-voice-cleaned.wav")) as cleaned:
         assert cleaned.getnframes() > cleaned.getframerate() == 16000
+    clean = soundfile.read(ROOT / "data/speech/russian/ru_0012.wav")[0]
+    paths = (tmp_path / f"small/same-voice-{x}.wav" for x in ("noisy", "cleaned"))
+    noisy, cleaned = (np.var(soundfile.read(x)[0] - clean * 0.05 / clean.std()) for x in paths)
+    assert cleaned < noisy / 4
 
 
 def printed(example, *arguments):

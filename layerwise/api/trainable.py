@@ -5,6 +5,7 @@ import inspect
 import itertools
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from types import MappingProxyType
 from typing import Any, ClassVar, Literal, TypeVar
 
@@ -181,6 +182,15 @@ class Trainable:
     def chosen(self) -> Mapping[str, Any]:
         """The options of the last training call: those that were given, and those that it chose."""
         return MappingProxyType(copy.deepcopy(self._state.chosen))
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """A dict of your own JSON values, such as a sample rate. Files and exports keep it."""
+        return self._state.metadata
+
+    @metadata.setter
+    def metadata(self, values: Mapping[str, Any]) -> None:
+        self._state.metadata = replace(self._state, metadata=dict(values)).plain_metadata()
 
     @property
     def device(self) -> torch.device:

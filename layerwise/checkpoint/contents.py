@@ -82,6 +82,7 @@ def _describe(model: ModelState) -> dict[str, Any]:
         "seen": to_plain(model.seen),
         "calibrated_weights": model.calibration and model.calibration.weights,
         "new_layers": sorted(model.new_layers),
+        "metadata": model.plain_metadata(),
         "chosen": plain_values(model.chosen),
     }
 
@@ -137,6 +138,7 @@ class Saved:
             calibration=self._calibration(described.get("calibrated_weights"), last.size),
             new_layers=frozenset(map(str, described.get("new_layers", ()))),
             history=[dict(row) for row in described["history"]],
+            metadata=dict(described.get("metadata", {})),
             chosen=dict(described.get("chosen", {})),
         )
 
@@ -232,6 +234,7 @@ class Saved:
             param.store.fill(saved[param.name])
         model.adopt(replace(self.model, network=model.network, seed=model.seed))
         model.history[:] = self.model.history
+        model.metadata.update(self.model.metadata | (model.metadata if self.run else {}))
 
     def restore(self, stage_stores: Mapping[str, Store]) -> None:
         """Fill the stores of a resumed stage, such as the optimizer's state, from the file."""

@@ -131,6 +131,11 @@ def _add_train(command: ArgumentParser) -> None:
     add("--valid-y", metavar="DATA", help="their targets")
     add("--valid-weights", metavar="DATA", help="their weights")
     add("--valid", type=float, metavar="SHARE", help="hold out this share instead")
+    add(
+        "--window", type=int, metavar="N", help="the rows are frames, and the net reads N at a time"
+    )
+    text = "how many frames before the window's last its target lies"
+    add("--lookahead", type=int, metavar="N", help=text)
     add("--from", dest="start", metavar="MODEL", help="train this model, in place of --layers")
     add("--output", metavar="MODEL", required=True, help="where the trained model goes")
     add = _add_table(command).add_argument

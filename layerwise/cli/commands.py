@@ -1,5 +1,6 @@
 """The five commands. Their docstrings are their help."""
 
+import json
 import os
 import sys
 from argparse import Namespace
@@ -17,6 +18,7 @@ from ..api import summary
 from ..checkpoint.contents import Saved
 from ..checkpoint.opening import open_saved
 from ..core.errors import ConfigurationError
+from ..core.serialization import to_plain
 from ..core.units import printable
 from ..data.fields import Inputs
 from ..data.table_parts import inputs_of
@@ -141,6 +143,11 @@ def info(given: Namespace) -> None:
         columns, classes = model.preprocessor.input_names, model.preprocessor.classes
         for label, names in ("Columns", columns), ("Classes", classes.names if classes else None):
             lines += [f"{label}: {printable(', '.join(names))}"] if names else []
+        window = to_plain(model.preprocessor.window)
+        for label, values in ("Window", window), ("Metadata", model.metadata):
+            lines += (
+                [f"{label}: {printable(json.dumps(values, ensure_ascii=False))}"] if values else []
+            )
         print(*lines, *_history(model.history), _state(saved), sep="\n")
 
 
@@ -183,7 +190,7 @@ def convert(given: Namespace) -> None:
     output = Path(os.path.expanduser(given.output or given.named_output))
     if output.suffix.lower() not in (".pkl", ".pickle", ".gz", *formats.SUFFIXES):
         raise ConfigurationError(
-            f"end the name {output.name} in .pkl, .pkl.gz, .onnx or .safetensors."
+            f"end the name {output.name} in .pkl, .pkl.gz, .onnx, .pt2 or .safetensors."
         )
     arrays.refuse_overwriting(Address(output), Address(Path(given.file)))
     net = _loaded(given, "cpu")

@@ -19,6 +19,7 @@ from ..checkpoint.opening import open_saved
 from ..core.errors import CheckpointError, ConfigurationError
 from ..core.units import printable
 from ..data.sources.buffers import BufferConfig
+from ..data.sources.recordings import recordings
 from ..data.sources.selections import hold_out
 from ..data.table_parts import TableParts
 from ..distributed.rendezvous import rank_and_size
@@ -176,7 +177,24 @@ class Training:
     ) -> None:
         if isinstance(by_label := wanted.get("class_weight"), options.Pairs):
             wanted["class_weight"] = _by_label(by_label, data.get("y"))
-        net.finetune(tuple(data.values()), valid, self._given.algo, **wanted)
+        train, valid = (self._windowed(net, x) for x in (tuple(data.values()), valid))
+        net.finetune(train, valid, self._given.algo, **wanted)
+
+    def _windowed(self, net: models.Model, parts: Any) -> Any:
+        """Return the parts as windows with their targets, if the flags or the model say so."""
+        given, saved = self._given, net._state.preprocessor.window
+        if given.window is None and not saved:
+            if given.lookahead is not None:
+                raise ConfigurationError("--lookahead needs --window.")
+            return parts
+        if not isinstance(parts, tuple):
+            return parts
+        is_flat = len(net._state.network.layers[0].output_shape) == 1
+        size, step, lookahead = (saved.size, saved.step, saved.lookahead) if saved else (0, 1, 0)
+        size = size if given.window is None else given.window
+        cut = size, step, lookahead if given.lookahead is None else given.lookahead, is_flat
+        x, *rest = parts
+        return recordings([x], None, *cut), *(recordings([x], [y], *cut)[1] for y in rest)
 
     def _check_outputs(self) -> None:
         for address in self._written:
@@ -308,7 +326,7 @@ def _last_validation(history: list[dict[str, Any]]) -> str:
 def _score(net: Any, data: Mapping[str, Any], valid: Mapping[str, Any]) -> str:
     """Return a sentence with the saved model's score on the validation rows."""
     parts = list(valid.values())
-    if not algorithms.named(net.chosen["algo"]).uses_targets:
+    if net._state.preprocessor.window or not algorithms.named(net.chosen["algo"]).uses_targets:
         return f"{_last_validation(net.history)} ".lstrip()
     if not parts:
         if not (share := net.chosen.get("valid")):

@@ -24,6 +24,7 @@ from .doubts import warn_of_unknown_columns
 from .sources.buffers import BufferConfig
 from .sources.gathering import Load, TensorSpec
 from .sources.readers import Rows
+from .sources.recordings import as_rows
 from .sources.source import Source
 from .sources.torch_datasets import dataset_parts, is_dataset
 from .table_parts import inputs_of
@@ -188,7 +189,9 @@ class Inputs(Field):
     ) -> None:
         preprocessor = Preprocessor() if network else model.preprocessor
         x = dataset_parts("data", x)[0] if is_dataset(x) else x
-        x = x if role else inputs_of(model, x)
+        if not role:
+            x = inputs_of(model, x)
+            x = as_rows(preprocessor.window, x) if preprocessor.window else x
         if not role:
             model.require_widths()
         name, buffering = f"{role} inputs".strip(), buffering or BufferConfig.of(model)

@@ -3,12 +3,22 @@
 import numpy as np
 from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler
 
+from ..core import seeds
 from ..core.errors import DataError
 from ..network.seen_rows import Split
 from ..network.state import ModelState
 from .examples import Examples
 from .fingerprints import hashes_of, short_name
-from .sources.selections import Selection, hold_out, hold_out_stretches, select
+from .sources.selections import (
+    Selection,
+    first_places,
+    hold_out,
+    hold_out_stretches,
+    in_runs,
+    select,
+)
+from .sources.source import Source
+from .sources.windows import WindowReader
 from .streams import Data, IterableStream, Stream, with_sampler
 
 
@@ -40,7 +50,9 @@ def split(data: Data, share: float, seed: int, separates_windows: bool = True) -
     if isinstance(data, Stream):
         return _split_batches(data, share, seed)
     overlap = max(source.reader.overlap for source in data.sources) if separates_windows else 0
-    if not overlap:
+    if whole := _whole_recordings(data.x.source, share, seed):
+        kept, held = whole
+    elif not overlap:
         kept, held = hold_out(share, data.rows, seed)
     else:
         kept, held = _stretches(share, data.rows, overlap, seed, "windows")
@@ -54,6 +66,27 @@ def split(data: Data, share: float, seed: int, separates_windows: bool = True) -
             "Leave out the rows without weight, or give validation data."
         )
     return parts
+
+
+def _whole_recordings(
+    source: Source, share: float, seed: int
+) -> tuple[Selection, Selection] | None:
+    """Hold out whole recordings, if some add up to about the share. Their frames are alike."""
+    if not isinstance(reader := source.reader, WindowReader) or len(reader.windows.lengths) < 2:
+        return None
+    own, edges = source.selection, reader.windows.edges
+    if own and not own.is_sorted:
+        return None
+    edges = first_places(own, edges) if own else edges
+    sizes, wanted, total = np.diff(edges), share * edges[-1], 0
+    is_held = np.zeros(len(sizes), bool)
+    for number in seeds.generator(seed, "held out").permutation(len(sizes)):
+        # Take each recording that brings the total nearer to the share.
+        is_held[number] = sizes[number] < 2 * (wanted - total)
+        total += sizes[number] * is_held[number]
+    if not wanted / 2 <= total < edges[-1]:
+        return None
+    return in_runs(edges, ~is_held), in_runs(edges, is_held)
 
 
 class CannotSplit(DataError):

@@ -1,5 +1,6 @@
 """Picks a model's inputs, targets and weights from the columns of one table."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -28,7 +29,7 @@ def inputs_of(model: ModelState, x: Any) -> Any:
     model.require_widths()
     file, buffering = as_file(x), BufferConfig.of(model)
     others = [*file.target, *file.drop, *as_names(file.weights)]
-    opened = OpenedTable(file, model.preprocessor.input_names or others, buffering)
+    opened = OpenedTable(file, _input_names(model) or others, buffering)
     taken = [] if model.preprocessor.input_names else opened.find(others, "to leave out")
     names = _model_inputs(model, opened, [name for name in opened.names if name not in taken])
     return opened.read(names, keeps_empty_rows=True)
@@ -230,14 +231,23 @@ def _learns_its_inputs(model: ModelState) -> bool:
     return not model.preprocessor.columns and (model.prepare or INPUT in model.open_widths)
 
 
+def _input_names(model: ModelState) -> Sequence[str]:
+    known = model.preprocessor
+    of_frame = known.window and known.window.frame_names(known.input_names)
+    return of_frame or known.required_names or known.input_names or ()
+
+
 def _model_inputs(model: ModelState, header: Header, unused: Sequence[str]) -> list[str]:
     """Return the columns that a model reads. One that knows no names reads all that are
     ``unused``, by position."""
-    if names := model.preprocessor.required_names or model.preprocessor.input_names:
+    if names := _input_names(model):
         return header.find(names, "for the model's inputs")
     _require_header(header)
     width = len(model.preprocessor.columns or ()) or model.network.layers[0].size
-    if len(unused) != width:
+    if len(unused) not in (
+        width,
+        model.preprocessor.window and math.prod(model.preprocessor.window.frame_shape),
+    ):
         raise DataError(
             f"{header.path} has {len(unused)} column(s) of inputs, but the model takes {width}, "
             "by position."

@@ -1,4 +1,4 @@
-"""Writes a model as ONNX or safetensors. A file appears whole, or not at all."""
+"""Writes a model as ONNX, a torch.export program or safetensors. Files are written atomically."""
 
 import contextlib
 import json
@@ -12,6 +12,7 @@ import torch
 
 from ..checkpoint.atomic import Destination
 from ..core.errors import ConfigurationError, extra, warn
+from ..core.serialization import to_plain
 from ..core.units import format_bytes
 from ..network.parameters import bytes_of
 from ..network.shapes import Shape
@@ -20,7 +21,7 @@ from .graph import to_torch
 from .inputs import input_width
 
 _MAX_ONNX_BYTES = 2**31 - 2**24  # Protocol Buffers' limit, less room for the graph.
-SUFFIXES = ".onnx", ".safetensors"
+SUFFIXES = ".onnx", ".pt2", ".safetensors"
 
 
 def save_onnx(model: ModelState, path: str | os.PathLike[str], shape: Shape) -> None:
@@ -39,13 +40,12 @@ def save_onnx(model: ModelState, path: str | os.PathLike[str], shape: Shape) -> 
             "onnxruntime lacks many float64 operators. For a float32 file, load the weights into "
             "a float32 model with the same layers, and export that."
         )
-    free = [0, *(axis for axis, size in enumerate(shape, start=1) if size is None)]
     try:
         with _quietly():
             program = torch.onnx.export(
                 module,
                 (example,),
-                dynamic_shapes=(dict.fromkeys(free, torch.export.Dim.DYNAMIC),),
+                dynamic_shapes=_open_axes(shape),
                 input_names=["x"],
                 output_names=["y"],
                 optimize=False,
@@ -56,14 +56,34 @@ def save_onnx(model: ModelState, path: str | os.PathLike[str], shape: Shape) -> 
                 _forget_lengths(program.model.graph, model.network.layers[-1].output_shape)
             program.optimize()
     except torch.onnx.OnnxExporterError as error:
-        reason = str(error.__cause__ or error).strip().partition("\n")[0]
-        advice = " Fix its length with input_shape, or upgrade torch." if None in shape else ""
-        raise ConfigurationError(
-            f"torch cannot export this model to ONNX ({reason}).{advice}"
-        ) from error
+        raise _refusal(" to ONNX", error.__cause__ or error, shape) from error
     program.model.metadata_props.update(_metadata(model))
     with destination.writing() as file:
         file.write(program.model_proto.SerializeToString())
+
+
+def save_program(model: ModelState, path: str | os.PathLike[str], shape: Shape) -> None:
+    """Write a file for ``torch.export.load``. The batch axis and open axes stay dynamic."""
+    (destination := Destination(path)).check()
+    module, example = to_torch(model, shape).requires_grad_(False), _example(model, shape)
+    try:
+        with _quietly():
+            program = torch.export.export(module, (example,), dynamic_shapes=_open_axes(shape))
+    except Exception as error:  # The exporter has many kinds, with no common base.
+        raise _refusal("", error, shape) from error
+    with destination.replacing() as partial, partial.open("wb") as file, _quietly():
+        torch.export.save(program, file, extra_files=_metadata(model))
+
+
+def _open_axes(shape: Shape) -> tuple[dict[int, Any]]:
+    free = [0, *(axis for axis, size in enumerate(shape, start=1) if size is None)]
+    return (dict.fromkeys(free, torch.export.Dim.DYNAMIC),)
+
+
+def _refusal(to: str, error: BaseException, shape: Shape) -> ConfigurationError:
+    reason = str(error).strip().partition("\n")[0]
+    advice = " Fix its length with input_shape, or upgrade torch." if None in shape else ""
+    return ConfigurationError(f"torch cannot export this model{to} ({reason}).{advice}")
 
 
 def _forget_lengths(graph: Any, output_shape: Shape) -> None:
@@ -119,5 +139,10 @@ def save_safetensors(model: ModelState, path: str | os.PathLike[str]) -> None:
 def _metadata(model: ModelState) -> dict[str, str]:
     layers = [spec.as_dict() for spec in model.network.specs]
     classes = model.preprocessor.classes and model.preprocessor.classes.names
-    described = {"layers": layers, "columns": model.preprocessor.input_names, "classes": classes}
+    described: dict[str, Any] = {
+        "layers": layers,
+        "columns": model.preprocessor.input_names,
+        "classes": classes,
+    }
+    described |= {"window": to_plain(model.preprocessor.window), "metadata": model.plain_metadata()}
     return {name: json.dumps(value) for name, value in described.items() if value}

@@ -9,9 +9,12 @@ from numpy.typing import NDArray
 
 from ..core.errors import ConfigurationError, DataError
 from ..data.fields import Inputs
-from ..network.layers.recurrent import Recurrent
+from ..network.layers.arranging import Align
+from ..network.layers.convolution import Convolution
 from ..network.state import ModelState
+from .carrier import obstacle_to_carrying
 from .predictor import Predictor
+from .stream import Stream
 
 
 def checked_labels(model: ModelState, labels: Any) -> NDArray[np.int64]:
@@ -40,27 +43,33 @@ def continuations(
 ) -> Iterator[NDArray[np.int64]]:
     """Yield the next label of each stream, ``steps`` times.
 
-    A causal net carries its recurrent state on; others read each sequence again from its start.
+    A causal net streams. Others read each sequence again from its start.
     """
-    is_causal = all(
-        layer.is_pointwise or (isinstance(layer, Recurrent) and not layer.looks_ahead)
-        for layer in model.network.layers
+    network = model.network
+    is_causal = not (obstacle_to_carrying(network) or model.preprocessor.window) and all(
+        x.spec.border_mode == "causal" and x.stride == (1,)
+        if isinstance(x, Convolution)
+        else not isinstance(x, Align)
+        for x in network.layers
     )
     unread = [np.array(labels) for _ in range(streams)]
-    states: list[Any] = [{} if is_causal else None for _ in range(streams)]
+    states = [Stream(model, gives_labels=False) if is_causal else None for _ in range(streams)]
     for _ in range(steps):
         new = np.array([_sample(model, *each, random) for each in zip(unread, states, strict=True)])
         unread = [np.append(old[:0] if is_causal else old, new[i]) for i, old in enumerate(unread)]
         yield new
 
 
-def _sample(model: ModelState, labels: NDArray[np.int64], state: Any, random: Any) -> int:
+def _sample(
+    model: ModelState, labels: NDArray[np.int64], stream: Stream | None, random: Any
+) -> int:
     """Feed ``labels`` to the model, and sample the next one from its last output."""
-    network = model.network
-    x = labels[None, :, None]
-    inputs = Inputs(model, x if network.vocabulary else x == np.arange(network.layers[0].size))
-    predictor = Predictor(model, inputs, carried=state)
-    probabilities = predictor.output(network.outputs[0]).reshape(-1, network.layers[-1].size)[-1]
+    network, x = model.network, labels[:, None]
+    x = x if network.vocabulary else x == np.arange(network.layers[0].size)
+    outputs = (
+        stream(x) if stream else Predictor(model, Inputs(model, x[None])).output(network.outputs[0])
+    )
+    probabilities = outputs.reshape(-1, network.layers[-1].size)[-1]
     if not (probabilities.min() >= 0 and probabilities.sum() > 0):
         raise ConfigurationError("predict_sequence needs probabilities: end the net in a softmax.")
     total = np.cumsum(probabilities, dtype=np.float64)

@@ -13,8 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..backend import devices, modes
-from ..core.errors import DataError
+from ..backend import devices, modes, transfers
+from ..core.errors import ConfigurationError, DataError, MemoryBudgetError
+from ..data.doubts import warn_of_far_inputs
 from ..data.examples import Examples
 from ..data.fields import Inputs
 from ..data.loading.batches import Loader, is_slow
@@ -22,6 +23,7 @@ from ..data.sources.buffers import BufferConfig
 from ..data.streams import Data
 from ..network.context import Context, ParameterAccess, identity_hook
 from ..network.evaluation import evaluate, require_weight
+from ..network.graph import Network
 from ..network.micro_batch import MicroBatch
 from ..network.noise import Noise
 from ..network.objective import Objective
@@ -29,28 +31,31 @@ from ..network.residuals import Residuals
 from ..network.state import ModelState
 from ..network.stats import MetricSums
 from ..options.groups import Perturbations
+from ..planning.inference import InferencePlan
 from ..preprocess.moments import Moments, broadcast_weights_to
 from ..storage.store import dtype_name
 from ..storage.tiles import spans
 from ..system import concurrency, host, limits
+from .carrier import Carrier, obstacle_to_carrying
 from .outputs import Chunks, collect, warn_if_too_coarse
 from .settling import settled_plan
 
 _SLIGHT_GROWTH_BYTES, _THREAD_HEAP_BYTES = 2**20, 2**26
+_PIECES_OF_TIME = [4**power for power in range(8, 1, -1)]
+_Found = dict[str, NDArray[Any]]
 
 
 class Predictor:
     """Computes a model's outputs and scores for some inputs, in the caller's units.
 
-    The ``inputs`` enter above layer ``start``. Recurrent layers keep their state in ``carried``.
+    The ``inputs`` enter above layer ``start``. A sequence that is too long for the memory goes
+    through a piece of time at a time, if the layers allow that.
     """
 
-    def __init__(
-        self, model: ModelState, inputs: Inputs, start: int = 0, carried: Any = None
-    ) -> None:
+    def __init__(self, model: ModelState, inputs: Inputs, start: int = 0) -> None:
         model.network.require_unchanged_modules()
-        self._model, self._inputs, self._start, self._carried = model, inputs, start, carried
-        self._has_turn = False
+        self._model, self._inputs, self._start = model, inputs, start
+        self._has_turn = self._has_warned = False
         self._noise, self._seed = Noise({}, {}), 0
 
     def perturb(self, options: Perturbations, seed: int) -> None:
@@ -59,23 +64,39 @@ class Predictor:
         self._noise, self._seed = Noise.resolve(options, network, network.layers[-1], ()), seed
 
     @contextlib.contextmanager
-    def _planned(self) -> Iterator[bool]:
+    def _planned(self, may_cut_time: bool = True) -> Iterator[bool]:
         """Plan a call, and yield whether it runs alone.
 
         A plan may use the whole budget, so threads take turns unless there is plenty of memory.
         """
         model = self._model
         with concurrency.taking(model.turn) as self._has_turn:
-            plan = settled_plan(model, self._inputs.shape, self._start)
             is_noisy = self._noise.stds or self._noise.dropouts  # That takes copies of outputs.
+            plan, self._steps = self._plan(may_cut_time and not is_noisy)
             self._rows = max(1, plan.rows // 4) if is_noisy else plan.rows
-            self.context = Context(ParameterAccess(plan.tile_elements), carried=self._carried)
+            self.context = Context(ParameterAccess(plan.tile_elements))
             if model.memory_budget or model.running_stage or not plan.is_slight(model):
                 with _leaving_no_memory(model, plan.working_bytes):
                     yield True
                 return
         self._has_turn = False
         yield False
+
+    def _plan(self, may_cut_time: bool) -> tuple[InferencePlan, int | None]:
+        """Return the plan, and the steps that it takes at a time if whole rows do not fit."""
+        shape, network = self._inputs.shape, self._inputs.network
+        try:
+            return settled_plan(self._model, shape, self._start), None
+        except MemoryBudgetError:
+            if len(shape) != 2 or not may_cut_time or obstacle_to_carrying(network):
+                raise
+            pieces = (x for x in _PIECES_OF_TIME if x < shape[0])
+            for steps in pieces:
+                with contextlib.suppress(MemoryBudgetError, ConfigurationError):
+                    # Half of that is left for what the layers keep from the piece before.
+                    plan = settled_plan(self._model, (steps, shape[1]), self._start)
+                    return replace(plan, rows=1), steps // 2
+            raise
 
     def _reading(self, is_callers_code: bool) -> AbstractContextManager[None]:
         """Return the context in which to read data."""
@@ -175,7 +196,7 @@ class Predictor:
             losses=model.with_units(model.losses), has_accuracy=model.is_classifier
         )
         network, sums = model.network.subgraph(objective.reads), MetricSums()
-        with self._planned() as is_alone:
+        with self._planned(may_cut_time=False) as is_alone:
             # A prefetching thread could deadlock on the model's lock, or race a module's dropout.
             in_turn = is_alone or any(layer.draws for layer in network.module_layers)
             loader = Loader(self._rows, math.prod(self._inputs.shape), calls_in_turn=in_turn)
@@ -220,11 +241,43 @@ class Predictor:
 
         for rows in spans(self._inputs.rows, self._rows):
             perturb = self._noise.hook((self._seed, "predict"), rows.start)
+            context = replace(self.context, hook=take)
             with modes.computing(self._model.device, with_gradients=False):
-                with self._reading(self._inputs.source.reader.is_slow):
-                    entering = network.bind_inputs([self._inputs.read(rows)])
-                network.forward(entering, replace(self.context, hook=take))
+                if self._steps:
+                    found |= self._by_pieces(rows, network, context, found, names)
+                else:
+                    with self._reading(self._inputs.source.reader.is_slow):
+                        entering = network.bind_inputs([self._noted(self._inputs.read(rows))])
+                    network.forward(entering, context)
             yield rows, found
+
+    def _by_pieces(
+        self, row: slice, network: Network, context: Context, found: _Found, names: Sequence[str]
+    ) -> _Found:
+        """Return one long row's outputs. The context's hook puts a piece's into ``found``."""
+        assert self._steps
+        found.clear()
+        with self._reading(self._inputs.source.reader.is_slow):
+            values, carrier = self._inputs.values(row), Carrier(network)
+        dtypes = {name: dtype_name(self._model.dtype_of(name)) for name in names}
+        whole = {name: np.empty((1, *self._shape(name)[1:]), dtypes[name]) for name in names}
+        ends = dict.fromkeys(names, 0)
+        for steps in spans(values.shape[1], self._steps):
+            x = transfers.upload(self._inputs.cast(values[:, steps]), self._model.device)
+            carrier.push(self._noted(x), context, is_last=steps.stop == values.shape[1])
+            while found:
+                name, piece = found.popitem()
+                start, ends[name] = ends[name], ends[name] + piece.shape[1]
+                whole[name][:, start : ends[name]] = piece
+        return whole
+
+    def _noted(self, x: Tensor) -> Tensor:
+        """Return the scaled inputs, after warning once if they are far from those of training."""
+        known = self._model.preprocessor
+        if known.input_scale and not (self._start or self._has_warned):
+            names = None if known.columns else known.input_names
+            self._has_warned = warn_of_far_inputs(x, known.input_scale, names)
+        return x
 
 
 @contextlib.contextmanager

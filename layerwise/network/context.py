@@ -76,7 +76,8 @@ class Context:
     ``targets`` tells temporary heads what to fit, by the name of the output that a loss reads. A
     training pass has a ``training_key``, which seeds the modules. If the pass ``will_repeat``, it
     leaves the modules' buffers unchanged. If ``carried`` is given, recurrent layers start from the
-    step count and the state in it, and store their final ones there. ``differentiates_twice`` says
+    step count and the state in it, and store their final ones there, and convolutions add no
+    borders. ``differentiates_twice`` says
     that the loss itself contains a derivative. If it ``recomputes``, modules keep few activations.
     """
 

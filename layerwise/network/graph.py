@@ -157,7 +157,7 @@ class Network:
     def forward(self, values: Values, context: Context) -> Values:
         """Turn ``values`` into the wanted outputs in place, freeing each after its last use."""
         context = replace(context, recomputes=True) if self.recomputes else context
-        for layer, released in zip(self.layers, self._released_after, strict=True):
+        for layer, released in zip(self.layers, self.released_after, strict=True):
             layer.forward(values, context)
             for name in released:
                 del values[name]
@@ -168,7 +168,7 @@ class Network:
         return {layer.out: value for layer, value in zip(self.entries, inputs, strict=True)}
 
     @cached_property
-    def _released_after(self) -> list[list[str]]:
+    def released_after(self) -> list[list[str]]:
         """For each layer, the outputs that are not needed after it."""
         last_use = {}
         for index, layer in enumerate(self.layers):

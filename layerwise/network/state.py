@@ -1,6 +1,7 @@
 """The state of a model, behind its public class."""
 
 import hashlib
+import json
 import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from copy import deepcopy
@@ -77,6 +78,7 @@ class ModelState:
     calibration: Calibration | None = None
     new_layers: frozenset[str] = frozenset()  # Those that have grown since it was last finetuned.
     history: list[dict[str, Any]] = field(default_factory=list)
+    metadata: dict[str, Any] = field(default_factory=dict)  # The caller's own.
     chosen: dict[str, Any] = field(default_factory=dict)  # The options of the last call.
     # From ``pretrain()`` without data. The next training call runs it first.
     deferred_pretraining: RunOptions | None = None
@@ -291,6 +293,24 @@ class ModelState:
     def weights(self) -> dict[str, Readable]:
         return {param.name: param.values for param in self.network.used_params}
 
+    def plain_metadata(self) -> dict[str, Any]:
+        """Return a copy of the metadata, or raise if JSON would not give it back as it is."""
+
+        def is_kept(value: object) -> bool:
+            if isinstance(value, dict):
+                return all(isinstance(k, str) and is_kept(v) for k, v in value.items())
+            if isinstance(value, list | tuple):
+                return all(map(is_kept, value))
+            is_number = isinstance(value, int | float | np.integer | np.floating | np.bool_)
+            return value is None or isinstance(value, str) or (is_number and abs(value) < np.inf)  # type: ignore[arg-type]
+
+        for key in (key for key, value in self.metadata.items() if not is_kept({key: value})):
+            raise ConfigurationError(
+                f"metadata[{key!r}] cannot be saved. Use text for keys, and for values text, "
+                "finite numbers, booleans, None, and lists and dicts of those."
+            )
+        return dict(json.loads(json.dumps(self.metadata, default=lambda number: number.item())))
+
     def outline(self) -> str:
         """Return a description of all that decides what it computes from its parameters."""
         layers = self.network.layers
@@ -300,7 +320,8 @@ class ModelState:
     def uninitialized_copy(self, modules: Mapping[str, torch.nn.Module]) -> "ModelState":
         """Return a copy that shares nothing mutable, with weights from the seed and ``modules``."""
         network = Network.build(self.network.specs, self.dtype, self.seed, modules)
-        return replace(self, network=network, history=deepcopy(self.history), running_stage=None)
+        own: dict[str, Any] = deepcopy({"history": self.history, "metadata": self.metadata})
+        return replace(self, network=network, running_stage=None, **own)
 
 
 def parse_dtype(dtype: Any) -> torch.dtype:

@@ -11,6 +11,7 @@ from ..core.serialization import from_plain, saved_as, to_plain
 from .classes import Classes
 from .columns import Columns
 from .scaling import Scale
+from .window import Window
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -29,6 +30,7 @@ class Preprocessor:
 
     input_names: tuple[str, ...] | None = saved_as("input_names", None)
     columns: Columns | None = saved_as("columns", None)
+    window: Window | None = saved_as("window", None)  # If its rows are cut from recordings.
     input_scale: Scale | None = saved_as("input_scale", None)
     target_names: tuple[str, ...] | None = saved_as("target_names", None)
     classes: Classes | None = saved_as("classes", None)
@@ -48,7 +50,9 @@ class Preprocessor:
     def with_inputs_of(self, other: "Preprocessor") -> "Preprocessor":
         """Return a copy that reads its inputs as ``other`` does."""
         names, columns, scale = other.input_names, other.columns, other.input_scale
-        return replace(self, input_names=names, columns=columns, input_scale=scale)
+        return replace(
+            self, input_names=names, columns=columns, input_scale=scale, window=other.window
+        )
 
     def with_names(
         self, inputs: tuple[str, ...] | None, targets: tuple[str, ...] | None

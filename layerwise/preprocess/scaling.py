@@ -67,7 +67,11 @@ class Scale:
         if self.limit:
             beyond = (np.abs(values, dtype=np.float64) - self.limit).clip(min=0)
             values = values + np.copysign(np.expm1(beyond) - beyond, values)
-        return np.asarray(values * np.nan_to_num(self.spread, posinf=0) + self.mean)
+        return np.asarray(values * self._finite_spread + self.mean)
+
+    @cached_property
+    def _finite_spread(self) -> NDArray[np.float64]:
+        return np.nan_to_num(self.spread, posinf=0)
 
     def describe(self) -> str:
         """Return how it scales, in words."""

@@ -99,6 +99,11 @@ class Store:
     def device(self) -> torch.device:
         return self.place.device
 
+    @property
+    def tensor(self) -> Tensor:
+        """The tensor that it has now. Moving the store replaces it."""
+        return self._tensor
+
     def gives_views_on(self, device: torch.device) -> bool:
         """Return whether ``read`` on this device returns views, and so allocates nothing."""
         return device == self.place.device

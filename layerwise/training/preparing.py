@@ -8,7 +8,7 @@ from typing import Any
 
 from ..algorithms import ALGORITHMS
 from ..algorithms.stage import Stage
-from ..core.errors import warn
+from ..core.errors import DataError, warn
 from ..core.serialization import from_plain, plain_values, to_plain
 from ..data import holding_out
 from ..data.fitting.fit import TrainingData, fit_to_data, take_saved_columns
@@ -39,6 +39,7 @@ def prepare_job(
 ) -> Job:
     """Check the call, connect its processes, fit the draft to the data, and return the job."""
     draft.network.require_unchanged_modules(for_training=True)
+    draft.plain_metadata()  # Or the first save would fail.
     stages, ratios = make_stages(draft, options), given_ratios(options.sharing, group)
     if stages[0].algorithm.uses_targets:
         draft.require_usable_losses()
@@ -56,6 +57,7 @@ def prepare_job(
     )
     training, validation, share, _ = data
     if "batch_size" in options.given:
+        _refuse_larger_batches(train, training, options.given["batch_size"])
         _warn_if_time_comes_first(draft, training, options.given["batch_size"])
 
     sizes = DataSize.of(training), None if validation is training else DataSize.of(validation)
@@ -131,6 +133,18 @@ def _not_given(options: RunOptions) -> list[dict[str, Any]]:
         plain_values({k: v for k, v in parsing.keywords_of(stage).items() if k not in given})
         for stage, given in zip(stages, options.given_by_stage, strict=True)
     ]
+
+
+def _refuse_larger_batches(given: Any, data: Data, batch_size: int) -> None:
+    """A list of pairs is batches. With a smaller batch_size, it was likely meant as recordings."""
+    if isinstance(data, Stream) and isinstance(given, list | tuple) and batch_size:
+        rows, *rest = data.first.x.source.shape
+        if rows > batch_size and (len(rest) < 2 or rest[0] != batch_size):
+            raise DataError(
+                f"the training data is a list of batches, whose first has {rows:,} rows, so "
+                f"batch_size={batch_size} would have no effect. If those are recordings, give "
+                "layerwise.recordings(inputs, targets). Otherwise leave out batch_size."
+            )
 
 
 def _warn_if_time_comes_first(model: ModelState, data: Data, batch_size: int) -> None:

@@ -18,6 +18,7 @@ from .. import holding_out
 from ..opening import checked, open_data, open_source
 from ..parts import DataSpec, Parts
 from ..sources.tables import as_table
+from ..sources.windows import WindowReader
 from ..streams import Data, Stream
 from . import classes, columns, scaling
 
@@ -70,6 +71,8 @@ def fit_to_data(
     first, has_targets = training.first, spec.losses and not draft.is_autoencoder
     target_names = first.targets[0].source.reader.columns if has_targets else None
     draft.preprocessor = draft.preprocessor.with_names(first.x.source.reader.columns, target_names)
+    if isinstance(reader := first.x.source.reader, WindowReader):
+        draft.preprocessor = replace(draft.preprocessor, window=reader.windows.window)
 
     share = usual = share_of(holding_out.known_rows(whole) or 0)
     if share and not (is_share or is_resumed):

@@ -17,7 +17,7 @@ from ...core import seeds
 from ...core.serialization import saved_as
 from ..sources.buffers import WINDOW_BYTES, Buffer, Prefetcher
 from ..sources.readers import Rows, indices, runs, slab_rows
-from ..sources.selections import Indices
+from ..sources.selections import Indices, Selection, first_places
 from ..sources.source import Source
 
 MIN_SLABS = 32
@@ -75,12 +75,8 @@ class Grid:
             self._places = np.argsort(source.stored_rows(slice(0, count)), kind="stable")
             self._ranks = np.argsort(self._places)
         starts = np.arange(0, source.reader.shape[0], rows_per_slab, dtype=np.int64)
-        low, high = np.zeros_like(starts), np.full_like(starts, count)
-        while (low < high).any():  # For all slabs at once, the first rank at or past their start.
-            middle = np.minimum((low + high) // 2, count - 1)
-            is_before = source.stored_rows(self.places(middle)) < starts
-            low, high = np.where(is_before, middle + 1, low), np.where(is_before, high, middle)
-        self.edges = np.unique(np.append(low, count))
+        by_rank = Selection(count, lambda ranks: source.stored_rows(self.places(ranks)))
+        self.edges = np.unique(np.append(first_places(by_rank, starts), count))
 
     def places(self, ranks: Indices) -> Indices:
         return ranks if self._places is None else self._places[ranks]

@@ -18,7 +18,7 @@ from .readers import Chunked, Frame, Indexed, Mapped, Reader, TorchTensor, as_ar
 from .sparse import Sparse
 from .tables import as_table, encoded
 from .torch_datasets import ItemPart
-from .windows import WindowReader, Windows
+from .windows import JoinedReader, Recordings, WindowReader, Windows
 
 _ACCEPTED = "a NumPy array, a tensor, an h5py dataset, a pandas object, a sparse matrix or lists"
 _NUMERIC_PANDAS_TYPES = "integer", "floating", "mixed-integer-float", "decimal", "boolean"
@@ -45,8 +45,10 @@ def reader_for(
     if isinstance(part, Reader):
         return part
     if isinstance(part, Windows):
-        frames = reader_for(name, part.frames, part.frame_columns(columns), buffering)
+        frames = reader_for(name, part.frames, part.window.frame_names(columns), buffering)
         return WindowReader(part, frames)
+    if isinstance(part, Recordings):
+        return _joined(name, part, columns and tuple(columns), buffering)
     refuse_closed(name, part)
     if isinstance(part, h5py.Group):
         members = list(part)[:20]
@@ -74,6 +76,20 @@ def reader_for(
         raise DataError(f"the {name} are a {type(part).__name__}; give {_ACCEPTED}.")
     has_chunks = hasattr(part, "chunks") and all(isinstance(n, int) for n in part.chunks or ())
     return (Chunked if has_chunks else Indexed)(part)
+
+
+def _joined(name: str, part: Recordings, columns: Any, buffering: BufferConfig) -> Reader:
+    from .source import Source  # Each recording is a source, as the whole is.
+
+    if not (own := part.readers[None]).columns or columns in (None, own.columns):
+        return own
+    if columns not in part.readers:
+        each = (
+            Source(f"{name} of recording {n}", x, columns, buffering)
+            for n, x in enumerate(part.parts)
+        )
+        part.readers[columns] = JoinedReader(list(each))
+    return part.readers[columns]
 
 
 def _from_lists(name: str, part: Sequence[Any]) -> NDArray[Any]:

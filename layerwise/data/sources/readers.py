@@ -105,6 +105,9 @@ class Reader:
         for span in _piece_spans(len(rows), self.row_bytes):
             yield (span,), self.read(rows[span])
 
+    def forget_chunks(self) -> None:
+        """Free any cache that reading has filled."""
+
 
 def _dtype_name(dtype: Any) -> str:
     """Return a dtype of NumPy's, pandas' or torch's as NumPy spells it."""
@@ -255,6 +258,11 @@ class Chunked(Indexed):
                     some = slice(span.start + strip.start, span.start + strip.stop)
                     yield (some, *columns), values[rows[some] - first]
                 del values  # Or two reads would be in memory.
+
+    def forget_chunks(self) -> None:
+        """HDF5 keeps megabytes of chunks for each open dataset, which adds up over a thousand."""
+        if self._has_chunks and isinstance(self._part, h5py.Dataset):
+            self._part.id.refresh()
 
     def _column_groups(self, rows: int) -> list[tuple[slice, ...]]:
         """Return the column index of each read. Tall, narrow chunks are read a few at a time."""

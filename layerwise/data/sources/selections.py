@@ -60,6 +60,26 @@ def select(index: Any, total: int) -> Selection:
     return Selection(len(rows), rows.__getitem__, bool((rows[1:] >= rows[:-1]).all()))
 
 
+def first_places(selection: Selection, rows: Indices) -> Indices:
+    """Return the first place at or past each of these rows, in a selection that is sorted."""
+    low, high = np.zeros_like(rows), np.full_like(rows, selection.count)
+    while (is_open := low < high).any():
+        middle = np.minimum((low + high) // 2, selection.count - 1)
+        is_before = is_open & (selection.rows(middle) < rows)
+        low, high = (
+            np.where(is_before, middle + 1, low),
+            np.where(is_open & ~is_before, middle, high),
+        )
+    return low
+
+
+def in_runs(edges: Indices, is_chosen: NDArray[np.bool_]) -> Selection:
+    """Return the rows of the chosen runs, each of which lies between two ``edges``."""
+    ends = np.diff(edges)[is_chosen].cumsum()
+    shifts = edges[1:][is_chosen] - ends
+    return Selection(int(ends[-1]), lambda x: x + shifts[np.searchsorted(ends, x, side="right")])
+
+
 def hold_out(share: float, total: int, seed: int) -> tuple[Selection, Selection]:
     """Split ``total`` rows into those to train on and a ``share`` to validate on.
 

@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 
 from ...core.errors import DataError
 from ...options import checks
+from ...preprocess.window import Window
 from .readers import MAX_PARTS, in_native_order, refuse_closed
-from .selections import select
+from .selections import Selection, select
 from .source import Selected, Source
 from .torch_datasets import dataset_parts, is_dataset
 from .windows import Windows
@@ -20,7 +21,9 @@ class Subset(Selected):
 
     def __init__(self, whole: Any, index: Any) -> None:
         source = Source("values", whole)
-        self._source = source.selecting(select(index, source.shape[0]))
+        self._source = source.selecting(
+            index if isinstance(index, Selection) else select(index, source.shape[0])
+        )
         self.whole = whole.whole if isinstance(whole, Subset) else whole
         self.selection = self._source.selection
         self.shape, self.dtype = self._source.shape, source.reader.dtype
@@ -82,12 +85,14 @@ def windows(frames: Any, size: int, step: int = 1) -> Any:
     size = checks.checked("size", size, checks.whole(1))
     step = checks.checked("step", step, checks.whole(1))
     frames = dataset_parts("frames", frames)[0] if is_dataset(frames) else frames
-    if (count := Source("frames", frames).shape[0]) < size:
+    count, *frame_shape = Source("frames", frames).shape
+    if count < size:
         raise DataError(f"there are {count} frames, too few for a window of {size}.")
     selection = None
     if isinstance(frames, Subset):
         frames, selection = frames.whole, frames.selection
-    return Subset(Windows(frames, selection, size, min(step, count)), slice(None))
+    window = Window(size, min(step, 2**40), 0, True, tuple(frame_shape))
+    return Subset(Windows(frames, selection, window, (count,)), slice(None))
 
 
 def _lists_parts(data: Any) -> bool:

@@ -109,6 +109,10 @@ class Align(Arranging):
             raise ConfigurationError(f"its input, {describe(shapes[0])}, is too short.")
         return *lengths, width(shapes[0])
 
+    def _transform(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
+        is_carried = context.carried is not None  # A carrier has dealt with the margins.
+        return inputs[0][:, :: self.stride[0]] if is_carried else self.arrange(inputs)
+
     def arrange(self, inputs: Sequence[Tensor]) -> Tensor:
         x = functional.pad(inputs[0], [0, 0, *(n for border in self.borders[::-1] for n in border)])
         return x[(slice(None), *(slice(None, None, stride) for stride in self.stride))]

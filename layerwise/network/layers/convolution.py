@@ -80,7 +80,7 @@ class Convolution(Layer):
     def _transform(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
         x = context.narrowed(joined(inputs))
         w, b = (context.narrowed(context.tensor(param, x.device)) for param in (self.w, self.b))
-        borders = self.borders
+        borders = self.borders if context.carried is None else [(0, 0)]  # A carrier adds those.
         stride, dilation, padding = self.stride, self.dilation, [min(x) for x in borders]
         if any(uneven := [zeros - min(border) for border in borders[::-1] for zeros in border]):
             x = functional.pad(x, [0, 0, *uneven])
