@@ -235,6 +235,7 @@ def test_optimizer():
     names = run("optimizer")[-1]
     x, y = torch.from_numpy(names["x"]), torch.from_numpy(names["y"])
     assert torch.nn.functional.mse_loss(names["module"](x), y) < y.var()
+    assert sum(next(layer.parameters()).requires_grad for layer in names["stack"]) == 1
 
 
 def test_sklearn():

@@ -102,7 +102,7 @@ def test_the_language_model_example_lowers_the_perplexity(tmp_path):
     letters = [chr(code) for code in range(33, 127)] + ["\u0120"]  # The last is GPT-2's space.
     vocabulary = {letter: index for index, letter in enumerate(letters)}
     transformers.GPT2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained(tmp_path)
-    config = transformers.GPT2Config(vocab_size=96, n_embd=64, n_layer=1, n_head=2, n_positions=128)
+    config = transformers.GPT2Config(vocab_size=96, n_embd=64, n_layer=2, n_head=2, n_positions=128)
     transformers.set_seed(0)
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
     flags = "--model", tmp_path, "--output", tmp_path / "run", "--steps=40"
