@@ -161,8 +161,8 @@ class Model(Trainable):
     def deepen(self: Self, after: str | int | Layer, size: int | None = None) -> Self:
         """As :meth:`widen`, but add a dense layer above ``after``, by default of the same width.
 
-        It starts as the identity: a relu, or a prelu where its inputs may be negative. The other
-        layers keep their names, and the next ``pretrain`` has a stage only for each new layer.
+        It has the activation ``prelu``, and starts as the identity. The other layers keep their
+        names, and the next ``pretrain`` has a stage only for each new layer.
         """
         return self._twin(lambda state: growing.deepen(state, after, size))
 

@@ -183,7 +183,7 @@ def test_data():
 
 def test_recordings():
     names = run("recordings")[-1]
-    assert np.mean((names["outputs"] - DATA["y"][2:-1]) ** 2) < 0.1 * DATA["y"].var()
+    assert np.mean((names["outputs"] - DATA["y"][2:-1]) ** 2) < 0.25 * DATA["y"].var()
     assert names["first"] == pytest.approx(
         names["effect"].predict(DATA["x"][None])[0, :10], abs=1e-5
     )

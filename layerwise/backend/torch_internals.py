@@ -39,6 +39,7 @@ parameter_table, buffer_table = attrgetter("_parameters"), attrgetter("_buffers"
 unsaved_buffer_names = attrgetter("_non_persistent_buffers_set")
 
 SOFTMAX_OPERATOR = torch.ops.aten._softmax.default
+CONVERT_OPERATOR = torch.ops.aten._to_copy.default  # What ``Tensor.to`` runs.
 # What ``nn.MultiheadAttention`` and ``nn.TransformerEncoderLayer`` run without gradients.
 FUSED_ATTENTION_OPERATORS = (
     torch.ops.aten._native_multi_head_attention.default,

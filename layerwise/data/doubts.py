@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..core.errors import warn
@@ -42,9 +43,9 @@ def warn_of_far_inputs(x: Tensor, scale: Scale, names: Sequence[str] | None) -> 
     limit = (
         scale.limit + math.log1p(FAR_DEVIATIONS - scale.limit) if scale.limit else FAR_DEVIATIONS
     )
-    if not (is_far := x.abs() > limit).any():
+    if torch.linalg.vector_norm(x, math.inf) <= limit:  # This takes no memory on the device.
         return False
-    shares = is_far.flatten(end_dim=-2).float().mean(dim=0)
+    shares = (x.cpu().abs() > limit).flatten(end_dim=-2).float().mean(dim=0)
     is_general, column = bool(shares.mean() > 0.25), int(shares.argmax())
     if not (is_general or (shares[column] > 0.5 and x.numel() >= _ENOUGH_ROWS * len(shares))):
         return False

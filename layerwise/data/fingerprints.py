@@ -83,7 +83,7 @@ def short_name(data: Data) -> str:
             changes = {"batch_size": data.given.batch_sampler and len(start), "drop_last": False}
             changes |= {"generator": None, "persistent_workers": False}
             some = data.over(with_sampler(data.given, start, **changes)).first
-        return _hash(some, some.x, slice(0, min(_NAMING_ROWS, some.rows)))
+        return _hash(some, some.x, indices(slice(0, min(_NAMING_ROWS, some.rows))))
 
     if not (items or data.first.may_vary):
         return f"{length} {str(hashed())[:16]}"

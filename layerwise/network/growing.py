@@ -193,21 +193,17 @@ def deepened(model: ModelState, after: Layer, modules: Mapping[str, torch.nn.Mod
         raise ConfigurationError(f"no dense layer can read {after.name}. Deepen after the next.")
     numbered = (f"hid{number}" for number in itertools.count(max(1, len(old.layers) - 1)))
     name = next(x for x in numbered if all(x != layer.name for layer in old.layers))
-    # A relu passes what is never negative. A prelu with a leak of 1 passes anything, and can bend.
-    is_positive = (
-        after.spec.activation.split("+")[-1] in _NEVER_NEGATIVE and after.is_activated_last
-    )
-    activation = "relu" if is_positive else "prelu"
-    new = LayerSpec(name=name, form="ff", size=after.size, activation=activation)
+    new = LayerSpec(name=name, form="ff", size=after.size, activation="prelu")
     specs, index = pinned_specs(old.layers), old.layers.index(after) + 1
     above = [
         replace(spec, inputs=tuple(f"{name}:out" if x == after.out else x for x in layer.inputs))
         for layer, spec in zip(old.layers[index:], specs[index:], strict=True)
     ]
     grown = _rebuilt(model, [*specs[:index], new, *above], modules, name)
-    matrix, _, *leaks = grown.network.layer(name).params
+    matrix, _, leak = grown.network.layer(name).params
     matrix.values = Diagonal(matrix.values.shape, model.dtype, mean=1.0)
-    for leak in leaks:
+    # A prelu passes what is never negative, and with a leak of 1 anything. A relu would soon die.
+    if not (after.spec.activation.split("+")[-1] in _NEVER_NEGATIVE and after.is_activated_last):
         leak.values = Initializer(leak.values.shape, model.dtype, mean=1.0)
     return grown
 

@@ -173,7 +173,7 @@ class Workload:
 
     @property
     def progress_file_bytes(self) -> int:
-        """The size of the largest file that the stage writes, without its header."""
+        """The size of the largest file that the stage writes, without header and calibration."""
         weights = bytes_of(self.model.network.used_params) + bytes_of(self.head)
         return weights + self.state_bytes + self.best_bytes
 

@@ -45,7 +45,7 @@ def test_history_has_one_plain_row_per_epoch():
         (2, "rmsprop", 1, 1, "out", 4),
     ]
     others = "train", "valid", "best", "learning_rate", "batch_size", "seconds", "peak_bytes"
-    assert set(net.history[0]) == {*columns, *others}
+    assert set(net.history[0]) == {*columns, *others, "before"}
     assert all(row["seconds"] > 0 for row in net.history)
 
 

@@ -66,7 +66,7 @@ def assert_as_one_process(results, alone, tolerance=1e-9):
     for row, expected in zip(results[0][1], alone[1], strict=True):
         assert row == expected | {
             side: pytest.approx(expected[side], rel=1e3 * tolerance, abs=tolerance)
-            for side in ("train", "valid")
+            for side in ("train", "valid", "before")
             if expected[side]
         }
 

@@ -77,8 +77,8 @@ def test_gll_is_torchs_with_a_floor_under_the_variance():
     layers = [6, 5, {"name": "v", "size": 3, "activation": "linear"}, {"size": 3, "inputs": "hid1"}]
     net = randomized(regressor(layers, loss={"form": "gll", "covar_name": "v", "covar_eps": 0.1}))
     outputs = {name: torch.tensor(value) for name, value in net.feed_forward(X).items()}
-    assert (outputs["v:out"] < 0).any()
-    given = outputs["out:out"], torch.tensor(Y).double(), outputs["v:out"].clamp(min=0)
+    assert (outputs["v:pre"] < 0).any()
+    given = outputs["out:out"], torch.tensor(Y).double(), outputs["v:pre"].clamp(min=0)
     expected = functional.gaussian_nll_loss(*given, full=True, eps=0.1)
     assert net.evaluate((X, Y))["loss"] == pytest.approx(expected.item())
 

@@ -316,7 +316,7 @@ def test_too_little_disk_is_an_error_up_front(monkeypatch, path):
 def test_the_progress_file_is_as_large_as_planned(path):
     x, y = DATA
     net = regressor(LAYERS).finetune(DATA, (x, -y), save_progress=path, **OPTIONS)
-    assert 0 < path.stat().st_size - net.plan(valid=True, **OPTIONS).progress_file_bytes < 10_000
+    assert 0 < path.stat().st_size - net.plan(valid=True, **OPTIONS).progress_file_bytes < 12_000
 
 
 def test_needed_bytes_covers_a_requested_pretraining_too():

@@ -1,5 +1,8 @@
 """``keep_stages`` leaves a model for each depth."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -61,6 +64,19 @@ def test_a_kept_stage_scores_what_it_validated_and_trains_and_exports(name, tmp_
         lower, upper = kept.predict_interval(valid[0], 0.8)
         assert np.mean((lower <= valid[1]) & (valid[1] <= upper)) == pytest.approx(0.82, abs=0.04)
         kept.finetune(train, epochs=1)
+
+
+def test_another_process_gets_the_same_scores(tmp_path):
+    net = regressor().pretrain(TRAIN, VALID, keep_stages=tmp_path, epochs=3, lr=0.03)
+    np.savez(tmp_path / "valid.npz", *VALID)
+    script = """
+import glob, layerwise, numpy
+for name in sorted(glob.glob("stage-*.pkl")):
+    print(layerwise.load(name).evaluate(tuple(numpy.load("valid.npz").values()))["loss"])
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path)
+    best = {row["stage"]: row["valid"]["loss"] for row in net.history if row["best"]}
+    assert [float(line) for line in printed.split()] == pytest.approx(list(best.values()))
 
 
 def test_a_resumed_run_leaves_the_same_files(tmp_path, path, snapshots):

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ...backend import devices, transfers
 from ...backend.torch_internals import (
+    CONVERT_OPERATOR,
     WrapperTensor,
     as_plain_tensors,
     can_take_data_of,
@@ -147,7 +148,7 @@ class StreamedTensor(WrapperTensor):
             if func is _aten.embedding.default and first.store.device != first.device:
                 rows = func(first.stored(), _fetched(args[1]).cpu(), *args[2:], **kwargs)
                 return transfers.upload(rows, first.device)
-            if func is _aten._to_copy.default and kwargs.get("device") == devices.HOST:
+            if func is CONVERT_OPERATOR and kwargs.get("device") == devices.HOST:
                 return func(first.stored(), **kwargs)
             if func is _aten.copy_.default:
                 first.store.make_own()

@@ -36,7 +36,10 @@ FORMS = {
 @pytest.mark.parametrize(("form", "prepare"), FORMS.values(), ids=FORMS)
 def test_big_endian_columns_train_and_predict_alike(form, prepare):
     def predictions(order):
-        x, y = form(order), pd.DataFrame(Y.astype(order + "f8"), columns=list("uvw"))
+        x, y = (
+            form(order),
+            pd.DataFrame(Y.astype(order + "f8"), getattr(form(order), "index", None), list("uvw")),
+        )
         net = layerwise.Regressor(["auto", 4, 3], prepare=prepare, rng=1, device="cpu")
         return net.finetune((x, y), valid=0.2, epochs=1).predict(x)
 
