@@ -26,7 +26,7 @@ class Retrier:
 
     def __init__(self, job: Job, run: Progress, workspace: Workspace) -> None:
         self._job, self._run, self._workspace = job, run, workspace
-        self.is_unchanged = False
+        self._index, self.is_unchanged = run.stage, False
 
     def run(
         self, task: Task, after: Shortage | None = None, can_save: bool = True
@@ -78,5 +78,5 @@ class Retrier:
             if can_save:
                 yield Event.FAILING
             raise
-        workspace.plan, self._run.choices[self._run.stage] = plan, plan.layout.choices
+        workspace.plan, self._run.choices[self._index] = plan, plan.layout.choices
         diagnostics.warn_of_smaller_plan(stage, plan)

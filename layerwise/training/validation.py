@@ -78,17 +78,20 @@ class Validator:
         is_possible = model.has_intervals and job.is_validated and stage.algorithm.uses_targets
         if not is_possible or model.seen.has_trained_on_validation:
             return None
-        residuals, loader = Residuals(model), replace(data.loader(), shard=None)
-        network = stage.algorithm.validated(stage, workspace.network)
-        with contextlib.closing(
-            loader.for_evaluation(data.data, self._batches.valid_limit)
-        ) as loaded:
-            batches, access = map(data.prepare, residuals.watching(loaded)), workspace.eval_access()
-            for _ in evaluate(
-                MetricSums(), batches, network, workspace.objective, access, model.device, residuals
-            ):
-                workspace.trim_heap_if_past_limit()
-        return Calibration(residuals.sorted_scores(), stamp(model.weights))
+        network, found = stage.algorithm.validated(stage, workspace.network), []
+
+        def gather() -> None:
+            hook, loader = Residuals(model), replace(data.loader(), shard=None)
+            loaded = loader.for_evaluation(data.data, self._batches.valid_limit)
+            batches, access = map(data.prepare, hook.watching(loaded)), workspace.eval_access()
+            sums, objective = MetricSums(), workspace.objective
+            with contextlib.closing(loaded):
+                for _ in evaluate(sums, batches, network, objective, access, model.device, hook):
+                    workspace.trim_heap_if_past_limit()
+            found.append(hook.sorted_scores())
+
+        list(self._retrier.run(gather, can_save=False))
+        return Calibration(found[0], stamp(model.weights))
 
     def count_against_patience(self) -> None:
         """Count the latest validation as a gain or a miss, and halve the rate on a plateau."""

@@ -105,7 +105,7 @@ class Reader:
         for span in _piece_spans(len(rows), self.row_bytes):
             yield (span,), self.read(rows[span])
 
-    def forget_chunks(self) -> None:
+    def drop_cache(self) -> None:
         """Free any cache that reading has filled."""
 
 
@@ -259,9 +259,9 @@ class Chunked(Indexed):
                     yield (some, *columns), values[rows[some] - first]
                 del values  # Or two reads would be in memory.
 
-    def forget_chunks(self) -> None:
-        """HDF5 keeps megabytes of chunks for each open dataset, which adds up over a thousand."""
-        if self._has_chunks and isinstance(self._part, h5py.Dataset):
+    def drop_cache(self) -> None:
+        """HDF5 keeps up to megabytes for each open dataset, which adds up over a thousand."""
+        if isinstance(self._part, h5py.Dataset):
             self._part.id.refresh()
 
     def _column_groups(self, rows: int) -> list[tuple[slice, ...]]:

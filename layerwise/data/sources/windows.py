@@ -50,7 +50,7 @@ class JoinedReader(Reader):
             source = self._sources[owner := owners[span.start]]
             found = source.read(wanted[span] - self._edges[owner])
             values[order[span]] = found.reshape(-1, *self.shape[1:])
-            source.reader.forget_chunks()
+            source.reader.drop_cache()
         return values
 
 

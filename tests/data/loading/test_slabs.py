@@ -122,7 +122,8 @@ def test_reading_in_order_reads_each_chunk_once_whatever_its_shape(stored):
     net = randomized(regressor([16, 2], standardize=True))
     np.testing.assert_array_equal(net.predict(x), net.predict(X))
     net.finetune((x, X[:, :2]), (X[:1], X[:1, :2]), epochs=1, shuffle=False)
-    assert file.bytes_read / len(file.getvalue()) == pytest.approx(3, abs=0.1)
+    naming = 1500 / ROWS  # The first rows are read once more, to name the data.
+    assert file.bytes_read / len(file.getvalue()) == pytest.approx(3 + naming, abs=0.1)
 
 
 def test_chunks_of_whole_columns_work_and_draw_advice(stored, monkeypatch):
