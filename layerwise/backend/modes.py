@@ -11,7 +11,16 @@ from .devices import HOST
 from .torch_internals import fp32_precision_of
 
 _AUTOCASTING = "cpu", "cuda", "mps"
-HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def half_dtype(precision: str, device: torch.device) -> torch.dtype | None:
+    """Return the dtype to which a pass casts its activations and weights, if any.
+
+    On the CPU, such casts would cost more than bfloat16 gains. There the native products round
+    their operands as they read them.
+    """
+    halves = {"fp16": torch.float16, "bf16": None if device == HOST else torch.bfloat16}
+    return halves.get(precision)
 
 
 def computing(

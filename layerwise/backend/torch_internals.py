@@ -22,6 +22,7 @@ tree_leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
 tree_map_only: Callable[..., Any] = _pytree.tree_map_only
 foreach_norm, foreach_copy_ = torch._foreach_norm, torch._foreach_copy_
 fp32_precision_of = torch._C._get_fp32_precision_getter  # The public way takes six times as long.
+has_amx, has_avx512_bf16 = torch.cpu._is_amx_tile_supported, torch.cpu._is_avx512_bf16_supported
 has_storage = torch._C._has_storage
 can_take_data_of = torch._has_compatible_shallow_copy_type
 dispatch_mode_count = torch._C._len_torch_dispatch_stack

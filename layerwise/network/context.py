@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..backend.native.cpu import ThinProducts
+from ..backend.native.cpu import CpuProducts
 from ..core import seeds
 from ..storage.gradient import AutogradGradient, Gradient, MatrixGradient
 from ..storage.product import Matrix, product
@@ -42,23 +42,23 @@ class ParameterAccess:
         tile_elements: int,
         gradients: Mapping[Parameter, Gradient] | None = None,
         half: torch.dtype | None = None,
-        thin: ThinProducts | None = None,
+        products: CpuProducts | None = None,
         averages: Mapping[Parameter, Readable] | None = None,
     ) -> None:
         self._averages = averages or {}
-        self.half, self._tile_elements, self._thin = half, tile_elements, thin
+        self.half, self._tile_elements, self._products = half, tile_elements, products
         self._leaves: dict[Parameter, Tensor] = {}
         self._matrices: dict[Parameter, Matrix] = {}
         for param, gradient in (gradients or {}).items():
             if isinstance(gradient, AutogradGradient):
                 self._leaves[param] = gradient.leaf
             elif isinstance(gradient, MatrixGradient):
-                self._matrices[param] = Matrix(param.values, tile_elements, gradient, thin)
+                self._matrices[param] = Matrix(param.values, tile_elements, gradient, products)
 
     def matrix(self, param: Parameter) -> Matrix:
         """Return a matrix parameter as an operand of ``product``."""
         trained = self._matrices.get(param)
-        return trained or Matrix(self._values(param), self._tile_elements, None, self._thin)
+        return trained or Matrix(self._values(param), self._tile_elements, None, self._products)
 
     def tensor(self, param: Parameter, device: torch.device) -> Tensor:
         """Return any other parameter as a tensor, which is an autograd leaf if it is trained."""

@@ -101,6 +101,7 @@ class Formula:
     decays_weights: bool = False
     has_average: bool = False
     adds_decay: bool = False
+    in_bfloat16: bool = False  # Whether the products that come with the kernel may be.
 
     @classmethod
     def of(
@@ -115,7 +116,8 @@ class Formula:
     def of_stage(cls, options: StageOptions) -> "Formula":
         is_scaled = options.amp.precision == "fp16"
         steps = possible_steps(options.clipping, options.penalties, is_scaled)
-        return cls.of(options.rule, options.optimizer, steps)
+        formula = cls.of(options.rule, options.optimizer, steps)
+        return replace(formula, in_bfloat16=options.amp.precision == "bf16")
 
     @property
     def state(self) -> tuple[str, ...]:

@@ -122,8 +122,7 @@ class Workload:
         has_custom_loss = any(loss.is_custom for loss in self.stage.objective.losses)
         if has_custom_loss or self.network.module_layers or not self.group.is_single_process:
             return False
-        is_half = self.stage.options.amp.precision in modes.HALF_DTYPES
-        return self.model.device == devices.HOST and not is_half
+        return self.model.device == devices.HOST and self.stage.options.amp.precision != "fp16"
 
     @cached_property
     def head(self) -> list[Parameter]:
@@ -199,7 +198,7 @@ class Workload:
         """Return the memory profile of a training pass."""
         recompute = recompute and self.stage.may_recompute
         if recompute not in self._training:
-            half = modes.HALF_DTYPES.get(self.stage.options.amp.precision)
+            half = modes.half_dtype(self.stage.options.amp.precision, self.model.device)
             spec = self._trace_spec(self.network, self.batches.train.shape)
             spec = replace(spec, noise=self.stage.noise, half=half)
             segments = self.stage.algorithm.segments(self.stage, self.network, recompute)

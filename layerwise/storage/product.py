@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..backend.matmul import add_matmul, matmul, with_fixed_left
-from ..backend.native.cpu import ThinProducts
+from ..backend.native.cpu import CpuProducts
 from ..backend.torch_internals import fast_apply
 from .gradient import MatrixGradient
 from .store import Readable, cast
@@ -17,7 +17,7 @@ from .widened import working_dtype
 class Matrix:
     """An (outputs, inputs) matrix, with the ``gradient`` that backward passes add to.
 
-    ``thin`` are native kernels for products with few rows. They are used where they are faster.
+    ``products`` are native kernels. They are used where they are faster.
     """
 
     keeps_inputs = True
@@ -27,9 +27,9 @@ class Matrix:
         values: Readable,
         tile_elements: int,
         gradient: MatrixGradient | None = None,
-        thin: ThinProducts | None = None,
+        products: CpuProducts | None = None,
     ) -> None:
-        self.values, self.gradient, self.thin = values, gradient, thin
+        self.values, self.gradient, self.products = values, gradient, products
         self._tiles = tiles(values.shape, tile_elements)
 
     def multiply(self, x: Tensor, transposed: bool, bias: Tensor | None = None) -> Tensor:
@@ -37,8 +37,11 @@ class Matrix:
 
         It takes the same steps wherever the matrix lives, so that its location never changes a bit.
         """
-        if self.thin and self.thin.suits(x, self.values.shape):
-            return self.thin.multiply(x, self.values.read(ALL_ROWS, x.device), transposed, bias)
+        if self.products and self.products.leaves_to_amx(x, self.values.shape):
+            result = self.multiply(x.bfloat16(), transposed).to(x.dtype)
+            return result if bias is None else result.add_(bias)
+        if self.products and self.products.suits(x, self.values.shape):
+            return self.products.multiply(x, self.values.read(ALL_ROWS, x.device), transposed, bias)
         if len(self._tiles) == 1:
             weights = self._tile(ALL_ROWS, x)
             return matmul(x, weights if transposed else weights.T, bias)

@@ -92,7 +92,8 @@ class Workspace:
         With ``averaged``, it reads the weights' running average if the stage keeps one.
         """
         tile_elements, averages = self.choices.tile_elements, self.averages() if averaged else {}
-        return ParameterAccess(tile_elements, None, None, self._kernel.products, averages)
+        products = self._kernel.products and self._kernel.products.exact
+        return ParameterAccess(tile_elements, None, None, products, averages)
 
     def averages(self) -> dict[Parameter, Store]:
         """Return the running average of each parameter, if the stage keeps those."""
@@ -194,7 +195,7 @@ class Workspace:
         """Make a step with its own gradients. Steps share only the stores of dense gradients."""
         stage, options, tile_elements = self.stage, self.stage.options, self.choices.tile_elements
         gradients = {param: self._gradient(param) for param in self.network.params}
-        half, kernel = modes.HALF_DTYPES.get(options.amp.precision), self._kernel
+        half, kernel = modes.half_dtype(options.amp.precision, self.model.device), self._kernel
         device, room = self.model.device, self.plan.footprint.tiles
         return Step(
             stage=stage,

@@ -17,4 +17,4 @@ def cache(monkeypatch, tmp_path):
 def restart(monkeypatch):
     monkeypatch.setattr(kernels, "_native", functools.cache(kernels._native.__wrapped__))
     monkeypatch.setattr(kernels, "_warned_of", set())
-    monkeypatch.setattr(cpu, "thin_products", functools.cache(cpu.ThinProducts))
+    monkeypatch.setattr(cpu, "products", functools.cache(cpu.CpuProducts))

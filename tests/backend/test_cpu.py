@@ -75,13 +75,13 @@ def trained(threads, **options):
         torch.set_num_threads(before)
 
 
-def products_on(threads, thin):
+def products_on(threads, products):
     generator, before = torch.Generator().manual_seed(0), torch.get_num_threads()
     x, weights = (torch.randn(rows, 700, generator=generator) for rows in (19, 700))
     kernel = kernels.choose(Formula.of("sgd", OptimizerOptions()), torch.float32, devices.HOST)
     torch.set_num_threads(threads)
     try:
-        results = [thin.multiply(x, weights, transposed, None) for transposed in (False, True)]
+        results = [products.multiply(x, weights, transposed, None) for transposed in (False, True)]
         kernel._rule.bind(Operands(x, x, [weights]))([1.0] * kernel.formula.scalar_count)
     finally:
         torch.set_num_threads(before)
@@ -90,19 +90,19 @@ def products_on(threads, thin):
 
 @pytest.mark.parametrize("threads", [2, 7])
 def test_the_number_of_threads_changes_no_bit(threads):
-    thin = cpu.thin_products(torch.float32)
+    products = cpu.products(torch.float32)
     assert any(cpu._openmp_entries())
-    assert torch.equal(products_on(threads, thin), products_on(1, thin))
+    assert torch.equal(products_on(threads, products), products_on(1, products))
 
 
 def run_on_llvm_threads(name):
-    thin, runtime = cpu.thin_products(torch.float32), ctypes.CDLL(name)
-    expected = products_on(1, thin)
-    thin.library.set_runtime(
+    products, runtime = cpu.products(torch.float32), ctypes.CDLL(name)
+    expected = products_on(1, products)
+    products.library.set_runtime(
         None, ctypes.cast(getattr(runtime, "__kmpc_fork_call"), ctypes.c_void_p)
     )
     runtime.omp_set_num_threads(3)
-    assert torch.equal(products_on(3, thin), expected)
+    assert torch.equal(products_on(3, products), expected)
 
 
 def test_llvms_runtime_serves_as_well(processes):
@@ -115,14 +115,14 @@ def test_llvms_runtime_serves_as_well(processes):
 
 
 @pytest.mark.parametrize("options", [{}, {"max_global_norm": 0.1, "hidden_dropout": 0.1}], ids=str)
-def test_training_with_thin_products_agrees_with_blas(monkeypatch, options):
+def test_training_with_products_agrees_with_blas(monkeypatch, options):
     def noting(self, x, weights, transposed, bias):
         ways.add(transposed)
         return multiply(self, x, weights, transposed, bias)
 
     options |= {"algo": "sgd", "learning_rate": 0.01}
-    native, ways, multiply = trained(2, **options), set(), cpu.ThinProducts.multiply
-    monkeypatch.setattr(cpu.ThinProducts, "multiply", noting)
+    native, ways, multiply = trained(2, **options), set(), cpu.CpuProducts.multiply
+    monkeypatch.setattr(cpu.CpuProducts, "multiply", noting)
     assert_same_weights(native, trained(1, compile=False, **options), 1e-6)
     assert not ways
     trained(1, **options)
@@ -130,16 +130,16 @@ def test_training_with_thin_products_agrees_with_blas(monkeypatch, options):
 
 
 def test_tensors_that_keep_their_values_as_flags_are_spelled_out():
-    thin, weights = cpu.thin_products(torch.float32), torch.ones(40, 40)
+    products, weights = cpu.products(torch.float32), torch.ones(40, 40)
     zeros, negated = torch._efficientzerotensor(5, 40), torch._neg_view(torch.ones(5, 40))
-    assert not thin.multiply(zeros, weights, True, None).any()
-    assert (thin.multiply(negated, weights, True, None) == -40).all()
+    assert not products.multiply(zeros, weights, True, None).any()
+    assert (products.multiply(negated, weights, True, None) == -40).all()
 
 
 def test_operands_that_do_not_fit_never_reach_c():
-    thin, x = cpu.thin_products(torch.float32), torch.ones(5, 40)
+    products, x = cpu.products(torch.float32), torch.ones(5, 40)
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
-        thin.multiply(x, torch.ones(40, 41), False, None)
+        products.multiply(x, torch.ones(40, 41), False, None)
     for state in torch.ones(40, 39), torch.ones(40, 40).double(), torch.ones(40, 80)[:, ::2]:
         with pytest.raises(ValueError, match="does not fit"):
             Operands(x, x, [torch.ones(40, 40), state]).sizes()

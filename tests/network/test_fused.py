@@ -47,9 +47,9 @@ def test_the_native_passes_agree_with_float64_wherever_the_matrix_is(monkeypatch
         calls.add((weights is None, len(tensors)))
         lstm(self, weights, *tensors)
 
-    cpu.thin_products(torch.float32)
-    calls, lstm, layer = set(), cpu.ThinProducts.lstm, cell("lstm", units)
-    monkeypatch.setattr(cpu.ThinProducts, "lstm", noting)
+    cpu.products(torch.float32)
+    calls, lstm, layer = set(), cpu.CpuProducts.lstm, cell("lstm", units)
+    monkeypatch.setattr(cpu.CpuProducts, "lstm", noting)
     found = trained(layer, "float32", scale, epochs=1)
     assert calls == {(units > cpu.MAX_LSTM_UNITS, count) for count in (3, 4)}
     for name, value in weights(trained(layer, "float64", scale, epochs=1)).items():
@@ -62,7 +62,7 @@ def test_the_native_gates_keep_their_precision_and_pass_nan_on():
     values = torch.logspace(-20, 1.8, 500)
     pre = torch.cat([-values, values, torch.tensor([0, torch.inf, -torch.inf, torch.nan])])
     gates, state = pre.repeat(4).view(1, 1, -1), torch.zeros(2, 2, 1, len(pre))
-    cpu.thin_products(torch.float32).lstm(None, gates, *state)
+    cpu.products(torch.float32).lstm(None, gates, *state)
     expected = torch.cat([f(pre.double()) for f in (torch.sigmoid, torch.tanh)])
     found = gates.view(4, -1)[1:3].flatten().double()
     torch.testing.assert_close(found, expected, rtol=5e-7, atol=1e-30, equal_nan=True)
@@ -90,7 +90,7 @@ def test_tensors_that_do_not_fit_never_reach_c():
         (torch.zeros(8, 2), state[1:]),
     ):
         with pytest.raises(RuntimeError, match="do not fit"):
-            cpu.thin_products(torch.float32).lstm(matrix, gates, state, outputs)
+            cpu.products(torch.float32).lstm(matrix, gates, state, outputs)
 
 
 def planned_and_measured(card, layer, steps):

@@ -99,7 +99,7 @@ ALL_REPLAYED = 15
 @same_options_for_all_rules
 def test_a_replayed_step_is_bit_equal_for_every_rule(both_ways, rule, compile):
     options = OPTIONS | {"algo": rule, "momentum": 0.5, "schedule": "cosine", "compile": compile}
-    layers = [6, 400, 350, 3]  # With thin products, and both forms of gradient.
+    layers = [6, 400, 350, 3]  # With products products, and both forms of gradient.
     count = both_ways(lambda: randomized(regressor(layers)).finetune(regression(ROWS), **options))
     assert count == ALL_REPLAYED
 

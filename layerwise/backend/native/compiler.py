@@ -78,6 +78,10 @@ def _cpu() -> str:
     return platform.node()  # Elsewhere, each machine keeps libraries of its own.
 
 
+def is_amd() -> bool:
+    return "AMD" in (platform.processor() if sys.platform == "win32" else _cpu())
+
+
 def _hash(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
 

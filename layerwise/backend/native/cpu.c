@@ -1,8 +1,9 @@
-// Thin matrix products, and the pass that forms a gradient from its factors and hands it to a rule.
+// Matrix products that read a large matrix once, where it lies, and hand their result to a rule.
 //
 // The order of every sum depends only on the shapes, so no result depends on the number of threads,
 // on tiles or on alignment. The code uses the vector extensions of GCC and Clang, and the
-// compiler's flags decide the vector width.
+// compiler's flags decide the vector width. With PAIRS, operands are rounded to bfloat16 as they
+// are packed, two to a word, for AVX-512's instruction that adds two products at once.
 
 #ifndef VECTOR_BYTES  // The tests define it, to try the vector widths of other machines.
 #if defined(__AVX512F__)
@@ -17,20 +18,22 @@
 typedef real vector __attribute__((vector_size(VECTOR_BYTES)));
 typedef real unaligned __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(real)), may_alias));
 
+typedef unsigned bits __attribute__((vector_size(VECTOR_BYTES)));
+
 // A block of MR x NR sums stays in registers.
 enum {
   LANES = VECTOR_BYTES / sizeof(real),
-#if defined(__aarch64__)
+#if defined(__aarch64__) || VECTOR_BYTES == 64  // They have 32 registers.
   NV = 4,
 #else
   NV = 2,
 #endif
   MR = 6,
   NR = NV * LANES,
+  PER_WORD = 1 + PAIRS,
   LINE = 64 / sizeof(real),
   KIB = 1024 / sizeof(real),
-  MAX_ROWS = 128,      // The most rows in a batch. BLAS handles larger ones.
-  SCRATCH = 800 * KIB,  // For each thread.
+  SCRATCH = 900 * KIB,  // For each thread.
 };
 
 #ifdef __clang__
@@ -39,6 +42,7 @@ enum {
 #define UNROLLED _Pragma("GCC unroll 16")
 #endif
 #define AT(address) (*(unaligned *)(address))
+#define ALIGNED(memory) (real *)(memory + (-(__SIZE_TYPE__)memory & 63))
 
 // Threads ---------------------------------------------------------------------------------------
 
@@ -70,7 +74,7 @@ static void take_tasks(void *shared) {
     count first = before * t->size + (task - before) * t->short_size;
     if (first >= t->total) break;
     count stop = least(t->total, first + (task < t->long_tasks ? t->size : t->short_size));
-    t->work(t->job, first, stop, (real *)(memory + (-(__SIZE_TYPE__)memory & 63)));
+    t->work(t->job, first, stop, ALIGNED(memory));
   }
   free(memory);
 }
@@ -103,277 +107,316 @@ INLINE count block_size(count total, count unit, count most) {
   return unit * parts(parts(total, unit), parts(total, most));
 }
 
+// Words -----------------------------------------------------------------------------------------
+
+// These load or store a whole vector, or only `n` values at the end of a row.
+INLINE vector get(const real *from, count n) {
+  if (n >= LANES) return AT(from);
+  vector some = {0};
+  for (count i = 0; i < n; i++) some[i] = from[i];
+  return some;
+}
+
+INLINE void put(real *to, count n, vector values) {
+  if (n >= LANES)
+    AT(to) = values;
+  else
+    for (count i = 0; i < n; i++) to[i] = values[i];
+}
+
+#if PAIRS
+#define ROUNDED(x) ((x) + 0x7FFF + ((x) >> 16 & 1))
+#define PAIR(low, high) (ROUNDED(low) >> 16 | (ROUNDED(high) & 0xFFFF0000))
+typedef union {
+  real value;
+  unsigned bits;
+} Word;
+
+INLINE real word(real low, real high) {
+  return (Word){.bits = PAIR((Word){low}.bits, (Word){high}.bits)}.value;
+}
+INLINE vector words(vector low, vector high) { return (vector)PAIR((bits)low, (bits)high); }
+INLINE vector adjacent_words(const real *from, count n) {
+  vector found;
+  __asm__("vcvtne2ps2bf16 %2, %1, %0" : "=v"(found) : "v"(get(from + LANES, n - LANES)), "v"(get(from, n)));
+  return found;
+}
+INLINE vector add_product(vector sum, real a, vector b) {
+  __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"((bits){0} + (Word){a}.bits), "v"(b));
+  return sum;
+}
+#else
+#define word(low, high) (low)
+#define words(low, high) (low)
+#define adjacent_words get
+#define add_product(sum, a, b) ((sum) + (a) * (b))
+#endif
+
+// Copies a (depth, width) matrix into strips of NR columns, and fills the last with zeros.
+static void pack_strips(real *packed, const real *from, count stride, count depth, count width) {
+  count length = parts(depth, PER_WORD);
+  for (count k = 0; k < depth; k += PER_WORD, from += PER_WORD * stride, packed += NR)
+    for (count j = 0; j < width; j += NR)
+      UNROLLED for (int v = 0; v < NR; v += LANES)
+        AT(packed + j * length + v) =
+            words(get(from + j + v, width - j - v),
+                  get(from + stride + j + v, k + 1 < depth ? width - j - v : 0));
+}
+
+// The smaller operand, which all threads read. It is packed once, into strips of `strip` rows.
+typedef struct {
+  const real *values;
+  count rows, depth, row_stride, depth_stride, strip;
+  real *packed;
+} Operand;
+
+// Spare rows of the last strip repeat the last row, and their results are dropped.
+static void pack_words(const void *job, count first, count stop, real *unused) {
+  const Operand x = *(const Operand *)job;
+  count length = parts(x.depth, PER_WORD), step = x.depth_stride;
+  for (count start = first; start < stop; start += 8)
+    for (count top = 0, end = least(start + 8, stop); top < x.rows; top += x.strip)
+      for (count r = 0; r < x.strip; r++) {
+        const real *from = x.values + least(top + r, x.rows - 1) * x.row_stride;
+        for (count w = start, k = w * PER_WORD; w < end; w++, k += PER_WORD)
+          x.packed[top * length + w * x.strip + r] =
+              word(from[k * step], k + 1 < x.depth ? from[(k + 1) * step] : 0);
+      }
+}
+
+// Packs `x`, and then runs `work` on a job that contains it. Returns 0 if memory runs out.
+static int with_packed(Operand *x, Work *work, const void *job, count total, count unit, count most,
+                       count threads) {
+  count length = parts(x->depth, PER_WORD);
+  char *memory = malloc(parts(x->rows, x->strip) * x->strip * length * sizeof(real) + 64);
+  x->packed = ALIGNED(memory);
+  int is_done = memory && parallel_for(pack_words, x, length, 8, 1024, threads) &&
+                parallel_for(work, job, total, unit, most, threads);
+  free(memory);
+  return is_done;
+}
+
 // Blocks ----------------------------------------------------------------------------------------
 
-// Adds one outer product to the sums: of `rows` scalars that lie `stride` apart, and `width`
-// vectors.
-INLINE void add_outer(vector sums[MR][NV], int rows, int width, const real *a, count stride,
-                      const real *b) {
-  vector row[NV];
-  UNROLLED for (int v = 0; v < width; v++) row[v] = AT(b + v * LANES);
-  UNROLLED for (int r = 0; r < rows; r++)
-    UNROLLED for (int v = 0; v < width; v++) sums[r][v] += a[r * stride] * row[v];
-}
+// Memory that will soon be needed: so many cache lines from the start of each stream.
+typedef struct {
+  count streams, lines;
+  const real *at[MAX_ARRAYS];
+} Ahead;
 
-INLINE void load_sums(vector sums[MR][NV], int rows, int width, const real *c, count stride) {
+// Adds `depth` outer products to a block of `c`: of `rows` scalars of `a`, and `width` vectors of
+// `b`. The prefetches are spread among them, so that memory works while the core does.
+INLINE void block(int rows, int width, count depth, const real *a, count across, count along,
+                  const real *b, count pitch, real *c, count stride, int is_first,
+                  const Ahead *ahead) {
+  vector sums[MR][NV], row[NV];
   UNROLLED for (int r = 0; r < rows; r++)
     UNROLLED for (int v = 0; v < width; v++)
-      sums[r][v] = c ? (vector)AT(c + r * stride + v * LANES) : (vector){0};
-}
-
-INLINE void store_sums(vector sums[MR][NV], int rows, int width, real *c, count stride) {
+      sums[r][v] = is_first ? (vector){0} : (vector)AT(c + r * stride + v * LANES);
+  count gap = parts(depth, ahead->lines + !ahead->lines);
+  for (count line = 0, k = 0; line < ahead->lines || k < depth; line++) {
+    for (count s = 0; s < ahead->streams; s++) __builtin_prefetch(ahead->at[s] + line * LINE, 0, 2);
+    for (count end = least(k + gap, depth); k < end; k++, a += along, b += pitch) {
+      UNROLLED for (int v = 0; v < width; v++) row[v] = AT(b + v * LANES);
+      UNROLLED for (int r = 0; r < rows; r++)
+        UNROLLED for (int v = 0; v < width; v++)
+          sums[r][v] = add_product(sums[r][v], a[r * across], row[v]);
+    }
+  }
   UNROLLED for (int r = 0; r < rows; r++)
     UNROLLED for (int v = 0; v < width; v++) AT(c + r * stride + v * LANES) = sums[r][v];
 }
 
-// Copies a (depth, width) matrix into strips of NR columns, and fills the last with zeros.
-static void pack_strips(real *packed, const real *from, count stride, count depth, count width) {
-  for (count k = 0; k < depth; k++, from += stride) {
-    count j = 0;
-    for (; j + NR <= width; j += NR)
-      UNROLLED for (int v = 0; v < NR; v += LANES)
-        AT(packed + j * depth + k * NR + v) = AT(from + j + v);
-    for (count v = 0; j < width && v < NR; v++)
-      packed[j * depth + k * NR + v] = j + v < width ? from[j + v] : 0;
-  }
-}
+// The forward product ---------------------------------------------------------------------------
 
-// Products --------------------------------------------------------------------------------------
-
-// `x` has up to MAX_ROWS rows, and the weights are (outputs, inputs). All are contiguous.
+// result = x @ weights.T + bias. The weights are (outputs, inputs), and like the result contiguous.
 typedef struct {
-  count rows, outputs, inputs;
-  const real *x, *weights, *bias;
+  Operand x;
+  count outputs;
+  const real *weights, *bias;
   real *result;
-} Product;
+} Forward;
 
-// The vector lanes hold rows of the batch, so the weights are read once and need no repacking.
-INLINE void forward_block(int rows, int width, count depth, const real *w, count stride,
-                          const real *x, real *y, count y_stride, int is_first, const real *ahead,
-                          count ahead_rows) {
-  vector sums[MR][NV];
-  load_sums(sums, rows, width, is_first ? 0 : y, y_stride);
-  count k = 0;
-  for (; k + LINE <= depth; k += LINE) {
-    for (count r = 0; r < ahead_rows; r++) __builtin_prefetch(ahead + r * stride + k, 0, 2);
-    _Pragma("GCC unroll 4") for (count i = k; i < k + LINE; i++)
-      add_outer(sums, rows, width, w + i, stride, x + i * NR);
-  }
-  for (; k < depth; k++) add_outer(sums, rows, width, w + k, stride, x + k * NR);
-  store_sums(sums, rows, width, y, y_stride);
-}
+enum { FORWARD_ROWS = 256, FORWARD_DEPTH = 4 * KIB, PITCH = FORWARD_DEPTH + LINE };
+enum { FORWARD_CACHED = 256 * KIB };  // Both for a part of `x`, and for the sums.
 
-enum { FORWARD_PACKED = 256 * KIB, FORWARD_SUMS = 256 * KIB };
-
-// `x` and `y` are held transposed. Spare lanes repeat the last row, and are dropped at the end.
-static void forward_outputs(const void *job, count first, count stop, real *scratch) {
-  const Product *p = job;
-  real *x = scratch, *y = x + FORWARD_PACKED;
-  count strips = parts(p->rows, NR), lanes = strips * NR, inputs = p->inputs;
-  count most_depth = block_size(inputs, LINE, FORWARD_PACKED / lanes / LINE * LINE);
-  count ahead_rows = parts(MR, strips);  // Each strip fetches its share of the next MR rows.
-  for (count start = 0; start < inputs; start += most_depth) {
-    count depth = least(most_depth, inputs - start);
-    for (count k = 0; k < depth; k += LINE)
-      for (count m = 0; m < lanes; m++) {
-        real *to = x + m / NR * NR * depth + m % NR;
-        const real *from = p->x + least(m, p->rows - 1) * inputs + start;
-        for (count i = k, end = least(k + LINE, depth); i < end; i++) to[i * NR] = from[i];
+// The vector lanes hold rows of the batch, so the weights need no transposing, but the sums do.
+static void forward_outputs(const void *job, count first, count stop, real *w) {
+  const Forward *p = job;
+  count rows = p->x.rows, strip = p->x.strip, inputs = p->x.depth, length = parts(inputs, PER_WORD);
+  count strips = parts(rows, strip), lanes = strips * strip;
+  count most = block_size(length, LINE, least(FORWARD_DEPTH, FORWARD_CACHED / lanes / LINE * LINE));
+  real *y = w + MR * PITCH;
+  for (count start = 0; start < length; start += most) {
+    count depth = least(most, length - start), k = start * PER_WORD;
+    Ahead ahead = {MR, parts(parts(depth * PER_WORD, LINE) + 1, strips)};
+    for (count o = first; o < stop; o += MR) {
+      count next = o + MR < stop ? (o + MR) * inputs + k : first * inputs + k + depth * PER_WORD;
+      for (count r = 0; r < MR; r++) {
+        const real *from = p->weights + least(o + r, stop - 1) * inputs + k;
+        for (count i = 0; i < depth; i += LANES)
+          AT(w + r * PITCH + i) = adjacent_words(from + i * PER_WORD, inputs - k - i * PER_WORD);
       }
-    for (count o = first, rows; o < stop; o += rows) {
-      rows = stop - o >= MR ? MR : 1;
-      const real *w = p->weights + o * inputs + start;
-      for (count s = 0; s < strips; s++) {
-#define BLOCK(rows, width)                                         \
-  forward_block(rows, width, depth, w, inputs, x + s * NR * depth, \
-                y + (o - first) * lanes + s * NR, lanes, !start,   \
-                w + (MR + s * ahead_rows) * inputs, ahead_rows)
-        if (rows == 1)
-          BLOCK(1, NV);
-        else if (p->rows - s * NR <= NR / 2)
-          BLOCK(MR, NV / 2);
+      for (count s = 0, m = 0; s < strips; s++, m += strip) {
+        for (count r = 0; r < MR; r++)
+          ahead.at[r] = p->weights + next + r * inputs + s * ahead.lines * LINE;
+        const real *x = p->x.packed + m * length + start * strip;
+        real *sums = y + (o - first) * lanes + m;
+        if (rows - m <= NR / 2)
+          block(MR, NV / 2, depth, w, PITCH, 1, x, strip, sums, lanes, !start, &ahead);
         else
-          BLOCK(MR, NV);
-#undef BLOCK
+          block(MR, NV, depth, w, PITCH, 1, x, NR, sums, lanes, !start, &ahead);
       }
     }
   }
-  for (count m = 0; m < p->rows; m++)
-    for (count o = first; o < stop; o++)
-      p->result[m * p->outputs + o] = y[(o - first) * lanes + m] + (p->bias ? p->bias[o] : 0);
+  for (count left = first; left < stop; left += LINE)
+    for (count m = 0; m < rows; m++)
+      for (count o = left, end = least(left + LINE, stop); o < end; o++)
+        p->result[m * p->outputs + o] = y[(o - first) * lanes + m] + (p->bias ? p->bias[o] : 0);
 }
 
-// result = x @ weights.T + bias
-int forward(const Product *p, count threads) {
-  count most = FORWARD_SUMS / (parts(p->rows, NR) * NR) / MR * MR;
-  return parallel_for(forward_outputs, p, p->outputs, MR, most, threads);
-}
-
-INLINE void backward_block(int rows, count depth, const real *d, const real *w, real *c,
-                           count c_stride, int is_first, const real *ahead, count ahead_lines) {
-  vector sums[MR][NV];
-  load_sums(sums, rows, NV, is_first ? 0 : c, c_stride);
-  for (count line = 0; line < ahead_lines; line++) __builtin_prefetch(ahead + line * LINE, 0, 2);
-  _Pragma("GCC unroll 4") for (count k = 0; k < depth; k++)
-    add_outer(sums, rows, NV, d + k * MR, 1, w + k * NR);
-  store_sums(sums, rows, NV, c, c_stride);
-}
-
-enum { BACKWARD_DEPTH = 32, BACKWARD_WIDTH = 4 * KIB };
-
-// The vector lanes hold inputs. While one slab of the weights is used, the next is prefetched.
-static void backward_inputs(const void *job, count first, count stop, real *scratch) {
-  const Product *p = job;
-  real *w = scratch, *d = w + BACKWARD_DEPTH * BACKWARD_WIDTH,
-       *c = d + 2 * MAX_ROWS * BACKWARD_DEPTH;
-  count width = stop - first, strips = parts(width, NR), groups = parts(p->rows, MR);
-  count lines = parts(width, LINE) + 1, padded_rows = p->rows + p->rows % 2;
-  // Each block of this slab prefetches its share of the next slab's cache lines.
-  count ahead_lines =
-      parts(lines, strips * groups < BACKWARD_DEPTH ? 1 : strips * groups / BACKWARD_DEPTH);
-  for (count start = 0; start < p->outputs; start += BACKWARD_DEPTH) {
-    count depth = least(BACKWARD_DEPTH, p->outputs - start), ahead_line = 0;
-    const real *slab = p->weights + start * p->inputs + first, *ahead = slab + depth * p->inputs;
-    count ahead_rows = least(BACKWARD_DEPTH, p->outputs - start - depth);
-    pack_strips(w, slab, p->inputs, depth, width);
-    for (count m = 0; m < padded_rows; m++) {
-      const real *from = p->x + least(m, p->rows - 1) * p->outputs + start;
-      real *to = d + m / MR * MR * depth + m % MR;
-      for (count k = 0; k < depth; k++) to[k * MR] = from[k];
-    }
-    for (count s = 0; s < strips; s++)
-      for (count m = 0; m < padded_rows; m += MR) {
-        count fetched = ahead_rows ? least(ahead_lines, lines - ahead_line) : 0;
-#define BLOCK(rows)                                                                              \
-  backward_block(rows, depth, d + m * depth, w + s * NR * depth, c + (s * padded_rows + m) * NR, \
-                 NR, !start, ahead + ahead_line * LINE, fetched)
-        if (padded_rows - m >= MR)
-          BLOCK(MR);
-        else if (padded_rows - m == 4)
-          BLOCK(4);
-        else
-          BLOCK(2);
-#undef BLOCK
-        if ((ahead_line += fetched) == lines) ahead_line = 0, ahead += p->inputs, ahead_rows--;
-      }
+int forward(const Forward *whole, count threads) {
+  count size = block_size(whole->x.rows, NR, FORWARD_ROWS), top = 0;
+  for (; top < whole->x.rows; top += size) {
+    Forward p = *whole;
+    p.x.values += top * p.x.row_stride, p.result += top * p.outputs;
+    p.x.rows = least(size, p.x.rows - top), p.x.strip = p.x.rows <= NR / 2 ? NR / 2 : NR;
+    count most = FORWARD_CACHED / (parts(p.x.rows, p.x.strip) * p.x.strip) / MR * MR;
+    if (!with_packed(&p.x, forward_outputs, &p, p.outputs, MR, most, threads)) break;
   }
-  for (count m = 0; m < p->rows; m++)
-    for (count j = 0; j < width; j++)
-      p->result[m * p->inputs + first + j] =
-          c[(j / NR * padded_rows + m) * NR + j % NR] + (p->bias ? p->bias[first + j] : 0);
+  return top >= whole->x.rows;
 }
 
-// result = x @ weights + bias
-int backward(const Product *p, count threads) {
-  return parallel_for(backward_inputs, p, p->inputs, NR, BACKWARD_WIDTH, threads);
-}
+// Products that end in a callback ---------------------------------------------------------------
 
-// The update ------------------------------------------------------------------------------------
-
-// Takes `n` elements of the gradient, which belong at `at` in the arrays, and their row's scale.
-// It either updates the arrays, or returns the sum of the squares.
-typedef real Ending(count n, const real *gradient, count at, real *const *arrays,
+// Takes `n` elements of a product, which belong at `at` in the arrays, and their row's scale.
+// It either changes the arrays, or returns the sum of the squares.
+typedef real Ending(count n, const real *values, count at, real *const *arrays,
                     const double *scalars, real unit_scale);
 
-// The gradient is deltas.T @ inputs, with `depth` rows in each. At a depth of 0, it is `inputs`.
+real assign(count n, const real *values, count at, real *const *arrays) {
+  __builtin_memcpy(arrays[0] + at, values, n * sizeof(real));
+  return 0;
+}
+
+// The product is left @ right, where `right` is contiguous. At a depth of 0, it is `right` itself.
+// A gradient is deltas.T @ inputs, and the backward pass takes deltas @ weights.
 typedef struct {
-  count rows, columns, depth, deltas_stride, array_count;
-  const real *deltas, *inputs, *unit_scales;
+  Operand left;
+  count columns, array_count;
+  const real *right, *unit_scales;
   real *arrays[MAX_ARRAYS];
   const double *scalars;
   double *squares;
   Ending *ending;
-} Update;
+} Product;
 
 // Memory is fastest on long runs along a row, so panels are as wide as the cache allows.
-enum { CHUNK = MR * NR, PANEL_WIDTH = 18 * KIB / CHUNK * CHUNK, FACTOR_PACKED = 576 * KIB };
-enum { CHUNKS_AHEAD = 4 };
+enum { CHUNK = MR * NR, PANEL_WIDTH = 18 * KIB, PACKED = 580 * KIB, CHUNKS_AHEAD = 2 };
+// A deeper product is summed by slabs of `right`, in a tile of so many rows.
+enum { MOST_DEPTH = 384, TILE_ROWS = 43 * MR, TILE = 400 * KIB };
 
-// Up to MR rows of the gradient, and a place in them.
+// Up to MR rows of the product, and a place in them.
 typedef struct {
   const real *values;
   count first_row, rows, first_column, width, row, column;
 } Panel;
 
-INLINE void finish(const Update *u, count row, count column, count n, const real *gradient) {
-  real unit_scale = u->unit_scales ? u->unit_scales[row] : 1;
-  real sum = u->ending(n, gradient, row * u->columns + column, u->arrays, u->scalars, unit_scale);
-  if (u->squares) u->squares[row] += sum;
+INLINE void finish(const Product *p, count row, count column, count n, const real *values) {
+  real unit_scale = p->unit_scales ? p->unit_scales[row] : 1;
+  real sum = p->ending(n, values, row * p->columns + column, p->arrays, p->scalars, unit_scale);
+  if (p->squares) p->squares[row] += sum;
 }
 
 INLINE void advance(Panel *panel) {
   if ((panel->column += CHUNK) >= panel->width) panel->column = 0, panel->row++;
 }
 
-static void finish_chunk(const Update *u, Panel *panel, count stride) {
-  finish(u, panel->first_row + panel->row, panel->first_column + panel->column,
+static void finish_chunk(const Product *p, Panel *panel, count stride) {
+  finish(p, panel->first_row + panel->row, panel->first_column + panel->column,
          least(CHUNK, panel->width - panel->column),
          panel->values + panel->row * stride + panel->column);
   advance(panel);
 }
 
-// While one panel of the gradient is formed, the rule is applied to the previous one, and the data
-// that it needs next is prefetched a cache line at a time. So the arithmetic overlaps with the
-// memory traffic, and each array is read as one sequential stream.
-static void factored_rows(const void *job, count first, count stop, real *scratch) {
-  const Update *u = job;
-  count depth = u->depth, turn = 0, lines = u->array_count * (CHUNK / LINE);
-  count stride =
-      block_size(u->columns, CHUNK, least(PANEL_WIDTH, FACTOR_PACKED / depth / CHUNK * CHUNK));
-  real *d = scratch, *panels = d + MAX_ROWS * MR, *x = panels + 2 * MR * stride;
-  const real *streams[MAX_ARRAYS * CHUNK / LINE];
-  for (count n = 0; n < lines; n++)
-    streams[n] = u->arrays[n % u->array_count] + n / u->array_count * LINE;
-  Panel last = {0};
-  for (count start = 0; start < u->columns; start += stride) {
-    count width = least(stride, u->columns - start);
-    pack_strips(x, u->inputs + start, u->columns, depth, width);
-    for (count o = first; o < stop; o += MR, turn = !turn) {
-      real *values = panels + turn * MR * stride;
-      Panel ahead = last;
-      for (int n = 0; n < CHUNKS_AHEAD; n++) advance(&ahead);
-      for (count k = 0; k < depth; k++)
-        UNROLLED for (int r = 0; r < MR; r++)
-          d[k * MR + r] = u->deltas[k * u->deltas_stride + least(o + r, stop - 1)];
-      for (count j = 0; j < width; j += NR, advance(&ahead)) {
-        vector sums[MR][NV];
-        load_sums(sums, MR, NV, 0, 0);
-        count at = (ahead.first_row + ahead.row) * u->columns + ahead.first_column + ahead.column;
-        const real *strip = x + j * depth;
-        count k = 0, fetching = least(lines, depth);
-        _Pragma("GCC unroll 2") for (; k < fetching; k++) {
-          __builtin_prefetch(streams[k] + at, 0, 2);
-          add_outer(sums, MR, NV, d + k * MR, 1, strip + k * NR);
+// While one panel of the product is formed, the previous one goes to the ending, and the memory
+// that this needs next is prefetched. Until the last slab, the next slab is prefetched instead.
+static void tile(const Product *p, count top, count bottom, count left, count width, count slab,
+                 real *sums) {
+  count length = parts(p->left.depth, PER_WORD), strips = parts(width, NR), stride = strips * NR;
+  int is_deep = length > slab;
+  real *right = sums + (is_deep ? parts(bottom - top, MR) : 2) * MR * stride;
+  Panel last = {0}, coming = {0};
+  for (count start = 0; start < length; start += slab) {
+    count depth = least(slab, length - start), k = start * PER_WORD;
+    count next = least(k + slab * PER_WORD, p->left.depth), is_last = start + slab >= length;
+    pack_strips(right, p->right + k * p->columns + left, p->columns, next - k, width);
+    // Each block fetches some rows of the next slab, or a piece of one.
+    count blocks = parts(bottom - top, MR) * strips, lines = parts(width, LINE) + 1, turn = 0;
+    count pieces = blocks / (next - k) + (blocks < next - k);
+    Ahead ahead = {least(MAX_ARRAYS, parts(next - k, blocks)), parts(lines, pieces)};
+    if (is_last) ahead = (Ahead){p->array_count, CHUNK / LINE};
+    for (count o = top; o < bottom; o += MR) {
+      real *values = sums + (is_deep ? o - top : (o - top) % (2 * MR)) * stride;
+      Panel own = {values, o, least(MR, bottom - o), left, width};
+      for (count j = 0; j < width; j += NR, turn++) {
+        if (is_last && !j) {
+          coming = last.rows ? last : own;
+          for (int n = 0; last.rows && n < CHUNKS_AHEAD; n++) advance(&coming);
         }
-        for (count n = k; n < lines; n++) __builtin_prefetch(streams[n] + at, 0, 2);
-        _Pragma("GCC unroll 4") for (; k < depth; k++)
-          add_outer(sums, MR, NV, d + k * MR, 1, strip + k * NR);
-        store_sums(sums, MR, NV, values + j, stride);
-        if (last.row < last.rows) finish_chunk(u, &last, stride);
+        count at = (coming.first_row + coming.row) * p->columns + left + coming.column;
+        for (count s = 0; s < ahead.streams; s++)
+          ahead.at[s] = is_last ? p->arrays[s] + at
+                                : p->right + (next + least(turn / pieces * ahead.streams + s, next - k - 1)) * p->columns +
+                                      left + turn % pieces * ahead.lines * LINE;
+        block(MR, NV, depth, p->left.packed + o * length + start * MR, 1, MR, right + j * depth, NR,
+              values + j, stride, !start, &ahead);
+        if (last.row < last.rows) finish_chunk(p, &last, stride);
+        advance(&coming);
       }
-      while (last.row < last.rows) finish_chunk(u, &last, stride);
-      last = (Panel){values, o, least(MR, stop - o), start, width};
+      while (last.row < last.rows) finish_chunk(p, &last, stride);
+      if (is_last) last = own;
     }
   }
-  while (last.row < last.rows) finish_chunk(u, &last, stride);
+  while (last.row < last.rows) finish_chunk(p, &last, stride);
+}
+
+static void tiles(const Product *p, count top, count bottom, count left, count right, real *scratch) {
+  count slab = parts(p->left.depth, PER_WORD), most = least(PANEL_WIDTH, PACKED / slab);
+  if (slab > MOST_DEPTH) {
+    slab = bottom - top <= 64 ? 32 : 128;
+    most = least(4 * KIB + CHUNK, least(TILE / (bottom - top + MR - 1), (SCRATCH - TILE) / slab));
+  }
+  count width = block_size(right - left, CHUNK, most / CHUNK * CHUNK);
+  for (; left < right; left += width)
+    tile(p, top, bottom, left, least(width, right - left), slab, scratch);
+}
+
+static void by_rows(const void *job, count first, count stop, real *scratch) {
+  tiles(job, first, stop, 0, ((const Product *)job)->columns, scratch);
+}
+
+static void by_columns(const void *job, count first, count stop, real *scratch) {
+  tiles(job, 0, ((const Product *)job)->left.rows, first, stop, scratch);
 }
 
 static void dense_rows(const void *job, count first, count stop, real *scratch) {
-  const Update *u = job;
+  const Product *p = job;
   for (count row = first; row < stop; row++)
-    for (count j = 0; j < u->columns; j += 4096)
-      finish(u, row, j, least(4096, u->columns - j), u->inputs + row * u->columns + j);
+    for (count j = 0; j < p->columns; j += 4096)
+      finish(p, row, j, least(4096, p->columns - j), p->right + row * p->columns + j);
 }
 
-int update(const Update *u, count threads) {
-  if (!u->depth) return parallel_for(dense_rows, u, u->rows, 1, u->rows, threads);
-  return parallel_for(factored_rows, u, u->rows, MR, 100 * MR, threads);
+int product(const Product *given, count threads) {
+  Product p = *given;
+  count rows = p.left.rows, is_deep = parts(p.left.depth, PER_WORD) > MOST_DEPTH;
+  if (!p.left.depth) return parallel_for(dense_rows, &p, rows, 1, rows, threads);
+  p.left.strip = MR;
+  if (rows <= TILE_ROWS && rows < p.columns && !p.squares)  // One thread sums a row's squares.
+    return with_packed(&p.left, by_columns, &p, p.columns, NR, 3 * CHUNK, threads);
+  return with_packed(&p.left, by_rows, &p, rows, MR, is_deep ? TILE_ROWS : 100 * MR, threads);
 }
 
-enum {
-  FORWARD_SCRATCH = FORWARD_PACKED + FORWARD_SUMS,
-  BACKWARD_SCRATCH = (BACKWARD_DEPTH + MAX_ROWS) * BACKWARD_WIDTH + 2 * MAX_ROWS * BACKWARD_DEPTH,
-  UPDATE_SCRATCH = MAX_ROWS * MR + 2 * MR * PANEL_WIDTH + FACTOR_PACKED,
-};
-_Static_assert(FORWARD_SCRATCH <= SCRATCH && BACKWARD_SCRATCH <= SCRATCH, "too little scratch");
-_Static_assert(UPDATE_SCRATCH <= SCRATCH, "too little scratch");
+_Static_assert(MR * PITCH + FORWARD_CACHED <= SCRATCH, "too little scratch");
+_Static_assert(2 * MR * PANEL_WIDTH + PACKED <= SCRATCH, "too little scratch");
+_Static_assert(MOST_DEPTH * CHUNK <= PACKED && (TILE_ROWS + MR) * CHUNK <= TILE, "too wide a chunk");

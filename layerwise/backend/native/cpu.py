@@ -1,9 +1,9 @@
-"""Calls ``cpu.c``, for thin matrix products, LSTMs and the update with a compiled formula."""
+"""Calls ``cpu.c``, for matrix products, LSTMs and the update with a compiled formula."""
 
 import ctypes
 import functools
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from ctypes import c_double, c_longlong, c_void_p
 from functools import partial
 from typing import Any
@@ -12,45 +12,63 @@ import torch
 from torch import Tensor
 
 from .. import replay
-from ..torch_internals import EXTENSION_PATH
+from ..torch_internals import EXTENSION_PATH, has_amx, has_avx512_bf16
 from . import compiler
 from .templates import ADDRESS_FIELDS, BuildError, Launch, Operands, addressable, is_plain, source
 
-MAX_ROWS = 128  # As in cpu.c.
 MAX_LSTM_UNITS = 208  # As in cpu_lstm.c.
-_SCRATCH_BYTES = 800 * 1024  # For each thread, as in cpu.c.
+_SCRATCH_BYTES = 900 * 1024  # For each thread, as in cpu.c.
 # Below this much work, in multiplications, waking a second thread takes longer than it saves.
 _THREADED_FROM = 2**19
 _RULE_MULTIPLICATIONS = 16
+# BLAS is as fast on a smaller matrix, unless there are so many multiplications.
+_LARGE, _MUCH_WORK = 2**17, 2**21
+_HAS_AVX512, _HAS_AMX = torch.backends.cpu.get_cpu_capability() == "AVX512", has_amx()
+# With more rows, repacking costs BLAS little. It may also have units that we cannot reach.
+_MOST_ROWS = 2**62 if _HAS_AVX512 else 64
 
 TEMPLATE_FLAGS = "-O2", "-ffp-contract=fast"
 RULE_FLAGS = "-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"
 
 
-class _Product(ctypes.Structure):
-    """The arguments of a product, as ``cpu.c`` lays them out."""
+def _fields(kind: type, *names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names]
+
+
+class _Operand(ctypes.Structure):
+    """A matrix with any strides. This and the next three are laid out as in ``cpu.c``."""
 
     _fields_ = (
-        *((name, c_longlong) for name in ("rows", "outputs", "inputs")),
-        *((name, c_void_p) for name in ("x", "weights", "bias", "result")),
+        *_fields(c_void_p, "values"),
+        *_fields(c_longlong, "rows", "depth", "row_stride", "depth_stride", "strip"),
+        *_fields(c_void_p, "packed"),
+    )
+
+    @classmethod
+    def of(cls, x: Tensor) -> "_Operand":
+        return cls(x.data_ptr(), *x.shape, *x.stride())
+
+
+class _Forward(ctypes.Structure):
+    _fields_ = (
+        *_fields(_Operand, "x"),
+        *_fields(c_longlong, "outputs"),
+        *_fields(c_void_p, "weights", "bias", "result"),
     )
 
 
-class _Update(ctypes.Structure):
-    """The arguments of an update, as ``cpu.c`` lays them out."""
-
+class _Product(ctypes.Structure):
     _fields_ = (
-        *((name, c_longlong) for name in ("rows", "columns", "depth", "stride", "array_count")),
-        *((name, c_void_p) for name in (*ADDRESS_FIELDS, "scalars", "squares", "ending")),
+        *_fields(_Operand, "left"),
+        *_fields(c_longlong, "columns", "array_count"),
+        *_fields(c_void_p, *ADDRESS_FIELDS[1:], "scalars", "squares", "ending"),
     )
 
 
 class _Lstm(ctypes.Structure):
-    """The arguments of an LSTM's pass, as ``cpu_lstm.c`` lays them out."""
-
     _fields_ = (
-        *((name, c_longlong) for name in ("steps", "rows", "units")),
-        *((name, c_void_p) for name in ("weights", "gates", "cells", "outputs", "by_cell")),
+        *_fields(c_longlong, "steps", "rows", "units"),
+        *_fields(c_void_p, "weights", "gates", "cells", "outputs", "by_cell"),
     )
 
 
@@ -70,45 +88,62 @@ def _run(function: Any, job: ctypes.Structure, multiplications: int, held: objec
         raise MemoryError
 
 
-class ThinProducts:
-    """Kernels that multiply a few rows by a matrix, which BLAS would first copy and repack."""
+class CpuProducts:
+    """Kernels that multiply by a matrix where it lies, which BLAS would first copy and repack.
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype = dtype
-        more = ["cpu_lstm.c"] if dtype == torch.float32 else []
-        self.library = library = compiler.load(source("cpu.c", dtype, {}, *more), TEMPLATE_FLAGS)
+    If they ``round``, they multiply float32 operands in bfloat16, and sum in float32.
+    """
+
+    def __init__(self, dtype: torch.dtype, rounds: bool = False) -> None:
+        self.dtype, self.rounds = dtype, rounds
+        more = ["cpu_lstm.c"] if dtype == torch.float32 and not rounds else []
+        text = source("cpu.c", dtype, {"PAIRS": int(rounds and pairs_are_faster())}, *more)
+        self.library = library = compiler.load(text, TEMPLATE_FLAGS)
         library.set_runtime(*_openmp_entries())
-        jobs = (library.forward, _Product), (library.backward, _Product), (library.update, _Update)
-        for function, job in jobs:
+        for function, job in (library.forward, _Forward), (library.product, _Product):
             function.argtypes = ctypes.POINTER(job), c_longlong
+        self._assign = ctypes.cast(library.assign, c_void_p)
         self._require_right_results()
         if more:
             for function in library.lstm_forward, library.lstm_backward:
                 function.argtypes = ctypes.POINTER(_Lstm), c_longlong
             self._require_right_gates()
 
+    @property
+    def exact(self) -> "CpuProducts":
+        return products(self.dtype) if self.rounds else self
+
     def _can_read(self, x: Tensor) -> bool:
         return x.dtype == self.dtype and x.is_cpu and is_plain(x) and replay.is_unobserved()
 
     def suits(self, x: Tensor, shape: tuple[int, ...]) -> bool:
         """Return whether these kernels beat BLAS for ``x`` and a matrix of this shape."""
-        if not self._can_read(x):
-            return False
-        return 4 <= x.shape[0] <= 64 and min(shape) >= 32 and shape[0] * shape[1] >= 2**17
+        rows, size = x.shape[0], shape[0] * shape[1]
+        is_large = size >= _LARGE or (size * rows >= _MUCH_WORK and _HAS_AVX512)
+        return is_large and 4 <= rows <= _MOST_ROWS and min(shape) >= 32 and self._can_read(x)
+
+    def leaves_to_amx(self, x: Tensor, shape: tuple[int, ...]) -> bool:
+        """Return whether oneDNN's bfloat16 product is so much faster that it repays the casts."""
+        is_large = len(x) >= 128 and shape[0] * shape[1] >= _LARGE
+        return self.rounds and _HAS_AMX and is_large and x.dtype == self.dtype
 
     def multiply(self, x: Tensor, weights: Tensor, transposed: bool, bias: Tensor | None) -> Tensor:
         """Return ``x @ weights.T + bias``, or ``x @ weights + bias`` if ``transposed``."""
         (rows, width), shape = x.shape, weights.shape
-        x_fits = rows <= MAX_ROWS and (width, x.dtype) == (shape[not transposed], weights.dtype)
+        x_fits = (width, x.dtype, x.dtype) == (shape[not transposed], weights.dtype, self.dtype)
         bias_fits = bias is None or (bias.shape, bias.dtype) == ((shape[transposed],), x.dtype)
         if not (x_fits and bias_fits):
             raise RuntimeError(f"shapes {tuple(x.shape)} and {tuple(shape)} cannot be multiplied")
         result = x.new_empty((rows, shape[transposed]))
-        held = [each if each is None else addressable(each) for each in (x, weights, bias, result)]
-        job = _Product(rows, *shape, *(each if each is None else each.data_ptr() for each in held))
-        function = self.library.backward if transposed else self.library.forward
+        held = [each if each is None else addressable(each) for each in (weights, bias, result)]
+        right, shift, out = (each if each is None else each.data_ptr() for each in held)
+        held.append(x := addressable(x))
+        job: ctypes.Structure = _Forward(_Operand.of(x), shape[0], right, shift, out)
+        if transposed:
+            job = _Product(_Operand.of(x), shape[1], 1, right, array0=out, ending=self._assign)
+        function = self.library.product if transposed else self.library.forward
         replay.call(partial(_run, function, job, rows * weights.numel(), held))
-        return result
+        return result.add_(bias) if transposed and bias is not None else result
 
     def suits_lstm(self, gates: Tensor) -> bool:
         return self.dtype == torch.float32 and self._can_read(gates)
@@ -159,7 +194,17 @@ class ThinProducts:
                 raise BuildError("the C compiler's products are wrong. Name another compiler in CC")
 
 
-thin_products: Callable[[torch.dtype], ThinProducts] = functools.cache(ThinProducts)
+@functools.cache
+def products(dtype: torch.dtype, rounds: bool = False) -> CpuProducts:
+    return CpuProducts(dtype, rounds)
+
+
+def pairs_are_faster() -> bool:
+    """Return whether AVX-512's bfloat16 instruction doubles the speed, as on AMD's Zen 4 and 5.
+
+    On Intel's cores it issues too seldom to beat float32. Those with AMX use that, through oneDNN.
+    """
+    return _HAS_AVX512 and has_avx512_bf16() and compiler.is_amd()
 
 
 class CpuRule:
@@ -169,10 +214,11 @@ class CpuRule:
     ``apply_rule`` or ``sum_squares``. Only those two are compiled for each formula.
     """
 
-    max_depth = MAX_ROWS
+    max_depth = max(128, _MOST_ROWS)
 
-    def __init__(self, dtype: torch.dtype, macros: Mapping[str, Any]) -> None:
-        self.products = thin_products(dtype)
+    def __init__(self, dtype: torch.dtype, macros: Mapping[str, Any], rounds: bool = False) -> None:
+        is_rounded = rounds and dtype == torch.float32 and (_HAS_AMX or pairs_are_faster())
+        self.products = products(dtype, rounds=True) if is_rounded else products(dtype)
         self._library = compiler.load(source("cpu_rule.c", dtype, macros), RULE_FLAGS)
         self._scalars = c_double * macros["SCALAR_COUNT"]
         self._apply_rule = ctypes.cast(self._library.apply_rule, c_void_p)
@@ -187,10 +233,12 @@ class CpuRule:
         return squares.to(operands.inputs.dtype)
 
     def _bind(self, operands: Operands, ending: c_void_p, squares: Tensor | None) -> Launch:
-        rows, columns, depth, _ = sizes = operands.sizes()
-        scalars, update = self._scalars(), self.products.library.update
+        (rows, columns, depth, _), deltas = operands.sizes(), operands.deltas
+        scalars, update = self._scalars(), self.products.library.product
         results = ctypes.addressof(scalars), None if squares is None else squares.data_ptr()
-        job = _Update(*sizes, len(operands.arrays), *operands.addresses(), *results, ending)
+        left = _Operand(rows=rows) if deltas is None else _Operand.of(deltas.T)
+        sizes = columns, len(operands.arrays)
+        job = _Product(left, *sizes, *operands.addresses()[1:], *results, ending)
         multiplications = rows * columns * (depth + _RULE_MULTIPLICATIONS)
 
         def launch(given: Sequence[float]) -> None:

@@ -17,8 +17,6 @@ typedef struct {
   real *gates, *cells, *outputs, *by_cell;
 } Lstm;
 
-typedef unsigned bits __attribute__((vector_size(VECTOR_BYTES)));
-
 INLINE vector either(bits mask, real a, vector b) {
   return (vector)((mask & (bits)((vector){0} + a)) | (~mask & (bits)b));
 }
@@ -40,30 +38,10 @@ INLINE vector squashed(vector x) {
   return e / (e + 2);
 }
 
-// These load or store a whole vector, or only `n` values at the end of a row.
-INLINE vector get(const real *from, count n) {
-  if (n >= LANES) return AT(from);
-  vector some = {0};
-  for (count i = 0; i < n; i++) some[i] = from[i];
-  return some;
-}
-
-INLINE void put(real *to, count n, vector values) {
-  if (n >= LANES)
-    AT(to) = values;
-  else
-    for (count i = 0; i < n; i++) to[i] = values[i];
-}
-
 INLINE void times_strips(int rows, const real *x, count depth, const real *w, real *y,
                          count width) {
-  for (count j = 0; j < width; j += NR) {
-    vector sums[MR][NV];
-    load_sums(sums, rows, NV, 0, 0);
-    _Pragma("GCC unroll 2") for (count k = 0; k < depth; k++)
-      add_outer(sums, rows, NV, x + k, depth, w + j * depth + k * NR);
-    store_sums(sums, rows, NV, y + j, width);
-  }
+  for (count j = 0; j < width; j += NR)
+    block(rows, NV, depth, x, depth, 1, w + j * depth, NR, y + j, width, 1, &(Ahead){0});
 }
 
 // y = x @ w, for 1, 2, 4 or MR rows and a packed `w`.

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ...backend.native.cpu import MAX_LSTM_UNITS, ThinProducts
+from ...backend.native.cpu import MAX_LSTM_UNITS, CpuProducts
 from ...storage.product import Matrix
 from ...storage.tiles import ALL_ROWS
 from .cells import GRU, LSTM, Cell
@@ -91,8 +91,8 @@ def _times_tanh_slope(x: Tensor, y: Tensor) -> Tensor:
 
 def _lstm_forward(gates: Tensor, outputs: Tensor, hh: Matrix) -> Tensor:
     cells = torch.zeros_like(outputs)
-    if hh.thin and hh.thin.suits_lstm(gates):
-        _native_lstm_forward(hh.thin, gates, outputs, cells, hh)
+    if hh.products and hh.products.suits_lstm(gates):
+        _native_lstm_forward(hh.products.exact, gates, outputs, cells, hh)
         return cells
     old_cell, old, both = cells[0], outputs[0], 2 * outputs.shape[2]
     steps = _by_step(gates, gates[:, :, :both], *gates.chunk(4, 2), cells[1:], outputs[1:])
@@ -111,8 +111,8 @@ def _lstm_forward(gates: Tensor, outputs: Tensor, hh: Matrix) -> Tensor:
 def _lstm_backward(
     gates: Tensor, outputs: Tensor, cells: Tensor, slopes: Tensor, hh: Matrix
 ) -> Tensor:
-    if hh.thin and hh.thin.suits_lstm(gates):
-        _native_lstm_backward(hh.thin, gates, cells, slopes, hh)
+    if hh.products and hh.products.suits_lstm(gates):
+        _native_lstm_backward(hh.products.exact, gates, cells, slopes, hh)
         return gates
     # First, overwrite each gate with the delta that a slope of 1 would give it. That slope is in
     # the output for the output gate, and in the cell for the other three.
@@ -143,7 +143,7 @@ def _lstm_backward(
 
 
 def _native_lstm_forward(
-    native: ThinProducts, gates: Tensor, outputs: Tensor, cells: Tensor, hh: Matrix
+    native: CpuProducts, gates: Tensor, outputs: Tensor, cells: Tensor, hh: Matrix
 ) -> None:
     """Run the forward pass in C. It fills the same buffers, so the plan's memory trace holds."""
     if cells.shape[2] <= MAX_LSTM_UNITS:
@@ -156,7 +156,7 @@ def _native_lstm_forward(
 
 
 def _native_lstm_backward(
-    native: ThinProducts, gates: Tensor, cells: Tensor, slopes: Tensor, hh: Matrix
+    native: CpuProducts, gates: Tensor, cells: Tensor, slopes: Tensor, hh: Matrix
 ) -> None:
     by_cell = torch.zeros_like(cells[0])
     if cells.shape[2] <= MAX_LSTM_UNITS:

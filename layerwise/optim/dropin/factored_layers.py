@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ...backend import torch_internals
-from ...backend.native.cpu import ThinProducts
+from ...backend.native.cpu import CpuProducts
 from ...network.modules.linear import (
     Route,
     can_factor,
@@ -24,7 +24,7 @@ from .growing import GrowingGradient, Growth, table_gradient
 from .state import store_over
 from .streamed import StreamedTensor
 
-ThinProductsFor = Callable[[Tensor], ThinProducts | None]
+ProductsFor = Callable[[Tensor], CpuProducts | None]
 """Returns the native kernels that multiply a few rows by a weight, if there are any for it."""
 
 
@@ -60,11 +60,11 @@ class _Weight(Matrix):
     The weight is an input of the autograd node, because hooks and DDP have to see it there.
     """
 
-    def __init__(self, weight: Tensor, growth: Growth, thin: ThinProducts | None) -> None:
+    def __init__(self, weight: Tensor, growth: Growth, products: CpuProducts | None) -> None:
         self._weight, self._growth = weight, growth
         is_streamed = isinstance(weight, StreamedTensor)
         values = store_over(weight) if is_streamed else Store(weight.detach(), Place(weight.device))
-        super().__init__(values, growth.tile_elements, thin=thin)
+        super().__init__(values, growth.tile_elements, products=products)
 
     def anchor(self, x: Tensor, bias: Tensor | None) -> Tensor:
         return self._weight
@@ -111,14 +111,14 @@ class _Lookup(torch.autograd.Function):
 
 
 def linear_route(
-    weight: Tensor, is_transposed: bool, growth: Growth, thin_for: ThinProductsFor
+    weight: Tensor, is_transposed: bool, growth: Growth, products_for: ProductsFor
 ) -> Route:
     """Return the route by which a linear layer's factors reach ``weight.grad``."""
 
     def multiply(x: Tensor, bias: Tensor | None) -> Tensor | None:
         if not (can_factor(weight) and (dtype := product_dtype(x, weight, is_transposed))):
             return None
-        matrix = _Weight(weight, growth, thin_for(weight))
+        matrix = _Weight(weight, growth, products_for(weight))
         return factored_linear(x, matrix, is_transposed, bias, dtype)
 
     return Route(weight, is_transposed, multiply)

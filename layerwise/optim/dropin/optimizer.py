@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ...backend import device_memory, replay
-from ...backend.native.cpu import ThinProducts
+from ...backend.native.cpu import CpuProducts
 from ...backend.native.templates import C_TYPES, is_plain
 from ...backend.torch_internals import let_step_unscale, never_compiled
 from ...core.errors import ConfigurationError, DivergenceError
@@ -112,8 +112,8 @@ class Optimizer(torch.optim.Optimizer):
         turns = Turns.checked(
             blocks, always, block_steps, block_warmup, block_size, block_order, rng
         )
-        thin_for = partial(_thin_products, Formula.of_stage(self._options), self._options.memory)
-        self._layers = LayerPatcher(module, thin_for)
+        products_for = partial(_products, Formula.of_stage(self._options), self._options.memory)
+        self._layers = LayerPatcher(module, products_for)
         self._unpatch = weakref.finalize(self, undo, self._layers.overrides)
         self._loss_scale: LossScale | None = None
         self._applied_scale = AppliedScale()
@@ -311,7 +311,7 @@ class Optimizer(torch.optim.Optimizer):
             )
 
 
-def _thin_products(formula: Formula, options: Memory, weight: Tensor) -> ThinProducts | None:
+def _products(formula: Formula, options: Memory, weight: Tensor) -> CpuProducts | None:
     is_supported = weight.is_cpu and weight.dtype in C_TYPES and replay.is_unobserved()
     if not (is_supported and weight.is_contiguous() and is_plain(weight.detach())):
         return None

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from ...backend.torch_internals import REPLICATE, parameter_table
 from ...core.errors import ConfigurationError
 from ...network.modules.linear import LinearMode, linear_classes
-from .factored_layers import EmbeddingMode, ThinProductsFor, linear_route
+from .factored_layers import EmbeddingMode, ProductsFor, linear_route
 from .growing import Growth
 
 _WHY_NOT_COMPILED = "layerwise.Optimizer runs this layer itself; leave out fullgraph=True."
@@ -113,8 +113,8 @@ class LayerPatcher:
     its ``overrides`` weakly, so that a finalizer can hold them without keeping the model alive.
     """
 
-    def __init__(self, module: nn.Module | None, thin_for: ThinProductsFor) -> None:
-        self._module, self._thin_for = module, thin_for
+    def __init__(self, module: nn.Module | None, products_for: ProductsFor) -> None:
+        self._module, self._products_for = module, products_for
         self._layers: dict[Tensor, list[nn.Module]] = {}
         self._growths: dict[Tensor, Growth] = {}
         self.overrides = weakref.WeakSet[_Override]()
@@ -137,7 +137,9 @@ class LayerPatcher:
                 if type(layer) is nn.Embedding:
                     self._override(layer, EmbeddingMode(weight, own))
                 else:
-                    route = linear_route(weight, is_transposed[type(layer)], own, self._thin_for)
+                    route = linear_route(
+                        weight, is_transposed[type(layer)], own, self._products_for
+                    )
                     self._override(layer, LinearMode([route]))
 
     def _override(self, layer: nn.Module, mode: TorchFunctionMode) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...backend.native.cpu import ThinProducts
+from ...backend.native.cpu import CpuProducts
 from ...network.parameters import Parameter
 from ...storage.gradient import Gradient
 from ..formula import Adjustment, Formula
@@ -54,7 +54,7 @@ class Kernel(ABC):
     """
 
     is_native = False
-    products: ThinProducts | None = None
+    products: CpuProducts | None = None
 
     def __init__(self, formula: Formula, dtype: torch.dtype) -> None:
         self.formula, self.dtype = formula, dtype

@@ -37,7 +37,7 @@ class NativeKernel(Kernel):
         macros, self._eager = native_macros(formula, dtype), eager_kernel(formula, dtype)
         self._rule: NativeRule
         if device == devices.HOST:
-            self._rule = rule = CpuRule(dtype, macros)
+            self._rule = rule = CpuRule(dtype, macros, formula.in_bfloat16)
             self.products = rule.products
         else:
             self._rule = CudaRule(dtype, macros, device)
