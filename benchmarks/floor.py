@@ -35,7 +35,7 @@ def seconds_of(function, *args):
 
 
 class Machine:
-    """Each call returns the seconds of a multiplication, of reading a value, and of changing one."""
+    """A call returns the seconds of a multiplication, of reading a value, and of changing one."""
 
     def __init__(self):
         x, self.stream = torch.randn(ORDER, ORDER), host.zeros((2**26,), torch.float32).add_(1)

@@ -26,7 +26,7 @@ from .contenders import (
 )
 from .peak_memory import in_new_process
 
-ROUNDS = 7
+ROUNDS = 3
 SMALL = [16, 64, 1]
 
 

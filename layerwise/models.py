@@ -35,7 +35,7 @@ from .data.fields import Inputs
 from .data.sources.files.table_file import Names
 from .export import formats, graph
 from .export import inputs as export_inputs
-from .inference import generation
+from .inference import few_rows, generation
 from .inference.stream import Stream
 from .network.calibration import Calibration, stamp
 from .network.graph import Network
@@ -420,6 +420,9 @@ class Classifier(Model):
         If ``out`` is given, it is filled and returned. It takes dropout, noise and ``rng`` as
         :meth:`Regressor.predict` does, and so do the two methods below.
         """
+        is_plain = out is None and not noise
+        if is_plain and (found := few_rows.predicted(self._state, x, True)) is not None:
+            return found
         return self._inference(Inputs(self._state, x), noise=noise).labels(out)
 
     classify = predict

@@ -58,6 +58,13 @@ def worker_pools(processes):
 
 
 @pytest.fixture
+def casts(monkeypatch):
+    """Makes the CPU cast to bfloat16 as a GPU does."""
+    halves = {"bf16": torch.bfloat16, "fp16": torch.float16}
+    monkeypatch.setattr("layerwise.backend.modes.half_dtype", lambda name, _: halves.get(name))
+
+
+@pytest.fixture
 def path(tmp_path):
     return tmp_path / "progress.pkl"
 

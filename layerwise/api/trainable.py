@@ -27,6 +27,7 @@ from ..data.sources.files.table_file import is_file
 from ..data.streams import Data
 from ..data.table_parts import TableParts, inputs_of, is_table
 from ..distributed.group import ProcessGroup
+from ..inference import few_rows
 from ..inference.predictor import Predictor
 from ..network.graph import Network
 from ..network.layers.base import Layer
@@ -425,6 +426,9 @@ class Trainable:
         out: Any = None,
         noise: Mapping[str, Any] | None = None,
     ) -> Any:
+        is_plain = name is None and out is None and not noise
+        if is_plain and (found := few_rows.predicted(self._state, x, False)) is not None:
+            return found
         inference = self._inference(Inputs(self._state, x), noise=noise)
         return inference.output(name or self._state.network.layers[-1].out, out)
 

@@ -133,6 +133,8 @@ def _storages(values: Any) -> set[int]:
 
 def _replay_step(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Callable[[], object]:
     """Return a step that computes the operator into ``result`` again, by the fastest call."""
+    if op is _aten.relu.default:  # Its own ``out=`` computes elsewhere, and then copies.
+        return partial(torch.clamp_min, *args, 0, out=result)
     if isinstance(result, Tensor) and (found := _out_variant(op)):
         variant, out, names = found
         given = {name: value for name, value in kwargs.items() if name in names}

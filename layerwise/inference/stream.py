@@ -25,7 +25,7 @@ from .settling import settled_plan
 
 _STEPS_AT_A_TIME = 256
 # Pieces of one size soon reach a steady state, in which each runs the same operators.
-_REPEATS_BEFORE_RECORDING, _MOST_RECORDED_STEPS = 4, 16
+_REPEATS_BEFORE_RECORDING, MOST_RECORDED_STEPS = 4, 16
 
 
 class Stream:
@@ -86,6 +86,17 @@ class Stream:
         self._waiting, self._skips = waiting, skips
         return self._finished(outputs)
 
+    def if_usual(self, rows: NDArray[Any]) -> NDArray[Any] | None:
+        """Return the outputs of a net without state, unless a row needs an error or a warning."""
+        self._follow_model()
+        if rows.shape[1:] != self._frame or rows.dtype.kind != "f":
+            return None
+        self._is_usual = self._are_usual(rows)
+        return self._finished(self._outputs(rows)) if self._is_usual else None
+
+    def _are_usual(self, frames: NDArray[Any]) -> bool:
+        return bool((np.abs(frames - self._centre) <= self._reach).all())
+
     def _follow_model(self) -> None:
         """Take note if the model has other weights or scales, as after training or ``to``."""
         model, params = self._model, self._network.used_params
@@ -96,9 +107,12 @@ class Stream:
         self._input_scale = scale = model.scale_of(self._network.layers[0].out)
         self._output_scale = model.scale_of(name := model.network.outputs[0])
         self._output_dtype = np.dtype(dtype_name(model.dtype_of(name)))
-        self._usual = float(np.finfo(self._dtype).max)
-        if scale and not self._has_warned:
-            self._usual = min(self._usual, (abs(scale.mean) + FAR_DEVIATIONS * scale.spread).min())
+        self._centre: Any = np.float64(0)
+        self._reach: Any = np.finfo(self._dtype).max
+        if scale and not (self._has_warned or self._needs_checks):
+            mean, spread = (x.reshape(-1, self._frame[-1]) for x in (scale.mean, scale.spread))
+            self._centre = mean[0]  # The frames of a window differ little in their scales.
+            self._reach = (FAR_DEVIATIONS * spread.min(axis=0)).clip(max=self._reach / 2)
 
     def _checked(self, frames: Any) -> NDArray[Any]:
         if type(frames) is not np.ndarray:
@@ -115,7 +129,7 @@ class Stream:
             frames = frames.reshape(-1, *self._frame)
         if frames.dtype.kind not in "biuf":
             raise DataError(f"the frames have dtype {frames.dtype}; they must be real numbers.")
-        self._is_usual = not frames.size or np.abs(frames, dtype=np.float64).max() <= self._usual
+        self._is_usual = self._are_usual(frames)
         if not (self._is_usual or self._model.preprocessor.columns):
             is_bad = ~(np.abs(frames, dtype=np.float64) <= np.finfo(self._dtype).max)
             if is_bad.any():
@@ -211,7 +225,7 @@ class Stream:
         is_due = (
             self._repeats >= _REPEATS_BEFORE_RECORDING and not self._repeats & self._repeats - 1
         )
-        is_small = self._size <= min(_MOST_RECORDED_STEPS, planned_rows)
+        is_small = self._size <= min(MOST_RECORDED_STEPS, planned_rows)
         is_fixed = not any(x.spec.periods or x.spec.form == "module" for x in self._network.layers)
         return is_due and is_small and is_fixed and self._model.device == devices.HOST
 
@@ -237,7 +251,8 @@ class Stream:
 
         def again(rows: NDArray[Any]) -> NDArray[Any]:
             self._write(rows, inputs)
-            recording.replay({})
+            with modes.computing(devices.HOST, with_gradients=False):
+                recording.replay({})
             return outputs
 
         self._replay = again if recording.is_complete else None

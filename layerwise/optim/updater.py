@@ -31,6 +31,7 @@ from .penalties import WEIGHT_PENALTY, WeightPenalty
 from .state import Group, bundle, group_shape
 
 _BOUND = "bound"
+_JOINED_ELEMENTS = 2**14  # So few are sooner copied together than measured one by one.
 # The whitened rule's limit has this margin, because in half precision a factor's bound is only its
 # largest element and not its norm.
 _WHITENING_MARGIN = 1e-4
@@ -122,6 +123,9 @@ class Updater:
             self._penalty.measure(stats, self.device, self._tile_elements)
             self.clipper.measure(stats, loss_scale)
         bounds = [tensor for gradient in self._gradients.values() for tensor in gradient.bounds()]
+        if bounds and bounds[0].is_cpu and sum(map(torch.numel, bounds)) <= _JOINED_ELEMENTS:
+            stats.add(_BOUND, torch.linalg.vector_norm(torch.cat([x.flatten() for x in bounds])))
+            return
         for norm in foreach_norm(bounds) if bounds else ():
             stats.add(_BOUND, norm)
 
@@ -186,7 +190,10 @@ class Updater:
             stores, step = [param.store, *group.state], self._gradients[param]
             if group.whitening:
                 unscale = Adjustment.among(scalars[param]).unscale
-                step = group.whitening.step(param, self._gradients, unscale, self.device)
+                whitening = group.whitening._replace(
+                    products=kernel.products and kernel.products.exact
+                )
+                step = whitening.step(param, self._gradients, unscale, self.device)
             for rows in self._tiles(param, stores, kernel.fuses(step.depth)):
                 self._update_tile(param, step, stores, rows, kernel, scalars[param])
 

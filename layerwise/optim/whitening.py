@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 from ..backend import modes
+from ..backend.matmul import matmul
+from ..backend.native.cpu import CpuProducts
 from ..network.parameters import Parameter
 from ..options.groups import OptimizerOptions
 from ..storage.gradient import FactoredGradient, Gradient, TwoSidedGradient, WholeGradient
@@ -31,6 +33,7 @@ _LEAST_RMS = 1e-16
 # The damping is at least this times eps times the trace, which is more than rounding can take from
 # an eigenvalue.
 _LEAST_DAMPING = 8
+_CHOLESKY_FROM_ORDER = 512
 
 
 def formulas_for(
@@ -57,6 +60,7 @@ class Whitening(NamedTuple):
     rms: Store
     options: OptimizerOptions
     clipped_by: float = 1.0
+    products: CpuProducts | None = None
 
     def step(
         self,
@@ -102,22 +106,41 @@ class Whitening(NamedTuple):
         latest = torch.linalg.vector_norm(norms).div_(count.sqrt()).mul_(factor)
         rms.mul_(math.sqrt(decay)).hypot_(latest)
 
-        x = deltas.new_ones(rows, width + has_bias)
-        x[:, :width] = inputs
-        x *= is_counted[:, None]
-        is_wide = rows <= x.shape[1]  # (X Xᵀ + λI)⁻¹ X is X (Xᵀ X + λI)⁻¹, so take the smaller.
-        gram = x @ x.T if is_wide else x.T @ x
+        is_wide = rows <= width + has_bias  # (X Xᵀ + λI)⁻¹ X is X (Xᵀ X + λI)⁻¹; take the smaller.
+        x = cast(inputs, deltas.dtype) * is_counted[:, None]
+        if has_bias and not is_wide:
+            x = torch.cat([x, is_counted[:, None]], dim=1)
+        gram = self._product(x, x.T) if is_wide else self._product(x.T, x)
+        if has_bias and is_wide:
+            gram.addr_(is_counted, is_counted)
         trace = gram.diagonal().sum()
         # Adding 1 keeps tiny inputs from getting huge weights. With a bias, the trace includes it.
         damping = (trace / count).add_(not has_bias).clamp_(min=1).mul_(self.options.damping)
         damping.clamp_(min=trace * (_LEAST_DAMPING * torch.finfo(x.dtype).eps))
         gram.diagonal().add_(damping)
-        inverse = torch.linalg.inv_ex(gram)[0]
+        inverse = _inverse(gram)
         inverse.mul_(rms.clamp(min=_LEAST_RMS).reciprocal_().mul_(rows))
         del gram
         if is_wide:
-            return inverse @ x[:, :width], inverse @ x[:, width] if has_bias else None
-        return x @ inverse[:, :width], x @ inverse[:, width] if has_bias else None
+            return self._product(inverse, x), inverse @ is_counted if has_bias else None
+        return self._product(x, inverse[:, :width]), x @ inverse[:, width] if has_bias else None
+
+    def _product(self, left: Tensor, right: Tensor) -> Tensor:
+        is_plain = not right.T.is_contiguous()
+        matrix, products = right if is_plain else right.T, self.products
+        if products and products.suits(left, matrix.shape):
+            return products.multiply(left, matrix, is_plain, None)
+        return matmul(left, right)
+
+
+def _inverse(gram: Tensor) -> Tensor:
+    """Invert a positive definite matrix. Cholesky takes half as long, but rounding can foil it."""
+    if gram.is_cpu and len(gram) >= _CHOLESKY_FROM_ORDER:
+        factor, failure = torch.linalg.cholesky_ex(gram)
+        if not failure:
+            return torch.cholesky_inverse(factor)
+    inverse: Tensor = torch.linalg.inv_ex(gram)[0]
+    return inverse
 
 
 def whitening_bytes(

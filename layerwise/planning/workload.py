@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+import torch
+
 from ..algorithms.stage import Stage
 from ..backend import devices, modes
 from ..data.loading.order import BatchSchedule
@@ -122,7 +124,11 @@ class Workload:
         has_custom_loss = any(loss.is_custom for loss in self.stage.objective.losses)
         if has_custom_loss or self.network.module_layers or not self.group.is_single_process:
             return False
-        return self.model.device == devices.HOST and self.stage.options.amp.precision != "fp16"
+        return self.model.device == devices.HOST and not self._half
+
+    @property
+    def _half(self) -> torch.dtype | None:
+        return modes.half_dtype(self.stage.options.amp.precision, self.model.device)
 
     @cached_property
     def head(self) -> list[Parameter]:
@@ -198,9 +204,8 @@ class Workload:
         """Return the memory profile of a training pass."""
         recompute = recompute and self.stage.may_recompute
         if recompute not in self._training:
-            half = modes.half_dtype(self.stage.options.amp.precision, self.model.device)
             spec = self._trace_spec(self.network, self.batches.train.shape)
-            spec = replace(spec, noise=self.stage.noise, half=half)
+            spec = replace(spec, noise=self.stage.noise, half=self._half)
             segments = self.stage.algorithm.segments(self.stage, self.network, recompute)
             self._training[recompute] = spec.training(segments, self.stage.kind_of_pass)
         return self._training[recompute]

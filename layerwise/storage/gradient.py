@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..backend import transfers
 from ..backend.matmul import Multiplier, add_matmul, matmul, with_fixed_right
+from ..backend.native.cpu import CpuProducts
 from .store import Place, Store, cast
 from .tiles import ALL_ROWS, elements_per_tile, rows_of, tiles
 from .widened import working_dtype
@@ -182,7 +183,14 @@ class TwoSidedGradient(MatrixGradient):
 class DenseGradient(MatrixGradient, WholeGradient):
     """A gradient summed in a store, for batches whose factors would outweigh the matrix."""
 
-    def __init__(self, store: Store, device: torch.device, tile_elements: int) -> None:
+    def __init__(
+        self,
+        store: Store,
+        device: torch.device,
+        tile_elements: int,
+        products: CpuProducts | None = None,
+    ) -> None:
+        self._products = products
         self._store, self._device, self._tile_elements = store, device, tile_elements
         self._tiles = tiles(store.shape, tile_elements)
         self._is_empty = True
@@ -200,7 +208,11 @@ class DenseGradient(MatrixGradient, WholeGradient):
         def add_to(total: Tensor, rows: slice) -> None:
             add_matmul(total, cast(rows_of(deltas_t, rows), total.dtype), inputs, is_first)
 
-        self._each_tile(add_to)
+        if self._products and self._products.suits(deltas, self._store.shape):
+            total = self._store.read(ALL_ROWS, self._device)
+            self._products.accumulate(total, deltas_t, inputs, is_first)
+        else:
+            self._each_tile(add_to)
         self._is_empty = False
 
     def change(self, change: Callable[[Tensor, slice], object]) -> None:

@@ -228,7 +228,8 @@ class Workspace:
             return TwoSidedGradient(param.values.shape, self.model.dtype, self.model.device)
         if param not in self._dense:
             return FactoredGradient(param.values.shape, self.model.dtype, self.model.device)
-        return DenseGradient(self._dense[param], self.model.device, self.choices.tile_elements)
+        device, products = self.model.device, self._kernel.products
+        return DenseGradient(self._dense[param], device, self.choices.tile_elements, products)
 
     def _log_start(self) -> None:
         own = set(self.network.params) - set(self._head)

@@ -49,7 +49,7 @@ def script(folder, text):
         ("exit 0", "wrote no library"),
         ("echo garbage > kernel.so", "cannot be written or loaded"),
         ('echo "int other;" > kernel.c; exec cc "$@"', "cannot be loaded"),
-        ("sed -i.old 's/sums.r..v. +=/sums[r][v] -=/' kernel.c; exec cc \"$@\"", "are wrong"),
+        ("sed -i.old 's/((sum) +/((sum) -/' kernel.c; exec cc \"$@\"", "are wrong"),
         ("sed -i.old 's/^    UPDATE$//' kernel.c; exec cc \"$@\"", "gave wrong values"),
     ],
     ids=["fails", "crashes", "idles", "garbage", "other code", "wrong products", "wrong rule"],

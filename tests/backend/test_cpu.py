@@ -1,5 +1,6 @@
 import ctypes
 import ctypes.util
+import functools
 import platform
 import shutil
 import subprocess
@@ -16,16 +17,24 @@ from layerwise.optim import kernels
 from layerwise.optim.formula import Formula
 from layerwise.options.groups import OptimizerOptions
 
-from ..helpers import assert_same_weights, ignore_advice, needs_compiler, randomized, regression
+from ..helpers import (
+    assert_same_weights,
+    ignore_advice,
+    needs_compiler,
+    randomized,
+    regression,
+    weights,
+)
 
 pytestmark = [needs_compiler, ignore_advice]
 
+needs_pairs = pytest.mark.skipif(not cpu.pairs_are_faster(), reason="needs AMD's AVX-512 BF16")
 HARNESS = Path(__file__).with_name("harness.c").read_text()
 WIDE = [401, 367, (419, "tanh"), 3]
 
 
-def run_harness(folder, dtype, command, runner=()):
-    (folder / "all.c").write_text(source("cpu.c", dtype, {}) + HARNESS)
+def run_harness(folder, dtype, command, runner=(), pairs=0):
+    (folder / "all.c").write_text(source("cpu.c", dtype, {"PAIRS": pairs}) + HARNESS)
     subprocess.run([*command, "all.c", "-o", "all"], cwd=folder, check=True)
     subprocess.run([*runner, folder / "all"], check=True)
 
@@ -48,6 +57,23 @@ def test_neon_gives_exact_sums(tmp_path, dtype):
     run_harness(tmp_path, dtype, command, ["qemu-aarch64"])
 
 
+@needs_pairs
+def test_pairs_of_bfloat16_give_exact_sums_and_stay_in_bounds(tmp_path):
+    flags = ["-O1", "-w", "-fsanitize=address", *compiler._VECTOR_FLAGS["AVX512"]]
+    run_harness(tmp_path, torch.float32, ["cc", *flags], pairs=1)
+
+
+@needs_pairs
+@pytest.mark.parametrize("transposed", [False, True])
+def test_rounding_products_round_their_operands_as_torch_does(transposed):
+    generator = torch.Generator().manual_seed(0)
+    x, weights = (torch.randn(rows, 601, generator=generator) for rows in (70, 601))
+    found = cpu.products(torch.float32, rounds=True).multiply(x, weights, transposed, None)
+    x, weights = x.bfloat16().double(), weights.bfloat16().double()
+    expected = x @ (weights if transposed else weights.T)
+    torch.testing.assert_close(found.double(), expected, rtol=0, atol=2e-4)
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86-64")
 def test_the_template_compiles_to_avx512():
     command = [
@@ -59,7 +85,7 @@ def test_the_template_compiles_to_avx512():
         "-o-",
         "-",
     ]
-    text = source("cpu.c", torch.float32, {}, "cpu_lstm.c")
+    text = source("cpu.c", torch.float32, {"PAIRS": 0}, "cpu_lstm.c")
     assembly = subprocess.run(
         command, input=text, capture_output=True, text=True, check=True
     ).stdout
@@ -115,7 +141,7 @@ def test_llvms_runtime_serves_as_well(processes):
 
 
 @pytest.mark.parametrize("options", [{}, {"max_global_norm": 0.1, "hidden_dropout": 0.1}], ids=str)
-def test_training_with_products_agrees_with_blas(monkeypatch, options):
+def test_training_with_native_products_agrees_with_blas(monkeypatch, options):
     def noting(self, x, weights, transposed, bias):
         ways.add(transposed)
         return multiply(self, x, weights, transposed, bias)
@@ -127,6 +153,44 @@ def test_training_with_products_agrees_with_blas(monkeypatch, options):
     assert not ways
     trained(1, **options)
     assert ways == {False, True}
+
+
+def trained_on_large_batches(batch_size=600, **options):
+    net = randomized(layerwise.Regressor([500, 1300, (400, "tanh"), 3], device="cpu"))
+    options = {"algo": "sgd", "learning_rate": 0.003, "epochs": 1, "keep_best": False} | options
+    return net.finetune(regression(1200, 500), batch_size=batch_size, **options)
+
+
+@pytest.mark.parametrize("algo", ["sgd", "whitened"])
+@pytest.mark.parametrize("batch_size", [150, 300, 600])
+def test_large_batches_agree_with_blas_and_with_a_split_and_offload_changes_no_bit(
+    algo, batch_size
+):
+    run = functools.partial(trained_on_large_batches, batch_size, algo=algo)
+    assert_same_weights(whole := run(), run(compile=False), 1e-5)
+    assert_same_weights(whole, run(micro_batch=70), 1e-5)
+    assert_same_weights(whole, run(offload="disk", offload_weights="disk"), 0)
+
+
+@pytest.mark.parametrize("route", [pytest.param("pairs", marks=needs_pairs), "amx"])
+def test_bfloat16_follows_float32_however_it_is_split_placed_or_resumed(route, monkeypatch, path):
+    monkeypatch.setattr(cpu, "_HAS_AMX", route == "amx")
+    monkeypatch.setattr(kernels, "_native", functools.cache(kernels._native.__wrapped__))
+    run = functools.partial(trained_on_large_batches, 300, precision="bf16", epochs=2)
+    half, full = run(), run(precision="full")
+    assert_same_weights(half, full, 2e-4)
+    assert not (weights(half)["hid2.w"] == weights(full)["hid2.w"]).all()
+    assert_same_weights(half, run(micro_batch=150), 2e-5)
+    assert_same_weights(half, run(offload="disk", offload_weights="disk"), 0)
+    run(epochs=1, save_progress=path)
+    assert_same_weights(half, run(save_progress=path, resume=True), 0)
+
+
+def test_bfloat16_is_float32_where_the_cpu_would_gain_nothing(monkeypatch):
+    monkeypatch.setattr(cpu, "_HAS_AMX", False)
+    monkeypatch.setattr(cpu, "pairs_are_faster", lambda: False)
+    monkeypatch.setattr(kernels, "_native", functools.cache(kernels._native.__wrapped__))
+    assert_same_weights(trained(2, precision="bf16"), trained(2), 0)
 
 
 def test_tensors_that_keep_their_values_as_flags_are_spelled_out():

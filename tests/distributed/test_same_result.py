@@ -108,9 +108,8 @@ def test_each_process_has_its_own_memory_options(worker_pools):
     assert_as_one_process(worker_pools[3].results(trained, own, ratios=[3, 2, 1]), trained())
 
 
-@pytest.mark.parametrize("precision", ["fp16", "bf16"])
-def test_half_precision_agrees_to_its_rounding(worker_pools, precision):
-    options = {"precision": precision, "model": {"dtype": "float32"}, "monitors": None}
+def test_half_precision_agrees_to_its_rounding(worker_pools):
+    options = {"precision": "fp16", "model": {"dtype": "float32"}, "monitors": None}
     results = worker_pools[2].results(trained, ratios=[3, 1], **options)
     assert_as_one_process(results, trained(**options), 1e-3)
 

@@ -110,7 +110,7 @@ def test_recomputing_a_modules_blocks_changes_no_bit(name):
     assert_same_weights(*found)
 
 
-def test_nor_does_it_in_half_precision():
+def test_nor_does_it_in_half_precision(casts):
     options = {"dtype": "float32", "precision": "bf16"}
     assert_same_weights(*(trained(encoder, (5, 8), recompute=x, **options) for x in (True, False)))
 

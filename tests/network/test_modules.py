@@ -435,7 +435,7 @@ def test_one_module_in_two_layers_shares_its_weights():
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_half_precision_stays_close(precision):
+def test_half_precision_stays_close(precision, casts):
     data, module = data_for((5, 8)), transformer()
     full, half = (
         regressor([(5, 8), copy.deepcopy(module), "pool", 3], dtype="float32").finetune(

@@ -83,7 +83,7 @@ def test_native_agrees_with_eager(rule, dtype, tolerance, momentum):
     "options", [*ADJUSTED, {"precision": "fp16"}, {"precision": "bf16"}], ids=str
 )
 @pytest.mark.parametrize("rows", [9, 200])
-def test_so_it_does_with_every_adjustment(options, rows, monkeypatch):
+def test_so_it_does_with_every_adjustment(options, rows, monkeypatch, casts):
     monkeypatch.setattr(devices, "tile_elements", lambda device, rows: 2**14)
     data, layers = regression(2 * rows, 700), [700, 401, 3]
     options = OPTIONS | options | {"algo": "sgd", "learning_rate": 0.01, "batch_size": rows}

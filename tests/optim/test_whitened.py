@@ -257,7 +257,7 @@ def test_every_form_learns_and_gives_one_result_however_it_is_split(name):
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 0.05), ("fp16", 0.01)])
 @pytest.mark.parametrize("name", ["conv1", "lstm", "tied"])
-def test_half_precision_gives_nearly_the_same(name, precision, tolerance):
+def test_half_precision_gives_nearly_the_same(name, precision, tolerance, casts):
     half, full = (
         ZOO[name].new(dtype="float32").finetune(ZOO[name].data(), precision=each, **WHITENED)
         for each in (precision, "full")

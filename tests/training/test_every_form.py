@@ -100,7 +100,7 @@ def test_a_file_gives_the_same_model(specimen):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_half_precision_stays_close(specimen, precision):
+def test_half_precision_stays_close(specimen, precision, casts):
     data, options = specimen.data(), SGD | {"algo": "sgd", "epochs": 1, "batch_size": 0}
     full, half = (
         specimen.random(dtype="float32").finetune(data, precision=each, **options)

@@ -40,7 +40,7 @@ def change(data=(X, Y), **options):
     "split", [{}, {"batch_size": 8, "accum_steps": 4, "recompute": True}], ids=str
 )
 def test_half_precision_follows_full_precision_with_accumulation_and_clipping(
-    precision, options, split
+    precision, options, split, casts
 ):
     full, half = change(**options), change(precision=precision, **options, **split)
     assert 0 < np.linalg.norm(half - full) < 30 * ROUNDING[precision] * np.linalg.norm(full)

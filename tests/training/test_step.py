@@ -148,7 +148,7 @@ def test_weights_that_a_callback_sets_reach_the_replay(both_ways):
     [
         ({"loss": lambda output, target: (output - target).square()}, {}),
         ({}, {"micro_batch": 2}),
-        ({}, {"precision": "bf16"}),
+        ({}, {"precision": "fp16"}),
     ],
     ids=["the caller's code", "pieces", "half precision"],
 )

@@ -204,25 +204,38 @@ typedef struct {
   const real *at[MAX_ARRAYS];
 } Ahead;
 
-// Adds `depth` outer products to a block of `c`: of `rows` scalars of `a`, and `width` vectors of
-// `b`. The prefetches are spread among them, so that memory works while the core does.
+INLINE void fetch(const Ahead *ahead, count line) {
+  UNROLLED for (int s = 0; s < MAX_ARRAYS; s++)
+    if (s < ahead->streams) __builtin_prefetch(ahead->at[s] + line * LINE, 0, 2);
+}
+
+// Adds the outer product of `rows` scalars of `a` and `width` vectors of `b`.
+INLINE void add_outer(vector sums[MR][NV], int rows, int width, const real *a, count across,
+                      const real *b) {
+  vector row[NV];
+  UNROLLED for (int v = 0; v < width; v++) row[v] = AT(b + v * LANES);
+  UNROLLED for (int r = 0; r < rows; r++)
+    UNROLLED for (int v = 0; v < width; v++)
+      sums[r][v] = add_product(sums[r][v], a[r * across], row[v]);
+}
+
+// Adds `depth` outer products to a block of `c`. The prefetches are spread among them, so that the
+// memory works while the core does.
 INLINE void block(int rows, int width, count depth, const real *a, count across, count along,
                   const real *b, count pitch, real *c, count stride, int is_first,
                   const Ahead *ahead) {
-  vector sums[MR][NV], row[NV];
+  enum { GROUP = 4 };
+  vector sums[MR][NV];
   UNROLLED for (int r = 0; r < rows; r++)
     UNROLLED for (int v = 0; v < width; v++)
       sums[r][v] = is_first ? (vector){0} : (vector)AT(c + r * stride + v * LANES);
-  count gap = parts(depth, ahead->lines + !ahead->lines);
-  for (count line = 0, k = 0; line < ahead->lines || k < depth; line++) {
-    for (count s = 0; s < ahead->streams; s++) __builtin_prefetch(ahead->at[s] + line * LINE, 0, 2);
-    for (count end = least(k + gap, depth); k < end; k++, a += along, b += pitch) {
-      UNROLLED for (int v = 0; v < width; v++) row[v] = AT(b + v * LANES);
-      UNROLLED for (int r = 0; r < rows; r++)
-        UNROLLED for (int v = 0; v < width; v++)
-          sums[r][v] = add_product(sums[r][v], a[r * across], row[v]);
-    }
+  count k = 0, line = 0;
+  for (count credit = 0; k + GROUP <= depth; k += GROUP, a += GROUP * along, b += GROUP * pitch) {
+    for (credit += GROUP * ahead->lines; credit > 0; credit -= depth) fetch(ahead, line++);
+    UNROLLED for (int i = 0; i < GROUP; i++) add_outer(sums, rows, width, a + i * along, across, b + i * pitch);
   }
+  for (; k < depth; k++, a += along, b += pitch) add_outer(sums, rows, width, a, across, b);
+  while (line < ahead->lines) fetch(ahead, line++);
   UNROLLED for (int r = 0; r < rows; r++)
     UNROLLED for (int v = 0; v < width; v++) AT(c + r * stride + v * LANES) = sums[r][v];
 }
@@ -241,31 +254,34 @@ enum { FORWARD_ROWS = 256, FORWARD_DEPTH = 4 * KIB, PITCH = FORWARD_DEPTH + LINE
 enum { FORWARD_CACHED = 256 * KIB };  // Both for a part of `x`, and for the sums.
 
 // The vector lanes hold rows of the batch, so the weights need no transposing, but the sums do.
-static void forward_outputs(const void *job, count first, count stop, real *w) {
+static void forward_outputs(const void *job, count first, count stop, real *copy) {
   const Forward *p = job;
   count rows = p->x.rows, strip = p->x.strip, inputs = p->x.depth, length = parts(inputs, PER_WORD);
   count strips = parts(rows, strip), lanes = strips * strip;
   count most = block_size(length, LINE, least(FORWARD_DEPTH, FORWARD_CACHED / lanes / LINE * LINE));
-  real *y = w + MR * PITCH;
+  real *y = copy + MR * PITCH;
   for (count start = 0; start < length; start += most) {
     count depth = least(most, length - start), k = start * PER_WORD;
     Ahead ahead = {MR, parts(parts(depth * PER_WORD, LINE) + 1, strips)};
     for (count o = first; o < stop; o += MR) {
       count next = o + MR < stop ? (o + MR) * inputs + k : first * inputs + k + depth * PER_WORD;
-      for (count r = 0; r < MR; r++) {
+      int is_copied = PAIRS || o + MR > stop;
+      const real *w = is_copied ? copy : p->weights + o * inputs + k;
+      for (count r = 0; is_copied && r < MR; r++) {
         const real *from = p->weights + least(o + r, stop - 1) * inputs + k;
         for (count i = 0; i < depth; i += LANES)
-          AT(w + r * PITCH + i) = adjacent_words(from + i * PER_WORD, inputs - k - i * PER_WORD);
+          AT(copy + r * PITCH + i) = adjacent_words(from + i * PER_WORD, inputs - k - i * PER_WORD);
       }
+      count across = is_copied ? PITCH : inputs;
       for (count s = 0, m = 0; s < strips; s++, m += strip) {
         for (count r = 0; r < MR; r++)
           ahead.at[r] = p->weights + next + r * inputs + s * ahead.lines * LINE;
         const real *x = p->x.packed + m * length + start * strip;
         real *sums = y + (o - first) * lanes + m;
         if (rows - m <= NR / 2)
-          block(MR, NV / 2, depth, w, PITCH, 1, x, strip, sums, lanes, !start, &ahead);
+          block(MR, NV / 2, depth, w, across, 1, x, strip, sums, lanes, !start, &ahead);
         else
-          block(MR, NV, depth, w, PITCH, 1, x, NR, sums, lanes, !start, &ahead);
+          block(MR, NV, depth, w, across, 1, x, NR, sums, lanes, !start, &ahead);
       }
     }
   }
@@ -294,8 +310,14 @@ int forward(const Forward *whole, count threads) {
 typedef real Ending(count n, const real *values, count at, real *const *arrays,
                     const double *scalars, real unit_scale);
 
-real assign(count n, const real *values, count at, real *const *arrays) {
-  __builtin_memcpy(arrays[0] + at, values, n * sizeof(real));
+real assign(count n, const real *values, count at, real *const *arrays, const double *s, real u) {
+  for (count i = 0; i < n; i += LANES) put(arrays[0] + at + i, n - i, get(values + i, n - i));
+  return 0;
+}
+
+real add(count n, const real *values, count at, real *const *arrays, const double *s, real u) {
+  for (real *to = arrays[0] + at; n > 0; n -= LANES, to += LANES, values += LANES)
+    put(to, n, get(to, n) + get(values, n));
   return 0;
 }
 
@@ -312,9 +334,9 @@ typedef struct {
 } Product;
 
 // Memory is fastest on long runs along a row, so panels are as wide as the cache allows.
-enum { CHUNK = MR * NR, PANEL_WIDTH = 18 * KIB, PACKED = 580 * KIB, CHUNKS_AHEAD = 2 };
+enum { CHUNK = MR * NR, PANEL_WIDTH = 18 * KIB, PACKED = 390 * KIB, CHUNKS_AHEAD = 1 };
 // A deeper product is summed by slabs of `right`, in a tile of so many rows.
-enum { MOST_DEPTH = 384, TILE_ROWS = 43 * MR, TILE = 400 * KIB };
+enum { MOST_DEPTH = 256, TILE_ROWS = 43 * MR, TILE = 400 * KIB };
 
 // Up to MR rows of the product, and a place in them.
 typedef struct {

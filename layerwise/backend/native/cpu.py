@@ -88,6 +88,11 @@ def _run(function: Any, job: ctypes.Structure, multiplications: int, held: objec
         raise MemoryError
 
 
+def _readable(x: Tensor) -> Tensor:
+    """Return a matrix that C can read. It need not be copied just because it is transposed."""
+    return addressable(x.T).T if x.stride(0) == 1 else addressable(x)
+
+
 class CpuProducts:
     """Kernels that multiply by a matrix where it lies, which BLAS would first copy and repack.
 
@@ -102,7 +107,6 @@ class CpuProducts:
         library.set_runtime(*_openmp_entries())
         for function, job in (library.forward, _Forward), (library.product, _Product):
             function.argtypes = ctypes.POINTER(job), c_longlong
-        self._assign = ctypes.cast(library.assign, c_void_p)
         self._require_right_results()
         if more:
             for function in library.lstm_forward, library.lstm_backward:
@@ -135,15 +139,25 @@ class CpuProducts:
         if not (x_fits and bias_fits):
             raise RuntimeError(f"shapes {tuple(x.shape)} and {tuple(shape)} cannot be multiplied")
         result = x.new_empty((rows, shape[transposed]))
-        held = [each if each is None else addressable(each) for each in (weights, bias, result)]
-        right, shift, out = (each if each is None else each.data_ptr() for each in held)
-        held.append(x := addressable(x))
-        job: ctypes.Structure = _Forward(_Operand.of(x), shape[0], right, shift, out)
         if transposed:
-            job = _Product(_Operand.of(x), shape[1], 1, right, array0=out, ending=self._assign)
-        function = self.library.product if transposed else self.library.forward
-        replay.call(partial(_run, function, job, rows * weights.numel(), held))
-        return result.add_(bias) if transposed and bias is not None else result
+            self.accumulate(result, x, weights, is_first=True)
+            return result if bias is None else result.add_(bias)
+        held = [each if each is None else addressable(each) for each in (weights, bias, result)]
+        addresses = (each if each is None else each.data_ptr() for each in held)
+        job = _Forward(_Operand.of(x := _readable(x)), shape[0], *addresses)
+        replay.call(partial(_run, self.library.forward, job, rows * weights.numel(), (x, held)))
+        return result
+
+    def accumulate(self, total: Tensor, left: Tensor, right: Tensor, is_first: bool) -> None:
+        """Add ``left @ right`` to ``total``. With ``is_first``, overwrite ``total`` instead."""
+        left, right = held = _readable(left), addressable(right)
+        fits = (*total.shape, left.shape[1]) == (len(left), right.shape[1], len(right))
+        if not (fits and total.is_contiguous() and total.dtype == left.dtype == right.dtype):
+            raise RuntimeError(f"shapes {left.shape} and {right.shape} cannot be multiplied")
+        ending = ctypes.cast(self.library.assign if is_first else self.library.add, c_void_p)
+        job = _Product(_Operand.of(left), right.shape[1], 1, right.data_ptr(), ending=ending)
+        job.array0, work = total.data_ptr(), len(left) * right.numel()
+        replay.call(partial(_run, self.library.product, job, work, (total, held)))
 
     def suits_lstm(self, gates: Tensor) -> bool:
         return self.dtype == torch.float32 and self._can_read(gates)
