@@ -25,9 +25,9 @@ def assert_as_the_long_way(predict, rows=X[:3]):
 def test_it_follows_every_change_of_the_model(tmp_path):
     net = regressor(dtype="float32")
     changes = [
-        lambda: net.finetune((X * 100, Y + 50), epochs=1),
+        lambda: net.finetune((X * 3, Y + 5), epochs=1),
         lambda: net.save(tmp_path / "net.pkl"),
-        lambda: net.finetune((X * 100, Y), epochs=1, offload_weights="disk"),
+        lambda: net.finetune((X * 3, Y), epochs=1, offload_weights="disk"),
         lambda: net.find("out", "b").set_value(np.ones(3)),
         lambda: net.load(tmp_path / "net.pkl"),
         lambda: net.to("cpu", "1GB"),
