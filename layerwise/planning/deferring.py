@@ -1,8 +1,9 @@
 """Keeps the time to plan a deep net's stages in proportion to its depth.
 
 Each stage has more layers than the one before, so planning them all would take quadratic time. But
-a stage needs no more memory than a deeper one that adds the same kind of layer. So it reuses the
-choices of that stage, its leader, and its own plan is completed when its turn comes.
+a stage needs no more memory than a deeper one, unless its head is larger or it trains another kind
+of layer alone. So it reuses the choices of that stage, its leader, and its own plan is completed
+when its turn comes. The leader reserves room for a head that is only a little larger.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,6 +20,10 @@ from .search import Search
 from .workload import Workload
 
 PLANNED_AHEAD = 8  # The first stages, which are never deferred.
+_MOST_EXCESS_ELEMENTS = 2**16
+_COPIES_OF_A_HEAD = (
+    12  # Its weights, their state, a gradient, the best, and the rule's temporaries.
+)
 
 
 class Searches:
@@ -29,8 +34,11 @@ class Searches:
         model, group = workloads[0].model, workloads[0].group
         surveys = {memory: Resources.survey(model, memory, group=group) for memory in options}
         self._leaders, self._all, code = _leaders(workloads), [], 0
-        for each, leader in zip(workloads, self._leaders, strict=True):
-            workload = replace(each, earlier_code_bytes=code)
+        excess = [0] * len(workloads)
+        for index, (each, leader) in enumerate(zip(workloads, self._leaders, strict=True)):
+            excess[leader] = max(excess[leader], _excess(workloads[leader], each))
+            reserved = excess[index] * _COPIES_OF_A_HEAD * model.dtype.itemsize
+            workload = replace(each, earlier_code_bytes=code, reserved_bytes=reserved)
             self._all.append(Search(workload, surveys[each.stage.options.memory], may_split))
             code += workloads[leader].code_bytes(workloads[leader].training(recompute=False))
         self.ahead = [self._all[index] for index in sorted(set(self._leaders))]
@@ -58,27 +66,39 @@ def _leaders(workloads: Sequence[Workload]) -> list[int]:
     """Return the index of each stage's leader, which is at most twice as deep as the stage."""
     leaders, latest = list(range(len(workloads))), dict[object, int]()
     for index in reversed(range(PLANNED_AHEAD, len(workloads))):
-        workload, layer = workloads[index], _added(workloads[index])
-        shapes = workload.model.network.shapes(workload.batches.train.shape)
-        inputs = tuple(shapes[name] for name in layer.inputs)
-        kind = replace(layer.spec, name="", inputs=()), inputs
-        leader = latest.get(kind)
-        if leader is not None and _covers(workloads[leader], workload):
+        leader = latest.get(kind := _kind(workloads[index]))
+        if leader is not None and _covers(workloads[leader], workloads[index]):
             leaders[index] = leader
         else:
             latest[kind] = index
     return leaders
 
 
+def _kind(workload: Workload) -> object:
+    """Return what a stage must have in common with its leader."""
+    layer, shapes = _added(workload), workload.model.network.shapes(workload.batches.train.shape)
+    inputs = [shapes[name] for name in layer.inputs]
+    if workload.stage.frozen or len(shapes[layer.out]) > 1:
+        return replace(layer.spec, name="", inputs=()), *inputs
+    return "any layer that gives a vector"
+
+
 def _covers(deeper: Workload, other: Workload) -> bool:
-    """Return whether ``deeper``, which adds the same kind of layer, can choose for ``other``."""
+    """Return whether ``deeper``, which is of the same kind, can choose for ``other``."""
     is_near = deeper.stage.number <= 2 * other.stage.number
     is_alike = deeper.stage.options == other.stage.options
     # A supervised last stage has the real output layer for its head.
     has_same_head = not deeper.stage.is_last or deeper.stage.reconstructs is not None
     has_other_in_it = other.stage.layer in deeper.layer_names
     is_built_in = _added(deeper).spec.form != "module"
-    return is_near and is_alike and has_same_head and has_other_in_it and is_built_in
+    is_covered = is_near and is_alike and has_same_head and has_other_in_it and is_built_in
+    return is_covered and _excess(deeper, other) <= _MOST_EXCESS_ELEMENTS
+
+
+def _excess(deeper: Workload, other: Workload) -> int:
+    """Return how many more elements ``other`` has in its head, and in a batch of its inputs."""
+    outputs = other.model.network.layers[-1].size
+    return max(0, _added(other).size - _added(deeper).size) * (outputs + other.batches.rows)
 
 
 def _added(workload: Workload) -> Layer:
@@ -86,7 +106,9 @@ def _added(workload: Workload) -> Layer:
 
 
 def _adopted(choices: Choices, leader: Search, search: Search) -> Choices:
-    """Return the leader's choices, with the same gradient forms for this stage's new layer."""
+    """Return the leader's choices, with the same gradient forms for a layer that trains alone."""
+    if not search.workload.stage.frozen:
+        return choices
     dense = set(choices.dense_gradients)
     pairs = zip(_added(leader.workload).params, _added(search.workload).params, strict=True)
     own = [mine.name for theirs, mine in pairs if theirs.name in dense and mine.name not in dense]

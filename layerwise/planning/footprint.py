@@ -275,7 +275,7 @@ class _Estimator:
         """
         workload, device = self.workload, self.model.device
         tile = max(self.tile_bytes(param.values.shape) for param in workload.network.used_params)
-        overhead = device_memory.context_bytes(device)
+        overhead = device_memory.context_bytes(device) + workload.reserved_bytes
         overhead += device_memory.allocator_slack(device, working, tile)
         if self.is_cpu:
             noise, sizes = workload.stage.noise, workload.row_elements

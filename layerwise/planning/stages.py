@@ -40,13 +40,13 @@ def _check_schedule(run: RunOptions, index: int) -> None:
 
 def _check_layers_and_labels(model: ModelState, stage: Stage) -> None:
     """Raise if the stage's options name a layer, or need a loss, that the model lacks."""
-    options, names = stage.options, [layer.name for layer in model.network.layers if layer.params]
+    options, names = stage.options, dict.fromkeys(x.name for x in model.network.layers if x.params)
     by_option = {
         "trainable": options.learning.trainable or (),
         "learning_rate": dict(options.optimizer.rates_by_layer),
     }
     for option, pattern in ((option, x) for option, some in by_option.items() for x in some):
-        if not any(matches(name, pattern) for name in names):
+        if pattern not in names and not any(matches(name, pattern) for name in names):
             raise ConfigurationError(f"{option}: {unknown('layer with weights', pattern, names)}")
     if options.learning.trainable and not stage.networks(model)[1].params:
         raise ConfigurationError(f"trainable leaves {stage} nothing to learn.")

@@ -30,6 +30,7 @@ class Workload:
     ``shares_data`` says that it validates on its training data. ``ratios`` are the processes'
     shares of a batch. While they are unknown, a process must plan for the whole batch.
     ``earlier_code_bytes`` is the most code that the CPU's kernels generate in earlier stages.
+    ``reserved_bytes`` is room for the stages that reuse its plan.
     """
 
     model: ModelState
@@ -39,6 +40,7 @@ class Workload:
     group: ProcessGroup
     ratios: Sequence[float] | None
     earlier_code_bytes: int = 0
+    reserved_bytes: int = 0
     _training: dict[bool, MemoryProfile] = field(default_factory=dict, init=False, compare=False)
 
     @cached_property

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import pickle
 
+import numpy as np
 import pytest
 
 import layerwise
@@ -31,12 +32,21 @@ def traced_layers(monkeypatch):
     return counts
 
 
-@pytest.mark.parametrize(("algo", "freeze"), KINDS)
-def test_the_traced_layers_grow_with_the_depth(traced_layers, algo, freeze):
+WIDTHS = {
+    "equal": lambda depth: [4] * depth,
+    "rising": lambda depth: range(4, 4 + depth),
+    "falling": lambda depth: range(4 + depth, 4, -1),
+    "mixed": lambda depth: np.random.default_rng(0).integers(4, 200, depth).tolist(),
+}
+CASES = [(*kind, x) for kind in KINDS for x in WIDTHS if not kind[1] or x == "equal"]
+
+
+@pytest.mark.parametrize(("algo", "freeze", "widths"), CASES)
+def test_the_traced_layers_grow_with_the_depth(traced_layers, algo, freeze, widths):
     def count(depth):
         traced_layers.clear()
         tracing._slot.cache_clear()
-        regressor([4] * depth + [1]).plan(algo, freeze=freeze)
+        regressor([*WIDTHS[widths](depth), 1]).plan(algo, freeze=freeze)
         return sum(traced_layers)
 
     assert count(80) <= 4 * count(20)
@@ -52,9 +62,10 @@ def test_deferred_stages_train_to_the_same_bits(monkeypatch, algo, freeze):
     assert_same_weights(net, regressor(DEEP).pretrain(DATA, **options))
 
 
+@pytest.mark.parametrize("widths", [[64] * 12, range(90, 30, -5), WIDTHS["mixed"](12)])
 @pytest.mark.parametrize(("algo", "freeze"), KINDS)
-def test_the_least_budget_holds_every_stage(algo, freeze):
-    net, options = regressor([6, *[64] * 12, 3]), {"freeze": freeze, "batch_size": 100}
+def test_the_least_budget_holds_every_stage(algo, freeze, widths):
+    net, options = regressor([6, *widths, 300]), {"freeze": freeze, "batch_size": 100}
     with pytest.raises(layerwise.MemoryBudgetError) as refused:
         net.plan(algo, memory_budget=1, **options)
     for budget in refused.value.needed_bytes, 2 * refused.value.needed_bytes, None:
