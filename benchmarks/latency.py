@@ -26,7 +26,7 @@ from .contenders import (
 )
 from .peak_memory import in_new_process
 
-ROUNDS = 3
+ROUNDS = 5
 SMALL = [16, 64, 1]
 
 

@@ -48,9 +48,10 @@ class Initializer:
     def _block(self, index: int, rows: int) -> Tensor:
         shape = rows, *self.shape[1:]
         random = seeds.generator(*self.key, index)
-        values = np.full(shape, self.mean, np.float32)
-        if self.std:  # Drawn in float32 for every dtype, so that all start from the same weights.
-            values += random.standard_normal(shape, np.float32) * np.float32(self.std)
+        # Drawn in float32 for every dtype, so that all start from the same weights.
+        values = (random.standard_normal if self.std else np.zeros)(shape, np.float32)
+        values *= np.float32(self.std)
+        values += np.float32(self.mean)
         if self.sparsity:
             values[random.random(shape, np.float32) < self.sparsity] = 0
         return torch.from_numpy(values)

@@ -137,8 +137,8 @@ INLINE real word(real low, real high) {
 }
 INLINE vector words(vector low, vector high) { return (vector)PAIR((bits)low, (bits)high); }
 INLINE vector adjacent_words(const real *from, count n) {
-  vector found;
-  __asm__("vcvtne2ps2bf16 %2, %1, %0" : "=v"(found) : "v"(get(from + LANES, n - LANES)), "v"(get(from, n)));
+  vector found, low = get(from, n), high = get(from + LANES, n - LANES);
+  __asm__("vcvtne2ps2bf16 %2, %1, %0" : "=v"(found) : "v"(high), "v"(low));
   return found;
 }
 INLINE vector add_product(vector sum, real a, vector b) {
@@ -232,7 +232,8 @@ INLINE void block(int rows, int width, count depth, const real *a, count across,
   count k = 0, line = 0;
   for (count credit = 0; k + GROUP <= depth; k += GROUP, a += GROUP * along, b += GROUP * pitch) {
     for (credit += GROUP * ahead->lines; credit > 0; credit -= depth) fetch(ahead, line++);
-    UNROLLED for (int i = 0; i < GROUP; i++) add_outer(sums, rows, width, a + i * along, across, b + i * pitch);
+    UNROLLED for (int i = 0; i < GROUP; i++)
+      add_outer(sums, rows, width, a + i * along, across, b + i * pitch);
   }
   for (; k < depth; k++, a += along, b += pitch) add_outer(sums, rows, width, a, across, b);
   while (line < ahead->lines) fetch(ahead, line++);
@@ -387,10 +388,11 @@ static void tile(const Product *p, count top, count bottom, count left, count wi
           for (int n = 0; last.rows && n < CHUNKS_AHEAD; n++) advance(&coming);
         }
         count at = (coming.first_row + coming.row) * p->columns + left + coming.column;
+        count row = turn / pieces * ahead.streams, skip = left + turn % pieces * ahead.lines * LINE;
         for (count s = 0; s < ahead.streams; s++)
-          ahead.at[s] = is_last ? p->arrays[s] + at
-                                : p->right + (next + least(turn / pieces * ahead.streams + s, next - k - 1)) * p->columns +
-                                      left + turn % pieces * ahead.lines * LINE;
+          ahead.at[s] = is_last
+                            ? p->arrays[s] + at
+                            : p->right + (next + least(row + s, next - k - 1)) * p->columns + skip;
         block(MR, NV, depth, p->left.packed + o * length + start * MR, 1, MR, right + j * depth, NR,
               values + j, stride, !start, &ahead);
         if (last.row < last.rows) finish_chunk(p, &last, stride);
@@ -403,7 +405,8 @@ static void tile(const Product *p, count top, count bottom, count left, count wi
   while (last.row < last.rows) finish_chunk(p, &last, stride);
 }
 
-static void tiles(const Product *p, count top, count bottom, count left, count right, real *scratch) {
+static void tiles(const Product *p, count top, count bottom, count left, count right,
+                  real *scratch) {
   count slab = parts(p->left.depth, PER_WORD), most = least(PANEL_WIDTH, PACKED / slab);
   if (slab > MOST_DEPTH) {
     slab = bottom - top <= 64 ? 32 : 128;
@@ -441,4 +444,4 @@ int product(const Product *given, count threads) {
 
 _Static_assert(MR * PITCH + FORWARD_CACHED <= SCRATCH, "too little scratch");
 _Static_assert(2 * MR * PANEL_WIDTH + PACKED <= SCRATCH, "too little scratch");
-_Static_assert(MOST_DEPTH * CHUNK <= PACKED && (TILE_ROWS + MR) * CHUNK <= TILE, "too wide a chunk");
+_Static_assert(MOST_DEPTH * CHUNK <= PACKED && (TILE_ROWS + MR) * CHUNK <= TILE, "too wide chunks");

@@ -120,8 +120,8 @@ class _OnHost(Gatherer):
     def _are_in_range(self, some: NDArray[Any], rows: Rows, spec: TensorSpec) -> bool:
         if self._is_checked is not None and self._is_checked[rows].all():
             return True
-        low, high = np.minimum.reduce(some, None), np.maximum.reduce(some, None)
-        if not spec.min <= float(low) <= float(high) <= spec.max:
+        # These start sooner than min and max, and they too find a NaN.
+        if not spec.min <= some.item(some.argmin()) <= some.item(some.argmax()) <= spec.max:
             return False
         if self._is_remembered:
             if self._is_checked is None:
