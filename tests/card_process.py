@@ -20,7 +20,7 @@ def start():
 
 
 def call(function, *args):
-    gc.collect()
+    gc.collect(), gc.collect()  # What the first one's finalizers let go of may be a cycle too.
     torch.card.capacity = CAPACITY
     torch.card.reset_peak_memory_stats()
     assert torch.card.memory_allocated() == 0

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from ...core.errors import ConfigurationError
 
@@ -29,7 +30,9 @@ def find_blocks(
     names = _Names(module, trainable)
     permanent = names.block(always, "always").params if always else []
     if is_auto := isinstance(given, str) and given == "auto":
-        parts = [Block(name, list(x.parameters())) for name, x in _stacked_modules(module)]
+        parts = [
+            Block(name, list(x.parameters())) for name, x in _stacked_modules(module, trainable)
+        ]
     elif isinstance(given, str) or not isinstance(given, Iterable):
         raise ConfigurationError(
             "blocks is 'auto', or a list of modules, of lists of them or of name patterns, not "
@@ -70,21 +73,32 @@ class _Stack(NamedTuple):
     size: int
 
 
-def _stacks(module: nn.Module, prefix: str = "") -> Iterator[_Stack]:
-    """Yield the outermost containers in which a class with parameters occurs more than once."""
+def _stacks(module: nn.Module, trainable: set[Tensor], prefix: str = "") -> list[_Stack]:
+    """Return the outermost containers in which a class with parameters occurs more than once.
+
+    A container gives way to the stacks inside it if one of another class outweighs its repeats, or
+    if only one of its members trains.
+    """
+
+    def size(modules: Iterable[nn.Module]) -> int:
+        return _count(x for each in modules for x in each.parameters() if x in trainable)
+
     children = [(prefix + name, x) for name, x in module.named_children() if _count(x.parameters())]
+    inner = {x: _stacks(x, trainable, f"{name}.") for name, x in children}
     if children and isinstance(module, nn.ModuleList | nn.Sequential | nn.ModuleDict):
-        ((kind, count),) = Counter(type(child) for _, child in children).most_common(1)
-        if count > 1:
-            yield _Stack(children, kind, _count(module.parameters()))
-            return
-    for name, child in children:
-        yield from _stacks(child, f"{name}.")
+        kinds = {x: type_before_parametrizations(x) for x in inner}
+        ((kind, count),) = Counter(kinds[x] for _, x in children).most_common(1)
+        repeats = size(x for x in inner if kinds[x] is kind)
+        others = [stack.size for x in inner if kinds[x] is not kind for stack in inner[x]]
+        is_wrapper = sum(bool(size([x])) for x in inner) == 1 and any(inner.values())
+        if count > 1 and repeats >= max(others, default=0) and not is_wrapper:
+            return [_Stack(children, kind, size([module]))]
+    return [stack for stacks in inner.values() for stack in stacks]
 
 
-def _stacked_modules(module: nn.Module) -> list[tuple[str, nn.Module]]:
+def _stacked_modules(module: nn.Module, trainable: set[Tensor]) -> list[tuple[str, nn.Module]]:
     """Return the members of the largest stack and of its peers, such as a decoder's."""
-    if not (stacks := list(_stacks(module))):
+    if not (stacks := _stacks(module, trainable)):
         raise ConfigurationError(
             f"{type(module).__name__} has no repeated stack of layers for blocks='auto' to take. "
             "Give blocks as a list of its modules, or of patterns for their names."

@@ -94,7 +94,7 @@ class Optimizer(torch.optim.Optimizer):
 
         :param blocks: Train one block of the model at a time. ``"auto"`` takes the layers of its
             repeated stack. In a list, each module, name pattern or list of those is a block.
-            Parameters that are in no block, or that you have frozen, stay fixed.
+            Parameters that are in no block, or that you have frozen before, stay fixed.
         :param always: Modules or name patterns that train beside every block, such as a new head.
         :param block_steps: The updates that a block gets at each turn, 10 by default.
         :param block_warmup: How many of those ramp its rate up, by default half.
@@ -154,6 +154,7 @@ class Optimizer(torch.optim.Optimizer):
         super().add_param_group(group)
         if self._is_built:
             self._patch_layers_of(self.param_groups[-1]["params"])
+            self._stages.add(self.param_groups[-1]["params"])
 
     @never_compiled
     def scale(self, loss: Tensor) -> Tensor:
@@ -192,7 +193,7 @@ class Optimizer(torch.optim.Optimizer):
             clipping = replace(options.clipping, max_global_norm=self._next_max_norm)
             options = replace(options, clipping=clipping)
         self._stages.before_step()
-        is_finite = False
+        is_finite = True  # A pass that skipped the block still uses up one of its steps.
         if update := self._new_update(options, self._scale_of_gradients()):
             is_finite = not getattr(self, "found_inf", 0) and update.run()
             self._adapt_scale_or_raise(is_finite)

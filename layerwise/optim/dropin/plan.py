@@ -81,6 +81,8 @@ class _Planner:
             options.memory.memory_budget,
         )
         pinned = {param for pair in sharing_memory(params) for param in pair}
+        # Torch's recurrent layers keep their weights in one buffer, for cuDNN.
+        pinned |= {p for x in module.modules() if isinstance(x, nn.RNNBase) for p in x.parameters()}
         movable = dict.fromkeys(x for x in params if _is_movable(x) and x not in pinned)
         self._small = _bytes(x for x in params if x not in movable) + _bytes(module.buffers())
         self._tiled = {

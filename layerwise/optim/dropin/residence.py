@@ -72,7 +72,9 @@ class Streaming:
         self._unchecked, self._has_warned = 0, False
         away = Place.named(plan.away, plan.device, folder)
         ordered = [param for param in module.parameters() if param in plan.streamed]
-        stores = [_stream(param, away, plan.device, tile_elements) for param in ordered]
+        with contextlib.ExitStack() as undo:
+            stores = [_stream(x, away, plan.device, tile_elements, undo) for x in ordered]
+            undo.pop_all()
         self._kept = [x for x, param in zip(stores, ordered, strict=True) if param in plan.kept]
         self._training: list[StreamedStore] = []
         for store in set(stores).difference(self._kept):
@@ -124,13 +126,23 @@ class Streaming:
                 "accumulate smaller batches."
             )
 
+    def warn_if_undone(self, plan: OptimizerPlan) -> None:
+        if not self._has_warned and not all(type(x) is StreamedTensor for x in plan.streamed):
+            self._has_warned = True
+            warn(
+                "the model has been moved or cast since its Optimizer was built, so memory_budget "
+                "no longer holds its weights. Build a new Optimizer, and load this one's state."
+            )
+
     def _before_use(self, size: int) -> None:
         self._unchecked += size
         if self._unchecked > _CHECKED_SHARE * self._budget:  # Asking CUDA takes time.
             self.make_room(size)
 
 
-def _stream(param: Tensor, away: Place, device: torch.device, tile_elements: int) -> StreamedStore:
+def _stream(
+    param: Tensor, away: Place, device: torch.device, tile_elements: int, undo: contextlib.ExitStack
+) -> StreamedStore:
     """Make a parameter a ``StreamedTensor``, without moving its values. Return its store."""
     if isinstance(param, StreamedTensor) and param.device == device:
         param.store.away, param.store.before_use = away, None
@@ -138,12 +150,13 @@ def _stream(param: Tensor, away: Place, device: torch.device, tile_elements: int
     values = param.stored() if isinstance(param, StreamedTensor) else param.data
     store, param.grad = StreamedStore(values.contiguous(), away, tile_elements), None
     try:
-        become(param, StreamedTensor.parameter(store, param, device))
+        become(param, before := StreamedTensor.parameter(store, param, device))
     except RuntimeError as error:
         raise ConfigurationError(
             "a weight cannot move while a view of it, an earlier output or a compiled function "
             "holds it. Delete those, or build the Optimizer first."
         ) from error
+    undo.callback(become, param, before)  # The two have swapped their values.
     return store
 
 

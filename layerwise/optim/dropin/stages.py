@@ -1,7 +1,7 @@
 """The stages of a caller's model. Each trains one block, and frees all that it took."""
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ...backend import device_memory, devices
 from ...core import seeds
-from ...core.errors import ConfigurationError
+from ...core.errors import ConfigurationError, warn
 from ...options.groups import Memory, StageOptions
 from ...storage import widened
 from ...storage.store import DEVICE, Place
@@ -64,6 +64,8 @@ class Stages:
         self._residence: InFiles | Streaming | None = None
         self._freezer: Freezer | None = None
         self._is_only_planned, self._is_checked = any(x.is_meta for x in params), False
+        # Of a model that we found ourselves, the other parameters may have another optimizer.
+        self._owned = params if module is None else list(module.parameters())
         if turns or device or options.memory.memory_budget:
             self._module = module = module_with(params) if module is None else module
             self._find_blocks(module, turns)
@@ -71,7 +73,7 @@ class Stages:
             if not self._is_only_planned:
                 self._take_over(module)
         elif module is not None:
-            thaw(module)
+            thaw(module, self._owned)
 
     @cached_property
     def plan(self) -> OptimizerPlan:
@@ -88,6 +90,12 @@ class Stages:
             self._unfreeze()
         self._module = None
 
+    def add(self, params: Iterable[Tensor]) -> None:
+        """Train a new group's parameters beside every block, unless they are frozen or in one."""
+        if self.rotation and self._freezer:
+            in_blocks = {param for block in self.rotation.blocks for param in block.params}
+            self._freezer.release(x for x in params if x.requires_grad and x not in in_blocks)
+
     def before_step(self) -> None:
         """Refuse what cannot train, and make room for the state that a first step allocates."""
         if self._is_only_planned:
@@ -101,6 +109,8 @@ class Stages:
             )
         self._is_checked, states = True, self._states()
         is_new = not (self.rotation.step if self.rotation else states)
+        if isinstance(self._residence, Streaming):
+            self._residence.warn_if_undone(self.plan)
         if self._residence and is_new and self.place_for.memory.offload == DEVICE:
             self._residence.make_room(self.plan.state_bytes)
 
@@ -110,6 +120,11 @@ class Stages:
             return
         rotation.step += 1
         if rotation.step >= rotation.steps:
+            if self._states().keys().isdisjoint(rotation.current.params):
+                warn(
+                    f"the block {rotation.current.name} got no gradient in its whole turn. If the "
+                    "loss never depends on it, freeze it or leave it out of blocks, to save time."
+                )
             self._round_weights(rotation.current, (rotation.seed, "rounding", rotation.turn))
             self._end_block(rotation.current)
             rotation.start(rotation.turn + 1)
@@ -127,7 +142,7 @@ class Stages:
 
     def _find_blocks(self, module: nn.Module, turns: Turns | None) -> None:
         """Settle what trains. This changes nothing in the model, since the plan may yet fail."""
-        frozen_by_us = borrowed(module)
+        frozen_by_us = borrowed(module, self._owned)
         if not frozen_by_us.issubset(self._params) and self._params_follow_freezing(module):
             raise ConfigurationError(
                 "an earlier Optimizer has frozen all blocks but one, and these groups lack them. "
@@ -146,7 +161,7 @@ class Stages:
 
     def _take_over(self, module: nn.Module) -> None:
         plan, device, folder = self.plan, self._device, self._options.memory.scratch_dir
-        thaw(module)
+        thaw(module, self._owned)
         if device != devices.HOST and plan.budget:
             self._residence = Streaming(
                 module, plan, folder, self.tile_elements, self._offload_state
@@ -156,14 +171,14 @@ class Stages:
         if device == devices.HOST:
             self._residence = InFiles(plan, folder)
         if self.rotation:
-            self._freezer = Freezer(module)
+            self._freezer = Freezer(module, self._owned)
             self._unfreeze = weakref.finalize(self, self._freezer.close)
         self._start_block()
 
     def _start_block(self) -> None:
         params = self.rotation.current.params if self.rotation else []
         if self._freezer:
-            self._freezer.train_only([*(self._always or ()), *params])
+            self._freezer.train_only(params, self._always or ())
         if self._residence:
             self._residence.start_training(params)
 

@@ -45,6 +45,13 @@ class StreamedStore(Store):
         self.before_use: Callable[[int], None] | None = None
         self._unchanged: Store | None = None
 
+    def copy(self) -> "StreamedStore":
+        """Return a copy that is away."""
+        values = Store.copy_of(self, self.away).read(ALL_ROWS, devices.HOST)
+        copy = StreamedStore(values, self.away, self.tile_elements)
+        copy.place = self.away
+        return copy
+
     def bring(self, device: torch.device) -> None:
         if self.device != device:
             self._unchanged = Store(self._tensor, self.place)
@@ -68,18 +75,24 @@ class StreamedStore(Store):
 class StreamedTensor(WrapperTensor):
     """A store's values, or a view of them. Each operator fetches what it needs, and lets it go."""
 
-    store: StreamedStore
+    cell: list[StreamedStore]  # Its views share the list, so that all can be given another store.
+
+    @property
+    def store(self) -> StreamedStore:
+        return self.cell[0]
 
     @classmethod
-    def over(cls, store: StreamedStore, device: torch.device, like: Tensor) -> "StreamedTensor":
+    def over(
+        cls, cell: list[StreamedStore], device: torch.device, like: Tensor
+    ) -> "StreamedTensor":
         layout = {"strides": like.stride(), "storage_offset": like.storage_offset()}
-        tensor: StreamedTensor = cls(like.shape, store.dtype, device, **layout)
-        tensor.store = store
+        tensor: StreamedTensor = cls(like.shape, cell[0].dtype, device, **layout)
+        tensor.cell = cell
         return tensor
 
     @classmethod
     def parameter(cls, store: StreamedStore, like: Tensor, device: torch.device) -> Tensor:
-        whole = cls.over(store, device, torch.empty(store.shape, device="meta"))
+        whole = cls.over([store], device, torch.empty(store.shape, device="meta"))
         return nn.Parameter(whole, like.requires_grad)
 
     def stored(self) -> Tensor:
@@ -106,12 +119,10 @@ class StreamedTensor(WrapperTensor):
         return f"StreamedTensor({self.stored()!r})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        away, values = self.store.away, Store(self.stored(), self.store.place)
-        copy = Store.copy_of(values, away).read(ALL_ROWS, devices.HOST)
-        store = StreamedStore(copy, away, self.store.tile_elements)
-        store.place = away
-        new = self.parameter(store, self, self.device)
-        return new if isinstance(self, nn.Parameter) else new.detach()
+        store = self.store.copy()
+        if isinstance(self, nn.Parameter):
+            return self.parameter(store, self, self.device)
+        return self.over([store], self.device, self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickle it as a plain tensor on the host."""
@@ -159,7 +170,7 @@ class StreamedTensor(WrapperTensor):
 
 def become(param: Tensor, other: Tensor) -> None:
     """Give a parameter another's class and values. Its owners keep the object that they hold."""
-    own = {name: x for name, x in vars(param).items() if name not in ("store", "_is_param")}
+    own = {name: x for name, x in vars(param).items() if name not in ("cell", "_is_param")}
     torch.utils.swap_tensors(param, other)
     vars(param).update(own)
 
@@ -168,7 +179,10 @@ def _set_data(tensor: StreamedTensor, values: Tensor) -> None:
     if (values.shape, values.dtype, values.device) != (tensor.shape, tensor.dtype, tensor.device):
         become(tensor, nn.Parameter(_fetched(values), tensor.requires_grad))
     elif values.data_ptr() != tensor.data_ptr() or values.stride() != tensor.stride():
-        tensor.data.copy_(values.detach().clone())
+        values, store = values.detach().clone(), tensor.store
+        # An earlier ``.data`` must keep the old values, since EMA and SAM put it back later.
+        tensor.cell[0], tensor.cell = store.copy(), [store]
+        tensor.data.copy_(values)
 
 
 def _linear(x: Any, weight: Any, bias: Tensor | None, is_transposed: bool) -> Tensor | None:
@@ -191,13 +205,18 @@ def _view(func: Any, base: StreamedTensor, args: Any, kwargs: Any) -> Any:
     outline = torch.empty(base.store.shape, dtype=base.dtype, device="meta").as_strided(*layout)
     views = func(outline, *args, **kwargs)
     with torch.inference_mode(base.is_inference()):
-        return tree_map_only(Tensor, partial(StreamedTensor.over, base.store, base.device), views)
+        return tree_map_only(Tensor, partial(StreamedTensor.over, base.cell, base.device), views)
 
 
 def _fetched(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, StreamedTensor):
         return tensor
-    return transfers.upload(tensor.stored(), tensor.device)
+    return transfers.upload(_unexpanded(tensor), tensor.device).expand(tensor.shape)
+
+
+def _unexpanded(tensor: StreamedTensor) -> Tensor:
+    """Return the stored values once, though ``matmul`` may have repeated them for each row."""
+    return tensor.stored()[tuple(slice(None if step else 1) for step in tensor.stride())]
 
 
 def _run_on_fetched(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -210,7 +229,7 @@ def _run_on_fetched(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     streamed = [x for x in tensors if isinstance(x, StreamedTensor)]
     if before_use := streamed[0].store.before_use:  # The result is about as large as the input.
         inputs = sum(x.nbytes for x in tensors if not isinstance(x, StreamedTensor))
-        away = sum(x.nbytes for x in streamed if x.store.device != x.device)
+        away = sum(_unexpanded(x).nbytes for x in streamed if x.store.device != x.device)
         before_use(away + _COPIES_OF_A_RESULT * inputs)
     copies = {id(x): _fetched(x) for x in streamed}
     args, kwargs = tree_map_only(StreamedTensor, lambda x: copies[id(x)], (args, kwargs))

@@ -230,3 +230,65 @@ def test_float16_trains_under_a_scaler_with_clipping_and_an_overflow_takes_no_tu
     )
     assert (ours - theirs).norm() < 0.05 * (theirs - before).norm()
     assert {param.dtype for param in model.parameters()} == {torch.float16}
+
+
+def moved(model, before):
+    return {name for name, x in weights(model).items() if not x.equal(before[name])}
+
+
+def test_a_model_that_peft_has_frozen_since_stays_frozen():
+    import peft
+
+    optimizer = with_blocks(model := new_model("llama"))
+    loop(model, optimizer, range(1))
+    adapted = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"]))
+    wanted = trainable(adapted)
+    optimizer.close()
+    assert trainable(adapted) == wanted == [x for x in wanted if "lora" in x] != []
+
+
+def test_a_copy_of_the_model_has_the_callers_own_flags():
+    (model := new_model("conv")).stem.requires_grad_(False)
+    wanted, optimizer = trainable(model), with_blocks(model)
+    torch.save(model, file := io.BytesIO())
+    for twin in copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False):
+        assert trainable(twin) == wanted
+    assert {name[:7] for name in trainable(model)} == {optimizer.block}
+
+
+def test_parameters_that_it_was_not_given_are_left_to_other_optimizers():
+    both = nn.ModuleDict({"a": new_model("conv"), "b": new_model("conv"), "c": nn.Linear(1, 1)})
+    both["teacher"] = new_model("conv", 256).requires_grad_(False)
+    before, optimizers = weights(both), [with_blocks(both[x].parameters()) for x in "ab"]
+    for step in range(3 * STEPS):
+        (loss_of(both["a"], step) + loss_of(both["b"], step)).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+    assert moved(both, before) == {x for x in before if x.startswith(("a.stack", "b.stack"))}
+    assert both["c"].weight.requires_grad
+
+
+def test_a_group_that_is_added_later_trains_beside_every_block():
+    optimizer = with_blocks(model := new_model("conv"))
+    optimizer.add_param_group({"params": model.head.requires_grad_().parameters()})
+    loop(model, optimizer, range(STEPS))
+    before = weights(model)
+    loop(model, optimizer, range(1))
+    assert "head.weight" in moved(model, before)
+
+
+def test_a_block_that_the_pass_skips_is_named_and_the_others_train():
+    model = new_model("conv")
+    model.stack.forward = lambda x: model.stack[2](model.stack[0](x))
+    before, optimizer = weights(model), with_blocks(model, block_order="ascending")
+    with pytest.warns(layerwise.TrainingWarning, match="stack.1 got no gradient"):
+        loop(model, optimizer, range(3 * STEPS))
+    assert {name[:7] for name in moved(model, before)} == {"stack.0", "stack.2"}
+
+
+def test_auto_finds_a_nested_stack_and_one_of_parametrized_layers():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    nested = nn.Sequential(nn.Linear(8, 8), nn.TransformerEncoder(layer, 2), nn.Linear(8, 2))
+    assert with_blocks(nested).state_dict()["blocks"]["names"] == ["1.layers.0", "1.layers.1"]
+    normed = [nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)) for _ in range(2)]
+    assert with_blocks(nn.Sequential(*normed)).state_dict()["blocks"]["names"] == ["0", "1"]

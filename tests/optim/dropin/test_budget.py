@@ -256,3 +256,44 @@ def test_trained_blocks_of_a_mapped_model_do_not_pile_up_in_memory(processes, tm
     with processes.Pool(1) as pool:
         assert pool.apply(growth_over_a_round, (tmp_path, budget)) < 2**23
     torch.testing.assert_close(torch.load(tmp_path / "weights.pt"), saved, rtol=0, atol=0)
+
+
+def attends(card):
+    layers = (nn.TransformerEncoderLayer(256, 4, 512, batch_first=True) for _ in range(6))
+    model = nn.Sequential(*layers)
+    optimizer = with_blocks(model, memory_budget="32MB", block_order="descending", device="card")
+    model(torch.randn(2, 128, 256).to("card")).square().mean().backward()
+    optimizer.step()
+    assert card.max_memory_allocated() <= 32e6
+
+
+def swaps_data(card):
+    optimizer = tight(model := new_model("conv", 128))
+    before, kept = weights(model), [param.data for param in model.parameters()]
+    for param in model.parameters():
+        param.data = torch.zeros_like(param)
+    assert not any(x.any() for x in weights(model).values())
+    for param, values in zip(model.parameters(), kept, strict=True):
+        param.data = values
+    torch.testing.assert_close(weights(model), before, rtol=0, atol=0)
+    model.cpu().to("card")
+    with pytest.warns(TrainingWarning, match="no longer holds"):
+        loop(model, optimizer, range(1))
+
+
+def keeps_recurrent_layers(card):
+    model = new_model("conv", 128)
+    model.extra = nn.GRU(4, 4)
+    view = model.head.weight[0]
+    with pytest.raises(ConfigurationError, match="a view of it"):
+        tight(model)
+    assert {(type(x), x.device.type) for x in model.parameters()} == {(nn.Parameter, "cpu")}
+    del view
+    gc.collect()
+    assert len(loop(model, tight(model), range(2))) == 2
+    assert type(model.extra.weight_hh_l0) is nn.Parameter
+
+
+@pytest.mark.parametrize("case", [attends, swaps_data, keeps_recurrent_layers])
+def test_torchs_own_layers_and_habits_work_under_a_budget(on_card, case):
+    on_card(case)
