@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 
 from ..network.layers.base import Layer
+from ..optim.state import BUNDLE_ELEMENTS
 from ..storage.store import DISK
 from .layout import Choices
 from .placement import StagePlan
@@ -36,7 +37,9 @@ class Searches:
         self._leaders, self._all, code = _leaders(workloads), [], 0
         excess = [0] * len(workloads)
         for index, (each, leader) in enumerate(zip(workloads, self._leaders, strict=True)):
-            excess[leader] = max(excess[leader], _excess(workloads[leader], each))
+            if leader != index:  # Its small parameters may also fall into larger bundles.
+                own = _excess(workloads[leader], each) + BUNDLE_ELEMENTS
+                excess[leader] = max(excess[leader], own)
             reserved = excess[index] * _COPIES_OF_A_HEAD * model.dtype.itemsize
             workload = replace(each, earlier_code_bytes=code, reserved_bytes=reserved)
             self._all.append(Search(workload, surveys[each.stage.options.memory], may_split))

@@ -33,7 +33,7 @@ def traced_layers(monkeypatch):
 
 
 WIDTHS = {
-    "equal": lambda depth: [4] * depth,
+    "equal": lambda depth: [64] * depth,
     "rising": lambda depth: range(4, 4 + depth),
     "falling": lambda depth: range(4 + depth, 4, -1),
     "mixed": lambda depth: np.random.default_rng(0).integers(4, 200, depth).tolist(),
@@ -62,10 +62,9 @@ def test_deferred_stages_train_to_the_same_bits(monkeypatch, algo, freeze):
     assert_same_weights(net, regressor(DEEP).pretrain(DATA, **options))
 
 
-@pytest.mark.parametrize("widths", [[64] * 12, range(90, 30, -5), WIDTHS["mixed"](12)])
-@pytest.mark.parametrize(("algo", "freeze"), KINDS)
+@pytest.mark.parametrize(("algo", "freeze", "widths"), CASES)
 def test_the_least_budget_holds_every_stage(algo, freeze, widths):
-    net, options = regressor([6, *widths, 300]), {"freeze": freeze, "batch_size": 100}
+    net, options = regressor([6, *WIDTHS[widths](12), 30]), {"freeze": freeze, "batch_size": 100}
     with pytest.raises(layerwise.MemoryBudgetError) as refused:
         net.plan(algo, memory_budget=1, **options)
     for budget in refused.value.needed_bytes, 2 * refused.value.needed_bytes, None:
