@@ -116,6 +116,7 @@ def main():
     parser.add_argument("--small", action="store_true", help="a narrow net, for a quick look")
     parser.add_argument("--speech", type=Path, help="your own folder of clean WAV files")
     parser.add_argument("--clean", type=Path, help="a noisy WAV file to clean")
+    parser.add_argument("--precision", default="full", help="bf16 is faster on some machines")
     parser.add_argument("--output", type=Path, default=ROOT / "output")
     args = parser.parse_args()
     hidden = [256, 256] if args.small else [8192, 4096, 2730, 2048, 1025]
@@ -130,9 +131,9 @@ def main():
     given = {args.clean.stem: read_wav(args.clean, rate)} if args.clean else {}
     # A net would learn a single draw of noise by heart.
     train, valid = dataset(clips, range(5), rate), dataset(valid_clips, rate=rate)
-    saving = {"save_every": 2.0, "resume": True}
-    net.pretrain(train, valid, algo="layerwise", save_progress=folder / "pretrain.pkl", **saving)
-    net.finetune(train, valid, algo="rmsprop", save_progress=folder / "finetune.pkl", **saving)
+    shared = {"save_every": 2.0, "resume": True, "precision": args.precision}
+    net.pretrain(train, valid, algo="layerwise", save_progress=folder / "pretrain.pkl", **shared)
+    net.finetune(train, valid, algo="rmsprop", save_progress=folder / "finetune.pkl", **shared)
 
     if not (folder / "ridge.npy").exists():  # Under another name, so that a kill leaves no half.
         np.save(folder / "partial.npy", ridge(train, valid))

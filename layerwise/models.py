@@ -331,7 +331,8 @@ class Regressor(Model):
         """
         self._require_intervals()
         state, checked = self._state, self._opened(data, target)
-        if state.seen.has_trained_on(holding_out.describe(checked)):
+        is_seen = holding_out.is_among(state.seen.samples, checked)
+        if is_seen or state.seen.has_trained_on(holding_out.describe(checked)):
             raise DataError(
                 "the model has trained on these rows, so their errors would make the intervals too "
                 "narrow. Calibrate on other rows."

@@ -24,6 +24,7 @@ from ..data.opening import open_data
 from ..data.parts import DataSpec, split_parts
 from ..data.sources.buffers import BufferConfig
 from ..data.sources.files.table_file import is_file
+from ..data.sources.recordings import require_window
 from ..data.streams import Data
 from ..data.table_parts import TableParts, inputs_of, is_table
 from ..distributed.group import ProcessGroup
@@ -207,7 +208,10 @@ class Trainable:
 
     def set_loss(self, loss: Any = None, **options: Any) -> None:
         """Make this the only loss. It takes the options of :meth:`add_loss`."""
-        self._state.losses = (self._loss(loss, options, self._state.network),)
+        state, new = self._state, self._loss(loss, options, self._state.network)
+        if new != state.losses[0] and (new.variance or state.losses[0].variance):
+            state.calibration = None  # Under "gll", its errors count in predicted deviations.
+        state.losses = (new,)
 
     def add_loss(self, loss: Any = None, **options: Any) -> None:
         """Add a loss: a name such as ``"mse"``, or a function of outputs and targets.
@@ -413,7 +417,9 @@ class Trainable:
         if is_file(data) or target is not None:
             self._state.require_widths()
             data = TableParts.for_model(self._state, target).as_tuple(data)
-        return open_data(self._spec(self._state.losses, self._state.weighted), data)
+        opened = open_data(self._spec(self._state.losses, self._state.weighted), data)
+        require_window(self._state.preprocessor.window, opened.first.x.source)
+        return opened
 
     def feed_forward(self, x: Any) -> dict[str, NDArray[Any]]:
         """Return every layer's output for ``x``, by name: ``in:out``, ``hid1:pre`` and so on."""

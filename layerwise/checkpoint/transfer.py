@@ -82,7 +82,7 @@ def take(
         model.preprocessor = _with_inputs_of(source, model)
     if last in layers and last.name == source.network.layers[-1].name:
         model.preprocessor = _with_output_of(source, model)
-    model.seen = model.seen.after(*source.seen.trained)
+    model.seen = model.seen.after(replace(source.seen, validated=None))
     names = {layer.name for layer in layers}
     left = (
         ", ".join(x.name for x in each.network.layers if x.own_params and x.name not in names)

@@ -318,7 +318,8 @@ def _kind_for(given: Namespace, targets: Any) -> str:
 
 
 def _last_validation(history: list[dict[str, Any]]) -> str:
-    best = next((row for row in reversed(history) if row.get("best")), history[-1])
+    own = [row for row in history if row["call"] == history[-1]["call"]]
+    best = next((row for row in reversed(own) if row.get("best")), own[-1])
     found = ", ".join(f"{name} {value:.4g}" for name, value in (best["valid"] or {}).items())
     return f"Validation after epoch {best['epoch']}: {found}." if found else ""
 

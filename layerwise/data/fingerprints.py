@@ -6,6 +6,7 @@ They are hashes of the values, so an array and a file with the same values agree
 import contextlib
 import hashlib
 import math
+import zlib
 from collections.abc import Iterable, Sequence, Sized
 from contextlib import AbstractContextManager
 from typing import Any
@@ -91,6 +92,22 @@ def short_name(data: Data) -> str:
         once = hashed()
     with _fixed_draws():
         return f"{length} {str(once)[:16] if once == hashed() else data.first.x.shape}"
+
+
+def row_hashes(data: Examples, rows: Rows) -> list[int]:
+    """Hash the inputs and first targets of each row. Return nothing if they vary or are invalid."""
+    if data.may_vary or data.x.source.reader.is_slow or not data.targets:
+        return []
+    found: list[int] = []
+    for some in data.pieces(rows):
+        try:
+            parts = [_values(data, x, some) for x in (data.x, data.targets[0])]
+        except DataError:  # Whatever reads them next names the row.
+            return []
+        flat = [x.reshape(len(x), -1) for x in parts]
+        joined = np.concatenate(flat, axis=1, dtype="<f4", casting="unsafe")
+        found += map(zlib.crc32, np.ascontiguousarray(joined))
+    return found
 
 
 def difference(saved: dict[str, Any], current: dict[str, Any], data: Data) -> str:

@@ -1,14 +1,17 @@
 """Splits the training data, to validate on rows that share nothing with those that train."""
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler
 
 from ..core import seeds
 from ..core.errors import DataError
-from ..network.seen_rows import Split
+from ..network.seen_rows import Sample, Split
 from ..network.state import ModelState
 from .examples import Examples
-from .fingerprints import hashes_of, short_name
+from .fingerprints import hashes_of, row_hashes, short_name
 from .sources.selections import (
     Selection,
     first_places,
@@ -20,6 +23,8 @@ from .sources.selections import (
 from .sources.source import Source
 from .sources.windows import WindowReader
 from .streams import Data, IterableStream, Stream, with_sampler
+
+_SAMPLED_ROWS, _MOST_COMPARED_VALUES, _MOST_DUPLICATES = 256, 2**24, 0.02
 
 
 def known_rows(data: Data) -> int | None:
@@ -35,6 +40,25 @@ def describe(data: Data, share: float = 0.0, seed: int = 0) -> Split:
         return Split(short_name(data))
     batches = isinstance(data, Stream) and not _shuffles_a_dataset(data.given) and data.length
     return Split(short_name(data), share, f"{seed} {batches or 'rows'}")
+
+
+def sample_of(data: Data) -> list[Sample]:
+    """Return a sample of the rows, unless they repeat so often that new data would match it too."""
+    if not isinstance(data, Examples):
+        return []
+    count = min(_SAMPLED_ROWS, data.rows)
+    hashes = set(row_hashes(data, np.arange(count) * data.rows // count))
+    is_varied = len(hashes) >= (1 - _MOST_DUPLICATES) * count
+    return [Sample(data.rows, sorted(hashes))] if is_varied else []
+
+
+def is_among(samples: Sequence[Sample], data: Data) -> bool:
+    """Return whether most of the data's first rows are among those that a sample stands for."""
+    if not (samples and isinstance(data, Examples)):
+        return False
+    count = min(data.rows, 2**20, 1 + _MOST_COMPARED_VALUES // math.prod(data.x.shape))
+    hashes = row_hashes(data, slice(0, count))
+    return any(sample.covers(hashes) for sample in samples)
 
 
 def unseen_share(model: ModelState, data: Data, usual: float) -> float:

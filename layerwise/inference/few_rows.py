@@ -1,5 +1,6 @@
 """Predicts a few rows of a small net through a stream, whose replay skips nearly all Python."""
 
+import weakref
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,8 @@ def predicted(model: ModelState, x: Any, gives_labels: bool) -> NDArray[Any] | N
     # It is out of the cache while in use, so no two threads share it.
     known, stream = model.inference_plans.pop(key := (Stream, gives_labels), (None, None))
     if known is not model.preprocessor:
-        stream = Stream(model, gives_labels) if _is_plain(model) else None
+        # A cycle would keep the model alive after the caller has deleted it.
+        stream = Stream(weakref.proxy(model), gives_labels) if _is_plain(model) else None
     found = stream.if_usual(x) if stream else None
     model.inference_plans[key] = model.preprocessor, stream
     return found

@@ -64,7 +64,7 @@ class Stream:
         """Forget all frames so far, to start a new recording."""
         self._carrier, self._skips = Carrier(self._network), 0
         self._waiting: NDArray[Any] = np.empty((0, *self._frame), np.float32)
-        self._replay: Callable[[NDArray[Any]], NDArray[Any]] | None = None
+        self._replay: tuple[NDArray[Any], replay.Recording, NDArray[Any]] | None = None
         self._size = self._repeats = 0
 
     def flush(self) -> NDArray[Any]:
@@ -144,7 +144,7 @@ class Stream:
         """Return the windows that are complete, the frames to keep, and how many to skip next."""
         assert self._window
         size, step, skips = self._window.size, self._window.step, self._skips
-        joined = np.concatenate([self._waiting, frames[skips:] if skips else frames])
+        joined = np.ascontiguousarray(np.concatenate([self._waiting, frames[skips:]]))
         count = max(0, (len(joined) - size) // step + 1)
         skips = max(0, skips - len(frames)) + max(0, count * step - len(joined))
         shape = (size * math.prod(self._frame),) if self._window.is_flat else (size, *self._frame)
@@ -169,7 +169,11 @@ class Stream:
             self._size, self._repeats, self._replay = len(rows), 0, None
         if self._replay and (self._is_usual or self._repeats % 256):
             self._repeats += 1
-            return self._replay(rows)
+            inputs, recording, outputs = self._replay
+            self._write(rows, inputs)
+            with modes.computing(devices.HOST, with_gradients=False):
+                recording.replay({})
+            return outputs
         self._repeats, self._replay = self._repeats + 1, None
         before = dict(self._carrier.state)
         try:
@@ -247,15 +251,8 @@ class Stream:
                 if isinstance(target, Tensor):
                     target.copy_(source)
         state.update(before)
-        inputs, outputs = x.numpy(), found[0].numpy()
-
-        def again(rows: NDArray[Any]) -> NDArray[Any]:
-            self._write(rows, inputs)
-            with modes.computing(devices.HOST, with_gradients=False):
-                recording.replay({})
-            return outputs
-
-        self._replay = again if recording.is_complete else None
+        if recording.is_complete:
+            self._replay = x.numpy(), recording, found[0].numpy()
 
     def _finished(self, outputs: NDArray[Any] | None) -> NDArray[Any]:
         """Return the network's outputs as ``predict`` gives them."""

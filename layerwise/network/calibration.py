@@ -6,11 +6,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from ..backend import devices
 from ..core.errors import DataError
 from ..storage.store import Readable
+from ..storage.tiles import tiles
+
+_SUMMED_ELEMENTS = 2**18  # Model files depend on this.
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +41,11 @@ class Calibration:
 
 
 def stamp(weights: Mapping[str, Readable]) -> str:
-    """Return a hash of each tensor's first row, which is cheap and shows that weights changed."""
-    rows = (values.read(slice(0, 1), devices.HOST).numpy() for values in weights.values())
-    return hashlib.sha256(b"".join(row.tobytes() for row in rows)).hexdigest()[:16]
+    """Return a checksum of the weights. Sums of their words take no longer than one prediction."""
+    checksum = hashlib.sha256()
+    for values in weights.values():
+        for rows in tiles(values.shape, _SUMMED_ELEMENTS):
+            raw = values.read(rows, devices.HOST).flatten().view(torch.uint8).numpy()
+            words, rest = np.split(raw, [len(raw) // 4 * 4])
+            checksum.update(words.view(np.uint32).sum(dtype=np.uint32).tobytes() + rest.tobytes())
+    return checksum.hexdigest()[:16]

@@ -266,8 +266,10 @@ class MixedPrecision:
 
     precision: str = option("full", checks.precision)
     """With ``"bf16"`` or ``"fp16"``, layers multiply in half precision. Weights, state and
-    validation keep full precision, and fp16 scales the loss. With ``"tf32"``, a recent NVIDIA card
-    rounds the operands of float32 products to 10 bits."""
+    validation keep full precision, and fp16 scales the loss. On the CPU, ``"bf16"`` rounds only the
+    operands of large dense products, and only where that is faster: with AMD's AVX-512 or Intel's
+    AMX. With ``"tf32"``, a recent NVIDIA card rounds the operands of float32 products to 10
+    bits."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ from ..core.errors import ConfigurationError
 from ..data.loading.order import BatchSchedule, DataSize
 from ..data.streams import Data
 from ..distributed.group import ProcessGroup
-from ..network.seen_rows import Split
+from ..network.seen_rows import SeenRows
 from ..network.state import ModelState
 from ..options.groups import RunOptions
 from .coupling import coupling_loss, has_random_loss
@@ -23,7 +23,7 @@ class Job:
 
     ``options`` are complete, and ``left_out`` has the part of them that the caller did not give. If
     there is no validation data, ``valid`` is ``train``. ``ratios`` are the processes' shares of a
-    batch, or None if they are to be measured. ``splits`` describe the training data and any
+    batch, or None if they are to be measured. ``seen`` describes the training data and any
     validation rows, for the model to remember.
     """
 
@@ -35,7 +35,7 @@ class Job:
     valid: Data
     group: ProcessGroup
     ratios: list[float] | None
-    splits: tuple[Split, Split | None]
+    seen: SeenRows
 
     def __post_init__(self) -> None:
         for stage in self.stages:

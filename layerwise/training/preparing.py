@@ -19,7 +19,7 @@ from ..data.streams import STREAMED_BATCHES, Data, Stream
 from ..distributed import agreement, broadcast
 from ..distributed.balancing import given_ratios
 from ..distributed.group import ProcessGroup
-from ..network.seen_rows import Split
+from ..network.seen_rows import SeenRows, Split
 from ..network.state import AUTO, ModelState
 from ..optim.rules import RULES
 from ..options import parsing
@@ -67,23 +67,28 @@ def prepare_job(
     if spec.losses and not has_slope_at_zero(draft, training.first.x.shape):
         stages = [replace(stage, starts_at_zero=False) for stage in stages]
     left_out = LeftOut(_not_given(options), share, is_migrated)
-    splits = _splits(draft, data, is_resumed=bool(earlier))
-    return Job(draft, options, left_out, stages, training, validation, group, ratios, splits)
+    seen = _seen_rows(draft, data, is_resumed=bool(earlier))
+    return Job(draft, options, left_out, stages, training, validation, group, ratios, seen)
 
 
-def _splits(model: ModelState, data: TrainingData, is_resumed: bool) -> tuple[Split, Split | None]:
+def _seen_rows(model: ModelState, data: TrainingData, is_resumed: bool) -> SeenRows:
     """Describe the training and validation rows, and warn if the caller chose rows that trained."""
     trained = holding_out.describe(data.whole, data.held_out_share, model.seed)
+    samples = holding_out.sample_of(data.train) if model.has_intervals else []
     if data.valid is data.train:
-        return trained, None
+        return SeenRows([trained], None, samples)
     validated = trained if data.held_out_share else holding_out.describe(data.valid)
-    is_on_purpose = validated == Split(trained.data)  # It gives its own training data as valid.
+    # It may give its own training data, or a part of that, as valid.
+    is_own = not data.held_out_share and holding_out.is_among(samples, data.valid)
+    earlier = [x for x in model.seen.samples if x not in samples]
+    is_on_purpose = is_own or validated == Split(trained.data)
+    validated = replace(validated, is_seen=is_own or holding_out.is_among(earlier, data.valid))
     if model.seen.has_trained_on(validated) and not (is_resumed or is_on_purpose):
         warn(
             "an earlier call has trained on these validation rows, so their loss will look better "
             "than that of new rows. Give other data as valid, or give every call the same valid."
         )
-    return trained, validated
+    return SeenRows([trained], validated, samples)
 
 
 def _join_processes(draft: ModelState, options: RunOptions, group: ProcessGroup) -> LeftOut | None:

@@ -158,9 +158,7 @@ class Run:
             job.model.calibration = None
         if self._kept_stages:
             self._kept_stages.warn_of_missing(progress.stage + (not plan.stages))
-        trained, validated = job.splits
-        seen = job.model.seen.after(trained)
-        job.model.seen = replace(seen, validated=validated or seen.validated)
+        job.model.seen = job.model.seen.after(job.seen)
         starting.measure_data(job, progress)
         job.model.chosen = choice_report.summary(job.options, job.left_out.share)
         self._report_choices()

@@ -126,3 +126,42 @@ def test_the_estimator_and_the_command_give_intervals(tmp_path, monkeypatch):
     wanted = np.hstack([net.predict("t.csv"), *net.predict_interval("t.csv")])
     np.testing.assert_allclose(pd.read_csv("y.csv")[["y", "y_lower", "y_upper"]], wanted, 1e-6)
     np.testing.assert_array_equal(np.load("y.npy")[:, 0], wanted)
+
+
+def test_a_part_of_the_trained_rows_is_known_in_any_order():
+    net, some = trained(), tuple(part[900:600:-1] for part in TRAIN)
+    with pytest.raises(DataError, match="has trained on these rows"):
+        net.calibrate(some)
+    with pytest.warns(layerwise.TrainingWarning, match="earlier call has trained"):
+        net.finetune(tuple(part[:500] for part in TRAIN), some, epochs=1)
+    for model in net, trained(valid=some):
+        with pytest.raises(DataError, match="has trained on the rows of the last validation"):
+            model.predict_interval(TEST[0])
+    mixed = tuple(np.concatenate([a, b[:20]]) for a, b in zip(VALID, TRAIN, strict=True))
+    assert 0.85 < is_covered(net.calibrate(mixed), *TEST).mean() < 0.95
+
+
+def test_rows_that_repeat_by_nature_are_not_taken_for_trained_ones():
+    x, y = (part.round() for part in (TRAIN[0], TRAIN[0][:, :2] * 3))
+    net = layerwise.Regressor([3, 8, 2]).finetune((x[:900], y[:900]), (x[900:], y[900:]), epochs=3)
+    assert is_covered(net, x, y).mean() > 0.85
+
+
+def test_another_loss_or_any_edited_weight_ends_the_intervals():
+    (net := trained(loss="gll")).set_loss("mse")
+    with pytest.raises(DataError, match="no intervals"):
+        net.predict_interval(TEST[0])
+    weight = net.calibrate(VALID).find(1, "w")
+    (values := weight.get_value())[-1, -1] += 1
+    weight.set_value(values)
+    with pytest.raises(DataError, match="weights have changed"):
+        net.predict_interval(TEST[0])
+
+
+def test_recordings_with_another_lookahead_are_refused():
+    def data(x, y, lookahead):
+        return layerwise.recordings([x], [y], window=3, lookahead=lookahead)
+
+    net = layerwise.Regressor(["auto", 8, "auto"]).finetune(data(*TRAIN, 1), epochs=1)
+    with pytest.raises(DataError, match="lookahead=1, but these recordings have 0"):
+        net.calibrate(data(*VALID, 0))

@@ -180,7 +180,9 @@ def test_each_reads_computes_and_validates_only_its_share(worker_pools):
     (read, computed, validated), other = worker_pools[2].results(rows_handled, [3, 1])
     assert (computed, other[1]) == ([12, 12, 12, 12, 1], [4, 4, 4, 4])
     assert sorted([*read, *other[0]]) == list(range(65))
-    assert (validated[-3:], other[2][-3:]) == ([12, 12, 6], [4, 4, 2])
+    # In the end, each calibrates its intervals on all 40 rows.
+    assert validated[-7:] == [12, 12, 6, 12, 12, 12, 4]
+    assert other[2][-13:] == [4, 4, 2] + [4] * 10
 
 
 def from_source(rank, kind, path, **options):

@@ -1,5 +1,7 @@
 """A few rows of a small net take a shortcut, which must never show."""
 
+import gc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -67,3 +69,14 @@ def test_bad_and_far_rows_are_still_named(prices):
     for _ in range(2):
         with pytest.warns(TrainingWarning, match="deviations"):
             net.predict(x[:1] * 1e4)
+
+
+def test_a_deleted_model_is_freed_at_once():
+    assert_as_the_long_way((net := regressor()).predict)
+    weights = weakref.ref(net._state.network.params[0])
+    gc.disable()
+    try:
+        del net
+        assert weights() is None
+    finally:
+        gc.enable()

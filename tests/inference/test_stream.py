@@ -182,3 +182,11 @@ def test_inputs_in_other_units_are_named(standardize):
             apply((X[:1] / 4 * 32767).astype("int16"))
     with pytest.warns(TrainingWarning, match="in column 1 lie over"):
         net.predict(X / 4 + [0, 1000, 0] * (np.arange(300) < 200)[:, None])
+
+
+@pytest.mark.parametrize(("window", "step"), [(2, 1), (8, 4), (1, 3)])
+def test_frames_may_be_stored_by_columns(window, step):
+    data = layerwise.recordings([X], [X], window=window, step=step)
+    net = regressor(["auto", 4, "auto"]).finetune(data, epochs=1)
+    live, frames = net.stream(), np.asfortranarray(X)
+    np.testing.assert_allclose(np.concatenate([live(frames[:1]), live(frames[1:])]), net.predict(X))

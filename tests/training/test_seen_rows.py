@@ -152,7 +152,7 @@ def test_a_refused_call_is_not_remembered():
 
 
 def test_only_the_latest_thousand_sets_are_remembered():
-    seen = SeenRows().after(*(Split(str(number)) for number in range(1001)))
+    seen = SeenRows().after(SeenRows([Split(str(number)) for number in range(1001)]))
     assert not seen.has_trained_on(Split("0")) and seen.has_trained_on(Split("1"))
 
 

@@ -9,7 +9,7 @@ from ...options import checks
 from ...preprocess.window import Window
 from .source import Source
 from .subsets import Subset
-from .windows import JoinedReader, Recordings, Windows
+from .windows import JoinedReader, Recordings, WindowReader, Windows
 
 
 def recordings(
@@ -75,9 +75,20 @@ def as_rows(window: Window, x: Any) -> Any:
     """Return the windows of ``x`` if it is a recording, and otherwise ``x`` itself."""
     shape = getattr(x, "shape", None)
     is_frames = shape and math.prod(shape[1:]) == math.prod(window.frame_shape)
-    if not is_frames or window.size == 1 or isinstance(getattr(x, "whole", None), Windows):
+    is_windows = isinstance(getattr(x, "whole", None), Windows) or window.size == window.step == 1
+    if is_windows or not is_frames:
         return x
     return recordings([x], None, window.size, window.step, window.lookahead, window.is_flat)
+
+
+def require_window(own: Window | None, source: Source) -> None:
+    """Raise if the source's windows have their targets at another frame than a model's own."""
+    given = source.reader.windows.window if isinstance(source.reader, WindowReader) else None
+    if own and given and given.lookahead != own.lookahead:
+        raise DataError(
+            f"the model has learned with lookahead={own.lookahead}, but these recordings have "
+            f"{given.lookahead}. Give layerwise.recordings the same one."
+        )
 
 
 def _joined(name: str, given: Any) -> tuple[Recordings, list[tuple[int, ...]]]:

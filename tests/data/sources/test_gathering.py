@@ -23,9 +23,9 @@ LAYERS = [100, 5, 3]
 
 def test_a_wide_row_is_checked_once_in_a_call(monkeypatch):
     class Watching(np.ndarray):
-        def max(self):
+        def argmax(self):
             checked.append(len(self) * (self.shape[1] == LAYERS[0]))
-            return np.asarray(self).max()
+            return np.asarray(self).argmax()
 
     def watched(self, some, *more):
         return are_in_range(self, some.view(Watching), *more)
