@@ -23,9 +23,10 @@ _THREADED_FROM = 2**19
 _RULE_MULTIPLICATIONS = 16
 # BLAS is as fast on a smaller matrix, unless there are so many multiplications.
 _LARGE, _MUCH_WORK = 2**17, 2**21
-_HAS_AVX512, _HAS_AMX = torch.backends.cpu.get_cpu_capability() == "AVX512", has_amx()
-# With more rows, repacking costs BLAS little. It may also have units that we cannot reach.
-_MOST_ROWS = 2**62 if _HAS_AVX512 else 64
+_CAPABILITY = torch.backends.cpu.get_cpu_capability()
+_HAS_AVX512, _HAS_AMX = _CAPABILITY == "AVX512", has_amx()
+# With more rows, repacking costs BLAS little, and except on AMD's cores it is tuned by their maker.
+_MOST_ROWS = (2**62 if compiler.is_amd() else 256) if _CAPABILITY.startswith("AVX") else 64
 
 TEMPLATE_FLAGS = "-O2", "-ffp-contract=fast"
 RULE_FLAGS = "-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"

@@ -122,7 +122,8 @@ def test_the_command_trains_on_windows_and_applies_the_saved_one(
     assert np.std(np.load("p.npy")[:, 0] - y[1:-1]) < 0.1
     assert main(["info", "net.pkl"]) == 0
     assert '"size": 3, "step": 1, "lookahead": 1' in capsys.readouterr().out
-    assert main(f"train {data} --from net.pkl --epochs 1 --output more.pkl".split()) == 0
+    again = f"train {data.partition(' --layers')[0]} --from net.pkl --epochs 1 --output more.pkl"
+    assert main(again.split()) == 0
     assert "Validation" not in capsys.readouterr().out  # Only the earlier call had one.
 
 
