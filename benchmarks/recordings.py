@@ -70,7 +70,8 @@ def frames(args):
             f"{name:20}{1e6 * own:8.0f} us, plain {1e6 * theirs:.0f}: {own / theirs:.2f} x",
             flush=True,
         )
-    before, (ours, _) = anonymous_bytes(), cases["[128, 64, 64, 16]"]
+    ours, plain = cases["[128, 64, 64, 16]"]  # First, since this frees the reference net.
+    before = anonymous_bytes()
     for _ in range(10**6):
         ours()
     print(f"A million frames added {(anonymous_bytes() - before) / 1024:.0f} KiB.")
