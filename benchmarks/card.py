@@ -92,6 +92,8 @@ def main():
     parser.add_argument("--cases", nargs="+", choices=CASES, default=USUAL_CASES)
     parser.add_argument("--profile", action="store_true", help="also list the slowest kernels")
     args = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("torch finds no CUDA card. The README says which build of it you need.")
     warnings.simplefilter("ignore", layerwise.TrainingWarning)  # The data is noise.
     print(hardware("cuda"))
     check_kernels()

@@ -25,6 +25,7 @@ from .sources.windows import WindowReader
 from .streams import Data, IterableStream, Stream, with_sampler
 
 _SAMPLED_ROWS, _MOST_COMPARED_VALUES, _MOST_DUPLICATES = 256, 2**24, 0.02
+_CHUNKS_TO_SAMPLE = 16 * _SAMPLED_ROWS  # With fewer, a sample would read much of a file again.
 
 
 def known_rows(data: Data) -> int | None:
@@ -45,6 +46,9 @@ def describe(data: Data, share: float = 0.0, seed: int = 0) -> Split:
 def sample_of(data: Data) -> list[Sample]:
     """Return a sample of the rows, unless they repeat so often that new data would match it too."""
     if not isinstance(data, Examples):
+        return []
+    readers = [source.reader for source in data.sources]
+    if not all(x.is_held or x.chunk_rows * _CHUNKS_TO_SAMPLE <= data.rows for x in readers):
         return []
     count = min(_SAMPLED_ROWS, data.rows)
     hashes = set(row_hashes(data, np.arange(count) * data.rows // count))
