@@ -121,6 +121,7 @@ def test_valid_batches_takes_the_same_rows_from_all_over():
     regressor().finetune(
         DATA, (x, Watched(y, reads.append)), epochs=1, batch_size=4, valid_batches=1
     )
+    del reads[0]  # The call first looks for rows that it trains on.
     assert [rows.tolist() for rows in reads] == [[0, 25, 51, 77]] * 2
 
 
