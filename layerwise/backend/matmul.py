@@ -65,12 +65,17 @@ def with_fixed_left(left: Tensor, right: Tensor) -> Multiplier:
     return lambda each: onednn_linear(each.T, packed).T
 
 
+def is_emulated(tensor: Tensor) -> bool:
+    """Return whether its half precision has no instructions on this CPU.
+
+    Torch's product is then tens of times slower than one that goes through float32.
+    """
+    return tensor.itemsize == 2 and tensor.is_cpu and not _cpu_multiplies(tensor.dtype)
+
+
 def _is_plain(left: Tensor, right: Tensor) -> bool:
     """Return whether to use ``torch.mm`` on the operands as they are."""
-    if left.itemsize == 2:
-        # Without instructions for it, torch's half-precision product is tens of times slower.
-        return not left.is_cpu or _cpu_multiplies(left.dtype)
-    return not _prefers_onednn(left, right)
+    return not (is_emulated(left) if left.itemsize == 2 else _prefers_onednn(left, right))
 
 
 def _prefers_onednn(left: Tensor, right: Tensor) -> bool:

@@ -59,8 +59,11 @@ def can_factor(weight: Tensor) -> bool:
 
     Hooks on the weight, ``torch.jit.trace`` and ``torch.func`` all need a dense gradient.
     """
-    is_traced = torch.jit.is_tracing() or are_functorch_transforms_active()  # type: ignore[attr-defined, no-untyped-call]
-    return weight.requires_grad and not (backward_hooks(weight) or is_traced)
+    return weight.requires_grad and not (backward_hooks(weight) or is_traced())
+
+
+def is_traced() -> bool:
+    return torch.jit.is_tracing() or are_functorch_transforms_active()  # type: ignore[attr-defined, no-untyped-call]
 
 
 def linear_call(func: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any, bool] | None:

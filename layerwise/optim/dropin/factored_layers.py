@@ -15,14 +15,17 @@ from ...network.modules.linear import (
     can_factor,
     factored_linear,
     is_plain_input,
+    is_traced,
     product_dtype,
 )
-from ...storage.product import Matrix
+from ...storage.product import FixedMatrix, Matrix
 from ...storage.store import Place, Store
 from .grad_tensor import FactoredGrad
 from .growing import GrowingGradient, Growth, table_gradient
 from .state import store_over
 from .streamed import StreamedTensor
+
+_FEWEST_WIDENED_ROWS = 4  # For fewer, widening a weight takes longer than torch's slow product.
 
 ProductsFor = Callable[[Tensor], CpuProducts | None]
 """Returns the native kernels that multiply a few rows by a weight, if there are any for it."""
@@ -113,12 +116,23 @@ class _Lookup(torch.autograd.Function):
 def linear_route(
     weight: Tensor, is_transposed: bool, growth: Growth, products_for: ProductsFor
 ) -> Route:
-    """Return the route by which a linear layer's factors reach ``weight.grad``."""
+    """Return the route by which a linear layer's factors reach ``weight.grad``.
+
+    A fixed layer comes this way only if our product is faster than torch's.
+    """
 
     def multiply(x: Tensor, bias: Tensor | None) -> Tensor | None:
-        if not (can_factor(weight) and (dtype := product_dtype(x, weight, is_transposed))):
+        if not (dtype := product_dtype(x, weight, is_transposed)):
             return None
-        matrix = _Weight(weight, growth, products_for(weight))
+        matrix: Matrix
+        if torch.is_grad_enabled() and weight.requires_grad:
+            if not can_factor(weight):
+                return None
+            matrix = _Weight(weight, growth, products_for(weight))
+        elif is_traced() or x.numel() < _FEWEST_WIDENED_ROWS * x.shape[-1]:
+            return None
+        else:
+            matrix = FixedMatrix(Store(weight.detach(), Place(weight.device)), growth.tile_elements)
         return factored_linear(x, matrix, is_transposed, bias, dtype)
 
     return Route(weight, is_transposed, multiply)

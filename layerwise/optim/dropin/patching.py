@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.overrides import TorchFunctionMode
 
+from ...backend.matmul import is_emulated
 from ...backend.torch_internals import REPLICATE, parameter_table
 from ...core.errors import ConfigurationError
 from ...network.modules.linear import LinearMode, linear_classes
@@ -82,13 +83,18 @@ def _can_override_forward(layer: nn.Module) -> bool:
     return own is None or isinstance(own, _Override) or is_restored
 
 
+def _needs_us(weight: Any) -> bool:
+    """Return whether a weight is being trained, or torch would multiply by it slowly."""
+    is_trained = torch.is_grad_enabled() and weight.requires_grad
+    return is_trained or (is_emulated(weight) and type(weight) is nn.Parameter)
+
+
 def _forward_under(mode: TorchFunctionMode, layer: nn.Module) -> Callable[..., Any]:
     """Return a ``forward`` that runs the layer's own code under ``mode``."""
     original_class = type(layer)
 
     def forward(*args: Any, **keywords: Any) -> Any:
-        is_trained = torch.is_grad_enabled() and type(layer) is original_class
-        if not (is_trained and layer.weight.requires_grad):
+        if not (type(layer) is original_class and _needs_us(layer.weight)):
             return type(layer).forward(layer, *args, **keywords)
         with mode:
             return original_class.forward(layer, *args, **keywords)

@@ -91,3 +91,28 @@ def test_half_weights_resume_exactly(offload):
     loop(first, optimizer)
     loop(second, resumed)
     assert_same(first, second, 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_without_instructions_for_halves_fixed_layers_multiply_in_float32(dtype, mode, monkeypatch):
+    """Torch's own product would make a language model's step twelve times as long."""
+    monkeypatch.setattr("layerwise.backend.matmul._cpu_multiplies", lambda dtype: False)
+    torch.manual_seed(0)
+    net = nn.Sequential(*(nn.Linear(24, 24) for _ in range(3))).to(dtype)
+    net[2].requires_grad_(False)
+    plain, x = copy.deepcopy(net).double(), torch.randn(2, 5, 24).to(dtype)
+    optimizer = layerwise.Optimizer(net, blocks=[net[0], net[1]], block_order="ascending")
+    with mode(), torch.profiler.profile(record_shapes=True, acc_events=True) as profile:
+        y = net(x)
+        if y.requires_grad:
+            y.sum().backward()
+    products = [each for each in profile.events() if each.name in ("aten::mm", "aten::addmm")]
+    assert {each.input_dtypes[0] for each in products} == {"float"}
+    (wanted := plain(x.double())).sum().backward()
+    torch.testing.assert_close(y, wanted.to(dtype), rtol=0.02, atol=0.01)
+    if y.requires_grad:
+        found = net[0].weight.grad.double()
+        torch.testing.assert_close(found, plain[0].weight.grad, rtol=0.02, atol=0.03)
+        assert net[1].weight.grad is net[2].weight.grad is None
+    optimizer.close()
