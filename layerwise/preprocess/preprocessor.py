@@ -94,7 +94,7 @@ class Preprocessor:
         """Raise ``ValueError`` unless it fits a net of these widths, as a damaged one may not."""
         if self.classes and len(self.classes.names) != classes:
             raise ValueError("its classes do not fit its output layer")
-        if columns := self.columns:
+        if (columns := self.columns) is not None:
             has_all_names = not self.input_names or len(self.input_names) == len(columns)
             if columns.width != inputs or not has_all_names:
                 raise ValueError("its columns do not fit its input layer")

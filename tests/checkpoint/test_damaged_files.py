@@ -12,6 +12,8 @@ if sys.platform != "linux":
     pytest.skip("the cap on memory needs Linux", allow_module_level=True)
 from benchmarks import damage
 from benchmarks.damaged_files import REFUSED, WORKED, load, survey
+from layerwise.preprocess.columns import Columns
+from layerwise.preprocess.preprocessor import Preprocessor
 
 
 def test_damaged_files_are_refused_or_give_a_working_model(processes):
@@ -20,6 +22,11 @@ def test_damaged_files_are_refused_or_give_a_working_model(processes):
     assert tally.outcomes["own format", REFUSED] == 30
     for family in "theanets", "forged header", "forged, resumed":
         assert tally.outcomes[family, REFUSED] and tally.outcomes[family, WORKED]
+
+
+def test_an_empty_list_of_columns_fits_no_net():
+    with pytest.raises(ValueError, match="columns do not fit"):
+        Preprocessor(columns=Columns(())).require_widths(inputs=6, outputs=1, classes=1)
 
 
 def careless(content):
