@@ -68,7 +68,7 @@ class StagePlan:
         """
         activations = self.footprint.activations
         is_watched = self.resources.is_cpu and activations >= _WATCHED_ACTIVATIONS
-        room = activations * (1 + 3 * self.has_kernel_scratch)
+        room = activations * (2 + 2 * self.has_kernel_scratch)
         return self.resources.budget_bytes - room if is_watched else None
 
     def without_best_on_disk(self) -> "StagePlan | None":
