@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import layerwise
 from layerwise.optim.rules import RULES
@@ -93,6 +94,15 @@ def test_half_weights_resume_exactly(offload):
     assert_same(first, second, 0)
 
 
+class ProductDtypes(TorchDispatchMode):
+    dtypes = frozenset()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket.__name__ in ("mm", "addmm", "linear"):
+            self.dtypes |= {args[0].dtype}
+        return func(*args, **kwargs or {})
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
 def test_without_instructions_for_halves_fixed_layers_multiply_in_float32(dtype, mode, monkeypatch):
@@ -103,12 +113,11 @@ def test_without_instructions_for_halves_fixed_layers_multiply_in_float32(dtype,
     net[2].requires_grad_(False)
     plain, x = copy.deepcopy(net).double(), torch.randn(2, 5, 24).to(dtype)
     optimizer = layerwise.Optimizer(net, blocks=[net[0], net[1]], block_order="ascending")
-    with mode(), torch.profiler.profile(record_shapes=True, acc_events=True) as profile:
+    with mode(), ProductDtypes() as products:
         y = net(x)
         if y.requires_grad:
             y.sum().backward()
-    products = [each for each in profile.events() if each.name in ("aten::mm", "aten::addmm")]
-    assert {each.input_dtypes[0] for each in products} == {"float"}
+    assert products.dtypes == {torch.float32}
     (wanted := plain(x.double())).sum().backward()
     torch.testing.assert_close(y, wanted.to(dtype), rtol=0.02, atol=0.01)
     if y.requires_grad:
